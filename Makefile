@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TARGET ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: setup demo test lint
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml CMakeLists.txt $(wildcard kernels/cpu/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable '.[dev]' --config-settings build-dir=build
+	touch $@
+
+demo: setup
+	$(BIN)/autodeploy generate $(TARGET) --draft $(DRAFT) --compare --max-tokens 96 --prompt "Why is the sky blue?"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest

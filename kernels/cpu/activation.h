@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string_view>
+
+#include "vec.h"
+
+namespace ad {
+
+enum class Activation { none, relu, silu, gelu, gelu_tanh };
+
+inline Activation activation_named(std::string_view name) {
+  if (name == "none") return Activation::none;
+  if (name == "relu") return Activation::relu;
+  if (name == "silu") return Activation::silu;
+  if (name == "gelu") return Activation::gelu;
+  require(name == "gelu_tanh", "the activation must be none, relu, silu, gelu or gelu_tanh");
+  return Activation::gelu_tanh;
+}
+
+// The standard normal distribution function, by Abramowitz and Stegun's formula 7.1.26 (error 1.5e-7).
+AD_INLINE Vec normal_cdf(Vec x) {
+  const Vec z = abs(x) * splat(0.70710678f);
+  const Vec t = splat(1) / fma(z, splat(0.3275911f), splat(1));
+  Vec series = splat(1.061405429f);
+  AD_UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+    series = fma(series, t, splat(term));
+  const Vec tail = splat(0.5f) * series * t * exp(Vec{} - z * z);
+  return where_less(x, Vec{}, tail, splat(1) - tail);
+}
+
+AD_INLINE Vec activate(Vec x, Activation kind) {
+  switch (kind) {
+    case Activation::relu: return max(x, Vec{});
+    case Activation::silu: return x / (splat(1) + exp(Vec{} - x));
+    case Activation::gelu: return x * normal_cdf(x);
+    case Activation::gelu_tanh:  // (1 + tanh(u)) / 2 is the logistic function of 2u.
+      return x / (splat(1) + exp(splat(-1.59576912f) * fma(splat(0.044715f) * x * x, x, x)));
+    default: return x;
+  }
+}
+
+}  // namespace ad

@@ -1,0 +1,195 @@
+// x @ weight.T. Each output is one chain of multiply-adds in order of k, whatever tile or thread holds it.
+#include "activation.h"
+#include "panels.h"
+#include "pool.h"
+
+namespace ad {
+namespace {
+
+constexpr i64 kRowsPerPass = 256;  // Bounds the staged activations, so that they stay in cache.
+constexpr i64 kPrefetchAhead = 2048;
+
+// Fetches weights ahead of their use, `step` bytes further for every cache line consumed.
+struct Prefetcher {
+  const char* next;
+  i64 step;
+
+  template <int P>
+  AD_INLINE void advance(i64 panel_bytes) {
+    AD_UNROLL for (int p = 0; p < P; ++p) __builtin_prefetch(next + p * panel_bytes);
+    next += step;
+  }
+};
+
+// Float weights are widened in registers, which is exact.
+template <class W>
+struct FloatFormat {
+  static constexpr int kRows = kTileRows, kBlock = kFloatBlock;
+  struct Staged { float x[kBlock]; };
+
+  static void stage(const float* x, i64 remaining, Staged& to) { store(to.x, load(x, remaining)); }
+
+  template <int R, int P>
+  static void tile(const Staged* x, const char* panel, const Panels& weight, Prefetcher ahead, Vec (*out)[2], int at) {
+    const i64 panel_bytes = weight.panel_bytes();
+    Vec sums[R][P] = {};
+    for (const char* end = panel + panel_bytes; panel < end; panel += kBlock * kLanes * sizeof(W), x += R) {
+      AD_UNROLL for (int k = 0; k < kBlock; ++k) {
+        if (k * kLanes * sizeof(W) % 64 == 0) ahead.advance<P>(panel_bytes);
+        Vec w[P];
+        AD_UNROLL for (int p = 0; p < P; ++p) w[p] = weights_at(reinterpret_cast<const W*>(panel + p * panel_bytes), k);
+        AD_UNROLL for (int r = 0; r < R; ++r) {
+          const Vec value = splat(x[r].x[k]);
+          AD_UNROLL for (int p = 0; p < P; ++p) sums[r][p] = fma(value, w[p], sums[r][p]);
+        }
+        asm volatile("" ::: "memory");  // Stops the compiler from hoisting later loads and spilling the sums.
+      }
+    }
+    AD_UNROLL for (int r = 0; r < R; ++r)
+      AD_UNROLL for (int p = 0; p < P; ++p) out[r][at + p] = sums[r][p];
+  }
+};
+
+// Int8 weights meet activations rounded to 16 bits, a block at a time. A block's integer sum is exact.
+struct Int8Format {
+  static constexpr int kRows = kIntTileRows, kBlock = kInt8Block;
+  struct Staged {
+    int16_t x[kBlock];
+    float scale;
+  };
+
+  static void stage(const float* x, i64 remaining, Staged& to) {
+    Vec values[kBlock / kLanes], peak{}, poison{};
+    for (int v = 0; v < kBlock / kLanes; ++v) {
+      values[v] = load(x + v * kLanes, remaining - v * kLanes);
+      peak = max(peak, abs(values[v]));
+      poison = fma(values[v], Vec{}, poison);  // Zero unless a value is not finite.
+    }
+    const float scale = std::max(largest(peak), 1e-30f) / 32767;
+    to.scale = scale + sum(poison);
+    for (int v = 0; v < kBlock / kLanes; ++v) {
+      const Vec shifted = values[v] * splat(1 / scale) + splat(kRoundingShift);
+      for (int i = 0; i < kParts; ++i)
+        write(to.x + v * kLanes + i * kRegLanes, __builtin_convertvector((BitReg)shifted.part[i], NarrowReg));
+    }
+  }
+
+  template <int R, int P>
+  static void tile(const Staged* x, const char* panel, const Panels& weight, Prefetcher ahead, Vec (*out)[2], int at) {
+    const i64 panel_bytes = weight.panel_bytes();
+    for (int r = 0; r < R; ++r)
+      for (int p = 0; p < P; ++p) out[r][at + p] = Vec{};
+    for (const char* end = panel + panel_bytes; panel < end; panel += kInt8BlockBytes, x += R) {
+      const int8_t* block = reinterpret_cast<const int8_t*>(panel);
+      IntReg sums[R][P * kParts] = {};
+      _Pragma("GCC unroll 1") for (int line = 0; line < kBlock; line += 4) {
+        ahead.advance<P>(panel_bytes);
+        AD_UNROLL for (int k = line; k < line + 4; k += 2) {
+          ShortReg w[P * kParts];
+          AD_UNROLL for (int j = 0; j < P * kParts; ++j)
+            w[j] = load_bytes(block + j / kParts * panel_bytes + k * kLanes + j % kParts * 2 * kRegLanes);
+          AD_UNROLL for (int r = 0; r < R; ++r) {
+            const ShortReg pair = (ShortReg)(IntReg{} + read<int32_t>(x[r].x + k));
+            AD_UNROLL for (int j = 0; j < P * kParts; ++j) sums[r][j] += dot_pairs(pair, w[j]);
+          }
+        }
+      }
+      ahead.next += ahead.step / 2;  // The scales take half a line.
+      AD_UNROLL for (int p = 0; p < P; ++p) {
+        const Vec scales = scales_of(block + p * panel_bytes);
+        AD_UNROLL for (int r = 0; r < R; ++r) {
+          Vec total;
+          AD_UNROLL for (int i = 0; i < kParts; ++i) total.part[i] = __builtin_convertvector(sums[r][p * kParts + i], Reg);
+          out[r][at + p] = fma(total, scales * splat(x[r].scale), out[r][at + p]);
+        }
+      }
+    }
+  }
+};
+
+// Turns the sums of a pair of panels into outputs. A gated pair is a gate panel and its up panel.
+struct Epilogue {
+  const Tensor& out;
+  const float* bias;
+  Activation activation;
+  bool gated;
+
+  void finish(const Vec* sums, i64 row, i64 pair) const {
+    const i64 width = out.cols();
+    if (gated) {
+      const i64 col = pair * kLanes;
+      const Vec gate = biased(sums[0], col, width - col), up = biased(sums[1], width + col, width - col);
+      return store(out.floats(row) + col, activate(gate, activation) * up, width - col);
+    }
+    for (i64 p = 0, col = 2 * pair * kLanes; p < 2 && col < width; ++p, col += kLanes)
+      store(out.floats(row) + col, activate(biased(sums[p], col, width - col), activation), width - col);
+  }
+
+  AD_INLINE Vec biased(Vec sums, i64 at, i64 remaining) const { return bias ? sums + load(bias + at, remaining) : sums; }
+};
+
+template <class Format>
+void multiply(const Tensor& x, i64 first_row, i64 rows, const Panels& weight, const Epilogue& epilogue) {
+  using Staged = typename Format::Staged;
+  const i64 tiles = ceil_div(rows, Format::kRows), blocks = weight.blocks, panel_bytes = weight.panel_bytes();
+  const auto tile_start = [&](i64 tile) { return rows * tile / tiles; };
+
+  // Interleave each tile's rows, so that it reads one stream.
+  static thread_local Scratch scratch;
+  Staged* staged = scratch.reserve<Staged>(rows * blocks);
+  parallel_for(tiles, rows * x.cols(), [&](i64 tile) {
+    const i64 start = tile_start(tile), height = tile_start(tile + 1) - start;
+    for (i64 r = 0; r < height; ++r)
+      for (i64 b = 0, k = 0; b < blocks; ++b, k += Format::kBlock)
+        Format::stage(x.floats(first_row + start + r) + k, x.cols() - k, staged[start * blocks + b * height + r]);
+  });
+
+  parallel_for(weight.count / 2, rows * weight.count * kLanes * x.cols(), [&](i64 pair) {
+    const char* panel = weight.panel(2 * pair);
+    for (i64 tile = 0; tile < tiles; ++tile) {
+      const i64 start = tile_start(tile), height = tile_start(tile + 1) - start;
+      const Staged* from = staged + start * blocks;
+      // A lone tile fetches just ahead of itself. Several share the fetching of the next pair.
+      Prefetcher ahead{panel + kPrefetchAhead, 64};
+      if (tiles > 1) ahead = {panel + 2 * panel_bytes + panel_bytes * tile / tiles, ceil_div(64, tiles)};
+      Vec sums[Format::kRows][2];
+      with_constant<Format::kRows>(height, [&](auto constant) {
+        constexpr int R = constant;
+        if constexpr (R <= kPairRows) {
+          Format::template tile<R, 2>(from, panel, weight, ahead, sums, 0);
+        } else {
+          Format::template tile<R, 1>(from, panel, weight, ahead, sums, 0);
+          Format::template tile<R, 1>(from, panel + panel_bytes, weight, {ahead.next + panel_bytes, ahead.step}, sums, 1);
+        }
+      });
+      for (i64 r = 0; r < height; ++r) epilogue.finish(sums[r], first_row + start + r, pair);
+    }
+  });
+}
+
+}  // namespace
+
+AD_KERNEL(packed_linear) {
+  const Tensor& x = args.matrix("x");
+  const Tensor& packed = args.tensor();
+  const i64 width = args.integer();
+  const bool gated = args.integer();
+  const float* bias = args.optional_vector("bias", gated ? 2 * width : width);
+  const Activation activation = activation_named(args.text());
+  const Panels weight(packed, gated ? 2 * round_up(width, kLanes) : width, x.cols());
+  Tensor& out = args.output();
+  out.resize(DType::f32, x.rows(), width);
+
+  const Epilogue epilogue{out, bias, activation, gated};
+  const i64 passes = ceil_div(x.rows(), kRowsPerPass);
+  for (i64 pass = 0; pass < passes; ++pass) {
+    const i64 first = x.rows() * pass / passes, rows = x.rows() * (pass + 1) / passes - first;
+    if (weight.dtype == DType::i8) {
+      multiply<Int8Format>(x, first, rows, weight, epilogue);
+    } else {
+      with_float_type(weight.dtype, [&]<class W>(W*) { multiply<FloatFormat<W>>(x, first, rows, weight, epilogue); });
+    }
+  }
+}
+
+}  // namespace ad

@@ -1,0 +1,61 @@
+#include "logits.h"
+
+#include <ranges>
+#include <span>
+
+#include "pool.h"
+
+namespace ad {
+
+i64 best_index(const float* logits, i64 n) {
+  Vec best = splat(-INFINITY), poison{};
+  for (i64 i = 0; i < n; i += kLanes) {
+    const Vec values = load(logits + i, n - i, -INFINITY);
+    best = max(best, values);
+    poison = poison + max(min(values, Vec{}), Vec{});  // Zero unless a value is NaN.
+  }
+  const float peak = largest(best);
+  if (!std::isfinite(peak + sum(poison))) return -1;
+  return std::find(logits, logits + n, peak) - logits;
+}
+
+float log_total(const float* logits, i64 n, float peak) {
+  Vec total{};
+  for (i64 i = 0; i < n; i += kLanes) total = total + exp(load(logits + i, n - i, -INFINITY) - splat(peak));
+  return static_cast<float>(std::log(static_cast<double>(sum(total))));
+}
+
+AD_KERNEL(argmax) {
+  const Tensor& logits = args.matrix("logits");
+  Tensor& out = args.output();
+  out.resize(DType::i64, logits.rows());
+  parallel_for(logits.rows(), logits.rows() * logits.cols(), [&](i64 r) { *out.ints(r) = best_index(logits.floats(r), logits.cols()); });
+}
+
+AD_KERNEL(top_logprobs) {
+  const Tensor &logits = args.matrix("logits"), &counts = args.indices("counts");
+  const i64 n = logits.cols();
+  require(counts.rows() == logits.rows(), "counts needs one entry per row of logits");
+  i64 width = 0;
+  for (i64 r = 0; r < counts.rows(); ++r) {
+    require(*counts.ints(r) >= 0 && *counts.ints(r) <= n, "a count is out of range");
+    width = std::max(width, *counts.ints(r));
+  }
+  Tensor &ids = args.output(), &logprobs = args.output();
+  ids.resize(DType::i64, logits.rows(), width);
+  logprobs.resize(DType::f32, logits.rows(), width);
+  ids.fill<i64>(-1);
+  logprobs.fill(-INFINITY);
+  parallel_for(logits.rows(), width * logits.rows() * n, [&](i64 r) {
+    const float* row = logits.floats(r);
+    const i64 count = *counts.ints(r);
+    if (count == 0 || best_index(row, n) < 0) return;
+    const auto all = std::views::iota(i64{0}, n);
+    i64* top = ids.ints(r);
+    std::ranges::partial_sort_copy(all, std::span(top, count), [&](i64 a, i64 b) { return row[a] > row[b] || (row[a] == row[b] && a < b); });
+    const float peak = row[top[0]], offset = log_total(row, n, peak);
+    for (i64 i = 0; i < count; ++i) logprobs.floats(r)[i] = row[top[i]] - peak - offset;
+  });
+}
+
+}  // namespace ad

@@ -1,0 +1,60 @@
+#include "program.h"
+
+#include <chrono>
+#include <map>
+
+#include "pool.h"
+
+namespace ad {
+
+static std::map<std::string, Kernel>& kernels() {
+  static std::map<std::string, Kernel> by_name;
+  return by_name;
+}
+
+static thread_local std::string last_error;
+
+bool register_kernel(const char* name, Kernel kernel) { return kernels().emplace(name, kernel).second; }
+
+}  // namespace ad
+
+ad::Kernel ad_kernel(const char* name) {
+  const auto found = ad::kernels().find(name);
+  return found == ad::kernels().end() ? nullptr : found->second;
+}
+
+ad::i64 ad_run(ad::Call* calls, ad::i64 count, ad::i64 threads) {
+  using Clock = std::chrono::steady_clock;
+  ad::i64 index = 0;
+  try {
+    const ad::PoolLease lease(threads);
+    for (auto start = Clock::now(); index < count; ++index) {
+      calls[index].kernel(ad::Args(calls[index].args));
+      const auto end = Clock::now();
+      calls[index].seconds += std::chrono::duration<double>(end - start).count();
+      start = end;
+    }
+    return -1;
+  } catch (const std::bad_alloc&) {
+    ad::last_error = "out of memory";
+  } catch (const std::exception& error) {
+    ad::last_error = error.what();
+  }
+  return index;
+}
+
+const char* ad_error() { return ad::last_error.c_str(); }
+
+void ad_release(ad::Buffer* buffer) { buffer->release(); }
+
+const char* ad_supported_isas() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "portable";
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) return "avx512 avx2 portable";
+  return "avx2 portable";
+#elif defined(__aarch64__)
+  return "neon portable";
+#else
+  return "portable";
+#endif
+}

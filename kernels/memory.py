@@ -1,0 +1,26 @@
+"""Large allocations that take no memory until they are written."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import torch
+
+_ALIGNMENT = 64
+
+
+def allocate(specs: Sequence[tuple[Sequence[int], torch.dtype]], *, huge_pages: bool = False) -> list[torch.Tensor]:
+    """Zeroed tensors of the given shapes and types, side by side in one mapping.
+
+    Huge pages speed up the streaming of weights, but would make a sparsely used cache resident.
+    """
+    sizes = [-(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for shape, dtype in specs]
+    memory = mmap.mmap(-1, max(sum(sizes), 1), flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux takes the advice, and not every Linux.
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    tensors, offset = [], 0
+    for (shape, dtype), size in zip(specs, sizes, strict=True):
+        tensors.append(torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).view(*shape))
+        offset += size
+    return tensors

@@ -1,0 +1,173 @@
+"""Loads the native library for this processor, and replays lists of calls to its kernels."""
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int64)
+_MAX_DIMS = 4
+
+
+class Buffer(ctypes.Structure):
+    """Native memory for outputs, which kernels grow as needed."""
+
+    _fields_ = (("data", ctypes.c_void_p), ("capacity", ctypes.c_int64))
+
+
+class Slot(ctypes.Structure):
+    """A tensor as kernels see it (`Tensor` in cpu/tensor.h): bound to a torch tensor, or written by a kernel."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_int64),
+        ("ndim", ctypes.c_int64),
+        ("shape", ctypes.c_int64 * _MAX_DIMS),
+        ("row_stride", ctypes.c_int64),
+        ("storage", ctypes.POINTER(Buffer)),
+    )
+
+    def bind(self, tensor: torch.Tensor, *, written: bool = False) -> "Slot":
+        if tensor.dtype not in _DTYPES or not 1 <= tensor.ndim <= _MAX_DIMS or not tensor.is_cpu:
+            raise ValueError(f"no kernel takes a {tensor.ndim}-D {tensor.dtype} tensor on {tensor.device}")
+        if not tensor.is_contiguous():
+            if written:
+                raise ValueError("a tensor that a kernel writes to must be contiguous")
+            tensor = tensor.contiguous()
+        self.tensor = tensor  # Keeps the memory alive.
+        self.data = tensor.data_ptr()
+        self.dtype = _DTYPES.index(tensor.dtype)
+        self.ndim = tensor.ndim
+        self.shape[: tensor.ndim] = tensor.shape
+        self.row_stride = tensor.shape[1:].numel()
+        return self
+
+    def view(self) -> torch.Tensor:
+        """What a kernel wrote here, valid until the memory's next use."""
+        dtype, shape = _DTYPES[self.dtype], self.shape[: self.ndim]
+        if 0 in shape:
+            return torch.empty(shape, dtype=dtype)
+        size = (shape[0] - 1) * self.row_stride + (shape[1] if self.ndim == 2 else 1)
+        memory = (ctypes.c_char * (size * dtype.itemsize)).from_address(self.data)
+        return torch.frombuffer(memory, dtype=dtype).as_strided(shape, (self.row_stride, 1)[: self.ndim])
+
+
+class _Arg(ctypes.Union):
+    _fields_ = (
+        ("tensor", ctypes.POINTER(Slot)),
+        ("integer", ctypes.c_int64),
+        ("real", ctypes.c_double),
+        ("text", ctypes.c_char_p),
+    )
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (("kernel", ctypes.c_void_p), ("args", ctypes.POINTER(_Arg)), ("seconds", ctypes.c_double))
+
+
+@functools.cache
+def _open(isa: str) -> ctypes.CDLL:
+    path = importlib.metadata.distribution("autodeploy").locate_file(f"autodeploy/kernels/lib/libautodeploy_{isa}.so")
+    library = ctypes.CDLL(str(path))
+    library.ad_kernel.restype = ctypes.c_void_p
+    library.ad_run.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+    library.ad_run.restype = ctypes.c_int64
+    library.ad_error.restype = library.ad_supported_isas.restype = ctypes.c_char_p
+    return library
+
+
+@functools.cache
+def supported_isas() -> list[str]:
+    """The instruction sets that this processor can run, fastest first."""
+    return _open("portable").ad_supported_isas().decode().split()
+
+
+def active_isa() -> str:
+    """The fastest instruction set, or the one that AUTODEPLOY_CPU_ISA names."""
+    isa = os.environ.get("AUTODEPLOY_CPU_ISA") or supported_isas()[0]
+    if isa not in supported_isas():
+        raise ValueError(f"AUTODEPLOY_CPU_ISA is {isa!r}, but this processor runs only {', '.join(supported_isas())}")
+    if isa == "portable":
+        message = "autodeploy is using its portable kernels, which are several times slower than AVX2 or NEON"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return isa
+
+
+def _release(library: ctypes.CDLL, buffers: "ctypes.Array[Buffer]") -> None:
+    for buffer in buffers:
+        library.ad_release(ctypes.byref(buffer))
+
+
+class Buffers:
+    """A fixed number of output buffers, which live as long as this object."""
+
+    def __init__(self, count: int) -> None:
+        self._buffers = (Buffer * count)()
+        weakref.finalize(self, _release, _open("portable"), self._buffers).atexit = False
+
+    def slot(self, index: int) -> Slot:
+        return Slot(storage=ctypes.pointer(self._buffers[index]))
+
+
+def _encode(value: Any, schema_type: str) -> _Arg:
+    if value is None:
+        return _Arg()
+    if isinstance(value, Slot):
+        return _Arg(tensor=ctypes.pointer(value))
+    if schema_type == "str":
+        return _Arg(text=value.encode())
+    return _Arg(real=value) if schema_type == "float" else _Arg(integer=value)
+
+
+KernelCall = tuple[torch._ops.OpOverload, Sequence[Any], Sequence[Slot]]
+"""An op, all its arguments in schema order with slots for tensors, and slots for its outputs."""
+
+
+class Program:
+    """Kernel calls that run back to back in native code, without the interpreter lock."""
+
+    def __init__(self, calls: Sequence[KernelCall]) -> None:
+        self._library = _open(active_isa())
+        self._names = [op._opname for op, _, _ in calls]
+        self._calls = (_Call * len(calls))()
+        for call, name, (op, args, outputs) in zip(self._calls, self._names, calls, strict=True):
+            call.kernel = self._library.ad_kernel(name.encode())
+            if not call.kernel:
+                raise ValueError(f"the op {name} has no native kernel")
+            encoded = [_encode(arg, kind) for arg, kind in zip(args, _argument_types(op), strict=True)]
+            encoded += [_encode(slot, "Tensor") for slot in outputs]
+            call.args = (_Arg * len(encoded))(*encoded)
+
+    def run(self, threads: int) -> None:
+        failed = self._library.ad_run(self._calls, len(self._names), threads)
+        if failed >= 0:
+            reason = self._library.ad_error().decode()
+            raise (MemoryError if reason == "out of memory" else ValueError)(f"{self._names[failed]}: {reason}")
+
+    def timings(self) -> list[tuple[str, float]]:
+        """Each call's kernel, and the seconds spent in it so far."""
+        return [(name, call.seconds) for name, call in zip(self._names, self._calls, strict=True)]
+
+
+@functools.cache
+def _argument_types(op: torch._ops.OpOverload) -> list[str]:
+    return [str(argument.type) for argument in op._schema.arguments]
+
+
+def call(op: torch._ops.OpOverload, *args: Any) -> Any:
+    """Runs one op's kernel on torch tensors."""
+    bound = [
+        Slot().bind(value, written=spec.is_write) if isinstance(value, torch.Tensor) else value
+        for value, spec in zip(args, op._schema.arguments, strict=True)
+    ]
+    buffers = Buffers(len(op._schema.returns))
+    outputs = [buffers.slot(index) for index in range(len(op._schema.returns))]
+    Program([(op, bound, outputs)]).run(torch.get_num_threads())
+    results = tuple(slot.view().clone() for slot in outputs)
+    return results[0] if len(results) == 1 else results or None

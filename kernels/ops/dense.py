@@ -1,0 +1,24 @@
+"""Ops on packed weights. Like every op here, they take float32 matrices with one row per token."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from autodeploy.kernels.ops.packing import PANEL, unpack
+from autodeploy.kernels.ops.registry import define
+from autodeploy.kernels.ops.rowwise import ACTIVATIONS
+
+
+@define(lambda x, weight, width, *_: x.new_empty(x.shape[0], width))
+def packed_linear(x: Tensor, weight: Tensor, width: int, gated: bool, bias: Tensor | None, activation: str) -> Tensor:
+    """`activation(x @ weight.T + bias)`, or `activation(gate) * up` for interleaved weights and joined biases."""
+    if not gated:
+        return ACTIVATIONS[activation](functional.linear(x, unpack(weight, width, x.shape[1]), bias))
+    halves = unpack(weight, weight.shape[0] * PANEL, x.shape[1]).unflatten(0, (-1, 2, PANEL)).transpose(0, 1)
+    gate, up = functional.linear(x, halves.flatten(1, 2)[:, :width].flatten(0, 1), bias).chunk(2, dim=1)
+    return ACTIVATIONS[activation](gate) * up
+
+
+@define(lambda ids, weight, count, width: ids.new_empty(ids.shape[0], width).float())
+def packed_embedding(ids: Tensor, weight: Tensor, count: int, width: int) -> Tensor:
+    """Rows of a packed `[count, width]` table."""
+    return unpack(weight, count, width)[ids]
