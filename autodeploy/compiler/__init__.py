@@ -1,0 +1,1 @@
+"""Joins factories, passes and runtime into an engine."""

@@ -1,0 +1,63 @@
+"""The check that ends compilation: the compiled graph, on a packed batch, against transformers on each sequence."""
+
+import copy
+import dataclasses
+
+import torch
+from torch.fx import GraphModule
+
+from autodeploy.core.errors import UnsupportedModelError
+from autodeploy.runtime.executor import Executor
+from autodeploy.transforms.context import Context
+from autodeploy.transforms.pipeline import CACHE, run_passes
+
+_LENGTH = 12
+# The root-mean-square error allowed, as a share of the logits' spread: as stored, and with weights rounded.
+_TOLERANCE = 2e-3
+_ROUNDED_TOLERANCE = 0.25
+
+
+def probe_sequences(vocab_size: int, max_positions: int) -> list[list[int]]:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(vocab_size, (2, min(_LENGTH, max_positions)), generator=generator).tolist()
+
+
+def sequence_logits(module: GraphModule, context: Context, sequences: list[list[int]]) -> torch.Tensor:
+    """Logits for sequences of one length, from a graph that has weights but no cache yet.
+
+    They run packed together in two chunks, so that the second reads the cache.
+    """
+    count, length = len(sequences), len(sequences[0])
+    probe = GraphModule(module, copy.deepcopy(module.graph))
+    run_passes(CACHE, probe, dataclasses.replace(context, page_size=length, page_count=count), "check")
+    executor = Executor(probe)
+    chunks = []
+    for start, end in ((0, length // 2), (length // 2, length)):
+        tokens = torch.tensor(sequences)[:, start:end].flatten()
+        positions = torch.arange(start, end).repeat(count)
+        spans = torch.tensor([[index * (end - start), end - start, start, length] for index in range(count)])
+        tables = torch.full((count, 1), -1), torch.arange(count)[:, None]
+        logits = executor(tokens, positions, torch.arange(len(tokens)), spans, *tables)
+        chunks.append(logits.unflatten(0, (count, -1)))
+    return torch.cat(chunks, dim=1)
+
+
+def check_against_eager(
+    name: str, module: GraphModule, context: Context, sequences: list[list[int]], expected: torch.Tensor
+) -> None:
+    actual = sequence_logits(module, context, sequences)
+    # Weights that hold NaN are no fault of the compiler's, and are reported when a request meets them.
+    finite = expected.isfinite()
+    error = (actual - expected)[finite].square().mean().sqrt()
+    spread = expected[finite].std()
+    tolerance = _TOLERANCE if context.weight_dtype is None else _ROUNDED_TOLERANCE
+    if finite.any() and not error <= tolerance * spread:
+        rounding = (
+            ""
+            if context.weight_dtype is None
+            else f", or its weights do not survive rounding to {context.weight_dtype}"
+        )
+        raise UnsupportedModelError(
+            f"{name} would be wrong: its compiled logits differ from transformers' by {error / spread:.2%} of their "
+            f"spread. It probably mixes tokens outside attention, or does not take positions from position_ids{rounding}."
+        )

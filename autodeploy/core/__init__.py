@@ -1,0 +1,1 @@
+"""Configs, errors and the types that the other folders exchange."""

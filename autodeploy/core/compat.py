@@ -1,0 +1,98 @@
+"""Translates the arguments of vLLM and TensorRT-LLM into an `EngineConfig`."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from autodeploy.core.config import DraftTargetDecodingConfig, EngineConfig, KvCacheConfig
+from autodeploy.core.errors import AutodeployWarning
+from autodeploy.core.validation import check_choice, check_names
+
+_ENGINE_NAMES = {
+    "max_model_len": "max_seq_len",
+    "max_num_seqs": "max_batch_size",
+    "max_num_batched_tokens": "max_num_tokens",
+    "tensor_parallel_size": "world_size",
+}
+# Each becomes a flag of ours, by the meaning of its value.
+_ENGINE_SWITCHES: dict[str, tuple[str, dict[Any, bool]]] = {
+    "async_scheduling": ("disable_overlap_scheduler", {True: False, False: True}),
+    "load_format": ("skip_loading_weights", {"auto": False, "dummy": True}),
+}
+_CACHE_NAMES = {
+    "gpu_memory_utilization": "free_gpu_memory_fraction",
+    "block_size": "tokens_per_block",
+    "enable_prefix_caching": "enable_block_reuse",
+}
+_DRAFT_NAMES = {"model": "speculative_model", "num_speculative_tokens": "max_draft_len"}
+_MEANINGLESS = ("runtime", "attention_config", "model_impl", "enforce_eager")
+_DTYPE_NAMES = {"float": "float32", "half": "float16"}
+
+
+def _field_names(config: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(config)]
+
+
+def _set_once(options: dict[str, Any], name: str, value: Any, alias: str) -> None:
+    if options.setdefault(name, value) != value:
+        raise ValueError(f"{alias} and {name} are the same setting, and they disagree: give only one")
+
+
+def _rename(source: dict[str, Any], target: dict[str, Any], names: Mapping[str, str]) -> None:
+    for alias in names.keys() & source.keys():
+        _set_once(target, names[alias], source.pop(alias), alias)
+
+
+def _speculative_config(given: Any) -> DraftTargetDecodingConfig | None:
+    if given is None or isinstance(given, DraftTargetDecodingConfig):
+        return given
+    if not isinstance(given, Mapping):
+        raise ValueError(f"speculative_config must be a DraftTargetDecodingConfig or a dict; got {given!r}")
+    options = dict(given)
+    check_choice("speculative_config's method", options.pop("method", None) or "draft_model", ["draft_model"])
+    check_choice("draft_tensor_parallel_size", options.pop("draft_tensor_parallel_size", 1), (1, None))
+    check_names(options, [*_field_names(DraftTargetDecodingConfig), *_DRAFT_NAMES, "method"], "speculative_config")
+    _rename(options, options, _DRAFT_NAMES)
+    return DraftTargetDecodingConfig(**options)
+
+
+def _cache_config(options: dict[str, Any]) -> Any:
+    given = options.get("kv_cache_config", {})
+    if isinstance(given, KvCacheConfig):
+        given = {name: value for name, value in vars(given).items() if value != getattr(KvCacheConfig, name)}
+    if not isinstance(given, Mapping):
+        return given
+    fields = dict(given)
+    _rename(options, fields, _CACHE_NAMES)
+    return KvCacheConfig(**fields)
+
+
+def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
+    """`None` leaves an option unset. Options that have no effect here are named in one warning."""
+    aliases = [*_ENGINE_NAMES, *_ENGINE_SWITCHES, *_CACHE_NAMES, *_MEANINGLESS, "enable_chunked_prefill"]
+    check_names(given, [*_field_names(EngineConfig), *aliases], "LLM")
+    options = {name: value for name, value in given.items() if value is not None}
+    unused = [f"{name}={options.pop(name)!r}" for name in _MEANINGLESS if name in options]
+    if not options.pop("enable_chunked_prefill", True):
+        unused.append("enable_chunked_prefill=False (chunking never changes the output)")
+
+    _rename(options, options, _ENGINE_NAMES)
+    for alias, (name, meanings) in _ENGINE_SWITCHES.items():
+        if alias in options:
+            check_choice(alias, options[alias], meanings)
+            _set_once(options, name, meanings[options.pop(alias)], alias)
+    options["kv_cache_config"] = _cache_config(options)
+    options["speculative_config"] = _speculative_config(options.get("speculative_config"))
+    dtype = str(options.get("dtype", "auto")).removeprefix("torch.")
+    options["dtype"] = _DTYPE_NAMES.get(dtype, dtype)
+    device = str(options.pop("device", "auto"))
+    config = EngineConfig(model, device="cpu" if device == "auto" else device, **options)
+
+    if config.kv_cache_config.enable_block_reuse:
+        unused.append("enable_block_reuse=True (there is no prefix cache)")
+    if config.disable_overlap_scheduler is False:
+        unused.append("disable_overlap_scheduler=False (scheduling does not overlap the step)")
+    if unused:
+        warnings.warn(f"These arguments have no effect: {', '.join(unused)}", AutodeployWarning, stacklevel=3)
+    return config

@@ -1,0 +1,113 @@
+"""An engine's settings."""
+
+import os
+from dataclasses import KW_ONLY, InitVar, dataclass, field
+
+import torch
+
+from autodeploy.core.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number
+
+MAX_DRAFT_LEN = 32
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+@dataclass(frozen=True, kw_only=True)
+class KvCacheConfig(KnownKeywords):
+    """The cache holds the smaller of the two limits. On a CPU the fraction applies to free RAM."""
+
+    free_gpu_memory_fraction: float = 0.9
+    max_tokens: int | None = None
+    enable_block_reuse: bool | None = None
+    tokens_per_block: int = 32
+
+    def __post_init__(self) -> None:
+        check_number("free_gpu_memory_fraction", self.free_gpu_memory_fraction, 0, 1)
+        check_integer("KvCacheConfig.max_tokens", self.max_tokens, 1)
+        check_integer("tokens_per_block", self.tokens_per_block, 1, 1024)
+        check_flags(self, "enable_block_reuse")
+        for name in ("free_gpu_memory_fraction", "tokens_per_block"):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, getattr(KvCacheConfig, name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftTargetDecodingConfig(KnownKeywords):
+    """Speculation with a smaller model that shares the target's tokenizer.
+
+    Without `max_draft_len` the engine chooses the lengths. `quantization="auto"` is int8 on a CPU, and `None`
+    keeps the weights as stored. Requests stop drafting past `max_model_len`. None of this changes the output.
+    """
+
+    speculative_model: str | os.PathLike[str] = ""
+    max_draft_len: int | None = None
+    quantization: str | None = "auto"
+    revision: str | None = None
+    max_model_len: int | None = None
+    allow_tokenizer_mismatch: bool = False
+    speculative_model_dir: InitVar[str | os.PathLike[str] | None] = None
+
+    def __post_init__(self, speculative_model_dir: str | os.PathLike[str] | None) -> None:
+        if speculative_model_dir:
+            if self.speculative_model:
+                raise ValueError("speculative_model_dir is another name for speculative_model: give only one")
+            object.__setattr__(self, "speculative_model", speculative_model_dir)
+        if not self.speculative_model:
+            raise ValueError("speculative_model is required: give the drafter's Hub id or folder")
+        check_integer("max_draft_len", self.max_draft_len, 1, MAX_DRAFT_LEN)
+        check_integer("the drafter's max_model_len", self.max_model_len, 2)
+        check_choice("the drafter's quantization", self.quantization, ("auto", "int8", None))
+        check_flags(self, "allow_tokenizer_mismatch")
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """`LLM`'s arguments under their own names; docs/api.md describes them."""
+
+    model: str | os.PathLike[str]
+    _: KW_ONLY
+    speculative_config: DraftTargetDecodingConfig | None = None
+    dtype: str = "auto"
+    device: str = "cpu"
+    quantization: str | None = None
+    tokenizer: object = None
+    skip_tokenizer_init: bool = False
+    skip_loading_weights: bool = False
+    revision: str | None = None
+    trust_remote_code: bool = False
+    kv_cache_config: KvCacheConfig = field(default_factory=KvCacheConfig)
+    max_seq_len: int | None = None
+    max_batch_size: int = 64
+    max_num_tokens: int = 512
+    world_size: int = 1
+    disable_overlap_scheduler: bool | None = None
+    transforms: object = None
+
+    def __post_init__(self) -> None:
+        check_choice("dtype", self.dtype, ("auto", *DTYPES))
+        check_choice("quantization", self.quantization, ("int8", None))
+        check_integer("max_seq_len", self.max_seq_len, 2)
+        for name in ("max_batch_size", "max_num_tokens", "world_size"):
+            check_integer(name, getattr(self, name), 1)
+        check_flags(
+            self, "skip_tokenizer_init", "skip_loading_weights", "trust_remote_code", "disable_overlap_scheduler"
+        )
+        if not isinstance(self.kv_cache_config, KvCacheConfig):
+            raise ValueError(f"kv_cache_config must be a KvCacheConfig or a dict; got {self.kv_cache_config!r}")
+        if self.device != "cpu":
+            raise ValueError(f"device={self.device!r} is not supported: this version runs on device='cpu'")
+        if self.world_size != 1:
+            raise ValueError(f"world_size={self.world_size} is not supported: this version runs in one process")
+        if self.transforms:
+            raise ValueError("transforms is not supported: this version always runs its own list of passes")
+        if self.tokenizer is not None and self.skip_tokenizer_init:
+            raise ValueError("tokenizer and skip_tokenizer_init=True contradict each other: drop one")
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return DTYPES.get(self.dtype, torch.float16)
+
+    def weight_dtype(self, quantization: str | None) -> torch.dtype | None:
+        """What matrices are stored as. `None` keeps the checkpoint's type, which float32 arithmetic widens exactly."""
+        if quantization is not None:
+            return torch.int8
+        return None if self.dtype in ("auto", "float32") else DTYPES[self.dtype]

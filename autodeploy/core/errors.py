@@ -1,0 +1,22 @@
+"""Errors and warnings."""
+
+
+class CheckpointError(ValueError):
+    """A model's files are damaged, or do not fit its config."""
+
+
+class UnsupportedModelError(ValueError):
+    """A model cannot be compiled into an engine that would be right."""
+
+
+class InsufficientMemoryError(ValueError, MemoryError):
+    """A model or its cache does not fit in memory."""
+
+
+class AutodeployWarning(UserWarning):
+    """Something works, but not as fast as it could or not quite as asked."""
+
+
+def summary(error: BaseException) -> str:
+    """The first line of another library's error, for quoting in one of ours."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

@@ -1,0 +1,60 @@
+"""What a request returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+@dataclass(frozen=True)
+class TraceEntry:
+    """A verified tree. Node 0 is the last committed token; `accepted` lists the drafts that were returned."""
+
+    tokens: list[int]
+    parents: list[int]
+    accepted: list[int]
+
+
+@dataclass(frozen=True)
+class RequestMetrics:
+    """`steps` counts target passes that gave tokens, and `accepted` the drafts that were returned.
+
+    Prefill runs from the request's first pass to its first token, and decode from there to its latest.
+    """
+
+    steps: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    """Everything generated so far. The two diffs hold what is new since the previous yield."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None
+    stop_reason: int | str | None
+    text_diff: str
+    token_ids_diff: list[int]
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestMetrics
+    trace: list[TraceEntry] | None = None
+    prompt_logprobs: None = None

@@ -1,0 +1,49 @@
+"""Argument checks whose errors name the argument."""
+
+import difflib
+import inspect
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any, Self
+
+
+def check_names(given: Iterable[Any], known: Collection[str], owner: str) -> None:
+    for name in given:
+        if name not in known:
+            nearest = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It takes: {', '.join(sorted(known))}."
+            raise ValueError(f"{owner} has no argument {name!r}. {hint}")
+
+
+class KnownKeywords:
+    """Makes a dataclass answer an unknown keyword with a `ValueError` that suggests the nearest name."""
+
+    def __new__(cls, *_: Any, **keywords: Any) -> Self:
+        check_names(keywords, list(inspect.signature(cls.__init__).parameters)[1:], cls.__name__)
+        return super().__new__(cls)
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_integer(name: str, value: Any, low: int, high: int | None = None) -> None:
+    """Accepts `None`, which means unset."""
+    if value is not None and not (is_integer(value) and value >= low and (high is None or value <= high)):
+        bounds = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be an integer, {bounds}; got {value!r}")
+
+
+def check_number(name: str, value: Any, low: float, high: float) -> None:
+    if value is not None and not (isinstance(value, numbers.Real) and low <= float(value) <= high):
+        raise ValueError(f"{name} must be a number from {low} to {high}; got {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+    if value not in (options := list(choices)):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
+
+
+def check_flags(owner: Any, *names: str) -> None:
+    for name in names:
+        check_choice(name, getattr(owner, name), (True, False, None))

@@ -1,0 +1,178 @@
+"""The engine's Python interface."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch.fx import GraphModule
+from tqdm import tqdm
+
+from autodeploy.compiler.build import Compiled, build
+from autodeploy.core.compat import engine_config
+from autodeploy.core.config import EngineConfig
+from autodeploy.core.errors import AutodeployWarning
+from autodeploy.core.outputs import RequestOutput
+from autodeploy.core.prompts import Conversation, Encoded, Prompt, PromptEncoder, split_conversations, split_prompts
+from autodeploy.core.sampling import SamplingParams
+from autodeploy.factories import hub
+from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.tokenizer import load_tokenizer
+from autodeploy.runtime.request import Request
+from autodeploy.runtime.stream import Mailbox, OutputBuilder, RequestStream
+from autodeploy.transforms.pipeline import PassReport
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+def _tokenizer(config: EngineConfig, target: CausalLMFactory) -> Any:
+    if config.skip_tokenizer_init:
+        return None
+    trusted = target.trust_remote_code
+    if config.tokenizer is None:
+        return load_tokenizer(target.folder, trust_remote_code=trusted)
+    if not isinstance(config.tokenizer, str | os.PathLike):
+        if not hasattr(config.tokenizer, "apply_chat_template"):
+            raise ValueError(
+                f"tokenizer must be a Hub id, a folder or a transformers tokenizer; got {config.tokenizer!r}"
+            )
+        return config.tokenizer
+    folder = hub.resolve(config.tokenizer, revision=None, weights=False, code=trusted)
+    if (tokenizer := load_tokenizer(folder, trust_remote_code=trusted)) is None:
+        raise FileNotFoundError(f"tokenizer={config.tokenizer!r} holds no tokenizer files")
+    return tokenizer
+
+
+class LLM:
+    """Compiles a Hugging Face causal language model, and optionally a drafter, into an engine.
+
+    `model` is a Hub id or a folder. The options are the fields of `EngineConfig`, or vLLM's names for them.
+    A request's ids and logprobs do not depend on the drafter, the batch, the chunking or the thread count.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        config = engine_config(model, options)
+        if str(options.get("device")) != "cpu" and torch.cuda.is_available():
+            message = "This version runs on the CPU, although a GPU is present. Pass device='cpu' to confirm."
+            warnings.warn(message, AutodeployWarning, stacklevel=2)
+        target = CausalLMFactory(
+            model,
+            revision=config.revision,
+            trust_remote_code=config.trust_remote_code,
+            skip_loading_weights=config.skip_loading_weights,
+        )
+        self.tokenizer = _tokenizer(config, target)
+        stated_eos = getattr(self.tokenizer, "eos_token_id", None)
+        self._eos_token_ids = frozenset(target.eos_token_ids | ({stated_eos} - {None}))
+        self._vocab_size = target.vocab_size
+        compiled = build(config, target, self.tokenizer)
+        self._compiled: Compiled | None = compiled
+        self.config = dataclasses.replace(config, max_seq_len=compiled.max_seq_len)
+        self.report: list[PassReport] = compiled.report
+        self._encoder = PromptEncoder(self.tokenizer, target.vocab_size, compiled.max_seq_len)
+        self._request_ids = itertools.count()
+
+    @property
+    def graphs(self) -> dict[str, GraphModule]:
+        """The graphs under "target" and "draft", and under "step" the spliced one that the engine runs."""
+        return self._open().graphs
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = False
+    ) -> list[RequestOutput]:
+        """Completes one prompt or many, each text or token ids. If any is invalid, none is run."""
+        return self._run(split_prompts(prompts), self._encoder.encode, sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or many, rendered by the tokenizer's chat template."""
+        encode = functools.partial(
+            self._encoder.encode_chat,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            **(chat_template_kwargs or {}),
+        )
+        return self._run(split_conversations(messages), encode, sampling_params, use_tqdm)
+
+    def generate_async(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
+    ) -> RequestStream:
+        """Starts one request, which joins those that are running, and returns at once."""
+        request, stream = self._prepare(self._encoder.encode(prompt), sampling_params, streaming=streaming)
+        self._open().engine.submit([request])
+        return stream
+
+    def shutdown(self) -> None:
+        """Aborts the running requests and frees the weights and the cache."""
+        if (compiled := self._compiled) is not None:
+            self._compiled = None
+            compiled.engine.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _open(self) -> Compiled:
+        if (compiled := self._compiled) is None:
+            raise RuntimeError("this LLM has been shut down")
+        return compiled
+
+    def _run(
+        self, items: list[Any], encode: Callable[[Any], Encoded], params: Params, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        each = list(params) if isinstance(params, list | tuple) else [params] * len(items)
+        if len(each) != len(items):
+            raise ValueError(f"sampling_params has {len(each)} entries for {len(items)} prompts")
+        prepared = []
+        for index, (item, own) in enumerate(zip(items, each, strict=True)):
+            try:
+                prepared.append(self._prepare(encode(item), own, streaming=False))
+            except ValueError as error:
+                if len(items) == 1:
+                    raise
+                raise ValueError(f"prompt {index}: {error}") from error
+        self._open().engine.submit(request for request, _ in prepared)
+        try:
+            return [stream.result() for _, stream in (tqdm(prepared, "Generating") if use_tqdm else prepared)]
+        finally:  # After an error or Ctrl-C, nobody is waiting for the rest.
+            for _, stream in prepared:
+                stream.abort()
+
+    def _prepare(self, prompt: Encoded, given: Any, *, streaming: bool) -> tuple[Request, RequestStream]:
+        if given is not None and not isinstance(given, SamplingParams):
+            raise ValueError(f"sampling_params must be a SamplingParams; got {type(given).__name__}")
+        params = dataclasses.replace(given or SamplingParams())  # A checked copy, safe from later changes.
+        self._encoder.check_ids("stop_token_ids", params.stop_token_ids or ())
+        logprobs = self._vocab_size if params.logprobs == -1 else params.logprobs
+        if logprobs is not None and logprobs > self._vocab_size:
+            raise ValueError(f"logprobs is {logprobs}, but the vocabulary has only {self._vocab_size} tokens")
+        compiled = self._open()
+        mailbox = Mailbox(streaming=streaming)
+        request = Request(
+            prompt.token_ids,
+            params,
+            max_length=min(len(prompt.token_ids) + (params.max_tokens or compiled.max_seq_len), compiled.max_seq_len),
+            eos_token_ids=self._eos_token_ids,
+            logprob_count=0 if logprobs is None else max(logprobs, 1),
+            deliver=mailbox.deliver,
+        )
+        builder = OutputBuilder(str(next(self._request_ids)), *prompt, params, self.tokenizer)
+        return request, RequestStream(builder, mailbox, request.abort)

@@ -1,0 +1,1 @@
+"""Runs requests through a step graph."""

@@ -1,0 +1,38 @@
+"""Turns tokens into text as they arrive."""
+
+from typing import Any
+
+_CONTEXT_TOKENS = 4
+_INCOMPLETE = "\ufffd"
+
+
+class Detokenizer:
+    """Text only ever grows, and does not depend on how the tokens were grouped into steps.
+
+    Each token is decoded after the ones before it, since tokenizers treat the start of a text differently.
+    A character that is split over several tokens is held back until it is whole.
+    """
+
+    def __init__(self, tokenizer: Any, prompt: list[int], *, skip_special_tokens: bool) -> None:
+        self._tokenizer, self._skip = tokenizer, skip_special_tokens
+        self._context = prompt[-_CONTEXT_TOKENS:]
+        self._held: list[int] = []
+        if self._decode(self._context).endswith(_INCOMPLETE):
+            self._context = []
+
+    def add(self, token: int) -> str:
+        self._held.append(token)
+        text = self.flush()
+        if not text or text.endswith(_INCOMPLETE):
+            if not text and self._skip and token in self._tokenizer.all_special_ids:
+                self._held.pop()
+            return ""
+        self._context, self._held = self._held, []
+        return text
+
+    def flush(self) -> str:
+        """The text that is still held back, for when no more tokens will come."""
+        return self._decode(self._context + self._held)[len(self._decode(self._context)) :]
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=self._skip, clean_up_tokenization_spaces=False)

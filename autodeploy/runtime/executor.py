@@ -1,0 +1,111 @@
+"""Lowers a graph to lists of kernel calls, and replays them with no Python in between."""
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from autodeploy.kernels import native, ops
+
+_NARROW = torch.ops.aten.narrow.default
+
+
+def _is_native(node: Node) -> bool:
+    return node.target in ops.NATIVE_OPS or (node.target is operator.getitem and _is_native(node.all_input_nodes[0]))
+
+
+def _assign_buffers(nodes: list[Node]) -> tuple[dict[Node, list[int]], int]:
+    """Numbers a buffer for each output of each kernel, reusing those whose contents are no longer needed."""
+    last_use: dict[Node, int] = {}
+    for index, node in reversed(list(enumerate(nodes))):
+        is_view = node.target in (_NARROW, operator.getitem)
+        for source in node.all_input_nodes:
+            last_use[source] = max(last_use.get(source, 0), last_use.get(node, index) if is_view else index)
+
+    assigned: dict[Node, list[int]] = {}
+    released = defaultdict(list)
+    free: list[int] = []
+    count = 0
+    for index, node in enumerate(nodes):
+        if node.target in ops.NATIVE_OPS:
+            assigned[node] = []
+            for _ in node.target._schema.returns:  # type: ignore[union-attr]
+                if not free:
+                    free.append(count)
+                    count += 1
+                assigned[node].append(free.pop())
+            released[last_use.get(node, index)] += assigned[node]
+        free += released.pop(index, [])
+    return assigned, count
+
+
+class Executor:
+    """Runs a graph of native ops and submodules. Not for use by two threads at once."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self._module = module
+        nodes = list(module.graph.nodes)
+        assigned, count = _assign_buffers(nodes)
+        self._buffers = native.Buffers(count)
+        self._inputs = [node for node in nodes if node.op == "placeholder"]
+        self._output = nodes[-1].args[0]
+        self._slots: dict[Node, Any] = {}  # What kernels read and write: one slot, or a list for several outputs.
+        self._values: dict[Node, Any] = {}  # What Python supplies.
+        self._stages: list[native.Program | Node] = []
+        self.kernel_calls = len(assigned)
+
+        calls: list[native.KernelCall] = []
+        for node in nodes[:-1]:
+            if node.op == "get_attr":
+                self._values[node] = operator.attrgetter(node.target)(module)
+            elif node in assigned:
+                outputs = [self._buffers.slot(index) for index in assigned[node]]
+                calls.append((node.target, map_arg(node.args, self._slot), outputs))
+                self._slots[node] = outputs[0] if len(outputs) == 1 else outputs
+            elif _is_native(node):
+                self._slots[node] = self._slots[node.args[0]][node.args[1]]
+            elif node.op == "call_module" or node.target is operator.getitem:
+                self._stages += [native.Program(calls), node] if calls else [node]
+                calls = []
+            elif node.op != "placeholder":
+                raise ValueError(f"cannot lower {node.name}: {node.target} has no kernel")
+        self._stages.append(native.Program(calls))
+
+    def __call__(self, *inputs: torch.Tensor, threads: int | None = None) -> Any:
+        threads = threads or torch.get_num_threads()
+        for node, tensor in zip(self._inputs, inputs, strict=True):
+            self._supply(node, tensor)
+        for stage in self._stages:
+            if isinstance(stage, native.Program):
+                stage.run(threads)
+            else:
+                self._supply(stage, self._callable(stage)(*map_arg(stage.args, self._value)))
+        return map_arg(self._output, lambda node: self._value(node).clone())
+
+    def kernel_seconds(self) -> dict[str, float]:
+        """The time spent in each kind of kernel so far."""
+        totals: Any = Counter()
+        for stage in self._stages:
+            for name, seconds in stage.timings() if isinstance(stage, native.Program) else ():
+                totals[name] += seconds
+        return dict(totals.most_common())
+
+    def _callable(self, node: Node) -> Callable[..., Any]:
+        return node.target if callable(node.target) else self._module.get_submodule(node.target)
+
+    def _slot(self, node: Node) -> Any:
+        if node not in self._slots:
+            self._slots[node] = native.Slot().bind(self._values[node]) if node in self._values else native.Slot()
+        return self._slots[node]
+
+    def _supply(self, node: Node, value: Any) -> None:
+        self._values[node] = value
+        if node in self._slots:
+            self._slots[node].bind(value)
+
+    def _value(self, node: Node) -> Any:
+        return self._values[node] if node in self._values else self._slots[node].view()

@@ -1,0 +1,1 @@
+"""Builds models on the meta device, and maps checkpoints onto them."""

@@ -1,0 +1,106 @@
+"""Reads tensors from safetensors or PyTorch files, sharded or not, one at a time."""
+
+import contextlib
+import json
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+
+from autodeploy.core.errors import CheckpointError, summary
+
+_NAMES = ("model.safetensors", "pytorch_model.bin")
+_SAFETENSORS_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+class Entry(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@contextlib.contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    if not file.is_file():
+        raise FileNotFoundError(f"the checkpoint file {file} is missing")
+    try:
+        yield
+    except (CheckpointError, PermissionError, MemoryError):
+        raise
+    except Exception as error:
+        refused_pickle = "weights_only" in str(error) and "GLOBAL" in str(error)
+        problem = (
+            "holds pickled objects other than tensors, which are never run. Save it as safetensors"
+            if refused_pickle
+            else f"is truncated or damaged. Download or copy it again ({type(error).__name__}: {summary(error)})"
+        )
+        raise CheckpointError(f"{file} {problem}") from error
+
+
+def _files(folder: Path) -> list[Path]:
+    for name in _NAMES:
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            with _reading(index):
+                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+                if outside := [shard for shard in shards if Path(shard).is_absolute() or ".." in Path(shard).parts]:
+                    raise CheckpointError(f"{index} names a file outside its folder: {outside[0]}")
+            return [folder / shard for shard in shards]
+    raise FileNotFoundError(f"{folder} has no weights: expected {' or '.join(_NAMES)}, whole or in indexed shards")
+
+
+class Checkpoint:
+    """A file is mapped only while one of its tensors is alive, so that reading does not double the memory in use."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files = _files(folder)
+        self.entries: dict[str, Entry] = {}
+        self._unmappable: tuple[Path, dict[str, torch.Tensor]] | None = None
+        for file in self.files:
+            with _reading(file):
+                entries = self._describe(file)
+            if repeated := entries.keys() & self.entries.keys():
+                raise CheckpointError(f"{min(repeated)} is in both {self.entries[min(repeated)].file} and {file}")
+            self.entries |= entries
+
+    def read(self, key: str) -> torch.Tensor:
+        file = self.entries[key].file
+        with _reading(file):
+            if file.suffix != ".safetensors":
+                return self._unpickle(file)[key].detach()
+            with safe_open(file, "pt") as tensors:
+                return tensors.get_tensor(key)
+
+    def _describe(self, file: Path) -> dict[str, Entry]:
+        if file.suffix != ".safetensors":
+            return {key: Entry(file, tuple(value.shape), value.dtype) for key, value in self._unpickle(file).items()}
+        entries = {}
+        with safe_open(file, "pt") as tensors:
+            for key in tensors.keys():  # noqa: SIM118 - It is not a dict.
+                header = tensors.get_slice(key)
+                if header.get_dtype() not in _SAFETENSORS_TYPES:
+                    raise CheckpointError(f"{key} in {file} has the unsupported type {header.get_dtype()}")
+                entries[key] = Entry(file, tuple(header.get_shape()), _SAFETENSORS_TYPES[header.get_dtype()])
+        return entries
+
+    def _unpickle(self, file: Path) -> dict[str, torch.Tensor]:
+        if zipfile.is_zipfile(file):
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        if self._unmappable is None or self._unmappable[0] != file:  # The format before torch 1.6 is read whole.
+            self._unmappable = file, torch.load(file, map_location="cpu", weights_only=True)
+        return self._unmappable[1]

@@ -1,0 +1,69 @@
+"""Models that look as if they were on the CPU, but whose weights take no memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from autodeploy.core.interfaces import WeightSource
+
+
+def hollow_out(model: Any, groups: list[list[str]]) -> dict[torch.Tensor, str]:
+    """Readies a meta model for tracing, and returns the name of each stand-in for a stored tensor.
+
+    Buffers that are not stored get their real values. Stand-ins repeat one NaN, so reading one is never silent.
+    """
+    stored = {name for group in groups for name in group}
+    _restore_buffers(model, model, "", stored)
+    names = {}
+    outlines = model.state_dict(keep_vars=True)
+    for group in groups:
+        outline = outlines[group[0]]
+        stand_in = torch.full((), torch.nan if outline.is_floating_point() else 0, dtype=outline.dtype)
+        stand_in = stand_in.expand(outline.shape)
+        if isinstance(outline, torch.nn.Parameter):
+            stand_in = torch.nn.Parameter(stand_in, requires_grad=False)
+        for name in group:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, stand_in)
+        names[stand_in] = group[0]
+    return names
+
+
+def _restore_buffers(module: torch.nn.Module, initialiser: Any, prefix: str, stored: set[str]) -> None:
+    """Has the nearest model's `_init_weights` fill them. One that it leaves alone stays on the meta device."""
+    initialiser = module if hasattr(module, "_init_weights") else initialiser
+    empty = {name: b for name, b in module.named_buffers(recurse=False) if b.is_meta and prefix + name not in stored}
+    attempts = []
+    for fill in (0, 1) if empty else ():
+        for name, outline in empty.items():
+            setattr(module, name, torch.full(outline.shape, fill, dtype=outline.dtype))
+        with torch.no_grad():
+            initialiser._init_weights(module)
+        attempts.append({name: getattr(module, name) for name in empty})
+    for name, outline in empty.items():
+        if not torch.equal(attempts[0][name], attempts[1][name]):
+            setattr(module, name, outline)
+    for name, child in module.named_children():
+        _restore_buffers(child, initialiser, f"{prefix}{name}.", stored)
+
+
+class StreamWeights(TorchFunctionMode):
+    """Runs a hollow model by reading each weight for just the call that uses it."""
+
+    _METADATA = frozenset({"shape", "dtype", "device", "ndim", "size", "dim"})
+
+    def __init__(self, names: dict[torch.Tensor, str], weights: WeightSource) -> None:
+        super().__init__()
+        self._names, self._weights = names, weights
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        attribute = getattr(func, "__self__", func)  # A property arrives as its descriptor's `__get__`.
+        if getattr(attribute, "__name__", None) not in self._METADATA:
+            args, kwargs = tree_map_only(torch.Tensor, self._real, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+    def _real(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._weights.read(self._names[tensor]).to(tensor.dtype) if tensor in self._names else tensor

@@ -1,0 +1,39 @@
+"""Finds a model's folder, downloading what is needed from the Hugging Face Hub."""
+
+import os
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from autodeploy.core.errors import summary
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+# Safetensors are preferred. Subfolders and other names hold further copies of the weights, in other formats.
+_WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
+
+
+def resolve(name: str | os.PathLike[str], *, revision: str | None, weights: bool, code: bool) -> Path:
+    """The local folder of a Hub id or folder; `weights` and `code` say whether to fetch those too."""
+    if not isinstance(name, str | os.PathLike) or not str(name):
+        raise ValueError(f"a model must be given as a Hub id or a folder; got {name!r}")
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise NotADirectoryError(f"{name} is a file: give the folder that holds config.json and the weights")
+    if not isinstance(name, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise FileNotFoundError(f"the model folder {name} does not exist")
+
+    small = _SMALL_FILES + ["*.py"] * code
+    for patterns in _WEIGHT_FILES if weights else ([],):
+        try:
+            found = snapshot_download(name, revision=revision, allow_patterns=small + patterns, ignore_patterns="*/*")
+        except Exception as error:  # The Hub client raises its own errors and those of its HTTP library.
+            raise OSError(
+                f"{name!r} is not a local folder, and could not be fetched from the Hugging Face Hub. "
+                f"Check the name, the revision and your access to it. ({summary(error)})"
+            ) from error
+        folder = Path(found)
+        if any(any(folder.glob(pattern)) for pattern in patterns):
+            break
+    return folder

@@ -1,0 +1,30 @@
+"""Loads tokenizers, and tells whether two give ids the same meaning."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from autodeploy.core.errors import CheckpointError, summary
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tokenizer_config.json")
+
+
+def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
+    """`None` if the folder has no tokenizer."""
+    if not any((folder / name).exists() for name in _FILES):
+        return None
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {summary(error)}") from error
+
+
+def first_difference(target: Any, drafter: Any) -> str | None:
+    """Describes the lowest id that the two read differently. Ids that only one of them has do no harm."""
+    theirs = {index: token for token, index in drafter.get_vocab().items()}
+    differing = [(index, token) for token, index in target.get_vocab().items() if theirs.get(index, token) != token]
+    if not differing:
+        return None
+    index, token = min(differing)
+    return f"id {index} is {token!r} to the target and {theirs[index]!r} to the drafter ({len(differing)} ids differ)"

@@ -1,0 +1,18 @@
+"""Applies an activation while its matmul's sums are still in registers."""
+
+from torch.fx import GraphModule
+
+from autodeploy.kernels import ops
+from autodeploy.transforms.context import Context
+from autodeploy.transforms.graph import arguments, calls, replace
+
+
+def fuse_activation(module: GraphModule, context: Context) -> int:
+    matches = 0
+    for node in calls(module, ops.activation):
+        source, kind = arguments(node)
+        if source.target is ops.linear and len(source.users) == 1 and source.args[3] == "none":
+            source.update_arg(3, kind)
+            replace(node, source)
+            matches += 1
+    return matches

@@ -1,0 +1,23 @@
+"""Computes `activation(gate(x)) * up(x)` in one matmul."""
+
+from torch.fx import GraphModule
+
+from autodeploy.kernels import ops
+from autodeploy.transforms.context import Context
+from autodeploy.transforms.fuse_qkv import joined_bias
+from autodeploy.transforms.graph import arguments, calls, emit, replace
+
+
+def fuse_gate_up(module: GraphModule, context: Context) -> int:
+    matches = 0
+    for node in calls(module, ops.mul):
+        factors = node.all_input_nodes
+        if len(factors) != 2 or any(factor.target is not ops.linear or len(factor.users) > 1 for factor in factors):
+            continue
+        gate, up = sorted(factors, key=lambda factor: factor.args[3] == "none")
+        x, gate_weight, _, activation = arguments(gate)
+        if up.args[0] is x and up.args[3] == "none":
+            bias = joined_bias(node, [gate, up])
+            replace(node, emit(node, ops.gated_linear, x, gate_weight, up.args[1], bias, activation))
+            matches += 1
+    return matches

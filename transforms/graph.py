@@ -1,0 +1,125 @@
+"""Helpers for reading and editing graphs.
+
+A graph describes one token. The engine's ops take that token as a row, `[1, width]`, and at run time take any
+number of rows. Each node's `meta["val"]` is its value on the meta device.
+"""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+aten = torch.ops.aten
+
+
+def value(node: Node) -> Any:
+    return node.meta["val"]
+
+
+def shape(node: Node) -> tuple[int, ...]:
+    return tuple(value(node).shape)
+
+
+def numel(node: Node) -> int:
+    return value(node).numel()
+
+
+def calls(module: GraphModule, *targets: Any) -> list[Node]:
+    return [node for node in module.graph.nodes if node.target in targets]
+
+
+def arguments(node: Node) -> list[Any]:
+    """All of a call's arguments in schema order, with defaults filled in."""
+    schema = getattr(node.target, "_schema", None)
+    later = schema.arguments[len(node.args) :] if schema else ()
+    return [*node.args, *(node.kwargs.get(spec.name, spec.default_value) for spec in later)]
+
+
+def is_static(node: Any) -> bool:
+    """Whether it is computed from weights alone, and so only once, while loading."""
+    return isinstance(node, Node) and node.meta["static"]
+
+
+def is_float_activation(node: Any) -> bool:
+    return isinstance(node, Node) and not is_static(node) and getattr(value(node), "dtype", None) == torch.float32
+
+
+def _mark(node: Node) -> None:
+    inputs_static = all(source.meta["static"] for source in node.all_input_nodes)
+    node.meta["static"] = node.op in ("get_attr", "call_function") and inputs_static
+
+
+def emit(before: Node, op: Any, *args: Any, val: Any = None) -> Node:
+    """Inserts a call. Its value is found by running it on the meta device, unless given."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, args)
+    node.meta["val"] = op(*map_arg(args, value)) if val is None else val
+    node.meta["nn_module_stack"] = before.meta.get("nn_module_stack", {})
+    _mark(node)
+    return node
+
+
+def emit_filled(before: Node, length: int, fill: float) -> Node:
+    return emit(before, aten.full.default, [length], float(fill), val=torch.empty(length, device="meta"))
+
+
+def outputs_of(before: Node, call: Node) -> list[Node]:
+    return [emit(before, operator.getitem, call, index) for index in range(len(value(call)))]
+
+
+def unshaped(node: Node) -> Node:
+    """The node that holds the same values, before any reshaping."""
+    while node.target is aten.reshape.default:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def reshaped(before: Node, node: Node, sizes: Iterable[int]) -> Node:
+    source, sizes = unshaped(node), tuple(sizes)
+    return source if shape(source) == sizes else emit(before, aten.reshape.default, source, list(sizes))
+
+
+def as_row(before: Node, node: Node) -> Node:
+    return reshaped(before, node, (1, numel(node)))
+
+
+def as_vector(before: Node, node: Node | None) -> Node | None:
+    return None if node is None else reshaped(before, node, (numel(node),))
+
+
+def replace(old: Node, new: Node) -> None:
+    """Gives the users of `old` the values of `new`, in the shape that they expect."""
+    old.replace_all_uses_with(reshaped(old, new, shape(old)))
+    old.graph.erase_node(old)
+
+
+def add_input(module: GraphModule, name: str, *sizes: int) -> Node:
+    """Appends an int64 argument to the graph."""
+    with module.graph.inserting_after(module.graph.find_nodes(op="placeholder")[-1]):
+        node = module.graph.placeholder(name)
+    node.meta.update(val=torch.empty(sizes, dtype=torch.int64, device="meta"), static=False)
+    return node
+
+
+def add_attribute(module: GraphModule, before: Node, name: str, tensor: torch.Tensor) -> Node:
+    module.register_buffer(name, tensor)
+    with module.graph.inserting_before(before):
+        node = module.graph.get_attr(name)
+    node.meta.update(val=torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), static=True)
+    return node
+
+
+def tidy(module: GraphModule) -> None:
+    """Joins chains of reshapes and drops dead nodes, which brings neighbouring row ops together."""
+    for node in module.graph.nodes:
+        _mark(node)
+    for node in calls(module, aten.reshape.default):
+        source = unshaped(node)
+        if shape(source) == shape(node):
+            node.replace_all_uses_with(source)
+        else:
+            node.update_arg(0, source)
+    module.graph.eliminate_dead_code()

@@ -1,0 +1,60 @@
+"""Computes everything that depends only on weights, streaming them from their source one result at a time."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from autodeploy.core.progress import track
+from autodeploy.kernels import memory
+from autodeploy.kernels.ops import packing
+from autodeploy.transforms.context import Context
+from autodeploy.transforms.graph import add_attribute, arguments, is_static, numel, shape, value
+from autodeploy.transforms.pack_weights import LAYOUT_OPS
+
+
+def _evaluate(node: Node, module: GraphModule, context: Context, *, widen: bool) -> Any:
+    """Without `widen`, a result may stay in its stored type."""
+    if node.op == "get_attr":
+        result = module.get_buffer(str(node.target))
+        result = context.weights.read(str(node.target)) if result.is_meta else result
+    else:
+        computes = node.target not in LAYOUT_OPS
+        args, kwargs = map_arg((node.args, node.kwargs), lambda n: _evaluate(n, module, context, widen=computes))
+        result = node.target(*args, **kwargs)  # type: ignore[operator]
+    return result.to(value(node).dtype) if widen and isinstance(result, torch.Tensor) else result
+
+
+def _label(node: Node) -> str:
+    """Names a loaded tensor after the first weight that went into it."""
+    source = node
+    while source.all_input_nodes:
+        source = source.all_input_nodes[0]
+    name = str(source.target).replace(".", "_") if source.op == "get_attr" else "constant"
+    return f"{name}_{node.name}" if node is not source else f"{name}_loaded"
+
+
+def load_weights(module: GraphModule, context: Context) -> int:
+    needed = [node for node in module.graph.nodes if is_static(node) and not all(map(is_static, node.users))]
+    originals = {str(node.target).split(".")[0] for node in module.graph.find_nodes(op="get_attr")}
+    matrices = [node for node in needed if node.target is packing.pack]
+    arena = memory.allocate([(shape(node), value(node).dtype) for node in matrices], huge_pages=True)
+    destinations = dict(zip(matrices, arena, strict=True))
+
+    loaded = {}
+    # The largest go first, while there is room for their temporary copies.
+    for node in track(sorted(needed, key=numel, reverse=True), "Loading weights"):
+        if node in destinations:
+            weight, dtype = arguments(node)
+            loaded[node] = packing.pack(_evaluate(weight, module, context, widen=False), dtype, out=destinations[node])
+        else:  # A copy lets go of the file's mapping.
+            loaded[node] = _evaluate(node, module, context, widen=True).clone(memory_format=torch.contiguous_format)
+    for node in needed:
+        first_use = min(user for user in node.users if not is_static(user))
+        attribute = add_attribute(module, first_use, _label(node), loaded[node])
+        node.replace_all_uses_with(attribute, delete_user_cb=lambda user: not is_static(user))
+    module.graph.eliminate_dead_code()
+    for name in originals:
+        delattr(module, name)
+    return len(needed)

@@ -1,0 +1,27 @@
+"""Drops the rows whose logits nobody needs, as soon as the last attention has seen them."""
+
+from torch.fx import GraphModule, Node
+
+from autodeploy.kernels import ops
+from autodeploy.transforms.context import Context
+from autodeploy.transforms.graph import add_input, calls, emit, is_static
+
+
+def select_logit_rows(module: GraphModule, context: Context) -> int:
+    rows = add_input(module, "logit_rows", 1)
+    # Every node that feeds an attention runs on all rows. What is left runs on the chosen ones.
+    on_all_rows = set(calls(module, ops.attention)) | set(module.graph.find_nodes(op="placeholder"))
+    for node in reversed(module.graph.nodes):
+        if node in on_all_rows:
+            on_all_rows.update(node.all_input_nodes)
+            if isinstance(node.meta["val"], tuple):
+                on_all_rows.update(node.users)
+
+    gathered: dict[Node, Node] = {}
+    for node in [node for node in module.graph.nodes if node not in on_all_rows]:
+        for source in node.all_input_nodes:
+            if source in on_all_rows and not is_static(source):
+                if source not in gathered:
+                    gathered[source] = emit(node, ops.gather_rows, source, rows)
+                node.replace_input_with(source, gathered[source])
+    return len(gathered)

@@ -1,0 +1,86 @@
+"""Turns a graph into JSON and tensors, and back. Reading one can name ops, but never run code."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from autodeploy.transforms.isolate_fallbacks import PerRow
+
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def _encode(item: Any) -> Any:
+    if isinstance(item, Node):
+        return {"node": item.name}
+    if isinstance(item, torch.Tensor):
+        return {"outline": [list(item.shape), _encode(item.dtype)]}
+    if isinstance(item, _TORCH_CONSTANTS):
+        return {"torch": str(item).removeprefix("torch.")}
+    if isinstance(item, torch.device):
+        return {"device": str(item)}
+    if isinstance(item, torch._ops.OpOverload):
+        return {"op": str(item)}
+    if item is operator.getitem:
+        return {"getitem": None}
+    if isinstance(item, tuple):
+        return {"tuple": [_encode(part) for part in item]}
+    if isinstance(item, dict):
+        return {"dict": {key: _encode(part) for key, part in item.items()}}
+    if isinstance(item, list):
+        return [_encode(part) for part in item]
+    if item is None or isinstance(item, int | float | str):
+        return item
+    raise ValueError(f"{item!r} cannot be stored")
+
+
+def _decode(item: Any, nodes: dict[str, Node]) -> Any:
+    if isinstance(item, list):
+        return [_decode(part, nodes) for part in item]
+    match item:
+        case {"node": name}:
+            return nodes[name]
+        case {"tuple": parts}:
+            return tuple(_decode(parts, nodes))
+        case {"dict": parts}:
+            return {key: _decode(part, nodes) for key, part in parts.items()}
+        case {"outline": [shape, dtype]}:
+            return torch.empty(shape, dtype=_decode(dtype, nodes), device="meta")
+        case {"torch": name} if isinstance(getattr(torch, name), _TORCH_CONSTANTS):
+            return getattr(torch, name)
+        case {"device": name}:
+            return torch.device(name)
+        case {"op": name}:
+            namespace, op, overload = name.split(".")
+            return getattr(getattr(getattr(torch.ops, namespace), op), overload)
+        case {"getitem": None}:
+            return operator.getitem
+    return item
+
+
+def dump(module: GraphModule) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """A description fit for JSON, and the constants. Weights that are yet to be loaded appear only as outlines."""
+    nodes = []
+    for node in module.graph.nodes:
+        meta = {key: node.meta[key] for key in ("val", "static") if key in node.meta}
+        nodes.append([node.op, node.name, *_encode([node.target, node.args, node.kwargs, meta])])
+    bodies = {name: dump(part.body)[0] for name, part in module.named_children() if isinstance(part, PerRow)}
+    attributes = {
+        str(node.target): module.get_buffer(str(node.target)) for node in module.graph.find_nodes(op="get_attr")
+    }
+    constants = {name: tensor.contiguous().clone() for name, tensor in attributes.items() if not tensor.is_meta}
+    return {"nodes": nodes, "bodies": bodies}, constants
+
+
+def load(description: dict[str, Any], constants: dict[str, torch.Tensor]) -> GraphModule:
+    graph = Graph()
+    nodes: dict[str, Node] = {}
+    attributes: dict[str, Any] = {name: PerRow(load(body, {})) for name, body in description["bodies"].items()}
+    for op, name, *encoded in description["nodes"]:
+        target, args, kwargs, meta = _decode(encoded, nodes)
+        nodes[name] = graph.create_node(op, target, args, kwargs, name)
+        nodes[name].meta = meta
+        if op == "get_attr":
+            attributes[target] = constants.get(target, meta["val"])
+    return GraphModule(attributes, graph)
