@@ -1,11 +1,13 @@
 """The engine's Python interface."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -47,6 +49,18 @@ def _tokenizer(config: EngineConfig, target: CausalLMFactory) -> Any:
     return tokenizer
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Start-up makes millions of lasting objects, and the garbage collector would keep rescanning them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class LLM:
     """Compiles a Hugging Face causal language model, and optionally a drafter, into an engine.
 
@@ -54,11 +68,12 @@ class LLM:
     A request's ids and logprobs do not depend on the drafter, the batch, the chunking or the thread count.
     """
 
+    @_collector_paused()
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = engine_config(model, options)
         if str(options.get("device")) != "cpu" and torch.cuda.is_available():
             message = "This version runs on the CPU, although a GPU is present. Pass device='cpu' to confirm."
-            warnings.warn(message, AutodeployWarning, stacklevel=2)
+            warnings.warn(message, AutodeployWarning, stacklevel=3)
         target = CausalLMFactory(
             model,
             revision=config.revision,

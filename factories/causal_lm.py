@@ -11,12 +11,15 @@ import torch
 import transformers
 from torch.fx import GraphModule
 
+from autodeploy.core.config import DTYPES
+from autodeploy.core.disk_cache import remembered
 from autodeploy.core.errors import CheckpointError, UnsupportedModelError, summary
 from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories import hub, tracing
 from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.hollow import StreamWeights, hollow_out
-from autodeploy.factories.weights import MappedWeights, RandomWeights, tied_groups
+from autodeploy.factories.keymap import KeyMap, Source, fit, tied_groups
+from autodeploy.factories.weights import MappedWeights, RandomWeights
 
 _LENGTH_WHEN_UNSTATED = 2048
 
@@ -35,40 +38,28 @@ class CausalLMFactory:
         self.name = str(model)
         self.trust_remote_code = bool(trust_remote_code)
         self.folder = hub.resolve(model, revision=revision, weights=not skip_loading_weights, code=trust_remote_code)
-        self.config = self._read_config()
+        # Remembering what is needed of the config spares a second start the import of transformers' model code.
+        facts = remembered(["config", self._definition], self._config_facts)
+        self.vocab_size: int = facts["vocab_size"]
+        self.max_positions: int = facts["max_position_embeddings"] or _LENGTH_WHEN_UNSTATED
+        self.eos_token_ids = self._eos_token_ids(facts["eos_token_id"])
+        self._stated_dtype = DTYPES.get(facts["dtype"], torch.float32)
         self._checkpoint = None if skip_loading_weights else Checkpoint(self.folder)
-
-    @property
-    def vocab_size(self) -> int:
-        return self.config.get_text_config().vocab_size
-
-    @property
-    def max_positions(self) -> int:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or _LENGTH_WHEN_UNSTATED
-
-    @property
-    def eos_token_ids(self) -> set[int]:
-        ids = getattr(self.config.get_text_config(), "eos_token_id", None)
-        if (self.folder / "generation_config.json").exists():
-            stated = self._read_json("generation_config.json").get("eos_token_id")
-            ids = ids if stated is None else stated
-        return {ids} if isinstance(ids, int) else set(ids or ())
 
     @functools.cached_property
     def weights(self) -> WeightSource:
         if self._checkpoint is None:
             return RandomWeights(self._outline, self._stored_dtype)
-        return MappedWeights(self._outline, self._checkpoint)
+        return MappedWeights(self._checkpoint, self._key_map.sources, lambda: self._outline)
 
     def weight_bytes(self, dtype: torch.dtype | None) -> int:
         """The size of the weights in that type, or as stored."""
-        return sum(p.numel() for p in self._outline.parameters()) * (dtype or self._stored_dtype).itemsize
+        count = remembered(["size", self._definition], lambda: sum(p.numel() for p in self._outline.parameters()))
+        return count * (dtype or self._stored_dtype).itemsize
 
     def structure_key(self) -> list[Any]:
         """Everything that the exported graph depends on, apart from library versions."""
-        code = sorted(self.folder.glob("*.py")) if self.trust_remote_code else []
-        ties = [group for group in tied_groups(self._outline) if len(group) > 1]
-        return [self._read_json("config.json"), ties, [file.read_text("utf-8") for file in code]]
+        return [self._definition, [group for group in self._key_map.groups if len(group) > 1]]
 
     def weights_key(self) -> list[Any]:
         files = self._checkpoint.files if self._checkpoint else []
@@ -86,14 +77,14 @@ class CausalLMFactory:
     def export(self) -> GraphModule:
         """The graph that takes one token and its position to its logits."""
         model = self.build_model(tracing.register_attention())
-        names = hollow_out(model, tied_groups(self._outline))
+        names = hollow_out(model, self._key_map.groups)
         with self._refusing("be exported"):
             return tracing.export(model, names)
 
     def eager_logits(self, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
         """What transformers computes in float32 for sequences of one length, with one weight in memory at a time."""
         model = self.build_model()
-        names = hollow_out(model, tied_groups(self._outline))
+        names = hollow_out(model, self._key_map.groups)
         with self._refusing("be run by transformers"), torch.no_grad(), StreamWeights(names, self.weights):
             return model(input_ids=torch.tensor(sequences), use_cache=False).logits
 
@@ -101,11 +92,38 @@ class CausalLMFactory:
     def _outline(self) -> Any:
         return self.build_model()
 
+    @functools.cached_property
+    def _definition(self) -> list[Any]:
+        code = sorted(self.folder.glob("*.py")) if self.trust_remote_code else []
+        return [self._read_json("config.json"), [file.read_text("utf-8") for file in code]]
+
+    @functools.cached_property
+    def _key_map(self) -> KeyMap:
+        if (checkpoint := self._checkpoint) is None:
+            return KeyMap({}, tied_groups(self._outline))
+        key = ["keys", self._definition, self.weights_key()]
+        sources, groups = remembered(key, lambda: fit(self._outline, checkpoint))
+        return KeyMap({name: Source(*source) for name, source in sources.items()}, groups)
+
     @property
     def _stored_dtype(self) -> torch.dtype:
         if self._checkpoint is None or not self._checkpoint.entries:
-            return self.config.dtype or torch.float32
+            return self._stated_dtype
         return max(self._checkpoint.entries.values(), key=lambda entry: torch.Size(entry.shape).numel()).dtype
+
+    def _config_facts(self) -> dict[str, Any]:
+        config = self._read_config()
+        names = ("vocab_size", "max_position_embeddings", "eos_token_id")
+        facts = {name: getattr(config.get_text_config(), name, None) for name in names}
+        if config.is_encoder_decoder or not facts["vocab_size"]:
+            raise UnsupportedModelError(f"{self.name} is a {config.model_type} model, not a causal language model")
+        return {**facts, "dtype": str(config.dtype).removeprefix("torch.")}
+
+    def _eos_token_ids(self, ids: Any) -> set[int]:
+        if (self.folder / "generation_config.json").exists():
+            stated = self._read_json("generation_config.json").get("eos_token_id")
+            ids = ids if stated is None else stated
+        return {ids} if isinstance(ids, int) else set(ids or ())
 
     @contextlib.contextmanager
     def _refusing(self, action: str) -> Iterator[None]:
@@ -133,7 +151,7 @@ class CausalLMFactory:
             raise UnsupportedModelError(
                 f"{self.name} is stored quantised. Give the original model, with quantization='int8' if you wish"
             )
-        with self._refusing("be read"):
+        with self._refusing("be loaded"):
             try:
                 return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
             except ValueError as error:

@@ -5,8 +5,10 @@ from typing import Any
 
 import transformers
 
+from autodeploy.core import disk_cache
 from autodeploy.core.errors import CheckpointError, summary
 
+_SETTINGS = ("config.json", "tokenizer_config.json")
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tokenizer_config.json")
 
 
@@ -15,7 +17,15 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
     if not any((folder / name).exists() for name in _FILES):
         return None
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        # Choosing the class takes a second of imports, so the choice is remembered.
+        settings = [(folder / name).read_text("utf-8") for name in _SETTINGS if (folder / name).exists()]
+        key = ["tokenizer class", settings, trust_remote_code]
+        if chosen := disk_cache.read(key):
+            return getattr(transformers, chosen.decode()).from_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if getattr(transformers, type(tokenizer).__name__, None) is type(tokenizer):
+            disk_cache.write(key, type(tokenizer).__name__.encode())
+        return tokenizer
     except Exception as error:
         raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {summary(error)}") from error
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from autodeploy.compiler import cache
 from autodeploy.compiler.check import check_against_eager, probe_sequences
+from autodeploy.compiler.graph_cache import load_graph, store_graph
+from autodeploy.core import disk_cache
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.errors import AutodeployWarning, InsufficientMemoryError, UnsupportedModelError
 from autodeploy.core.memory import free_bytes
@@ -40,7 +41,7 @@ class Compiled:
 
 def _structure(factory: CausalLMFactory, context: Context, role: str) -> tuple[GraphModule, list[PassReport]]:
     key = factory.structure_key()
-    if cached := cache.load_graph(key, role):
+    if cached := load_graph(key, role):
         return cached
     logger.info("Compiling %s", factory.name)
     start = time.perf_counter()
@@ -50,7 +51,7 @@ def _structure(factory: CausalLMFactory, context: Context, role: str) -> tuple[G
         report += run_passes(STRUCTURE, module, context, role)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{factory.name} cannot be compiled: {error}") from error
-    cache.store_graph(key, module, report)
+    store_graph(key, module, report)
     return module, report
 
 
@@ -59,19 +60,19 @@ def compile_model(factory: CausalLMFactory, context: Context, role: str) -> tupl
     module, report = _structure(factory, context, role)
     if slow := fallback_ops(module):
         message = f"{factory.name} uses ops that have no native kernel, and run slowly row by row: {', '.join(slow)}"
-        warnings.warn(message, AutodeployWarning, stacklevel=4)
+        warnings.warn(message, AutodeployWarning, stacklevel=5)
 
-    check_key = [factory.structure_key(), factory.weights_key(), str(context.weight_dtype)]
+    check_key = ["checked", factory.structure_key(), factory.weights_key(), str(context.weight_dtype)]
     sequences = probe_sequences(factory.vocab_size, factory.max_positions)
     expected = None
-    if not cache.is_checked(check_key):
+    if disk_cache.read(check_key) is None:
         logger.info("Running %s in transformers, to check against", factory.name)
         expected = factory.eager_logits(sequences)  # Before loading, so that the two never share the memory.
     logger.info("Loading %s", factory.name)
     report += run_passes(WEIGHTS, module, context, role)
     if expected is not None:
         check_against_eager(factory.name, module, context, sequences, expected)
-        cache.mark_checked(check_key)
+        disk_cache.write(check_key, b"")
     return module, report
 
 

@@ -94,5 +94,5 @@ def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
     if config.disable_overlap_scheduler is False:
         unused.append("disable_overlap_scheduler=False (scheduling does not overlap the step)")
     if unused:
-        warnings.warn(f"These arguments have no effect: {', '.join(unused)}", AutodeployWarning, stacklevel=3)
+        warnings.warn(f"These arguments have no effect: {', '.join(unused)}", AutodeployWarning, stacklevel=4)
     return config

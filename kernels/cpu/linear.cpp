@@ -7,7 +7,8 @@ namespace ad {
 namespace {
 
 constexpr i64 kRowsPerPass = 256;  // Bounds the staged activations, so that they stay in cache.
-constexpr i64 kPrefetchAhead = 2048;
+// Bytes to fetch ahead in each of two panels read side by side, and in one alone. Measured on Zen 3.
+constexpr i64 kAheadInPair = 1024, kAheadAlone = 3072;
 
 // Fetches weights ahead of their use, `step` bytes further for every cache line consumed.
 struct Prefetcher {
@@ -150,7 +151,7 @@ void multiply(const Tensor& x, i64 first_row, i64 rows, const Panels& weight, co
       const i64 start = tile_start(tile), height = tile_start(tile + 1) - start;
       const Staged* from = staged + start * blocks;
       // A lone tile fetches just ahead of itself. Several share the fetching of the next pair.
-      Prefetcher ahead{panel + kPrefetchAhead, 64};
+      Prefetcher ahead{panel + (height <= kPairRows ? kAheadInPair : kAheadAlone), 64};
       if (tiles > 1) ahead = {panel + 2 * panel_bytes + panel_bytes * tile / tiles, ceil_div(64, tiles)};
       Vec sums[Format::kRows][2];
       with_constant<Format::kRows>(height, [&](auto constant) {

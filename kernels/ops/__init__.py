@@ -1,10 +1,10 @@
 """The engine's ops. Importing this registers them under `torch.ops.autodeploy`."""
 
-from autodeploy.kernels.ops.paged import accept_tree, cache_shapes, commit_path, paged_attention
 from autodeploy.kernels.ops.dense import packed_embedding, packed_linear
 from autodeploy.kernels.ops.draft import begin_draft, extend_chain
 from autodeploy.kernels.ops.logits import argmax, top_logprobs
 from autodeploy.kernels.ops.markers import attention, embedding, gated_linear, linear, traced_attention
+from autodeploy.kernels.ops.paged import accept_tree, cache_shapes, commit_path, paged_attention
 from autodeploy.kernels.ops.registry import NATIVE_OPS, REFERENCES
 from autodeploy.kernels.ops.rowwise import (
     ACTIVATIONS,

@@ -68,5 +68,7 @@ def unpack(packed: Tensor, outputs: int, inputs: int) -> Tensor:
 def interleave(gate: Tensor, up: Tensor) -> Tensor:
     """Alternates the panels of two matrices, so that a gated output is finished within one pair of panels."""
     rows = -(-gate.shape[0] // PANEL) * PANEL
+    if gate.is_meta:  # Stacking on the meta device would import torch's compiler, which takes a second.
+        return gate.new_empty(2 * rows, gate.shape[1])
     halves = [_padded(half, rows, half.shape[1]).unflatten(0, (-1, PANEL)) for half in (gate, up)]
     return torch.stack(halves, dim=1).flatten(0, 2)

@@ -1,0 +1,56 @@
+"""Time plain against speculative decoding, one request at a time, and check that they agree."""
+
+import argparse
+import json
+
+import torch
+from tqdm import tqdm
+
+from autodeploy import RequestOutput, SamplingParams
+from autodeploy.cli import options
+from autodeploy.cli.rates import Rates, rates_of, ratio, shown
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_engine_options(parser, max_tokens=96)
+    options.add_prompt_options(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def _print_table(rates: dict[str, Rates]) -> None:
+    print(f"{'':12}{'decode tok/s':>14}{'prefill tok/s':>15}{'tokens/step':>13}{'accepted':>10}")
+    for side, (decode, prefill, per_step, accepted) in rates.items():
+        cells = shown(decode, ".2f"), shown(prefill, ".1f"), shown(per_step, ".2f"), shown(accepted, ".0%")
+        print("{:12}{:>14}{:>15}{:>13}{:>10}".format(side, *cells))
+
+
+def run(args: argparse.Namespace) -> int:
+    prompts = options.prompts_from(args)
+    results: dict[str, list[RequestOutput]] = {"plain": [], "speculative": []} if args.draft else {"plain": []}
+    with options.open_llm(args) as llm:
+        encoded = options.encode_prompts(llm, prompts, raw=args.raw)
+        llm.generate(encoded[0][:8], SamplingParams(max_tokens=4))  # Warms up.
+        for index, ids in enumerate(tqdm(encoded, "Timing", leave=False, disable=None)):
+            for side in sorted(results, reverse=index % 2 == 1):  # Taking turns to go first evens out drift.
+                results[side] += llm.generate(ids, options.params_from(args, speculate=side != "plain"))
+
+    rates = {side: rates_of(outputs) for side, outputs in results.items()}
+    speed_up = identical = None
+    if args.draft:
+        speed_up = ratio(rates["speculative"].decode_tokens_per_second, rates["plain"].decode_tokens_per_second)
+        pairs = zip(results["plain"], results["speculative"], strict=True)
+        identical = all(plain.outputs[0].token_ids == other.outputs[0].token_ids for plain, other in pairs)
+    if args.json:
+        setting = {
+            "model": args.model,
+            "draft": args.draft,
+            "prompts": len(prompts),
+            "threads": torch.get_num_threads(),
+        }
+        sides = {side: figures._asdict() for side, figures in rates.items()}
+        print(json.dumps({**setting, **sides, "speed_up": speed_up, "identical": identical}, indent=2))
+    else:
+        _print_table(rates)
+        if args.draft:
+            print(f"\nSpeed-up: {shown(speed_up, '.2f')}x. Outputs identical: {'yes' if identical else 'NO'}.")
+    return 1 if identical is False else 0

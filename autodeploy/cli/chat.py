@@ -1,0 +1,45 @@
+"""Talk with a model. Ctrl-C stops an answer, and Ctrl-D leaves."""
+
+import argparse
+import sys
+
+from autodeploy import LLM
+from autodeploy.cli import options
+from autodeploy.cli.terminal import stream_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_engine_options(parser, max_tokens=512)
+    parser.add_argument("--system", metavar="TEXT", help="the system message")
+    parser.add_argument("--prompt", metavar="TEXT", help="answer this one message and leave")
+
+
+def _converse(llm: LLM, history: list[dict[str, str]], text: str, args: argparse.Namespace) -> None:
+    """Adds the exchange to `history` only once it is complete."""
+    message = {"role": "user", "content": text}
+    stream = llm.generate_async(
+        options.encode_chat(llm, [*history, message]), options.params_from(args), streaming=True
+    )
+    history += [message, {"role": "assistant", "content": stream_text(stream).outputs[0].text}]
+
+
+def run(args: argparse.Namespace) -> int:
+    history = [{"role": "system", "content": args.system}] if args.system else []
+    with options.open_llm(args) as llm:
+        if not getattr(llm.tokenizer, "chat_template", None):
+            raise ValueError(f"{args.model} has no chat template: use `autodeploy generate`")
+        if args.prompt is not None:
+            _converse(llm, history, args.prompt, args)
+            return 0
+        while True:
+            try:
+                text = input("> " if sys.stdin.isatty() else "")
+            except EOFError:
+                return 0
+            try:
+                if text.strip():
+                    _converse(llm, history, text, args)
+            except KeyboardInterrupt:
+                print("(stopped)", file=sys.stderr)
+            except ValueError as error:
+                print(f"error: {error}", file=sys.stderr)

@@ -1,0 +1,55 @@
+"""Parses the command line, and turns errors into one message."""
+
+import argparse
+import contextlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+
+import autodeploy
+from autodeploy.cli import bench, chat, generate
+from autodeploy.core.progress import logger
+
+_COMMANDS = {"generate": generate, "chat": chat, "bench": bench}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="autodeploy", description=autodeploy.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=autodeploy.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(
+            commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        )
+    return parser
+
+
+@contextlib.contextmanager
+def _progress_on_stderr() -> Iterator[None]:
+    handler, level = logging.StreamHandler(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning("warning: %s", message)
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        with _progress_on_stderr():
+            return _COMMANDS[args.command].run(args)
+    except BrokenPipeError:  # Whoever was reading has left. Python would complain when it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+        print(f"autodeploy: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

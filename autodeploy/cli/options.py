@@ -1,0 +1,85 @@
+"""The arguments that commands share, and what they turn into."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autodeploy import LLM, DraftTargetDecodingConfig, SamplingParams
+from autodeploy.cli.prompt_files import read_prompts
+from autodeploy.core.config import DTYPES
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer; got {text!r}")
+    return int(text)
+
+
+def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
+    parser.add_argument("--draft", metavar="DRAFTER", help="a smaller model with the same tokenizer")
+    parser.add_argument("--draft-len", type=positive, metavar="N", help="tokens per draft (default: automatic)")
+    parser.add_argument(
+        "--max-tokens", type=positive, default=max_tokens, metavar="N", help="per answer (default: %(default)s)"
+    )
+    parser.add_argument("--ignore-eos", action="store_true", help="generate --max-tokens tokens regardless")
+    parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto")
+    parser.add_argument("--quantization", choices=["int8"], help="quantise the target, which changes its output")
+    parser.add_argument("--max-seq-len", type=positive, metavar="N", help="prompt and answer together")
+    parser.add_argument("--threads", type=positive, metavar="N", help="default: torch's thread count")
+    parser.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
+
+
+def add_prompt_options(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", metavar="TEXT")
+    source.add_argument("--prompts", type=Path, metavar="FILE", help="JSON Lines, JSON, or one prompt per line")
+    parser.add_argument("--limit", type=positive, metavar="N", help="use only the first N prompts")
+    parser.add_argument("--raw", action="store_true", help="do not wrap prompts in the model's chat template")
+
+
+def prompts_from(args: argparse.Namespace) -> list[str]:
+    if args.prompt == "":
+        raise ValueError("--prompt is empty")
+    return read_prompts(args.prompts)[: args.limit] if args.prompts else [args.prompt]
+
+
+def open_llm(args: argparse.Namespace) -> LLM:
+    if args.draft_len and not args.draft:
+        raise ValueError("--draft-len needs --draft")
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    drafting = None
+    if args.draft is not None:
+        drafting = DraftTargetDecodingConfig(speculative_model=args.draft, max_draft_len=args.draft_len)
+    passed_on = ("dtype", "quantization", "max_seq_len", "revision", "trust_remote_code")
+    return LLM(args.model, speculative_config=drafting, **{name: getattr(args, name) for name in passed_on})
+
+
+def params_from(args: argparse.Namespace, **fields: Any) -> SamplingParams:
+    return SamplingParams(max_tokens=args.max_tokens, ignore_eos=args.ignore_eos, **fields)
+
+
+def encode_prompts(llm: LLM, prompts: list[str], *, raw: bool = False) -> list[list[int]]:
+    """Each prompt's ids, as a user's message if the model has a chat template. All are checked before any runs."""
+    as_chat = not raw and getattr(llm.tokenizer, "chat_template", None)
+    encoded = []
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            encoded.append(
+                encode_chat(llm, [{"role": "user", "content": prompt}])
+                if as_chat
+                else llm._encoder.encode(prompt).token_ids
+            )
+        except ValueError as error:
+            if len(prompts) == 1:
+                raise
+            raise ValueError(f"prompt {number}: {error}") from error
+    return encoded
+
+
+def encode_chat(llm: LLM, messages: list[dict[str, str]]) -> list[int]:
+    return llm._encoder.encode_chat(messages, add_generation_prompt=True).token_ids

@@ -1,0 +1,128 @@
+"""Fits a checkpoint's keys to a model through transformers' conversion rules, strictly."""
+
+import copy
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from autodeploy.core.errors import CheckpointError, summary
+from autodeploy.factories.checkpoint import Checkpoint
+
+# Constants that older versions of transformers saved, and that models now compute.
+_STALE_BUFFERS = r"(^|\.)(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(bias|masked_bias))$"
+
+
+class Source(NamedTuple):
+    """Where one of a model's tensors comes from.
+
+    Usually that is one key. A tensor that a rule splits from or stacks out of stored ones, such as a layer's
+    experts, also has the pattern that each key matched, and the name under which the rule is applied.
+    """
+
+    keys: list[str]
+    patterns: list[str] | None = None
+    applied_as: str = ""
+
+
+class KeyMap(NamedTuple):
+    """`groups` lists the names of each distinct tensor. The first of a group stands for it in graphs."""
+
+    sources: dict[str, Source]
+    groups: list[list[str]]
+
+
+def tied_groups(model: torch.nn.Module) -> list[list[str]]:
+    groups = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        groups[id(tensor)].append(name)
+    return list(groups.values())
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
+
+
+def _rules(model: Any) -> tuple[list[Any], list[Any]]:
+    """The renamings, and the rules that also change tensors."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter
+
+    rules = get_model_conversion_mapping(model)
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    return [rule for rule in rules if not isinstance(rule, WeightConverter)], converters
+
+
+def convert(model: Any, source: Source, read: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Applies a source's rule, and returns every tensor that it yields."""
+    patterns = source.patterns or []
+    rule = copy.deepcopy(next(rule for rule in _rules(model)[1] if patterns[0] in rule.source_patterns))
+    for key, pattern in zip(source.keys, patterns, strict=True):
+        rule.add_tensor(source.applied_as, key, pattern, functools.partial(read, key))
+    try:
+        results = rule.convert(source.applied_as, model=model, config=model.config)
+    except (RuntimeError, KeyError, IndexError) as error:
+        raise CheckpointError(f"{_listed(source.keys)} do not make {source.applied_as}: {summary(error)}") from error
+    return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+def _place_keys(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, Source], list[str]]:
+    """The sources, each under the first name that it yields, and the keys that have no place in the model."""
+    from transformers.core_model_loading import dot_natural_key, rename_source_key
+
+    expected, rules = model.state_dict(), _rules(model)
+    ignored = [_STALE_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
+    sources: dict[str, Source] = {}
+    unexpected = []
+    for key in sorted(checkpoint.entries, key=dot_natural_key):
+        name, pattern = rename_source_key(key, *rules, model.base_model_prefix, expected)
+        if name not in expected and key in expected:
+            name, pattern = key, None
+        keys, patterns, _ = sources.get(name, Source([], []))
+        if name not in expected:
+            if not any(re.search(rule, name) for rule in ignored):
+                unexpected.append(key)
+        elif pattern is not None and patterns is not None:
+            sources[name] = Source([*keys, key], [*patterns, pattern], name)
+        elif keys:  # A second key for the same tensor.
+            unexpected.append(key)
+        else:
+            sources[name] = Source([key])
+    return sources, unexpected
+
+
+def _distinct(group: list[str], sources: dict[str, Source], checkpoint: Checkpoint) -> list[list[str]]:
+    """Unties a stored tensor that differs from the one it should be tied to, as transformers does."""
+    first, *others = [name for name in group if name in sources]
+    own = [name for name in others if not torch.equal(*(checkpoint.read(sources[n].keys[0]) for n in (first, name)))]
+    return [[first, *(name for name in group if name not in (first, *own))], *([name] for name in own)]
+
+
+def fit(model: Any, checkpoint: Checkpoint) -> KeyMap:
+    """Raises unless the checkpoint has every tensor of the model, in its shape, and no other."""
+    placed, unexpected = _place_keys(model, checkpoint)
+    expected = model.state_dict()
+    sources, misfits = {}, []
+    for name, source in placed.items():
+        plain = source.patterns is None
+        outlines = {name: checkpoint.outline(source.keys[0])} if plain else convert(model, source, checkpoint.outline)
+        for target, found in outlines.items():
+            sources[target] = source
+            if found.shape != expected[target].shape:
+                misfits.append(f"{target} has shape {list(found.shape)}, not {list(expected[target].shape)}")
+            elif expected[target].is_floating_point() and not found.is_floating_point():
+                misfits.append(f"{target} is {found.dtype}, not floating-point")
+
+    groups = tied_groups(model)
+    missing = [group[0] for group in groups if not any(name in sources for name in group)]
+    kinds = {"missing tensors": missing, "unexpected tensors": unexpected, "misshapen tensors": misfits}
+    if problems := [f"{kind}: {_listed(names)}" for kind, names in kinds.items() if names]:
+        raise CheckpointError(
+            f"The checkpoint in {checkpoint.files[0].parent} does not fit the {type(model).__name__} that its "
+            f"config.json describes; {'; '.join(problems)}. Check that config and weights belong together."
+        )
+    return KeyMap(sources, [part for group in groups for part in _distinct(group, sources, checkpoint)])
