@@ -82,7 +82,7 @@ class LLM:
         )
         self.tokenizer = _tokenizer(config, target)
         stated_eos = getattr(self.tokenizer, "eos_token_id", None)
-        self._eos_token_ids = frozenset(target.eos_token_ids | ({stated_eos} - {None}))
+        self._eos_token_ids = frozenset(target.eos_token_ids | (set() if stated_eos is None else {stated_eos}))
         self._vocab_size = target.vocab_size
         compiled = build(config, target, self.tokenizer)
         self._compiled: Compiled | None = compiled

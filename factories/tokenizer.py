@@ -19,7 +19,7 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
     try:
         # Choosing the class takes a second of imports, so the choice is remembered.
         settings = [(folder / name).read_text("utf-8") for name in _SETTINGS if (folder / name).exists()]
-        key = ["tokenizer class", settings, trust_remote_code]
+        key = ["tokenizer class", str(folder), settings, trust_remote_code]
         if chosen := disk_cache.read(key):
             return getattr(transformers, chosen.decode()).from_pretrained(folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)

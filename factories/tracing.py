@@ -86,16 +86,20 @@ def _refuse_length_dependent_rope(model: torch.nn.Module) -> None:
 def export(model: torch.nn.Module, names: dict[torch.Tensor, str]) -> GraphModule:
     """Exports a hollow model. In the result, each stored tensor is a meta attribute under its name in `names`."""
     _refuse_length_dependent_rope(model)
+    return export_module(_OneToken(model), names)
+
+
+def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str]) -> GraphModule:
+    """Exports any module that takes one token and its position."""
     example = torch.zeros(1, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
-    wrapper = _OneToken(model)
     with torch.no_grad():
-        program = torch.export.export(wrapper, example, strict=False)
+        program = torch.export.export(module, example, strict=False)
         if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in program.graph.nodes):
             program = program.run_decompositions({})  # Removes writes in place, which passes cannot follow.
     if program.graph_signature.buffers_to_mutate:
         raise ValueError("it keeps state between calls")
 
-    tensors = {**wrapper.state_dict(keep_vars=True), **program.constants}
+    tensors = {**module.state_dict(keep_vars=True), **program.constants}
     sources = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs if spec.target}
     graph, attributes = Graph(), {}
     copies: dict[Node, Node] = {}

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import aten, is_float_activation, is_static, outputs_of, shape, value
+from autodeploy.transforms.graph import arguments, aten, is_float_activation, is_static, outputs_of, shape, value
 
 
 class PerRow(torch.nn.Module):
@@ -46,7 +46,7 @@ def _has_kernel(node: Node) -> bool:
     if node.target is operator.getitem:
         return _has_kernel(node.all_input_nodes[0])
     if node.target is aten.narrow.default:
-        return is_float_activation(node) and node.args[1] == 1 and shape(node)[:-1] == (1,)
+        return is_float_activation(node) and arguments(node)[1] == 1 and shape(node)[:-1] == (1,)
     return getattr(node.target, "namespace", None) == "autodeploy"
 
 

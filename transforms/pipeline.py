@@ -1,7 +1,7 @@
 """The passes in order, and the clean-up and checks between them."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from torch.fx import GraphModule
@@ -65,15 +65,22 @@ class PassReport(NamedTuple):
     cached: bool = False
 
 
-def run_passes(passes: Iterable[Pass], module: GraphModule, context: Context, graph: str) -> list[PassReport]:
+def run_passes(
+    passes: Iterable[Pass],
+    module: GraphModule,
+    context: Context,
+    graph: str,
+    *,
+    required: Mapping[Pass, str] = _REQUIRED,
+) -> list[PassReport]:
     """Leaves `module.graph` final; call `module.recompile()` before running the module itself."""
     reports = []
     tidy(module)
     for transform in passes:
         start = time.perf_counter()
         matches = transform(module, context)
-        if not matches and transform in _REQUIRED:
-            raise UnsupportedModelError(f"{transform.__name__} matched nothing: {_REQUIRED[transform]}")
+        if not matches and transform in required:
+            raise UnsupportedModelError(f"{transform.__name__} matched nothing: {required[transform]}")
         try:
             tidy(module)
         except (RuntimeError, KeyError) as error:

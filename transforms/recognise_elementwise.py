@@ -22,7 +22,7 @@ from autodeploy.transforms.graph import (
     value,
 )
 
-_BINARY = {aten.add.Tensor: ops.add, aten.mul.Tensor: ops.mul}
+_BINARY: dict[Any, Any] = {aten.add.Tensor: ops.add, aten.mul.Tensor: ops.mul}
 
 
 def _second_operand(node: Node, operand: Any) -> Node | None:

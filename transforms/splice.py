@@ -8,7 +8,7 @@ from torch.fx.node import map_aggregate
 from torch.fx.proxy import GraphAppendingTracer
 
 from autodeploy.core.interfaces import Drafter
-from autodeploy.core.step import Accepted, PassInputs, StepInputs, StepOutputs
+from autodeploy.core.step import Accepted, PassInputs, StepInputs
 from autodeploy.kernels import ops
 from autodeploy.transforms.graph import arguments, calls
 
@@ -53,7 +53,7 @@ class _Builder:
 
 
 def splice(target: GraphModule, drafter: Drafter | None = None, draft: GraphModule | None = None) -> GraphModule:
-    """The graph from the flattened `StepInputs` to `StepOutputs`. It shares the models' weights and caches."""
+    """The graph from the flattened `StepInputs` to the fields of `StepOutputs`. It shares the models' weights and caches."""
     builder = _Builder()
     *fields, logprob_counts, draft_plans = (builder.proxy(builder.graph.placeholder(name)) for name in STEP_ARGUMENTS)
     inputs = PassInputs(*fields)
@@ -72,6 +72,6 @@ def splice(target: GraphModule, drafter: Drafter | None = None, draft: GraphModu
         step = StepInputs(inputs, logprob_counts, draft_plans)
         proposal = drafter.propose(step, accepted, lambda given: builder.inline("draft", draft, given))
 
-    outputs: Any = StepOutputs(accepted, top_ids, top_logprobs, proposal)
+    outputs: Any = (tuple(accepted), top_ids, top_logprobs, proposal and tuple(proposal))
     builder.graph.output(map_aggregate(outputs, lambda item: item.node if isinstance(item, Proxy) else item))
     return GraphModule(builder.attributes, builder.graph)

@@ -58,10 +58,6 @@ def _structure(factory: CausalLMFactory, context: Context, role: str) -> tuple[G
 def compile_model(factory: CausalLMFactory, context: Context, role: str) -> tuple[GraphModule, list[PassReport]]:
     """A checked graph with its weights, but as yet no cache."""
     module, report = _structure(factory, context, role)
-    if slow := fallback_ops(module):
-        message = f"{factory.name} uses ops that have no native kernel, and run slowly row by row: {', '.join(slow)}"
-        warnings.warn(message, AutodeployWarning, stacklevel=5)
-
     check_key = ["checked", factory.structure_key(), factory.weights_key(), str(context.weight_dtype)]
     sequences = probe_sequences(factory.vocab_size, factory.max_positions)
     expected = None
@@ -73,6 +69,9 @@ def compile_model(factory: CausalLMFactory, context: Context, role: str) -> tupl
     if expected is not None:
         check_against_eager(factory.name, module, context, sequences, expected)
         disk_cache.write(check_key, b"")
+    if slow := fallback_ops(module):
+        message = f"{factory.name} uses ops that have no native kernel, and run slowly row by row: {', '.join(slow)}"
+        warnings.warn(message, AutodeployWarning, stacklevel=5)
     return module, report
 
 
@@ -125,8 +124,10 @@ def build(config: EngineConfig, target: CausalLMFactory, tokenizer: Any) -> Comp
     pool = size_pool(config, wanted_length + spare_nodes, bytes_per_token)
     max_seq_len = _fit_length(config, wanted_length, pool, spare_nodes)
     for role, module in graphs.items():
-        paging = {"cache_dtype": config.cache_dtype, "page_size": pool.page_size, "page_count": pool.count}
-        report += run_passes(CACHE, module, dataclasses.replace(contexts[role], **paging), role)
+        paged = dataclasses.replace(
+            contexts[role], cache_dtype=config.cache_dtype, page_size=pool.page_size, page_count=pool.count
+        )
+        report += run_passes(CACHE, module, paged, role)
         module.recompile()
 
     start = time.perf_counter()
@@ -137,7 +138,7 @@ def build(config: EngineConfig, target: CausalLMFactory, tokenizer: Any) -> Comp
     report.append(PassReport("step", "lower", executor.kernel_calls, time.perf_counter() - spliced))
 
     def step(inputs: StepInputs, threads: int) -> StepOutputs:
-        return executor(*inputs.target, *inputs[1:], threads=threads)
+        return StepOutputs.of(*executor(*inputs.target, *inputs[1:], threads=threads))
 
     limits = {"max_batch_size": config.max_batch_size, "max_num_tokens": config.max_num_tokens}
     engine = Engine(step, Scheduler(pool, spare_nodes=spare_nodes, **limits), drafter)

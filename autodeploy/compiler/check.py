@@ -59,5 +59,5 @@ def check_against_eager(
         )
         raise UnsupportedModelError(
             f"{name} would be wrong: its compiled logits differ from transformers' by {error / spread:.2%} of their "
-            f"spread. It probably mixes tokens outside attention, or does not take positions from position_ids{rounding}."
+            f"spread. It probably mixes tokens outside attention, or ignores position_ids{rounding}."
         )

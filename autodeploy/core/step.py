@@ -1,6 +1,6 @@
 """The step graph's arguments and results. One form serves prefill, decode and verify; see docs/architecture.md."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -52,3 +52,8 @@ class StepOutputs(NamedTuple):
     top_ids: Tensor  # [R, largest count]
     top_logprobs: Tensor
     proposal: Proposal | None
+
+    @classmethod
+    def of(cls, accepted: Any, top_ids: Tensor, top_logprobs: Tensor, proposal: Any) -> "StepOutputs":
+        """Names the plain tuples that the step graph returns."""
+        return cls(Accepted(*accepted), top_ids, top_logprobs, proposal and Proposal(*proposal))

@@ -27,13 +27,13 @@ def _assign_buffers(nodes: list[Node]) -> tuple[dict[Node, list[int]], int]:
             last_use[source] = max(last_use.get(source, 0), last_use.get(node, index) if is_view else index)
 
     assigned: dict[Node, list[int]] = {}
-    released = defaultdict(list)
+    released: dict[int, list[int]] = defaultdict(list)
     free: list[int] = []
     count = 0
     for index, node in enumerate(nodes):
         if node.target in ops.NATIVE_OPS:
             assigned[node] = []
-            for _ in node.target._schema.returns:  # type: ignore[union-attr]
+            for _ in node.target._schema.returns:
                 if not free:
                     free.append(count)
                     count += 1

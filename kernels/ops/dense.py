@@ -1,16 +1,26 @@
 """Ops on packed weights. Like every op here, they take float32 matrices with one row per token."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autodeploy.kernels.ops.packing import PANEL, unpack
+from autodeploy.kernels.ops.packing import INT8_BLOCK, PANEL, unpack
 from autodeploy.kernels.ops.registry import define
 from autodeploy.kernels.ops.rowwise import ACTIVATIONS
+
+
+def _rounded_to_16_bits(x: Tensor) -> Tensor:
+    """Activations as int8 weights meet them: integers, with one scale per block."""
+    blocks = functional.pad(x, (0, -x.shape[1] % INT8_BLOCK)).unflatten(1, (-1, INT8_BLOCK))
+    scales = blocks.abs().amax(2, keepdim=True).clamp_min(1e-30) / 32767
+    return ((blocks * scales.reciprocal()).round() * scales).flatten(1)[:, : x.shape[1]]
 
 
 @define(lambda x, weight, width, *_: x.new_empty(x.shape[0], width))
 def packed_linear(x: Tensor, weight: Tensor, width: int, gated: bool, bias: Tensor | None, activation: str) -> Tensor:
     """`activation(x @ weight.T + bias)`, or `activation(gate) * up` for interleaved weights and joined biases."""
+    if weight.dtype == torch.int8:
+        x = _rounded_to_16_bits(x)
     if not gated:
         return ACTIVATIONS[activation](functional.linear(x, unpack(weight, width, x.shape[1]), bias))
     halves = unpack(weight, weight.shape[0] * PANEL, x.shape[1]).unflatten(0, (-1, 2, PANEL)).transpose(0, 1)

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from autodeploy import LLM
+from tests.models import save_noisy_copy, save_tiny, save_tokenizer
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AUTODEPLOY_CACHE", str(tmp_path_factory.mktemp("compile-cache")))
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def restore_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a random Llama with a byte-level tokenizer."""
+    folder = save_tiny(tmp_path_factory.mktemp("tiny"), num_hidden_layers=4)
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_draft(tiny, tmp_path_factory):
+    """A drafter for `tiny` that is often right and often wrong."""
+    return save_noisy_copy(tiny, tmp_path_factory.mktemp("tiny-draft"))
+
+
+@pytest.fixture(scope="session")
+def plain(tiny):
+    with LLM(tiny) as llm:
+        yield llm

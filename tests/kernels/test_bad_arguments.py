@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from tests.kernels.cases import CASES, PARENTS, PATHS, SPANS, cloned, ints, randn
+
+
+def edited(table, index, value):
+    table = table.clone()
+    table[index] = value
+    return table
+
+
+ATTENTION = "paged_attention-float32-64"
+
+
+@pytest.mark.parametrize(
+    ("case", "argument", "value", "message"),
+    [
+        ("packed_linear-float32-1", "x", randn(1, 200), "another number of inputs"),
+        ("packed_linear-float32-1", "x", randn(1, 128).half(), "x must be a 2-D float32"),
+        ("packed_linear-float32-1", "width", 500, "another number of outputs"),
+        ("packed_linear-float32-1", "weight", randn(96, 128), "not a packed weight"),
+        ("packed_linear-float32-1", "bias", randn(3), "bias must have 96"),
+        ("packed_linear-float32-1", "activation", "swish", "activation must be"),
+        ("packed_embedding-int8", "ids", ints([45]), "outside the table"),
+        ("packed_embedding-int8", "ids", ints([-1]), "outside the table"),
+        ("rms_norm-60", "weight", randn(7), "must divide"),
+        ("add-matrix", "b", randn(2, 37), "shaped like a"),
+        ("rope-8", "cos", randn(2, 8), "one row per row"),
+        ("gather_rows-floats", "rows", ints([5]), "out of range"),
+        ("top_logprobs", "counts", ints([204] * 6), "out of range"),
+        (ATTENTION, "parents", edited(PARENTS, (2, 2), 3), "an earlier node"),
+        (ATTENTION, "parents", PARENTS[:, :3], "more nodes"),
+        (ATTENTION, "parents", PARENTS.int(), "int32"),
+        (ATTENTION, "spans", edited(SPANS, (1, 0), 5), "in order"),
+        (ATTENTION, "spans", edited(SPANS, (1, slice(2, 4)), 10**6), "past its page table"),
+        (ATTENTION, "spans", edited(SPANS, (1, 2), -1), "out of range"),
+        (ATTENTION, "pages", torch.full((4, 4), 16), "outside the cache"),
+        (ATTENTION, "k", randn(26, 100), "do not fit the cache"),
+        (ATTENTION, "q", randn(25, 128), "rows that spans describes"),
+        (ATTENTION, "page_size", 0, "positive page size"),
+        ("commit_path-float32", "paths", edited(PATHS, (2, 3), 6), "must rise from the root"),
+        ("accept_tree-deep", "chosen", ints([1, 2]), "one entry per tree node"),
+        ("begin_draft-deep", "plans", ints([[0, 3, 99]] * 4), "must end within the span"),
+        ("extend_chain", "logits", randn(1, 50), "one row per growing chain"),
+    ],
+)
+def test_a_bad_argument_is_refused_by_name(case, argument, value, message):
+    op, args = CASES[case]
+    args = cloned(args)
+    args[[spec.name for spec in op._schema.arguments].index(argument)] = value
+    with pytest.raises(ValueError, match=message):
+        op(*args)

@@ -1,0 +1,62 @@
+"""Hooks around an engine's step: a recorder, and a drafter that knows the answer."""
+
+import torch
+
+from autodeploy.core.step import Proposal
+from tests.models import engine_of
+
+
+def record_steps(llm):
+    """Returns a list that receives the inputs of every step."""
+    engine, steps = engine_of(llm), []
+    real = engine.step
+
+    def step(inputs, threads):
+        steps.append(inputs)
+        return real(inputs, threads)
+
+    engine.step = step
+    return steps
+
+
+def install_oracle(llm, sequences, grow, spare_nodes=12):
+    """Replaces the drafts of an engine that has a drafter.
+
+    `sequences` are whole reference outputs, prompts included, that differ in their first token. `grow(future)`
+    gets a request's true next tokens, and returns the `(token, parent)` of each node after the root.
+    """
+    engine, by_first_token, known = engine_of(llm), {sequence[0]: sequence for sequence in sequences}, {}
+    real = engine.step
+    engine.scheduler._spare_nodes = spare_nodes
+
+    def step(inputs, threads):
+        outputs = real(inputs, threads)
+        tokens, parents = (torch.full((len(inputs.target.spans), 1 + spare_nodes), -1) for _ in range(2))
+        for row, (first_row, _, first_index, root) in enumerate(inputs.target.spans.tolist()):
+            page = int(inputs.target.pages[row, 0])
+            if first_index == 0:
+                known[page] = by_first_token[int(inputs.target.tokens[first_row])]
+            at = root + int((outputs.accepted.paths[row] >= 0).sum())
+            if at < len(known[page]):
+                nodes = [(known[page][at], -1), *grow(known[page][at + 1 :])]
+                tokens[row, : len(nodes)], parents[row, : len(nodes)] = torch.tensor(nodes).T
+        return outputs._replace(proposal=Proposal(tokens, parents, torch.zeros(tokens.shape)))
+
+    engine.step = step
+
+
+def chain(tokens):
+    return [(token, parent) for parent, token in enumerate(tokens)]
+
+
+def wrong(token):
+    return (token + 1) % 256
+
+
+def last_branch(future, depth=4):
+    """Three children at each level, of which the last is right."""
+    nodes, parent = [], 0
+    for token in future[:depth]:
+        nodes += [(wrong(token), parent), (wrong(wrong(token)), parent), (token, parent)]
+        parent = len(nodes)
+    return nodes

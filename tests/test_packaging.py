@@ -1,0 +1,46 @@
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def output(*command, cwd):
+    return subprocess.check_output(list(map(str, command)), cwd=cwd, text=True)
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout(tmp_path, tiny, tiny_draft):
+    repository = tmp_path / "repository"
+    for name in output("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (repository / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, repository / name, follow_symlinks=False)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Snapshot"]):
+        output("git", *command, cwd=repository)
+    output(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", f"git+{repository.as_uri()}", cwd=tmp_path)
+    shutil.rmtree(repository)
+    [wheel] = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert len(names) == len(set(names))
+    assert {name.split("/")[0].split("-")[0] for name in names} == {"autodeploy"}
+
+    # The new environment borrows this one's dependencies, but not the hook that makes the checkout importable.
+    output(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    output("env/bin/pip", "install", "-q", "--no-deps", wheel, cwd=tmp_path)
+    [packages] = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    assert str(packages) in output(
+        "env/bin/python", "-c", "from autodeploy.kernels import ops; print(ops)", cwd=tmp_path
+    )
+    arguments = [tiny, "--draft", tiny_draft, "--prompt", "hello", "--max-tokens", 30, "--json"]
+    report = json.loads(output("env/bin/autodeploy", "bench", *arguments, cwd=tmp_path))
+    assert report["identical"]
+    assert report["speculative"]["tokens_per_step"] > 1

@@ -1,0 +1,123 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from autodeploy import LLM, AutodeployWarning, DraftTargetDecodingConfig, KvCacheConfig, SamplingParams
+from autodeploy.compiler.build import compile_model
+from autodeploy.compiler.check import sequence_logits
+from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.transforms.context import Context
+from tests.models import GPT2, MEDIUM, SMALL, outcome, solo, speculative
+
+TEXT = (
+    "The lighthouse keeper climbed the 112 steps every evening at dusk. He trimmed the wick, wound the clockwork, "
+    "and wrote the weather in a ledger that nobody had read since 1931. def area(r): return 3.14159 * r ** 2"
+)
+TOPICS = ["rainbows", "tides", "volcanoes", "chess", "bread", "sorting", "Rome", "vaccines"]
+QUESTIONS = [form.format(topic) for form in ("Explain {} briefly.", "Write a short poem about {}.") for topic in TOPICS]
+
+
+def chat_prompts(llm):
+    conversations = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    return llm.tokenizer.apply_chat_template(conversations, tokenize=False, add_generation_prompt=True)
+
+
+def compiled_logits(name, ids, **options):
+    factory = CausalLMFactory(name)
+    context = Context(factory.weights, **options)
+    return sequence_logits(compile_model(factory, context, "target")[0], context, [ids])
+
+
+@pytest.mark.parametrize("name", [SMALL, GPT2])
+@torch.no_grad()
+def test_against_transformers(name):
+    llm = LLM(name, dtype="float32")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = llm.tokenizer.encode(TEXT)
+    exact = model(torch.tensor([ids])).logits
+    assert (compiled_logits(name, ids) - exact).abs().max() < 1e-3
+
+    prompts = [TEXT, "The capital of France is", *(chat_prompts(llm)[:1] if name == SMALL else ())]
+    for result in llm.generate(prompts, SamplingParams(max_tokens=32)):
+        prompt = torch.tensor([result.prompt_token_ids])
+        expected = model.generate(prompt, max_new_tokens=32, do_sample=False)[0, prompt.shape[1] :].tolist()
+        assert result.outputs[0].token_ids == expected
+        assert result.outputs[0].text == llm.tokenizer.decode(expected, skip_special_tokens=True)
+
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)(torch.tensor([ids])).logits
+    their_error = (theirs.float() - exact).abs()
+    our_error = (compiled_logits(name, ids, cache_dtype=LLM(name).config.cache_dtype) - exact).abs()
+    assert our_error.max() <= their_error.max()
+    assert our_error.mean() <= their_error.mean()
+
+    quantised = compiled_logits(name, ids, weight_dtype=torch.int8).log_softmax(2)
+    divergence = (exact.softmax(2) * (exact.log_softmax(2) - quantised)).sum(2).mean()
+    assert 0 < divergence < 0.02
+
+
+PARAMS = SamplingParams(max_tokens=16, logprobs=3)
+
+
+@pytest.fixture(scope="module")
+def small_reference():
+    llm = LLM(SMALL)
+    return chat_prompts(llm), solo(llm, chat_prompts(llm), PARAMS)
+
+
+@pytest.mark.parametrize(
+    ("length", "batch", "budget", "threads"),
+    [
+        (1, 16, 512, 2),
+        (2, 1, 1, 1),
+        (3, 11, 64, 3),
+        (4, 2, 7, 2),
+        (5, 8, 33, 4),
+        (6, 3, 17, 1),
+        (7, 5, 128, 2),
+        (8, 16, 256, 2),
+    ],
+)
+def test_ids_and_logprobs_are_bit_identical(small_reference, length, batch, budget, threads):
+    prompts, expected = small_reference
+    llm = speculative(SMALL, SMALL, length, max_num_tokens=budget)
+    torch.set_num_threads(threads)
+    results = llm.generate(prompts[:batch], PARAMS)
+    assert list(map(outcome, results)) == expected[:batch]
+    if budget > 1:
+        assert sum(r.metrics.accepted for r in results) > 0.7 * sum(r.metrics.drafted for r in results)
+
+
+def test_scenario_a1_with_a_draft_model():
+    def run(speculative_config):
+        with pytest.warns(AutodeployWarning, match="runtime"):
+            llm = LLM(
+                model=MEDIUM,
+                skip_loading_weights=False,
+                runtime="trtllm",
+                world_size=1,
+                kv_cache_config=KvCacheConfig(free_gpu_memory_fraction=0.01),
+                speculative_config=speculative_config,
+                disable_overlap_scheduler=True,
+                max_num_tokens=64,
+            )
+        with llm:
+            params = SamplingParams(max_tokens=50, top_k=None, temperature=0.0, seed=42, logprobs=5)
+            return llm.generate(chat_prompts(llm)[:3], params)
+
+    results = run(DraftTargetDecodingConfig(max_draft_len=3, speculative_model=SMALL))
+    assert list(map(outcome, results)) == list(map(outcome, run(None)))
+    assert all(0.25 < result.metrics.accepted / result.metrics.drafted < 1 for result in results)
+
+
+def test_a_drafter_of_another_family_is_refused():
+    with pytest.raises(ValueError, match="another tokenizer"):
+        speculative(SMALL, GPT2)
+
+
+def test_the_readme_example(capsys):
+    [example] = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)
+    exec(example.replace("1.7B", "360M"), {})
+    assert "blue" in capsys.readouterr().out
