@@ -53,7 +53,7 @@ class _Builder:
 
 
 def splice(target: GraphModule, drafter: Drafter | None = None, draft: GraphModule | None = None) -> GraphModule:
-    """The graph from the flattened `StepInputs` to the fields of `StepOutputs`. It shares the models' weights and caches."""
+    """The graph from flattened `StepInputs` to the fields of `StepOutputs`. It shares weights and caches."""
     builder = _Builder()
     *fields, logprob_counts, draft_plans = (builder.proxy(builder.graph.placeholder(name)) for name in STEP_ARGUMENTS)
     inputs = PassInputs(*fields)

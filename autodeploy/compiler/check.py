@@ -48,10 +48,12 @@ def check_against_eager(
     actual = sequence_logits(module, context, sequences)
     # Weights that hold NaN are no fault of the compiler's, and are reported when a request meets them.
     finite = expected.isfinite()
+    if not finite.any():
+        return
     error = (actual - expected)[finite].square().mean().sqrt()
     spread = expected[finite].std()
     tolerance = _TOLERANCE if context.weight_dtype is None else _ROUNDED_TOLERANCE
-    if finite.any() and not error <= tolerance * spread:
+    if not error <= tolerance * spread:
         rounding = (
             ""
             if context.weight_dtype is None

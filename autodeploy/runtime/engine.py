@@ -18,26 +18,27 @@ from autodeploy.runtime.scheduler import Scheduler, Work
 Step = Callable[[StepInputs, int], StepOutputs]
 """Runs one step on a number of threads."""
 
-_ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+_LOOPS: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+_EXITING = threading.Event()
 
 
 @atexit.register
 def _stop_all() -> None:
-    """A step must not be running while the interpreter frees its memory."""
-    for engine in list(_ENGINES):
-        engine.shutdown()
+    """A thread that is still inside torch when the interpreter ends would abort the process."""
+    _EXITING.set()
+    for thread in list(_LOOPS):
+        thread.join()
 
 
 class Engine:
     def __init__(self, step: Step, scheduler: Scheduler, drafter: Drafter | None) -> None:
         self.step, self.scheduler, self._drafter = step, scheduler, drafter
-        self._lock = threading.Lock()  # Guards the next three. The scheduler belongs to the loop's thread.
+        self._lock = threading.Lock()  # Guards the next four. The scheduler belongs to the loop's thread.
         self._arrivals: list[Request] = []
         self._thread: threading.Thread | None = None
-        self._closed = False
+        self._looping = self._closed = False
         self._threads = 1
         self._warned_of_drafter = False
-        _ENGINES.add(self)
 
     def submit(self, requests: Iterable[Request]) -> None:
         with self._lock:
@@ -45,9 +46,11 @@ class Engine:
                 raise RuntimeError("this LLM has been shut down")
             self._arrivals += requests
             self._threads = torch.get_num_threads()  # Read here, since torch keeps the setting per thread.
-            if self._thread is None:
+            if not self._looping:
                 self._thread = threading.Thread(target=self._loop, name="autodeploy-engine", daemon=True)
                 self._thread.start()
+                self._looping = True
+                _LOOPS.add(self._thread)
 
     def wait_until_idle(self) -> None:
         if (thread := self._thread) is not None:
@@ -76,9 +79,8 @@ class Engine:
             self.scheduler.waiting += self._arrivals
             self._arrivals = []
             for request in (*self.scheduler.running, *self.scheduler.waiting):
-                if request.aborted or self._closed:
+                if request.aborted or self._closed or _EXITING.is_set():
                     request.end()
             batch = self.scheduler.schedule()
-            if not batch:
-                self._thread = None
+            self._looping = bool(batch)
             return batch

@@ -139,8 +139,9 @@ def test_shutdown_aborts_requests_and_frees_the_weights(llm):
     assert weights() is None
 
 
-def test_a_program_may_end_with_requests_running(tiny):
-    script = f"import autodeploy\nllm = autodeploy.LLM({str(tiny)!r})\nfor _ in range(999): llm.generate_async([1])"
+@pytest.mark.parametrize("ending", ["for _ in range(999): llm.generate_async([1])", "llm.generate([1]); del llm"])
+def test_a_program_may_end_at_any_time(tiny, ending):
+    script = f"import autodeploy\nllm = autodeploy.LLM({str(tiny)!r})\n{ending}"
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (finished.returncode, "Traceback" in finished.stderr) == (0, False)
 
