@@ -7,7 +7,7 @@ DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml CMakeLists.txt $(wildcard kernels/cpu/*)
+.venv/installed: pyproject.toml CMakeLists.txt $(wildcard kernels/cpu/* kernels/common/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet torch==2.13.0
 	$(BIN)/python -m pip install --quiet --editable '.[dev]' --config-settings build-dir=build

@@ -2,10 +2,16 @@
 
 from importlib.metadata import version
 
-from autodeploy.core.config import DraftTargetDecodingConfig, KvCacheConfig
+from autodeploy.core.config import KvCacheConfig
 from autodeploy.core.errors import AutodeployWarning, CheckpointError, InsufficientMemoryError, UnsupportedModelError
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
 from autodeploy.core.sampling import SamplingParams
+from autodeploy.core.speculative import (
+    DFlashDecodingConfig,
+    DraftTargetDecodingConfig,
+    Eagle3DecodingConfig,
+    EagleDecodingConfig,
+)
 from autodeploy.llm import LLM
 
 __version__ = version("autodeploy")
@@ -15,7 +21,10 @@ __all__ = [
     "AutodeployWarning",
     "CheckpointError",
     "CompletionOutput",
+    "DFlashDecodingConfig",
     "DraftTargetDecodingConfig",
+    "Eagle3DecodingConfig",
+    "EagleDecodingConfig",
     "InsufficientMemoryError",
     "KvCacheConfig",
     "RequestOutput",

@@ -93,7 +93,7 @@ class LLM:
 
     @property
     def graphs(self) -> dict[str, GraphModule]:
-        """The graphs under "target" and "draft", and under "step" the spliced one that the engine runs."""
+        """The target's graph and the drafter's, and under "step" the spliced one that the engine runs."""
         return self._open().graphs
 
     def generate(

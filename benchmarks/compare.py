@@ -48,10 +48,10 @@ class _Ours:
         self.decode_steps, self.host_seconds = 0, 0.0
 
     def __call__(self, ids: list[int], max_tokens: int) -> Answer:
-        executor = self._llm._open().executor
-        before = sum(executor.kernel_seconds().values())
+        compiled = self._llm._open()
+        before = compiled.kernel_seconds().total()
         [result] = self._llm.generate(ids, SamplingParams(max_tokens=max_tokens, speculate=self._speculate))
-        in_kernels = sum(executor.kernel_seconds().values()) - before
+        in_kernels = compiled.kernel_seconds().total() - before
         self.host_seconds += result.metrics.prefill_seconds + result.metrics.decode_seconds - in_kernels
         self.decode_steps += result.metrics.steps - 1
         return Answer(result.outputs[0].token_ids, result.metrics.prefill_seconds, result.metrics.decode_seconds)

@@ -51,6 +51,10 @@ def _reading(file: Path) -> Iterator[None]:
         raise CheckpointError(f"{file} {problem}") from error
 
 
+def has_weights(folder: Path) -> bool:
+    return any((folder / f"{name}{index}").exists() for name in _NAMES for index in ("", ".index.json"))
+
+
 def _files(folder: Path) -> list[Path]:
     for name in _NAMES:
         if (folder / name).exists():

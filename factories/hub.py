@@ -1,6 +1,7 @@
 """Finds a model's folder, downloading what is needed from the Hugging Face Hub."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -10,6 +11,20 @@ from autodeploy.core.errors import summary
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # Safetensors are preferred. Subfolders and other names hold further copies of the weights, in other formats.
 _WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
+
+
+@dataclass(frozen=True)
+class Resolved(os.PathLike[str]):
+    """A folder that has been found already, and still goes by the name that it was given as."""
+
+    name: str
+    folder: Path
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def resolve(name: str | os.PathLike[str], *, revision: str | None, weights: bool, code: bool) -> Path:

@@ -13,7 +13,7 @@ from autodeploy.core.errors import CheckpointError, summary
 from autodeploy.factories.checkpoint import Checkpoint
 
 # Constants that older versions of transformers saved, and that models now compute.
-_STALE_BUFFERS = r"(^|\.)(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(bias|masked_bias))$"
+STALE_BUFFERS = r"(^|\.)(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(bias|masked_bias))$"
 
 
 class Source(NamedTuple):
@@ -75,7 +75,7 @@ def _place_keys(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, Source], 
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
     expected, rules = model.state_dict(), _rules(model)
-    ignored = [_STALE_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
+    ignored = [STALE_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
     sources: dict[str, Source] = {}
     unexpected = []
     for key in sorted(checkpoint.entries, key=dot_natural_key):
@@ -102,6 +102,26 @@ def _distinct(group: list[str], sources: dict[str, Source], checkpoint: Checkpoi
     return [[first, *(name for name in group if name not in (first, *own))], *([name] for name in own)]
 
 
+def misfit(name: str, found: torch.Tensor, expected: torch.Tensor) -> list[str]:
+    """What is wrong with a stored tensor, if anything."""
+    if found.shape != expected.shape:
+        return [f"{name} has shape {list(found.shape)}, not {list(expected.shape)}"]
+    if expected.is_floating_point() and not found.is_floating_point():
+        return [f"{name} is {found.dtype}, not floating-point"]
+    return []
+
+
+def require_fit(
+    model: Any, checkpoint: Checkpoint, missing: list[str], unexpected: list[str], misfits: list[str]
+) -> None:
+    kinds = {"missing tensors": missing, "unexpected tensors": unexpected, "misshapen tensors": misfits}
+    if problems := [f"{kind}: {_listed(names)}" for kind, names in kinds.items() if names]:
+        raise CheckpointError(
+            f"The checkpoint in {checkpoint.files[0].parent} does not fit the {type(model).__name__} that its "
+            f"config.json describes; {'; '.join(problems)}. Check that config and weights belong together."
+        )
+
+
 def fit(model: Any, checkpoint: Checkpoint) -> KeyMap:
     """Raises unless the checkpoint has every tensor of the model, in its shape, and no other."""
     placed, unexpected = _place_keys(model, checkpoint)
@@ -112,17 +132,9 @@ def fit(model: Any, checkpoint: Checkpoint) -> KeyMap:
         outlines = {name: checkpoint.outline(source.keys[0])} if plain else convert(model, source, checkpoint.outline)
         for target, found in outlines.items():
             sources[target] = source
-            if found.shape != expected[target].shape:
-                misfits.append(f"{target} has shape {list(found.shape)}, not {list(expected[target].shape)}")
-            elif expected[target].is_floating_point() and not found.is_floating_point():
-                misfits.append(f"{target} is {found.dtype}, not floating-point")
+            misfits += misfit(target, found, expected[target])
 
     groups = tied_groups(model)
     missing = [group[0] for group in groups if not any(name in sources for name in group)]
-    kinds = {"missing tensors": missing, "unexpected tensors": unexpected, "misshapen tensors": misfits}
-    if problems := [f"{kind}: {_listed(names)}" for kind, names in kinds.items() if names]:
-        raise CheckpointError(
-            f"The checkpoint in {checkpoint.files[0].parent} does not fit the {type(model).__name__} that its "
-            f"config.json describes; {'; '.join(problems)}. Check that config and weights belong together."
-        )
+    require_fit(model, checkpoint, missing, unexpected, misfits)
     return KeyMap(sources, [part for group in groups for part in _distinct(group, sources, checkpoint)])

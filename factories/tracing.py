@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from autodeploy.kernels import ops
 
@@ -66,13 +66,17 @@ def register_attention() -> str:
     return _IMPLEMENTATION
 
 
-class _OneToken(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
+class Wrapper(torch.nn.Module):
+    """Gives a model the `forward` that is exported. Its parameters' names become those of the graph's inputs."""
+
+    def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False).logits[0]
+
+class _OneToken(Wrapper):
+    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"logits": self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False).logits[0]}
 
 
 def _refuse_length_dependent_rope(model: torch.nn.Module) -> None:
@@ -86,12 +90,15 @@ def _refuse_length_dependent_rope(model: torch.nn.Module) -> None:
 def export(model: torch.nn.Module, names: dict[torch.Tensor, str]) -> GraphModule:
     """Exports a hollow model. In the result, each stored tensor is a meta attribute under its name in `names`."""
     _refuse_length_dependent_rope(model)
-    return export_module(_OneToken(model), names)
+    return export_module(_OneToken(model), names, one_index(), one_index())
 
 
-def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str]) -> GraphModule:
-    """Exports any module that takes one token and its position."""
-    example = torch.zeros(1, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
+def one_index() -> torch.Tensor:
+    return torch.zeros(1, dtype=torch.int64)
+
+
+def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str], *example: torch.Tensor) -> GraphModule:
+    """Exports any module that takes one row of each input, and returns a dict of rows."""
     with torch.no_grad():
         program = torch.export.export(module, example, strict=False)
         if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in program.graph.nodes):
@@ -106,7 +113,7 @@ def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str]) -> Gr
     loaded: dict[str, Node] = {}
     for node in program.graph.nodes:
         if node.op == "output":
-            graph.output(copies[node.args[0][-1]])
+            graph.output(tree_unflatten([copies[result] for result in node.args[0]], program.call_spec.out_spec))
             continue
         if node.op == "get_attr":
             raise ValueError(f"it uses control flow or autocasting ({next(iter(node.users)).target})")

@@ -1,11 +1,12 @@
-"""Weight sources: a checkpoint under the model's names, or random values."""
+"""Weight sources: a checkpoint under the model's names, another model's tensors, or random values."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.keymap import Source, convert
 
@@ -24,6 +25,19 @@ class MappedWeights:
         if source.patterns is None:
             return self._checkpoint.read(source.keys[0])
         return convert(self._model(), source, self._checkpoint.read)[name]
+
+
+class BorrowingWeights:
+    """`borrowed` gives the lender's name for each tensor that comes from it."""
+
+    def __init__(self, own: WeightSource, lender: WeightSource, borrowed: Mapping[str, str]) -> None:
+        self._own, self._lender, self._borrowed = own, lender, borrowed
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._lender.dtype(self._borrowed[name]) if name in self._borrowed else self._own.dtype(name)
+
+    def read(self, name: str) -> torch.Tensor:
+        return self._lender.read(self._borrowed[name]) if name in self._borrowed else self._own.read(name)
 
 
 class RandomWeights:

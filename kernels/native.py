@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int64)
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int64, torch.int32)
+_CPU = torch.device("cpu")
 _MAX_DIMS = 4
 
 
@@ -22,7 +23,7 @@ class Buffer(ctypes.Structure):
 
 
 class Slot(ctypes.Structure):
-    """A tensor as kernels see it (`Tensor` in cpu/tensor.h): bound to a torch tensor, or written by a kernel."""
+    """A tensor as kernels see it (`Tensor` in common/tensor.h): bound to a torch tensor, or written by a kernel."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -33,9 +34,9 @@ class Slot(ctypes.Structure):
         ("storage", ctypes.POINTER(Buffer)),
     )
 
-    def bind(self, tensor: torch.Tensor, *, written: bool = False) -> "Slot":
-        if tensor.dtype not in _DTYPES or not 1 <= tensor.ndim <= _MAX_DIMS or not tensor.is_cpu:
-            raise ValueError(f"no kernel takes a {tensor.ndim}-D {tensor.dtype} tensor on {tensor.device}")
+    def bind(self, tensor: torch.Tensor, *, written: bool = False, device: torch.device = _CPU) -> "Slot":
+        if tensor.dtype not in _DTYPES or not 1 <= tensor.ndim <= _MAX_DIMS or tensor.device != device:
+            raise ValueError(f"no {device} kernel takes a {tensor.ndim}-D {tensor.dtype} tensor on {tensor.device}")
         if not tensor.is_contiguous():
             if written:
                 raise ValueError("a tensor that a kernel writes to must be contiguous")
@@ -125,6 +126,24 @@ def _encode(value: Any, schema_type: str) -> _Arg:
     return _Arg(real=value) if schema_type == "float" else _Arg(integer=value)
 
 
+def encode_call(op: torch._ops.OpOverload, args: Sequence[Any], outputs: Sequence[Slot]) -> "ctypes.Array[_Arg]":
+    encoded = [_encode(arg, kind) for arg, kind in zip(args, _argument_types(op), strict=True)]
+    encoded += [_encode(slot, "Tensor") for slot in outputs]
+    return (_Arg * len(encoded))(*encoded)
+
+
+def bind_arguments(op: torch._ops.OpOverload, args: Sequence[Any], device: torch.device = _CPU) -> list[Any]:
+    """The arguments with slots for their tensors."""
+    bound = []
+    for value, spec in zip(args, op._schema.arguments, strict=True):
+        try:
+            is_tensor = isinstance(value, torch.Tensor)
+            bound.append(Slot().bind(value, written=spec.is_write, device=device) if is_tensor else value)
+        except ValueError as error:
+            raise ValueError(f"{op._opname}: {spec.name}: {error}") from error
+    return bound
+
+
 KernelCall = tuple[torch._ops.OpOverload, Sequence[Any], Sequence[Slot]]
 """An op, all its arguments in schema order with slots for tensors, and slots for its outputs."""
 
@@ -140,9 +159,7 @@ class Program:
             call.kernel = self._library.ad_kernel(name.encode())
             if not call.kernel:
                 raise ValueError(f"the op {name} has no native kernel")
-            encoded = [_encode(arg, kind) for arg, kind in zip(args, _argument_types(op), strict=True)]
-            encoded += [_encode(slot, "Tensor") for slot in outputs]
-            call.args = (_Arg * len(encoded))(*encoded)
+            call.args = encode_call(op, args, outputs)
 
     def run(self, threads: int) -> None:
         failed = self._library.ad_run(self._calls, len(self._names), threads)
@@ -162,10 +179,7 @@ def _argument_types(op: torch._ops.OpOverload) -> list[str]:
 
 def call(op: torch._ops.OpOverload, *args: Any) -> Any:
     """Runs one op's kernel on torch tensors."""
-    bound = [
-        Slot().bind(value, written=spec.is_write) if isinstance(value, torch.Tensor) else value
-        for value, spec in zip(args, op._schema.arguments, strict=True)
-    ]
+    bound = bind_arguments(op, args)
     buffers = Buffers(len(op._schema.returns))
     outputs = [buffers.slot(index) for index in range(len(op._schema.returns))]
     Program([(op, bound, outputs)]).run(torch.get_num_threads())

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from autodeploy import LLM
+from tests.heads.made import HEADS, save_narrow_target
 from tests.models import save_noisy_copy, save_tiny, save_tokenizer
 
 
@@ -32,6 +33,20 @@ def tiny(tmp_path_factory):
 def tiny_draft(tiny, tmp_path_factory):
     """A drafter for `tiny` that is often right and often wrong."""
     return save_noisy_copy(tiny, tmp_path_factory.mktemp("tiny-draft"))
+
+
+@pytest.fixture(scope="session")
+def narrow(tmp_path_factory):
+    """The folder of an 8-layer Llama that favours a few tokens, so that random heads are often right."""
+    folder = save_narrow_target(tmp_path_factory.mktemp("narrow"))
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def heads(tmp_path_factory):
+    """The folder of a head for `narrow`, for each method."""
+    return {method: HEADS[method].save(tmp_path_factory.mktemp(method)) for method in ("eagle", "eagle3", "dflash")}
 
 
 @pytest.fixture(scope="session")

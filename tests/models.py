@@ -73,11 +73,11 @@ def edit_config(folder, **fields):
     return folder
 
 
-def save_noisy_copy(source, folder):
+def save_noisy_copy(source, folder, scale=0.005):
     def add_noise(tensors):
         generator = torch.Generator().manual_seed(1)
         for name in sorted(tensors):
-            tensors[name] = tensors[name] + 0.005 * torch.randn(tensors[name].shape, generator=generator)
+            tensors[name] = tensors[name] + scale * torch.randn(tensors[name].shape, generator=generator)
 
     return save_edited(source, folder, add_noise)
 

@@ -90,6 +90,6 @@ def test_the_report_and_graphs_show_what_was_done(tiny, tiny_draft):
     assert set(llm.graphs) == {"target", "draft", "step"}
     assert all(isinstance(graph, torch.fx.GraphModule) for graph in llm.graphs.values())
     targets = [node.target for node in llm.graphs["step"].graph.nodes]
-    assert (targets.count(ops.paged_attention), targets.count(ops.accept_tree)) == (4 + 3 * 4, 1)
+    assert (targets.count(ops.paged_attention), targets.count(ops.verify_tree_greedy)) == (4 + 3 * 4, 1)
     assert {buffer.dtype for buffer in llm.graphs["draft"].buffers() if buffer.ndim == 3} == {torch.int8}
     assert {buffer.dtype for buffer in llm.graphs["target"].buffers() if buffer.ndim == 3} == {torch.float32}

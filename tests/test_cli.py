@@ -58,6 +58,18 @@ def test_bench(run, tiny, tiny_draft, prompts):
     assert "Outputs identical: yes" in out
 
 
+def test_a_head_is_recognised_and_takes_a_tree(run, narrow, heads, prompts):
+    def tokens_per_step(*args):
+        code, out, _ = run("bench", narrow, "--prompts", prompts, "--json", *args)
+        report = json.loads(out)
+        assert (code, report["identical"], report["draft"]) == (0, True, str(heads["eagle3"]))
+        return report["speculative"]["tokens_per_step"]
+
+    tree = {"model": str(heads["eagle3"]), "eagle_choices": [[0], [1], [2]]}
+    chain = tokens_per_step("--draft", heads["eagle3"], "--draft-len", 1)
+    assert tokens_per_step("--speculative-config", json.dumps(tree)) > chain > 1
+
+
 def test_bench_fails_if_the_outputs_differ(run, tiny, tiny_draft, prompts, monkeypatch):
     monkeypatch.setattr(
         "autodeploy.cli.options.params_from", lambda _, speculate: SamplingParams(max_tokens=5 + speculate)
@@ -73,6 +85,7 @@ def test_bench_fails_if_the_outputs_differ(run, tiny, tiny_draft, prompts, monke
         (["bench", "model", "--prompts", "/no/such/file"], "/no/such/file"),
         (["generate", "model", "--prompt", ""], "--prompt is empty"),
         (["generate", "model", "--prompt", "a", "--draft-len", "2"], "needs --draft"),
+        (["chat", "model", "--draft", "a", "--speculative-config", '{"model": "b"}'], "disagree"),
     ],
 )
 def test_an_error_is_one_line(run, args, message):
@@ -85,6 +98,12 @@ def test_generated_text_cannot_command_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     terminal.write("a\x1b[2J\n")
     assert capsys.readouterr().out == "a\\x1b[2J\n"
+
+
+def test_text_that_the_output_cannot_encode_is_spelled_out(monkeypatch):
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    terminal.write("é!")
+    assert stdout.buffer.getvalue() == b"\\xe9!"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -5,11 +5,19 @@ import pytest
 import torch
 import transformers
 
-from autodeploy import LLM, AutodeployWarning, DraftTargetDecodingConfig, KvCacheConfig, SamplingParams
-from autodeploy.compiler.build import compile_model
-from autodeploy.compiler.check import sequence_logits
+from autodeploy import (
+    LLM,
+    AutodeployWarning,
+    DraftTargetDecodingConfig,
+    Eagle3DecodingConfig,
+    KvCacheConfig,
+    SamplingParams,
+)
+from autodeploy.compiler.check import run_sequences
+from autodeploy.compiler.models import compile_model
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.transforms.context import Context
+from tests.heads.made import Made, eagle3_tensors
 from tests.models import GPT2, MEDIUM, SMALL, outcome, solo, speculative
 
 TEXT = (
@@ -28,7 +36,7 @@ def chat_prompts(llm):
 def compiled_logits(name, ids, **options):
     factory = CausalLMFactory(name)
     context = Context(factory.weights, **options)
-    return sequence_logits(compile_model(factory, context, "target")[0], context, [ids])
+    return run_sequences(compile_model(factory, context, "target")[0], context, [ids])["logits"]
 
 
 @pytest.mark.parametrize("name", [SMALL, GPT2])
@@ -90,7 +98,7 @@ def test_ids_and_logprobs_are_bit_identical(small_reference, length, batch, budg
         assert sum(r.metrics.accepted for r in results) > 0.7 * sum(r.metrics.drafted for r in results)
 
 
-def test_scenario_a1_with_a_draft_model():
+def test_scenario_a1(tmp_path):
     def run(speculative_config):
         with pytest.warns(AutodeployWarning, match="runtime"):
             llm = LLM(
@@ -108,8 +116,19 @@ def test_scenario_a1_with_a_draft_model():
             return llm.generate(chat_prompts(llm)[:3], params)
 
     results = run(DraftTargetDecodingConfig(max_draft_len=3, speculative_model=SMALL))
-    assert list(map(outcome, results)) == list(map(outcome, run(None)))
+    expected = list(map(outcome, run(None)))
+    assert list(map(outcome, results)) == expected
     assert all(0.25 < result.metrics.accepted / result.metrics.drafted < 1 for result in results)
+
+    # An untrained head whose whole vocabulary is the three commonest tokens of the answers is sometimes right.
+    common = torch.tensor([token for ids, *_ in expected for token in ids]).bincount().topk(3).indices.sort().values
+    tensors = eagle3_tensors(hidden=960, drafts=3) | {"d2t": common - torch.arange(3)}
+    sizes = {"hidden_size": 960, "head_dim": 16, "vocab_size": 49152, "max_position_embeddings": 8192}
+    head = Made(tensors, sizes | {"draft_vocab_size": 3}).save(tmp_path)
+    options = {"eagle3_one_model": False, "eagle3_layers_to_capture": None}
+    results = run(Eagle3DecodingConfig(max_draft_len=3, speculative_model=head, **options))
+    assert list(map(outcome, results)) == expected
+    assert sum(result.metrics.accepted for result in results) > 0
 
 
 def test_a_drafter_of_another_family_is_refused():

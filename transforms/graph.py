@@ -31,6 +31,11 @@ def calls(module: GraphModule, *targets: Any) -> list[Node]:
     return [node for node in module.graph.nodes if node.target in targets]
 
 
+def outputs(module: GraphModule) -> Any:
+    """The nodes that a graph returns, by name."""
+    return module.graph.output_node().args[0]
+
+
 def arguments(node: Node) -> list[Any]:
     """All of a call's arguments in schema order, with defaults filled in."""
     schema = getattr(node.target, "_schema", None)

@@ -35,10 +35,22 @@ def _label(node: Node) -> str:
     return f"{name}_{node.name}" if node is not source else f"{name}_loaded"
 
 
+def _packed_name(node: Node) -> str:
+    """The stored matrix of which the node is the packed form, if there is one."""
+    is_whole = node.target is packing.pack and node.all_input_nodes[0].op == "get_attr"
+    return str(node.all_input_nodes[0].target) if is_whole else ""
+
+
+def packed_matrices(module: GraphModule) -> dict[str, torch.Tensor]:
+    """What a loaded graph can share with another: the matrices that it packed unchanged, under their stored names."""
+    nodes = [node for node in module.graph.find_nodes(op="get_attr") if node.meta.get("packs")]
+    return {node.meta["packs"]: module.get_buffer(node.target) for node in nodes}
+
+
 def load_weights(module: GraphModule, context: Context) -> int:
     needed = [node for node in module.graph.nodes if is_static(node) and not all(map(is_static, node.users))]
     originals = {str(node.target).split(".")[0] for node in module.graph.find_nodes(op="get_attr")}
-    matrices = [node for node in needed if node.target is packing.pack]
+    matrices = [node for node in needed if node.target is packing.pack and _packed_name(node) not in context.shared]
     arena = memory.allocate([(shape(node), value(node).dtype) for node in matrices], huge_pages=True)
     destinations = dict(zip(matrices, arena, strict=True))
 
@@ -48,11 +60,14 @@ def load_weights(module: GraphModule, context: Context) -> int:
         if node in destinations:
             weight, dtype = arguments(node)
             loaded[node] = packing.pack(_evaluate(weight, module, context, widen=False), dtype, out=destinations[node])
+        elif node.target is packing.pack:
+            loaded[node] = context.shared[_packed_name(node)]
         else:  # A copy lets go of the file's mapping.
             loaded[node] = _evaluate(node, module, context, widen=True).clone(memory_format=torch.contiguous_format)
     for node in needed:
         first_use = min(user for user in node.users if not is_static(user))
         attribute = add_attribute(module, first_use, _label(node), loaded[node])
+        attribute.meta["packs"] = _packed_name(node)
         node.replace_all_uses_with(attribute, delete_user_cb=lambda user: not is_static(user))
     module.graph.eliminate_dead_code()
     for name in originals:

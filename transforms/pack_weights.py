@@ -29,6 +29,8 @@ def pack_weights(module: GraphModule, context: Context) -> int:
     def pack(before: Node, weight: Node) -> Node:
         if weight not in packed:
             dtype = context.weight_dtype or _exact_dtype(weight, module, context)
+            if weight.op == "get_attr" and weight.target in context.shared:
+                dtype = context.shared[str(weight.target)].dtype
             packed[weight] = emit(before, packing.pack, weight, dtype)
         return packed[weight]
 

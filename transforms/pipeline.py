@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch.fx import GraphModule
 
 from autodeploy.core.errors import UnsupportedModelError
+from autodeploy.transforms.capture_boundaries import capture_boundaries
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.fuse_activation import fuse_activation
 from autodeploy.transforms.fuse_gate_up import fuse_gate_up
@@ -29,8 +30,9 @@ from autodeploy.transforms.simplify import simplify
 Pass = Callable[[GraphModule, Context], int]
 """Edits a graph in place, and returns how many matches it found."""
 
-# These read nothing from the context, so their result is cached for every set of options.
+# These read only the context's boundaries, so their result is cached for every other option.
 STRUCTURE: tuple[Pass, ...] = (
+    capture_boundaries,
     simplify,
     recognise_attention,
     recognise_linear,
@@ -48,8 +50,8 @@ STRUCTURE: tuple[Pass, ...] = (
 WEIGHTS: tuple[Pass, ...] = (pack_weights, load_weights)
 CACHE: tuple[Pass, ...] = (insert_paged_attention,)
 
-# What it means when a required pass finds nothing.
-_REQUIRED: dict[Pass, str] = {
+# The passes that must match in a language model, and what it means when one does not.
+REQUIRED: dict[Pass, str] = {
     recognise_attention: "it never calls transformers' attention interface",
     recognise_linear: "it has no linear layer",
 }
@@ -71,7 +73,7 @@ def run_passes(
     context: Context,
     graph: str,
     *,
-    required: Mapping[Pass, str] = _REQUIRED,
+    required: Mapping[Pass, str] = REQUIRED,
 ) -> list[PassReport]:
     """Leaves `module.graph` final; call `module.recompile()` before running the module itself."""
     reports = []

@@ -1,4 +1,4 @@
-"""Puts the remaining sums, products and column slices into row form, where kernels can run them."""
+"""Puts the remaining sums, products, column slices and joins into row form, where kernels can run them."""
 
 from typing import Any
 
@@ -54,6 +54,17 @@ def _rewrite_slice(node: Node) -> bool:
     return True
 
 
+def _rewrite_join(node: Node) -> bool:
+    parts, dim = arguments(node)
+    if not all(map(is_float_activation, parts)) or any(size != 1 for size in shape(node)[:dim]):
+        return False
+    joined, *later = (as_row(node, part) for part in parts)
+    for part in later:
+        joined = emit(node, ops.concat, joined, part)
+    replace(node, joined)
+    return True
+
+
 def recognise_elementwise(module: GraphModule, context: Context) -> int:
-    slices = calls(module, aten.narrow.default)
-    return sum(map(_rewrite_binary, calls(module, *_BINARY))) + sum(map(_rewrite_slice, slices))
+    rewrites: dict[Any, Any] = {aten.narrow.default: _rewrite_slice, aten.cat.default: _rewrite_join}
+    return sum(rewrites.get(node.target, _rewrite_binary)(node) for node in calls(module, *rewrites, *_BINARY))

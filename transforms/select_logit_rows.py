@@ -4,13 +4,15 @@ from torch.fx import GraphModule, Node
 
 from autodeploy.kernels import ops
 from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import add_input, calls, emit, is_static
+from autodeploy.transforms.graph import add_input, calls, emit, is_static, outputs
 
 
 def select_logit_rows(module: GraphModule, context: Context) -> int:
-    rows = add_input(module, "logit_rows", 1)
-    # Every node that feeds an attention runs on all rows. What is left runs on the chosen ones.
-    on_all_rows = set(calls(module, ops.attention)) | set(module.graph.find_nodes(op="placeholder"))
+    if not calls(module, ops.attention):
+        return 0
+    rows, features = add_input(module, "logit_rows", 1), outputs(module).get("features")
+    # Every node that feeds an attention or the features runs on all rows. What is left runs on the chosen ones.
+    on_all_rows = {*calls(module, ops.attention), *module.graph.find_nodes(op="placeholder"), features}
     for node in reversed(module.graph.nodes):
         if node in on_all_rows:
             on_all_rows.update(node.all_input_nodes)
@@ -20,7 +22,7 @@ def select_logit_rows(module: GraphModule, context: Context) -> int:
     gathered: dict[Node, Node] = {}
     for node in [node for node in module.graph.nodes if node not in on_all_rows]:
         for source in node.all_input_nodes:
-            if source in on_all_rows and not is_static(source):
+            if source in on_all_rows and not is_static(source) and (node.op, source) != ("output", features):
                 if source not in gathered:
                     gathered[source] = emit(node, ops.gather_rows, source, rows)
                 node.replace_input_with(source, gathered[source])

@@ -1,77 +1,110 @@
-"""Joins the target, acceptance, the cache commit and the drafter's passes into one step graph."""
+"""Joins the target, acceptance, the cache commit and the drafter's passes into one step graph, or into two halves."""
 
 import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node, Proxy
-from torch.fx.node import map_aggregate
 from torch.fx.proxy import GraphAppendingTracer
 
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.step import Accepted, PassInputs, StepInputs
 from autodeploy.kernels import ops
-from autodeploy.transforms.graph import arguments, calls
-
-STEP_ARGUMENTS = (*PassInputs._fields, *StepInputs._fields[1:])
+from autodeploy.transforms.graph import arguments, calls, outputs
 
 
-class _Builder:
-    """Records calls on proxies into one graph, into which other graphs can be copied."""
+class _Builder(GraphAppendingTracer):
+    """Records calls on proxies into one graph, into which the named `graphs` can be copied."""
 
-    def __init__(self) -> None:
-        self.graph = Graph()
-        self.attributes: dict[str, Any] = {}
-        self._tracer = GraphAppendingTracer(self.graph)
-        self._loaded: dict[str, Node] = {}
+    def __init__(self, graphs: Mapping[str, GraphModule]) -> None:
+        super().__init__(Graph())
+        self.graphs = graphs
+        self._attributes: dict[str, Any] = {}
+        self._loaded: dict[int, Node] = {}
 
-    def proxy(self, node: Node) -> Any:
-        return Proxy(node, self._tracer)
+    def create_arg(self, a: Any) -> Any:
+        if isinstance(a, torch.Tensor):
+            return self._load(f"constant_{len(self._attributes)}", a)
+        return super().create_arg(a)
 
-    def attribute(self, prefix: str, module: GraphModule, node: Node) -> Node:
-        name = self._adopt(prefix, module, node)
-        if name not in self._loaded:
-            self._loaded[name] = self.graph.get_attr(name)
-        return self._loaded[name]
+    def create_proxy(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> Any:
+        """An op with several outputs gives a tuple, as it does outside a trace."""
+        proxy: Any = super().create_proxy(kind, target, *args, **kwargs)
+        count = len(target._schema.returns) if hasattr(target, "_schema") else 1
+        return tuple(proxy[index] for index in range(count)) if count > 1 else proxy
 
-    def inline(self, prefix: str, module: GraphModule, inputs: Any) -> Any:
-        copies: dict[Node, Node] = {}
+    def inputs(self, names: Sequence[str]) -> list[Any]:
+        return [Proxy(self.graph.placeholder(name), self) for name in names]
+
+    def step_inputs(self) -> StepInputs:
+        return StepInputs(PassInputs(*self.inputs(PassInputs._fields)), *self.inputs(StepInputs._fields[1:]))
+
+    def attribute(self, graph: str, node: Node) -> Any:
+        tensor = operator.attrgetter(str(node.target))(self.graphs[graph])
+        return Proxy(self._load(f"{graph}.{node.target}", tensor), self)
+
+    def inline(self, graph: str, /, **inputs: Any) -> dict[str, Any]:
+        module, copies = self.graphs[graph], {}
         for node in module.graph.nodes:
             if node.op == "placeholder":
-                copies[node] = getattr(inputs, node.name).node
+                copies[node] = inputs[node.name].node
             elif node.op == "get_attr":
-                copies[node] = self.attribute(prefix, module, node)
+                copies[node] = self.attribute(graph, node).node
             elif node.op != "output":
                 copies[node] = self.graph.node_copy(node, copies.__getitem__)
                 if node.op == "call_module":
-                    copies[node].target = self._adopt(prefix, module, node)
-        return self.proxy(copies[module.graph.output_node().all_input_nodes[0]])
+                    copies[node].target = f"{graph}.{node.target}"
+                    self._attributes[copies[node].target] = module.get_submodule(node.target)
+        return {name: Proxy(copies[node], self) for name, node in outputs(module).items()}
 
-    def _adopt(self, prefix: str, module: GraphModule, node: Node) -> str:
-        name = f"{prefix}.{node.target}"
-        self.attributes[name] = operator.attrgetter(str(node.target))(module)
-        return name
+    def finish(self, results: Any) -> GraphModule:
+        self.graph.output(self.create_arg(results))
+        for node in self.graph.find_nodes(op="call_function", target=operator.getitem):
+            if not node.users:
+                self.graph.erase_node(node)
+        return GraphModule(self._attributes, self.graph)
+
+    def _load(self, name: str, tensor: torch.Tensor) -> Node:
+        if id(tensor) not in self._loaded:
+            self._attributes[name] = tensor
+            self._loaded[id(tensor)] = self.graph.get_attr(name)
+        return self._loaded[id(tensor)]
 
 
-def splice(target: GraphModule, drafter: Drafter | None = None, draft: GraphModule | None = None) -> GraphModule:
+def _accept(inputs: PassInputs, logits: Any) -> Accepted:
+    *results, candidates, chosen = ops.unpack_trees(inputs.tokens, ops.argmax(logits), inputs.spans, inputs.parents)
+    _, *links = ops.build_tree(inputs.parents)
+    ops.verify_tree_greedy(*results, candidates, *links, chosen)
+    predicts, accept_index, _ = results
+    return Accepted(*ops.accepted_paths(predicts, accept_index, inputs.spans))
+
+
+def _verify(builder: _Builder, step: StepInputs, *, commit: bool) -> tuple[Accepted, Any, Any, Any]:
+    """The accepted paths, the best ids and their log-probabilities, and the captured features."""
+    results = builder.inline("target", **step.target._asdict())
+    accepted = _accept(step.target, results["logits"])
+    top_ids, top_logprobs = ops.top_logprobs(results["logits"], step.logprob_counts)
+    for layer in calls(builder.graphs["target"], ops.paged_attention) if commit else ():
+        _, _, _, k_cache, v_cache, _, _, _, page_size, *_ = arguments(layer)
+        caches = [builder.attribute("target", cache) for cache in (k_cache, v_cache)]
+        ops.commit_path(*caches, accepted.paths, step.target.spans, step.target.pages, page_size)
+    return accepted, top_ids, top_logprobs, results.get("features")
+
+
+def splice(graphs: Mapping[str, GraphModule], drafter: Drafter | None) -> GraphModule:
     """The graph from flattened `StepInputs` to the fields of `StepOutputs`. It shares weights and caches."""
-    builder = _Builder()
-    *fields, logprob_counts, draft_plans = (builder.proxy(builder.graph.placeholder(name)) for name in STEP_ARGUMENTS)
-    inputs = PassInputs(*fields)
+    builder = _Builder(graphs)
+    step = builder.step_inputs()
+    accepted, *rankings, features = _verify(builder, step, commit=drafter is not None)
+    proposal = drafter and tuple(drafter.propose(step, accepted, features, builder.inline))
+    return builder.finish((tuple(accepted), *rankings, proposal))
 
-    logits = builder.inline("target", target, inputs)
-    paths, new_tokens = ops.accept_tree(inputs.tokens, ops.argmax(logits), inputs.spans, inputs.parents)
-    accepted = Accepted(paths, new_tokens)
-    top_ids, top_logprobs = ops.top_logprobs(logits, logprob_counts)
 
-    proposal = None
-    if drafter is not None and draft is not None:
-        for layer in calls(target, ops.paged_attention):
-            _, _, _, k_cache, v_cache, _, _, _, page_size, *_ = arguments(layer)
-            caches = [builder.proxy(builder.attribute("target", target, cache)) for cache in (k_cache, v_cache)]
-            ops.commit_path(*caches, paths, inputs.spans, inputs.pages, page_size)
-        step = StepInputs(inputs, logprob_counts, draft_plans)
-        proposal = drafter.propose(step, accepted, lambda given: builder.inline("draft", draft, given))
-
-    outputs: Any = (tuple(accepted), top_ids, top_logprobs, proposal and tuple(proposal))
-    builder.graph.output(map_aggregate(outputs, lambda item: item.node if isinstance(item, Proxy) else item))
-    return GraphModule(builder.attributes, builder.graph)
+def splice_apart(graphs: Mapping[str, GraphModule], drafter: Drafter) -> tuple[GraphModule, GraphModule]:
+    """The step in two halves. The second takes the step's inputs, then what the first accepted and captured."""
+    first, second = _Builder(graphs), _Builder(graphs)
+    accepted, *rankings, features = _verify(first, first.step_inputs(), commit=True)
+    verify = first.finish((tuple(accepted), *rankings, features))
+    step, (paths, new_tokens, features) = second.step_inputs(), second.inputs(["paths", "new_tokens", "features"])
+    return verify, second.finish(tuple(drafter.propose(step, Accepted(paths, new_tokens), features, second.inline)))

@@ -26,8 +26,9 @@ def _print_table(rates: dict[str, Rates]) -> None:
 
 def run(args: argparse.Namespace) -> int:
     prompts = options.prompts_from(args)
-    results: dict[str, list[RequestOutput]] = {"plain": [], "speculative": []} if args.draft else {"plain": []}
     with options.open_llm(args) as llm:
+        draft = llm.config.speculative_config and str(llm.config.speculative_config.speculative_model)
+        results: dict[str, list[RequestOutput]] = {"plain": [], "speculative": []} if draft else {"plain": []}
         encoded = options.encode_prompts(llm, prompts, raw=args.raw)
         llm.generate(encoded[0][:8], SamplingParams(max_tokens=4))  # Warms up.
         for index, ids in enumerate(tqdm(encoded, "Timing", leave=False, disable=None)):
@@ -36,14 +37,14 @@ def run(args: argparse.Namespace) -> int:
 
     rates = {side: rates_of(outputs) for side, outputs in results.items()}
     speed_up = identical = None
-    if args.draft:
+    if draft:
         speed_up = ratio(rates["speculative"].decode_tokens_per_second, rates["plain"].decode_tokens_per_second)
         pairs = zip(results["plain"], results["speculative"], strict=True)
         identical = all(plain.outputs[0].token_ids == other.outputs[0].token_ids for plain, other in pairs)
     if args.json:
         setting = {
             "model": args.model,
-            "draft": args.draft,
+            "draft": draft,
             "prompts": len(prompts),
             "threads": torch.get_num_threads(),
         }
@@ -51,6 +52,6 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps({**setting, **sides, "speed_up": speed_up, "identical": identical}, indent=2))
     else:
         _print_table(rates)
-        if args.draft:
+        if draft:
             print(f"\nSpeed-up: {shown(speed_up, '.2f')}x. Outputs identical: {'yes' if identical else 'NO'}.")
     return 1 if identical is False else 0

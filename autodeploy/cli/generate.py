@@ -41,7 +41,7 @@ def _stream_one(llm: LLM, ids: list[int], args: argparse.Namespace) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.compare and (args.prompts or not args.draft):
+    if args.compare and (args.prompts or not options.speculative_config(args)):
         raise ValueError("--compare needs --draft and --prompt. For a file of prompts, use `autodeploy bench`")
     prompts = options.prompts_from(args)
     with options.open_llm(args) as llm:

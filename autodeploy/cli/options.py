@@ -1,12 +1,13 @@
 """The arguments that commands share, and what they turn into."""
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from autodeploy import LLM, DraftTargetDecodingConfig, SamplingParams
+from autodeploy import LLM, SamplingParams
 from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.core.config import DTYPES
 
@@ -17,10 +18,23 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise argparse.ArgumentTypeError(f"must be a JSON object; got {text!r}")
+    return fields
+
+
 def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
-    parser.add_argument("--draft", metavar="DRAFTER", help="a smaller model with the same tokenizer")
+    parser.add_argument("--draft", metavar="DRAFTER", help="a draft head, or a smaller model with the same tokenizer")
     parser.add_argument("--draft-len", type=positive, metavar="N", help="tokens per draft (default: automatic)")
+    parser.add_argument(
+        "--speculative-config", type=json_object, metavar="JSON", help="more options for the drafter, such as its tree"
+    )
     parser.add_argument(
         "--max-tokens", type=positive, default=max_tokens, metavar="N", help="per answer (default: %(default)s)"
     )
@@ -47,14 +61,20 @@ def prompts_from(args: argparse.Namespace) -> list[str]:
     return read_prompts(args.prompts)[: args.limit] if args.prompts else [args.prompt]
 
 
+def speculative_config(args: argparse.Namespace) -> dict[str, Any] | None:
+    fields = dict(args.speculative_config or {})
+    for flag, name, given in (("--draft", "model", args.draft), ("--draft-len", "max_draft_len", args.draft_len)):
+        if given is not None and fields.setdefault(name, given) != given:
+            raise ValueError(f"{flag} and the {name} in --speculative-config disagree: give only one")
+    if fields and not fields.keys() & {"model", "speculative_model"}:
+        raise ValueError(f"{'--draft-len' if args.draft_len else '--speculative-config'} needs --draft")
+    return fields or None
+
+
 def open_llm(args: argparse.Namespace) -> LLM:
-    if args.draft_len and not args.draft:
-        raise ValueError("--draft-len needs --draft")
+    drafting = speculative_config(args)
     if args.threads:
         torch.set_num_threads(args.threads)
-    drafting = None
-    if args.draft is not None:
-        drafting = DraftTargetDecodingConfig(speculative_model=args.draft, max_draft_len=args.draft_len)
     passed_on = ("dtype", "quantization", "max_seq_len", "revision", "trust_remote_code")
     return LLM(args.model, speculative_config=drafting, **{name: getattr(args, name) for name in passed_on})
 

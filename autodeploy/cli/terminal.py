@@ -13,7 +13,8 @@ def write(text: str) -> None:
     """On a terminal, control characters are spelled out, so that generated text cannot command it."""
     if sys.stdout.isatty():
         text = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
-    print(text, end="", flush=True)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 def stream_text(stream: RequestStream) -> RequestOutput:

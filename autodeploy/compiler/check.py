@@ -22,8 +22,8 @@ def probe_sequences(vocab_size: int, max_positions: int) -> list[list[int]]:
     return torch.randint(vocab_size, (2, min(_LENGTH, max_positions)), generator=generator).tolist()
 
 
-def sequence_logits(module: GraphModule, context: Context, sequences: list[list[int]]) -> torch.Tensor:
-    """Logits for sequences of one length, from a graph that has weights but no cache yet.
+def run_sequences(module: GraphModule, context: Context, sequences: list[list[int]]) -> dict[str, torch.Tensor]:
+    """The outputs for sequences of one length, from a graph that has weights but no cache yet.
 
     They run packed together in two chunks, so that the second reads the cache.
     """
@@ -37,15 +37,14 @@ def sequence_logits(module: GraphModule, context: Context, sequences: list[list[
         positions = torch.arange(start, end).repeat(count)
         spans = torch.tensor([[index * (end - start), end - start, start, length] for index in range(count)])
         tables = torch.full((count, 1), -1), torch.arange(count)[:, None]
-        logits = executor(tokens, positions, torch.arange(len(tokens)), spans, *tables)
-        chunks.append(logits.unflatten(0, (count, -1)))
-    return torch.cat(chunks, dim=1)
+        chunks.append(executor(tokens, positions, torch.arange(len(tokens)), spans, *tables))
+    return {name: torch.cat([chunk[name].unflatten(0, (count, -1)) for chunk in chunks], dim=1) for name in chunks[0]}
 
 
 def check_against_eager(
     name: str, module: GraphModule, context: Context, sequences: list[list[int]], expected: torch.Tensor
 ) -> None:
-    actual = sequence_logits(module, context, sequences)
+    actual = run_sequences(module, context, sequences)["logits"]
     # Weights that hold NaN are no fault of the compiler's, and are reported when a request meets them.
     finite = expected.isfinite()
     if not finite.any():

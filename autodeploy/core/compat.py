@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from autodeploy.core.config import DraftTargetDecodingConfig, EngineConfig, KvCacheConfig
+from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.errors import AutodeployWarning
+from autodeploy.core.speculative import CONFIGS, SpeculativeConfig
 from autodeploy.core.validation import check_choice, check_names
 
 _ENGINE_NAMES = {
@@ -25,7 +26,11 @@ _CACHE_NAMES = {
     "block_size": "tokens_per_block",
     "enable_prefix_caching": "enable_block_reuse",
 }
-_DRAFT_NAMES = {"model": "speculative_model", "num_speculative_tokens": "max_draft_len"}
+_DRAFT_NAMES = {
+    "model": "speculative_model",
+    "num_speculative_tokens": "max_draft_len",
+    "speculative_token_tree": "eagle_choices",
+}
 _MEANINGLESS = ("runtime", "attention_config", "model_impl", "enforce_eager")
 _DTYPE_NAMES = {"float": "float32", "half": "float16"}
 
@@ -44,17 +49,17 @@ def _rename(source: dict[str, Any], target: dict[str, Any], names: Mapping[str, 
         _set_once(target, names[alias], source.pop(alias), alias)
 
 
-def _speculative_config(given: Any) -> DraftTargetDecodingConfig | None:
-    if given is None or isinstance(given, DraftTargetDecodingConfig):
+def _speculative_config(given: Any) -> SpeculativeConfig | None:
+    if given is None or isinstance(given, SpeculativeConfig):
         return given
     if not isinstance(given, Mapping):
-        raise ValueError(f"speculative_config must be a DraftTargetDecodingConfig or a dict; got {given!r}")
+        raise ValueError(f"speculative_config must be a dict or a config such as Eagle3DecodingConfig; got {given!r}")
     options = dict(given)
-    check_choice("speculative_config's method", options.pop("method", None) or "draft_model", ["draft_model"])
+    check_choice("speculative_config's method", method := options.pop("method", None), CONFIGS)
     check_choice("draft_tensor_parallel_size", options.pop("draft_tensor_parallel_size", 1), (1, None))
-    check_names(options, [*_field_names(DraftTargetDecodingConfig), *_DRAFT_NAMES, "method"], "speculative_config")
+    check_names(options, [*_field_names(SpeculativeConfig), *_DRAFT_NAMES, "method"], "speculative_config")
     _rename(options, options, _DRAFT_NAMES)
-    return DraftTargetDecodingConfig(**options)
+    return CONFIGS[method](**options)
 
 
 def _cache_config(options: dict[str, Any]) -> Any:

@@ -1,13 +1,13 @@
 """An engine's settings."""
 
 import os
-from dataclasses import KW_ONLY, InitVar, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 
+from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.core.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number
 
-MAX_DRAFT_LEN = 32
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -30,42 +30,13 @@ class KvCacheConfig(KnownKeywords):
                 object.__setattr__(self, name, getattr(KvCacheConfig, name))
 
 
-@dataclass(frozen=True, kw_only=True)
-class DraftTargetDecodingConfig(KnownKeywords):
-    """Speculation with a smaller model that shares the target's tokenizer.
-
-    Without `max_draft_len` the engine chooses the lengths. `quantization="auto"` is int8 on a CPU, and `None`
-    keeps the weights as stored. Requests stop drafting past `max_model_len`. None of this changes the output.
-    """
-
-    speculative_model: str | os.PathLike[str] = ""
-    max_draft_len: int | None = None
-    quantization: str | None = "auto"
-    revision: str | None = None
-    max_model_len: int | None = None
-    allow_tokenizer_mismatch: bool = False
-    speculative_model_dir: InitVar[str | os.PathLike[str] | None] = None
-
-    def __post_init__(self, speculative_model_dir: str | os.PathLike[str] | None) -> None:
-        if speculative_model_dir:
-            if self.speculative_model:
-                raise ValueError("speculative_model_dir is another name for speculative_model: give only one")
-            object.__setattr__(self, "speculative_model", speculative_model_dir)
-        if not self.speculative_model:
-            raise ValueError("speculative_model is required: give the drafter's Hub id or folder")
-        check_integer("max_draft_len", self.max_draft_len, 1, MAX_DRAFT_LEN)
-        check_integer("the drafter's max_model_len", self.max_model_len, 2)
-        check_choice("the drafter's quantization", self.quantization, ("auto", "int8", None))
-        check_flags(self, "allow_tokenizer_mismatch")
-
-
 @dataclass(frozen=True)
 class EngineConfig:
     """`LLM`'s arguments under their own names; docs/api.md describes them."""
 
     model: str | os.PathLike[str]
     _: KW_ONLY
-    speculative_config: DraftTargetDecodingConfig | None = None
+    speculative_config: SpeculativeConfig | None = None
     dtype: str = "auto"
     device: str = "cpu"
     quantization: str | None = None

@@ -1,11 +1,18 @@
 """What factories offer to passes and to the runtime."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import torch
+from torch.fx import GraphModule
 
-from autodeploy.core.step import Accepted, PassInputs, Proposal, StepInputs
+from autodeploy.core.step import Accepted, Proposal, StepInputs
+
+FINAL_NORM = -1
+"""As a boundary: the state after the final norm. Boundary k is the state that enters layer k, or leaves the last."""
+
+RunPart = Callable[..., dict[str, torch.Tensor]]
+"""Takes the name of one of a drafter's graphs and its inputs by name, splices in one pass, and returns its outputs."""
 
 
 class WeightSource(Protocol):
@@ -16,19 +23,58 @@ class WeightSource(Protocol):
     def read(self, name: str) -> torch.Tensor: ...
 
 
+class Exportable(Protocol):
+    """Something that compiles to one graph."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def weights(self) -> WeightSource: ...
+
+    def structure_key(self) -> list[Any]:
+        """Everything that the exported graph depends on, apart from library versions."""
+
+    def export(self) -> GraphModule:
+        """The graph for one row, with a dict of outputs."""
+
+
 class Drafter(Protocol):
     """Proposes trees. Nothing that it does can change a request's output."""
+
+    @property
+    def parts(self) -> Mapping[str, Exportable]:
+        """Its graphs, by name."""
+
+    @property
+    def boundaries(self) -> tuple[int, ...]:
+        """The target's states that it reads, in the order in which they are joined."""
+
+    @property
+    def borrowed(self) -> Mapping[str, str]:
+        """The target's name for each of its weights that is the target's."""
+
+    @property
+    def weight_dtype(self) -> torch.dtype | None:
+        """What its own matrices are stored as. `None` keeps the checkpoint's type."""
+
+    @property
+    def weight_bytes(self) -> int: ...
 
     @property
     def max_seq_len(self) -> int:
         """Requests longer than this are not drafted for."""
 
     @property
+    def max_drafts(self) -> int:
+        """The nodes of its largest tree, without the root."""
+
+    @property
     def spare_nodes(self) -> int:
-        """The cache entries that its widest tree needs beyond those of a chain as deep."""
+        """The cache entries that drafting may need beyond a request's full length."""
 
     def depth(self, batch_size: int) -> int:
         """How deep to draft, at least 1, in a step of that many requests."""
 
-    def propose(self, step: StepInputs, accepted: Accepted, model: Callable[[PassInputs], torch.Tensor]) -> Proposal:
-        """Traced once into the step graph. Each call of `model` splices in one pass of the drafter's own graph."""
+    def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
+        """Traced once into the step graph. `features` holds the captured states of every row, if it asked for any."""

@@ -29,7 +29,17 @@ class PassInputs(NamedTuple):
 class StepInputs(NamedTuple):
     target: PassInputs
     logprob_counts: Tensor  # [R]: how many of the best tokens to return for each node
-    draft_plans: Tensor  # [B, 3]: entries in the draft cache, depth wanted, length not to draft past
+    draft_plans: Tensor  # [B, 4]: entries in the draft cache, depth wanted, length not to draft past, next token
+
+
+class DraftPass(NamedTuple):
+    """The rows of one pass of a drafter, as the ops in `kernels/ops/draft.py` return them."""
+
+    tokens: Tensor
+    positions: Tensor
+    spans: Tensor
+    logit_rows: Tensor
+    sources: Tensor  # [T]: the row of the previous pass whose state each row goes on from
 
 
 class Accepted(NamedTuple):

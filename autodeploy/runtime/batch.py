@@ -9,7 +9,6 @@ import torch
 
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.step import PassInputs, StepInputs, StepOutputs, Tree
-from autodeploy.runtime.request import Request
 from autodeploy.runtime.scheduler import Work
 
 
@@ -29,14 +28,21 @@ def _depths(parents: list[int]) -> list[int]:
     return depths
 
 
-def _draft_plan(request: Request, drafter: Drafter | None, batch_size: int) -> list[int]:
+def _draft_plan(work: Work, drafter: Drafter | None, batch_size: int) -> list[int]:
+    request = work.request
     if drafter is None or not request.params.speculate:
-        return [0, 0, 0]
+        return [0, 0, 0, 0]
     # The last token needs no draft. Past the limit a request is never drafted for again, so it is not fed either.
     limit = min(request.max_length - 1, drafter.max_seq_len)
-    depth = drafter.depth(batch_size) if len(request.tokens) < limit else 0
+    if len(request.tokens) >= limit:
+        return [0, 0, 0, 0]
     # The drafter has already seen a generated root, which the target has not.
-    return [request.cached + request.is_decoding, depth, limit]
+    return [
+        request.cached + request.is_decoding,
+        drafter.depth(batch_size),
+        limit,
+        request.tokens[request.cached + work.chunk],
+    ]
 
 
 def build_inputs(batch: list[Work], drafter: Drafter | None) -> StepInputs:
@@ -57,7 +63,7 @@ def build_inputs(batch: list[Work], drafter: Drafter | None) -> StepInputs:
         counts += [request.logprob_count] * len(tree.tokens)
     parents, pages = _padded([work.tree.parents for work in batch]), _padded([work.request.pages for work in batch])
     target = PassInputs(_tensor(tokens), _tensor(positions), _tensor(spans), _tensor(logit_rows), parents, pages)
-    plans = [_draft_plan(work.request, drafter, len(batch)) for work in batch]
+    plans = [_draft_plan(work, drafter, len(batch)) for work in batch]
     return StepInputs(target, _tensor(counts), _tensor(plans))
 
 

@@ -75,7 +75,7 @@ class Executor:
                 raise ValueError(f"cannot lower {node.name}: {node.target} has no kernel")
         self._stages.append(native.Program(calls))
 
-    def __call__(self, *inputs: torch.Tensor, threads: int | None = None) -> Any:
+    def __call__(self, *inputs: torch.Tensor | None, threads: int | None = None) -> Any:
         threads = threads or torch.get_num_threads()
         for node, tensor in zip(self._inputs, inputs, strict=True):
             self._supply(node, tensor)

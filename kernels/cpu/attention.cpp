@@ -28,29 +28,40 @@ struct Query {
 };
 
 struct Problem {
-  const Tensor &q, &k, &v, &parents, &out;
+  const Tensor &q, &out, *parents;
   const KvCache& cache;
   const Spans& spans;
   i64 group, value_dim, window;
   float scale;
+  bool causal;
 };
 
 template <class T>
-void append(const Problem& problem, i64 request, i64 head) {
-  const KvCache& cache = problem.cache;
-  const Span span = problem.spans[request];
-  const i64 key_dim = cache.key_dim(), value_dim = problem.value_dim;
+void append(const Tensor& k, const Tensor& v, const KvCache& cache, i64 request, const Span& span, i64 head) {
+  const i64 key_dim = cache.key_dim(), value_dim = v.cols() / cache.heads();
   for (i64 index = span.first_index; index < span.end(); ++index) {
     const i64 slot = cache.slot(request, index), row = span.row_of(index);
     T* key = cache.key<T>(head, slot);
     for (i64 d = 0; d < key_dim; d += kLanes) {
       T rounded[kLanes];
-      store(rounded, load(problem.k.floats(row) + head * key_dim + d, key_dim - d));
+      store(rounded, load(k.floats(row) + head * key_dim + d, key_dim - d));
       for (i64 i = 0; i < std::min<i64>(kLanes, key_dim - d); ++i) key[(d + i) * kLanes] = rounded[i];
     }
     for (i64 d = 0; d < value_dim; d += kLanes)
-      store(cache.value<T>(head, slot) + d, load(problem.v.floats(row) + head * value_dim + d, value_dim - d));
+      store(cache.value<T>(head, slot) + d, load(v.floats(row) + head * value_dim + d, value_dim - d));
   }
+}
+
+void append_all(const Tensor& k, const Tensor& v, const KvCache& cache, DType dtype, const Spans& spans) {
+  require(k.rows() == spans.rows() && v.rows() == spans.rows(), "k and v need the rows that spans describes");
+  require(k.cols() == cache.heads() * cache.key_dim() && v.cols() % cache.heads() == 0 &&
+              round_up(v.cols() / cache.heads(), kLanes) == cache.value_stride(),
+          "the widths of k and v do not fit the cache");
+  with_float_type(dtype, [&]<class T>(T*) {
+    parallel_for(cache.heads(), k.rows() * k.cols() * 32, [&](i64 head) {
+      for (i64 b = 0; b < spans.size(); ++b) append<T>(k, v, cache, b, spans[b], head);
+    });
+  });
 }
 
 // The queries of one request that share a key head and are computed together.
@@ -76,7 +87,8 @@ class Tile {
       shared_last = std::min(shared_last, query.direct);
     }
 
-    with_constant<kQueries>(count, [&](auto constant) { score<constant>(queries, lowest, queries[count - 1].index + 1); });
+    const i64 end = std::max(queries[count - 1].index + 1, queries[count - 1].last);
+    with_constant<kQueries>(count, [&](auto constant) { score<constant>(queries, lowest, end); });
     float totals[kQueries];
     for (i64 i = 0; i < count; ++i) totals[i] = soften(queries[i], span.tree_start);
 
@@ -101,9 +113,9 @@ class Tile {
     const i64 index = span.first_index + number / problem_.group, row = span.row_of(index);
     const i64 head = head_ * problem_.group + number % problem_.group;
     i64 direct = index + 1, last = index + 1;
-    if (index >= span.tree_start) {
+    if (problem_.parents && index >= span.tree_start) {
       i64 length = 0, straight = 0;
-      for (i64 node = index - span.tree_start; node >= 0; node = problem_.parents.ints(request_)[node]) nodes[length++] = node;
+      for (i64 node = index - span.tree_start; node >= 0; node = problem_.parents->ints(request_)[node]) nodes[length++] = node;
       std::reverse(nodes, nodes + length);
       while (straight < length && nodes[straight] == straight) ++straight;
       direct = span.tree_start + straight;
@@ -111,6 +123,7 @@ class Tile {
     }
     std::fill_n(sums, cache_.value_stride(), 0.f);
     const i64 first = problem_.window ? std::max<i64>(last - problem_.window, 0) : 0;
+    if (!problem_.causal) direct = last = span.end();
     return {problem_.q.floats(row) + head * cache_.key_dim(), problem_.out.floats(row) + head * problem_.value_dim,
             index, first, direct, last, weights, nodes, sums};
   }
@@ -230,9 +243,6 @@ void attend_all(const Problem& problem) {
     for (i64 t = 0; t < tiles; ++t) tasks.push_back({b, queries * t / tiles, queries * (t + 1) / tiles - queries * t / tiles});
     work += problem.spans[b].rows * problem.spans[b].end() * problem.q.cols() * 2;
   }
-  parallel_for(heads, problem.k.rows() * problem.k.cols() * 32, [&](i64 head) {
-    for (i64 b = 0; b < problem.spans.size(); ++b) append<T>(problem, b, head);
-  });
   const i64 per_head = tasks.size();
   parallel_for(heads * per_head, work, [&](i64 i) {
     const Task& task = tasks[i % per_head];
@@ -242,24 +252,32 @@ void attend_all(const Problem& problem) {
 
 }  // namespace
 
+AD_KERNEL(write_cache) {
+  const Tensor &k = args.matrix("k"), &v = args.matrix("v"), &keys = args.tensor(), &values = args.tensor();
+  const Spans spans(args.table("spans"));
+  const Tensor& pages = args.table("pages");
+  append_all(k, v, KvCache(keys, values, pages, args.integer(), spans), keys.dtype, spans);
+}
+
 AD_KERNEL(paged_attention) {
   const Tensor &q = args.matrix("q"), &k = args.matrix("k"), &v = args.matrix("v");
   const Tensor &keys = args.tensor(), &values = args.tensor();
   const Spans spans(args.table("spans"));
-  const Tensor &parents = args.table("parents"), &pages = args.table("pages");
+  const Tensor *parents = args.optional("parents", DType::i64, 2), &pages = args.table("pages");
   const KvCache cache(keys, values, pages, args.integer(), spans);
   const float scale = args.real();
   const i64 window = args.integer(), value_dim = v.cols() / cache.heads();
-  spans.check_trees(parents);
-  require(q.rows() == spans.rows() && k.rows() == q.rows() && v.rows() == q.rows(), "q, k and v need the rows that spans describes");
-  require(k.cols() == cache.heads() * cache.key_dim() && q.cols() % k.cols() == 0 && v.cols() == cache.heads() * value_dim &&
-              round_up(value_dim, kLanes) == cache.value_stride(),
-          "the widths of q, k and v do not fit the cache");
+  const bool causal = args.integer();
+  if (parents) spans.check_trees(*parents);
+  require(causal || !parents, "attention over a tree must be causal");
+  require(q.rows() == spans.rows(), "q needs the rows that spans describes");
+  require(q.cols() % (cache.heads() * cache.key_dim()) == 0, "the heads of q do not fit the cache");
   require(window >= 0, "window cannot be negative");
+  append_all(k, v, cache, keys.dtype, spans);
   const i64 group = q.cols() / k.cols();
   Tensor& out = args.output();
   out.resize(DType::f32, q.rows(), group * v.cols());
-  const Problem problem{q, k, v, parents, out, cache, spans, group, value_dim, window, scale};
+  const Problem problem{q, out, parents, cache, spans, group, value_dim, window, scale, causal};
   with_float_type(keys.dtype, [&]<class T>(T*) { attend_all<T>(problem); });
 }
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "tensor.h"
+#include "../common/tensor.h"
 
 #if defined(AD_AVX512) || defined(AD_AVX2)
 #include <immintrin.h>

@@ -25,6 +25,16 @@ float log_total(const float* logits, i64 n, float peak) {
   return static_cast<float>(std::log(static_cast<double>(sum(total))));
 }
 
+// Writes the `count` best entries and their log-probabilities. Returns false, with nothing written, as best_index fails.
+static bool rank(const float* row, i64 n, i64 count, i64* top, float* logprobs) {
+  if ((top[0] = best_index(row, n)) < 0) return false;
+  const auto better = [&](i64 a, i64 b) { return row[a] > row[b] || (row[a] == row[b] && a < b); };
+  if (count > 1) std::ranges::partial_sort_copy(std::views::iota(i64{0}, n), std::span(top, count), better);
+  const float peak = row[top[0]], offset = log_total(row, n, peak);
+  for (i64 i = 0; i < count; ++i) logprobs[i] = row[top[i]] - peak - offset;
+  return true;
+}
+
 AD_KERNEL(argmax) {
   const Tensor& logits = args.matrix("logits");
   Tensor& out = args.output();
@@ -47,14 +57,21 @@ AD_KERNEL(top_logprobs) {
   ids.fill<i64>(-1);
   logprobs.fill(-INFINITY);
   parallel_for(logits.rows(), width * logits.rows() * n, [&](i64 r) {
-    const float* row = logits.floats(r);
-    const i64 count = *counts.ints(r);
-    if (count == 0 || best_index(row, n) < 0) return;
-    const auto all = std::views::iota(i64{0}, n);
+    if (*counts.ints(r)) rank(logits.floats(r), n, *counts.ints(r), ids.ints(r), logprobs.floats(r));
+  });
+}
+
+AD_KERNEL(rank_drafts) {
+  const Tensor &logits = args.matrix("logits"), *token_map = args.optional("token_map", DType::i64, 1);
+  const i64 width = args.integer(), n = logits.cols(), count = std::min(width, n);
+  require(count > 0, "count and the vocabulary must be positive");
+  require(!token_map || token_map->rows() == n, "token_map needs one entry per column of logits");
+  const Tensor& ids = args.output().resize(DType::i64, logits.rows(), width).fill<i64>(-1);
+  const Tensor& logprobs = args.output().resize(DType::f32, logits.rows(), width).fill(-INFINITY);
+  parallel_for(logits.rows(), logits.rows() * n, [&](i64 r) {
     i64* top = ids.ints(r);
-    std::ranges::partial_sort_copy(all, std::span(top, count), [&](i64 a, i64 b) { return row[a] > row[b] || (row[a] == row[b] && a < b); });
-    const float peak = row[top[0]], offset = log_total(row, n, peak);
-    for (i64 i = 0; i < count; ++i) logprobs.floats(r)[i] = row[top[i]] - peak - offset;
+    if (!rank(logits.floats(r), n, count, top, logprobs.floats(r))) std::fill_n(logprobs.floats(r), width, NAN);
+    else if (token_map) std::transform(top, top + count, top, [&](i64 id) { return *token_map->ints(id); });
   });
 }
 

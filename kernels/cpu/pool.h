@@ -3,7 +3,7 @@
 
 #include <mutex>
 
-#include "tensor.h"
+#include "../common/tensor.h"
 
 namespace ad {
 

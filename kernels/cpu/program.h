@@ -1,7 +1,7 @@
 // The library's C interface: look kernels up by name, and replay a list of calls to them.
 #pragma once
 
-#include "tensor.h"
+#include "../common/tensor.h"
 
 #define AD_EXPORT extern "C" __attribute__((visibility("default")))
 

@@ -126,6 +126,13 @@ AD_KERNEL(rope) {
   });
 }
 
+AD_KERNEL(concat) {
+  const Tensor &a = args.matrix("a"), &b = args.matrix("b");
+  require(a.rows() == b.rows(), "a and b must have the same rows");
+  const Tensor& out = args.output().resize(DType::f32, a.rows(), a.cols() + b.cols());
+  for_each_row(out, [&](i64 r) { std::copy_n(b.floats(r), b.cols(), std::copy_n(a.floats(r), a.cols(), out.floats(r))); });
+}
+
 AD_KERNEL(gather_rows) {
   const Tensor &x = args.tensor(), &rows = args.indices("rows");
   require(x.ndim <= 2 && (x.dtype == DType::f32 || x.dtype == DType::i64), "x must be a float32 or int64 vector or matrix");

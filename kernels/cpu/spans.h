@@ -1,7 +1,7 @@
 // How a packed batch is described; see "Step inputs" in docs/architecture.md.
 #pragma once
 
-#include "tensor.h"
+#include "../common/tensor.h"
 
 namespace ad {
 

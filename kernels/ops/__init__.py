@@ -1,17 +1,18 @@
 """The engine's ops. Importing this registers them under `torch.ops.autodeploy`."""
 
 from autodeploy.kernels.ops.dense import packed_embedding, packed_linear
-from autodeploy.kernels.ops.draft import begin_draft, extend_chain
-from autodeploy.kernels.ops.logits import argmax, top_logprobs
+from autodeploy.kernels.ops.draft import begin_block, begin_draft
+from autodeploy.kernels.ops.logits import argmax, rank_drafts, top_logprobs
 from autodeploy.kernels.ops.markers import attention, embedding, gated_linear, linear, traced_attention
-from autodeploy.kernels.ops.paged import accept_tree, cache_shapes, commit_path, paged_attention
-from autodeploy.kernels.ops.registry import NATIVE_OPS, REFERENCES
+from autodeploy.kernels.ops.paged import cache_shapes, commit_path, paged_attention, write_cache
+from autodeploy.kernels.ops.registry import CUDA_FAKES, NATIVE_OPS, REFERENCES
 from autodeploy.kernels.ops.rowwise import (
     ACTIVATIONS,
     activation,
     add,
     add_layer_norm,
     add_rms_norm,
+    concat,
     gather_rows,
     layer_norm,
     mul,
@@ -19,34 +20,12 @@ from autodeploy.kernels.ops.rowwise import (
     rope,
     rope_angles,
 )
-
-__all__ = [
-    "ACTIVATIONS",
-    "NATIVE_OPS",
-    "REFERENCES",
-    "accept_tree",
-    "activation",
-    "add",
-    "add_layer_norm",
-    "add_rms_norm",
-    "argmax",
-    "attention",
-    "begin_draft",
-    "cache_shapes",
-    "commit_path",
-    "embedding",
-    "extend_chain",
-    "gated_linear",
-    "gather_rows",
-    "layer_norm",
-    "linear",
-    "mul",
-    "packed_embedding",
-    "packed_linear",
-    "paged_attention",
-    "rms_norm",
-    "rope",
-    "rope_angles",
-    "top_logprobs",
-    "traced_attention",
-]
+from autodeploy.kernels.ops.sglang_tree import build_tree_kernel_efficient
+from autodeploy.kernels.ops.tree import grow_trees, plant_trees, select_trees
+from autodeploy.kernels.ops.verify import (
+    accepted_paths,
+    build_tree,
+    tree_speculative_sampling_target_only,
+    unpack_trees,
+    verify_tree_greedy,
+)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from autodeploy.kernels.ops.registry import REFERENCES, define, unknown_size
 
@@ -24,3 +25,19 @@ def top_logprobs(logits: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     ids = logits.argsort(dim=1, descending=True, stable=True)[:, :width]
     wanted = (torch.arange(width) < counts[:, None]) & (REFERENCES[argmax](logits) >= 0)[:, None]
     return ids.where(wanted, -1), logits.log_softmax(1).gather(1, ids).where(wanted, -torch.inf)
+
+
+def _fake_ranks(logits: Tensor, token_map: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
+    return logits.new_empty(logits.shape[0], count, dtype=torch.int64), logits.new_empty(logits.shape[0], count)
+
+
+@define(_fake_ranks)
+def rank_drafts(logits: Tensor, token_map: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
+    """Each row's best tokens, as ids of the target, and their log-probabilities: NaN where `argmax` gives -1."""
+    ranked = min(count, logits.shape[1])
+    ids, logprobs = REFERENCES[top_logprobs](logits, torch.full((len(logits),), ranked))
+    ids, logprobs = ids.view(-1, ranked), logprobs.view(-1, ranked)
+    ids = ids if token_map is None else token_map[ids].where(ids >= 0, -1)
+    logprobs = functional.pad(logprobs, (0, count - ranked), value=-torch.inf)
+    finite = REFERENCES[argmax](logits)[:, None] >= 0
+    return functional.pad(ids, (0, count - ranked), value=-1), logprobs.where(finite, torch.nan)

@@ -1,5 +1,6 @@
 """Ops that stand in a graph between recognition and lowering. They have no kernel, and run as their references."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -25,18 +26,45 @@ def gated_linear(x: Tensor, gate: Tensor, up: Tensor, bias: Tensor | None, activ
 
 
 @define(lambda q, k, v, *_: q.new_empty(q.shape[0], q.shape[1] // k.shape[1] * v.shape[1]), marker=True)
-def attention(q: Tensor, k: Tensor, v: Tensor, kv_heads: int, scale: float, window: int) -> Tensor:
-    """Causal attention over the rows, as one sequence."""
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_heads: int,
+    scale: float,
+    window: int,
+    causal: bool = True,
+    context_k: Tensor | None = None,
+    context_v: Tensor | None = None,
+) -> Tensor:
+    """Attention over the rows, as one sequence. It follows the context's rows, which have no queries."""
+    if context_k is not None and context_v is not None:
+        k, v = torch.cat([context_k, k]), torch.cat([context_v, v])
     head_dim = k.shape[1] // kv_heads
     heads = q.unflatten(1, (-1, head_dim)), k.unflatten(1, (kv_heads, -1)), v.unflatten(1, (kv_heads, -1))
-    mask = q.new_ones(len(q), len(q)).tril().triu(1 - (window or len(q))).bool()
     query, key, value = (x.transpose(0, 1) for x in heads)
+    mask = visibility(len(q), len(k), window, causal, q.device)
     out = functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
     return out.transpose(0, 1).flatten(1)
 
 
 @define(lambda q, k, v, *_: q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]), marker=True)
-def traced_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
+def traced_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    window: int,
+    causal: bool = True,
+    context_k: Tensor | None = None,
+    context_v: Tensor | None = None,
+) -> Tensor:
     """A call as transformers makes it: `[1, heads, tokens, dim]` in, `[1, tokens, heads, dim]` out."""
-    rows = (x[0].transpose(0, 1).flatten(1) for x in (q, k, v))
-    return attention(*rows, k.shape[1], scale, window).view(1, q.shape[2], q.shape[1], -1)
+    rows = [None if x is None else x[0].transpose(0, 1).flatten(1) for x in (q, k, v, context_k, context_v)]
+    return attention(*rows[:3], k.shape[1], scale, window, causal, *rows[3:]).view(1, q.shape[2], q.shape[1], -1)
+
+
+def visibility(queries: int, keys: int, window: int, causal: bool, device: torch.device) -> Tensor:
+    """The mask for queries that stand at the end of their keys."""
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).triu(keys - queries + 1 - (window or keys))
+    return mask.tril(keys - queries) if causal else mask

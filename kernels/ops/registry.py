@@ -1,6 +1,7 @@
-"""Defines an op from its PyTorch reference: schema, fake and native CPU kernel."""
+"""Defines an op from its PyTorch reference: schema, fake and native kernels."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,26 +9,50 @@ import torch
 from torch._ops import OpOverload
 
 from autodeploy.kernels import native
+from autodeploy.kernels.cuda import launch
 
 _LIBRARY = torch.library.Library("autodeploy", "FRAGMENT")
 
 REFERENCES: dict[OpOverload, Callable[..., Any]] = {}
 NATIVE_OPS: set[OpOverload] = {torch.ops.aten.narrow.default}
+CUDA_FAKES: dict[OpOverload, Callable[..., Any]] = {}
+"""The ops that have a CUDA version, each with the fake that allocates its outputs."""
+
+
+def _declare(function: Callable[..., Any], writes: Sequence[str]) -> OpOverload:
+    _LIBRARY.define(function.__name__ + torch.library.infer_schema(function, mutates_args=writes))
+    return getattr(torch.ops.autodeploy, function.__name__).default
 
 
 def define(
-    fake: Callable[..., Any], *, writes: Sequence[str] = (), marker: bool = False
+    fake: Callable[..., Any],
+    *,
+    writes: Sequence[str] = (),
+    marker: bool = False,
+    cuda: bool = False,
+    complete: Callable[[dict[str, Any]], None] | None = None,
 ) -> Callable[[Callable[..., Any]], Any]:
     """Turns a reference into the op `torch.ops.autodeploy.<its name>`, run by the kernel of that name.
 
-    A marker has no kernel: passes replace it before the graph runs.
+    A marker has no kernel: passes replace it before the graph runs. `complete` fills in arguments that the
+    kernel needs and a caller may leave out.
     """
 
     def register(reference: Callable[..., Any]) -> OpOverload:
-        name = reference.__name__
-        _LIBRARY.define(name + torch.library.infer_schema(reference, mutates_args=writes))
-        op = getattr(torch.ops.autodeploy, name).default
-        _LIBRARY.impl(name, reference if marker else functools.partial(native.call, op), "CPU")
+        op, signature = _declare(reference, writes), inspect.signature(reference)
+
+        def run(kernel: Callable[..., Any], *args: Any) -> Any:
+            bound = signature.bind(*args)
+            bound.apply_defaults()  # The dispatcher drops trailing arguments that equal their defaults.
+            if complete:
+                complete(bound.arguments)
+            return kernel(*bound.args)
+
+        on_cpu = reference if marker else functools.partial(run, functools.partial(native.call, op))
+        _LIBRARY.impl(op, on_cpu, "CPU")
+        if cuda:
+            _LIBRARY.impl(op, functools.partial(run, functools.partial(launch.call, op, fake)), "CUDA")
+            CUDA_FAKES[op] = fake
         torch.library.register_fake(op, fake, lib=_LIBRARY)
         REFERENCES[op] = reference
         if not marker:
@@ -35,6 +60,22 @@ def define(
         return op
 
     return register
+
+
+def compose(*, writes: Sequence[str]) -> Callable[[Callable[..., None]], Any]:
+    """Turns a function that calls other ops, and only writes to its arguments, into an op for every device."""
+
+    def register(function: Callable[..., None]) -> OpOverload:
+        op = _declare(function, writes)
+        _LIBRARY.impl(op, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(op, nothing, lib=_LIBRARY)
+        return op
+
+    return register
+
+
+def nothing(*_: Any) -> None:
+    return None
 
 
 def like_first(x: torch.Tensor, *_: Any) -> torch.Tensor:

@@ -83,6 +83,11 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (heads * cos[:, None] + torch.cat([-second, first], dim=2) * sin[:, None]).flatten(1)
 
 
+@define(lambda a, b: a.new_empty(a.shape[0], a.shape[1] + b.shape[1]))
+def concat(a: Tensor, b: Tensor) -> Tensor:
+    return torch.cat([a, b], dim=1)
+
+
 @define(lambda x, rows: x.new_empty(rows.shape[0], *x.shape[1:]))
 def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
     return x[rows]

@@ -1,9 +1,62 @@
-import pytest
+import ctypes
+import inspect
+import subprocess
+from pathlib import Path
 
-from autodeploy.kernels import native
+import pytest
+import torch
+
+from autodeploy.kernels import native, ops
+from autodeploy.kernels.cuda import build, launch
+
+HAS_GPU = torch.cuda.is_available()
 
 
 @pytest.fixture(params=native.supported_isas())
 def isa(request, monkeypatch, recwarn):
     monkeypatch.setenv("AUTODEPLOY_CPU_ISA", request.param)
     return request.param
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    if not HAS_GPU:
+        pytest.skip("needs a GPU")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+
+@pytest.fixture(scope="session")
+def cuda_built_for_the_host(tmp_path_factory):
+    library, shim = tmp_path_factory.mktemp("cuda") / "host.so", Path(__file__).with_name("cuda_on_host")
+    flags = ["-std=c++20", "-O1", "-ffp-contract=off", "-shared", "-fPIC", f"-I{shim}", "-x", "c++"]
+    subprocess.run(["c++", *flags, build.SOURCE, "-o", library], check=True)
+    return library
+
+
+def _on_the_gpu(op, *args):
+    moved = [arg.cuda() if isinstance(arg, torch.Tensor) else arg for arg in args]
+    try:
+        returned = op(*moved)
+    finally:
+        for arg, copy in zip(args, moved, strict=True):
+            if isinstance(arg, torch.Tensor):
+                arg.copy_(copy)
+    return returned and tuple(tensor.cpu() for tensor in returned)
+
+
+@pytest.fixture(params=["cpu", "cuda-on-host-rising", "cuda-on-host-falling", "cuda"])
+def run(request):
+    """Runs an op that has a CUDA version, on CPU tensors: `run(op, *args)`."""
+    if request.param == "cpu":
+        return lambda op, *args: op(*args)
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+        return _on_the_gpu
+    path = request.getfixturevalue("cuda_built_for_the_host")
+    ctypes.c_bool.in_dll(ctypes.CDLL(str(path)), "falling_order").value = request.param.endswith("falling")
+
+    def on_the_host(op, *args):
+        assert len(args) == len(inspect.signature(ops.REFERENCES[op]).parameters)
+        return launch.Library(path).run(op, ops.CUDA_FAKES[op], args, 0, wait=True)
+
+    return on_the_host

@@ -61,7 +61,7 @@ class Sequence:
         tree_start = first_index + len(rows) - len(parents)
         tables = ints([[0, len(rows), first_index, tree_start]]), ints([list(parents) or [-1]]), self.pages
         return ops.paged_attention(
-            *rows.split([240, 80, 80], dim=1), *self.caches, *tables, self.page_size, 0.2, self.window
+            *rows.split([240, 80, 80], dim=1), *self.caches, *tables, self.page_size, 0.2, self.window, True
         )
 
 

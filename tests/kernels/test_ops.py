@@ -63,7 +63,7 @@ def test_the_cache_rounds_as_torch_does(dtype, isa):
     values = torch.cat([every, (every[1:] + every[:-1]) / 2, every * 1.0003])[None]
     keys, stored = (torch.zeros(shape, dtype=dtype) for shape in ops.cache_shapes(1, 1, 1, values.shape[1]))
     tables = ints([[0, 1, 0, 1]]), ints([[-1]]), ints([[0]])
-    out = ops.paged_attention(torch.ones(1, 1), torch.ones(1, 1), values, keys, stored, *tables, 1, 1.0, 0)
+    out = ops.paged_attention(torch.ones(1, 1), torch.ones(1, 1), values, keys, stored, *tables, 1, 1.0, 0, True)
     assert torch.equal(out, values.to(dtype).float())
 
 

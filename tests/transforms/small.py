@@ -5,7 +5,7 @@ from collections import Counter
 
 import torch
 
-from autodeploy.factories.tracing import export_module
+from autodeploy.factories.tracing import export_module, one_index
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.pipeline import STRUCTURE, run_passes
 
@@ -22,7 +22,8 @@ class Small(torch.nn.Module):
             self.register_buffer(name, torch.randn(shape, generator=generator).bfloat16().float())
 
     def forward(self, tokens, positions):
-        return self.body(self, torch.nn.functional.embedding(tokens[None], self.table), positions[None]).reshape(1, -1)
+        x = torch.nn.functional.embedding(tokens[None], self.table)
+        return {"logits": self.body(self, x, positions[None]).reshape(1, -1)}
 
 
 class Case:
@@ -30,7 +31,9 @@ class Case:
 
     def __init__(self, last, body, **shapes):
         self.model = Small(body, shapes)
-        self.module = export_module(self.model, {tensor: name for name, tensor in self.model.named_buffers()})
+        self.module = export_module(
+            self.model, {tensor: name for name, tensor in self.model.named_buffers()}, one_index(), one_index()
+        )
         self.context = Context(self)
         self.matches = self.run(STRUCTURE[: STRUCTURE.index(last) + 1])
 

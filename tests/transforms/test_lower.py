@@ -37,10 +37,10 @@ def test_unknown_ops_run_row_by_row():
     assert {"cumsum", "softmax", "log1p"} <= set(fallback_ops(case.module))
     case.run(WEIGHTS)
     executor = Executor(case.module)
-    alone = torch.cat([executor(*row) for row in zip(TOKENS.split(1), POSITIONS.split(1), strict=True)])
-    assert torch.equal(executor(TOKENS, POSITIONS), alone)
-    torch.testing.assert_close(alone[-1:], case.model(TOKENS[-1:], POSITIONS[-1:]))
-    assert executor(TOKENS[:0], POSITIONS[:0]).shape == (0, 16)
+    alone = torch.cat([executor(*row)["logits"] for row in zip(TOKENS.split(1), POSITIONS.split(1), strict=True)])
+    assert torch.equal(executor(TOKENS, POSITIONS)["logits"], alone)
+    torch.testing.assert_close(alone[-1:], case.model(TOKENS[-1:], POSITIONS[-1:])["logits"])
+    assert executor(TOKENS[:0], POSITIONS[:0])["logits"].shape == (0, 16)
 
 
 def test_known_ops_need_no_fallback():
@@ -52,7 +52,7 @@ def test_rows_are_dropped_right_after_the_last_attention():
     case = Case(select_logit_rows, layer, a=(16, 16))
     gathered = [node.args[0].target for node in case.module.graph.nodes if node.target is ops.gather_rows]
     assert gathered == [ops.embedding, ops.attention]
-    torch.testing.assert_close(case(TOKENS, POSITIONS, ROWS), everything[ROWS])
+    torch.testing.assert_close(case(TOKENS, POSITIONS, ROWS)["logits"], everything["logits"][ROWS])
 
 
 @pytest.mark.parametrize(("asked", "stored"), [(None, torch.bfloat16), (torch.int8, torch.int8)])
@@ -78,7 +78,7 @@ def test_paged_attention_equals_plain_attention():
     assert case.run(WEIGHTS + CACHE) == 1
     inputs = TOKENS, POSITIONS, ROWS, torch.tensor([[0, 5, 0, 5]]), torch.tensor([[-1]]), torch.tensor([[0]])
     torch.testing.assert_close(case(*inputs), expected, atol=1e-4, rtol=1e-5)
-    assert torch.equal(Executor(case.module)(*inputs), case(*inputs))
+    assert torch.equal(Executor(case.module)(*inputs)["logits"], case(*inputs)["logits"])
 
 
 def test_lowering_refuses_an_op_without_a_kernel():
@@ -93,7 +93,7 @@ def test_a_graph_survives_serialising():
     expected = case(TOKENS, POSITIONS)
     description, constants = serialise.dump(case.module)
     case.module = serialise.load(json.loads(json.dumps(description)), constants)
-    assert torch.equal(case(TOKENS, POSITIONS), expected)
+    assert torch.equal(case(TOKENS, POSITIONS)["logits"], expected["logits"])
 
 
 def test_a_required_pass_that_matches_nothing_raises():

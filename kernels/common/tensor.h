@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+#include <initializer_list>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -15,7 +16,7 @@ namespace ad {
 
 using i64 = int64_t;
 
-enum class DType : i64 { f32, f16, bf16, i8, i64 };
+enum class DType : i64 { f32, f16, bf16, i8, i64, i32 };
 
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
@@ -72,7 +73,7 @@ struct Tensor {
   float* floats(i64 index = 0) const { return row<float>(index); }
   i64* ints(i64 index = 0) const { return row<i64>(index); }
 
-  void resize(DType type, i64 row_count, i64 col_count) {
+  Tensor& resize(DType type, i64 row_count, i64 col_count) {
     require(col_count >= 0, "a width cannot be negative");
     const i64 count = row_count * col_count;
     data = type == DType::f32 ? static_cast<void*>(storage->reserve<float>(count)) : storage->reserve<i64>(count);
@@ -80,16 +81,33 @@ struct Tensor {
     ndim = 2;
     shape[0] = row_count;
     shape[1] = row_stride = col_count;
+    return *this;
   }
 
-  void resize(DType type, i64 count) {
-    resize(type, count, 1);
-    ndim = 1;
+  Tensor& resize(DType type, i64 count) {
+    resize(type, count, 1).ndim = 1;
+    return *this;
   }
 
   template <class T>
-  void fill(T value) { std::fill_n(static_cast<T*>(data), rows() * cols(), value); }
+  Tensor& fill(T value) {
+    std::fill_n(static_cast<T*>(data), rows() * cols(), value);
+    return *this;
+  }
 };
+
+// A size of -1 stands for any.
+inline void require_shape(const Tensor& tensor, const char* name, std::initializer_list<i64> shape) {
+  const auto fits = [](i64 wanted, i64 size) { return wanted == -1 || wanted == size; };
+  if (std::equal(shape.begin(), shape.end(), tensor.shape, tensor.shape + tensor.ndim, fits)) return;
+  const auto spelled = [](const i64* size, const i64* end) {
+    std::string text = "[";
+    for (; size < end; ++size) text += (*size < 0 ? "any" : std::to_string(*size)) + (size + 1 < end ? ", " : "");
+    return text + "]";
+  };
+  throw std::invalid_argument(std::string(name) + " must have the shape " + spelled(shape.begin(), shape.end()) + ", not " +
+                              spelled(tensor.shape, tensor.shape + tensor.ndim));
+}
 
 union Arg {
   Tensor* tensor;  // Null for an absent optional.
@@ -114,10 +132,15 @@ class Args {
   Tensor& vector(const char* name, DType dtype = DType::f32) { return checked(tensor(), name, dtype, 1); }
   Tensor& indices(const char* name) { return vector(name, DType::i64); }
 
-  const float* optional_vector(const char* name, i64 length) {
+  const Tensor* optional(const char* name, DType dtype, i64 ndim) {
     Tensor* value = next_++->tensor;
+    return value ? &checked(*value, name, dtype, ndim) : nullptr;
+  }
+
+  const float* optional_vector(const char* name, i64 length) {
+    const Tensor* value = optional(name, DType::f32, 1);
     if (!value) return nullptr;
-    if (checked(*value, name, DType::f32, 1).rows() != length)
+    if (value->rows() != length)
       throw std::invalid_argument(std::string(name) + " must have " + std::to_string(length) + " elements");
     return value->floats();
   }

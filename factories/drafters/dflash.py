@@ -1,0 +1,51 @@
+"""A DFlash head, whose one pass predicts every level. In a tree, all nodes of a level are offered the same children.
+
+The pass first caches keys and values for the target's newly kept features. The block's own entries lie beyond those,
+where the next pass overwrites them.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from autodeploy.core.interfaces import RunPart
+from autodeploy.core.step import Accepted, DraftPass, Proposal, StepInputs
+from autodeploy.factories.drafters.base import Setting
+from autodeploy.factories.drafters.head import HeadDrafter
+from autodeploy.factories.heads.attached import AttachedHead
+from autodeploy.factories.tracing import Wrapper, one_index
+from autodeploy.kernels import ops
+
+
+class _Block(Wrapper):
+    def forward(self, tokens: Tensor, positions: Tensor, context: Tensor, context_positions: Tensor) -> dict[str, Any]:
+        inputs = (rows[None] for rows in (tokens, positions, context, context_positions))
+        return {"logits": self.model(*inputs, attend=ops.traced_attention)[0]}
+
+
+class DFlash(HeadDrafter):
+    def __init__(self, setting: Setting) -> None:
+        head = AttachedHead(setting.files, setting.config, setting.target)
+        self._size, self._mask_token = head.config.block_size, head.config.mask_token_id
+        if self._mask_token >= head.config.vocab_size:
+            raise ValueError(f"the mask token of {head.name}, {self._mask_token}, is outside the target's vocabulary")
+        # A slot predicts its own position, so the root's is of no use, unless it was trained to predict the next.
+        self._first_draft = 0 if head.config.sample_from_anchor else 1
+        super().__init__(setting, head, deepest=self._size - self._first_draft)
+        self.spare_nodes = max(self.spare_nodes, self._size)
+        self.parts = {"draft": head.part(_Block, one_index(), one_index(), self._one_feature_row, one_index())}
+
+    def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
+        roots, depths, kept = start = self._begin(step, accepted, shift=True)
+        layout = self._vocabulary.embedded, self._mask_token, self._size, self._first_draft
+        block = DraftPass(*ops.begin_block(roots, depths, kept.spans, *layout))
+        results = run(
+            "draft",
+            **block._asdict(),
+            context=ops.gather_rows(features, kept.sources),
+            context_positions=kept.positions,
+            context_spans=kept.spans,
+            pages=step.target.pages,
+        )
+        ranked = self._rank(results["logits"])
+        return self._grow(start, lambda *_: ranked, block=self._size - self._first_draft)

@@ -1,0 +1,18 @@
+"""What the drafters that read the target's states share."""
+
+import torch
+
+from autodeploy.factories.drafters.base import Setting, TreeDrafter, Vocabulary
+from autodeploy.factories.heads.attached import AttachedHead
+
+
+class HeadDrafter(TreeDrafter):
+    def __init__(self, setting: Setting, head: AttachedHead, *, deepest: int | None = None) -> None:
+        config = head.config
+        drafted = config.draft_vocab_size if config.has_d2t else min(config.draft_vocab_size, head.shared_vocab_size)
+        vocabulary = Vocabulary(config.vocab_size, drafted, head.token_map)
+        positions = config.max_position_embeddings
+        super().__init__(setting, vocabulary, positions, deepest=deepest, advised=config.speculative_tokens)
+        self.boundaries, self.borrowed = head.boundaries, head.borrowed
+        self.weight_bytes = head.weight_bytes(self.weight_dtype)
+        self._one_feature_row = torch.zeros(1, config.num_features * config.target_hidden_size)

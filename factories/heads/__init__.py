@@ -1,0 +1,1 @@
+"""Draft heads: their configs, modules and checkpoints."""

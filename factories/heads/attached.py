@@ -1,0 +1,116 @@
+"""A head fitted to one target: the states that it reads, the weights that it borrows, and its graphs."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from autodeploy.core.interfaces import WeightSource
+from autodeploy.core.progress import logger
+from autodeploy.core.speculative import SpeculativeConfig
+from autodeploy.factories import tracing
+from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.heads.config import HeadConfig
+from autodeploy.factories.heads.factory import EMBEDDING, OUTPUT, EagleDrafterFactory
+from autodeploy.factories.hollow import hollow_out
+from autodeploy.factories.keymap import tied_groups
+from autodeploy.factories.weights import BorrowingWeights
+
+_MAX_PADDING = 1024
+
+
+def _check_made_for(name: str, config: HeadConfig, target: CausalLMFactory) -> None:
+    layout = target.layout
+    is_padding = abs(config.vocab_size - target.vocab_size) <= min(target.vocab_size // 8, _MAX_PADDING)
+    same_depth = config.num_target_layers in (None, layout.layers)
+    if config.target_hidden_size != layout.hidden_size or not is_padding or not same_depth:
+        depth = f" and {config.num_target_layers} layers" if config.num_target_layers else ""
+        raise ValueError(
+            f"{name} was made for a target with hidden size {config.target_hidden_size} and {config.vocab_size} "
+            f"tokens{depth}, but {target.name} has hidden size {layout.hidden_size}, {target.vocab_size} tokens and "
+            f"{layout.layers} layers. Choose a head that was trained for this target."
+        )
+
+
+def _boundaries(name: str, config: HeadConfig, settings: SpeculativeConfig, target: CausalLMFactory) -> tuple[int, ...]:
+    layers, advice = target.layout.layers, "Name the layers whose outputs it reads in eagle3_layers_to_capture."
+    if (chosen := settings.eagle3_layers_to_capture) is not None:
+        boundaries = tuple(sorted({layers if layer == -1 else int(layer) + 1 for layer in chosen}))
+        origin, advice = f"eagle3_layers_to_capture={sorted(chosen)}", "Layers count from 0, and -1 is the last."
+    elif config.boundaries is not None:
+        boundaries, origin = config.boundaries, f"The config of {name}"
+    elif config.method == "eagle3" and layers > 6:
+        boundaries, origin = (2, layers // 2, layers - 3), "The default"
+    else:
+        raise ValueError(f"{name} names no layers to capture, and has no default for a target of {layers}. {advice}")
+    if max(boundaries) > layers:
+        raise ValueError(
+            f"{origin} asks for the output of layer {max(boundaries) - 1}, "
+            f"but {target.name} has only {layers} layers. {advice}"
+        )
+    if len(boundaries) != config.num_features:
+        raise ValueError(f"{origin} gives {len(boundaries)} layers, but {name} reads {config.num_features}. {advice}")
+    return boundaries
+
+
+class AttachedHead:
+    """`model` lies on the meta device. `config` has the target's sizes for what is borrowed."""
+
+    def __init__(self, factory: EagleDrafterFactory, settings: SpeculativeConfig, target: CausalLMFactory) -> None:
+        self.name, self.factory = factory.name, factory
+        config = factory.read_config(settings.method)
+        _check_made_for(self.name, config, target)
+        self.boundaries = _boundaries(self.name, config, settings, target)
+        if settings.rope_theta is not None:
+            rope = {**config.rope_parameters, "rope_theta": float(settings.rope_theta)}
+            config = dataclasses.replace(config, rope_parameters=rope)
+
+        lacking, layout = factory.borrowed(config), target.layout
+        own = factory.weights(factory.build_model("meta", config), lacking)
+        token_map = factory.token_map(config, own)
+        self.borrowed = {name: layout.embedding if name == EMBEDDING else layout.output for name in lacking}
+        if OUTPUT in lacking:
+            if token_map is not None and not torch.equal(token_map, torch.arange(len(token_map))):
+                raise ValueError(f"{self.name} has a d2t that renumbers tokens, but no lm_head.weight to go with it")
+            biased, token_map = layout.output_bias is not None, None
+            config = dataclasses.replace(config, draft_vocab_size=target.vocab_size, has_d2t=False, lm_head_bias=biased)
+            self.borrowed |= {"lm_head.bias": layout.output_bias} if layout.output_bias else {}
+        if EMBEDDING in lacking:
+            config = dataclasses.replace(config, vocab_size=target.vocab_size)
+        if lacking:
+            logger.info("%s has no %s, and shares the target's.", self.name, " or ".join(lacking))
+
+        self.config, self.weights = config, BorrowingWeights(own, target.weights, self.borrowed)
+        # Only ids that both have can be drafted: either vocabulary may be padded.
+        self.shared_vocab_size = min(config.vocab_size, target.vocab_size)
+        self.token_map = None if token_map is None else token_map.where(token_map < self.shared_vocab_size, -1)
+
+    def weight_bytes(self, dtype: torch.dtype | None) -> int:
+        outlines = self.factory.build_model("meta", self.config).named_parameters()
+        own = [(name, outline) for name, outline in outlines if name not in self.borrowed]
+        return sum(outline.numel() * (dtype or self.weights.dtype(name)).itemsize for name, outline in own)
+
+    def part(self, wrapper: Callable[[Any], torch.nn.Module], *example: torch.Tensor) -> "HeadPart":
+        """One graph: that of the module which `wrapper` makes of the head, for one row of each input."""
+        return HeadPart(self.name, self.weights, self, wrapper, example)
+
+
+@dataclass(frozen=True)
+class HeadPart:
+    """Implements `Exportable`."""
+
+    name: str
+    weights: WeightSource
+    head: AttachedHead
+    wrapper: Callable[[Any], torch.nn.Module]
+    example: tuple[torch.Tensor, ...]
+
+    def structure_key(self) -> list[Any]:
+        return [self.wrapper.__qualname__, repr(self.head.config)]
+
+    def export(self) -> GraphModule:
+        model = self.head.factory.build_model("meta", self.head.config)
+        return tracing.export_module(self.wrapper(model), hollow_out(model, tied_groups(model)), *self.example)

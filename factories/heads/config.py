@@ -1,0 +1,59 @@
+"""A draft head's architecture, in one form for every dialect."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadConfig:
+    """Fields keep the names that transformers and the trainers give them."""
+
+    method: str
+    dtype: torch.dtype
+    vocab_size: int
+    draft_vocab_size: int
+    has_d2t: bool
+    hidden_size: int
+    target_hidden_size: int
+    num_target_layers: int | None
+    max_position_embeddings: int
+    speculative_tokens: int | None
+
+    num_hidden_layers: int
+    intermediate_size: int
+    hidden_act: str
+    rms_norm_eps: float
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rope_parameters: dict[str, Any]
+    windows: tuple[int, ...]  # Per layer; 0 for none.
+    qk_norm: bool
+    qkv_bias: bool
+    attention_bias: bool
+    mlp_bias: bool
+    fc_bias: bool = False
+    lm_head_bias: bool = False
+
+    boundaries: tuple[int, ...] | None  # `None` for EAGLE-3's default, which depends on the target's depth.
+    num_features: int
+
+    # EAGLE
+    use_aux_hidden_state: bool = True
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    embedding_layernorm: bool = False
+    feature_layernorm: bool = False
+    use_input_layernorm_in_first_layer: bool = True
+    norm_before_residual: bool = False
+    next_layer_regular: bool = True
+    use_last_layernorm: bool = True
+    norm_output: bool = False
+
+    # DFlash
+    block_size: int = 0
+    mask_token_id: int = 0
+    sample_from_anchor: bool = False
+    causal: tuple[bool, ...] = ()  # Per layer.

@@ -1,0 +1,211 @@
+"""Reads the configs that the trainers write. An option is honoured or refused; docs/drafters.md lists them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from autodeploy.core.config import DTYPES
+from autodeploy.core.interfaces import FINAL_NORM
+from autodeploy.factories.heads.config import HeadConfig
+from autodeploy.factories.heads.detect import Shapes
+from autodeploy.factories.heads.fields import Fields
+
+_IDS = "eagle_aux_hidden_state_layer_ids"
+_MAX_LAYERS = 256
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ACTIVATIONS = {
+    **{name: name for name in ("silu", "relu", "gelu")},
+    **{"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"},
+}
+# Everything in these sections changes the forward pass, so what is not known there is refused.
+_NESTED = {
+    "eagle_config": {
+        *(_IDS, "use_aux_hidden_state", "norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"),
+        *("return_hidden_post_norm", "use_input_layernorm_in_first_layer", "use_last_layernorm", "use_mtp_layernorm"),
+        *("next_layer_regular", "parallel_draft_step", "parallel_draft_heads_num_layers", "target_hidden_size"),
+    },
+    "dflash_config": {
+        "mask_token_id",
+        "target_layer_ids",
+        "block_size",
+        "causal",
+        "sample_from_anchor",
+        "attention_mode",
+    },
+}
+_EAGLE3_ONLY = ("norm_before_fc", "fc_norm", "norm_before_residual")
+
+
+def _refuse_unsupported(config: Mapping[str, Any], fields: Fields) -> None:
+    for section, known in _NESTED.items():
+        if unknown := [
+            name for name, value in fields.section(section).items() if name not in known and value is not None
+        ]:
+            raise ValueError(f"{section}.{unknown[0]} is an option that is not known here")
+    if fields.get("kv_lora_rank") or fields.get("q_lora_rank") or fields.text("attention_mode", "gqa") != "gqa":
+        raise ValueError("latent attention is not supported in a head")
+    if fields.integer("parallel_draft_step", 1) > 1:
+        raise ValueError("parallel_draft_step above 1 is not supported")
+    if fields.get("quantization_config"):
+        raise ValueError("it is stored quantised. Give the original head, which is quantised as it loads")
+    layers = Fields(Fields(config).section("transformer_layer_config")).text("model_type", "llama")
+    if layers not in ("llama", "mistral", "qwen2", "qwen3"):
+        raise ValueError(f"its layers are of the type {layers!r}, which is not supported in a head")
+
+
+def _rope(fields: Fields) -> dict[str, Any]:
+    stated = {**fields.section("rope_scaling"), **fields.section("rope_parameters")}
+    stated = {name: value for name, value in stated.items() if value is not None}
+    rope = Fields(stated)
+    kind = "mrope" if "mrope_section" in stated else rope.text("rope_type", rope.text("type", "default"))
+    if kind not in _ROPE_TYPES:
+        raise ValueError(f"{kind} RoPE is not supported in a head")
+    if rope.number("partial_rotary_factor", fields.number("partial_rotary_factor", 1)) != 1:
+        raise ValueError("partial_rotary_factor is not supported in a head")
+    if any(isinstance(value, dict) for value in stated.values()):
+        raise ValueError("RoPE that differs by layer is not supported in a head")
+    stated.pop("type", None)
+    return {
+        **stated,
+        "rope_type": kind,
+        "rope_theta": float(rope.number("rope_theta", fields.number("rope_theta", 1e4))),
+    }
+
+
+def _windows(fields: Fields, layers: int) -> tuple[int, ...]:
+    if kinds := fields.items("layer_types", str):
+        if len(kinds) < layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
+            raise ValueError(f"layer_types must be full_attention or sliding_attention for each of its {layers} layers")
+        return tuple(fields.integer("sliding_window") if kind == "sliding_attention" else 0 for kind in kinds[:layers])
+    window = fields.integer("sliding_window", 0, low=0) if fields.flag("use_sliding_window", True) else 0
+    first = fields.integer("max_window_layers", 0, low=0) if fields.text("model_type", "").startswith("qwen") else 0
+    return tuple(window if layer >= first else 0 for layer in range(layers))
+
+
+def _stated_boundaries(config: Mapping[str, Any], fields: Fields) -> list[int]:
+    """An id names a layer's input in the fields that speculators and vLLM use, and its output in the others."""
+    top, nested = Fields(config), Fields(*map(fields.section, _NESTED))
+    conventions = [(top, _IDS, 0), (top, "aux_hidden_state_layer_ids", 0), (nested, _IDS, 1)]
+    conventions += [(fields, "aux_hidden_states_layer_ids", 1), (fields, "target_layer_ids", 1)]
+    for source, name, offset in conventions:
+        if ids := source.items(name, int):
+            if min(ids) < 0:
+                raise ValueError(f"{name} in its config holds a negative layer: {ids}")
+            return [layer + offset for layer in ids]
+    return []
+
+
+def _speculative_tokens(fields: Fields) -> int | None:
+    settings = Fields(fields.section("speculators_config"))
+    methods = [Fields(method) for method in settings.items("proposal_methods", dict)]
+    chosen = [method for method in methods if method.get("proposal_type") == settings.get("default_proposal_method")]
+    return (chosen or methods)[0].integer("speculative_tokens", None) if methods else None
+
+
+def _eagle_options(fields: Fields, method: str, shapes: Shapes) -> dict[str, Any]:
+    is_third, is_speculators = method == "eagle3", bool(fields.get("transformer_layer_config"))
+    if not is_third and (stray := [name for name in _EAGLE3_ONLY if fields.flag(name)]):
+        raise ValueError(f"{stray[0]} is an option of EAGLE-3, and this is an EAGLE-1 head")
+    if fields.flag("norm_before_fc") and fields.flag("fc_norm"):
+        raise ValueError("norm_before_fc and fc_norm exclude each other")
+    # The first layout of speculators has three optional norms, which one flag may announce.
+    is_old = not is_third and (is_speculators or "fusion_fc.weight" in shapes)
+
+    def has_optional(module: str) -> bool:
+        return is_old and (f"{module}.weight" in shapes if shapes else fields.flag("layernorms"))
+
+    if is_old and shapes and fields.flag("layernorms") and not has_optional("embedding_layernorm"):
+        raise ValueError("its config sets layernorms, but it has no embedding_layernorm.weight")
+    last_norm = has_optional("pre_lm_head_layernorm")
+    options = {
+        "use_input_layernorm_in_first_layer": is_third or has_optional("transformer.input_layernorm"),
+        "use_last_layernorm": is_third or last_norm,
+        "norm_before_residual": is_third and is_speculators,
+        "norm_output": fields.flag("return_hidden_post_norm", last_norm),
+        **{"norm_before_fc": False, "fc_norm": False, "next_layer_regular": True},
+    }
+    options = {name: fields.flag(name, default) for name, default in options.items()}
+    options["use_aux_hidden_state"] = is_third and fields.flag("use_aux_hidden_state", True)
+    if not options["use_aux_hidden_state"] and (options["norm_before_fc"] or options["fc_norm"]):
+        raise ValueError("norm_before_fc and fc_norm need use_aux_hidden_state, without which there is no fc")
+    return options | {
+        "fc_bias": fields.flag("fusion_bias", "fusion_fc.bias" in shapes)
+        if is_old
+        else fields.flag("bias", not is_third),
+        "embedding_layernorm": fields.flag("use_mtp_layernorm") or has_optional("embedding_layernorm"),
+        "feature_layernorm": fields.flag("use_mtp_layernorm"),
+    }
+
+
+def _dflash_options(fields: Fields, windows: tuple[int, ...]) -> dict[str, Any]:
+    sliding_is_causal = not fields.flag("sliding_window_non_causal")
+    return {
+        "block_size": fields.integer("block_size", low=2, high=1024),
+        "mask_token_id": fields.integer("mask_token_id", low=0, high=fields.integer("vocab_size") - 1),
+        "sample_from_anchor": fields.flag("sample_from_anchor"),
+        "causal": tuple(fields.flag("causal", bool(window) and sliding_is_causal) for window in windows),
+        "fc_bias": fields.flag("bias"),
+    }
+
+
+def _layer_options(fields: Fields, method: str) -> dict[str, Any]:
+    heads, activation = fields.integer("num_attention_heads"), fields.text("hidden_act", "silu")
+    kv_heads = fields.integer("num_key_value_heads", heads)
+    head_dim = fields.integer("head_dim", fields.integer("hidden_size") // heads)
+    if heads % kv_heads or head_dim % 2 or not head_dim:
+        raise ValueError(f"{heads} attention heads of {head_dim} dimensions, with {kv_heads} for keys, do not fit")
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"hidden_act is {activation!r}, and a head may use {', '.join(_ACTIVATIONS)}")
+    layers = fields.integer("num_hidden_layers", 1, high=_MAX_LAYERS)
+    return {
+        "num_hidden_layers": layers,
+        "intermediate_size": fields.integer("intermediate_size"),
+        "hidden_act": _ACTIVATIONS[activation],
+        "rms_norm_eps": float(fields.number("rms_norm_eps", 1e-6)),
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "rope_parameters": _rope(fields),
+        "windows": _windows(fields, layers),
+        "qk_norm": method == "dflash" or fields.get("model_type") == "qwen3",
+        "qkv_bias": fields.flag("qkv_bias", fields.flag("attention_bias")),
+        "attention_bias": fields.flag("attention_bias"),
+        "mlp_bias": fields.flag("mlp_bias"),
+    }
+
+
+def read_config(config: Mapping[str, Any], method: str, shapes: Shapes) -> HeadConfig:
+    top = Fields(config)
+    fields = Fields(*map(top.section, (*_NESTED, "transformer_layer_config")), config)
+    _refuse_unsupported(config, fields)
+    vocab_size, hidden_size = fields.integer("vocab_size"), fields.integer("hidden_size")
+    draft_vocab_size = fields.integer("draft_vocab_size", vocab_size, high=vocab_size)
+    target_hidden_size = fields.integer("target_hidden_size", hidden_size)
+    options = _layer_options(fields, method)
+    if method == "dflash":
+        options |= _dflash_options(fields, options["windows"])
+    else:
+        options |= _eagle_options(fields, method, shapes)
+
+    boundaries = _stated_boundaries(config, fields)
+    if not options.get("use_aux_hidden_state", True):
+        if target_hidden_size != hidden_size:
+            raise ValueError("target_hidden_size must equal hidden_size in a head that reads the target's final state")
+        boundaries = [FINAL_NORM]
+    stored, rest = divmod(shapes.get("fc.weight", (0,))[-1], target_hidden_size)
+    return HeadConfig(
+        method=method,
+        dtype=DTYPES.get(fields.text("dtype", fields.text("torch_dtype", "")), torch.float32),
+        vocab_size=vocab_size,
+        draft_vocab_size=draft_vocab_size,
+        has_d2t=draft_vocab_size != vocab_size or "d2t" in shapes,
+        hidden_size=hidden_size,
+        target_hidden_size=target_hidden_size,
+        num_target_layers=fields.integer("num_target_layers", None),
+        max_position_embeddings=fields.integer("max_position_embeddings", 2048),
+        speculative_tokens=_speculative_tokens(fields),
+        boundaries=tuple(boundaries if method == "dflash" else sorted(boundaries)) or None,
+        num_features=len(boundaries) or (stored if stored and not rest else 3),
+        **options,
+    )

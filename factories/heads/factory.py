@@ -1,0 +1,130 @@
+"""The factory for draft heads."""
+
+import functools
+import re
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from autodeploy.core.errors import CheckpointError
+from autodeploy.core.interfaces import WeightSource
+from autodeploy.factories.base import Factory
+from autodeploy.factories.checkpoint import has_weights
+from autodeploy.factories.heads.config import HeadConfig
+from autodeploy.factories.heads.detect import Shapes, detect_method
+from autodeploy.factories.heads.dflash import DFlashDrafterForCausalLM
+from autodeploy.factories.heads.dialects import read_config
+from autodeploy.factories.heads.eagle import Eagle3DrafterForCausalLM, EagleDrafterForCausalLM
+from autodeploy.factories.heads.layers import Head
+from autodeploy.factories.keymap import STALE_BUFFERS, Source, misfit, require_fit
+from autodeploy.factories.weights import MappedWeights, RandomWeights
+
+EMBEDDING, OUTPUT, TOKEN_OFFSETS = "model.embed_tokens.weight", "lm_head.weight", "model.d2t"
+
+_MODULES = {"eagle": EagleDrafterForCausalLM, "eagle3": Eagle3DrafterForCausalLM, "dflash": DFlashDrafterForCausalLM}
+_FOR_TRAINING = r"^model\.(t2d|verifier_(lm_head|norm)\.weight)$"
+
+
+class _Absent(torch.nn.Module):
+    """Takes the place of a layer that a head borrows from its target, so that it is never left random."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__()
+        self.problem = problem
+
+    def forward(self, *_: Any) -> torch.Tensor:
+        raise CheckpointError(self.problem)
+
+
+class EagleDrafterFactory(Factory):
+    """Builds and loads an EAGLE-1, EAGLE-2, EAGLE-3 or DFlash head, in any trainer's dialect."""
+
+    @functools.cached_property
+    def shapes(self) -> Shapes:
+        entries = self.checkpoint.entries if has_weights(self.folder) and self.checkpoint else {}
+        return {key.removeprefix("model."): entry.shape for key, entry in entries.items()}
+
+    @functools.cached_property
+    def method(self) -> str | None:
+        """`None` if nothing marks the checkpoint as a head."""
+        fields = self.read_json("config.json")
+        with self._refusing("be used as a drafter"):
+            return detect_method(fields, self.shapes)
+
+    def read_config(self, method: str | None = None) -> HeadConfig:
+        """`method` settles what a config without tensors leaves open."""
+        if self.method is None and self.shapes:
+            raise CheckpointError(f"{self.name} is not a draft head: it has neither fc.weight nor a head's layers")
+        method, fields = self.method or method or "eagle", self.read_json("config.json")
+        with self._refusing("be used as a drafter"):
+            return read_config(fields, method, self.shapes)
+
+    def build_model(self, device: str | torch.device, config: HeadConfig | None = None) -> Any:
+        """The head in float32 and in eval mode, with no weights loaded."""
+        config = config or self.read_config()
+        with self._refusing("be built"), torch.device(device):
+            return _MODULES[config.method](config).eval()
+
+    def load_or_random_init(self, model: Head, device: str | torch.device) -> None:
+        """Loads the checkpoint in place, or random weights with `skip_loading_weights`.
+
+        Without a target, a layer that the head would borrow from it is absent, and raises when it is used.
+        """
+        borrowed = self.borrowed(model.config) if self.checkpoint else []
+        weights = self.weights(model, borrowed)
+        self.token_map(model.config, weights)
+        for name in borrowed:
+            problem = f"{self.name} has no {name}, and takes its target's: load it through LLM, or set that layer"
+            model.set_submodule(name.removesuffix(".weight"), _Absent(problem))
+        state = {name: weights.read(name).to(device, old.dtype, copy=True) for name, old in model.state_dict().items()}
+        model.load_state_dict(state, assign=True)
+
+    def borrowed(self, config: HeadConfig) -> list[str]:
+        """The matrices that the checkpoint lacks, and for which the target's can stand."""
+        if config.hidden_size != config.target_hidden_size:
+            return []
+        usable = [EMBEDDING, OUTPUT] if config.draft_vocab_size == config.vocab_size else [EMBEDDING]
+        return [name for name in usable if name.removeprefix("model.") not in self.shapes]
+
+    def weights(self, model: Head, borrowed: Collection[str]) -> WeightSource:
+        """Raises unless the checkpoint has every tensor that is not borrowed, in its shape, and no other."""
+        if (checkpoint := self.checkpoint) is None:
+            return RandomWeights(model, model.config.dtype)
+        expected = {name: outline for name, outline in model.state_dict().items() if name not in borrowed}
+        sources, unexpected, misfits = {}, [], []
+        for key in checkpoint.entries:
+            name = key
+            for pattern, replacement in model._checkpoint_conversion_mapping.items():
+                name = re.sub(pattern, replacement, name)
+            if name in expected and name not in sources:
+                sources[name] = Source([key])
+                misfits += misfit(key, checkpoint.outline(key), expected[name])
+            elif not re.search(f"{STALE_BUFFERS}|{_FOR_TRAINING}", name):
+                unexpected.append(key)
+        missing = [self._as_stored(name) for name in expected if name not in sources]
+        require_fit(model, checkpoint, missing, unexpected, misfits)
+        return MappedWeights(checkpoint, sources, lambda: model)
+
+    def token_map(self, config: HeadConfig, weights: WeightSource) -> torch.Tensor | None:
+        """The target's id for each of the draft vocabulary's. `d2t` holds the differences."""
+        if not config.has_d2t:
+            return None
+        offsets = weights.read(TOKEN_OFFSETS)
+        if offsets.is_floating_point() or offsets.dtype == torch.bool:
+            raise CheckpointError(f"d2t in {self.name} is {offsets.dtype}, and must hold integers")
+        ids = offsets.long() + torch.arange(len(offsets))
+        if outside := ((ids < 0) | (ids >= config.vocab_size)).nonzero().flatten().tolist():
+            raise CheckpointError(
+                f"d2t in {self.name} takes the draft id {outside[0]} to {int(ids[outside[0]])}, outside the "
+                f"vocabulary of {config.vocab_size}. It must hold offsets: the target's id minus the draft id"
+            )
+        return ids
+
+    def _as_stored(self, name: str) -> str:
+        """The key that this checkpoint would have for one of the module's names."""
+        key = name.removeprefix("model.")
+        if any(stored.startswith("midlayer.0.") for stored in self.shapes):
+            return re.sub(r"^layers\.", "midlayer.", key)
+        prefix = next((p for p in ("midlayer.", "transformer.") if any(k.startswith(p) for k in self.shapes)), None)
+        return key.replace("layers.0.", prefix) if prefix else key

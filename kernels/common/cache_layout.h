@@ -1,0 +1,43 @@
+// One layer's paged cache. Slots come in blocks of 16: keys as [head, block, dim, 16], so that one
+// vector holds one dimension of 16 keys, and values as [head, block, 16, dim padded to 16].
+#pragma once
+
+#include "portable.h"
+
+namespace ad {
+
+class CacheLayout {
+ public:
+  static constexpr i64 kBlock = 16;
+
+  CacheLayout(const Tensor& keys, const Tensor& values, i64 page_size)
+      : page_size(page_size), keys_(keys.data), values_(values.data), heads_(keys.shape[0]), slots_(keys.shape[1] * kBlock),
+        key_dim_(keys.shape[2]), value_stride_(values.shape[3]) {
+    require(keys.ndim == 4 && values.ndim == 4 && keys.dtype == values.dtype && keys.shape[3] == kBlock &&
+                values.shape[0] == heads_ && values.shape[1] == keys.shape[1] && values.shape[2] == kBlock &&
+                value_stride_ % kBlock == 0 && heads_ > 0 && key_dim_ > 0,
+            "k_cache and v_cache do not have the paged layout");
+    require(page_size > 0, "the cache needs a positive page size");
+  }
+
+  AD_PORTABLE i64 heads() const { return heads_; }
+  AD_PORTABLE i64 key_dim() const { return key_dim_; }
+  AD_PORTABLE i64 value_stride() const { return value_stride_; }
+  AD_PORTABLE bool holds(i64 page) const { return page >= 0 && page < slots_ / page_size; }
+
+  // A key's dimensions lie kBlock apart.
+  template <class T>
+  AD_PORTABLE T* key(i64 head, i64 slot) const {
+    return static_cast<T*>(keys_) + (head * slots_ + slot / kBlock * kBlock) * key_dim_ + slot % kBlock;
+  }
+  template <class T>
+  AD_PORTABLE T* value(i64 head, i64 slot) const { return static_cast<T*>(values_) + (head * slots_ + slot) * value_stride_; }
+
+  i64 page_size;
+
+ private:
+  void *keys_, *values_;
+  i64 heads_, slots_, key_dim_, value_stride_;
+};
+
+}  // namespace ad

@@ -1,0 +1,1 @@
+"""CUDA versions of ops, compiled at first use."""

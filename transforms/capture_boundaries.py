@@ -1,0 +1,66 @@
+"""Finds the states between layers, and returns those that the context names, joined, as the output "features"."""
+
+import re
+
+from torch.fx import GraphModule, Node
+
+from autodeploy.core.errors import UnsupportedModelError
+from autodeploy.core.interfaces import FINAL_NORM
+from autodeploy.kernels import ops
+from autodeploy.transforms.context import Context
+from autodeploy.transforms.graph import as_row, calls, emit, is_float_activation, outputs
+
+_NUMBERED = re.compile(r"(.*?)\.(\d+)(?:\.|$)")
+
+
+def _modules(node: Node) -> list[str]:
+    """The paths of the modules whose forward passes the node was traced in."""
+    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+
+
+def _layer(node: Node) -> tuple[str, int] | None:
+    """The list of modules that the node belongs to, and its number there."""
+    found = next(filter(None, map(_NUMBERED.match, _modules(node))), None)
+    return (found[1], int(found[2])) if found else None
+
+
+def _token_states(module: GraphModule) -> list[Node]:
+    """The values that depend on the token, in order. That leaves out what layers share, such as rotary angles."""
+    reached = {module.graph.find_nodes(op="placeholder")[0]: None}
+    for node in module.graph.nodes:
+        if not reached.keys().isdisjoint(node.all_input_nodes):
+            reached[node] = None
+    return [node for node in reached if node.op == "call_function" and is_float_activation(node)]
+
+
+def find_boundaries(module: GraphModule) -> dict[int, Node]:
+    """Layers are the numbered modules that attention is called in. A boundary is the last state to cross one's edge."""
+    stacks = {layer[0] for layer in map(_layer, calls(module, ops.traced_attention)) if layer}
+    if len(stacks) != 1:
+        raise UnsupportedModelError("its states cannot be captured, since its layers do not form one numbered list")
+    [stack] = stacks
+    owner, boundaries = stack.rpartition(".")[0], {}
+    for node in _token_states(module):
+        own, others = _layer(node), {_layer(user) for user in node.users}
+        if own is not None and own[0] == stack:
+            if others - {own}:
+                boundaries[own[1] + 1] = node
+        elif (stack, 0) in others:
+            boundaries[0] = node
+        elif owner in _modules(node):
+            boundaries[FINAL_NORM] = node
+    return boundaries
+
+
+def capture_boundaries(module: GraphModule, context: Context) -> int:
+    if not context.boundaries:
+        return 0
+    found, output = find_boundaries(module), module.graph.output_node()
+    if missing := [boundary for boundary in context.boundaries if boundary not in found]:
+        wanted = "final norm" if missing[0] == FINAL_NORM else f"boundary {missing[0]}"
+        raise UnsupportedModelError(f"its graph has {max(found)} layers, and no {wanted} to capture")
+    features, *later = (as_row(output, found[boundary]) for boundary in context.boundaries)
+    for state in later:
+        features = emit(output, ops.concat, features, state)
+    output.args = ({**outputs(module), "features": features},)
+    return len(context.boundaries)
