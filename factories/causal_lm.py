@@ -136,7 +136,12 @@ class CausalLMFactory(Factory):
         return {ids} if isinstance(ids, int) else set(ids or ())
 
     def _read_config(self) -> Any:
-        if self.read_json("config.json").get("quantization_config"):
+        fields = self.read_json("config.json")
+        if fields.keys() & {"speculators_config", "dflash_config", "draft_vocab_size"}:
+            raise UnsupportedModelError(
+                f"{self.name} is a draft head. Give its target as the model, and the head in speculative_config"
+            )
+        if fields.get("quantization_config"):
             raise UnsupportedModelError(
                 f"{self.name} is stored quantised. Give the original model, with quantization='int8' if you wish"
             )

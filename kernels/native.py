@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.metadata
+import itertools
 import os
 import warnings
 import weakref
@@ -132,6 +133,15 @@ def encode_call(op: torch._ops.OpOverload, args: Sequence[Any], outputs: Sequenc
     return (_Arg * len(encoded))(*encoded)
 
 
+def _refuse_overlap(op: torch._ops.OpOverload, bound: Sequence[Any]) -> None:
+    """A kernel trusts what it has checked, so its writes must not reach its other arguments."""
+    slots = [(spec, slot) for spec, slot in zip(op._schema.arguments, bound, strict=True) if isinstance(slot, Slot)]
+    extents = [(spec, slot.data, slot.data + slot.tensor.nbytes) for spec, slot in slots if slot.tensor.numel()]
+    for (first, start, end), (second, other_start, other_end) in itertools.permutations(extents, 2):
+        if first.is_write and start < other_end and other_start < end:
+            raise ValueError(f"{op._opname}: {first.name} is written to, and must not share memory with {second.name}")
+
+
 def bind_arguments(op: torch._ops.OpOverload, args: Sequence[Any], device: torch.device = _CPU) -> list[Any]:
     """The arguments with slots for their tensors."""
     bound = []
@@ -141,6 +151,7 @@ def bind_arguments(op: torch._ops.OpOverload, args: Sequence[Any], device: torch
             bound.append(Slot().bind(value, written=spec.is_write, device=device) if is_tensor else value)
         except ValueError as error:
             raise ValueError(f"{op._opname}: {spec.name}: {error}") from error
+    _refuse_overlap(op, bound)
     return bound
 
 

@@ -18,10 +18,12 @@ NATIVE = {
     "qwen3": ("qwen3", {"head_dim": 24}),
     "gpt2": ("gpt2", {}),
     "gpt2-layer-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "granite": ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.25}),
     "mistral-window": ("mistral", {"sliding_window": 8}),
 }
 WITH_FALLBACKS = {
     "llama-mish": ("llama", {"hidden_act": "mish"}),
+    "cohere": ("cohere", {"logit_scale": 0.5}),
     "gpt_neox": ("gpt_neox", {}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
 }

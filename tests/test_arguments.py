@@ -131,6 +131,7 @@ def test_vllms_spellings(tiny, tiny_draft):
 
 
 def test_options_without_effect_get_one_warning(tiny):
-    with pytest.warns(AutodeployWarning, match="runtime=.*model_impl=.*enable_block_reuse") as caught:
-        LLM(tiny, runtime="trtllm", model_impl="auto", enable_prefix_caching=True)
+    with pytest.warns(AutodeployWarning, match="runtime=.*model_impl=.*greedy_sampling=.*enable_block_reuse") as caught:
+        drafting = {"speculative_model_dir": tiny, "greedy_sampling": True, "parallel_drafting": False}
+        LLM(tiny, runtime="trtllm", model_impl="auto", enable_prefix_caching=True, speculative_config=drafting)
     assert [warning.filename for warning in caught] == [__file__]

@@ -110,6 +110,8 @@ def add_input(module: GraphModule, name: str, *sizes: int) -> Node:
 
 
 def add_attribute(module: GraphModule, before: Node, name: str, tensor: torch.Tensor) -> Node:
+    if hasattr(module, name):
+        raise RuntimeError(f"the graph already has an attribute {name}")
     module.register_buffer(name, tensor)
     with module.graph.inserting_before(before):
         node = module.graph.get_attr(name)

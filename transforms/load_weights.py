@@ -32,7 +32,7 @@ def _label(node: Node) -> str:
     while source.all_input_nodes:
         source = source.all_input_nodes[0]
     name = str(source.target).replace(".", "_") if source.op == "get_attr" else "constant"
-    return f"{name}_{node.name}" if node is not source else f"{name}_loaded"
+    return f"{name}_{node.name}" if node.op != "get_attr" else f"{name}_loaded"
 
 
 def _packed_name(node: Node) -> str:

@@ -28,9 +28,17 @@ _CACHE_NAMES = {
 }
 _DRAFT_NAMES = {
     "model": "speculative_model",
+    "speculative_model_dir": "speculative_model",
     "num_speculative_tokens": "max_draft_len",
     "speculative_token_tree": "eagle_choices",
 }
+# Options of other engines' drafters, with the values that say what this one does anyway.
+_DRAFT_DEFAULTS: dict[str, tuple[Any, ...]] = {
+    "draft_tensor_parallel_size": (1,),
+    "parallel_drafting": (False,),
+    "eagle3_model_arch": ("llama3",),
+}
+_MEANINGLESS_FOR_DRAFTS = ("draft_sample_method", "greedy_sampling", "num_eagle_layers", "max_non_leaves_per_layer")
 _MEANINGLESS = ("runtime", "attention_config", "model_impl", "enforce_eager")
 _DTYPE_NAMES = {"float": "float32", "half": "float16"}
 
@@ -49,14 +57,16 @@ def _rename(source: dict[str, Any], target: dict[str, Any], names: Mapping[str, 
         _set_once(target, names[alias], source.pop(alias), alias)
 
 
-def _speculative_config(given: Any) -> SpeculativeConfig | None:
+def _speculative_config(given: Any, unused: list[str]) -> SpeculativeConfig | None:
     if given is None or isinstance(given, SpeculativeConfig):
         return given
     if not isinstance(given, Mapping):
         raise ValueError(f"speculative_config must be a dict or a config such as Eagle3DecodingConfig; got {given!r}")
     options = dict(given)
     check_choice("speculative_config's method", method := options.pop("method", None), CONFIGS)
-    check_choice("draft_tensor_parallel_size", options.pop("draft_tensor_parallel_size", 1), (1, None))
+    for name, values in _DRAFT_DEFAULTS.items():
+        check_choice(name, options.pop(name, None), (*values, None))
+    unused += [f"{name}={options.pop(name)!r}" for name in _MEANINGLESS_FOR_DRAFTS if name in options]
     check_names(options, [*_field_names(SpeculativeConfig), *_DRAFT_NAMES, "method"], "speculative_config")
     _rename(options, options, _DRAFT_NAMES)
     return CONFIGS[method](**options)
@@ -88,7 +98,7 @@ def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
             check_choice(alias, options[alias], meanings)
             _set_once(options, name, meanings[options.pop(alias)], alias)
     options["kv_cache_config"] = _cache_config(options)
-    options["speculative_config"] = _speculative_config(options.get("speculative_config"))
+    options["speculative_config"] = _speculative_config(options.get("speculative_config"), unused)
     dtype = str(options.get("dtype", "auto")).removeprefix("torch.")
     options["dtype"] = _DTYPE_NAMES.get(dtype, dtype)
     device = str(options.pop("device", "auto"))

@@ -19,7 +19,7 @@ _DIGEST_BYTES = 32
 def _code_version() -> list[str]:
     """Identifies all the code that shapes a graph."""
     package, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for folder in ("compiler", "factories", "kernels", "transforms"):
+    for folder in ("compiler", "core", "factories", "kernels", "transforms"):
         for file in sorted((package / folder).rglob("*.py")):
             digest.update(file.read_bytes())
     return [digest.hexdigest(), version("torch"), version("transformers")]

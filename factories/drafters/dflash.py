@@ -25,7 +25,7 @@ class _Block(Wrapper):
 
 class DFlash(HeadDrafter):
     def __init__(self, setting: Setting) -> None:
-        head = AttachedHead(setting.files, setting.config, setting.target)
+        head = AttachedHead(setting.files, setting.config, setting.target, setting.tokenizer)
         self._size, self._mask_token = head.config.block_size, head.config.mask_token_id
         if self._mask_token >= head.config.vocab_size:
             raise ValueError(f"the mask token of {head.name}, {self._mask_token}, is outside the target's vocabulary")

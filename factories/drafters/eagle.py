@@ -33,7 +33,7 @@ class _Slot(Wrapper):
 
 class Eagle(HeadDrafter):
     def __init__(self, setting: Setting) -> None:
-        head = AttachedHead(setting.files, setting.config, setting.target)
+        head = AttachedHead(setting.files, setting.config, setting.target, setting.tokenizer)
         super().__init__(setting, head)
         self.parts = {"draft": head.part(_Slot, one_index(), one_index(), torch.zeros(1, head.config.hidden_size))}
         if head.config.use_aux_hidden_state:

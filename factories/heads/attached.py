@@ -1,14 +1,14 @@
 """A head fitted to one target: the states that it reads, the weights that it borrows, and its graphs."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from autodeploy.core.interfaces import WeightSource
+from autodeploy.core.interfaces import FINAL_NORM, WeightSource
 from autodeploy.core.progress import logger
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories import tracing
@@ -22,9 +22,10 @@ from autodeploy.factories.weights import BorrowingWeights
 _MAX_PADDING = 1024
 
 
-def _check_made_for(name: str, config: HeadConfig, target: CausalLMFactory) -> None:
+def _check_made_for(name: str, config: HeadConfig, target: CausalLMFactory, tokenizer: object) -> None:
     layout = target.layout
     is_padding = abs(config.vocab_size - target.vocab_size) <= min(target.vocab_size // 8, _MAX_PADDING)
+    is_padding &= config.vocab_size >= min(getattr(tokenizer, "vocab_size", 0), target.vocab_size)
     same_depth = config.num_target_layers in (None, layout.layers)
     if config.target_hidden_size != layout.hidden_size or not is_padding or not same_depth:
         depth = f" and {config.num_target_layers} layers" if config.num_target_layers else ""
@@ -38,7 +39,10 @@ def _check_made_for(name: str, config: HeadConfig, target: CausalLMFactory) -> N
 def _boundaries(name: str, config: HeadConfig, settings: SpeculativeConfig, target: CausalLMFactory) -> tuple[int, ...]:
     layers, advice = target.layout.layers, "Name the layers whose outputs it reads in eagle3_layers_to_capture."
     if (chosen := settings.eagle3_layers_to_capture) is not None:
-        boundaries = tuple(sorted({layers if layer == -1 else int(layer) + 1 for layer in chosen}))
+        last = layers if config.use_aux_hidden_state else FINAL_NORM
+        boundaries = tuple(dict.fromkeys(last if layer == -1 else int(layer) + 1 for layer in chosen))
+        if config.method != "dflash" or isinstance(chosen, Set):
+            boundaries = tuple(sorted(boundaries))
         origin, advice = f"eagle3_layers_to_capture={sorted(chosen)}", "Layers count from 0, and -1 is the last."
     elif config.boundaries is not None:
         boundaries, origin = config.boundaries, f"The config of {name}"
@@ -59,10 +63,12 @@ def _boundaries(name: str, config: HeadConfig, settings: SpeculativeConfig, targ
 class AttachedHead:
     """`model` lies on the meta device. `config` has the target's sizes for what is borrowed."""
 
-    def __init__(self, factory: EagleDrafterFactory, settings: SpeculativeConfig, target: CausalLMFactory) -> None:
+    def __init__(
+        self, factory: EagleDrafterFactory, settings: SpeculativeConfig, target: CausalLMFactory, tokenizer: object
+    ) -> None:
         self.name, self.factory = factory.name, factory
         config = factory.read_config(settings.method)
-        _check_made_for(self.name, config, target)
+        _check_made_for(self.name, config, target, tokenizer)
         self.boundaries = _boundaries(self.name, config, settings, target)
         if settings.rope_theta is not None:
             rope = {**config.rope_parameters, "rope_theta": float(settings.rope_theta)}

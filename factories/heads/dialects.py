@@ -8,7 +8,7 @@ import torch
 from autodeploy.core.config import DTYPES
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.factories.heads.config import HeadConfig
-from autodeploy.factories.heads.detect import Shapes
+from autodeploy.factories.heads.detect import NAMES, Shapes
 from autodeploy.factories.heads.fields import Fields
 
 _IDS = "eagle_aux_hidden_state_layer_ids"
@@ -34,15 +34,25 @@ _NESTED = {
         "attention_mode",
     },
 }
-_EAGLE3_ONLY = ("norm_before_fc", "fc_norm", "norm_before_residual")
+# The methods in which each of these flags has a meaning.
+_FLAGS = {
+    **dict.fromkeys(("norm_before_fc", "fc_norm", "norm_before_residual"), ("eagle3",)),
+    **dict.fromkeys(("norm_output", "return_hidden_post_norm", "use_mtp_layernorm"), ("eagle", "eagle3")),
+    **dict.fromkeys(("layernorms", "fusion_bias"), ("eagle",)),
+    **dict.fromkeys(("sample_from_anchor", "sliding_window_non_causal"), ("dflash",)),
+    "use_aux_hidden_state": ("eagle3", "dflash"),
+    "parallel_drafting": ("dflash",),
+}
 
 
-def _refuse_unsupported(config: Mapping[str, Any], fields: Fields) -> None:
+def _refuse_unsupported(config: Mapping[str, Any], fields: Fields, method: str) -> None:
     for section, known in _NESTED.items():
         if unknown := [
             name for name, value in fields.section(section).items() if name not in known and value is not None
         ]:
             raise ValueError(f"{section}.{unknown[0]} is an option that is not known here")
+    if stray := [name for name, methods in _FLAGS.items() if method not in methods and fields.flag(name)]:
+        raise ValueError(f"{stray[0]} has no meaning in {NAMES[method]}")
     if fields.get("kv_lora_rank") or fields.get("q_lora_rank") or fields.text("attention_mode", "gqa") != "gqa":
         raise ValueError("latent attention is not supported in a head")
     if fields.integer("parallel_draft_step", 1) > 1:
@@ -59,6 +69,8 @@ def _rope(fields: Fields) -> dict[str, Any]:
     stated = {name: value for name, value in stated.items() if value is not None}
     rope = Fields(stated)
     kind = "mrope" if "mrope_section" in stated else rope.text("rope_type", rope.text("type", "default"))
+    if (older := rope.text("type", fields.section("rope_scaling").get("rope_type") or kind)) not in (kind, "default"):
+        raise ValueError(f"its config states both {kind} and {older} RoPE")
     if kind not in _ROPE_TYPES:
         raise ValueError(f"{kind} RoPE is not supported in a head")
     if rope.number("partial_rotary_factor", fields.number("partial_rotary_factor", 1)) != 1:
@@ -78,7 +90,8 @@ def _windows(fields: Fields, layers: int) -> tuple[int, ...]:
         if len(kinds) < layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
             raise ValueError(f"layer_types must be full_attention or sliding_attention for each of its {layers} layers")
         return tuple(fields.integer("sliding_window") if kind == "sliding_attention" else 0 for kind in kinds[:layers])
-    window = fields.integer("sliding_window", 0, low=0) if fields.flag("use_sliding_window", True) else 0
+    is_used = fields.flag("use_sliding_window", fields.get("model_type") == "mistral")
+    window = fields.integer("sliding_window", 0, low=0) if is_used else 0
     first = fields.integer("max_window_layers", 0, low=0) if fields.text("model_type", "").startswith("qwen") else 0
     return tuple(window if layer >= first else 0 for layer in range(layers))
 
@@ -88,12 +101,14 @@ def _stated_boundaries(config: Mapping[str, Any], fields: Fields) -> list[int]:
     top, nested = Fields(config), Fields(*map(fields.section, _NESTED))
     conventions = [(top, _IDS, 0), (top, "aux_hidden_state_layer_ids", 0), (nested, _IDS, 1)]
     conventions += [(fields, "aux_hidden_states_layer_ids", 1), (fields, "target_layer_ids", 1)]
-    for source, name, offset in conventions:
-        if ids := source.items(name, int):
-            if min(ids) < 0:
-                raise ValueError(f"{name} in its config holds a negative layer: {ids}")
-            return [layer + offset for layer in ids]
-    return []
+    stated = [(name, ids, offset) for source, name, offset in conventions if (ids := source.items(name, int))]
+    readings = [[layer + offset for layer in ids] for _, ids, offset in stated]
+    for (name, ids, _), reading in zip(stated, readings, strict=True):
+        if min(ids) < 0:
+            raise ValueError(f"{name} in its config holds a negative layer: {ids}")
+        if ids != stated[0][1] and reading != readings[0]:
+            raise ValueError(f"its config names the layers to capture twice, as {stated[0][1]} and {ids}")
+    return readings[0] if readings else []
 
 
 def _speculative_tokens(fields: Fields) -> int | None:
@@ -105,8 +120,6 @@ def _speculative_tokens(fields: Fields) -> int | None:
 
 def _eagle_options(fields: Fields, method: str, shapes: Shapes) -> dict[str, Any]:
     is_third, is_speculators = method == "eagle3", bool(fields.get("transformer_layer_config"))
-    if not is_third and (stray := [name for name in _EAGLE3_ONLY if fields.flag(name)]):
-        raise ValueError(f"{stray[0]} is an option of EAGLE-3, and this is an EAGLE-1 head")
     if fields.flag("norm_before_fc") and fields.flag("fc_norm"):
         raise ValueError("norm_before_fc and fc_norm exclude each other")
     # The first layout of speculators has three optional norms, which one flag may announce.
@@ -140,16 +153,17 @@ def _eagle_options(fields: Fields, method: str, shapes: Shapes) -> dict[str, Any
 
 def _dflash_options(fields: Fields, windows: tuple[int, ...]) -> dict[str, Any]:
     sliding_is_causal = not fields.flag("sliding_window_non_causal")
+    stated = fields.flag("causal", fields.flag("is_causal", None))
     return {
         "block_size": fields.integer("block_size", low=2, high=1024),
         "mask_token_id": fields.integer("mask_token_id", low=0, high=fields.integer("vocab_size") - 1),
         "sample_from_anchor": fields.flag("sample_from_anchor"),
-        "causal": tuple(fields.flag("causal", bool(window) and sliding_is_causal) for window in windows),
+        "causal": tuple(bool(window) and sliding_is_causal if stated is None else stated for window in windows),
         "fc_bias": fields.flag("bias"),
     }
 
 
-def _layer_options(fields: Fields, method: str) -> dict[str, Any]:
+def _layer_options(fields: Fields, method: str, shapes: Shapes) -> dict[str, Any]:
     heads, activation = fields.integer("num_attention_heads"), fields.text("hidden_act", "silu")
     kv_heads = fields.integer("num_key_value_heads", heads)
     head_dim = fields.integer("head_dim", fields.integer("hidden_size") // heads)
@@ -158,6 +172,12 @@ def _layer_options(fields: Fields, method: str) -> dict[str, Any]:
     if activation not in _ACTIVATIONS:
         raise ValueError(f"hidden_act is {activation!r}, and a head may use {', '.join(_ACTIVATIONS)}")
     layers = fields.integer("num_hidden_layers", 1, high=_MAX_LAYERS)
+
+    def implied(model_type: str, *endings: str) -> bool:
+        """A flat config may have copied its target's model_type, although its layers are Llama's."""
+        is_stated = bool(fields.get("transformer_layer_config"))
+        return fields.get("model_type") == model_type and (is_stated or any(key.endswith(endings) for key in shapes))
+
     return {
         "num_hidden_layers": layers,
         "intermediate_size": fields.integer("intermediate_size"),
@@ -168,8 +188,8 @@ def _layer_options(fields: Fields, method: str) -> dict[str, Any]:
         "head_dim": head_dim,
         "rope_parameters": _rope(fields),
         "windows": _windows(fields, layers),
-        "qk_norm": method == "dflash" or fields.get("model_type") == "qwen3",
-        "qkv_bias": fields.flag("qkv_bias", fields.flag("attention_bias")),
+        "qk_norm": method == "dflash" or implied("qwen3", "q_norm.weight", "k_norm.weight"),
+        "qkv_bias": fields.flag("qkv_bias", fields.flag("attention_bias") or implied("qwen2", "_proj.bias")),
         "attention_bias": fields.flag("attention_bias"),
         "mlp_bias": fields.flag("mlp_bias"),
     }
@@ -178,11 +198,11 @@ def _layer_options(fields: Fields, method: str) -> dict[str, Any]:
 def read_config(config: Mapping[str, Any], method: str, shapes: Shapes) -> HeadConfig:
     top = Fields(config)
     fields = Fields(*map(top.section, (*_NESTED, "transformer_layer_config")), config)
-    _refuse_unsupported(config, fields)
+    _refuse_unsupported(config, fields, method)
     vocab_size, hidden_size = fields.integer("vocab_size"), fields.integer("hidden_size")
     draft_vocab_size = fields.integer("draft_vocab_size", vocab_size, high=vocab_size)
     target_hidden_size = fields.integer("target_hidden_size", hidden_size)
-    options = _layer_options(fields, method)
+    options = _layer_options(fields, method, shapes)
     if method == "dflash":
         options |= _dflash_options(fields, options["windows"])
     else:
@@ -192,6 +212,8 @@ def read_config(config: Mapping[str, Any], method: str, shapes: Shapes) -> HeadC
     if not options.get("use_aux_hidden_state", True):
         if target_hidden_size != hidden_size:
             raise ValueError("target_hidden_size must equal hidden_size in a head that reads the target's final state")
+        if boundaries and fields.get("use_aux_hidden_state") is None:
+            raise ValueError(f"its config names layers to capture, but {NAMES[method]} reads the target's final state")
         boundaries = [FINAL_NORM]
     stored, rest = divmod(shapes.get("fc.weight", (0,))[-1], target_hidden_size)
     return HeadConfig(

@@ -9,6 +9,7 @@ import torch
 
 from autodeploy.core.errors import CheckpointError
 from autodeploy.core.interfaces import WeightSource
+from autodeploy.core.progress import logger
 from autodeploy.factories.base import Factory
 from autodeploy.factories.checkpoint import has_weights
 from autodeploy.factories.heads.config import HeadConfig
@@ -119,6 +120,12 @@ class EagleDrafterFactory(Factory):
                 f"d2t in {self.name} takes the draft id {outside[0]} to {int(ids[outside[0]])}, outside the "
                 f"vocabulary of {config.vocab_size}. It must hold offsets: the target's id minus the draft id"
             )
+        if self.checkpoint and "t2d" in self.checkpoint.entries:
+            drafted = self.checkpoint.read("t2d").flatten().nonzero().flatten()
+            if len(drafted) and not torch.isin(ids, drafted).all():
+                logger.warning(
+                    "d2t and t2d in %s name different tokens. If acceptance is poor, d2t is wrong.", self.name
+                )
         return ids
 
     def _as_stored(self, name: str) -> str:

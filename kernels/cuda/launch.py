@@ -20,11 +20,11 @@ class Library:
         self._library.ad_error.restype = self._library.ad_explain.restype = ctypes.c_char_p
 
     def run(self, op: OpOverload, fake: Callable[..., Any], args: Sequence[Any], stream: int, *, wait: bool) -> Any:
-        """The op's fake allocates its outputs. Malformed data writes nothing, and raises if the call may `wait`."""
+        """The op's fake allocates its outputs. Malformed data leaves them -1, and raises if the call may `wait`."""
         device = args[0].device
         outputs = fake(*args)
         slots = native.bind_arguments(op, args, device)
-        results = [native.Slot().bind(output, device=device) for output in outputs or ()]
+        results = [native.Slot().bind(output.fill_(-1), device=device) for output in outputs or ()]
         status = torch.zeros(1, dtype=torch.int32, device=device)
         encoded = native.encode_call(op, slots, results)
         if failure := self._library.ad_launch(op._opname.encode(), encoded, status.data_ptr(), stream):

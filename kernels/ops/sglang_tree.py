@@ -36,24 +36,18 @@ def _visible(parents: Tensor, depth: int) -> Tensor:
     return visible
 
 
-def _write_mask(mask: Tensor, visible: Tensor, lengths: Tensor, mode: int, *, may_wait: bool) -> None:
+def _mask_entries(mask: Tensor, visible: Tensor, lengths: Tensor, mode: int) -> tuple[Tensor, Tensor]:
+    """Places in the flat mask, and their values."""
     count = visible.shape[1]
     nodes = torch.arange(count, device=mask.device)
-    _require(mask.is_contiguous() and not mask.is_floating_point(), "tree_mask must be contiguous bools or integers")
-    flat = mask.view(-1)
     if mode == _FULL_MASK:
         widths = lengths + count
         starts = (widths.cumsum(0) - widths) * count + lengths
-        places = starts[:, None, None] + widths[:, None, None] * nodes[:, None] + nodes
-        if may_wait:
-            _require((lengths >= 0).all() and widths.sum() * count <= len(flat), "tree_mask is too short")
-        flat[places] = visible.to(mask.dtype)
-        return
+        return starts[:, None, None] + widths[:, None, None] * nodes[:, None] + nodes, visible
     if mode == _BIT_PACKED:
         _require(mask.dtype != torch.bool and count <= 8 * mask.itemsize, "tree_mask needs a bit for every node")
         visible = (visible.long() << nodes).sum(2)
-    _require(visible.numel() <= len(flat), "tree_mask is too short")
-    flat[: visible.numel()] = visible.flatten().to(mask.dtype)
+    return torch.arange(visible.numel(), device=mask.device), visible.flatten()
 
 
 @compose(writes=("tree_mask", "positions", "retrive_index", "retrive_next_token", "retrive_next_sibling"))
@@ -74,17 +68,26 @@ def build_tree_kernel_efficient(
     """Node i is the candidate `selected_index[i - 1]`, a child of the candidate `parent_list[candidate // topk]`."""
     outputs, requests = (positions, retrive_index, retrive_next_token, retrive_next_sibling), verified_seq_len.numel()
     indices = (parent_list, selected_index, verified_seq_len, *outputs)
-    _require(all(x.dtype in (torch.int32, torch.int64) for x in indices), "indices must be int32 or int64")
+    _require(all(x.dtype in (torch.int32, torch.int64) for x in indices if x.numel()), "indices must be int32 or int64")
     _require(topk >= 1 and depth >= 0 and tree_mask_mode in range(3), "topk, depth or tree_mask_mode is out of range")
     _require(selected_index.shape == (requests, draft_token_num - 1), "selected_index needs one entry per draft")
     _require(parent_list.ndim == 2 and len(parent_list) == requests, "parent_list needs one row per request")
     _require(all(x.numel() == requests * draft_token_num for x in outputs), "each output needs one entry per node")
+    _require(
+        tree_mask.is_contiguous() and not tree_mask.is_floating_point(), "tree_mask must be contiguous, and no floats"
+    )
+    _require(tree_mask.numel() or not requests, "tree_mask is too short")
 
-    may_wait = not (tree_mask.is_cuda and torch.cuda.is_current_stream_capturing())
-    parents, lengths = _parents(parent_list, selected_index.long(), topk), verified_seq_len.flatten().long()
+    parents, lengths = _parents(parent_list.long(), selected_index.long(), topk), verified_seq_len.flatten().long()
     depths, *links = build_tree(parents)
-    if may_wait:
-        _require((depths <= depth).all(), "a node lies deeper than depth")
-    _write_mask(tree_mask, _visible(parents, depth), lengths, tree_mask_mode, may_wait=may_wait)
+    flat, visible = tree_mask.view(-1), _visible(parents, min(depth, draft_token_num - 1))
+    places, values = _mask_entries(tree_mask, visible, lengths, tree_mask_mode)
+    is_tree, fits = ((depths >= 0) & (depths <= depth)).all(), (lengths >= 0).all() & (places < len(flat)).all()
+    if not (tree_mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+        _require(is_tree, "a node lies deeper than depth")
+        _require(fits, "tree_mask is too short")
+    # A captured call cannot raise, so on malformed data it writes back what was there.
+    sound = is_tree & fits
+    flat[places.where(sound, 0)] = values.to(flat.dtype).where(sound, flat[:1])
     for output, result in zip(outputs, (lengths[:, None] + depths, *links), strict=True):
-        output.copy_(result.view(output.shape))
+        output.copy_(result.view(output.shape).where(sound, output))

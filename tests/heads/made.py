@@ -217,6 +217,8 @@ HEADS = {
         },
         boundaries=(1, 3, 4),
     ),
+    "eagle3-qwen3-in-name-only": eagle3({"model_type": "qwen3", "sliding_window": 4}),
+    "eagle3-qwen2": eagle3({"model_type": "qwen2"}, tensors=eagle3_tensors(biases="qkv")),
     "eagle3-speculators": speculators("eagle3", eagle3_tensors() | T2D, meaning={"normed_residual": True}),
     "eagle3-speculators-qwen3": speculators(
         "eagle3",

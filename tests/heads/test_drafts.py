@@ -87,7 +87,9 @@ def test_the_rope_base_can_be_overridden(narrow, heads):
     [
         ("eagle3", {3, 0, 2}, (1, 3, 4)),
         ("eagle3", [-1, 0, 6], (1, 7, 8)),
-        ("eagle", {-1}, (8,)),
+        ("eagle", {7}, (8,)),
+        ("eagle", {-1}, (reference.FINAL,)),
+        ("dflash", [3, 0, 1, 2], (4, 1, 2, 3)),
         ("dflash", {0, 1, 2, 3}, (1, 2, 3, 4)),
     ],
 )

@@ -161,7 +161,19 @@ def test_the_wrong_method_is_refused(narrow, heads, actual, stated):
             LLM(narrow, speculative_config=config)
 
 
-def test_a_language_model_is_no_head(narrow):
+def test_a_head_that_lacks_real_tokens_is_not_taken_for_padded(narrow, tmp_path):
+    with pytest.raises(ValueError, match=r"250 tokens, but .* 256 tokens"):
+        attach(narrow, eagle3({"vocab_size": 250}).save(tmp_path))
+
+
+def test_a_d2t_that_contradicts_t2d_is_logged(narrow, tmp_path, caplog):
+    attach(narrow, eagle3(extra={"d2t": torch.arange(64)}).save(tmp_path))
+    assert "d2t and t2d" in caplog.text
+
+
+def test_a_language_model_is_no_head_and_a_head_no_model(narrow, heads):
+    with pytest.raises(UnsupportedModelError, match="is a draft head"):
+        LLM(heads["eagle3"])
     with pytest.raises(CheckpointError, match="not a draft head"):
         EagleDrafterFactory(narrow).build_model("meta")
     for option in ({"rope_theta": 1e4}, {"eagle3_layers_to_capture": {1}}):
@@ -226,7 +238,15 @@ def test_impossible_layers_are_refused(narrow, tmp_path, config, layers, message
         (dflash(options={"mask_token_id": 256}), "mask_token_id"),
         (dflash(options={"target_layer_ids": None}), "names no layers"),
         (dflash({"block_size": None}), "has no block_size"),
-        (dataclasses.replace(HEADS["eagle"], config={"fc_norm": True}), "option of EAGLE-3"),
+        (dataclasses.replace(HEADS["eagle"], config={"fc_norm": True}), "fc_norm has no meaning in an EAGLE-1/2 head"),
+        (dataclasses.replace(HEADS["eagle"], config={IDS: [1, 2, 3]}), "reads the target's final state"),
+        (dflash({"norm_output": True}), "norm_output has no meaning"),
+        (eagle3({"parallel_drafting": True}), "parallel_drafting has no meaning"),
+        (
+            eagle3({"rope_scaling": {"type": "linear", "factor": 4}, "rope_parameters": {"rope_type": "default"}}),
+            "both",
+        ),
+        (eagle3({IDS: [1, 2, 3], "eagle_config": {IDS: [4, 5, 6]}}), "layers to capture twice"),
         (
             dataclasses.replace(
                 HEADS["eagle3-narrower"], tensors=without(HEADS["eagle3-narrower"].tensors, "embed_tokens")

@@ -151,6 +151,7 @@ MALFORMED = [
     (swap("retrive_index", lambda x: x.short()), "retrive_index: no .* kernel takes"),
     (swap("retrive_next_token", lambda x: x[:, :5]), r"retrive_next_token must have the shape \[2, 6\], not \[2, 5\]"),
     (swap("accept_token_num", lambda x: x[:1]), "accept_token_num must have the shape"),
+    (lambda named: named.update(predicts=named["retrive_next_token"].flatten()), "must not share memory"),
     (swap("accept_index", lambda x: x[:, :0]), "needs a column"),
 ]
 MALFORMED_FOR_SAMPLING = [
@@ -248,3 +249,11 @@ def test_a_malformed_beam_search_is_refused(selected, cells, message):
     outputs = torch.ones(cells, dtype=torch.bool), *(torch.full((1, 7), -1) for _ in range(4))
     args = [beam_record()[0][:1], ints([selected]), ints([3]), *outputs, 2, 3, 7]
     assert_refused_with_nothing_written(lambda op, *given: op(*given), ops.build_tree_kernel_efficient, args, message)
+
+
+def test_a_beam_search_of_one_step_has_no_parent_list():
+    mask, positions, *links = torch.zeros(9, dtype=torch.bool), *(torch.full((1, 3), -1) for _ in range(4))
+    acceptance.build_tree_kernel_efficient(
+        torch.empty(1, 0), ints([[0, 1]]), ints([4]), mask, positions, *links, 2, 1, 3, 1
+    )
+    assert positions.tolist() == [[4, 5, 5]]

@@ -80,3 +80,14 @@ def test_tensors_on_two_devices_are_refused(gpu):
     args = in_order(SAMPLE, sglang_example())
     with pytest.raises(ValueError, match="candidates"):
         SAMPLE(*on_gpu(args[:3]), args[3], *on_gpu(args[4:]))
+
+
+@pytest.mark.parametrize(("selected", "cells"), [([0, 2, 5], 28), ([0, 1, 2], 27)])
+def test_a_captured_call_on_malformed_data_writes_nothing(gpu, selected, cells):
+    inputs = on_gpu([torch.tensor([[-1, 0, 1]]), torch.tensor([selected]), torch.tensor([3])])
+    outputs = on_gpu([torch.ones(cells, dtype=torch.bool), *torch.ones(4, 1, 4, dtype=torch.int64)])
+    ops.build_tree(torch.tensor([[-1]]).cuda())  # Compiles.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        ops.build_tree_kernel_efficient(*inputs, *outputs, 2, 2, 4)
+    graph.replay()
+    assert all((output == 1).all() for output in outputs)
