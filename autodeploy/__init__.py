@@ -1,6 +1,7 @@
 """Compiles Hugging Face causal language models into an exact speculative decoding engine."""
 
 from importlib.metadata import version
+from pathlib import Path
 
 from autodeploy.core.config import KvCacheConfig
 from autodeploy.core.errors import AutodeployWarning, CheckpointError, InsufficientMemoryError, UnsupportedModelError
@@ -16,7 +17,11 @@ from autodeploy.llm import LLM
 
 __version__ = version("autodeploy")
 
+CUSTOM_GENERATE = str(Path(__file__).with_name("transformers_asd"))
+"""The folder to give transformers' `generate` as `custom_generate`, for approximate speculative decoding."""
+
 __all__ = [
+    "CUSTOM_GENERATE",
     "LLM",
     "AutodeployWarning",
     "CheckpointError",

@@ -4,10 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -19,13 +18,14 @@ from autodeploy.core.compat import engine_config
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.errors import AutodeployWarning
 from autodeploy.core.outputs import RequestOutput
-from autodeploy.core.prompts import Conversation, Encoded, Prompt, PromptEncoder, split_conversations, split_prompts
+from autodeploy.core.prompts import Conversation, Encoded, Prompt, split_conversations, split_prompts
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.tokenizer import load_tokenizer
+from autodeploy.runtime.intake import Intake
 from autodeploy.runtime.request import Request
-from autodeploy.runtime.stream import Mailbox, OutputBuilder, RequestStream
+from autodeploy.runtime.stream import RequestStream
 from autodeploy.transforms.pipeline import PassReport
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -61,11 +61,30 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _results(streams: Iterable[RequestStream]) -> list[RequestOutput]:
+    """If any fails, the rest still finish. The first error is then raised, with all the outputs as its `results`."""
+    results: list[Any] = []
+    failures: list[tuple[int, Any]] = []
+    for index, stream in enumerate(streams):
+        try:
+            results.append(stream.result())
+        except Exception as error:
+            results.append(None)
+            failures.append((index, error))
+    for index, failure in failures[:1]:
+        failure.results = results
+        failure.add_note(
+            f"That was prompt {index}; {len(failures)} of {len(results)} failed. See this error's `results`."
+        )
+        raise failure
+    return results
+
+
 class LLM:
     """Compiles a Hugging Face causal language model, and optionally a drafter, into an engine.
 
     `model` is a Hub id or a folder. The options are the fields of `EngineConfig`, or vLLM's names for them.
-    A request's ids and logprobs do not depend on the drafter, the batch, the chunking or the thread count.
+    A request's ids and logprobs do not depend on the drafter, the batch, the cache or the thread count.
     """
 
     @_collector_paused()
@@ -82,14 +101,14 @@ class LLM:
         )
         self.tokenizer = _tokenizer(config, target)
         stated_eos = getattr(self.tokenizer, "eos_token_id", None)
-        self._eos_token_ids = frozenset(target.eos_token_ids | (set() if stated_eos is None else {stated_eos}))
-        self._vocab_size = target.vocab_size
+        eos_ids = target.eos_token_ids | (set() if stated_eos is None else {stated_eos})
         compiled = build(config, target, self.tokenizer)
         self._compiled: Compiled | None = compiled
         self.config = dataclasses.replace(config, max_seq_len=compiled.max_seq_len)
         self.report: list[PassReport] = compiled.report
-        self._encoder = PromptEncoder(self.tokenizer, target.vocab_size, compiled.max_seq_len)
-        self._request_ids = itertools.count()
+        drafts = config.speculative_config is not None
+        self._intake = Intake(self.tokenizer, target.vocab_size, compiled.max_seq_len, eos_ids, drafts=drafts)
+        self._encoder = self._intake.encoder
 
     @property
     def graphs(self) -> dict[str, GraphModule]:
@@ -129,8 +148,8 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
     ) -> RequestStream:
         """Starts one request, which joins those that are running, and returns at once."""
-        request, stream = self._prepare(self._encoder.encode(prompt), sampling_params, streaming=streaming)
-        self._open().engine.submit([request])
+        requests, stream = self._prepare(self._encoder.encode(prompt), sampling_params, streaming=streaming)
+        self._open().engine.submit(requests)
         return stream
 
     def shutdown(self) -> None:
@@ -164,30 +183,15 @@ class LLM:
                 if len(items) == 1:
                     raise
                 raise ValueError(f"prompt {index}: {error}") from error
-        self._open().engine.submit(request for request, _ in prepared)
+        engine, requests = self._open().engine, [request for samples, _ in prepared for request in samples]
         try:
-            return [stream.result() for _, stream in (tqdm(prepared, "Generating") if use_tqdm else prepared)]
-        finally:  # After an error or Ctrl-C, nobody is waiting for the rest.
-            for _, stream in prepared:
-                stream.abort()
+            engine.submit(requests)
+            return _results(stream for _, stream in (tqdm(prepared, "Generating") if use_tqdm else prepared))
+        finally:  # After Ctrl-C, nobody is waiting for the rest.
+            engine.abort(requests)
 
-    def _prepare(self, prompt: Encoded, given: Any, *, streaming: bool) -> tuple[Request, RequestStream]:
-        if given is not None and not isinstance(given, SamplingParams):
-            raise ValueError(f"sampling_params must be a SamplingParams; got {type(given).__name__}")
-        params = dataclasses.replace(given or SamplingParams())  # A checked copy, safe from later changes.
-        self._encoder.check_ids("stop_token_ids", params.stop_token_ids or ())
-        logprobs = self._vocab_size if params.logprobs == -1 else params.logprobs
-        if logprobs is not None and logprobs > self._vocab_size:
-            raise ValueError(f"logprobs is {logprobs}, but the vocabulary has only {self._vocab_size} tokens")
-        compiled = self._open()
-        mailbox = Mailbox(streaming=streaming)
-        request = Request(
-            prompt.token_ids,
-            params,
-            max_length=min(len(prompt.token_ids) + (params.max_tokens or compiled.max_seq_len), compiled.max_seq_len),
-            eos_token_ids=self._eos_token_ids,
-            logprob_count=0 if logprobs is None else max(logprobs, 1),
-            deliver=mailbox.deliver,
-        )
-        builder = OutputBuilder(str(next(self._request_ids)), *prompt, params, self.tokenizer)
-        return request, RequestStream(builder, mailbox, request.abort)
+    def _prepare(self, prompt: Encoded, params: Any, *, streaming: bool) -> tuple[list[Request], RequestStream]:
+        engine = self._open().engine
+        requests, builder, mailbox = self._intake.prepare(prompt, params, streaming=streaming)
+        mailbox.abort = functools.partial(engine.abort, requests)
+        return requests, RequestStream(builder, mailbox)

@@ -98,7 +98,8 @@ def main() -> None:
         reader = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "bandwidth"
         flags = ["-O3", "-march=native", "-pthread", "-o", str(reader), str(Path(__file__).with_name("bandwidth.cpp"))]
         subprocess.run([os.environ.get("CXX", "c++"), *flags], check=True)
-        llm = stack.enter_context(LLM(args.model, speculative_config={"model": args.draft} if args.draft else None))
+        drafting = {"model": args.draft} if args.draft else None
+        llm = stack.enter_context(LLM(args.model, speculative_config=drafting, enable_prefix_caching=False))
         matmuls = llm.graphs["target"].graph.find_nodes(op="call_function", target=ops.packed_linear)
         weight_bytes = sum(node.args[1].meta["val"].nbytes for node in matmuls)
         ours = {OURS: _Ours(llm, speculate=False)}

@@ -15,6 +15,10 @@ import torch
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int64, torch.int32)
 _CPU = torch.device("cpu")
 _MAX_DIMS = 4
+_ERRORS = {"out of memory": MemoryError, "interrupted": InterruptedError}
+
+StopFlag = ctypes.c_int64
+"""While its `value` is set, from any thread, a program that was given it ends before its next call."""
 
 
 class Buffer(ctypes.Structure):
@@ -78,7 +82,7 @@ def _open(isa: str) -> ctypes.CDLL:
     path = importlib.metadata.distribution("autodeploy").locate_file(f"autodeploy/kernels/lib/libautodeploy_{isa}.so")
     library = ctypes.CDLL(str(path))
     library.ad_kernel.restype = ctypes.c_void_p
-    library.ad_run.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+    library.ad_run.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
     library.ad_run.restype = ctypes.c_int64
     library.ad_error.restype = library.ad_supported_isas.restype = ctypes.c_char_p
     return library
@@ -172,11 +176,13 @@ class Program:
                 raise ValueError(f"the op {name} has no native kernel")
             call.args = encode_call(op, args, outputs)
 
-    def run(self, threads: int) -> None:
-        failed = self._library.ad_run(self._calls, len(self._names), threads)
+    def run(self, threads: int, stop: StopFlag | None = None) -> None:
+        failed = self._library.ad_run(
+            self._calls, len(self._names), threads, None if stop is None else ctypes.byref(stop)
+        )
         if failed >= 0:
             reason = self._library.ad_error().decode()
-            raise (MemoryError if reason == "out of memory" else ValueError)(f"{self._names[failed]}: {reason}")
+            raise _ERRORS.get(reason, ValueError)(f"{self._names[failed]}: {reason}")
 
     def timings(self) -> list[tuple[str, float]]:
         """Each call's kernel, and the seconds spent in it so far."""

@@ -46,11 +46,12 @@ def save_tiny(folder, model_type="llama", dtype=torch.float32, **overrides):
     return folder
 
 
-def save_tokenizer(folder, swap=()):
+def save_tokenizer(folder, swap=(), merges=()):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     for a, b in swap:
         alphabet[a], alphabet[b] = alphabet[b], alphabet[a]
-    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+    tokens = [*alphabet, *map("".join, merges)]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, list(merges)))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     template = (
         "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{% if add_generation_prompt %}>{% endif %}"

@@ -2,7 +2,6 @@
 
 import torch
 
-from autodeploy.core.step import Proposal
 from tests.models import engine_of
 
 
@@ -25,22 +24,20 @@ def install_oracle(llm, sequences, grow, spare_nodes=12):
     `sequences` are whole reference outputs, prompts included, that differ in their first token. `grow(future)`
     gets a request's true next tokens, and returns the `(token, parent)` of each node after the root.
     """
-    engine, by_first_token, known = engine_of(llm), {sequence[0]: sequence for sequence in sequences}, {}
+    engine, by_first_token = engine_of(llm), {sequence[0]: sequence for sequence in sequences}
     real = engine.step
     engine.scheduler._spare_nodes = spare_nodes
 
     def step(inputs, threads):
         outputs = real(inputs, threads)
         tokens, parents = (torch.full((len(inputs.target.spans), 1 + spare_nodes), -1) for _ in range(2))
-        for row, (first_row, _, first_index, root) in enumerate(inputs.target.spans.tolist()):
-            page = int(inputs.target.pages[row, 0])
-            if first_index == 0:
-                known[page] = by_first_token[int(inputs.target.tokens[first_row])]
-            at = root + int((outputs.accepted.paths[row] >= 0).sum())
-            if at < len(known[page]):
-                nodes = [(known[page][at], -1), *grow(known[page][at + 1 :])]
+        for row, (request, *_) in enumerate(engine._batch):
+            known = by_first_token[request.tokens[0]]
+            at = len(request.tokens) - 1 + int((outputs.accepted.paths[row] >= 0).sum())
+            if at < len(known):
+                nodes = [(known[at], -1), *grow(known[at + 1 :])]
                 tokens[row, : len(nodes)], parents[row, : len(nodes)] = torch.tensor(nodes).T
-        return outputs._replace(proposal=Proposal(tokens, parents, torch.zeros(tokens.shape)))
+        return outputs._replace(proposal=outputs.proposal._replace(tokens=tokens, parents=parents))
 
     engine.step = step
 

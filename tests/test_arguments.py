@@ -6,6 +6,13 @@ from autodeploy import LLM, AutodeployWarning, DraftTargetDecodingConfig, KvCach
 from tests.models import outcome, solo
 
 PARAMS = SamplingParams(max_tokens=6, logprobs=1)
+OUT_OF_RANGE = [
+    *[("temperature", -1), ("temperature", float("inf")), ("top_p", 1.1), ("top_k", -2), ("min_p", 2), ("n", 0)],
+    *[("n", 10**9), ("min_tokens", 257), ("seed", 2**64), ("repetition_penalty", 0), ("frequency_penalty", 3)],
+    *[("presence_penalty", "1"), ("prompt_logprobs", -2), ("threshold_single", 2), ("threshold_acc", -1)],
+    *[("asd_budget", -1), ("asd_local_ratio", float("nan")), ("asd_max_mismatches", 1.5), ("stop", 3)],
+    *[("temperature", 10**400), ("logit_bias", [1]), ("regex", ""), ("json_schema", 3)],
+]
 
 
 @pytest.mark.parametrize(
@@ -46,8 +53,25 @@ def test_a_bad_option_is_named(tiny, options, message):
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 2.5}, "max_tokens"),
         ({"temperature": float("nan")}, "temperature must be"),
-        ({"temperature": 0.7}, "temperature=0.7 asks for sampling"),
-        ({"top_k": 5}, "top_k=5 asks for sampling"),
+        *(({name: value}, f"{name} must be") for name, value in OUT_OF_RANGE),
+        ({"logit_bias": {"a": 1}}, "logit_bias has the key"),
+        ({"logit_bias": {1: float("nan")}}, r"logit_bias\[1\] must be"),
+        ({"max_tokens": 2**63, "min_tokens": 2**63}, "min_tokens must be"),
+        ({"guided_decoding": {}}, "Use json_schema or regex"),
+        ({"stop": [""]}, "stop must hold"),
+        ({"stop": "a", "detokenize": False}, "stop needs detokenize"),
+        ({"json_schema": {"type": "nonsense"}}, "json_schema is invalid"),
+        ({"json_schema": "{"}, "json_schema is invalid"),
+        ({"json_schema": {"$ref": "#/missing"}}, "json_schema is invalid"),
+        ({"json_schema": {"enum": [{1}]}}, "json_schema is not JSON"),
+        ({"regex": "("}, "regex is invalid"),
+        ({"regex": "a" * 10**6}, "the limit is"),
+        ({"regex": "a", "json_schema": {}}, "exclude each other"),
+        ({"asd_budget": 1, "temperature": 0.5}, "asd_budget applies to greedy"),
+        ({"asd_local_ratio": 1}, "need asd_budget"),
+        ({"asd_budget": 1, "speculate": False}, "speculate=False makes none"),
+        ({"ratio_test": True}, "ratio_test applies to sampling"),
+        ({"ratio_test": True, "threshold_acc": 0.5, "top_k": 9}, "different acceptance rules"),
         ({"logprobs": -2}, "logprobs"),
         ({"stop_token_ids": 3}, "stop_token_ids"),
         ({"ignore_eos": "yes"}, "ignore_eos"),
@@ -77,6 +101,9 @@ def test_a_bad_sampling_field_is_named(fields, message):
         (["a", "b"], [PARAMS], "1 entries for 2 prompts"),
         ("a", SamplingParams(logprobs=257), "only 256 tokens"),
         ("a", SamplingParams(stop_token_ids=[256]), "stop_token_ids has the token id 256"),
+        ("a", SamplingParams(logit_bias={256: 1}), "logit_bias has the token id 256"),
+        ("a", SamplingParams(logprobs=-1, n=2000), "the limit is 33,554,432"),
+        ("a", SamplingParams(asd_budget=1), "asd_budget .* give the LLM a speculative_config"),
     ],
     ids=lambda value: ascii(value)[:20],
 )
@@ -86,6 +113,19 @@ def test_a_bad_request_costs_no_other(plain, prompt, params, message):
     with pytest.raises(ValueError, match=message):
         plain.generate(prompt, params)
     assert [outcome(running.result())] == solo(plain, ["hello"], PARAMS) == expected
+
+
+def test_numpys_numbers_count_as_plain_ones(plain):
+    params = SamplingParams(
+        max_tokens=np.int8(27), min_tokens=np.int8(20), temperature=np.float16(0.5), seed=np.uint8(1)
+    )
+    same = SamplingParams(max_tokens=27, min_tokens=20, temperature=0.5, seed=1)
+    assert solo(plain, [[1] * 101], params) == solo(plain, [[1] * 101], same)
+
+
+def test_min_p_alone_does_not_sample_and_says_so(plain):
+    with pytest.warns(AutodeployWarning, match="min_p has no effect"):
+        assert solo(plain, ["a"], SamplingParams(max_tokens=6, logprobs=1, min_p=0.1)) == solo(plain, ["a"], PARAMS)
 
 
 def test_every_form_of_prompt(plain):
@@ -131,7 +171,7 @@ def test_vllms_spellings(tiny, tiny_draft):
 
 
 def test_options_without_effect_get_one_warning(tiny):
-    with pytest.warns(AutodeployWarning, match="runtime=.*model_impl=.*greedy_sampling=.*enable_block_reuse") as caught:
+    with pytest.warns(AutodeployWarning, match="runtime=.*model_impl=.*greedy_sampling=") as caught:
         drafting = {"speculative_model_dir": tiny, "greedy_sampling": True, "parallel_drafting": False}
         LLM(tiny, runtime="trtllm", model_impl="auto", enable_prefix_caching=True, speculative_config=drafting)
     assert [warning.filename for warning in caught] == [__file__]

@@ -33,10 +33,42 @@ def test_generate_streams_the_answer_and_compares(run, tiny, tiny_draft, plain):
     assert "with identical output" in err
 
 
+def test_sampling_flags(run, tiny, tiny_draft, plain):
+    flags = "--temperature", 0.8, "--top-k", 9, "--regex", "[a-z]+", "--sampling-params", '{"presence_penalty": 1}'
+    params = SamplingParams(max_tokens=20, temperature=0.8, top_k=9, regex="[a-z]+", presence_penalty=1, seed=4)
+    assert (
+        run("generate", tiny, "--prompt", "hi", "--seed", 4, *flags)[1]
+        == plain.generate("[user]hi>", params)[0].outputs[0].text + "\n"
+    )
+    assert (
+        "with identical output"
+        in run("generate", tiny, "--draft", tiny_draft, "--prompt", "hi", "--compare", *flags)[2]
+    )
+    assert json.loads(run("bench", tiny, "--draft", tiny_draft, "--prompt", "hi", "--json", *flags)[1])["identical"]
+    code, out, _ = run("bench", tiny, "--draft", tiny_draft, "--prompt", "hi", "--json", "--asd-budget", 9)
+    assert (code, json.loads(out)["acceptance_rule"]) == (0, "asd")
+
+
 def test_generate_prints_a_line_per_prompt(run, tiny, plain, prompts):
     code, out, _ = run("generate", tiny, "--prompts", prompts, "--raw", "--limit", 2)
     expected = [result.outputs[0].token_ids for result in plain.generate(["one", "two"], PARAMS)]
     assert (code, [json.loads(line)["token_ids"] for line in out.splitlines()]) == (0, expected)
+
+
+def test_a_prompt_that_fails_or_does_not_fit_is_named(run, tiny, prompts):
+    code, out, _ = run("generate", tiny, "--prompts", prompts, "--sampling-params", '{"logprobs": 2}')
+    assert (code, [len(json.loads(line)["logprobs"]) for line in out.splitlines()]) == (0, [20] * 3)
+    impossible = "--regex", "ab", "--sampling-params", '{"logit_bias": {"65": -Infinity}}'
+    code, out, err = run("generate", tiny, "--prompts", prompts, *impossible)
+    assert (code, [set(json.loads(line)) for line in out.splitlines()]) == (1, [{"prompt", "error"}] * 3)
+    prompts.write_text(f'"a"\n\n"{"b" * 200}"')
+    code, _, err = run("generate", tiny, "--prompts", prompts)
+    assert (code, "line 3: the prompt is too long" in err) == (1, True)
+
+
+def test_plain_text_keeps_its_indentation_and_loses_inner_marks(tmp_path):
+    (tmp_path / "p.txt").write_text('["a"] sort this\n\ufeff    def f():\n', "utf-8")
+    assert read_prompts(tmp_path / "p.txt") == ['["a"] sort this', "    def f():"]
 
 
 def test_chat_remembers_and_survives_a_long_message(run, tiny, plain, monkeypatch):
@@ -72,7 +104,8 @@ def test_a_head_is_recognised_and_takes_a_tree(run, narrow, heads, prompts):
 
 def test_bench_fails_if_the_outputs_differ(run, tiny, tiny_draft, prompts, monkeypatch):
     monkeypatch.setattr(
-        "autodeploy.cli.options.params_from", lambda _, speculate: SamplingParams(max_tokens=5 + speculate)
+        "autodeploy.cli.options.params_from",
+        lambda _, speculate=True, seed=None: SamplingParams(max_tokens=5 + speculate),
     )
     code, out, _ = run("bench", tiny, "--draft", tiny_draft, "--prompts", prompts)
     assert (code, "Outputs identical: NO" in out) == (1, True)
@@ -85,6 +118,7 @@ def test_bench_fails_if_the_outputs_differ(run, tiny, tiny_draft, prompts, monke
         (["bench", "model", "--prompts", "/no/such/file"], "/no/such/file"),
         (["generate", "model", "--prompt", ""], "--prompt is empty"),
         (["generate", "model", "--prompt", "a", "--draft-len", "2"], "needs --draft"),
+        (["generate", "model", "--prompt", "a", "--top-p", "2"], "top_p must be"),
         (["chat", "model", "--draft", "a", "--speculative-config", '{"model": "b"}'], "disagree"),
     ],
 )
@@ -126,6 +160,7 @@ def test_prompt_files(tmp_path, name, text, encoding):
     [
         (b'{"prompt": "a"}\n\n{"prompt": \n', "line 3: not valid JSON"),
         (b'{"prompt": "a"}\n{"id": 1}\n', "line 2: expected a string"),
+        (b'"a"\n' + b"1" * 5000, "line 2: .* number is too long"),
         (b'{"prompt": " "}\n', "line 1: the prompt is empty"),
         (b'"a"\n"caf\xe9"\n', "line 2: not valid UTF-8"),
         ('"a"'.encode("utf-16-le"), "byte order mark"),

@@ -1,3 +1,5 @@
+import dataclasses
+import json
 import re
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.transforms.context import Context
 from tests.heads.made import Made, eagle3_tensors
 from tests.models import GPT2, MEDIUM, SMALL, outcome, solo, speculative
+from tests.oracle import chain, install_oracle
 
 TEXT = (
     "The lighthouse keeper climbed the 112 steps every evening at dusk. He trimmed the wick, wound the clockwork, "
@@ -129,6 +132,47 @@ def test_scenario_a1(tmp_path):
     results = run(Eagle3DecodingConfig(max_draft_len=3, speculative_model=head, **options))
     assert list(map(outcome, results)) == expected
     assert sum(result.metrics.accepted for result in results) > 0
+
+
+@pytest.fixture(scope="module")
+def small():
+    return LLM(SMALL)
+
+
+def test_a_stop_string_inside_an_accepted_run(small):
+    ids, params = small.tokenizer.encode(chat_prompts(small)[0]), SamplingParams(max_tokens=20, logprobs=2)
+    whole = small.generate(ids, params)[0].outputs[0]
+    pieces = [small.tokenizer.decode([token]) for token in whole.token_ids]
+    at = next(at for at in range(7, 17) if len(pieces[at]) > 2)
+    params.stop = [stop := pieces[at][1:] + pieces[at + 1] + pieces[at + 2][:1]]
+    [expected], llm = small.generate(ids, params), speculative(SMALL, SMALL, 1)
+    assert outcome(expected)[:2] == (whole.token_ids[: at + 3], whole.text[: whole.text.index(stop)])
+    install_oracle(llm, [ids + whole.token_ids], lambda future: chain(future[:5]))
+    streamed = list(llm.generate_async(ids, params, streaming=True))
+    assert outcome(streamed[-1]) == outcome(llm.generate(ids, params)[0]) == outcome(expected)
+    assert "".join(result.outputs[0].text_diff for result in streamed) == expected.outputs[0].text
+    assert (len(streamed), expected.outputs[0].stop_reason) == (1 + (at + 7) // 6, stop)
+
+
+@pytest.mark.parametrize("shape", [{}, {"eagle_choices": [[0], [1], [0, 0], [0, 1], [0, 0, 0], [0, 0, 0, 0]]}])
+def test_penalties_bias_min_tokens_sampling_and_a_schema(small, shape):
+    prompt, eos = chat_prompts(small)[1], small.tokenizer.eos_token_id
+    third = small.generate(prompt, PARAMS)[0].outputs[0].token_ids[2]
+    schema = {
+        "type": "object",
+        "properties": {"a": {"type": "integer", "minimum": 0, "maximum": 9999}},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    settings = [{"json_schema": schema, "max_tokens": 40}, {"repetition_penalty": 1.3}, {"frequency_penalty": 1.0}]
+    settings += [{"logit_bias": {third: -100}}, {"temperature": 0.8, "top_p": 0.9, "seed": 7}]
+    settings += [{"min_tokens": count, "logit_bias": {eos: 100}} for count in range(1, 10)]
+    params = [dataclasses.replace(PARAMS, **own) for own in settings]
+    results = speculative(SMALL, SMALL, 4, shape).generate([prompt] * len(params), params)
+    assert list(map(outcome, results)) == solo(small, [prompt] * len(params), params)
+    assert isinstance(json.loads(results[0].outputs[0].text)["a"], int)
+    assert [len(result.outputs[0].token_ids) for result in results[5:]] == list(range(2, 11))
+    assert all(result.metrics.accepted > 7 for result in results[1:5])
 
 
 def test_a_drafter_of_another_family_is_refused():

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from autodeploy.core.interfaces import Drafter
-from autodeploy.core.step import Accepted, PassInputs, StepInputs
+from autodeploy.core.step import Accepted, PassInputs, SamplerInputs, StepInputs
 from autodeploy.kernels import ops
 from autodeploy.transforms.graph import arguments, calls, outputs
 
@@ -38,7 +38,11 @@ class _Builder(GraphAppendingTracer):
         return [Proxy(self.graph.placeholder(name), self) for name in names]
 
     def step_inputs(self) -> StepInputs:
-        return StepInputs(PassInputs(*self.inputs(PassInputs._fields)), *self.inputs(StepInputs._fields[1:]))
+        target, sampler = (
+            PassInputs(*self.inputs(PassInputs._fields)),
+            SamplerInputs(*self.inputs(SamplerInputs._fields)),
+        )
+        return StepInputs(target, sampler, *self.inputs(StepInputs._fields[2:]))
 
     def attribute(self, graph: str, node: Node) -> Any:
         tensor = operator.attrgetter(str(node.target))(self.graphs[graph])
@@ -72,8 +76,17 @@ class _Builder(GraphAppendingTracer):
         return self._loaded[id(tensor)]
 
 
-def _accept(inputs: PassInputs, logits: Any) -> Accepted:
-    *results, candidates, chosen = ops.unpack_trees(inputs.tokens, ops.argmax(logits), inputs.spans, inputs.parents)
+def _choose(sampler: SamplerInputs, logits: Any) -> tuple[Any, Any]:
+    """The token to follow each tree node, and its regret."""
+    processed = ops.process_logits(logits, *sampler[:7], None, None)
+    ops.add_noise(processed, sampler.rows, sampler.settings, sampler.factors, None, False)
+    chosen = ops.argmax(processed)
+    ops.relax_sampled(chosen, processed, sampler.rows, sampler.settings, sampler.factors, sampler.draft_probs)
+    return chosen, ops.relax_asd(chosen, processed, sampler.rows, sampler.asd_limits)
+
+
+def _accept(inputs: PassInputs, choices: Any) -> Accepted:
+    *results, candidates, chosen = ops.unpack_trees(inputs.tokens, choices, inputs.spans, inputs.parents)
     _, *links = ops.build_tree(inputs.parents)
     ops.verify_tree_greedy(*results, candidates, *links, chosen)
     predicts, accept_index, _ = results
@@ -81,30 +94,31 @@ def _accept(inputs: PassInputs, logits: Any) -> Accepted:
 
 
 def _verify(builder: _Builder, step: StepInputs, *, commit: bool) -> tuple[Accepted, Any, Any, Any]:
-    """The accepted paths, the best ids and their log-probabilities, and the captured features."""
+    """The accepted paths, the logprobs, the regrets and the captured features."""
     results = builder.inline("target", **step.target._asdict())
-    accepted = _accept(step.target, results["logits"])
-    top_ids, top_logprobs = ops.top_logprobs(results["logits"], step.logprob_counts)
+    chosen, regrets = _choose(step.sampler, results["logits"])
+    accepted, ranked = _accept(step.target, chosen), (results["logits"], step.logprob_counts)
+    logprobs = *ops.top_logprobs(*ranked), *ops.token_logprobs(*ranked, chosen, step.prompt_tokens)
     for layer in calls(builder.graphs["target"], ops.paged_attention) if commit else ():
         _, _, _, k_cache, v_cache, _, _, _, page_size, *_ = arguments(layer)
         caches = [builder.attribute("target", cache) for cache in (k_cache, v_cache)]
         ops.commit_path(*caches, accepted.paths, step.target.spans, step.target.pages, page_size)
-    return accepted, top_ids, top_logprobs, results.get("features")
+    return accepted, logprobs, regrets, results.get("features")
 
 
 def splice(graphs: Mapping[str, GraphModule], drafter: Drafter | None) -> GraphModule:
     """The graph from flattened `StepInputs` to the fields of `StepOutputs`. It shares weights and caches."""
     builder = _Builder(graphs)
     step = builder.step_inputs()
-    accepted, *rankings, features = _verify(builder, step, commit=drafter is not None)
+    accepted, *scores, features = _verify(builder, step, commit=drafter is not None)
     proposal = drafter and tuple(drafter.propose(step, accepted, features, builder.inline))
-    return builder.finish((tuple(accepted), *rankings, proposal))
+    return builder.finish((tuple(accepted), *scores, proposal))
 
 
 def splice_apart(graphs: Mapping[str, GraphModule], drafter: Drafter) -> tuple[GraphModule, GraphModule]:
     """The step in two halves. The second takes the step's inputs, then what the first accepted and captured."""
     first, second = _Builder(graphs), _Builder(graphs)
-    accepted, *rankings, features = _verify(first, first.step_inputs(), commit=True)
-    verify = first.finish((tuple(accepted), *rankings, features))
+    accepted, *scores, features = _verify(first, first.step_inputs(), commit=True)
+    verify = first.finish((tuple(accepted), *scores, features))
     step, (paths, new_tokens, features) = second.step_inputs(), second.inputs(["paths", "new_tokens", "features"])
     return verify, second.finish(tuple(drafter.propose(step, Accepted(paths, new_tokens), features, second.inline)))

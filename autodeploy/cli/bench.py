@@ -26,17 +26,18 @@ def _print_table(rates: dict[str, Rates]) -> None:
 
 def run(args: argparse.Namespace) -> int:
     prompts = options.prompts_from(args)
-    with options.open_llm(args) as llm:
+    with options.open_llm(args, enable_prefix_caching=False) as llm:  # Each side must run its own prefill.
         draft = llm.config.speculative_config and str(llm.config.speculative_config.speculative_model)
         results: dict[str, list[RequestOutput]] = {"plain": [], "speculative": []} if draft else {"plain": []}
         encoded = options.encode_prompts(llm, prompts, raw=args.raw)
         llm.generate(encoded[0][:8], SamplingParams(max_tokens=4))  # Warms up.
         for index, ids in enumerate(tqdm(encoded, "Timing", leave=False, disable=None)):
             for side in sorted(results, reverse=index % 2 == 1):  # Taking turns to go first evens out drift.
-                results[side] += llm.generate(ids, options.params_from(args, speculate=side != "plain"))
+                results[side] += llm.generate(ids, options.params_from(args, speculate=side != "plain", seed=index))
 
     rates = {side: rates_of(outputs) for side, outputs in results.items()}
     speed_up = identical = None
+    rule = options.params_from(args).acceptance_rule
     if draft:
         speed_up = ratio(rates["speculative"].decode_tokens_per_second, rates["plain"].decode_tokens_per_second)
         pairs = zip(results["plain"], results["speculative"], strict=True)
@@ -45,6 +46,7 @@ def run(args: argparse.Namespace) -> int:
         setting = {
             "model": args.model,
             "draft": draft,
+            "acceptance_rule": rule,
             "prompts": len(prompts),
             "threads": torch.get_num_threads(),
         }
@@ -54,4 +56,4 @@ def run(args: argparse.Namespace) -> int:
         _print_table(rates)
         if draft:
             print(f"\nSpeed-up: {shown(speed_up, '.2f')}x. Outputs identical: {'yes' if identical else 'NO'}.")
-    return 1 if identical is False else 0
+    return 1 if identical is False and rule == "exact" else 0

@@ -1,6 +1,7 @@
 """The arguments that commands share, and what they turn into."""
 
 import argparse
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,18 @@ from typing import Any
 import torch
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.prompt_files import read_prompts
+from autodeploy.cli.prompt_files import FilePrompt, read_prompts
 from autodeploy.core.config import DTYPES
+
+_SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "seed": int, "asd_budget": float}
+_RULE_FIELDS = (
+    "ratio_test",
+    "threshold_single",
+    "threshold_acc",
+    "asd_budget",
+    "asd_local_ratio",
+    "asd_max_mismatches",
+)
 
 
 def positive(text: str) -> int:
@@ -38,6 +49,12 @@ def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> N
     parser.add_argument(
         "--max-tokens", type=positive, default=max_tokens, metavar="N", help="per answer (default: %(default)s)"
     )
+    for name, kind in _SAMPLING_FLAGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N")
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="ends an answer; may be repeated")
+    parser.add_argument("--regex", metavar="PATTERN", help="what every answer must match")
+    parser.add_argument("--json-schema", metavar="JSON", help="what every answer must fit")
+    parser.add_argument("--sampling-params", type=json_object, metavar="JSON", help="any other SamplingParams fields")
     parser.add_argument("--ignore-eos", action="store_true", help="generate --max-tokens tokens regardless")
     parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto")
     parser.add_argument("--quantization", choices=["int8"], help="quantise the target, which changes its output")
@@ -71,23 +88,37 @@ def speculative_config(args: argparse.Namespace) -> dict[str, Any] | None:
     return fields or None
 
 
-def open_llm(args: argparse.Namespace) -> LLM:
+def open_llm(args: argparse.Namespace, **options: Any) -> LLM:
+    params_from(args)  # So that a bad value is refused before the model is loaded.
     drafting = speculative_config(args)
     if args.threads:
         torch.set_num_threads(args.threads)
     passed_on = ("dtype", "quantization", "max_seq_len", "revision", "trust_remote_code")
-    return LLM(args.model, speculative_config=drafting, **{name: getattr(args, name) for name in passed_on})
+    return LLM(args.model, speculative_config=drafting, **{name: getattr(args, name) for name in passed_on}, **options)
 
 
-def params_from(args: argparse.Namespace, **fields: Any) -> SamplingParams:
-    return SamplingParams(max_tokens=args.max_tokens, ignore_eos=args.ignore_eos, **fields)
+def params_from(args: argparse.Namespace, *, speculate: bool = True, seed: int | None = None) -> SamplingParams:
+    """`seed` applies if none was given. Without `speculate`, a named acceptance rule is left out."""
+    names = *_SAMPLING_FLAGS, "stop", "regex", "json_schema", "max_tokens", "ignore_eos"
+    flags = {name: value for name in names if (value := getattr(args, name)) is not None}
+    more = args.sampling_params or {}
+    for name in flags.keys() & more.keys() - {"max_tokens", "ignore_eos"}:  # Those two have defaults.
+        raise ValueError(f"--{name.replace('_', '-')} is in --sampling-params too: give only one")
+    params = SamplingParams(**{"seed": seed, **flags, **more})
+    wants_details = params.trace or params.logprobs is not None or params.prompt_logprobs is not None
+    if wants_details and not (args.command == "generate" and args.prompts):
+        raise ValueError("logprobs, prompt_logprobs and trace are printed only by `generate --prompts`")
+    if params.n != 1:
+        raise ValueError("the command gives one answer to each prompt, so n must be 1")
+    plain: dict[str, Any] = {"speculate": False, **dict.fromkeys(_RULE_FIELDS)}
+    return params if speculate else dataclasses.replace(params, **plain)
 
 
 def encode_prompts(llm: LLM, prompts: list[str], *, raw: bool = False) -> list[list[int]]:
     """Each prompt's ids, as a user's message if the model has a chat template. All are checked before any runs."""
     as_chat = not raw and getattr(llm.tokenizer, "chat_template", None)
     encoded = []
-    for number, prompt in enumerate(prompts, 1):
+    for prompt in prompts:
         try:
             encoded.append(
                 encode_chat(llm, [{"role": "user", "content": prompt}])
@@ -95,9 +126,9 @@ def encode_prompts(llm: LLM, prompts: list[str], *, raw: bool = False) -> list[l
                 else llm._encoder.encode(prompt).token_ids
             )
         except ValueError as error:
-            if len(prompts) == 1:
+            if not isinstance(prompt, FilePrompt):
                 raise
-            raise ValueError(f"prompt {number}: {error}") from error
+            raise ValueError(f"{prompt.place}: {error}") from error
     return encoded
 
 

@@ -16,6 +16,18 @@ _BYTE_ORDER_MARKS = {
 _FIELDS = ("prompt", "question", "text", "turns")
 
 
+class FilePrompt(str):
+    """A prompt that knows its `place`, for errors that come later."""
+
+    place: str
+
+    @classmethod
+    def at(cls, text: str, place: str) -> str:
+        prompt = cls(text)
+        prompt.place = place
+        return prompt
+
+
 def _text(path: Path) -> str:
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
@@ -43,7 +55,7 @@ def _prompt(record: Any, place: str) -> str:
         raise ValueError(f"{place}: expected a string, or an object with text under one of {', '.join(_FIELDS)}")
     if not prompt.strip():
         raise ValueError(f"{place}: the prompt is empty")
-    return prompt
+    return FilePrompt.at(prompt, place)
 
 
 def _parsed(text: str, path: Path, first_line: int) -> Any:
@@ -51,8 +63,10 @@ def _parsed(text: str, path: Path, first_line: int) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg})") from error
-    except RecursionError as error:
-        raise ValueError(f"{path}, line {first_line}: the JSON is nested too deeply") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{path}, line {first_line}: the JSON is nested too deeply, or a number is too long"
+        ) from error
 
 
 def _is_json(text: str) -> bool:
@@ -64,22 +78,25 @@ def _is_json(text: str) -> bool:
 
 
 def read_prompts(path: Path) -> list[str]:
-    """A file is JSON if its name says so or it starts like an object, and otherwise one prompt per line."""
+    """A file is JSON if its name says so or it starts like an object or is a list, and otherwise one prompt a line."""
     text = _text(path)
     # Not splitlines(), which would also break at the Unicode separators that a prompt may contain.
-    lines = [(number, line.strip()) for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1) if line.strip()]
+    # Joining two files leaves the second's byte order mark at the start of a line.
+    numbered = enumerate((line.lstrip("\ufeff").rstrip() for line in re.split(r"\r\n|\r|\n", text)), 1)
+    lines, suffix = [(number, line) for number, line in numbered if line], path.suffix.lower()
+    first = lines[0][1].lstrip() if lines else ""
+    looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text) or (first.startswith("[") and _is_json(text))
+    is_broken_document = suffix == ".json" and not _is_json(first)
     if not lines:
         prompts = []
-    elif path.suffix.lower() not in (".json", ".jsonl", ".ndjson") and not re.match(
-        r'\s*(\[\s*)?\{\s*"|\s*\[\s*"', text
-    ):
-        prompts = [line for _, line in lines]
-    elif lines[0][1].startswith("[") or lines[0][1] == "{" or (len(lines) > 1 and _is_json(text)):
+    elif suffix not in (".json", ".jsonl", ".ndjson") and not looks_like_json:
+        prompts = [FilePrompt.at(line, f"{path}, line {number}") for number, line in lines]
+    elif first.startswith("[") or first == "{" or is_broken_document or (len(lines) > 1 and _is_json(text)):
         document = _parsed(text, path, 1)
         records = document if isinstance(document, list) else [document]
         prompts = [_prompt(record, f"{path}, item {number}") for number, record in enumerate(records, 1)]
     else:
-        prompts = [_prompt(_parsed(line, path, number), f"{path}, line {number}") for number, line in lines]
+        prompts = [_prompt(_parsed(line.lstrip(), path, number), f"{path}, line {number}") for number, line in lines]
     if not prompts:
         raise ValueError(f"{path} holds no prompts")
     return prompts

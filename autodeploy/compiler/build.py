@@ -16,6 +16,7 @@ from autodeploy.core.progress import logger
 from autodeploy.core.step import StepInputs, StepOutputs
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters import load_drafter
+from autodeploy.kernels.native import StopFlag
 from autodeploy.runtime.engine import Engine, Step
 from autodeploy.runtime.executor import Executor
 from autodeploy.runtime.pages import PagePool, size_pool
@@ -88,15 +89,14 @@ def _fit_length(config: EngineConfig, wanted: int, pool: PagePool, spare_nodes: 
     return capacity
 
 
-def _step(executors: list[Executor]) -> Step:
+def _step(executors: list[Executor], stop: StopFlag) -> Step:
     first, *later = executors
 
     def step(inputs: StepInputs, threads: int) -> StepOutputs:
-        flat = *inputs.target, *inputs[1:]
-        accepted, top_ids, top_logprobs, last = first(*flat, threads=threads)
+        accepted, logprobs, regrets, last = first(*inputs.flat(), threads=threads, stop=stop)
         for propose in later:  # The first half of a step ends with the features, in place of the proposal.
-            last = propose(*flat, *accepted, last, threads=threads)
-        return StepOutputs.of(accepted, top_ids, top_logprobs, last)
+            last = propose(*inputs.flat(), *accepted, last, threads=threads, stop=stop)
+        return StepOutputs.of(accepted, logprobs, regrets, last)
 
     return step
 
@@ -133,5 +133,7 @@ def build(config: EngineConfig, target: CausalLMFactory, tokenizer: Any) -> Comp
         report.append(PassReport(name, "lower", executors[-1].kernel_calls, time.perf_counter() - start))
 
     limits = {"max_batch_size": config.max_batch_size, "max_num_tokens": config.max_num_tokens}
-    engine = Engine(_step(executors), Scheduler(pool, spare_nodes=spare_nodes, **limits), drafter)
+    scheduler = Scheduler(pool, drafter, reuse_prefixes=config.kv_cache_config.enable_block_reuse, **limits)
+    stop = StopFlag()
+    engine = Engine(_step(executors, stop), stop, scheduler, drafter, overlap=config.async_scheduling)
     return Compiled(engine, executors, graphs | steps, report, max_seq_len)

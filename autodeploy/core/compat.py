@@ -104,10 +104,6 @@ def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
     device = str(options.pop("device", "auto"))
     config = EngineConfig(model, device="cpu" if device == "auto" else device, **options)
 
-    if config.kv_cache_config.enable_block_reuse:
-        unused.append("enable_block_reuse=True (there is no prefix cache)")
-    if config.disable_overlap_scheduler is False:
-        unused.append("disable_overlap_scheduler=False (scheduling does not overlap the step)")
     if unused:
         warnings.warn(f"These arguments have no effect: {', '.join(unused)}", AutodeployWarning, stacklevel=4)
     return config

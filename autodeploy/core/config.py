@@ -17,7 +17,7 @@ class KvCacheConfig(KnownKeywords):
 
     free_gpu_memory_fraction: float = 0.9
     max_tokens: int | None = None
-    enable_block_reuse: bool | None = None
+    enable_block_reuse: bool = True
     tokens_per_block: int = 32
 
     def __post_init__(self) -> None:
@@ -25,7 +25,7 @@ class KvCacheConfig(KnownKeywords):
         check_integer("KvCacheConfig.max_tokens", self.max_tokens, 1)
         check_integer("tokens_per_block", self.tokens_per_block, 1, 1024)
         check_flags(self, "enable_block_reuse")
-        for name in ("free_gpu_memory_fraction", "tokens_per_block"):
+        for name in ("free_gpu_memory_fraction", "enable_block_reuse", "tokens_per_block"):
             if getattr(self, name) is None:
                 object.__setattr__(self, name, getattr(KvCacheConfig, name))
 
@@ -50,7 +50,7 @@ class EngineConfig:
     max_batch_size: int = 64
     max_num_tokens: int = 512
     world_size: int = 1
-    disable_overlap_scheduler: bool | None = None
+    disable_overlap_scheduler: bool = False
     transforms: object = None
 
     def __post_init__(self) -> None:
@@ -72,6 +72,11 @@ class EngineConfig:
             raise ValueError("transforms is not supported: this version always runs its own list of passes")
         if self.tokenizer is not None and self.skip_tokenizer_init:
             raise ValueError("tokenizer and skip_tokenizer_init=True contradict each other: drop one")
+
+    @property
+    def async_scheduling(self) -> bool:
+        """Whether the host's work overlaps the running step."""
+        return not self.disable_overlap_scheduler
 
     @property
     def cache_dtype(self) -> torch.dtype:

@@ -73,6 +73,14 @@ class Drafter(Protocol):
     def spare_nodes(self) -> int:
         """The cache entries that drafting may need beyond a request's full length."""
 
+    @property
+    def reach(self) -> int:
+        """The cache entries that drafting one tree may need beyond those of the target."""
+
+    @property
+    def lookahead(self) -> int:
+        """How many later tokens a cache entry of its own depends on."""
+
     def depth(self, batch_size: int) -> int:
         """How deep to draft, at least 1, in a step of that many requests."""
 

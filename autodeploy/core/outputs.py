@@ -29,6 +29,9 @@ class RequestMetrics:
     steps: int = 0
     drafted: int = 0
     accepted: int = 0
+    cached_tokens: int = 0
+    preemptions: int = 0
+    asd_regret: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
 
@@ -57,4 +60,11 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics
     trace: list[TraceEntry] | None = None
-    prompt_logprobs: None = None
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    acceptance_rule: str = "exact"
+    """Anything but "exact" marks an output that depends on the drafts."""
+
+    @property
+    def num_cached_tokens(self) -> int:
+        """vLLM's name for the prompt's tokens that came from the prefix cache."""
+        return self.metrics.cached_tokens

@@ -2,53 +2,166 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from autodeploy.core.validation import KnownKeywords, check_flags, check_integer, check_number, is_integer
+from autodeploy.core.asd import AsdLimits, asd_limits
+from autodeploy.core.grammar import compile_grammar
+from autodeploy.core.validation import KnownKeywords, check_flags, check_integer, check_number, is_integer, is_within
+
+MAX_SAMPLES = 100_000
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+_LARGE = 1e6
 
 
 @dataclass(kw_only=True)
 class SamplingParams(KnownKeywords):
-    """vLLM's field names, with `None` for unset. Decoding is greedy; settings that would sample are refused.
+    """vLLM's field names, with `None` for unset; docs/sampling.md describes them.
 
-    `max_tokens=None` runs to the engine's `max_seq_len`. `logprobs=k` returns the k best tokens at each
-    position, and -1 all of them. `speculate=False` turns drafting off for this request, and `trace=True`
-    records each verified tree.
+    Decoding is greedy unless `temperature`, `top_p` or `top_k` is given. Only the last six fields, which ask for an
+    acceptance rule by name, let the drafts affect the output.
     """
 
+    _ADVICE: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(
+            ("guided_decoding", "structured_outputs", "guided_json", "guided_regex"), "json_schema or regex"
+        ),
+        **dict.fromkeys(("allowed_token_ids", "bad_words"), "logit_bias, in which -inf forbids a token"),
+    }
+
     max_tokens: int | None = 256
+    min_tokens: int | None = None
+    n: int = 1
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
     seed: int | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    json_schema: Any = None
+    regex: str | None = None
+
     ignore_eos: bool = False
+    stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
     speculate: bool = True
     trace: bool = False
 
+    ratio_test: bool = False
+    threshold_single: float | None = None
+    threshold_acc: float | None = None
+    asd_budget: float | None = None
+    asd_local_ratio: float | None = None
+    asd_max_mismatches: int | None = None
+
     def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.type in (bool, int) and getattr(self, field.name) is None:
+                setattr(self, field.name, field.default)
+            if field.type is bool:
+                check_flags(self, field.name)
+        self._check_ranges()
+        self._settle_types()
+        self._settle_stops()
+        self._settle_bias()
+        compile_grammar(self.json_schema, self.regex)
+        self._check_rule()
+
+    @property
+    def _is_greedy(self) -> bool:
+        is_unset = self.temperature is None and self.top_p is None and self.top_k is None
+        return (
+            is_unset
+            or (self.temperature is not None and self.temperature < 1e-30)
+            or self.top_p == 0
+            or self.top_k == 1
+        )
+
+    @property
+    def _asd(self) -> AsdLimits | None:
+        return asd_limits(self.asd_budget, self.asd_local_ratio, self.asd_max_mismatches)
+
+    @property
+    def _rules(self) -> dict[str, str]:
+        """The rule that each of the fields that are set asks for."""
+        rules = {"ratio_test": "ratio_test"} if self.ratio_test else {}
+        named = {"threshold_single": "thresholds", "threshold_acc": "thresholds", "asd_budget": "asd"}
+        return rules | {name: rule for name, rule in named.items() if getattr(self, name) is not None}
+
+    @property
+    def acceptance_rule(self) -> str:
+        """ "exact", or the rule that was asked for: "ratio_test", "thresholds" or "asd"."""
+        return next(iter(self._rules.values()), "exact")
+
+    def _check_ranges(self) -> None:
         check_integer("max_tokens", self.max_tokens, 1)
-        check_number("temperature", self.temperature, 0, math.inf)
-        check_number("top_p", self.top_p, 0, 1)
+        check_integer("min_tokens", self.min_tokens, 0, min(int(self.max_tokens or 2**31), 2**31))
+        check_integer("n", self.n, 1, MAX_SAMPLES)
         check_integer("top_k", self.top_k, -1)
         check_integer("seed", self.seed, -(2**63), 2**64 - 1)
-        check_integer("logprobs", self.logprobs, -1)
-        flags = [field for field in dataclasses.fields(self) if field.type is bool]
-        for flag in flags:
-            check_flags(self, flag.name)
-            if getattr(self, flag.name) is None:
-                setattr(self, flag.name, flag.default)
+        check_number("temperature", self.temperature, 0, _LARGE)
+        check_number("repetition_penalty", self.repetition_penalty, 1 / _LARGE, _LARGE)
+        for name in ("top_p", "min_p", "threshold_single", "threshold_acc"):
+            check_number(name, getattr(self, name), 0, 1)
+        for name in ("frequency_penalty", "presence_penalty"):
+            check_number(name, getattr(self, name), -2, 2)
+        for name in ("logprobs", "prompt_logprobs"):
+            check_integer(name, getattr(self, name), -1)
+
+    def _settle_types(self) -> None:
+        """NumPy's small integers would overflow in the engine's arithmetic."""
+        for field in dataclasses.fields(self):
+            kind = next((kind for kind in (bool, int, float) if field.type in (kind, kind | None)), None)
+            if kind and (value := getattr(self, field.name)) is not None and not field.name.startswith("asd_"):
+                setattr(self, field.name, kind(value))
+
+    def _settle_stops(self) -> None:
         if self.stop_token_ids is not None:
             if not isinstance(self.stop_token_ids, list | tuple | set) or not all(map(is_integer, self.stop_token_ids)):
-                raise ValueError(f"stop_token_ids must be a list of integers; got {self.stop_token_ids!r}")
-            self.stop_token_ids = list(self.stop_token_ids)
-        given = [name for name in ("temperature", "top_p", "top_k") if getattr(self, name) is not None]
-        if given and not (self.temperature == 0 or self.top_p == 0 or self.top_k == 1):
-            raise ValueError(
-                f"{given[0]}={getattr(self, given[0])} asks for sampling, and this version decodes greedily: "
-                "leave it unset, or set temperature=0"
-            )
+                raise ValueError(f"stop_token_ids must be a list of integers; got {self.stop_token_ids!r:.80}")
+            self.stop_token_ids = list(map(int, self.stop_token_ids))
+        if self.stop is None:
+            return
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        if not isinstance(stops, list | tuple) or len(stops) > MAX_STOPS:
+            raise ValueError(f"stop must be a string or a list of up to {MAX_STOPS}; got {self.stop!r:.80}")
+        if wrong := [stop for stop in stops if not (isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH)]:
+            raise ValueError(f"stop must hold strings of 1 to {MAX_STOP_LENGTH} characters; got {wrong[0]!r:.80}")
+        if stops and not self.detokenize:
+            raise ValueError("stop strings are found in the text, so stop needs detokenize=True")
+        self.stop = list(stops)
+
+    def _settle_bias(self) -> None:
+        if self.logit_bias is None:
+            return
+        if not isinstance(self.logit_bias, Mapping):
+            raise ValueError(f"logit_bias must be a dict from token id to bias; got {self.logit_bias!r:.80}")
+        given: Mapping[Any, Any] = self.logit_bias
+        for token, bias in given.items():
+            if not (is_integer(token) or (isinstance(token, str) and token.isdecimal())):
+                raise ValueError(f"logit_bias has the key {token!r:.80}, which is not a token id")
+            if not (is_within(bias, -_LARGE, _LARGE) or is_within(bias, -math.inf, -math.inf)):
+                raise ValueError(f"logit_bias[{token}] must be a number within {_LARGE:g} of 0, or -inf; got {bias!r}")
+        self.logit_bias = {int(token): float(bias) for token, bias in given.items()}
+
+    def _check_rule(self) -> None:
+        rules, is_asd = self._rules, self._asd is not None
+        if len(set(rules.values())) > 1:
+            raise ValueError(f"{' and '.join(rules)} ask for different acceptance rules: choose one")
+        for name in rules:
+            if not self.speculate:
+                raise ValueError(f"{name} is a rule for accepting drafts, and speculate=False makes none")
+            if is_asd and not self._is_greedy:
+                raise ValueError(f"{name} applies to greedy decoding, not to sampling: set temperature=0")
+            if not is_asd and self._is_greedy:
+                raise ValueError(f"{name} applies to sampling: give a temperature above 0")

@@ -1,5 +1,6 @@
 """The step graph's arguments and results. One form serves prefill, decode and verify; see docs/architecture.md."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,6 +15,11 @@ class Tree(NamedTuple):
     def first(self, nodes: int) -> "Tree":
         return Tree(self.tokens[:nodes], self.parents[:nodes])
 
+    def only(self, nodes: Sequence[int]) -> "Tree":
+        """`nodes` must rise, and include their parents."""
+        places = {-1: -1} | {node: place for place, node in enumerate(nodes)}
+        return Tree([self.tokens[node] for node in nodes], [places[self.parents[node]] for node in nodes])
+
 
 class PassInputs(NamedTuple):
     """The arguments of one model's graph, all int64, for T packed rows of B requests."""
@@ -21,15 +27,34 @@ class PassInputs(NamedTuple):
     tokens: Tensor  # [T]
     positions: Tensor  # [T]
     spans: Tensor  # [B, 4]: first row, rows, cache index of the first row, cache index of the tree's root
-    logit_rows: Tensor  # [R]: the rows that are tree nodes
+    logit_rows: Tensor  # [R]: the rows that are tree nodes, then those that give a prompt's logprobs
     parents: Tensor  # [B, nodes]
     pages: Tensor  # [B, pages]
 
 
+class SamplerInputs(NamedTuple):
+    """`kernels/ops/sampling.py` and `relaxed.py` describe these. The first seven are `process_logits`'s."""
+
+    rows: Tensor
+    suffixes: Tensor
+    settings: Tensor
+    factors: Tensor
+    token_lists: Tensor
+    biases: Tensor
+    masks: Tensor
+    asd_limits: Tensor
+    draft_probs: Tensor
+
+
 class StepInputs(NamedTuple):
     target: PassInputs
-    logprob_counts: Tensor  # [R]: how many of the best tokens to return for each node
-    draft_plans: Tensor  # [B, 4]: entries in the draft cache, depth wanted, length not to draft past, next token
+    sampler: SamplerInputs
+    logprob_counts: Tensor  # [R]: how many of the best tokens to return for each row of logits
+    prompt_tokens: Tensor  # The token that follows each row of logits that is no tree node.
+    draft_plans: Tensor  # [B, 5]: see `begin_draft`
+
+    def flat(self) -> tuple[Tensor, ...]:
+        return *self.target, *self.sampler, *self[2:]
 
 
 class DraftPass(NamedTuple):
@@ -55,15 +80,25 @@ class Proposal(NamedTuple):
     tokens: Tensor
     parents: Tensor
     scores: Tensor
+    probabilities: Tensor  # What the drafts of the requests under the ratio test were drawn from.
+
+
+class Logprobs(NamedTuple):
+    """One row for each row of logits, from the model's own distribution."""
+
+    top_ids: Tensor  # [R, largest count]
+    top_logprobs: Tensor
+    own: Tensor  # [R]: of the token that was chosen there, or that follows in the prompt
+    ranks: Tensor
 
 
 class StepOutputs(NamedTuple):
     accepted: Accepted
-    top_ids: Tensor  # [R, largest count]
-    top_logprobs: Tensor
+    logprobs: Logprobs
+    regrets: Tensor  # [tree nodes]
     proposal: Proposal | None
 
     @classmethod
-    def of(cls, accepted: Any, top_ids: Tensor, top_logprobs: Tensor, proposal: Any) -> "StepOutputs":
+    def of(cls, accepted: Any, logprobs: Any, regrets: Tensor, proposal: Any) -> "StepOutputs":
         """Names the plain tuples that the step graph returns."""
-        return cls(Accepted(*accepted), top_ids, top_logprobs, proposal and Proposal(*proposal))
+        return cls(Accepted(*accepted), Logprobs(*logprobs), regrets, proposal and Proposal(*proposal))

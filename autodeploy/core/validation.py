@@ -3,8 +3,8 @@
 import difflib
 import inspect
 import numbers
-from collections.abc import Collection, Iterable
-from typing import Any, Self
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, ClassVar, Self
 
 
 def check_names(given: Iterable[Any], known: Collection[str], owner: str) -> None:
@@ -18,7 +18,11 @@ def check_names(given: Iterable[Any], known: Collection[str], owner: str) -> Non
 class KnownKeywords:
     """Makes a dataclass answer an unknown keyword with a `ValueError` that suggests the nearest name."""
 
+    _ADVICE: ClassVar[Mapping[str, str]] = {}  # For other engines' names, where the nearest would mislead.
+
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
+        for name in keywords.keys() & cls._ADVICE.keys():
+            raise ValueError(f"{cls.__name__} has no argument {name!r}. Use {cls._ADVICE[name]}.")
         check_names(keywords, list(inspect.signature(cls.__init__).parameters)[1:], cls.__name__)
         return super().__new__(cls)
 
@@ -34,8 +38,17 @@ def check_integer(name: str, value: Any, low: int, high: int | None = None) -> N
         raise ValueError(f"{name} must be an integer, {bounds}; got {value!r}")
 
 
+def _comparable(number: Any) -> float:
+    """An integer may be too large to become a float."""
+    return int(number) if is_integer(number) else float(number)
+
+
+def is_within(value: Any, low: float, high: float) -> bool:
+    return isinstance(value, numbers.Real) and low <= _comparable(value) <= high
+
+
 def check_number(name: str, value: Any, low: float, high: float) -> None:
-    if value is not None and not (isinstance(value, numbers.Real) and low <= float(value) <= high):
+    if value is not None and not is_within(value, low, high):
         raise ValueError(f"{name} must be a number from {low} to {high}; got {value!r}")
 
 

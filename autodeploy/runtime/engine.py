@@ -1,6 +1,7 @@
 """The loop that schedules, runs and commits steps, on a thread that lives while there are requests."""
 
 import atexit
+import functools
 import threading
 import warnings
 import weakref
@@ -11,34 +12,45 @@ import torch
 from autodeploy.core.errors import AutodeployWarning
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.step import StepInputs, StepOutputs
+from autodeploy.kernels.native import StopFlag
 from autodeploy.runtime.batch import apply_outputs, build_inputs
+from autodeploy.runtime.helper import Helper
 from autodeploy.runtime.request import Request
 from autodeploy.runtime.scheduler import Scheduler, Work
 
 Step = Callable[[StepInputs, int], StepOutputs]
 """Runs one step on a number of threads."""
 
-_LOOPS: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
-_EXITING = threading.Event()
+_ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 @atexit.register
 def _stop_all() -> None:
     """A thread that is still inside torch when the interpreter ends would abort the process."""
-    _EXITING.set()
-    for thread in list(_LOOPS):
-        thread.join()
+    for engine in list(_ENGINES):
+        engine.shutdown()
 
 
 class Engine:
-    def __init__(self, step: Step, scheduler: Scheduler, drafter: Drafter | None) -> None:
-        self.step, self.scheduler, self._drafter = step, scheduler, drafter
-        self._lock = threading.Lock()  # Guards the next four. The scheduler belongs to the loop's thread.
+    """`stop` is the flag that interrupts `step`. With `overlap`, a helper thread does the host's work during a step.
+
+    That is the text and delivery of the previous step's tokens, and what can be done of the next step's scheduling.
+    """
+
+    def __init__(
+        self, step: Step, stop: StopFlag, scheduler: Scheduler, drafter: Drafter | None, *, overlap: bool
+    ) -> None:
+        self.step, self.scheduler = step, scheduler  # The scheduler is the helper's during a step, else the loop's.
+        self._stop, self._drafter, self._overlap = stop, drafter, overlap
+        self._lock = threading.RLock()  # Guards the flag and the next six.
         self._arrivals: list[Request] = []
+        self._aborted: set[Request] = set()
+        self._batch: list[Work] = []
         self._thread: threading.Thread | None = None
         self._looping = self._closed = False
         self._threads = 1
         self._warned_of_drafter = False
+        _ENGINES.add(self)
 
     def submit(self, requests: Iterable[Request]) -> None:
         with self._lock:
@@ -50,37 +62,82 @@ class Engine:
                 self._thread = threading.Thread(target=self._loop, name="autodeploy-engine", daemon=True)
                 self._thread.start()
                 self._looping = True
-                _LOOPS.add(self._thread)
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Ends them before the next step. The running step is interrupted if it is now of use to nobody."""
+        with self._lock:
+            self._aborted.update(request for request in requests if not request.finished)
+            if self._batch and all(work.request in self._aborted for work in self._batch):
+                self._stop.value = 1
 
     def wait_until_idle(self) -> None:
         if (thread := self._thread) is not None:
             thread.join()
 
     def shutdown(self) -> None:
-        """Aborts every request, and returns once the running step has ended."""
+        """Aborts every request, and returns once the running kernel has ended."""
         with self._lock:
-            self._closed = True
+            self._closed, self._stop.value = True, 1
         self.wait_until_idle()
+        vars(self).pop("step", None)  # Streams outlive the engine, and must not keep the weights.
 
     def _loop(self) -> None:
-        while batch := self._next_batch():
-            try:
-                outputs = self.step(build_inputs(batch, self._drafter), self._threads)
-                if not apply_outputs(batch, outputs) and not self._warned_of_drafter:
-                    self._warned_of_drafter = True
-                    message = "The drafter's logits are not finite, so its drafts are dropped. Output is unaffected."
-                    warnings.warn(message, AutodeployWarning, stacklevel=1)
-            except Exception as error:  # It reaches the callers whose requests were in the step; the rest go on.
-                for work in batch:
-                    work.request.end(error=error)
+        helper = None
+        try:
+            helper = Helper() if self._overlap else None
+            while batch := self._next_batch():
+                self._run(batch, helper)
+        except BaseException as error:  # Nobody may be left waiting, and the next request must start a new loop.
+            with self._lock:
+                self._take_arrivals()
+                for request in (*self.scheduler.running, *self.scheduler.waiting):
+                    request.end(error=error)
+                self._batch, self._looping = [], False
+        finally:
+            if helper:
+                helper.close()
 
-    def _next_batch(self) -> list[Work]:
+    def _run(self, batch: list[Work], helper: Helper | None) -> None:
+        try:
+            inputs = build_inputs(batch, self._drafter)
+            if helper:
+                helper.start(functools.partial(self._beside, batch))
+            try:
+                outputs = self.step(inputs, self._threads)
+            finally:
+                if helper:
+                    helper.wait()
+            if not apply_outputs(batch, outputs) and not self._warned_of_drafter:
+                self._warned_of_drafter = True
+                message = "The drafter's logits are not finite, so its drafts are dropped. Output is unaffected."
+                warnings.warn(message, AutodeployWarning, stacklevel=1)
+        except BaseException as error:  # It reaches the callers whose requests were in the step; the rest go on.
+            for work in batch:
+                work.request.end(error=None if isinstance(error, InterruptedError) else error)
+        for work in batch:
+            if work.request.finished or not helper:
+                work.request.publish()
+
+    def _beside(self, batch: list[Work]) -> None:
+        for request in self.scheduler.running:
+            request.publish()
+        self._take_arrivals()
+        self.scheduler.prepare(batch)
+
+    def _take_arrivals(self) -> None:
         with self._lock:
             self.scheduler.waiting += self._arrivals
             self._arrivals = []
-            for request in (*self.scheduler.running, *self.scheduler.waiting):
-                if request.aborted or self._closed or _EXITING.is_set():
-                    request.end()
-            batch = self.scheduler.schedule()
-            self._looping = bool(batch)
-            return batch
+
+    def _next_batch(self) -> list[Work]:
+        with self._lock:
+            self._take_arrivals()
+            for request in (*self.scheduler.running, *self.scheduler.waiting) if self._closed else list(self._aborted):
+                request.end()
+            self._aborted, self._stop.value = {request for request in self._aborted if not request.finished}, 0
+            previous, self._batch = self._batch, self.scheduler.schedule()
+            for work in previous:
+                if not work.request.pages:  # It has been preempted.
+                    work.request.publish()
+            self._looping = bool(self._batch)
+            return self._batch

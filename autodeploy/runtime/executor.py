@@ -75,13 +75,15 @@ class Executor:
                 raise ValueError(f"cannot lower {node.name}: {node.target} has no kernel")
         self._stages.append(native.Program(calls))
 
-    def __call__(self, *inputs: torch.Tensor | None, threads: int | None = None) -> Any:
+    def __call__(
+        self, *inputs: torch.Tensor | None, threads: int | None = None, stop: native.StopFlag | None = None
+    ) -> Any:
         threads = threads or torch.get_num_threads()
         for node, tensor in zip(self._inputs, inputs, strict=True):
             self._supply(node, tensor)
         for stage in self._stages:
             if isinstance(stage, native.Program):
-                stage.run(threads)
+                stage.run(threads, stop)
             else:
                 self._supply(stage, self._callable(stage)(*map_arg(stage.args, self._value)))
         return map_arg(self._output, lambda node: self._value(node).clone())

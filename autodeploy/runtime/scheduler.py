@@ -1,10 +1,13 @@
 """Chooses each step's rows. It works in plain integers, and knows nothing of models or tensors."""
 
+import dataclasses
 from collections import deque
 from typing import NamedTuple
 
+from autodeploy.core.interfaces import Drafter
 from autodeploy.core.step import Tree
 from autodeploy.runtime.pages import PagePool
+from autodeploy.runtime.prefix_cache import PrefixCache
 from autodeploy.runtime.request import Request
 
 
@@ -14,6 +17,7 @@ class Work(NamedTuple):
     request: Request
     chunk: int
     tree: Tree
+    feeding_limit: int = 0
 
     @property
     def rows(self) -> int:
@@ -21,51 +25,107 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. A request reserves the pages for its longest outcome, so it never runs out."""
+    """First come, first served. Requests get pages as they grow, and when none is left the youngest gives up its own.
 
-    def __init__(self, pool: PagePool, *, max_batch_size: int, max_num_tokens: int, spare_nodes: int = 0) -> None:
-        self.pool = pool
+    It then waits at the head of the queue, and resumes by running its tokens again, or from the prefix cache. The
+    oldest is never preempted, and the pool holds any one request, so every request ends.
+    """
+
+    def __init__(
+        self,
+        pool: PagePool,
+        drafter: Drafter | None = None,
+        *,
+        max_batch_size: int,
+        max_num_tokens: int,
+        reuse_prefixes: bool = False,
+    ) -> None:
+        self.pool, self._prefixes = pool, PrefixCache(pool, drafter, enabled=reuse_prefixes)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self._max_batch_size, self._max_num_tokens, self._spare_nodes = max_batch_size, max_num_tokens, spare_nodes
+        self._max_batch_size, self._max_num_tokens = max_batch_size, max_num_tokens
+        self._spare_nodes, self._reach = (drafter.spare_nodes, drafter.reach) if drafter else (0, 0)
 
     def schedule(self) -> list[Work]:
         """The next step. It is empty only when no request is left."""
-        self.retire()
+        self._retire()
         batch: list[Work] = []
-        budget = self._max_num_tokens
-        while budget and (len(batch) < len(self.running) or self._admit()):
-            work = self._plan(self.running[len(batch)], budget)
-            if not work.rows:
+        begun: set[bytes] = set()
+        budget, index = self._max_num_tokens, 0
+        while budget and (index < len(self.running) or self._admit()):
+            request, index = self.running[index], index + 1
+            if request.cached < len(request.tokens) - 1:
+                self._offer_all()
+                self._prefixes.reuse(request)
+                if self._prefixes.wanted(request) in begun:  # It is cheaper to share that page in the next step.
+                    continue
+            work = self._plan(request, budget)
+            if not work.rows or not self._grow(request):
                 break
+            request.start()
             batch.append(work)
+            begun.update(self._prefixes.begun(request, work.chunk) if work.chunk else ())
             budget -= work.rows
         return batch
 
-    def retire(self) -> None:
-        """Frees the pages of requests that have ended."""
+    def prepare(self, batch: list[Work]) -> None:
+        """Does what it can of the next `schedule` while `batch` is running: hashing, lookups and admission."""
+        self._offer_all()
+        rows = sum(len(request.tokens) - request.cached for request in self.running) - sum(w.chunk for w in batch)
+        while rows < self._max_num_tokens and self._admit():
+            rows += len(self.running[-1].tokens) - self.running[-1].cached
+
+    def _offer_all(self) -> None:
+        for request in self.running:
+            self._prefixes.offer(request)
+
+    def _retire(self) -> None:
         for request in self.running:
             if request.finished:
-                self.pool.give_back(request.pages)
-                request.pages = []
+                self._release(request)
         self.running = [request for request in self.running if not request.finished]
+
+    def _release(self, request: Request) -> None:
+        self._prefixes.offer(request)
+        self.pool.give_back(request.pages)
+        request.forget_cache()
 
     def _admit(self) -> bool:
         while self.waiting and self.waiting[0].finished:
             self.waiting.popleft()
         if not self.waiting or len(self.running) == self._max_batch_size:
             return False
-        pages = self.pool.take(self.waiting[0].max_length + self._spare_nodes)
-        if pages is None:
+        self._prefixes.reuse(self.waiting[0])
+        if not self._take_pages(self.waiting[0]):
+            self._release(self.waiting[0])
             return False
         self.running.append(self.waiting.popleft())
-        self.running[-1].start(pages)
+        return True
+
+    def _take_pages(self, request: Request) -> bool:
+        """Tries for the pages that its tokens, its tree and the drafting of its next tree need."""
+        entries = len(request.tokens) - 1 + len(request.tree.tokens) + self._reach
+        missing = min(entries, request.job.max_length + self._spare_nodes) - len(request.pages) * self.pool.page_size
+        pages = self.pool.take(missing) if missing > 0 else []
+        request.pages += pages or []
+        return pages is not None
+
+    def _grow(self, request: Request) -> bool:
+        """Preempts younger requests until this one has its pages. Returns False if it had to go itself."""
+        while not self._take_pages(request):
+            youngest = self.running.pop()
+            if youngest.cached:
+                youngest.metrics = dataclasses.replace(youngest.metrics, preemptions=youngest.metrics.preemptions + 1)
+            self._release(youngest)
+            self.waiting.appendleft(youngest)
+            if youngest is request:
+                return False
         return True
 
     def _plan(self, request: Request, budget: int) -> Work:
         # A tree waits for a step with room for it, so that its size never depends on its neighbours.
-        tree = request.tree.first(self._max_num_tokens)
+        tree, limit = request.tree.first(self._max_num_tokens), self._prefixes.feeding_limit(request)
         known = len(request.tokens) - 1 - request.cached
         if known + len(tree.tokens) <= budget:
-            return Work(request, known, tree)
-        return Work(request, min(known, budget), tree.first(0))
+            return Work(request, known, tree, limit)
+        return Work(request, min(known, budget), tree.first(0), limit)

@@ -32,11 +32,11 @@ class DFlash(HeadDrafter):
         # A slot predicts its own position, so the root's is of no use, unless it was trained to predict the next.
         self._first_draft = 0 if head.config.sample_from_anchor else 1
         super().__init__(setting, head, deepest=self._size - self._first_draft)
-        self.spare_nodes = max(self.spare_nodes, self._size)
+        self.spare_nodes, self.reach = max(self.spare_nodes, self._size), self._size
         self.parts = {"draft": head.part(_Block, one_index(), one_index(), self._one_feature_row, one_index())}
 
     def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
-        roots, depths, kept = start = self._begin(step, accepted, shift=True)
+        roots, depths, kept, _, _ = start = self._begin(step, accepted, shift=True)
         layout = self._vocabulary.embedded, self._mask_token, self._size, self._first_draft
         block = DraftPass(*ops.begin_block(roots, depths, kept.spans, *layout))
         results = run(
@@ -47,5 +47,4 @@ class DFlash(HeadDrafter):
             context_spans=kept.spans,
             pages=step.target.pages,
         )
-        ranked = self._rank(results["logits"])
-        return self._grow(start, lambda *_: ranked, block=self._size - self._first_draft)
+        return self._grow(start, lambda *_: results["logits"], block=self._size - self._first_draft)

@@ -41,7 +41,7 @@ class DraftModel(TreeDrafter):
         self.parts, self.weight_bytes = {"draft": model}, model.weight_bytes(self.weight_dtype)
 
     def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
-        def predict(rows: DraftPass, parents: Any) -> tuple[Any, Any]:
-            return self._rank(run("draft", **rows._asdict(), parents=parents, pages=step.target.pages)["logits"])
+        def predict(rows: DraftPass, parents: Any) -> Any:
+            return run("draft", **rows._asdict(), parents=parents, pages=step.target.pages)["logits"]
 
         return self._grow(self._begin(step, accepted, shift=False), predict)

@@ -32,6 +32,8 @@ class _Slot(Wrapper):
 
 
 class Eagle(HeadDrafter):
+    lookahead = 1
+
     def __init__(self, setting: Setting) -> None:
         head = AttachedHead(setting.files, setting.config, setting.target, setting.tokenizer)
         super().__init__(setting, head)
@@ -42,13 +44,13 @@ class Eagle(HeadDrafter):
     def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
         start, states = self._begin(step, accepted, shift=True), features
 
-        def predict(rows: DraftPass, parents: Any) -> tuple[Any, Any]:
+        def predict(rows: DraftPass, parents: Any) -> Any:
             nonlocal states
             hidden = ops.gather_rows(states, rows.sources)
             if rows is start.catch_up and "draft_input" in self.parts:
                 hidden = run("draft_input", features=hidden)["hidden"]
             results = run("draft", **rows._asdict(), hidden=hidden, parents=parents, pages=step.target.pages)
             states = results["hidden"]
-            return self._rank(results["logits"])
+            return results["logits"]
 
         return self._grow(start, predict)

@@ -11,7 +11,7 @@ AD_KERNEL(begin_draft) {
   require(tokens.rows() == spans.rows(), "tokens needs the rows that spans describes");
   require_shape(paths, "paths", {batch, -1});
   require_shape(new_tokens, "new_tokens", {batch, paths.cols()});
-  require_shape(plans, "plans", {batch, 4});
+  require_shape(plans, "plans", {batch, 5});
   const Tensor& roots = args.output().resize(DType::i64, batch).fill<i64>(-1);
   const Tensor& depths = args.output().resize(DType::i64, batch).fill<i64>(0);
 
@@ -19,7 +19,7 @@ AD_KERNEL(begin_draft) {
   for (i64 b = 0; b < batch; ++b) {
     const Span span = spans[b];
     const i64* plan = plans.ints(b);
-    const i64 accepted = path_length(paths, b, span), first = shift ? span.first_index : plan[0], limit = plan[2];
+    const i64 accepted = path_length(paths, b, span), first = shift ? span.first_index : plan[0], limit = std::min(plan[2], plan[3]);
     // The request's tokens, from the span's start: its rows up to the old root, then the new ones.
     const i64 known = accepted ? span.tree_start + 1 : span.end(), length = known + accepted;
     const i64 end = accepted ? length - shift : length;
@@ -28,11 +28,11 @@ AD_KERNEL(begin_draft) {
       *depths.ints(b) = std::max<i64>(std::min({plan[1], max_depth, limit - length}), 0);
     }
     pass.open_span(first, end - (*depths.ints(b) > 0));
-    if (length >= limit) continue;
+    if (length >= plan[3]) continue;
     require(first >= span.first_index && first <= known && known > span.first_index - !accepted, "the drafter's cache must end within the span");
     for (i64 index = first; index < end; ++index) {
       const i64 at = index + shift;
-      const i64 token = at < known ? *tokens.ints(span.row_of(at)) : at < length ? new_tokens.ints(b)[at - known] : plan[3];
+      const i64 token = at < known ? *tokens.ints(span.row_of(at)) : at < length ? new_tokens.ints(b)[at - known] : plan[4];
       const i64 depth = std::min(index - span.tree_start, accepted - 1);
       pass.add(token >= 0 && token < vocab_size ? token : 0, index, span.row_of(index < known ? index : span.tree_start + paths.ints(b)[depth]));
     }

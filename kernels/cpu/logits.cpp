@@ -61,6 +61,23 @@ AD_KERNEL(top_logprobs) {
   });
 }
 
+AD_KERNEL(token_logprobs) {
+  const Tensor &logits = args.matrix("logits"), &counts = args.indices("counts"), &chosen = args.indices("chosen"), &given = args.indices("given");
+  const i64 n = logits.cols(), rows = logits.rows();
+  require(counts.rows() == rows && chosen.rows() + given.rows() == rows, "counts and the tokens need one entry per row of logits");
+  const Tensor& logprobs = args.output().resize(DType::f32, rows).fill(-INFINITY);
+  const Tensor& ranks = args.output().resize(DType::i64, rows).fill<i64>(0);
+  parallel_for(rows, std::count_if(counts.ints(), counts.ints(rows), [](i64 count) { return count > 0; }) * n, [&](i64 r) {
+    const float* row = logits.floats(r);
+    const i64 token = r < chosen.rows() ? *chosen.ints(r) : *given.ints(r - chosen.rows());
+    const i64 best = *counts.ints(r) > 0 && token >= 0 && token < n ? best_index(row, n) : -1;
+    if (best < 0) return;
+    const float own = row[token];
+    *logprobs.floats(r) = own - row[best] - log_total(row, n, row[best]);
+    *ranks.ints(r) = std::count_if(row, row + token + 1, [=](float x) { return x >= own; }) + std::count_if(row + token, row + n, [=](float x) { return x > own; });
+  });
+}
+
 AD_KERNEL(rank_drafts) {
   const Tensor &logits = args.matrix("logits"), *token_map = args.optional("token_map", DType::i64, 1);
   const i64 width = args.integer(), n = logits.cols(), count = std::min(width, n);
@@ -71,7 +88,7 @@ AD_KERNEL(rank_drafts) {
   parallel_for(logits.rows(), logits.rows() * n, [&](i64 r) {
     i64* top = ids.ints(r);
     if (!rank(logits.floats(r), n, count, top, logprobs.floats(r))) std::fill_n(logprobs.floats(r), width, NAN);
-    else if (token_map) std::transform(top, top + count, top, [&](i64 id) { return *token_map->ints(id); });
+    else std::transform(top, top + count, top, [&](i64 id) { return logits.floats(r)[id] == -INFINITY ? -1 : token_map ? *token_map->ints(id) : id; });
   });
 }
 

@@ -23,12 +23,13 @@ ad::Kernel ad_kernel(const char* name) {
   return found == ad::kernels().end() ? nullptr : found->second;
 }
 
-ad::i64 ad_run(ad::Call* calls, ad::i64 count, ad::i64 threads) {
+ad::i64 ad_run(ad::Call* calls, ad::i64 count, ad::i64 threads, const ad::i64* stop) {
   using Clock = std::chrono::steady_clock;
   ad::i64 index = 0;
   try {
     const ad::PoolLease lease(threads);
     for (auto start = Clock::now(); index < count; ++index) {
+      ad::require(!stop || !__atomic_load_n(stop, __ATOMIC_RELAXED), "interrupted");
       calls[index].kernel(ad::Args(calls[index].args));
       const auto end = Clock::now();
       calls[index].seconds += std::chrono::duration<double>(end - start).count();

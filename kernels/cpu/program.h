@@ -16,8 +16,9 @@ struct Call {
 }  // namespace ad
 
 AD_EXPORT ad::Kernel ad_kernel(const char* name);
-// Returns -1, or the index of the call that failed, with the reason in ad_error().
-AD_EXPORT ad::i64 ad_run(ad::Call* calls, ad::i64 count, ad::i64 threads);
+// Returns -1, or the index of the call that failed, with the reason in ad_error(). Another thread may set `stop`,
+// which fails the next call.
+AD_EXPORT ad::i64 ad_run(ad::Call* calls, ad::i64 count, ad::i64 threads, const ad::i64* stop);
 AD_EXPORT const char* ad_error();
 AD_EXPORT void ad_release(ad::Buffer* buffer);
 // The instruction sets that this processor can run, fastest first.

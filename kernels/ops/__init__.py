@@ -2,10 +2,11 @@
 
 from autodeploy.kernels.ops.dense import packed_embedding, packed_linear
 from autodeploy.kernels.ops.draft import begin_block, begin_draft
-from autodeploy.kernels.ops.logits import argmax, rank_drafts, top_logprobs
+from autodeploy.kernels.ops.logits import argmax, rank_drafts, token_logprobs, top_logprobs
 from autodeploy.kernels.ops.markers import attention, embedding, gated_linear, linear, traced_attention
 from autodeploy.kernels.ops.paged import cache_shapes, commit_path, paged_attention, write_cache
 from autodeploy.kernels.ops.registry import CUDA_FAKES, NATIVE_OPS, REFERENCES
+from autodeploy.kernels.ops.relaxed import blank_draft_probs, record_draft_probs, relax_asd, relax_sampled
 from autodeploy.kernels.ops.rowwise import (
     ACTIVATIONS,
     activation,
@@ -20,6 +21,7 @@ from autodeploy.kernels.ops.rowwise import (
     rope,
     rope_angles,
 )
+from autodeploy.kernels.ops.sampling import add_noise, describe_drafts, process_logits
 from autodeploy.kernels.ops.sglang_tree import build_tree_kernel_efficient
 from autodeploy.kernels.ops.tree import grow_trees, plant_trees, select_trees
 from autodeploy.kernels.ops.verify import (

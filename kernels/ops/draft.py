@@ -64,13 +64,13 @@ def begin_draft(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The next trees' roots and depths, then the pass that brings the drafter up to date with the accepted tokens.
 
-    A request's plan holds the entries in its draft cache, the depth wanted, the length from which the drafter sits
-    out, and the token that follows the span. With `shift`, entry t pairs the target's row t with token t + 1, so
-    there is one for each row that the target keeps.
+    A request's plan holds the entries in its draft cache, the depth wanted, the length not to draft past, the length
+    from which the drafter sits out altogether, and the token that follows the span. With `shift`, entry t pairs the
+    target's row t with token t + 1, so there is one for each row that the target keeps.
     """
     roots, depths, requests = [], [], []
     for request, (first_row, count, first_index, tree_start) in enumerate(spans.tolist()):
-        cached, depth, limit, following = plans[request].tolist()
+        cached, depth, limit, fed_limit, following = plans[request].tolist()
         path = paths[request, paths[request] >= 0].tolist()
         new = new_tokens[request, : len(path)].tolist()
         root_row = first_row + tree_start - first_index
@@ -79,10 +79,10 @@ def begin_draft(
         rows += [root_row + node for node in path[1:] + path[-1:]]
         length = first_index + len(known)
         roots.append(new[-1] if new else -1)
-        depths.append(max(min(depth, max_depth, limit - length), 0) if new else 0)
+        depths.append(max(min(depth, max_depth, min(limit, fed_limit) - length), 0) if new else 0)
 
         first, end = first_index if shift else cached, length - (shift and bool(new))
-        fed = range(first - first_index, end - first_index if length < limit else 0)
+        fed = range(first - first_index, end - first_index if length < fed_limit else 0)
         unseen = _embeddable([[*known, following][at + shift] for at in fed], vocab_size)
         positions = [first_index + at for at in fed]
         requests.append(Rows(first, end - (depths[-1] > 0), unseen, positions, [rows[at] for at in fed]))

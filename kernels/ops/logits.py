@@ -27,17 +27,26 @@ def top_logprobs(logits: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     return ids.where(wanted, -1), logits.log_softmax(1).gather(1, ids).where(wanted, -torch.inf)
 
 
+@define(lambda logits, counts, *_: (logits.new_empty(counts.shape), counts.new_empty(counts.shape)))
+def token_logprobs(logits: Tensor, counts: Tensor, chosen: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-probability and rank of a token in each row whose count is not 0. `given` follows on from `chosen`."""
+    tokens = torch.cat([chosen, given])[:, None]
+    wanted = (counts > 0) & (tokens[:, 0] >= 0) & (REFERENCES[argmax](logits) >= 0)
+    ranks = 1 + (logits.argsort(dim=1, descending=True, stable=True) == tokens).long().argmax(1)
+    return logits.log_softmax(1).gather(1, tokens.clamp_min(0))[:, 0].where(wanted, -torch.inf), ranks.where(wanted, 0)
+
+
 def _fake_ranks(logits: Tensor, token_map: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
     return logits.new_empty(logits.shape[0], count, dtype=torch.int64), logits.new_empty(logits.shape[0], count)
 
 
 @define(_fake_ranks)
 def rank_drafts(logits: Tensor, token_map: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
-    """Each row's best tokens, as ids of the target, and their log-probabilities: NaN where `argmax` gives -1."""
+    """Each row's best possible tokens, as the target's ids, and their logprobs: NaN where `argmax` gives -1."""
     ranked = min(count, logits.shape[1])
     ids, logprobs = REFERENCES[top_logprobs](logits, torch.full((len(logits),), ranked))
     ids, logprobs = ids.view(-1, ranked), logprobs.view(-1, ranked)
-    ids = ids if token_map is None else token_map[ids].where(ids >= 0, -1)
+    ids = (ids if token_map is None else token_map[ids]).where(logprobs > -torch.inf, -1)
     logprobs = functional.pad(logprobs, (0, count - ranked), value=-torch.inf)
     finite = REFERENCES[argmax](logits)[:, None] >= 0
     return functional.pad(ids, (0, count - ranked), value=-1), logprobs.where(finite, torch.nan)

@@ -30,7 +30,7 @@ class Probe(torch.fx.Interpreter):
         def step(inputs, threads):
             caches = {cache: cache.clone() for name, cache in self.module.named_buffers() if "_cache_" in name}
             self.logits.append([])
-            seen = self.run(*inputs.target, *inputs[1:])
+            seen = self.run(*inputs.flat())
             for cache, before in caches.items():
                 cache.copy_(before)
             outputs = real(inputs, threads)
@@ -40,7 +40,7 @@ class Probe(torch.fx.Interpreter):
         engine.step = step
 
     def run_node(self, node):
-        if node.target is ops.rank_drafts:
+        if node.target is ops.process_logits and node.args[0].target is torch.ops.aten.narrow.default:
             self.logits[-1].append(self.env[node.args[0]])
         rows = node.args[1] if node.target is ops.gather_rows else None
         if rows is not None and rows.args and rows.args[0].target is ops.begin_draft and rows.args[1] == 6:

@@ -123,7 +123,9 @@ def test_a_head_that_emits_nan(narrow, expected, method, tmp_path):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_free_pages_full_of_nan(engine, expected, method):
-    llm = engine(method, DYNAMIC, kv_cache_config=KvCacheConfig(max_tokens=512, tokens_per_block=4))
+    llm = engine(
+        method, DYNAMIC, kv_cache_config=KvCacheConfig(max_tokens=512, tokens_per_block=4, enable_block_reuse=False)
+    )
     clean = llm.generate(PROMPTS, PARAMS)
     for name, buffer in llm.graphs["step"].named_buffers():
         if "_cache_" in name:

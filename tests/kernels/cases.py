@@ -6,6 +6,7 @@ import torch
 
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops.packing import interleave, pack
+from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 WEIGHTS = (*FLOATS, torch.int8)
@@ -92,6 +93,7 @@ def _logits():
     logits[5, 10:] = -math.inf
     yield "", ops.argmax, (logits,)
     yield "", ops.top_logprobs, (logits, ints([1, 5, 0, 2, 2, 12]))
+    yield "", ops.token_logprobs, (logits, ints([1, 5, 0, 2, 2, 12]), ints([7, 90, 3, -1]), ints([4, 11]))
     yield "", ops.rank_drafts, (logits, None, 4)
     yield "mapped", ops.rank_drafts, (logits[:, :3].contiguous(), ints([70, -1, 5]), 4)
 
@@ -137,11 +139,11 @@ def _draft():
     new_tokens = ints([[7] + [-1] * 5, [300] + [-1] * 5, [122, 123, 125, 9, -1, -1], [-1] * 6])
     for shift in (False, True):
         for name, plans in {
-            "deep": [[3, 3, 99, 0], [51, 2, 99, 0], [34, 9, 99, 0], [0, 0, 0, 0]],
-            "limited": [[3, 0, 99, 0], [51, 3, 52, 0], [34, 3, 39, 0], [0, 0, 0, 0]],
+            "deep": [[3, 3, 99, 99, 0], [51, 2, 99, 99, 0], [34, 9, 99, 99, 0], [0] * 5],
+            "limited": [[3, 3, 9, 99, 0], [51, 3, 99, 52, 0], [34, 3, 39, 99, 0], [0] * 5],
         }.items():
             yield f"{name}-{shift}", ops.begin_draft, (TOKENS, SPANS, PATHS, new_tokens, ints(plans), 200, 3, shift)
-        chunk = TOKENS[:5], ints([[0, 5, 8, 30]]), PATHS[3:], PATHS[3:], ints([[8, 3, 99, 42]])
+        chunk = TOKENS[:5], ints([[0, 5, 8, 30]]), PATHS[3:], PATHS[3:], ints([[8, 3, 99, 99, 42]])
         yield f"chunk-{shift}", ops.begin_draft, (*chunk, 200, 3, shift)
     yield "", ops.begin_block, (ints([7, 300, 9, -1]), ints([3, 1, 0, 0]), SPANS, 200, 199, 4, 1)
 
@@ -166,12 +168,58 @@ def _trees():
             ranks = ops.REFERENCES[ops.rank_drafts](logits, ints([-1, *range(50, 61)]), 3)
             args = *pool, depths, *ranks, rows, ints(choices), level, beam, keep, min_score, block
             yield f"{name}-{level}", ops.grow_trees, args
+            new_tokens = ints([[8, 5], [-1, -1], [6, -1], [7, -1]])
+            yield f"{name}-{level}", ops.describe_drafts, (rows, new_tokens, pool[0], pool[1], pool[3], block)
             _, _, rows, _, _, *pool = results(ops.REFERENCES[ops.grow_trees], ops.grow_trees, args)
         yield name, ops.select_trees, (*pool[:3], keep)
 
 
+def _sampling():
+    """Chains of four nodes, for eight requests with different settings."""
+    requests = [
+        (Rule.EXACT, 0, Factors()),
+        (Rule.EXACT, 0, Factors(0, 1, 0, 1.3, 0.5, -0.25)),
+        (Rule.EXACT, 7, Factors(0.7)),
+        (Rule.EXACT, 0, Factors(1.5, 0.6, 0.01)),
+        (Rule.RATIO_TEST, 50, Factors(1, 0.9, 0, 0.8)),
+        (Rule.THRESHOLDS, 0, Factors(1, 1, 0.1, threshold_single=0.3, threshold_acc=0.5)),
+        (Rule.RATIO_TEST, 0, Factors(2)),
+        (Rule.THRESHOLDS, 0, Factors(3)),
+    ]
+    lists, biases, logits = (
+        ints([3, 200, 5, 6, 9, 9, 4, 9, 4, 150]),
+        torch.tensor([0, 4.0, -math.inf]),
+        randn(34, 203) * 2,
+    )
+    settings = ints([Settings(-b, b % 2, rule, k, 6, 2, 8, 1, 0, 2, 2, 6) for b, (rule, k, _) in enumerate(requests)])
+    factors, drafts = torch.tensor([own for *_, own in requests]), logits.argsort(1)[:, -2:]
+    nodes = [(b, depth, 4 * b + depth) for b in range(8) for depth in range(4)]
+    rows = [
+        Row(b, d, d, 0 if b == 2 else -1, at - 1 if d else -1, int(drafts[at - 1, d % 2]), 4 - d) for b, d, at in nodes
+    ]
+    rows, suffixes = ints(rows), ints([[9, 17, 17][:depth] + [-1] * (3 - depth) for _, depth, _ in nodes])
+    masks = torch.randint(-(2**31), 2**31, (1, 7), generator=_GENERATOR).int()
+    args, token_map = (rows, suffixes, settings, factors, lists, biases), torch.arange(-1, 200, 3)
+    columns = torch.full((203,), -1).index_put((token_map[1:],), torch.arange(1, 67))
+    yield "", ops.process_logits, (logits, *args, masks, None, None)
+    yield "mapped", ops.process_logits, (logits[:, :67].contiguous(), *args, masks, token_map, columns)
+    processed = ops.REFERENCES[ops.process_logits](logits, *args, masks, None, None)
+    yield "", ops.add_noise, (processed, rows, settings, factors, None, False)
+    yield "drafting", ops.add_noise, (logits[:32, :67].contiguous(), rows, settings, factors, token_map, True)
+    draft_probs = randn(6, 203).softmax(1)
+    yield "", ops.relax_sampled, (processed.argmax(1), processed, rows, settings, factors, draft_probs)
+    limits = torch.tensor([[budget, 0.5, count] for budget in (0.2, 9) for count in (0, 1, 2, 3)])
+    yield "", ops.relax_asd, (logits[:32].argmax(1), logits[:32], rows, limits)
+    yield "", ops.blank_draft_probs, (settings, 3, 203)
+    yield (
+        "",
+        ops.record_draft_probs,
+        (torch.zeros(6, 203), logits[:32, :67].contiguous(), rows, settings, factors, token_map, 3),
+    )
+
+
 CASES = {
     f"{op._opname}-{name}".replace("torch.", "").rstrip("-"): (op, args)
-    for family in (_dense, _rowwise, _logits, _paged, _verify, _draft, _trees)
+    for family in (_dense, _rowwise, _logits, _paged, _verify, _draft, _trees, _sampling)
     for name, op, args in family()
 }

@@ -22,7 +22,12 @@ def test_linear_ignores_row_count_and_threads(dtype, gated, isa):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in CASES if name.startswith(("act", "add", "mul", "rms", "layer", "rope-"))]
+    "name",
+    [
+        name
+        for name in CASES
+        if name.startswith(("act", "add-", "add_rms", "add_layer", "mul", "rms", "layer", "rope-"))
+    ],
 )
 def test_rowwise_ops_ignore_the_other_rows(name, isa):
     op, args = CASES[name]

@@ -1,25 +1,24 @@
 from autodeploy import SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.runtime.pages import PagePool
-from autodeploy.runtime.request import Request
+from autodeploy.runtime.request import Job, Request, Verified
 from autodeploy.runtime.scheduler import Scheduler
 
 
 def scheduler_with(lengths, pages=100, max_batch_size=8, max_num_tokens=16):
     scheduler = Scheduler(PagePool(pages, 4), max_batch_size=max_batch_size, max_num_tokens=max_num_tokens)
     for length in lengths:
-        options = {"max_length": length + 8, "eos_token_ids": frozenset(), "logprob_count": 0, "deliver": id}
-        scheduler.waiting.append(Request([1] * length, SamplingParams(), **options))
+        scheduler.waiting.append(Request(Job([1] * length, SamplingParams(), length + 8, {}, 0, id)))
     return scheduler
 
 
 def step(scheduler, drafts=0):
     """Rejects every draft, and returns each request's rows."""
     batch = scheduler.schedule()
-    for request, chunk, tree in batch:
+    for request, chunk, tree, _ in batch:
         request.cached += chunk
         if tree.tokens:
-            request.advance(tree, [0], [2], [])
+            request.advance(tree, Verified([0], [2], [], []))
             request.tree = Tree([2] * (drafts + 1), list(range(-1, drafts)))
     return [work.rows for work in batch]
 
@@ -39,9 +38,9 @@ def test_a_tree_larger_than_any_step_is_cut():
     assert [step(scheduler, 6) for _ in range(2)] == [[1], [3]]
 
 
-def test_requests_wait_in_order_for_pages():
-    scheduler = scheduler_with([4, 12, 1], pages=7)
-    assert [step(scheduler) for _ in range(9)] == [[4]] + [[1]] * 7 + [[12]]
+def test_the_youngest_give_up_their_pages_and_resume_in_order():
+    scheduler = scheduler_with([4, 16, 1], pages=7, max_num_tokens=32)
+    assert [step(scheduler) for _ in range(10)] == [[4, 16, 1], *[[1, 1]] * 4, *[[1]] * 3, [21, 2], [1, 1]]
     while step(scheduler):
         pass
     assert (scheduler.pool.free, list(scheduler.waiting)) == (7, [])

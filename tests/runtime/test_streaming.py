@@ -85,8 +85,8 @@ def test_aborts_at_any_stage_leak_nothing(llm, plain):
     def step(*args):
         for request in (*engine.scheduler.running, *list(engine.scheduler.waiting)[:1]):
             if rng.random() < 0.03:
-                request.abort()
-                stages.add((bool(request.pages), request.is_decoding))
+                engine.abort([request])
+                stages.add((bool(request.pages), request.metrics.steps > 0))
         return real(*args)
 
     engine.step = step
@@ -94,7 +94,7 @@ def test_aborts_at_any_stage_leak_nothing(llm, plain):
         ids = result.outputs[0].token_ids
         assert ids == expected.outputs[0].token_ids[: len(ids)]
         assert result.outputs[0].finish_reason == ("length" if len(ids) == 40 else "abort")
-    assert stages == {(False, False), (True, False), (True, True)}
+    assert stages >= {(False, False), (True, False), (True, True)}
     assert_all_pages_free(llm)
 
 
@@ -116,6 +116,35 @@ def test_a_failed_step_reaches_its_caller_and_the_engine_goes_on(llm, plain):
     engine.step = real
     assert solo(llm, PROMPTS, PARAMS) == solo(plain, PROMPTS, PARAMS)
     assert_all_pages_free(llm)
+
+
+def test_a_failure_in_scheduling_or_in_a_tokenizer_leaves_nobody_waiting(llm, plain, monkeypatch):
+    class Panic(BaseException):
+        pass
+
+    def panic(*_):
+        raise Panic
+
+    for owner, name in [
+        (engine_of(llm).scheduler, "_plan"),
+        (engine_of(llm).scheduler, "prepare"),
+        (Detokenizer, "add"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, panic)
+            with pytest.raises(Panic):
+                llm.generate(PROMPTS, PARAMS)
+            engine_of(llm).wait_until_idle()
+        assert solo(llm, PROMPTS[:1], PARAMS) == solo(plain, PROMPTS[:1], PARAMS)
+    assert_all_pages_free(llm)
+
+
+def test_a_batch_outlives_one_of_its_requests(llm, plain):
+    impossible = SamplingParams(regex="ab", logit_bias={65: -torch.inf})
+    with pytest.raises(FloatingPointError, match="prompt 1; 1 of 3 failed") as caught:
+        llm.generate(PROMPTS[:3], [PARAMS, impossible, PARAMS])
+    first, failed, last = caught.value.results
+    assert (failed, [outcome(first), outcome(last)]) == (None, solo(plain, PROMPTS[:3:2], PARAMS))
 
 
 def test_logits_that_are_not_finite_fail_only_their_request(tiny, tmp_path):

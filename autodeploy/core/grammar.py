@@ -1,0 +1,52 @@
+"""Turns a JSON schema or a regular expression into a checked llguidance grammar."""
+
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import LLMatcher
+
+from autodeploy.core.errors import summary
+
+MAX_CHARACTERS = 2**18
+# Unbounded white space lets a weak model fill its whole answer with it.
+_WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,20}"
+
+
+@functools.lru_cache(64)
+def _checked(name: str, text: str) -> str:
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"{name} has {len(text)} characters, and the limit is {MAX_CHARACTERS}")
+    try:
+        if name == "regex":
+            grammar = LLMatcher.grammar_from_regex(text)
+        else:
+            pattern = None if '"whitespace_flexible"' in text else _WHITE_SPACE  # A pattern would override that option.
+            grammar = LLMatcher.grammar_from_json_schema(text, defaults={"whitespace_pattern": pattern})
+    except ValueError as error:
+        raise ValueError(f"{name} is invalid: {summary(error)}") from error
+    is_invalid, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    if is_invalid:
+        raise ValueError(f"{name} is invalid or unsupported: {' '.join(messages[0].split()):.400}")
+    return grammar
+
+
+def compile_grammar(json_schema: Any, regex: Any) -> str | None:
+    """A schema is a dict, its JSON, or a pydantic model."""
+    if json_schema is not None and regex is not None:
+        raise ValueError("json_schema and regex exclude each other: drop one")
+    if regex is not None:
+        if not isinstance(regex, str) or not regex:
+            raise ValueError(f"regex must be a string that is not empty; got {regex!r:.80}")
+        return _checked("regex", regex)
+    if json_schema is None:
+        return None
+    schema = json_schema.model_json_schema() if hasattr(json_schema, "model_json_schema") else json_schema
+    if not isinstance(schema, str | Mapping):
+        raise ValueError(f"json_schema must be a dict, a string of JSON or a pydantic model; got {schema!r:.80}")
+    try:
+        text = schema if isinstance(schema, str) else json.dumps(dict(schema), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"json_schema is not JSON: {summary(error)}") from error
+    return _checked("json_schema", text)

@@ -1,0 +1,1 @@
+"""Approximate speculative decoding for a model that transformers runs."""

@@ -1,0 +1,106 @@
+"""Acceptance rules that a request asks for by name. docs/sampling.md states them.
+
+Each walks down a request's tree and rewrites `chosen`, the target's token at each node, so that it names the child to
+accept or the token to end with. The exact rule then follows that path. `logits` come from `process_logits`.
+"""
+
+import torch
+from torch import Tensor
+
+from autodeploy.kernels.ops import noise
+from autodeploy.kernels.ops.registry import define, nothing, unknown_size
+from autodeploy.kernels.ops.sampling import Row, Rule, Settings, described, probabilities
+
+_SLACK = 1e-9
+
+
+def _children(rows: list[Row], node: int) -> list[int]:
+    return [index for index, row in enumerate(rows) if row.parent == node]
+
+
+@define(lambda chosen, logits, *_: logits.new_empty(chosen.shape), writes=("chosen",))
+def relax_asd(chosen: Tensor, logits: Tensor, rows: Tensor, limits: Tensor) -> Tensor:
+    """Where no child matches, accepts the one of least regret within the limits. Returns the regret of each choice.
+
+    A request's `limits` are the budget that it has left, the local ratio, and the mismatches allowed in a step.
+    """
+    named, regrets = [Row(*row) for row in rows.tolist()], torch.zeros(len(chosen))
+    for node in _children(named, -1):
+        budget, ratio, mismatches = limits[named[node].request].tolist()
+        while mismatches >= 1 and chosen[node] >= 0:
+            children, x = _children(named, node), logits[node]
+            if matching := [child for child in children if named[child].token == chosen[node]]:
+                node = matching[0]
+                continue
+            costs = {child: float(x[chosen[node]] - x[named[child].token]) for child in children}
+            allowed = [
+                c for c in children if costs[c] <= min(budget + _SLACK, ratio * named[c].reach) and costs[c] < torch.inf
+            ]
+            if not allowed:
+                break
+            child = min(allowed, key=costs.__getitem__)
+            chosen[node], regrets[node] = named[child].token, costs[child]
+            node, budget, mismatches = child, budget - costs[child], mismatches - 1
+    return regrets
+
+
+def _draw(weights: Tensor, coin: float) -> int:
+    return int((weights.cumsum(0) < coin * weights.sum()).sum())
+
+
+@define(nothing, writes=("chosen",))
+def relax_sampled(
+    chosen: Tensor, logits: Tensor, rows: Tensor, settings: Tensor, factors: Tensor, draft_probs: Tensor
+) -> None:
+    """The ratio test and the thresholds. `draft_probs` has a row for each draft under the ratio test, in order."""
+    everything = described(rows, settings, factors)
+    named = [row for row, _, _ in everything]
+    tested = [index for index, (row, own, _) in enumerate(everything) if own.rule == Rule.RATIO_TEST and row.depth]
+    for node in _children(named, -1):
+        _, own, numbers = everything[node]
+        while own.rule != Rule.EXACT and chosen[node] >= 0:
+            p, total = probabilities(logits[node], numbers.temperature), 0.0
+            coin, last_coin = noise.coins(own.seed, own.sample, own.length + named[node].offset)
+            for child in _children(named, node):
+                chance = float(p[token := named[child].token])
+                if own.rule == Rule.RATIO_TEST:
+                    q = draft_probs[tested.index(child)]
+                    is_accepted, left = coin * float(q[token]) < chance, (p - q).clamp_min(0)
+                else:
+                    total, left = total + chance, p.index_fill(0, torch.tensor(token), 0)
+                    is_accepted = coin * numbers.threshold_acc <= total or chance >= numbers.threshold_single
+                if is_accepted and chance > 0:
+                    chosen[node], node = token, child
+                    break
+                p = left if left.sum() > 0 else p
+            else:
+                chosen[node] = _draw(p, last_coin)
+                break
+
+
+def _tested(settings: Tensor) -> list[int]:
+    return [request for request, own in enumerate(settings.tolist()) if Settings(*own).rule == Rule.RATIO_TEST]
+
+
+@define(lambda settings, depth, vocab_size: settings.new_empty(unknown_size(), vocab_size, dtype=torch.float32))
+def blank_draft_probs(settings: Tensor, depth: int, vocab_size: int) -> Tensor:
+    """`depth` rows of zeros for each request under the ratio test."""
+    return torch.zeros(len(_tested(settings)) * depth, vocab_size)
+
+
+@define(nothing, writes=("draft_probs",))
+def record_draft_probs(
+    draft_probs: Tensor,
+    logits: Tensor,
+    rows: Tensor,
+    settings: Tensor,
+    factors: Tensor,
+    token_map: Tensor | None,
+    depth: int,
+) -> None:
+    """Keeps the distribution that each draft under the ratio test is drawn from, over the target's ids."""
+    tokens = torch.arange(logits.shape[1]) if token_map is None else token_map
+    for x, (row, own, numbers) in zip(logits, described(rows, settings, factors), strict=True):
+        if own.rule == Rule.RATIO_TEST and row.depth < depth and x.max().isfinite():
+            kept = draft_probs[_tested(settings).index(row.request) * depth + row.depth]
+            kept.index_add_(0, tokens[tokens >= 0], probabilities(x, numbers.temperature)[tokens >= 0].float())

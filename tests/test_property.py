@@ -1,0 +1,128 @@
+"""Every request equals its own solo run without speculation, whatever surrounds it.
+
+A case is one batch, and ten in turn share an engine and its prefix cache. AUTODEPLOY_TEST_CASES sets their number.
+"""
+
+import dataclasses
+import os
+import random
+
+import pytest
+import torch
+
+from autodeploy import LLM, KvCacheConfig, SamplingParams
+from tests.heads.made import FAVOURED
+from tests.heads.probe import CHAIN, DYNAMIC, STATIC
+from tests.models import assert_all_pages_free, engine_of, save_noisy_copy
+
+ENGINES = int(os.environ.get("AUTODEPLOY_TEST_CASES", "320")) // 10
+
+
+def random_request(rng, prefixes, letters):
+    choices = {
+        "temperature": [0, 0.3, 0.8, 2.0],
+        "top_k": [2, 3, 50],
+        "top_p": [0.3, 0.9],
+        "min_p": [0.05, 0.4],
+        "repetition_penalty": [0.8, 1.3],
+        "frequency_penalty": [-0.2, 1.0],
+        "presence_penalty": [0.5],
+        "logit_bias": [{rng.choice(FAVOURED): -100}, {rng.randrange(256): 2.5}],
+        "stop_token_ids": [[rng.choice(FAVOURED)]],
+        "stop": [["".join(rng.choices(letters, k=rng.randint(1, 3)))]],
+        "include_stop_str_in_output": [True],
+        "regex": [r"[)Q]{2,5}[a-z]Q+\)", "[ -~]*"],
+        "prompt_logprobs": [0, 2],
+        "n": [2, 3],
+        "speculate": [False],
+    }
+    fields = {
+        name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.2 + (name == "temperature")
+    }
+    if "min_p" in fields:
+        fields.setdefault("temperature", 1)
+    if "regex" in fields:  # Together they could forbid every token.
+        fields.pop("stop_token_ids", None)
+    length = rng.randint(1, 24)
+    fields |= {"max_tokens": length, "min_tokens": rng.randint(0, length), "seed": rng.getrandbits(64)}
+    prompt = rng.choice(prefixes)[: rng.randint(0, 30)] + rng.choices(range(256), k=rng.randint(1, 8))
+    return prompt, SamplingParams(logprobs=rng.randrange(4), **fields)
+
+
+def compared(result):
+    return [dataclasses.replace(out, text_diff="", token_ids_diff=[]) for out in result.outputs], result.prompt_logprobs
+
+
+@pytest.fixture(scope="module")
+def reference(narrow):
+    return LLM(narrow, kv_cache_config=KvCacheConfig(enable_block_reuse=False), disable_overlap_scheduler=True)
+
+
+@pytest.fixture(scope="module")
+def drafters(narrow, heads, tmp_path_factory):
+    return [*heads.values(), save_noisy_copy(narrow, tmp_path_factory.mktemp("noisy"), 0.02)]
+
+
+@pytest.mark.parametrize("seed", range(ENGINES))
+def test_every_request_equals_its_solo_run(narrow, reference, drafters, seed, record_property):
+    rng = random.Random(seed)
+    sizes = {"dynamic_tree_max_topK": rng.randint(1, 4), "max_total_draft_tokens": rng.randint(1, 12)}
+    shape = rng.choice([{}, CHAIN, {"max_draft_len": 1}, STATIC, DYNAMIC | sizes]) | {
+        "eagle3_one_model": rng.random() < 0.8
+    }
+    cache = {
+        "max_tokens": rng.choice([80, 80, 120, 400]),
+        "tokens_per_block": rng.choice([1, 3, 4, 16]),
+        "enable_block_reuse": rng.random() < 0.7,
+    }
+    llm = LLM(
+        narrow,
+        speculative_config={"model": drafters[seed % 4], **shape},
+        kv_cache_config=cache,
+        max_num_tokens=rng.choice([2, 5, 16, 37, 200]),
+        max_batch_size=rng.randint(2, 8),
+        disable_overlap_scheduler=rng.random() < 0.3,
+    )
+    prefixes, letters = [rng.choices(range(256), k=30) for _ in range(2)], reference.tokenizer.decode(FAVOURED[:2])
+    requests = [random_request(rng, prefixes, letters) for _ in range(16)]
+    torch.set_num_threads(1)
+    expected = [reference.generate(*request)[0] for request in requests]
+
+    engine, doomed, totals = (
+        engine_of(llm),
+        {},
+        {"requests": 0, "aborted": 0, "accepted": 0, "preemptions": 0, "cached_tokens": 0},
+    )
+    real = engine.step
+
+    def step(*args):
+        for stream in doomed:
+            doomed[stream] -= 1
+            if doomed[stream] == 0:
+                stream.abort()
+        return real(*args)
+
+    engine.step = step
+    for _ in range(10):
+        torch.set_num_threads(rng.choice([1, 1, 2, 3]))
+        picks = rng.choices(range(16), k=rng.randint(1, 7))
+        with engine._lock:  # They arrive together.
+            streams = [llm.generate_async(*requests[pick], streaming=True) for pick in picks]
+            doomed = {stream: rng.randint(1, 12) for stream in streams if rng.random() < 0.2}
+        for pick, stream in zip(picks, streams, strict=True):
+            *earlier, result = stream
+            for out, solo in zip(result.outputs, expected[pick].outputs, strict=True):
+                assert "".join(piece.outputs[out.index].text_diff for piece in (*earlier, result)) == out.text
+                assert (out.token_ids, out.logprobs) == (
+                    solo.token_ids[: len(out.token_ids)],
+                    solo.logprobs[: len(out.token_ids)],
+                )
+            was_aborted = any(out.finish_reason == "abort" for out in result.outputs)
+            assert stream in doomed if was_aborted else compared(result) == compared(expected[pick])
+            counts = vars(result.metrics) | {"requests": 1, "aborted": was_aborted}
+            totals = {name: total + counts[name] for name, total in totals.items()}
+        engine.wait_until_idle()
+        assert engine.scheduler.pool.free == engine.scheduler.pool.count
+    assert_all_pages_free(llm)
+    assert totals["accepted"] > 0
+    record_property("totals", totals)
