@@ -1,4 +1,7 @@
-"""Few-shot GSM8K, greedy and one request at a time: plain, speculative and ASD, taking turns on each question."""
+"""Few-shot GSM8K, greedy and one request at a time: plain, speculative and ASD, taking turns on each question.
+
+A chat model gets the examples as earlier turns: SmolLM2 answers the bare text with an end of sequence.
+"""
 
 import argparse
 import json
@@ -9,8 +12,8 @@ from typing import Any
 from tqdm import tqdm
 
 from autodeploy import LLM, RequestOutput, SamplingParams
-from autodeploy.cli.options import positive
-from autodeploy.cli.rates import rates_of
+from autodeploy.cli.options import encode_chat, positive
+from autodeploy.cli.rates import rates_of, shown
 
 _STOPS = ["Question", "Assistant:", "<|separator|>"]
 
@@ -24,6 +27,15 @@ def _number(text: str) -> int | None:
     return int(digits[-1]) if digits else None
 
 
+def _prompt(llm: LLM, shots: list[dict[str, str]], question: str) -> str | list[int]:
+    turns = [text for row in shots for text in (f"Question: {row['question']}\nAnswer:", row["answer"])]
+    turns.append(f"Question: {question}\nAnswer:")
+    if not llm.tokenizer.chat_template:
+        return "".join(f" {text}\n\n" if index % 2 else text for index, text in enumerate(turns))
+    roles = "user", "assistant"
+    return encode_chat(llm, [{"role": roles[index % 2], "content": text} for index, text in enumerate(turns)])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -33,8 +45,7 @@ def main() -> None:
     parser.add_argument("--limit", type=positive, default=50)
     parser.add_argument("--asd-budget", type=float, default=2.0)
     args = parser.parse_args()
-    shots = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in _rows(args.shots))
-    rows = _rows(args.questions)[: args.limit]
+    shots, rows = _rows(args.shots), _rows(args.questions)[: args.limit]
     sides: dict[str, dict[str, Any]] = {
         "Speculative": {},
         "Plain": {"speculate": False},
@@ -45,7 +56,7 @@ def main() -> None:
         for index, row in enumerate(tqdm(rows, "Timing")):
             for name in list(sides)[:: -1 if index % 2 else 1]:
                 params = SamplingParams(max_tokens=256, stop=_STOPS, **sides[name])
-                results[name] += llm.generate(f"{shots}Question: {row['question']}\nAnswer:", params)
+                results[name] += llm.generate(_prompt(llm, shots, row["question"]), params)
 
     print(
         "| Decoding | Correct | Equal to plain | Decode, tok/s | Tokens per step | Mean regret |\n" + "|---" * 6 + "|"
@@ -54,7 +65,7 @@ def main() -> None:
         correct = sum(_number(r.outputs[0].text) == _number(row["answer"]) for r, row in zip(own, rows, strict=True))
         equal = sum(a.outputs[0] == b.outputs[0] for a, b in zip(own, results["Plain"], strict=True))
         rates, regret = rates_of(own), sum(result.metrics.asd_regret for result in own) / len(own)
-        speed = f"{rates.decode_tokens_per_second:.2f} | {rates.tokens_per_step:.2f}"
+        speed = f"{shown(rates.decode_tokens_per_second, '.2f')} | {shown(rates.tokens_per_step, '.2f')}"
         print(f"| {name} | {correct} of {len(rows)} | {equal} of {len(rows)} | {speed} | {regret:.2f} |")
 
 
