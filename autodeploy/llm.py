@@ -100,8 +100,7 @@ class LLM:
             skip_loading_weights=config.skip_loading_weights,
         )
         self.tokenizer = _tokenizer(config, target)
-        stated_eos = getattr(self.tokenizer, "eos_token_id", None)
-        eos_ids = target.eos_token_ids | (set() if stated_eos is None else {stated_eos})
+        eos_ids = target.stop_ids(self.tokenizer)
         compiled = build(config, target, self.tokenizer)
         self._compiled: Compiled | None = compiled
         self.config = dataclasses.replace(config, max_seq_len=compiled.max_seq_len)

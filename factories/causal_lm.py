@@ -47,17 +47,28 @@ class CausalLMFactory(Factory):
     @functools.cached_property
     def weights(self) -> WeightSource:
         if self.checkpoint is None:
-            return RandomWeights(self._outline, self._stored_dtype)
+            return RandomWeights(self._outline, self.stored_dtype)
         return MappedWeights(self.checkpoint, self._key_map.sources, lambda: self._outline)
 
     @functools.cached_property
     def layout(self) -> Layout:
         return Layout(*remembered(["layout", self.structure_key()], self._layout))
 
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        if self.checkpoint is None or not self.checkpoint.entries:
+            return self._stated_dtype
+        return max(self.checkpoint.entries.values(), key=lambda entry: torch.Size(entry.shape).numel()).dtype
+
+    def stop_ids(self, tokenizer: Any) -> set[int]:
+        """The tokens that end a sequence, by the model's config or the tokenizer's."""
+        stated = getattr(tokenizer, "eos_token_id", None)
+        return self.eos_token_ids | (set() if stated is None else {stated})
+
     def weight_bytes(self, dtype: torch.dtype | None) -> int:
         """The size of the weights in that type, or as stored."""
         count = remembered(["size", self._definition], lambda: sum(p.numel() for p in self._outline.parameters()))
-        return count * (dtype or self._stored_dtype).itemsize
+        return count * (dtype or self.stored_dtype).itemsize
 
     def structure_key(self) -> list[Any]:
         return [self._definition, [group for group in self._key_map.groups if len(group) > 1]]
@@ -105,12 +116,6 @@ class CausalLMFactory(Factory):
         key = ["keys", self._definition, self.weights_key()]
         sources, groups = remembered(key, lambda: fit(self._outline, checkpoint))
         return KeyMap({name: Source(*source) for name, source in sources.items()}, groups)
-
-    @property
-    def _stored_dtype(self) -> torch.dtype:
-        if self.checkpoint is None or not self.checkpoint.entries:
-            return self._stated_dtype
-        return max(self.checkpoint.entries.values(), key=lambda entry: torch.Size(entry.shape).numel()).dtype
 
     def _config_facts(self) -> dict[str, Any]:
         config = self._read_config()

@@ -27,7 +27,9 @@ class Resolved(os.PathLike[str]):
         return self.name
 
 
-def resolve(name: str | os.PathLike[str], *, revision: str | None, weights: bool, code: bool) -> Path:
+def resolve(
+    name: str | os.PathLike[str], *, revision: str | None, weights: bool, code: bool, cache_dir: str | None = None
+) -> Path:
     """The local folder of a Hub id or folder; `weights` and `code` say whether to fetch those too."""
     if not isinstance(name, str | os.PathLike) or not str(name):
         raise ValueError(f"a model must be given as a Hub id or a folder; got {name!r}")
@@ -42,7 +44,9 @@ def resolve(name: str | os.PathLike[str], *, revision: str | None, weights: bool
     small = _SMALL_FILES + ["*.py"] * code
     for patterns in _WEIGHT_FILES if weights else ([],):
         try:
-            found = snapshot_download(name, revision=revision, allow_patterns=small + patterns, ignore_patterns="*/*")
+            found = snapshot_download(
+                name, revision=revision, cache_dir=cache_dir, allow_patterns=small + patterns, ignore_patterns="*/*"
+            )
         except Exception as error:  # The Hub client raises its own errors and those of its HTTP library.
             raise OSError(
                 f"{name!r} is not a local folder, and could not be fetched from the Hugging Face Hub. "

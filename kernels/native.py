@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.metadata
 import itertools
+import math
 import os
 import warnings
 import weakref
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int64, torch.int32)
+_DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 _CPU = torch.device("cpu")
 _MAX_DIMS = 4
 _ERRORS = {"out of memory": MemoryError, "interrupted": InterruptedError}
@@ -40,18 +42,16 @@ class Slot(ctypes.Structure):
     )
 
     def bind(self, tensor: torch.Tensor, *, written: bool = False, device: torch.device = _CPU) -> "Slot":
-        if tensor.dtype not in _DTYPES or not 1 <= tensor.ndim <= _MAX_DIMS or tensor.device != device:
+        shape, dtype = tuple(tensor.shape), _DTYPE_CODES.get(tensor.dtype)
+        if dtype is None or not 1 <= len(shape) <= _MAX_DIMS or tensor.device != device:
             raise ValueError(f"no {device} kernel takes a {tensor.ndim}-D {tensor.dtype} tensor on {tensor.device}")
         if not tensor.is_contiguous():
             if written:
                 raise ValueError("a tensor that a kernel writes to must be contiguous")
             tensor = tensor.contiguous()
         self.tensor = tensor  # Keeps the memory alive.
-        self.data = tensor.data_ptr()
-        self.dtype = _DTYPES.index(tensor.dtype)
-        self.ndim = tensor.ndim
-        self.shape[: tensor.ndim] = tensor.shape
-        self.row_stride = tensor.shape[1:].numel()
+        self.data, self.dtype, self.ndim, self.row_stride = tensor.data_ptr(), dtype, len(shape), math.prod(shape[1:])
+        self.shape[: len(shape)] = shape
         return self
 
     def view(self) -> torch.Tensor:
@@ -62,6 +62,16 @@ class Slot(ctypes.Structure):
         size = (shape[0] - 1) * self.row_stride + (shape[1] if self.ndim == 2 else 1)
         memory = (ctypes.c_char * (size * dtype.itemsize)).from_address(self.data)
         return torch.frombuffer(memory, dtype=dtype).as_strided(shape, (self.row_stride, 1)[: self.ndim])
+
+    def copy(self) -> torch.Tensor:
+        """As `view().clone()`, with fewer calls into torch, which are slow once a step has emptied the caches."""
+        shape = self.shape[: self.ndim]
+        if len(shape) == 2 and self.row_stride != shape[1]:
+            return self.view().clone()
+        tensor = torch.empty(shape, dtype=_DTYPES[self.dtype], device=_CPU)
+        if 0 not in shape:
+            ctypes.memmove(tensor.data_ptr(), self.data, tensor.nbytes)
+        return tensor
 
 
 class _Arg(ctypes.Union):
@@ -200,5 +210,5 @@ def call(op: torch._ops.OpOverload, *args: Any) -> Any:
     buffers = Buffers(len(op._schema.returns))
     outputs = [buffers.slot(index) for index in range(len(op._schema.returns))]
     Program([(op, bound, outputs)]).run(torch.get_num_threads())
-    results = tuple(slot.view().clone() for slot in outputs)
+    results = tuple(slot.copy() for slot in outputs)
     return results[0] if len(results) == 1 else results or None

@@ -5,7 +5,7 @@ import re
 from torch.fx import GraphModule, Node
 
 from autodeploy.core.errors import UnsupportedModelError
-from autodeploy.core.interfaces import FINAL_NORM
+from autodeploy.core.interfaces import FINAL_NORM, LOGITS
 from autodeploy.kernels import ops
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import as_row, calls, emit, is_float_activation, outputs
@@ -55,7 +55,7 @@ def find_boundaries(module: GraphModule) -> dict[int, Node]:
 def capture_boundaries(module: GraphModule, context: Context) -> int:
     if not context.boundaries:
         return 0
-    found, output = find_boundaries(module), module.graph.output_node()
+    found, output = find_boundaries(module) | {LOGITS: outputs(module)["logits"]}, module.graph.output_node()
     if missing := [boundary for boundary in context.boundaries if boundary not in found]:
         wanted = "final norm" if missing[0] == FINAL_NORM else f"boundary {missing[0]}"
         raise UnsupportedModelError(f"its graph has {max(found)} layers, and no {wanted} to capture")

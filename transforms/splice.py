@@ -107,12 +107,15 @@ def _verify(builder: _Builder, step: StepInputs, *, commit: bool) -> tuple[Accep
 
 
 def splice(graphs: Mapping[str, GraphModule], drafter: Drafter | None) -> GraphModule:
-    """The graph from flattened `StepInputs` to the fields of `StepOutputs`. It shares weights and caches."""
+    """The graph from flattened `StepInputs` to the fields of `StepOutputs`. It shares weights and caches.
+
+    Without a drafter to read them, captured features take the proposal's place.
+    """
     builder = _Builder(graphs)
     step = builder.step_inputs()
     accepted, *scores, features = _verify(builder, step, commit=drafter is not None)
-    proposal = drafter and tuple(drafter.propose(step, accepted, features, builder.inline))
-    return builder.finish((tuple(accepted), *scores, proposal))
+    last = tuple(drafter.propose(step, accepted, features, builder.inline)) if drafter else features
+    return builder.finish((tuple(accepted), *scores, last))
 
 
 def splice_apart(graphs: Mapping[str, GraphModule], drafter: Drafter) -> tuple[GraphModule, GraphModule]:

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from autodeploy import RequestOutput, SamplingParams
 from autodeploy.cli import options
 from autodeploy.cli.rates import Rates, rates_of, ratio, shown
+from autodeploy.core.acceptance import FirstDrafts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _print_table(rates: dict[str, Rates]) -> None:
     print(f"{'':12}{'decode tok/s':>14}{'prefill tok/s':>15}{'tokens/step':>13}{'accepted':>10}")
-    for side, (decode, prefill, per_step, accepted) in rates.items():
+    for side, (decode, prefill, per_step, accepted, _) in rates.items():
         cells = shown(decode, ".2f"), shown(prefill, ".1f"), shown(per_step, ".2f"), shown(accepted, ".0%")
         print("{:12}{:>14}{:>15}{:>13}{:>10}".format(side, *cells))
 
@@ -36,12 +37,14 @@ def run(args: argparse.Namespace) -> int:
                 results[side] += llm.generate(ids, options.params_from(args, speculate=side != "plain", seed=index))
 
     rates = {side: rates_of(outputs) for side, outputs in results.items()}
-    speed_up = identical = None
-    rule = options.params_from(args).acceptance_rule
+    speed_up = identical = doubt = None
+    params = options.params_from(args)
+    rule = params.acceptance_rule
     if draft:
         speed_up = ratio(rates["speculative"].decode_tokens_per_second, rates["plain"].decode_tokens_per_second)
         pairs = zip(results["plain"], results["speculative"], strict=True)
         identical = all(plain.outputs[0].token_ids == other.outputs[0].token_ids for plain, other in pairs)
+        doubt = FirstDrafts().plus(params, *(result.metrics for result in results["speculative"])).doubt
     if args.json:
         setting = {
             "model": args.model,
@@ -51,9 +54,14 @@ def run(args: argparse.Namespace) -> int:
             "threads": torch.get_num_threads(),
         }
         sides = {side: figures._asdict() for side, figures in rates.items()}
-        print(json.dumps({**setting, **sides, "speed_up": speed_up, "identical": identical}, indent=2))
+        verdicts = {"speed_up": speed_up, "identical": identical, "probably_mismatched": draft and bool(doubt)}
+        print(json.dumps({**setting, **sides, **verdicts}, indent=2))
     else:
         _print_table(rates)
         if draft:
-            print(f"\nSpeed-up: {shown(speed_up, '.2f')}x. Outputs identical: {'yes' if identical else 'NO'}.")
+            shares = ", ".join(f"{share:.0%}" for share in rates["speculative"].acceptance_per_position)
+            print(f"\nAccepted at each position: {shares or '-'}")
+            print(f"Speed-up: {shown(speed_up, '.2f')}x. Outputs identical: {'yes' if identical else 'NO'}.")
+        if doubt:
+            print(doubt)
     return 1 if identical is False and rule == "exact" else 0

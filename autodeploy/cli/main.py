@@ -9,10 +9,10 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import autodeploy
-from autodeploy.cli import bench, chat, generate
+from autodeploy.cli import bench, chat, generate, train
 from autodeploy.core.progress import logger
 
-_COMMANDS = {"generate": generate, "chat": chat, "bench": bench}
+_COMMANDS = {"generate": generate, "chat": chat, "bench": bench, "train": train}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -39,8 +39,16 @@ def json_object(text: str) -> dict[str, Any]:
     return fields
 
 
-def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> None:
+def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
+    parser.add_argument("--max-seq-len", type=positive, metavar="N", help="prompt and answer together")
+    parser.add_argument("--threads", type=positive, metavar="N", help="default: torch's thread count")
+    parser.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
+
+
+def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> None:
+    add_model_options(parser)
     parser.add_argument("--draft", metavar="DRAFTER", help="a draft head, or a smaller model with the same tokenizer")
     parser.add_argument("--draft-len", type=positive, metavar="N", help="tokens per draft (default: automatic)")
     parser.add_argument(
@@ -58,10 +66,6 @@ def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> N
     parser.add_argument("--ignore-eos", action="store_true", help="generate --max-tokens tokens regardless")
     parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto")
     parser.add_argument("--quantization", choices=["int8"], help="quantise the target, which changes its output")
-    parser.add_argument("--max-seq-len", type=positive, metavar="N", help="prompt and answer together")
-    parser.add_argument("--threads", type=positive, metavar="N", help="default: torch's thread count")
-    parser.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
 
 
 def add_prompt_options(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from autodeploy import RequestOutput
+from autodeploy.core.acceptance import rates_per_position
 
 
 class Rates(NamedTuple):
@@ -16,6 +17,7 @@ class Rates(NamedTuple):
     prefill_tokens_per_second: float | None
     tokens_per_step: float | None
     acceptance_rate: float | None
+    acceptance_per_position: list[float]
 
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:
@@ -31,6 +33,7 @@ def rates_of(results: Sequence[RequestOutput]) -> Rates:
         ratio(prefilled, sum(m.prefill_seconds for m in metrics)),
         ratio(decoded, sum(m.steps - 1 for m in metrics)),
         ratio(sum(m.accepted for m in metrics), sum(m.drafted for m in metrics)),
+        rates_per_position(metrics),
     )
 
 

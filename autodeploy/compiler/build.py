@@ -64,9 +64,9 @@ def _log_limits(config: EngineConfig, drafter: Drafter, wanted_length: int) -> N
 
 
 def _compile_all(
-    config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None
+    config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, boundaries: tuple[int, ...]
 ) -> tuple[dict[str, GraphModule], list[PassReport]]:
-    context = Context(target.weights, config.weight_dtype(config.quantization), drafter.boundaries if drafter else ())
+    context = Context(target.weights, config.weight_dtype(config.quantization), boundaries)
     module, report = compile_model(target, context, "target")
     graphs, packed = {"target": module}, packed_matrices(module)
     if drafter is not None:
@@ -101,7 +101,8 @@ def _step(executors: list[Executor], stop: StopFlag) -> Step:
     return step
 
 
-def build(config: EngineConfig, target: CausalLMFactory, tokenizer: Any) -> Compiled:
+def build(config: EngineConfig, target: CausalLMFactory, tokenizer: Any, recorded: tuple[int, ...] = ()) -> Compiled:
+    """An engine without a drafter gives the states at the `recorded` boundaries to the jobs that ask for them."""
     wanted_length, speculation = config.max_seq_len or target.max_positions, config.speculative_config
     if wanted_length > target.max_positions:
         raise ValueError(f"max_seq_len is {wanted_length}, but {target.name} has only {target.max_positions} positions")
@@ -109,7 +110,7 @@ def build(config: EngineConfig, target: CausalLMFactory, tokenizer: Any) -> Comp
     if drafter is not None:
         _log_limits(config, drafter, wanted_length)
     _check_fits(config, target, drafter)
-    graphs, report = _compile_all(config, target, drafter)
+    graphs, report = _compile_all(config, target, drafter, drafter.boundaries if drafter else recorded)
 
     spare_nodes = drafter.spare_nodes if drafter else 0
     bytes_per_token = sum(cache_bytes_per_token(module, config.cache_dtype) for module in graphs.values())

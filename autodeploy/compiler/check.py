@@ -41,10 +41,7 @@ def run_sequences(module: GraphModule, context: Context, sequences: list[list[in
     return {name: torch.cat([chunk[name].unflatten(0, (count, -1)) for chunk in chunks], dim=1) for name in chunks[0]}
 
 
-def check_against_eager(
-    name: str, module: GraphModule, context: Context, sequences: list[list[int]], expected: torch.Tensor
-) -> None:
-    actual = run_sequences(module, context, sequences)["logits"]
+def check_against_eager(name: str, context: Context, actual: torch.Tensor, expected: torch.Tensor) -> None:
     # Weights that hold NaN are no fault of the compiler's, and are reported when a request meets them.
     finite = expected.isfinite()
     if not finite.any():

@@ -5,7 +5,7 @@ import warnings
 
 from torch.fx import GraphModule
 
-from autodeploy.compiler.check import check_against_eager, probe_sequences
+from autodeploy.compiler.check import check_against_eager, probe_sequences, run_sequences
 from autodeploy.compiler.graph_cache import load_graph, store_graph
 from autodeploy.core import disk_cache
 from autodeploy.core.errors import AutodeployWarning, UnsupportedModelError
@@ -17,7 +17,8 @@ from autodeploy.transforms.isolate_fallbacks import fallback_ops
 from autodeploy.transforms.pipeline import REQUIRED, STRUCTURE, WEIGHTS, PassReport, run_passes
 
 
-def _structure(model: Exportable, context: Context, role: str) -> tuple[GraphModule, list[PassReport]]:
+def structure(model: Exportable, context: Context, role: str) -> tuple[GraphModule, list[PassReport]]:
+    """The graph before it has weights."""
     key = [model.structure_key(), context.boundaries]
     if cached := load_graph(key, role):
         return cached
@@ -47,14 +48,14 @@ def _load_and_check(model: CausalLMFactory, module: GraphModule, context: Contex
     sequences = probe_sequences(model.vocab_size, model.max_positions)
     expected = model.eager_logits(sequences)  # Before loading, so that the two never share the memory.
     report = _load(model, module, context, role)
-    check_against_eager(model.name, module, context, sequences, expected)
+    check_against_eager(model.name, context, run_sequences(module, context, sequences)["logits"], expected)
     disk_cache.write(key, b"")
     return report
 
 
 def compile_model(model: Exportable, context: Context, role: str) -> tuple[GraphModule, list[PassReport]]:
     """Transformers' modules may do anything, so their graphs are checked. A head's module is ours."""
-    module, report = _structure(model, context, role)
+    module, report = structure(model, context, role)
     if isinstance(model, CausalLMFactory):
         report += _load_and_check(model, module, context, role)
     else:

@@ -10,6 +10,8 @@ from autodeploy.core.step import Accepted, Proposal, StepInputs
 
 FINAL_NORM = -1
 """As a boundary: the state after the final norm. Boundary k is the state that enters layer k, or leaves the last."""
+LOGITS = -2
+"""As a boundary: the logits, which are then computed for every row."""
 
 RunPart = Callable[..., dict[str, torch.Tensor]]
 """Takes the name of one of a drafter's graphs and its inputs by name, splices in one pass, and returns its outputs."""

@@ -1,6 +1,13 @@
 """What a request returns."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+
+def add_counts(*counts: Sequence[int]) -> tuple[int, ...]:
+    """Adds lists of any lengths, position by position."""
+    return tuple(map(sum, itertools.zip_longest(*counts, fillvalue=0)))
 
 
 @dataclass(frozen=True)
@@ -23,12 +30,15 @@ class TraceEntry:
 class RequestMetrics:
     """`steps` counts target passes that gave tokens, and `accepted` the drafts that were returned.
 
+    Entry k of the counts per position is the trees that reached k + 1 drafts deep, and were accepted that deep.
     Prefill runs from the request's first pass to its first token, and decode from there to its latest.
     """
 
     steps: int = 0
     drafted: int = 0
     accepted: int = 0
+    drafted_per_position: tuple[int, ...] = ()
+    accepted_per_position: tuple[int, ...] = ()
     cached_tokens: int = 0
     preemptions: int = 0
     asd_regret: float = 0.0

@@ -12,6 +12,12 @@ class Tree(NamedTuple):
     tokens: list[int]
     parents: list[int]
 
+    def depths(self) -> list[int]:
+        depths: list[int] = []
+        for parent in self.parents:
+            depths.append(depths[parent] + 1 if parent >= 0 else 0)
+        return depths
+
     def first(self, nodes: int) -> "Tree":
         return Tree(self.tokens[:nodes], self.parents[:nodes])
 
@@ -97,8 +103,10 @@ class StepOutputs(NamedTuple):
     logprobs: Logprobs
     regrets: Tensor  # [tree nodes]
     proposal: Proposal | None
+    features: Tensor | None = None  # [T, width], from an engine that records states in place of drafting.
 
     @classmethod
-    def of(cls, accepted: Any, logprobs: Any, regrets: Tensor, proposal: Any) -> "StepOutputs":
+    def of(cls, accepted: Any, logprobs: Any, regrets: Tensor, last: Any) -> "StepOutputs":
         """Names the plain tuples that the step graph returns."""
-        return cls(Accepted(*accepted), Logprobs(*logprobs), regrets, proposal and Proposal(*proposal))
+        proposal, features = (None, last) if last is None or isinstance(last, Tensor) else (Proposal(*last), None)
+        return cls(Accepted(*accepted), Logprobs(*logprobs), regrets, proposal, features)

@@ -38,13 +38,13 @@ def check_integer(name: str, value: Any, low: int, high: int | None = None) -> N
         raise ValueError(f"{name} must be an integer, {bounds}; got {value!r}")
 
 
-def _comparable(number: Any) -> float:
-    """An integer may be too large to become a float."""
+def plain_number(number: Any) -> float:
+    """As Python's own type. An integer stays one, since it may be too large to become a float."""
     return int(number) if is_integer(number) else float(number)
 
 
 def is_within(value: Any, low: float, high: float) -> bool:
-    return isinstance(value, numbers.Real) and low <= _comparable(value) <= high
+    return isinstance(value, numbers.Real) and low <= plain_number(value) <= high
 
 
 def check_number(name: str, value: Any, low: float, high: float) -> None:

@@ -13,13 +13,6 @@ from autodeploy.runtime.scheduler import Work
 from autodeploy.runtime.tensors import ints, padded
 
 
-def _depths(parents: list[int]) -> list[int]:
-    depths: list[int] = []
-    for parent in parents:
-        depths.append(depths[parent] + 1 if parent >= 0 else 0)
-    return depths
-
-
 def _draft_plan(work: Work, drafter: Drafter | None, batch_size: int) -> list[int]:
     request = work.request
     if drafter is None or len(request.tokens) >= work.feeding_limit:
@@ -55,7 +48,7 @@ def build_inputs(batch: list[Work], drafter: Drafter | None) -> StepInputs:
         positions += range(request.cached, request.cached + chunk)
         nodes += [(len(tokens) + node, _count(params.logprobs)) for node in range(len(tree.tokens))]
         tokens += tree.tokens
-        positions += [root + depth for depth in _depths(tree.parents)]
+        positions += [root + depth for depth in tree.depths()]
     logit_rows, counts = (ints([entry[column] for entry in (*nodes, *prompt)]) for column in range(2))
     parents, pages = padded([work.tree.parents for work in batch]), padded([work.request.pages for work in batch])
     target = PassInputs(ints(tokens), ints(positions), ints(spans, 4), logit_rows, parents, pages)
@@ -108,6 +101,10 @@ class _Results:
 
 def apply_outputs(batch: list[Work], outputs: StepOutputs) -> bool:
     """Advances each request and gives it its next tree. Returns whether the drafter's logits were all finite."""
+    if outputs.features is not None:
+        for work, states in zip(batch, outputs.features.split([work.rows for work in batch]), strict=True):
+            if record := work.request.job.record:
+                record(work.request.cached, states)
     results = _Results(batch, outputs)
     for work in batch:
         request = work.request

@@ -3,17 +3,16 @@
 import atexit
 import functools
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterable
 
 import torch
 
-from autodeploy.core.errors import AutodeployWarning
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.step import StepInputs, StepOutputs
 from autodeploy.kernels.native import StopFlag
 from autodeploy.runtime.batch import apply_outputs, build_inputs
+from autodeploy.runtime.drafter_watch import DrafterWatch
 from autodeploy.runtime.helper import Helper
 from autodeploy.runtime.request import Request
 from autodeploy.runtime.scheduler import Scheduler, Work
@@ -49,7 +48,7 @@ class Engine:
         self._thread: threading.Thread | None = None
         self._looping = self._closed = False
         self._threads = 1
-        self._warned_of_drafter = False
+        self._watch = DrafterWatch()
         _ENGINES.add(self)
 
     def submit(self, requests: Iterable[Request]) -> None:
@@ -107,10 +106,7 @@ class Engine:
             finally:
                 if helper:
                     helper.wait()
-            if not apply_outputs(batch, outputs) and not self._warned_of_drafter:
-                self._warned_of_drafter = True
-                message = "The drafter's logits are not finite, so its drafts are dropped. Output is unaffected."
-                warnings.warn(message, AutodeployWarning, stacklevel=1)
+            self._watch.after_step(batch, finite=apply_outputs(batch, outputs))
         except BaseException as error:  # It reaches the callers whose requests were in the step; the rest go on.
             for work in batch:
                 work.request.end(error=None if isinstance(error, InterruptedError) else error)

@@ -86,7 +86,7 @@ class Executor:
                 stage.run(threads, stop)
             else:
                 self._supply(stage, self._callable(stage)(*map_arg(stage.args, self._value)))
-        return map_arg(self._output, lambda node: self._value(node).clone())
+        return map_arg(self._output, self._result)
 
     def kernel_seconds(self) -> dict[str, float]:
         """The time spent in each kind of kernel so far."""
@@ -105,9 +105,13 @@ class Executor:
         return self._slots[node]
 
     def _supply(self, node: Node, value: Any) -> None:
+        is_bound = isinstance(value, torch.Tensor) and not value.numel() and self._values.get(node) is value
         self._values[node] = value
-        if node in self._slots:
+        if node in self._slots and not is_bound:
             self._slots[node].bind(value)
+
+    def _result(self, node: Node) -> torch.Tensor:
+        return self._values[node].clone() if node in self._values else self._slots[node].copy()
 
     def _value(self, node: Node) -> Any:
         return self._values[node] if node in self._values else self._slots[node].view()

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from autodeploy.core.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, TraceEntry
+from autodeploy.core.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, TraceEntry, add_counts
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.runtime.request import Ranking, Update
 
@@ -51,6 +51,7 @@ def _combined(samples: list[RequestMetrics]) -> RequestMetrics:
     if len(samples) == 1:
         return samples[0]
     rules: dict[str, Any] = {"prefill_seconds": max, "decode_seconds": max, "cached_tokens": next}
+    rules |= dict.fromkeys(("drafted_per_position", "accepted_per_position"), lambda counts: add_counts(*counts))
     names = [field.name for field in dataclasses.fields(RequestMetrics)]
     return RequestMetrics(**{name: rules.get(name, sum)(getattr(own, name) for own in samples) for name in names})
 

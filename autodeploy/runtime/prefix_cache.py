@@ -60,6 +60,8 @@ class PrefixCache:
 
     def _next_page(self, request: Request) -> int | None:
         """Rows that need logits must be run: the last token, and the prompt if its logprobs are wanted."""
+        if request.job.record:  # The cache does not hold states.
+            return None
         index, filled = divmod(request.cached, self._pool.page_size)
         end = request.unranked_prompt.start if request.unranked_prompt else len(request.tokens) - 1
         return index if self.enabled and not filled and request.cached + self._pool.page_size <= end else None

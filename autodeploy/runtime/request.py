@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from autodeploy.core.outputs import RequestMetrics, TraceEntry
+from autodeploy.core.outputs import RequestMetrics, TraceEntry, add_counts
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.runtime.constraint import Constraint
@@ -54,6 +54,7 @@ class Job:
     stops: dict[int, int | None]
     seed: int
     deliver: Callable[[Update], None]
+    record: Callable[[int, torch.Tensor], None] | None = None  # Takes a position, and the captured states from there.
 
 
 class Request:
@@ -123,13 +124,15 @@ class Request:
         self.tree = Tree(self.tokens[-1:], [-1])
 
         before, accepted, drafted = self.metrics, verified.path[1 : taken + 1], len(tree.tokens) - 1
-        elapsed = time.perf_counter() - (self._started or 0)
+        depth, elapsed = max(tree.depths()), time.perf_counter() - (self._started or 0)
         prefill_seconds = before.prefill_seconds if before.steps else elapsed
         self.metrics = dataclasses.replace(
             before,
             steps=before.steps + 1,
             drafted=before.drafted + drafted,
             accepted=before.accepted + len(accepted),
+            drafted_per_position=add_counts(before.drafted_per_position, [1] * depth),
+            accepted_per_position=add_counts(before.accepted_per_position, [at < len(accepted) for at in range(depth)]),
             asd_regret=before.asd_regret + sum(verified.regrets[:taken]),
             prefill_seconds=prefill_seconds,
             decode_seconds=elapsed - prefill_seconds,

@@ -1,0 +1,120 @@
+"""Reads the records of a file of JSON Lines, JSON or plain text, each with its place there."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+MAX_FILE_BYTES = 256 * 2**20
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_FIELDS = ("prompt", "question", "text", "turns")
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
+
+
+class Record(NamedTuple):
+    place: str
+    content: Any  # For a line that is not JSON, the error.
+
+    def value(self) -> Any:
+        if isinstance(self.content, ValueError):
+            raise self.content
+        return self.content
+
+    def prompt(self) -> str:
+        prompt = record = self.value()
+        if isinstance(record, dict):
+            field = next((field for field in _FIELDS if field in record), None)
+            prompt = record.get(field)
+            if field == "turns" and isinstance(prompt, list) and prompt:
+                prompt = prompt[0]
+        if not isinstance(prompt, str):
+            fields = ", ".join(_FIELDS)
+            raise ValueError(f"{self.place}: expected a string, or an object with text under one of {fields}")
+        if not prompt.strip():
+            raise ValueError(f"{self.place}: the prompt is empty")
+        return prompt
+
+
+def _text(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(
+            f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB that a prompt file may be: use a part of it"
+        )
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: not valid {error.encoding.upper()}. Save the file as UTF-8") from error
+    if "\0" in text:
+        raise ValueError(f"{path} is not text, or is UTF-16 without a byte order mark. Save it as UTF-8")
+    return text.removesuffix("\x1a")  # The end-of-file mark that some Windows tools append.
+
+
+def _parsed(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg})") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{path}, line {first_line}: the JSON is nested too deeply, or a number is too long"
+        ) from error
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _items(text: str, path: Path) -> Iterator[Record]:
+    """The items of a JSON document."""
+    document, at, line, counted = _parsed(text, path, 1), len(text) - len(text.lstrip()), 1, 0
+    is_list, decoder = isinstance(document, list), json.JSONDecoder()
+    at += is_list
+    for number, item in enumerate(document if is_list else [document], 1):
+        at = _BETWEEN_ITEMS.match(text, at).end()  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, at), at
+        yield Record(f"{path}, line {line}, item {number}", item)
+        _, at = decoder.raw_decode(text, at)
+
+
+def _json_line(text: str, path: Path, number: int) -> Record:
+    try:
+        return Record(f"{path}, line {number}", _parsed(text.lstrip(), path, number))
+    except ValueError as error:
+        return Record(f"{path}, line {number}", error)
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    """A file is JSON if its name says so or it starts like an object or is a list, and otherwise one text a line."""
+    text = _text(path)
+    # Not splitlines(), which would also break at the Unicode separators that a prompt may contain.
+    # Joining two files leaves the second's byte order mark at the start of a line.
+    numbered = enumerate((line.lstrip("\ufeff").rstrip() for line in re.split(r"\r\n|\r|\n", text)), 1)
+    lines, suffix = [(number, line) for number, line in numbered if line], path.suffix.lower()
+    if not lines:
+        return iter(())
+    first = lines[0][1].lstrip()
+    looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text) or (first.startswith("[") and _is_json(text))
+    if suffix not in (".json", ".jsonl", ".ndjson") and not looks_like_json:
+        return (Record(f"{path}, line {number}", line) for number, line in lines)
+    if _is_json(first):
+        is_document = len(lines) == 1 and first.startswith("[")
+    elif first not in ("[", "{") and len(lines) > 1 and lines[1][1].startswith(("{", "[")) and _is_json(lines[1][1]):
+        is_document = _is_json(text)  # Or else it is JSON Lines with a bad first line.
+    else:
+        is_document = suffix == ".json" or first.startswith("[") or first == "{" or _is_json(text)
+    return _items(text, path) if is_document else (_json_line(line, path, number) for number, line in lines)

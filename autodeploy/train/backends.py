@@ -1,0 +1,120 @@
+"""Three ways to compute a target's captured states and logits for a padded batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.fx import Interpreter
+
+from autodeploy.compiler.check import check_against_eager, probe_sequences
+from autodeploy.compiler.models import structure
+from autodeploy.core.config import EngineConfig, KvCacheConfig
+from autodeploy.core.errors import UnsupportedModelError
+from autodeploy.core.interfaces import LOGITS, WeightSource
+from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.kernels import ops
+from autodeploy.train.recorder import Recorder
+from autodeploy.transforms.context import Context
+from autodeploy.transforms.load_weights import load_weights
+from autodeploy.transforms.pipeline import run_passes
+
+Backend = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Takes ids and a boolean mask, `[batch, tokens]`, and gives the features and logits of the unmasked tokens as rows."""
+
+
+def _sequences(ids: Tensor, mask: Tensor) -> list[list[int]]:
+    return [row[kept].tolist() for row, kept in zip(ids, mask, strict=True) if kept.any()]
+
+
+class Eager:
+    def __init__(self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, device: Any) -> None:
+        _ = target.weights  # Refuses a checkpoint for which transformers would leave weights random.
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+            target.folder, dtype=dtype, attn_implementation="eager", trust_remote_code=target.trust_remote_code
+        ).to(device)
+        lists = (module for module in self._model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+        if (stack := next((stack for stack in lists if len(stack) == target.layout.layers), None)) is None:
+            raise UnsupportedModelError(f"the layers of {target.name} do not form one list, so none can be captured")
+        self._layers = [stack[layer] for layer in layers]
+
+    def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        # Hooks, since transformers' own list of states gives the last layer's only after the final norm.
+        states: dict[torch.nn.Module, Tensor] = {}
+
+        def keep(layer: torch.nn.Module, _: Any, output: Any) -> None:
+            states[layer] = (output if isinstance(output, Tensor) else output[0]).clone()
+
+        # Padding goes to the end, where it neither shifts positions nor takes up room in a window.
+        order = (~mask).to(torch.int8).argsort(dim=1, stable=True)
+        ids, mask = (x.gather(1, order)[:, : int(mask.sum(1).max())].to(self._model.device) for x in (ids, mask))
+        hooks = [layer.register_forward_hook(keep) for layer in self._layers]
+        try:
+            logits = self._model(input_ids=ids * mask, use_cache=False).logits
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return torch.cat([states[layer][mask] for layer in self._layers], dim=1), logits[mask]
+
+
+class _Rounded:
+    def __init__(self, weights: WeightSource, dtype: torch.dtype) -> None:
+        self._weights, self._dtype = weights, dtype
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._dtype if (stored := self._weights.dtype(name)).is_floating_point else stored
+
+    def read(self, name: str) -> Tensor:
+        return self._weights.read(name).to(self.dtype(name))
+
+
+class _OnAten(Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return ops.REFERENCES.get(target, target)(*args, **kwargs)
+
+
+class Graph:
+    def __init__(self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, _: Any) -> None:
+        rounding = None if dtype in (torch.float32, target.stored_dtype) else dtype
+        context = Context(_Rounded(target.weights, dtype), rounding, tuple(layer + 1 for layer in layers))
+        self._module, _ = structure(target, context, "target")
+        probes = probe_sequences(target.vocab_size, target.max_positions)
+        expected = target.eager_logits(probes)
+        run_passes([load_weights], self._module, context, "target")
+        actual = torch.stack([self._run(probe)["logits"] for probe in probes])
+        check_against_eager(target.name, context, actual, expected)
+
+    def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        results = [self._run(sequence) for sequence in _sequences(ids, mask)]
+        return torch.cat([own["features"] for own in results]), torch.cat([own["logits"] for own in results])
+
+    def _run(self, sequence: list[int]) -> dict[str, Tensor]:
+        rows = torch.arange(len(sequence))
+        return _OnAten(self._module).run(torch.tensor(sequence), rows, rows)
+
+
+class Native:
+    def __init__(self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, _: Any) -> None:
+        cache = KvCacheConfig(enable_block_reuse=False)
+        config = EngineConfig(target.name, dtype=str(dtype).removeprefix("torch."), kv_cache_config=cache)
+        self._recorder = Recorder(config, target, (*(layer + 1 for layer in layers), LOGITS))
+        self._width = len(layers) * target.layout.hidden_size
+
+    def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        sequences = _sequences(ids, mask)
+        if (longest := max(map(len, sequences))) > (room := self._recorder.max_seq_len):
+            raise ValueError(f"input_ids has a row of {longest} tokens, and the free memory holds a cache for {room}")
+        recordings = [self._recorder.start(sequence, max_tokens=1) for sequence in sequences]
+        try:
+            states = torch.cat([recording.states() for recording in recordings])
+        finally:
+            self._recorder.abort(recordings)
+        return states[:, : self._width], states[:, self._width :]
+
+
+BACKENDS: dict[str, Callable[[CausalLMFactory, Sequence[int], torch.dtype, Any], Backend]] = {
+    "hf": Eager,
+    "graph": Graph,
+    "engine": Native,
+}

@@ -1,0 +1,68 @@
+"""The settings of a training run."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from autodeploy.core.validation import KnownKeywords, check_flags, check_integer, check_number, is_integer, plain_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(KnownKeywords):
+    """`train_head`'s options, with `None` for unset; docs/training.md describes them."""
+
+    prompts: Any = None
+    minutes: float = 60
+    own_prompts: float | None = None
+    max_data_tokens: int | None = None
+    max_answer_tokens: int = 256
+    max_seq_len: int | None = None
+    skip_bad_rows: bool = False
+    layers: Sequence[int] | None = None
+    draft_vocab_size: int | None = None
+    unroll: int = 4
+    epochs: float = 20
+    seed: int = 0
+    overwrite: bool = False
+    keep_data: bool = False
+    progress: bool = True
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if (value := getattr(self, field.name)) is None:
+                object.__setattr__(self, field.name, field.default)
+            elif isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's cannot be stored as JSON.
+                object.__setattr__(self, field.name, plain_number(value))
+        check_number("minutes", self.minutes, 0.01, 1e6)
+        check_number("epochs", self.epochs, 0.01, 1e6)
+        check_number("own_prompts", self.own_prompts, 0, 1)
+        check_integer("max_data_tokens", self.max_data_tokens, 1)
+        check_integer("max_answer_tokens", self.max_answer_tokens, 2)
+        check_integer("max_seq_len", self.max_seq_len, 8)
+        check_integer("draft_vocab_size", self.draft_vocab_size, 2)
+        check_integer("unroll", self.unroll, 1, 16)
+        check_integer("seed", self.seed, 0, 2**63 - 1)
+        check_flags(self, "skip_bad_rows", "overwrite", "keep_data", "progress", "trust_remote_code")
+        if self.prompts is None and self.own_share < 1:
+            raise ValueError("own_prompts below 1 needs prompts, from which the rest would come")
+        if self.prompts is not None and self.own_share == 1:
+            raise ValueError("own_prompts=1 would leave prompts unused: lower it, or drop prompts")
+
+    @property
+    def own_share(self) -> float:
+        """How many of the prompts the target writes itself."""
+        return float(self.prompts is None if self.own_prompts is None else self.own_prompts)
+
+
+def captured_layers(name: str, given: Any, depth: int) -> list[int]:
+    """The three layers whose outputs a head reads, counted from 0. `name` is the argument's."""
+    if given is None and depth < 7:
+        raise ValueError(f"a model of {depth} layers has no default layers to capture: name three in {name}")
+    layers = [1, depth // 2 - 1, depth - 4] if given is None else given
+    is_three = isinstance(layers, list | tuple) and len(layers) == 3
+    if not (is_three and all(is_integer(layer) and 0 <= layer < depth for layer in layers)):
+        raise ValueError(f"{name} must be three layer numbers from 0 to {depth - 1}; got {given!r:.80}")
+    return [int(layer) for layer in layers]

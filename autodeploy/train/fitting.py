@@ -1,0 +1,109 @@
+"""The training loop: its schedule, its checks on held-out text, and its saved state."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from autodeploy.train.config import TrainConfig
+from autodeploy.train.initialise import initialise
+from autodeploy.train.optimiser import Optimiser
+from autodeploy.train.packs import Pack, groups, joined
+from autodeploy.train.ranks import Ranks
+from autodeploy.train.run import Run
+from autodeploy.train.scoring import Scorer
+from autodeploy.train.shards import Entry
+from autodeploy.train.student import Student, frequent_tokens
+from autodeploy.train.unroll import losses
+
+_PACKS_PER_STEP, _PACKS_TO_START_FROM = 5, 24
+_WARM_UP_STEPS, _STEADY_SHARE = 10, 0.2
+_CHECKS = 8
+_SECONDS_BETWEEN_SAVES = 120
+
+
+@dataclass
+class Progress:
+    """Saved with the weights. `done` runs from 0 to 1, by the time or by the epochs, whichever ends first."""
+
+    packs: int = 0
+    tokens: int = 0
+    done: float = 0.0
+    losses: list[float] = field(default_factory=list)  # One for each step.
+    checks: list[dict[str, Any]] = field(default_factory=list)  # Each has a `step` and an `acceptance` per position.
+
+
+class Trainer:
+    def __init__(self, student: Student, entries: list[Entry], run: Run, config: TrainConfig, ranks: Ranks) -> None:
+        self._student, self._run, self._config, self._ranks = student, run, config, ranks
+        self._start_time, self._end_time = run.data_seconds or 0, run.reused_seconds + 60 * config.minutes
+        if self._start_time >= self._end_time:
+            spent = f"the data has taken {self._start_time / 60:.2f}"
+            raise ValueError(f"minutes={config.minutes:g} leaves no time for training, since {spent}: raise it")
+        self._data = [entry for entry in entries if not entry.held_out]
+        self._optimiser = Optimiser(student, ranks)
+        self._state = student.state() | self._optimiser.state()
+        saved = run.load_state(self._state)
+        self.progress = Progress(**saved or {})
+        if saved is None:
+            self._start()
+        student.take_output_layer()
+        held_out = [entry for entry in entries if entry.held_out]
+        self._scorer = Scorer(student, held_out[ranks.rank :: ranks.count], config.unroll)
+        self._groups = itertools.islice(groups(self._data, config.seed), self.progress.packs, None)
+        self._all_tokens = config.epochs * sum(entry.length for entry in self._data)
+
+    def train(self) -> None:
+        progress, run, saved_at = self.progress, self._run, self._run.seconds
+        form, hidden = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}", None if run.shows_progress else True
+        with tqdm(desc="Training", total=1, initial=progress.done, bar_format=form, disable=hidden) as bar:
+            while progress.done < 1:
+                before, seconds = progress.done, self._ranks.largest(run.seconds)
+                self._step(seconds)
+                bar.set_postfix_str(f"loss {progress.losses[-1]:.3f}", refresh=False)
+                bar.update(progress.done - before)
+                if is_checked := int(progress.done * _CHECKS) > int(before * _CHECKS):
+                    self._check()
+                if is_checked or self._ranks.largest(seconds - saved_at) > _SECONDS_BETWEEN_SAVES:
+                    run.save_state(self._state, dataclasses.asdict(progress))
+                    saved_at = run.seconds
+
+    def _start(self) -> None:
+        student, config = self._student, self._config
+        student.token_ids.copy_(frequent_tokens(self._data, student.config["vocab_size"], len(student.token_ids)))
+        student.take_output_layer()
+        packs = [joined(*group) for group in itertools.islice(groups(self._data, config.seed), _PACKS_TO_START_FROM)]
+        initialise(student, Pack(*map(torch.cat, zip(*packs, strict=True))), config.seed)
+        self._ranks.copy_from_first(list(student.state().values()))
+
+    def _step(self, seconds: float) -> None:
+        progress, ranks, step = self.progress, self._ranks, len(self.progress.losses)
+        chosen = list(itertools.islice(self._groups, -(-_PACKS_PER_STEP // ranks.count) * ranks.count))
+        tokens = sum(entry.length for group, _ in chosen for entry in group)
+        totals = torch.zeros(2)
+        with self._optimiser.measuring(step):
+            for group in chosen[ranks.rank :: ranks.count]:
+                pack = joined(*group)
+                loss, entropy = losses(self._student, pack, self._config.unroll)
+                (loss / tokens).backward()
+                totals += torch.tensor([entropy, pack.weights.sum()])
+        self._optimiser.step(step, min((step + 1) / _WARM_UP_STEPS, 1, (1 - progress.done) / (1 - _STEADY_SHARE)))
+        ranks.add_up([totals])
+        progress.packs, progress.tokens = progress.packs + len(chosen), progress.tokens + tokens
+        progress.losses.append(round(float(totals[0] / totals[1]), 4))
+        by_time = (seconds - self._start_time) / (self._end_time - self._start_time)
+        progress.done = min(max(progress.done, by_time, progress.tokens / self._all_tokens), 1)
+
+    def _check(self) -> None:
+        progress = self.progress
+        self._ranks.add_up([counts := self._scorer.counts()])
+        acceptance = [accepted / chains for chains, accepted in counts.T.tolist() if chains]
+        recent = progress.losses[progress.checks[-1]["step"] if progress.checks else 0 :]
+        progress.checks.append({"step": len(progress.losses), "acceptance": acceptance})
+        self._run.say(
+            f"{self._run.seconds / 60:.1f} min: step {len(progress.losses)}, loss {sum(recent) / len(recent):.3f}, "
+            f"held-out acceptance per position {', '.join(f'{share:.1%}' for share in acceptance)}"
+        )

@@ -1,0 +1,85 @@
+"""Starting weights that spare a short run the slowest part of learning.
+
+An EAGLE-3 head sees the newest token only through attention, and from random weights it takes long to find that.
+Here half of its heads start by reading that token. The others start by finding where the token came before, and
+copying what followed it.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from autodeploy.train.moments import regression, second_moment, typical, whitener
+from autodeploy.train.packs import Pack
+from autodeploy.train.student import Student
+
+_READ_SHARPNESS, _COPY_SHARPNESS = 10.0, 8.0  # About the attention score of a match.
+_READ_GAIN, _COPY_GAIN = 0.7, 0.5
+_COPY_SHARE = 0.5
+
+
+def _unit(rows: Tensor) -> Tensor:
+    return functional.rms_norm(rows, rows.shape[-1:])
+
+
+def _rms(rows: Tensor) -> Tensor:
+    return (rows * typical(rows)).square().mean(0).sqrt().clamp_min(1e-12)
+
+
+def _components(rows: Tensor) -> Tensor:
+    """Maps rows to their principal components, largest first, each of about unit size."""
+    sizes, directions = torch.linalg.eigh(rows.T @ rows / len(rows))
+    return (directions / (sizes.clamp_min(0) + 0.1 * sizes.median().clamp_min(1e-2)).sqrt()).T.flip(0)
+
+
+@torch.no_grad()
+def initialise(student: Student, pack: Pack, seed: int) -> None:
+    """`pack` is a few thousand slots of the data."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def noise(outputs: int, inputs: int) -> Tensor:
+        return torch.randn(outputs, inputs, generator=generator) / inputs**0.5
+
+    head, width, size = student.head, student.config["hidden_size"], student.config["head_dim"]
+    for tensor in student.trained.values():
+        tensor.copy_(noise(*tensor.shape) if tensor.ndim == 2 else torch.ones_like(tensor))
+    layer = head.model.layers[0]
+    layer.mlp.down_proj.weight *= 0.1
+    head.norm.weight.copy_(_rms(pack.finals))
+    student.spread.copy_(pack.finals.std(0, correction=0).clamp_min(1e-3 * head.norm.weight.median()))
+
+    vocabulary = _unit(head.model.embed_tokens(student.token_ids))
+    to_code = _components(vocabulary)
+    # A slot's features are those of the token that the slot before it holds.
+    own_codes = _unit(head.model.embed_tokens(pack.tokens.roll(1))) @ to_code.T
+    projection = regression(pack.features, pack.finals / head.norm.weight)
+    projection += 0.5 * noise(width, width) @ regression(pack.features, own_codes)
+    head.model.fc.weight.copy_(projection)
+    to_own_code = regression(_unit(head.project(pack.features)), own_codes)
+
+    attention = layer.self_attn
+    q, k, v = (
+        linear.weight.mul_(0.2).view(-1, size, 2, width)
+        for linear in (attention.q_proj, attention.k_proj, attention.v_proj)
+    )
+    o = attention.o_proj.weight.view(width, -1, size)
+    # The direction in which the state raises a token's logit most, for the least change to the other logits.
+    outputs = head.lm_head.weight * head.norm.weight
+    raising = regression(vocabulary @ to_code.T, outputs @ (white := whitener(second_moment(outputs))).T @ white)
+    raising *= _COPY_GAIN * (width / raising.square().sum()).sqrt()
+    slow = torch.arange(size) % (size // 2) >= size // 4  # The dimensions that RoPE hardly turns.
+    copying = int(len(q) * _COPY_SHARE)
+    for index in range(len(q)):
+        copies = index < copying
+        first = (index if copies else index - copying) * size
+        v[index, :, 0] += to_code[first : first + size]
+        if copies:
+            probe = noise(int(slow.sum()), width) * (_COPY_SHARPNESS * size**0.5 / slow.sum()) ** 0.5
+            q[index, slow, 0] += probe @ to_code
+            k[index, slow, 1] += probe @ to_own_code
+            o[:, index] = raising[:, first : first + size]
+        else:
+            probe = noise(size, width) @ to_code * (_READ_SHARPNESS / size**0.5) ** 0.5
+            q[index, :, 0] += probe
+            k[index, :, 0] += probe
+            o[:, index] *= _READ_GAIN

@@ -1,0 +1,30 @@
+"""Second moments of a layer's inputs, and the whitening and regression that follow from them."""
+
+import torch
+from torch import Tensor
+
+_DAMPING = 0.1
+
+
+def typical(rows: Tensor) -> Tensor:
+    """Weights that tame outliers: a sequence's first token can have states thousands of times the usual size."""
+    sizes = rows.norm(dim=1, keepdim=True).clamp_min(1e-20)
+    return (2 * sizes.median() / sizes).clamp_max(1)
+
+
+def second_moment(rows: Tensor) -> Tensor:
+    rows = rows * typical(rows)
+    return rows.T @ rows / len(rows)
+
+
+def whitener(moment: Tensor) -> Tensor:
+    """A matrix W for which `rows @ W.T` is about white. Damping keeps it from magnifying mere noise."""
+    sizes = moment.diagonal()
+    damped = moment + torch.diag(_DAMPING * sizes + 1e-4 * sizes.median() + 1e-20)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky(damped), torch.eye(len(moment)), upper=False)
+
+
+def regression(inputs: Tensor, outputs: Tensor) -> Tensor:
+    """The weight of the linear layer that best gives the outputs."""
+    white = whitener(second_moment(inputs))
+    return outputs.T @ (inputs * typical(inputs).square()) / len(inputs) @ white.T @ white

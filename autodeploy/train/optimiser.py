@@ -1,0 +1,82 @@
+"""Muon on whitened inputs for the matrices, and Adam for the norms' scales.
+
+A target's states lie mostly along a few directions. Whitening makes a step change a layer's outputs equally in all
+of them, which a short run needs. torch's own Muon does not whiten, and computes in bfloat16, which most CPUs emulate.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy.train.moments import second_moment, whitener
+from autodeploy.train.ranks import Ranks
+from autodeploy.train.student import Student
+
+_RATE, _SCALE_RATE = 0.011, 0.004
+_MOMENTUM, _SQUARES, _DECAY = 0.9, 0.99, 0.1
+_MEASURE_EVERY, _MEMORY = 16, 0.75
+
+
+def _orthogonal(matrix: Tensor) -> Tensor:
+    """The same singular vectors, with singular values of about 1."""
+    wide = matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
+    wide = wide / wide.norm().clamp_min(1e-30)
+    sizes, directions = torch.linalg.eigh(wide @ wide.T)
+    result = directions / (sizes.clamp_min(0) + 0.01 / len(sizes)).sqrt() @ directions.T @ wide
+    return result if matrix.shape[0] <= matrix.shape[1] else result.T
+
+
+class Optimiser:
+    def __init__(self, student: Student, ranks: Ranks) -> None:
+        self._head, self._trained, self._ranks = student.head, student.trained, ranks
+        self._momenta = {name: torch.zeros_like(tensor) for name, tensor in self._trained.items()}
+        # For a matrix, of its inputs. For a vector, of its gradients.
+        self._moments = {name: torch.zeros([tensor.shape[-1]] * tensor.ndim) for name, tensor in self._trained.items()}
+        self._whiteners: dict[str, Tensor] = {}
+
+    def state(self) -> dict[str, Tensor]:
+        parts = {"momentum": self._momenta, "moment": self._moments}
+        return {f"{kind}.{name}": tensor for kind, part in parts.items() for name, tensor in part.items()}
+
+    @contextlib.contextmanager
+    def measuring(self, step: int) -> Iterator[None]:
+        """Goes around a step's forward passes. Now and then, it measures the inputs of each matrix."""
+        names = [name for name, tensor in self._trained.items() if tensor.ndim == 2 and step % _MEASURE_EVERY == 0]
+        inputs: dict[str, list[Tensor]] = {name: [] for name in names}
+        with contextlib.ExitStack() as hooks:
+            for name, seen in inputs.items():
+
+                def keep(_: Any, args: Any, seen: list[Tensor] = seen) -> None:
+                    seen.append(args[0].detach().flatten(0, -2))
+
+                hooks.enter_context(
+                    self._head.get_submodule(name.removesuffix(".weight")).register_forward_pre_hook(keep)
+                )
+            yield
+        for name, seen in inputs.items():
+            self._ranks.add_up([moment := second_moment(torch.cat(seen)) / self._ranks.count])
+            self._moments[name].lerp_(moment, max(1 - _MEMORY, 1 / (1 + step // _MEASURE_EVERY)))
+            self._whiteners.pop(name, None)
+
+    @torch.no_grad()
+    def step(self, step: int, pace: float) -> None:
+        """Uses and clears the gradients. `pace` scales the learning rate."""
+        gradients: list[Any] = [tensor.grad for tensor in self._trained.values()]
+        self._ranks.add_up(gradients)
+        if not torch.nn.utils.get_total_norm(gradients).isfinite():
+            raise FloatingPointError("the gradients are not finite: the target's states probably are not either")
+        for (name, tensor), gradient in zip(self._trained.items(), gradients, strict=True):
+            direction = gradient.lerp(self._momenta[name].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
+            if tensor.ndim == 1:
+                squares = self._moments[name].lerp_(gradient.square(), 1 - _SQUARES) / (1 - _SQUARES ** (step + 1))
+                tensor.sub_(pace * _SCALE_RATE * tensor.abs().mean() * direction / (squares.sqrt() + 1e-12))
+            else:
+                if name not in self._whiteners:
+                    self._whiteners[name] = whitener(self._moments[name])
+                white, rate = self._whiteners[name], pace * _RATE
+                gain = max(tensor.shape[0] / tensor.shape[1], 1) ** 0.5
+                tensor.addmm_(_orthogonal(direction @ white.T), white, beta=1 - rate * _DECAY, alpha=-rate * gain)
+            tensor.grad = None

@@ -1,0 +1,63 @@
+"""Joins conversations into the sequences that the head trains on, with no padding."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autodeploy.train.shards import Entry
+
+_PACK_TOKENS = 448
+_WIDEST_GAP = 1024
+_PROMPT_WEIGHT = 0.5
+
+
+class Pack(NamedTuple):
+    """Slot t holds the features of token t, and the id and the final state of token t + 1."""
+
+    features: Tensor
+    tokens: Tensor
+    finals: Tensor
+    positions: Tensor
+    later: Tensor  # How many more slots its conversation has.
+    weights: Tensor
+
+
+def slots_of(entry: Entry) -> Pack:
+    """One conversation as the engine would show it to the head."""
+    tokens, features, finals = entry.read()
+    slots = torch.arange(entry.length - 1)
+    weights = torch.where(slots + 2 < entry.answer_start, _PROMPT_WEIGHT, 1.0)
+    return Pack(features[:-1].float(), tokens[1:].long(), finals[1:].float(), slots, slots.flip(0), weights)
+
+
+def joined(entries: Sequence[Entry], seed: int) -> Pack:
+    """Slots see earlier conversations, and positions have gaps. So short texts teach the head long contexts."""
+    rng, position = random.Random(seed), 0
+    parts: list[list[Tensor]] = []
+    packs = [slots_of(entry) for entry in entries]
+    for entry, pack in zip(entries, packs, strict=True):
+        # The opening that it shares with the first conversation, such as a system message, would teach nothing.
+        length = min(len(pack.tokens) - 1, len(packs[0].tokens)) if parts else 0
+        shared = int((pack.tokens[:length] == packs[0].tokens[:length]).cumprod(0).sum())
+        cut = rng.randrange(shared + 1, max(entry.answer_start, shared + 1) + 1)
+        gap = rng.randrange(_WIDEST_GAP) * rng.randrange(2)
+        positions = position + pack.positions + gap * (pack.positions >= cut)
+        parts.append([column[shared:] for column in pack._replace(positions=positions)])
+        position = int(positions[-1]) + 1 + rng.randrange(_WIDEST_GAP) * rng.randrange(2)
+    return Pack(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def groups(entries: Sequence[Entry], seed: int) -> Iterator[tuple[list[Entry], int]]:
+    """The conversations and the seed of each pack, epoch after epoch."""
+    rng = random.Random(seed)
+    for _ in itertools.count():
+        group: list[Entry] = []
+        for left, entry in zip(range(len(entries))[::-1], rng.sample(entries, len(entries)), strict=True):
+            group.append(entry)
+            if not left or sum(member.length for member in group) >= _PACK_TOKENS:
+                yield group, rng.getrandbits(32)
+                group = []

@@ -1,0 +1,84 @@
+"""Keeps the target's states on disk, and reads them back one conversation at a time."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from autodeploy.core.errors import summary
+from autodeploy.core.progress import logger
+from autodeploy.train.files import write_whole
+
+_SHARD_BYTES = 64 * 2**20
+
+
+class Sample(NamedTuple):
+    """One conversation, with a row for each token."""
+
+    tokens: Tensor  # int32
+    features: Tensor  # bfloat16, since the states between layers can exceed float16's range
+    finals: Tensor  # float16
+
+
+class Entry(NamedTuple):
+    """Where a conversation lies. `number` is its place in the run's plan."""
+
+    number: int
+    start: int
+    length: int
+    answer_start: int
+    held_out: bool
+    file: Path
+
+    def read(self) -> Sample:
+        return Sample(*self._columns(*Sample._fields))
+
+    def tokens(self) -> Tensor:
+        return self._columns("tokens")[0]
+
+    def _columns(self, *names: str) -> list[Tensor]:
+        with safe_open(self.file, "pt") as shard:
+            return [shard.get_slice(name)[self.start : self.start + self.length].clone() for name in names]
+
+
+def read_entries(folder: Path) -> list[Entry]:
+    """All that is stored, in the plan's order. A damaged shard is left out, as the target can write another."""
+    entries = []
+    for file in sorted(folder.glob("*.safetensors")):
+        try:
+            with safe_open(file, "pt") as shard:
+                entries += [Entry._make([*fields, file]) for fields in json.loads(shard.metadata()["entries"])]
+        except (SafetensorError, ValueError, KeyError, TypeError) as error:
+            logger.warning("Leaving out the damaged shard %s (%s).", file, summary(error))
+    return sorted(entries)
+
+
+class ShardWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._samples: list[Sample] = []
+        self._entries: list[tuple[int, int, int, int, bool]] = []
+        self._rows = self._bytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= _SHARD_BYTES
+
+    def add(self, number: int, sample: Sample, answer_start: int, *, held_out: bool) -> None:
+        self._samples.append(sample)
+        self._entries.append((number, self._rows, len(sample.tokens), answer_start, held_out))
+        self._rows += len(sample.tokens)
+        self._bytes += sum(part.nbytes for part in sample)
+
+    def flush(self) -> None:
+        if self._samples:
+            columns = map(torch.cat, zip(*self._samples, strict=True))
+            tensors, metadata = dict(zip(Sample._fields, columns, strict=True)), {"entries": json.dumps(self._entries)}
+            write_whole(
+                self._folder / f"{self._entries[0][0]:09}.safetensors", safetensors.torch.save(tensors, metadata)
+            )
+        self._samples, self._entries, self._rows, self._bytes = [], [], 0, 0

@@ -1,0 +1,117 @@
+"""The head under training: the engine's own module, with its config, its vocabulary and its labels."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from autodeploy.factories.heads.dialects import read_config
+from autodeploy.factories.heads.eagle import Eagle3DrafterForCausalLM
+from autodeploy.train.shards import Entry
+from autodeploy.train.teacher import Teacher
+
+ARCHITECTURE = "LlamaForCausalLMEagle3"
+# A high base leaves half of each head's dimensions almost unrotated, to match tokens at any distance.
+_ROPE_THETA = 1e6
+_COUNTED_TOKENS = 2**22
+
+
+def head_config(teacher: Teacher) -> dict[str, Any]:
+    """The `config.json` of SpecForge's layout.
+
+    Every attention head has its own keys and values, since only they carry the newest token into the state.
+    """
+    target, width = teacher.target, teacher.target.layout.hidden_size
+    sizes = (size for size in (*[128] * (width >= 2048), 64, 32, 16, 8, 4, 2) if width % size == 0 and width > size)
+    if (head_dim := next(sizes, None)) is None:
+        raise ValueError(f"a head cannot be made for the hidden size {width} of {target.name}")
+    return {
+        "architectures": [ARCHITECTURE],
+        "model_type": "llama",
+        "vocab_size": target.vocab_size,
+        "draft_vocab_size": teacher.draft_vocab_size,
+        "hidden_size": width,
+        "intermediate_size": -(-width * 8 // (3 * 64)) * 64,
+        "num_hidden_layers": 1,
+        "num_target_layers": target.layout.layers,
+        "num_attention_heads": width // head_dim,
+        "num_key_value_heads": width // head_dim,
+        "head_dim": head_dim,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": target.max_positions,
+        # Each setting is in every spelling that an engine may look for.
+        "rope_theta": _ROPE_THETA,
+        "rope_scaling": None,
+        "rope_parameters": {"rope_type": "default", "rope_theta": _ROPE_THETA},
+        "eagle_aux_hidden_state_layer_ids": [layer + 1 for layer in teacher.layers],
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": teacher.layers, "use_aux_hidden_state": True},
+        "tie_word_embeddings": False,
+        "torch_dtype": "bfloat16",
+        "dtype": "bfloat16",
+    }
+
+
+def frequent_tokens(entries: Sequence[Entry], vocab_size: int, count: int) -> Tensor:
+    """In rising order. Tokenizers number tokens roughly by frequency, which decides among those seldom seen."""
+    scores, total = torch.zeros(vocab_size, dtype=torch.float64), 0
+    for entry in entries:
+        # A word that one conversation keeps repeating says little about the next.
+        scores += torch.bincount(entry.tokens().long(), minlength=vocab_size).sqrt()
+        if (total := total + entry.length) > _COUNTED_TOKENS:
+            break
+    prior = 1 / (torch.arange(vocab_size) + 1.0 + vocab_size / 100)
+    return (scores / scores.sum() + 0.25 * prior / prior.sum()).topk(count).indices.sort().values
+
+
+class Student:
+    """The embedding and the output layer are the target's, and stay as they are.
+
+    So the head can aim at the target's final state, and a token that the data lacks is still predicted.
+    """
+
+    def __init__(self, teacher: Teacher, logit_scale: float) -> None:
+        self._teacher, self._scale, self.config = teacher, logit_scale, head_config(teacher)
+        with torch.device("meta"):
+            self.head: Any = Eagle3DrafterForCausalLM(read_config(self.config, "eagle3", {}))
+        self.head.model.embed_tokens = None
+        self.head.to_empty(device="cpu").lm_head.requires_grad_(False)
+        self.head.model.embed_tokens = torch.nn.Embedding.from_pretrained(teacher.embedding)
+        self.trained = {name: tensor for name, tensor in self.head.named_parameters() if tensor.requires_grad}
+        self.token_ids = torch.zeros(teacher.draft_vocab_size, dtype=torch.int64)
+        self.spread = torch.ones(self.config["hidden_size"])  # Of the target's final states.
+
+    def state(self) -> dict[str, Tensor]:
+        trained = {name: tensor.detach() for name, tensor in self.trained.items()}
+        return trained | {"token_ids": self.token_ids, "spread": self.spread}
+
+    @torch.no_grad()
+    def take_output_layer(self) -> None:
+        """Once `token_ids` is set. Removing the mean row changes no probability, and leaves less to round."""
+        weight, bias = (part[self.token_ids] * self._scale for part in self._teacher.output)
+        self.head.lm_head.weight.copy_(weight - weight.mean(0))
+        self._bias = bias
+        self.columns = torch.full((self.config["vocab_size"],), -1)
+        self.columns[self.token_ids] = torch.arange(len(self.token_ids))
+
+    def labels(self, finals: Tensor) -> Tensor:
+        """The target's distribution over the draft vocabulary."""
+        return functional.linear(finals, self.head.lm_head.weight, self._bias).softmax(1)
+
+    def greedy_tokens(self, finals: Tensor) -> Tensor:
+        """The target's choices among all its tokens."""
+        return torch.cat([functional.linear(rows, *self._teacher.output).argmax(1) for rows in finals.split(256)])
+
+    def files(self) -> dict[str, bytes]:
+        tensors = {
+            name.removeprefix("model.").replace("layers.0.", "midlayer."): tensor.detach().bfloat16()
+            for name, tensor in (self.trained | {"lm_head.weight": self.head.lm_head.weight}).items()
+        }
+        tensors |= {"d2t": self.token_ids - torch.arange(len(self.token_ids)), "t2d": self.columns >= 0}
+        config = json.dumps(self.config, indent=2) + "\n"
+        return {"model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}), "config.json": config.encode()}
