@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,13 +8,15 @@ from safetensors.torch import load_file
 from autodeploy import SamplingParams
 from autodeploy.cli.main import main
 from autodeploy.factories import EagleDrafterFactory
-from autodeploy.train import train_head
+from autodeploy.train import run, train_head, writing
+from autodeploy.train.optimiser import Optimiser
 from autodeploy.train.packs import Pack
+from autodeploy.train.shards import ShardWriter, read_entries
 from autodeploy.train.unroll import unroll
 from tests.heads.probe import CHAIN, unrounded
 from tests.heads.reference import Eagle, assert_same_drafts
 from tests.models import random_prompts, save_tiny
-from tests.train.runs import SHORT, flags, torchrun, weights
+from tests.train.runs import SHORT, flags, torchrun
 
 
 def reported(text):
@@ -22,7 +25,7 @@ def reported(text):
 
 
 def test_the_command_trains_a_head_that_the_engine_accepts(teacher, tmp_path, capsys):
-    options = {"max_data_tokens": 16_000, "max_answer_tokens": 32, "epochs": 8, "max_seq_len": 64}
+    options = {"max_data_tokens": 16_000, "max_answer_tokens": 32, "epochs": 20, "max_seq_len": 64}
     assert main(["train", str(teacher), "--output", str(tmp_path), *flags(options)]) == 0
     out, err = capsys.readouterr()
     first, *_, last = reported(err)
@@ -108,16 +111,33 @@ def test_a_base_model_without_a_tokenizer(tmp_path):
     assert min(result.acceptance[0], result.engine_acceptance[0]) > 0.1
 
 
-def test_the_time_limit_ends_both_phases(teacher, tmp_path, short_run):
-    with (
-        pytest.raises(ValueError, match=r"too short for the target to write any data"),
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        patch.setattr("autodeploy.train.writing._SHARE_OF_TIME", 0)
-        train_head(teacher, tmp_path, minutes=0.2, max_answer_tokens=200)
-    result = train_head(teacher, tmp_path, minutes=0.2, epochs=1e6, max_answer_tokens=24, max_seq_len=64)
-    assert result.minutes >= 0.2
-    assert weights(tmp_path) != weights(short_run.output)
+def test_the_time_limit_ends_both_phases(teacher, tmp_path, monkeypatch):
+    """On this clock a conversation takes a second to write, and a step ten."""
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, alarm=None)
+
+    def set_alarm(seconds, ring):
+        clock.alarm = clock.now + seconds, ring
+        return SimpleNamespace(start=lambda: tick(0), cancel=lambda: None)
+
+    def tick(seconds):
+        clock.now += seconds
+        if clock.now >= clock.alarm[0]:
+            clock.alarm[1]()
+
+    def taking(seconds, real):
+        return lambda *args, **options: (tick(seconds), real(*args, **options))[1]
+
+    monkeypatch.setattr(run, "time", clock)
+    monkeypatch.setattr(writing, "threading", SimpleNamespace(Timer=set_alarm))
+    monkeypatch.setattr(ShardWriter, "add", taking(1, ShardWriter.add))
+    monkeypatch.setattr(Optimiser, "step", taking(10, Optimiser.step))
+    options = {"minutes": 3, "epochs": 1e6, "max_answer_tokens": 24, "max_seq_len": 64, "keep_data": True}
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="too short for the target to write any data"):
+        patch.setattr(writing, "_SHARE_OF_TIME", 0)
+        train_head(teacher, tmp_path, **options)
+    result = train_head(teacher, tmp_path, **options)
+    assert 81 <= len(read_entries(tmp_path / "training/shards")) <= 81 + 81  # Those that were running are kept.
+    assert 180 <= round(60 * result.minutes) <= 200
 
 
 @pytest.mark.parametrize(
