@@ -122,7 +122,7 @@ def test_the_step_graph_is_what_runs(tiny, tiny_draft):
 
     def both(inputs, threads):
         outputs, through_fx = native(inputs, threads), llm.graphs["step"](*inputs.flat())
-        torch.testing.assert_close(through_fx, outputs, atol=0, rtol=0)
+        torch.testing.assert_close(through_fx, outputs[:-1], atol=0, rtol=0)
         compared.append(inputs)
         return outputs
 

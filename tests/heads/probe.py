@@ -34,7 +34,7 @@ class Probe(torch.fx.Interpreter):
             for cache, before in caches.items():
                 cache.copy_(before)
             outputs = real(inputs, threads)
-            torch.testing.assert_close(seen, outputs, atol=0, rtol=0)
+            torch.testing.assert_close(seen, outputs[:-1], atol=0, rtol=0)
             return outputs
 
         engine.step = step
