@@ -1,6 +1,5 @@
 """Joins conversations into the sequences that the head trains on, with no padding."""
 
-import itertools
 import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -54,10 +53,12 @@ def joined(entries: Sequence[Entry], seed: int) -> Pack:
 def groups(entries: Sequence[Entry], seed: int) -> Iterator[tuple[list[Entry], int]]:
     """The conversations and the seed of each pack, epoch after epoch."""
     rng = random.Random(seed)
-    for _ in itertools.count():
+    while True:
         group: list[Entry] = []
-        for left, entry in zip(range(len(entries))[::-1], rng.sample(entries, len(entries)), strict=True):
+        for entry in rng.sample(entries, len(entries)):
             group.append(entry)
-            if not left or sum(member.length for member in group) >= _PACK_TOKENS:
+            if sum(member.length for member in group) >= _PACK_TOKENS:
                 yield group, rng.getrandbits(32)
                 group = []
+        if group:
+            yield group, rng.getrandbits(32)

@@ -19,7 +19,7 @@ from autodeploy.train.fitting import Progress, Trainer
 from autodeploy.train.ranks import Ranks, joined_ranks
 from autodeploy.train.report import TrainingResult
 from autodeploy.train.run import Run, check_output
-from autodeploy.train.shards import Entry, read_entries
+from autodeploy.train.shards import Entry, can_train_on, read_entries
 from autodeploy.train.student import Student
 from autodeploy.train.teacher import Teacher
 from autodeploy.train.writing import write_data
@@ -100,7 +100,7 @@ def train_head(model: str | os.PathLike[str], output: str | os.PathLike[str], **
         if run.data_seconds is None:
             write_data(run, teacher, given, config, ranks)
         entries = read_entries(run.shards)
-        if len({entry.held_out for entry in entries}) < 2:
+        if not can_train_on(entries):
             raise CheckpointError(f"{run.shards} has lost its data. Delete {run.shards.parent} to start again")
         run.say(f"Training on {sum(entry.length for entry in entries):,} tokens of {len(entries):,} conversations")
         progress = _train_and_stage(run, teacher, config, entries, ranks)

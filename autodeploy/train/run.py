@@ -27,16 +27,8 @@ from autodeploy.train.student import ARCHITECTURE
 FORMAT = 1
 # In the order in which they are put in place. Without its config, a folder does not load as a head.
 HEAD_FILES = ("model.safetensors", "training.png", "README.md", "config.json")
-_FOLDER, _RECORD, _STATE, _SHARDS, _STAGING, _LOCK = (
-    "training",
-    "run.json",
-    "state.safetensors",
-    "shards",
-    "head",
-    "lock",
-)
-
-
+_FOLDER, _SHARDS, _STAGING = "training", "shards", "head"
+_RECORD, _STATE, _LOCK = "run.json", "state.safetensors", "lock"
 _ONLY_IN_STATE = {"unroll", "draft_vocab_size"}  # The rest of a run's identity shapes its data too.
 
 

@@ -57,6 +57,11 @@ def read_entries(folder: Path) -> list[Entry]:
     return sorted(entries)
 
 
+def can_train_on(entries: list[Entry]) -> bool:
+    """Training needs a conversation to learn from, and one to hold out."""
+    return {entry.held_out for entry in entries} == {True, False}
+
+
 class ShardWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder

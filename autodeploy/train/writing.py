@@ -18,7 +18,7 @@ from autodeploy.train.ranks import Ranks
 from autodeploy.train.recorder import Recorder, Recording
 from autodeploy.train.rows import Row
 from autodeploy.train.run import Run
-from autodeploy.train.shards import Sample, ShardWriter, read_entries
+from autodeploy.train.shards import Sample, ShardWriter, can_train_on, read_entries
 from autodeploy.train.teacher import Teacher
 
 T = TypeVar("T")
@@ -153,7 +153,7 @@ def write_data(run: Run, teacher: Teacher, rows: list[Row], config: TrainConfig,
     recorders: list[Recorder] = []
     ranks.each(lambda: recorders.append(teacher.recorder()))  # Apart, so that a failure to load ends all at once.
     ranks.each(lambda: _write_share(run, teacher, recorders.pop(), rows, config, ranks))
-    if len({entry.held_out for entry in read_entries(run.shards)}) < 2:
+    if not can_train_on(read_entries(run.shards)):
         raise ValueError(f"minutes={config.minutes:g} was too short for the target to write any data: raise it")
     run.data_seconds = ranks.largest(run.seconds)
     ranks.each(run.save)
