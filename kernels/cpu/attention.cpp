@@ -1,31 +1,16 @@
-// Paged attention over a prefix and a tree. A score is one chain along the head's dimensions; the
-// softmax and the sum of values go in order of logical position, wherever the entries lie.
+// Paged attention over a prefix and a tree. A score is one chain along the head's dimensions. The softmax and the sum
+// of values go in order of logical position, wherever the entries lie: within fixed segments, then segment by segment.
 #include <vector>
 
-#include "kv_cache.h"
+#include "attention_tile.h"
 #include "pool.h"
 
 namespace ad {
 namespace {
 
-constexpr int kQueries = std::min(kTileRows, 6);  // Queries that share each load of a key or value.
-// Vectors of sums per query that fit in registers beside Q queries.
-constexpr int widest(int queries) { return std::max(1, std::min(4, kTileRows * 2 / 3 / queries)); }
-
-// Cache indices that lie side by side in one block.
-struct Run {
-  i64 index, slot, count;
-};
-
-// One head of one row. It sees positions [first, last); from `direct` on they are tree nodes off the straight line.
-struct Query {
-  const float* vector;
-  float* out;
-  i64 index, first, direct, last;
-  float* weights;  // By cache index while scoring, then by position.
-  i64* nodes;      // The tree node at each depth of its path.
-  float* sums;
-};
+// A segment's keys and values stay in cache for all the queries of a task, and threads can share out one long context.
+constexpr i64 kSegment = 256;
+constexpr i64 kQueriesPerTask = 16 * kQueries, kEnoughTasks = 32;
 
 struct Problem {
   const Tensor &q, &out, *parents;
@@ -64,189 +49,141 @@ void append_all(const Tensor& k, const Tensor& v, const KvCache& cache, DType dt
   });
 }
 
-// The queries of one request that share a key head and are computed together.
-template <class T>
-class Tile {
- public:
-  Tile(const Problem& problem, i64 request, i64 head) : problem_(problem), cache_(problem.cache), request_(request), head_(head) {}
+// A query's attention over some of its segments. The total is negative until there is one.
+struct Partial {
+  float* sums;
+  float peak = 0, total = -1;
 
-  void attend(i64 first_query, i64 count) {
-    const Span span = problem_.spans[request_];
-    const i64 stride = round_up(span.end(), kLanes) + kLanes, value_stride = cache_.value_stride();
-    static thread_local Scratch floats, ints, run_memory;
-    float* memory = floats.reserve<float>(count * (stride + value_stride));
-    i64* nodes = ints.reserve<i64>(count * span.nodes());
-    runs_ = run_memory.reserve<Run>(span.end());
-
-    Query queries[kQueries];
-    i64 lowest = span.end(), shared_first = 0, shared_last = span.end();
-    for (i64 i = 0; i < count; ++i, memory += stride + value_stride) {
-      Query& query = queries[i] = describe(span, first_query + i, memory, memory + stride, nodes + i * span.nodes());
-      lowest = std::min(lowest, query.first);
-      shared_first = std::max(shared_first, query.first);
-      shared_last = std::min(shared_last, query.direct);
+  void add(const Partial& later, i64 width) {
+    if (later.total < 0) return;
+    if (total < 0) {
+      std::copy_n(later.sums, width, sums);
+      peak = later.peak, total = later.total;
+      return;
     }
-
-    const i64 end = std::max(queries[count - 1].index + 1, queries[count - 1].last);
-    with_constant<kQueries>(count, [&](auto constant) { score<constant>(queries, lowest, end); });
-    float totals[kQueries];
-    for (i64 i = 0; i < count; ++i) totals[i] = soften(queries[i], span.tree_start);
-
-    const bool shared = shared_first < shared_last;
-    if (shared) {
-      for (i64 i = 0; i < count; ++i) mix<1>(queries + i, find_runs(queries[i].first, shared_first));
-      with_constant<kQueries>(count, [&](auto constant) { mix<constant>(queries, find_runs(shared_first, shared_last)); });
-    }
-    for (i64 i = 0; i < count; ++i) {
-      const Query& query = queries[i];
-      i64 runs = find_runs(shared ? shared_last : query.first, query.direct);
-      for (i64 position = std::max(query.first, query.direct); position < query.last; ++position)
-        runs_[runs++] = {position, cache_.slot(request_, span.tree_start + query.nodes[position - span.tree_start]), 1};
-      mix<1>(&query, runs);
-      for (i64 d = 0; d < problem_.value_dim; d += kLanes)
-        store(query.out + d, load(query.sums + d) / splat(totals[i]), problem_.value_dim - d);
-    }
+    const float highest = std::max(peak, later.peak);
+    const Vec own = exp(splat(peak - highest)), other = exp(splat(later.peak - highest));
+    for (i64 d = 0; d < width; d += kLanes) store(sums + d, fma(load(later.sums + d), other, load(sums + d) * own));
+    peak = highest, total = fma(splat(later.total), other, splat(total) * own).part[0][0];
   }
-
- private:
-  Query describe(const Span& span, i64 number, float* weights, float* sums, i64* nodes) const {
-    const i64 index = span.first_index + number / problem_.group, row = span.row_of(index);
-    const i64 head = head_ * problem_.group + number % problem_.group;
-    i64 direct = index + 1, last = index + 1;
-    if (problem_.parents && index >= span.tree_start) {
-      i64 length = 0, straight = 0;
-      for (i64 node = index - span.tree_start; node >= 0; node = problem_.parents->ints(request_)[node]) nodes[length++] = node;
-      std::reverse(nodes, nodes + length);
-      while (straight < length && nodes[straight] == straight) ++straight;
-      direct = span.tree_start + straight;
-      last = span.tree_start + length;
-    }
-    std::fill_n(sums, cache_.value_stride(), 0.f);
-    const i64 first = problem_.window ? std::max<i64>(last - problem_.window, 0) : 0;
-    if (!problem_.causal) direct = last = span.end();
-    return {problem_.q.floats(row) + head * cache_.key_dim(), problem_.out.floats(row) + head * problem_.value_dim,
-            index, first, direct, last, weights, nodes, sums};
-  }
-
-  i64 find_runs(i64 index, i64 end) {
-    i64 count = 0;
-    while (index < end) {
-      const i64 page_end = std::min(end, (index / cache_.page_size + 1) * cache_.page_size);
-      for (i64 slot = cache_.slot(request_, index); index < page_end;) {
-        const i64 length = std::min(page_end - index, kLanes - slot % kLanes);
-        runs_[count++] = {index, slot, length};
-        index += length;
-        slot += length;
-      }
-    }
-    return count;
-  }
-
-  template <int Q>
-  void score(const Query* queries, i64 first, i64 end) {
-    constexpr int P = widest(Q);
-    const i64 count = find_runs(first, end), dim = cache_.key_dim();
-    const auto block_of = [&](i64 run) { return cache_.key<T>(head_, runs_[std::min(run, count - 1)].slot / kLanes * kLanes); };
-    for (i64 run = 0; run < count; run += P) {
-      const T *blocks[P], *upcoming[P];
-      AD_UNROLL for (int p = 0; p < P; ++p) {
-        blocks[p] = block_of(run + p);
-        upcoming[p] = block_of(run + P + p);
-      }
-      Vec sums[Q][P] = {};
-      for (i64 d = 0; d < dim; ++d) {
-        AD_UNROLL for (int p = 0; p < P; ++p) {
-          __builtin_prefetch(upcoming[p] + d * kLanes);
-          const Vec keys = load(blocks[p] + d * kLanes);
-          AD_UNROLL for (int i = 0; i < Q; ++i) sums[i][p] = fma(splat(queries[i].vector[d]), keys, sums[i][p]);
-        }
-      }
-      // Lanes past a run's end land where the next run, or nobody, will look.
-      AD_UNROLL for (int p = 0; p < P; ++p) {
-        if (run + p >= count) break;
-        const Run& at = runs_[run + p];
-        AD_UNROLL for (int i = 0; i < Q; ++i) {
-          float* to = queries[i].weights + at.index;
-          store(to, sums[i][p] * splat(problem_.scale));
-          if (at.slot % kLanes) std::copy_n(to + at.slot % kLanes, at.count, to);
-        }
-      }
-    }
-  }
-
-  // Moves the scores of a query's ancestors to their positions, exponentiates, and returns the total.
-  static float soften(const Query& query, i64 tree_start) {
-    for (i64 position = std::max(query.first, query.direct); position < query.last; ++position)
-      query.weights[position] = query.weights[tree_start + query.nodes[position - tree_start]];
-    float* weights = query.weights + query.first;
-    const i64 n = query.last - query.first;
-    store(weights + n, splat(-INFINITY));
-    const Vec peak = splat(largest(weights, round_up(n, kLanes)));
-    Vec total{};
-    for (i64 i = 0; i < n; i += kLanes) {
-      const Vec weight = exp(load(weights + i) - peak);
-      store(weights + i, weight);
-      total = total + weight;
-    }
-    return sum(total);
-  }
-
-  // Adds the weighted values of the first `count` runs to each query's sums.
-  template <int Q>
-  void mix(const Query* queries, i64 count) const {
-    constexpr i64 kRunsInCache = 8;  // Their values stay in the first-level cache from one slice of dimensions to the next.
-    const i64 stride = cache_.value_stride();
-    for (i64 run = 0; run < count; run += kRunsInCache) {
-      for (i64 d = 0; d < stride; d += widest(Q) * kLanes) {
-        with_constant<widest(Q)>((stride - d) / kLanes, [&](auto width) {
-          mix_slice<Q, width>(queries, run, std::min(run + kRunsInCache, count), count, d);
-        });
-      }
-    }
-  }
-
-  template <int Q, int P>
-  void mix_slice(const Query* queries, i64 run, i64 end, i64 count, i64 d) const {
-    const i64 stride = cache_.value_stride();
-    Vec sums[Q][P];
-    AD_UNROLL for (int i = 0; i < Q; ++i)
-      AD_UNROLL for (int p = 0; p < P; ++p) sums[i][p] = load(queries[i].sums + d + p * kLanes);
-    for (; run < end; ++run) {
-      const T* values = cache_.value<T>(head_, runs_[run].slot) + d;
-      const T* upcoming = cache_.value<T>(head_, runs_[std::min(run + (Q == 1 ? 2 : 8), count - 1)].slot) + d;
-      for (i64 at = runs_[run].index, stop = at + runs_[run].count; at < stop; ++at, values += stride, upcoming += stride) {
-        AD_UNROLL for (int p = 0; p < P; ++p) {
-          if (p * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(upcoming + p * kLanes);
-          const Vec value = load(values + p * kLanes);
-          AD_UNROLL for (int i = 0; i < Q; ++i) sums[i][p] = fma(splat(queries[i].weights[at]), value, sums[i][p]);
-        }
-      }
-    }
-    AD_UNROLL for (int i = 0; i < Q; ++i)
-      AD_UNROLL for (int p = 0; p < P; ++p) store(queries[i].sums + d + p * kLanes, sums[i][p]);
-  }
-
-  const Problem& problem_;
-  const KvCache& cache_;
-  const i64 request_, head_;
-  Run* runs_ = nullptr;
 };
+
+// Some of a request's queries for one key head, numbered by row and then by head, over positions [start, end).
+struct Task {
+  i64 request, first_query, count, start, end;
+  i64 first_partial;  // Where its results wait for those of the other segments, or -1 if it has them all.
+};
+
+// A query's place in `q` or `out`.
+float* place_of(const Problem& problem, const Tensor& table, const Span& span, i64 head, i64 number, i64 width) {
+  return table.floats(span.first_row + number / problem.group) + (head * problem.group + number % problem.group) * width;
+}
+
+Query describe(const Problem& problem, i64 request, i64 head, i64 number, i64* nodes) {
+  const Span span = problem.spans[request];
+  const i64 index = span.first_index + number / problem.group;
+  i64 direct = index + 1, last = index + 1;
+  if (problem.parents && index >= span.tree_start) {
+    i64 length = 0, straight = 0;
+    for (i64 node = index - span.tree_start; node >= 0; node = problem.parents->ints(request)[node]) nodes[length++] = node;
+    std::reverse(nodes, nodes + length);
+    while (straight < length && nodes[straight] == straight) ++straight;
+    direct = span.tree_start + straight;
+    last = span.tree_start + length;
+  }
+  const i64 first = problem.window ? std::max<i64>(last - problem.window, 0) : 0;
+  if (!problem.causal) direct = last = span.end();
+  return {place_of(problem, problem.q, span, head, number, problem.cache.key_dim()), index, first, direct, last, nodes, nullptr, nullptr, 0, 0};
+}
+
+template <class T>
+void attend(const Problem& problem, const Task& task, i64 head, Partial* partials) {
+  const Span span = problem.spans[task.request];
+  const i64 width = problem.cache.value_stride(), stride = round_up(kSegment + span.nodes(), kLanes) + kLanes;
+  static thread_local Scratch floats, ints, runs;
+  float* memory = floats.reserve<float>(kQueries * (stride + width));
+  i64* nodes = ints.reserve<i64>(task.count * span.nodes());
+  Tile<T> tile(problem.cache, task.request, head, span.tree_start, problem.scale, runs.reserve<Run>(stride));
+  Query whole[kQueriesPerTask], parts[kQueries];
+  for (i64 i = 0; i < task.count; ++i) whole[i] = describe(problem, task.request, head, task.first_query + i, nodes + i * span.nodes());
+
+  const i64 tiles = ceil_div(task.count, kQueries);
+  for (i64 start = task.start; start < task.end; start += kSegment) {
+    for (i64 t = 0; t < tiles; ++t) {
+      i64 count = 0, owners[kQueries];
+      for (i64 i = task.count * t / tiles; i < task.count * (t + 1) / tiles; ++i) {
+        Query& part = parts[count] = whole[i];
+        part.first = std::max(part.first, start), part.last = std::min(part.last, start + kSegment);
+        part.direct = std::min(part.direct, part.last);
+        part.sums = memory + count * (stride + width), part.weights = part.sums + width - start;
+        if (part.first < part.last) owners[count++] = i;
+      }
+      if (count) tile.attend(parts, count);
+      for (i64 i = 0; i < count; ++i) partials[owners[i]].add({parts[i].sums, parts[i].peak, parts[i].total}, width);
+    }
+  }
+}
+
+void finish(const Problem& problem, const Task& task, i64 head, const Partial* partials) {
+  for (i64 i = 0; i < task.count; ++i) {
+    float* out = place_of(problem, problem.out, problem.spans[task.request], head, task.first_query + i, problem.value_dim);
+    for (i64 d = 0; d < problem.value_dim; d += kLanes)
+      store(out + d, load(partials[i].sums + d) / splat(partials[i].total), problem.value_dim - d);
+  }
+}
+
+// The tasks of one key head. If they are too few to keep the threads busy, each segment becomes a task.
+std::vector<Task> plan_tasks(const Problem& problem, i64& partials) {
+  std::vector<Task> tasks, split;
+  for (i64 b = 0; b < problem.spans.size(); ++b) {
+    const Span span = problem.spans[b];
+    const i64 queries = span.rows * problem.group, count = ceil_div(queries, span.end() > kSegment ? kQueriesPerTask : kQueries);
+    const i64 lowest = problem.window ? std::max<i64>(std::min(span.first_index, span.tree_start) - problem.window, 0) : 0;
+    for (i64 t = 0; t < count; ++t) {
+      const i64 first = queries * t / count;
+      tasks.push_back({b, first, queries * (t + 1) / count - first, lowest / kSegment * kSegment, span.end(), -1});
+    }
+  }
+  if (std::ssize(tasks) * problem.cache.heads() >= kEnoughTasks) return tasks;
+  for (const Task& task : tasks) {
+    if (task.end - task.start <= kSegment) split.push_back(task);
+    else for (i64 start = task.start; start < task.end; start += kSegment, partials += task.count)
+      split.push_back({task.request, task.first_query, task.count, start, std::min(start + kSegment, task.end), partials});
+  }
+  return split;
+}
 
 template <class T>
 void attend_all(const Problem& problem) {
-  struct Task { i64 request, first_query, count; };
-  std::vector<Task> tasks;
-  const i64 heads = problem.cache.heads();
-  i64 work = 0;
-  for (i64 b = 0; b < problem.spans.size(); ++b) {
-    const i64 queries = problem.spans[b].rows * problem.group, tiles = ceil_div(queries, kQueries);
-    for (i64 t = 0; t < tiles; ++t) tasks.push_back({b, queries * t / tiles, queries * (t + 1) / tiles - queries * t / tiles});
-    work += problem.spans[b].rows * problem.spans[b].end() * problem.q.cols() * 2;
-  }
-  const i64 per_head = tasks.size();
+  i64 waiting = 0, work = 0;
+  const std::vector<Task> tasks = plan_tasks(problem, waiting);
+  const i64 heads = problem.cache.heads(), per_head = tasks.size(), width = problem.cache.value_stride();
+  for (const Task& task : tasks) work += task.count * (task.end - task.start) * heads * width * 2;
+  static thread_local Scratch kept_partials, kept_sums;
+  Partial* kept = kept_partials.reserve<Partial>(heads * waiting);
+  float* sums = kept_sums.reserve<float>(heads * waiting * width);
+
   parallel_for(heads * per_head, work, [&](i64 i) {
     const Task& task = tasks[i % per_head];
-    Tile<T>(problem, task.request, i / per_head).attend(task.first_query, task.count);
+    const i64 head = i / per_head, first = head * waiting + task.first_partial;
+    const bool is_whole = task.first_partial < 0;
+    static thread_local Scratch own_partials, own_sums;
+    Partial* partials = is_whole ? own_partials.reserve<Partial>(task.count) : kept + first;
+    float* memory = is_whole ? own_sums.reserve<float>(task.count * width) : sums + first * width;
+    for (i64 query = 0; query < task.count; ++query) partials[query] = {memory + query * width};
+    attend<T>(problem, task, head, partials);
+    if (is_whole) finish(problem, task, head, partials);
+  });
+
+  parallel_for(waiting ? heads : 0, heads * waiting * width, [&](i64 head) {
+    const Task* leader = nullptr;
+    for (const Task& task : tasks) {
+      if (task.first_partial < 0) continue;
+      leader = leader ? leader : &task;
+      Partial *joined = kept + head * waiting + leader->first_partial, *own = kept + head * waiting + task.first_partial;
+      for (i64 i = 0; i < task.count && joined != own; ++i) joined[i].add(own[i], width);
+      if (task.end == problem.spans[task.request].end()) finish(problem, task, head, joined), leader = nullptr;
+    }
   });
 }
 

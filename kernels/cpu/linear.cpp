@@ -8,7 +8,7 @@ namespace {
 
 constexpr i64 kRowsPerPass = 256;  // Bounds the staged activations, so that they stay in cache.
 // Bytes to fetch ahead in each of two panels read side by side, and in one alone. Measured on Zen 3.
-constexpr i64 kAheadInPair = 1024, kAheadAlone = 3072;
+constexpr i64 kAheadInPair = 576, kAheadAlone = 3584;
 
 // Fetches weights ahead of their use, `step` bytes further for every cache line consumed.
 struct Prefetcher {
@@ -133,7 +133,11 @@ template <class Format>
 void multiply(const Tensor& x, i64 first_row, i64 rows, const Panels& weight, const Epilogue& epilogue) {
   using Staged = typename Format::Staged;
   const i64 tiles = ceil_div(rows, Format::kRows), blocks = weight.blocks, panel_bytes = weight.panel_bytes();
-  const auto tile_start = [&](i64 tile) { return rows * tile / tiles; };
+  // Short tiles of one panel wait on their few sums, so rows just past the full tiles go in a tile of two panels.
+  const bool has_tail = tiles > 1 && kPairRows < Format::kRows && (rows - 1) % Format::kRows < kPairRows;
+  const auto tile_start = [&](i64 tile) {
+    return has_tail && tile < tiles ? (rows - kPairRows) * tile / (tiles - 1) : rows * tile / tiles;
+  };
 
   // Interleave each tile's rows, so that it reads one stream.
   static thread_local Scratch scratch;

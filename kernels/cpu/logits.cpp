@@ -1,6 +1,6 @@
 #include "logits.h"
 
-#include <ranges>
+#include <numeric>
 #include <span>
 
 #include "pool.h"
@@ -25,11 +25,29 @@ float log_total(const float* logits, i64 n, float peak) {
   return static_cast<float>(std::log(static_cast<double>(sum(total))));
 }
 
+// Few entries beat the worst of the best so far, so whole stretches are passed over on their maximum alone.
+static void find_best(const float* row, i64 n, std::span<i64> top) {
+  constexpr i64 kStretch = 8 * kLanes;
+  const auto better = [&](i64 a, i64 b) { return row[a] > row[b] || (row[a] == row[b] && a < b); };
+  std::iota(top.begin(), top.end(), 0);
+  std::ranges::make_heap(top, better);
+  for (i64 start = top.size(); start < n; start += kStretch) {
+    const i64 end = std::min(start + kStretch, n);
+    if (largest(row + start, end - start) <= row[top[0]]) continue;
+    for (i64 i = start; i < end; ++i) {
+      if (row[i] <= row[top[0]]) continue;
+      std::ranges::pop_heap(top, better);
+      top.back() = i;
+      std::ranges::push_heap(top, better);
+    }
+  }
+  std::ranges::sort_heap(top, better);
+}
+
 // Writes the `count` best entries and their log-probabilities. Returns false, with nothing written, as best_index fails.
 static bool rank(const float* row, i64 n, i64 count, i64* top, float* logprobs) {
   if ((top[0] = best_index(row, n)) < 0) return false;
-  const auto better = [&](i64 a, i64 b) { return row[a] > row[b] || (row[a] == row[b] && a < b); };
-  if (count > 1) std::ranges::partial_sort_copy(std::views::iota(i64{0}, n), std::span(top, count), better);
+  if (count > 1) find_best(row, n, std::span(top, count));
   const float peak = row[top[0]], offset = log_total(row, n, peak);
   for (i64 i = 0; i < count; ++i) logprobs[i] = row[top[i]] - peak - offset;
   return true;

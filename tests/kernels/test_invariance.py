@@ -59,8 +59,8 @@ class Sequence:
     """Attention for one request, in a cache whose unused slots hold NaN."""
 
     def __init__(self, dtype, page_size, window):
-        self.caches = [torch.full(shape, torch.nan, dtype=dtype) for shape in ops.cache_shapes(256, 2, 40, 40)]
-        self.pages, self.page_size, self.window = page_tables(1, page_size), page_size, window
+        self.caches = [torch.full(shape, torch.nan, dtype=dtype) for shape in ops.cache_shapes(768, 2, 40, 40)]
+        self.pages, self.page_size, self.window = page_tables(1, page_size, 768), page_size, window
 
     def run(self, rows, first_index, parents=()):
         tree_start = first_index + len(rows) - len(parents)
@@ -71,20 +71,20 @@ class Sequence:
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("window", [0, 3, 21])
+@pytest.mark.parametrize("window", [0, 3, 21, 300])
 def test_attention_ignores_chunks_pages_and_threads(dtype, window, isa):
-    rows = randn(170, 400)
+    rows = randn(570, 400)
     expected = Sequence(dtype, 16, window).run(rows, 0)
     assert expected.isfinite().all()
     for chunk, page_size, threads in [(1, 32, 1), (2, 1, 2), (5, 7, 3), (17, 4, 2), (64, 48, 5)]:
         torch.set_num_threads(threads)
         sequence = Sequence(dtype, page_size, window)
-        chunks = [sequence.run(rows[start : start + chunk], start) for start in range(0, 170, chunk)]
+        chunks = [sequence.run(rows[start : start + chunk], start) for start in range(0, 570, chunk)]
         assert torch.equal(torch.cat(chunks), expected)
 
 
 @pytest.mark.parametrize("window", [0, 2, 8])
-@pytest.mark.parametrize("prefix", [0, 13, 30])
+@pytest.mark.parametrize("prefix", [0, 13, 30, 249, 253, 255, 510])
 def test_a_tree_node_equals_the_end_of_its_own_path(window, prefix, isa):
     parents = [-1, 0, 0, 1, 2, 2, 1, 5, 7, 3, 8, 0, 10]
     rows = randn(prefix + len(parents), 400)

@@ -1,0 +1,166 @@
+// Attention of a few queries that share a key head, over one segment of their positions.
+#pragma once
+
+#include <span>
+
+#include "kv_cache.h"
+
+namespace ad {
+
+constexpr int kQueries = std::min(kTileRows, 6);  // Queries that share each load of a key or value.
+// Vectors of sums per query that fit in registers beside Q queries.
+constexpr int widest(int queries) { return std::max(1, std::min(4, kTileRows * 2 / 3 / queries)); }
+
+// Cache indices that lie side by side in one block.
+struct Run {
+  i64 index, slot, count;
+};
+
+// One head of one row. It sees positions [first, last); from `direct` on they are tree nodes off the straight line.
+struct Query {
+  const float* vector;
+  i64 index, first, direct, last;
+  const i64* nodes;  // The tree node at each depth of its path.
+  float* weights;    // By cache index while scoring, then by position.
+  float* sums;       // Of the values, each times exp(its score - peak).
+  float peak, total;
+};
+
+template <class T>
+class Tile {
+ public:
+  // `runs` needs room for one run per cache index that the queries' positions lie at.
+  Tile(const KvCache& cache, i64 request, i64 head, i64 tree_start, float scale, Run* runs)
+      : cache_(cache), request_(request), head_(head), tree_start_(tree_start), scale_(scale), runs_(runs) {}
+
+  void attend(Query* queries, i64 count) {
+    i64 lowest = INT64_MAX, end = 0, shared_first = 0, shared_last = INT64_MAX;
+    for (const Query& query : std::span(queries, count)) {
+      lowest = std::min(lowest, query.first);
+      end = std::max(end, query.direct < query.last ? query.index + 1 : query.last);
+      shared_first = std::max(shared_first, query.first);
+      shared_last = std::min(shared_last, query.direct);
+      std::fill_n(query.sums, cache_.value_stride(), 0.f);
+    }
+    with_constant<kQueries>(count, [&](auto constant) { score<constant>(queries, lowest, end); });
+    for (Query& query : std::span(queries, count)) soften(query);
+
+    const bool shared = shared_first < shared_last;
+    if (shared) {
+      for (i64 i = 0; i < count; ++i) mix<1>(queries + i, find_runs(queries[i].first, shared_first));
+      with_constant<kQueries>(count, [&](auto constant) { mix<constant>(queries, find_runs(shared_first, shared_last)); });
+    }
+    for (const Query& query : std::span(queries, count)) {
+      i64 runs = find_runs(shared ? shared_last : query.first, query.direct);
+      for (i64 position = std::max(query.first, query.direct); position < query.last; ++position)
+        runs_[runs++] = {position, cache_.slot(request_, tree_start_ + query.nodes[position - tree_start_]), 1};
+      mix<1>(&query, runs);
+    }
+  }
+
+ private:
+  i64 find_runs(i64 index, i64 end) {
+    i64 count = 0;
+    while (index < end) {
+      const i64 page_end = std::min(end, (index / cache_.page_size + 1) * cache_.page_size);
+      for (i64 slot = cache_.slot(request_, index); index < page_end;) {
+        const i64 length = std::min(page_end - index, kLanes - slot % kLanes);
+        runs_[count++] = {index, slot, length};
+        index += length;
+        slot += length;
+      }
+    }
+    return count;
+  }
+
+  template <int Q>
+  void score(const Query* queries, i64 first, i64 end) {
+    constexpr int P = widest(Q);
+    const i64 count = find_runs(first, end), dim = cache_.key_dim();
+    const auto block_of = [&](i64 run) { return cache_.key<T>(head_, runs_[std::min(run, count - 1)].slot / kLanes * kLanes); };
+    for (i64 run = 0; run < count; run += P) {
+      const T *blocks[P], *upcoming[P];
+      AD_UNROLL for (int p = 0; p < P; ++p) {
+        blocks[p] = block_of(run + p);
+        upcoming[p] = block_of(run + P + p);
+      }
+      Vec sums[Q][P] = {};
+      for (i64 d = 0; d < dim; ++d) {
+        AD_UNROLL for (int p = 0; p < P; ++p) {
+          __builtin_prefetch(upcoming[p] + d * kLanes);
+          const Vec keys = load(blocks[p] + d * kLanes);
+          AD_UNROLL for (int i = 0; i < Q; ++i) sums[i][p] = fma(splat(queries[i].vector[d]), keys, sums[i][p]);
+        }
+      }
+      // Lanes past a run's end land where the next run, or nobody, will look.
+      AD_UNROLL for (int p = 0; p < P; ++p) {
+        if (run + p >= count) break;
+        const Run& at = runs_[run + p];
+        AD_UNROLL for (int i = 0; i < Q; ++i) {
+          float* to = queries[i].weights + at.index;
+          store(to, sums[i][p] * splat(scale_));
+          if (at.slot % kLanes) std::copy_n(to + at.slot % kLanes, at.count, to);
+        }
+      }
+    }
+  }
+
+  // Moves the scores of a query's ancestors to their positions, and exponentiates.
+  void soften(Query& query) const {
+    for (i64 position = std::max(query.first, query.direct); position < query.last; ++position)
+      query.weights[position] = query.weights[tree_start_ + query.nodes[position - tree_start_]];
+    float* weights = query.weights + query.first;
+    const i64 n = query.last - query.first;
+    store(weights + n, splat(-INFINITY));
+    const Vec peak = splat(query.peak = largest(weights, round_up(n, kLanes)));
+    Vec total{};
+    for (i64 i = 0; i < n; i += kLanes) {
+      const Vec weight = exp(load(weights + i) - peak);
+      store(weights + i, weight);
+      total = total + weight;
+    }
+    query.total = sum(total);
+  }
+
+  // Adds the weighted values of the first `count` runs to each query's sums.
+  template <int Q>
+  void mix(const Query* queries, i64 count) const {
+    constexpr i64 kRunsInCache = 8;  // Their values stay in the first-level cache from one slice of dimensions to the next.
+    const i64 stride = cache_.value_stride();
+    for (i64 run = 0; run < count; run += kRunsInCache) {
+      for (i64 d = 0; d < stride; d += widest(Q) * kLanes) {
+        with_constant<widest(Q)>((stride - d) / kLanes, [&](auto width) {
+          mix_slice<Q, width>(queries, run, std::min(run + kRunsInCache, count), count, d);
+        });
+      }
+    }
+  }
+
+  template <int Q, int P>
+  void mix_slice(const Query* queries, i64 run, i64 end, i64 count, i64 d) const {
+    const i64 stride = cache_.value_stride();
+    Vec sums[Q][P];
+    AD_UNROLL for (int i = 0; i < Q; ++i)
+      AD_UNROLL for (int p = 0; p < P; ++p) sums[i][p] = load(queries[i].sums + d + p * kLanes);
+    for (; run < end; ++run) {
+      const T* values = cache_.value<T>(head_, runs_[run].slot) + d;
+      const T* upcoming = cache_.value<T>(head_, runs_[std::min(run + (Q == 1 ? 2 : 8), count - 1)].slot) + d;
+      for (i64 at = runs_[run].index, stop = at + runs_[run].count; at < stop; ++at, values += stride, upcoming += stride) {
+        AD_UNROLL for (int p = 0; p < P; ++p) {
+          if (p * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(upcoming + p * kLanes);
+          const Vec value = load(values + p * kLanes);
+          AD_UNROLL for (int i = 0; i < Q; ++i) sums[i][p] = fma(splat(queries[i].weights[at]), value, sums[i][p]);
+        }
+      }
+    }
+    AD_UNROLL for (int i = 0; i < Q; ++i)
+      AD_UNROLL for (int p = 0; p < P; ++p) store(queries[i].sums + d + p * kLanes, sums[i][p]);
+  }
+
+  const KvCache& cache_;
+  const i64 request_, head_, tree_start_;
+  const float scale_;
+  Run* const runs_;
+};
+
+}  // namespace ad
