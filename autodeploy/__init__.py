@@ -12,6 +12,7 @@ from autodeploy.core.speculative import (
     DraftTargetDecodingConfig,
     Eagle3DecodingConfig,
     EagleDecodingConfig,
+    NGramDecodingConfig,
 )
 from autodeploy.llm import LLM
 
@@ -32,6 +33,7 @@ __all__ = [
     "EagleDecodingConfig",
     "InsufficientMemoryError",
     "KvCacheConfig",
+    "NGramDecodingConfig",
     "RequestOutput",
     "SamplingParams",
     "UnsupportedModelError",

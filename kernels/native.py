@@ -1,5 +1,6 @@
 """Loads the native library for this processor, and replays lists of calls to its kernels."""
 
+import array
 import ctypes
 import functools
 import importlib.metadata
@@ -11,6 +12,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int64, torch.int32)
@@ -54,6 +56,16 @@ class Slot(ctypes.Structure):
         self.shape[: len(shape)] = shape
         return self
 
+    def hold(self, values: Sequence[int]) -> None:
+        """Binds it to a vector of these integers, without torch."""
+        self.values = array.array("q", values)
+        self.data, self.shape[0] = self.values.buffer_info()
+        self.dtype, self.ndim, self.row_stride = _DTYPE_CODES[torch.int64], 1, 1
+
+    def point_at(self, other: "Slot") -> None:
+        """Binds it to what `other` is bound to, for as long as `other` lives."""
+        ctypes.memmove(ctypes.byref(self), ctypes.byref(other), ctypes.sizeof(Slot))
+
     def view(self) -> torch.Tensor:
         """What a kernel wrote here, valid until the memory's next use."""
         dtype, shape = _DTYPES[self.dtype], self.shape[: self.ndim]
@@ -73,6 +85,11 @@ class Slot(ctypes.Structure):
             ctypes.memmove(tensor.data_ptr(), self.data, tensor.nbytes)
         return tensor
 
+    def tolist(self) -> list[Any]:
+        """The values of a vector that a kernel wrote."""
+        kind = ctypes.c_float if _DTYPES[self.dtype] == torch.float32 else ctypes.c_int64
+        return ctypes.cast(self.data, ctypes.POINTER(kind))[: self.shape[0]]
+
 
 class _Arg(ctypes.Union):
     _fields_ = (
@@ -84,7 +101,13 @@ class _Arg(ctypes.Union):
 
 
 class _Call(ctypes.Structure):
-    _fields_ = (("kernel", ctypes.c_void_p), ("args", ctypes.POINTER(_Arg)), ("seconds", ctypes.c_double))
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        ("args", ctypes.POINTER(_Arg)),
+        ("seconds", ctypes.c_double),
+        ("guard", ctypes.POINTER(Slot)),
+        ("skipped", ctypes.c_int64),
+    )
 
 
 @functools.cache
@@ -185,6 +208,14 @@ class Program:
             if not call.kernel:
                 raise ValueError(f"the op {name} has no native kernel")
             call.args = encode_call(op, args, outputs)
+        stride = ctypes.sizeof(_Call) // 8
+        self.seconds = np.frombuffer(memoryview(self._calls), np.float64)[
+            _Call.seconds.offset // 8 :: stride
+        ]  # Per call, so far.
+
+    def skip_if_empty(self, guard: Slot, calls: range) -> None:
+        """Leaves these calls out whenever `guard` has no rows."""
+        self._calls[calls.start].guard, self._calls[calls.start].skipped = ctypes.pointer(guard), len(calls)
 
     def run(self, threads: int, stop: StopFlag | None = None) -> None:
         failed = self._library.ad_run(
@@ -196,7 +227,7 @@ class Program:
 
     def timings(self) -> list[tuple[str, float]]:
         """Each call's kernel, and the seconds spent in it so far."""
-        return [(name, call.seconds) for name, call in zip(self._names, self._calls, strict=True)]
+        return list(zip(self._names, self.seconds.tolist(), strict=True))
 
 
 @functools.cache

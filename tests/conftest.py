@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from autodeploy import LLM
+from autodeploy.runtime.drafting.planner import Planner
+from tests.drafting.machine import Machine
 from tests.heads.made import HEADS, save_narrow_target
 from tests.models import save_noisy_copy, save_tiny, save_tokenizer
 
@@ -12,6 +14,16 @@ def compile_cache(tmp_path_factory):
         patch.setenv("AUTODEPLOY_CACHE", str(tmp_path_factory.mktemp("compile-cache")))
         patch.setattr(torch.cuda, "is_available", lambda: False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def given_costs():
+    """No test depends on a clock: a planner is told the times of its `machine`, which a test may replace."""
+    real = Planner.observe
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Planner, "machine", Machine(), raising=False)
+        patch.setattr(Planner, "observe", lambda self, load, _: real(self, load, self.machine.seconds(load)))
+        yield real
 
 
 @pytest.fixture(autouse=True)

@@ -84,7 +84,9 @@ def save_noisy_copy(source, folder, scale=0.005):
 
 
 def speculative(target, draft, length=3, draft_options=None, **options):
-    config = DraftTargetDecodingConfig(speculative_model=draft, max_draft_len=length, **(draft_options or {}))
+    """Suffix drafts are off unless asked for, since they would hide a broken drafter."""
+    fields = {"max_draft_len": length, "suffix_drafts": False, **(draft_options or {})}
+    config = DraftTargetDecodingConfig(speculative_model=draft, **fields)
     return LLM(target, speculative_config=config, **options)
 
 

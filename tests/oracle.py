@@ -37,7 +37,8 @@ def install_oracle(llm, sequences, grow, spare_nodes=12):
             if at < len(known):
                 nodes = [(known[at], -1), *grow(known[at + 1 :])]
                 tokens[row, : len(nodes)], parents[row, : len(nodes)] = torch.tensor(nodes).T
-        return outputs._replace(proposal=outputs.proposal._replace(tokens=tokens, parents=parents))
+        proposal = outputs.proposal._replace(tokens=tokens, parents=parents, scores=torch.zeros(tokens.shape))
+        return outputs._replace(proposal=proposal)
 
     engine.step = step
 

@@ -11,11 +11,13 @@ import pytest
 import torch
 
 from autodeploy import LLM, KvCacheConfig, SamplingParams
+from tests.drafting.machine import Machine
 from tests.heads.made import FAVOURED
 from tests.heads.probe import CHAIN, DYNAMIC, STATIC
 from tests.models import assert_all_pages_free, engine_of, save_noisy_copy
 
 ENGINES = int(os.environ.get("AUTODEPLOY_TEST_CASES", "320")) // 10
+SCHEDULE = {"draft_len_schedule": {1: 4, 2: 0, 4: 1}}
 
 
 def random_request(rng, prefixes, letters):
@@ -67,9 +69,16 @@ def drafters(narrow, heads, tmp_path_factory):
 def test_every_request_equals_its_solo_run(narrow, reference, drafters, seed, record_property):
     rng = random.Random(seed)
     sizes = {"dynamic_tree_max_topK": rng.randint(1, 4), "max_total_draft_tokens": rng.randint(1, 12)}
-    shape = rng.choice([{}, CHAIN, {"max_draft_len": 1}, STATIC, DYNAMIC | sizes]) | {
-        "eagle3_one_model": rng.random() < 0.8
-    }
+    suffixes = {"is_public_pool": rng.random() < 0.7, "max_pool_bytes": rng.choice([2**11, 2**20])}
+    if seed % 5 == 4:
+        drafting = {"method": "suffix", **suffixes, **rng.choice([{}, {}, CHAIN, {"max_total_draft_tokens": 7}])}
+    else:
+        drafting = rng.choice([{}, {}, CHAIN, {"max_draft_len": 1}, STATIC, DYNAMIC | sizes, SCHEDULE]) | {
+            "model": drafters[seed % 5],
+            "eagle3_one_model": rng.random() < 0.8,
+            "suffix_drafts": rng.choice([None, False, suffixes]),
+        }
+    drafting["max_concurrency"] = rng.choice([None, None, None, 2])
     cache = {
         "max_tokens": rng.choice([80, 80, 120, 400]),
         "tokens_per_block": rng.choice([1, 3, 4, 16]),
@@ -77,7 +86,7 @@ def test_every_request_equals_its_solo_run(narrow, reference, drafters, seed, re
     }
     llm = LLM(
         narrow,
-        speculative_config={"model": drafters[seed % 4], **shape},
+        speculative_config=drafting,
         kv_cache_config=cache,
         max_num_tokens=rng.choice([2, 5, 16, 37, 200]),
         max_batch_size=rng.randint(2, 8),
@@ -103,8 +112,10 @@ def test_every_request_equals_its_solo_run(narrow, reference, drafters, seed, re
         return real(*args)
 
     engine.step = step
-    for _ in range(10):
+    for case in range(10):
         torch.set_num_threads(rng.choice([1, 1, 2, 3]))
+        if planner := engine.drafting.planner:  # So that the drafter pauses, and catches up.
+            planner.machine = Machine(knee=[40, 40, 40, 5, 1][case % 5], draft=0.05 if case == 6 else 0.0005)
         picks = rng.choices(range(16), k=rng.randint(1, 7))
         with engine._lock:  # They arrive together.
             streams = [llm.generate_async(*requests[pick], streaming=True) for pick in picks]

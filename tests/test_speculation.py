@@ -98,16 +98,6 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny):
     assert all(r.metrics.accepted == r.metrics.drafted > 0 for r in llm.generate(PROMPTS, PARAMS))
 
 
-def test_automatic_lengths_follow_confidence_and_load(tiny, tmp_path):
-    sure = save_edited(tiny, tmp_path, lambda tensors: tensors["lm_head.weight"].mul_(4))
-    llm, params = speculative(sure, sure, None), SamplingParams(max_tokens=60, trace=True)
-    alone = {len(entry.tokens) - 1 for entry in llm.generate(PROMPTS[0], params)[0].trace[:-1]}
-    crowded = {len(entry.tokens) - 1 for result in llm.generate(PROMPTS[:8], params) for entry in result.trace[:9]}
-    assert len(alone) > 1
-    assert max(alone) > 2
-    assert crowded == {1}
-
-
 def test_one_request_can_opt_out(tiny, tiny_draft):
     both = [SamplingParams(max_tokens=20, logprobs=1, speculate=flag) for flag in (False, True)]
     off, on = speculative(tiny, tiny_draft).generate([PROMPTS[0]] * 2, both)

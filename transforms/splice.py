@@ -12,6 +12,7 @@ from autodeploy.core.interfaces import Drafter
 from autodeploy.core.step import Accepted, PassInputs, SamplerInputs, StepInputs
 from autodeploy.kernels import ops
 from autodeploy.transforms.graph import arguments, calls, outputs
+from autodeploy.transforms.mark_drafting import mark_drafting
 
 
 class _Builder(GraphAppendingTracer):
@@ -67,7 +68,9 @@ class _Builder(GraphAppendingTracer):
         for node in self.graph.find_nodes(op="call_function", target=operator.getitem):
             if not node.users:
                 self.graph.erase_node(node)
-        return GraphModule(self._attributes, self.graph)
+        module = GraphModule(self._attributes, self.graph)
+        mark_drafting(module)
+        return module
 
     def _load(self, name: str, tensor: torch.Tensor) -> Node:
         if id(tensor) not in self._loaded:
@@ -106,14 +109,14 @@ def _verify(builder: _Builder, step: StepInputs, *, commit: bool) -> tuple[Accep
     return accepted, logprobs, regrets, results.get("features")
 
 
-def splice(graphs: Mapping[str, GraphModule], drafter: Drafter | None) -> GraphModule:
+def splice(graphs: Mapping[str, GraphModule], drafter: Drafter | None, *, trees: bool) -> GraphModule:
     """The graph from flattened `StepInputs` to the fields of `StepOutputs`. It shares weights and caches.
 
-    Without a drafter to read them, captured features take the proposal's place.
+    Without a drafter to read them, captured features take the proposal's place. Without `trees`, nothing is committed.
     """
     builder = _Builder(graphs)
     step = builder.step_inputs()
-    accepted, *scores, features = _verify(builder, step, commit=drafter is not None)
+    accepted, *scores, features = _verify(builder, step, commit=trees)
     last = tuple(drafter.propose(step, accepted, features, builder.inline)) if drafter else features
     return builder.finish((tuple(accepted), *scores, last))
 

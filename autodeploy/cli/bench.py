@@ -9,7 +9,6 @@ from tqdm import tqdm
 from autodeploy import RequestOutput, SamplingParams
 from autodeploy.cli import options
 from autodeploy.cli.rates import Rates, rates_of, ratio, shown
-from autodeploy.core.acceptance import FirstDrafts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,23 +27,22 @@ def _print_table(rates: dict[str, Rates]) -> None:
 def run(args: argparse.Namespace) -> int:
     prompts = options.prompts_from(args)
     with options.open_llm(args, enable_prefix_caching=False) as llm:  # Each side must run its own prefill.
-        draft = llm.config.speculative_config and str(llm.config.speculative_config.speculative_model)
+        draft = llm.config.speculative_config and llm.config.speculative_config.name
         results: dict[str, list[RequestOutput]] = {"plain": [], "speculative": []} if draft else {"plain": []}
         encoded = options.encode_prompts(llm, prompts, raw=args.raw)
         llm.generate(encoded[0][:8], SamplingParams(max_tokens=4))  # Warms up.
         for index, ids in enumerate(tqdm(encoded, "Timing", leave=False, disable=None)):
             for side in sorted(results, reverse=index % 2 == 1):  # Taking turns to go first evens out drift.
                 results[side] += llm.generate(ids, options.params_from(args, speculate=side != "plain", seed=index))
+        doubt = drafting.watch.doubt if (drafting := llm._open().engine.drafting) else None
 
     rates = {side: rates_of(outputs) for side, outputs in results.items()}
-    speed_up = identical = doubt = None
-    params = options.params_from(args)
-    rule = params.acceptance_rule
+    speed_up = identical = None
+    rule = options.params_from(args).acceptance_rule
     if draft:
         speed_up = ratio(rates["speculative"].decode_tokens_per_second, rates["plain"].decode_tokens_per_second)
         pairs = zip(results["plain"], results["speculative"], strict=True)
         identical = all(plain.outputs[0].token_ids == other.outputs[0].token_ids for plain, other in pairs)
-        doubt = FirstDrafts().plus(params, *(result.metrics for result in results["speculative"])).doubt
     if args.json:
         setting = {
             "model": args.model,

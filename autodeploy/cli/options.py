@@ -11,6 +11,7 @@ import torch
 from autodeploy import LLM, SamplingParams
 from autodeploy.cli.prompt_files import FilePrompt, read_prompts
 from autodeploy.core.config import DTYPES
+from autodeploy.core.speculative import NGRAM_METHODS
 
 _SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "seed": int, "asd_budget": float}
 _RULE_FIELDS = (
@@ -49,7 +50,11 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> None:
     add_model_options(parser)
-    parser.add_argument("--draft", metavar="DRAFTER", help="a draft head, or a smaller model with the same tokenizer")
+    parser.add_argument(
+        "--draft",
+        metavar="DRAFTER",
+        help="a draft head, a smaller model with the same tokenizer, or 'auto' for neither",
+    )
     parser.add_argument("--draft-len", type=positive, metavar="N", help="tokens per draft (default: automatic)")
     parser.add_argument(
         "--speculative-config", type=json_object, metavar="JSON", help="more options for the drafter, such as its tree"
@@ -87,7 +92,7 @@ def speculative_config(args: argparse.Namespace) -> dict[str, Any] | None:
     for flag, name, given in (("--draft", "model", args.draft), ("--draft-len", "max_draft_len", args.draft_len)):
         if given is not None and fields.setdefault(name, given) != given:
             raise ValueError(f"{flag} and the {name} in --speculative-config disagree: give only one")
-    if fields and not fields.keys() & {"model", "speculative_model"}:
+    if fields and not fields.keys() & {"model", "speculative_model"} and fields.get("method") not in NGRAM_METHODS:
         raise ValueError(f"{'--draft-len' if args.draft_len else '--speculative-config'} needs --draft")
     return fields or None
 

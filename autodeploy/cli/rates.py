@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from autodeploy import RequestOutput
-from autodeploy.core.acceptance import rates_per_position
+from autodeploy.core.outputs import rates_per_position
 
 
 class Rates(NamedTuple):

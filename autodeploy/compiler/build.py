@@ -1,5 +1,7 @@
 """Builds an engine from its config."""
 
+import functools
+import operator
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -13,10 +15,12 @@ from autodeploy.core.errors import InsufficientMemoryError
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.memory import free_bytes
 from autodeploy.core.progress import logger
+from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.core.step import StepInputs, StepOutputs
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters import load_drafter
 from autodeploy.kernels.native import StopFlag
+from autodeploy.runtime.drafting.coordinator import Coordinator
 from autodeploy.runtime.engine import Engine, Step
 from autodeploy.runtime.executor import Executor
 from autodeploy.runtime.pages import PagePool, size_pool
@@ -44,23 +48,20 @@ class Compiled:
 def _check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None) -> None:
     needed = target.weight_bytes(config.weight_dtype(config.quantization)) + (drafter.weight_bytes if drafter else 0)
     if needed > (free := free_bytes()):
-        names = (
-            f"{target.name} and {config.speculative_config.speculative_model}"
-            if config.speculative_config
-            else target.name
-        )
+        speculation = config.speculative_config
+        names = f"{target.name} and {speculation.name}" if drafter and speculation else target.name
         raise InsufficientMemoryError(
             f"The weights of {names} need {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free. "
             "Choose a smaller model, or pass quantization='int8'."
         )
 
 
-def _log_limits(config: EngineConfig, drafter: Drafter, wanted_length: int) -> None:
+def _log_limits(config: EngineConfig, speculation: SpeculativeConfig, drafter: Drafter, wanted_length: int) -> None:
     if drafter.max_seq_len < wanted_length:
-        logger.warning("Requests go on without drafts past the drafter's %d positions.", drafter.max_seq_len)
-    if drafter.max_drafts >= config.max_num_tokens:
+        logger.warning("Requests go on without its drafts past the drafter's %d positions.", drafter.max_seq_len)
+    if not speculation.is_automatic and drafter.shape.drafts >= config.max_num_tokens:
         message = "max_num_tokens is %d, so only the first %d of a tree's %d drafts are verified."
-        logger.warning(message, config.max_num_tokens, config.max_num_tokens - 1, drafter.max_drafts)
+        logger.warning(message, config.max_num_tokens, config.max_num_tokens - 1, drafter.shape.drafts)
 
 
 def _compile_all(
@@ -101,14 +102,34 @@ def _step(executors: list[Executor], stop: StopFlag) -> Step:
     return step
 
 
+def _engine(
+    config: EngineConfig, executors: list[Executor], pool: PagePool, drafter: Drafter | None, vocab_size: int
+) -> Engine:
+    def phase_seconds() -> Any:
+        return functools.reduce(operator.add, (executor.phase_seconds() for executor in executors)).tolist()
+
+    speculation, stop = config.speculative_config, StopFlag()
+    scheduler = Scheduler(
+        pool,
+        drafter,
+        max_batch_size=config.max_batch_size,
+        max_num_tokens=config.max_num_tokens,
+        reuse_prefixes=config.kv_cache_config.enable_block_reuse,
+        drafter_pauses=speculation is not None and speculation.follows_load,
+    )
+    drafting = Coordinator(speculation, drafter, scheduler, vocab_size, phase_seconds) if speculation else None
+    return Engine(_step(executors, stop), stop, scheduler, drafting, overlap=config.async_scheduling)
+
+
 def build(config: EngineConfig, target: CausalLMFactory, tokenizer: Any, recorded: tuple[int, ...] = ()) -> Compiled:
     """An engine without a drafter gives the states at the `recorded` boundaries to the jobs that ask for them."""
     wanted_length, speculation = config.max_seq_len or target.max_positions, config.speculative_config
     if wanted_length > target.max_positions:
         raise ValueError(f"max_seq_len is {wanted_length}, but {target.name} has only {target.max_positions} positions")
-    drafter = load_drafter(speculation, config, target, tokenizer) if speculation else None
-    if drafter is not None:
-        _log_limits(config, drafter, wanted_length)
+    drafter, is_one_graph = None, True
+    if isinstance(speculation, SpeculativeConfig):
+        drafter, is_one_graph = load_drafter(speculation, config, target, tokenizer), speculation.eagle3_one_model
+        _log_limits(config, speculation, drafter, wanted_length)
     _check_fits(config, target, drafter)
     graphs, report = _compile_all(config, target, drafter, drafter.boundaries if drafter else recorded)
 
@@ -122,10 +143,10 @@ def build(config: EngineConfig, target: CausalLMFactory, tokenizer: Any, recorde
         module.recompile()
 
     start = time.perf_counter()
-    if drafter and speculation and not speculation.eagle3_one_model:
+    if drafter and not is_one_graph:
         steps = dict(zip(("verify", "propose"), splice_apart(graphs, drafter), strict=True))
     else:
-        steps = {"step": splice(graphs, drafter)}
+        steps = {"step": splice(graphs, drafter, trees=speculation is not None)}
     report.append(PassReport("step", "splice", len(graphs), time.perf_counter() - start))
     executors = []
     for name, module in steps.items():
@@ -133,8 +154,5 @@ def build(config: EngineConfig, target: CausalLMFactory, tokenizer: Any, recorde
         executors.append(Executor(module))
         report.append(PassReport(name, "lower", executors[-1].kernel_calls, time.perf_counter() - start))
 
-    limits = {"max_batch_size": config.max_batch_size, "max_num_tokens": config.max_num_tokens}
-    scheduler = Scheduler(pool, drafter, reuse_prefixes=config.kv_cache_config.enable_block_reuse, **limits)
-    stop = StopFlag()
-    engine = Engine(_step(executors, stop), stop, scheduler, drafter, overlap=config.async_scheduling)
+    engine = _engine(config, executors, pool, drafter, target.vocab_size)
     return Compiled(engine, executors, graphs | steps, report, max_seq_len)

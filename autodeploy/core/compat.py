@@ -1,13 +1,14 @@
 """Translates the arguments of vLLM and TensorRT-LLM into an `EngineConfig`."""
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.errors import AutodeployWarning
-from autodeploy.core.speculative import CONFIGS, SpeculativeConfig
+from autodeploy.core.speculative import CONFIGS, NGRAM_METHODS, DecodingConfig, NGramDecodingConfig, SpeculativeConfig
 from autodeploy.core.validation import check_choice, check_names
 
 _ENGINE_NAMES = {
@@ -31,6 +32,11 @@ _DRAFT_NAMES = {
     "speculative_model_dir": "speculative_model",
     "num_speculative_tokens": "max_draft_len",
     "speculative_token_tree": "eagle_choices",
+}
+_NGRAM_NAMES = {
+    "num_speculative_tokens": "max_draft_len",
+    "prompt_lookup_min": "min_matching_ngram_size",
+    "prompt_lookup_max": "max_matching_ngram_size",
 }
 # Options of other engines' drafters, with the values that say what this one does anyway.
 _DRAFT_DEFAULTS: dict[str, tuple[Any, ...]] = {
@@ -57,16 +63,35 @@ def _rename(source: dict[str, Any], target: dict[str, Any], names: Mapping[str, 
         _set_once(target, names[alias], source.pop(alias), alias)
 
 
-def _speculative_config(given: Any, unused: list[str]) -> SpeculativeConfig | None:
-    if given is None or isinstance(given, SpeculativeConfig):
+def _ngram_config(options: dict[str, Any]) -> NGramDecodingConfig:
+    if (model := options.pop("model", None)) not in (None, *NGRAM_METHODS):
+        raise ValueError(f"This method needs no model, and was given {model!r}. To use both, set suffix_drafts=True")
+    known = *_field_names(NGramDecodingConfig), *_NGRAM_NAMES, "is_keep_all", "is_use_oldest", "method"
+    check_names(options, known, "speculative_config")
+    options = {name: value for name, value in options.items() if value is not None}
+    for name, other in itertools.permutations(("prompt_lookup_min", "prompt_lookup_max")):
+        if options.get(other) and _NGRAM_NAMES[name] not in options:  # As in vLLM, one alone sets both.
+            options.setdefault(name, options[other])
+    _rename(options, options, _NGRAM_NAMES)
+    return NGramDecodingConfig(**options)
+
+
+def _speculative_config(given: Any, unused: list[str]) -> DecodingConfig | None:
+    if given is None or isinstance(given, DecodingConfig):
         return given
+    if isinstance(given, str) and given == "auto":
+        return NGramDecodingConfig()
     if not isinstance(given, Mapping):
-        raise ValueError(f"speculative_config must be a dict or a config such as Eagle3DecodingConfig; got {given!r}")
+        raise ValueError(
+            f"speculative_config must be 'auto', a dict or a config such as Eagle3DecodingConfig; got {given!r}"
+        )
     options = dict(given)
-    check_choice("speculative_config's method", method := options.pop("method", None), CONFIGS)
+    check_choice("speculative_config's method", method := options.pop("method", None), [*CONFIGS, *NGRAM_METHODS])
     for name, values in _DRAFT_DEFAULTS.items():
         check_choice(name, options.pop(name, None), (*values, None))
     unused += [f"{name}={options.pop(name)!r}" for name in _MEANINGLESS_FOR_DRAFTS if name in options]
+    if (method or options.get("model")) in NGRAM_METHODS:
+        return _ngram_config(options)
     check_names(options, [*_field_names(SpeculativeConfig), *_DRAFT_NAMES, "method"], "speculative_config")
     _rename(options, options, _DRAFT_NAMES)
     return CONFIGS[method](**options)

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 
-from autodeploy.core.speculative import SpeculativeConfig
+from autodeploy.core.speculative import DecodingConfig
 from autodeploy.core.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -36,7 +36,7 @@ class EngineConfig:
 
     model: str | os.PathLike[str]
     _: KW_ONLY
-    speculative_config: SpeculativeConfig | None = None
+    speculative_config: DecodingConfig | None = None
     dtype: str = "auto"
     device: str = "cpu"
     quantization: str | None = None

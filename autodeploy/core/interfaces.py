@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from autodeploy.core.step import Accepted, Proposal, StepInputs
+from autodeploy.core.tree import TreeShape
 
 FINAL_NORM = -1
 """As a boundary: the state after the final norm. Boundary k is the state that enters layer k, or leaves the last."""
@@ -50,7 +51,10 @@ class Drafter(Protocol):
 
     @property
     def boundaries(self) -> tuple[int, ...]:
-        """The target's states that it reads, in the order in which they are joined."""
+        """The target's states that it reads, in the order in which they are joined.
+
+        A drafter that reads none can sit steps out, and catch up on their tokens later.
+        """
 
     @property
     def borrowed(self) -> Mapping[str, str]:
@@ -68,8 +72,8 @@ class Drafter(Protocol):
         """Requests longer than this are not drafted for."""
 
     @property
-    def max_drafts(self) -> int:
-        """The nodes of its largest tree, without the root."""
+    def shape(self) -> TreeShape:
+        """Its largest tree. A step says, for each request, how much of that to grow."""
 
     @property
     def spare_nodes(self) -> int:
@@ -77,14 +81,11 @@ class Drafter(Protocol):
 
     @property
     def reach(self) -> int:
-        """The cache entries that drafting one tree may need beyond those of the target."""
+        """The cache entries that drafting one tree, or without a given length one chain, needs beyond the target's."""
 
     @property
     def lookahead(self) -> int:
         """How many later tokens a cache entry of its own depends on."""
-
-    def depth(self, batch_size: int) -> int:
-        """How deep to draft, at least 1, in a step of that many requests."""
 
     def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
         """Traced once into the step graph. `features` holds the captured states of every row, if it asked for any."""

@@ -46,6 +46,13 @@ class RequestMetrics:
     decode_seconds: float = 0.0
 
 
+def rates_per_position(metrics: Sequence[RequestMetrics]) -> list[float]:
+    """Of the trees that reached each depth, the share that was accepted that deep."""
+    drafted = add_counts(*(own.drafted_per_position for own in metrics))
+    accepted = add_counts(*(own.accepted_per_position for own in metrics))
+    return [hits / trees for hits, trees in zip(accepted, drafted, strict=True)]
+
+
 @dataclass(frozen=True)
 class CompletionOutput:
     """Everything generated so far. The two diffs hold what is new since the previous yield."""

@@ -1,9 +1,10 @@
 """The settings of speculation. None of them changes a request's output."""
 
+import math
 import os
 import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 from typing import Any, ClassVar
 
@@ -11,17 +12,113 @@ from autodeploy.core.errors import AutodeployWarning
 from autodeploy.core.tree import MAX_DEPTH, MAX_DRAFTS, MAX_TOP_K, TreeShape, sorted_paths
 from autodeploy.core.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number, is_integer
 
+NGRAM_METHODS = ("ngram", "suffix", "auto")
 _DYNAMIC_DEPTH = 8
+_LONGEST_NGRAM = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeculativeConfig(KnownKeywords):
-    """The fields that all methods share; docs/drafters.md describes them. Here the checkpoint gives the method."""
+class DecodingConfig(KnownKeywords):
+    """The fields that all methods share. docs/drafters.md describes those of every config."""
 
     method: ClassVar[str | None] = None
 
-    speculative_model: str | os.PathLike[str] = ""
     max_draft_len: int | None = None
+    max_total_draft_tokens: int | None = None
+    max_concurrency: int | None = None
+    draft_len_schedule: Mapping[int, int] | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.method)
+
+    @property
+    def suffixes(self) -> "NGramDecodingConfig | None":
+        """The settings of its suffix drafts, if it makes any."""
+        raise NotImplementedError
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the planner sizes its trees."""
+        return self.max_draft_len is None and self.max_total_draft_tokens is None
+
+    @property
+    def follows_load(self) -> bool:
+        return self.is_automatic or self.max_concurrency is not None or self.draft_len_schedule is not None
+
+    def depth_limit(self, batch_size: int) -> float:
+        if self.max_concurrency is not None and batch_size > self.max_concurrency:
+            return 0
+        schedule = self.draft_len_schedule
+        return schedule[max(size for size in schedule if size <= batch_size)] if schedule else math.inf
+
+    def _set(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def _check_sizes(self) -> None:
+        check_integer("max_draft_len", self.max_draft_len, 1, MAX_DEPTH)
+        check_integer("max_total_draft_tokens", self.max_total_draft_tokens, 1, MAX_DRAFTS)
+        check_integer("max_concurrency", self.max_concurrency, 1)
+        if (given := self.draft_len_schedule) is None:
+            return
+        form = "draft_len_schedule must map batch sizes, from 1, to draft lengths, such as {1: 4, 8: 2, 32: 0}"
+        pairs = given.items() if isinstance(given, Mapping) else ()
+        # JSON has only text for keys.
+        schedule = {int(k) if isinstance(k, str) and k.isdecimal() and len(k) < 10 else k: v for k, v in pairs}
+        is_valid = all(is_integer(k) and k >= 1 and is_integer(v) and v >= 0 for k, v in schedule.items())
+        if not is_valid or len(schedule) != len(pairs) or not 1 <= schedule.get(1, 0) <= MAX_DEPTH:
+            raise ValueError(f"{form}, with 1 to {MAX_DEPTH} for a lone request; got {given!r:.80}")
+        self._set(draft_len_schedule=schedule, max_draft_len=self.max_draft_len or schedule[1])
+
+    def _check_schedule(self) -> None:
+        if (schedule := self.draft_len_schedule) and not schedule[1] == max(schedule.values()) == self.max_draft_len:
+            raise ValueError(
+                f"draft_len_schedule must map 1 to max_draft_len ({self.max_draft_len}), and no batch size to more; "
+                f"got {schedule!r:.80}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NGramDecodingConfig(DecodingConfig):
+    """Speculation without a model: it drafts what followed earlier occurrences of the text's end."""
+
+    method = "ngram"
+
+    min_matching_ngram_size: int = 1
+    max_matching_ngram_size: int | None = None
+    is_public_pool: bool = True
+    max_pool_bytes: int = 2**25
+    is_keep_all: InitVar[bool | None] = None
+    is_use_oldest: InitVar[bool | None] = None
+
+    def __post_init__(self, is_keep_all: bool | None, is_use_oldest: bool | None) -> None:
+        for name in ("min_matching_ngram_size", "is_public_pool", "max_pool_bytes"):
+            if getattr(self, name) is None:
+                self._set(**{name: getattr(NGramDecodingConfig, name)})
+        self._check_sizes()
+        self._check_schedule()
+        check_integer("max_matching_ngram_size", self.max_matching_ngram_size, 0, _LONGEST_NGRAM)
+        longest = self.max_matching_ngram_size or _LONGEST_NGRAM
+        check_integer("min_matching_ngram_size", self.min_matching_ngram_size, 1, longest)
+        check_integer("max_pool_bytes", self.max_pool_bytes, 2**10, 2**36)
+        check_flags(self, "is_public_pool")
+        given = {"is_keep_all": is_keep_all, "is_use_oldest": is_use_oldest}
+        if unused := [f"{name}={value!r}" for name, value in given.items() if value is not None]:
+            message = f"These arguments have no effect, since all recent matches vote: {', '.join(unused)}"
+            warnings.warn(message, AutodeployWarning, stacklevel=3)
+
+    @property
+    def suffixes(self) -> "NGramDecodingConfig":
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculativeConfig(DecodingConfig):
+    """The fields of the methods that have a model or a head. Here the checkpoint gives the method."""
+
+    speculative_model: str | os.PathLike[str] = ""
+    suffix_drafts: bool | NGramDecodingConfig | Mapping[str, Any] | None = None
     quantization: str | None = "auto"
     revision: str | None = None
     max_model_len: int | None = None
@@ -29,7 +126,6 @@ class SpeculativeConfig(KnownKeywords):
     eagle_choices: Sequence[Sequence[int]] | str | None = None
     use_dynamic_tree: bool = False
     dynamic_tree_max_topK: int | None = None
-    max_total_draft_tokens: int | None = None
     eagle3_one_model: bool = True
     eagle3_layers_to_capture: Collection[int] | None = None
     rope_theta: float | None = None
@@ -42,8 +138,7 @@ class SpeculativeConfig(KnownKeywords):
             self._set(speculative_model=speculative_model_dir)
         if not self.speculative_model:
             raise ValueError("speculative_model is required: give the drafter's Hub id or folder")
-        check_integer("max_draft_len", self.max_draft_len, 1, MAX_DEPTH)
-        check_integer("max_total_draft_tokens", self.max_total_draft_tokens, 1, MAX_DRAFTS)
+        self._check_sizes()
         check_integer("dynamic_tree_max_topK", self.dynamic_tree_max_topK, 1, MAX_TOP_K)
         check_integer("the drafter's max_model_len", self.max_model_len, 2)
         check_number("rope_theta", self.rope_theta, 1, sys.float_info.max)
@@ -52,9 +147,21 @@ class SpeculativeConfig(KnownKeywords):
         self._set(eagle3_one_model=self.eagle3_one_model in (True, None))
         self._check_layers()
         self._settle_tree()
+        self._check_schedule()
+        self._settle_suffixes()
+
+    @property
+    def name(self) -> str:
+        return str(self.speculative_model)
+
+    @property
+    def suffixes(self) -> NGramDecodingConfig | None:
+        if isinstance(self.suffix_drafts, NGramDecodingConfig):
+            return self.suffix_drafts
+        return _PLAIN_SUFFIXES if (self.is_automatic if self.suffix_drafts is None else self.suffix_drafts) else None
 
     def tree_shape(self, deepest: int | None = None) -> TreeShape | None:
-        """`None` leaves the length of a chain to the engine. `deepest` is the drafter's limit, if it has one."""
+        """`None` leaves the tree to the planner. `deepest` is the drafter's limit, if it has one."""
         if deepest is not None and (self.max_draft_len or 0) > deepest:
             raise ValueError(
                 f"max_draft_len is {self.max_draft_len}, but {self.speculative_model} drafts at most {deepest} tokens"
@@ -66,9 +173,15 @@ class SpeculativeConfig(KnownKeywords):
             return TreeShape.static(sorted_paths(self.eagle_choices))
         return TreeShape.chain(self.max_draft_len) if self.max_draft_len else None
 
-    def _set(self, **fields: Any) -> None:
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
+    def _settle_suffixes(self) -> None:
+        if isinstance(self.suffix_drafts, Mapping):
+            self._set(suffix_drafts=NGramDecodingConfig(**self.suffix_drafts))
+        if not isinstance(given := self.suffix_drafts, NGramDecodingConfig | bool | None):
+            raise ValueError(f"suffix_drafts must be True, False, an NGramDecodingConfig or a dict; got {given!r:.80}")
+        if isinstance(given, NGramDecodingConfig) and (given.max_concurrency or given.draft_len_schedule):
+            raise ValueError(
+                "max_concurrency and draft_len_schedule apply to all drafts: move them out of suffix_drafts"
+            )
 
     def _check_layers(self) -> None:
         if (layers := self.eagle3_layers_to_capture) is None:
@@ -121,6 +234,7 @@ class DFlashDecodingConfig(SpeculativeConfig):
     method = "dflash"
 
 
+_PLAIN_SUFFIXES = NGramDecodingConfig()
 CONFIGS: dict[str | None, type[SpeculativeConfig]] = {
     config.method: config
     for config in (

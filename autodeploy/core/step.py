@@ -1,5 +1,6 @@
 """The step graph's arguments and results. One form serves prefill, decode and verify; see docs/architecture.md."""
 
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,23 @@ class Tree(NamedTuple):
         """`nodes` must rise, and include their parents."""
         places = {-1: -1} | {node: place for place, node in enumerate(nodes)}
         return Tree([self.tokens[node] for node in nodes], [places[self.parents[node]] for node in nodes])
+
+    def joined(self, other: "Tree") -> "Tree":
+        """This tree, then the nodes of `other` whose paths it lacks."""
+        nodes = list(zip(*self, strict=True))
+        known, places = {pair: node for node, pair in enumerate(nodes)}, [0]
+        for token, parent in zip(other.tokens[1:], other.parents[1:], strict=True):
+            places.append(known.setdefault((token, places[parent]), len(nodes)))
+            if places[-1] == len(nodes):
+                nodes.append((token, places[parent]))
+        return Tree([token for token, _ in nodes], [parent for _, parent in nodes])
+
+
+class Scored(NamedTuple):
+    """A tree, and the chance that its source gives each node if the node's parent is right."""
+
+    tree: Tree
+    chances: list[float]
 
 
 class PassInputs(NamedTuple):
@@ -52,12 +70,22 @@ class SamplerInputs(NamedTuple):
     draft_probs: Tensor
 
 
+class Phase(enum.IntEnum):
+    """The parts of a step that are timed apart."""
+
+    VERIFY = 0
+    FIRST_PASS = 1  # Of the drafter.
+    LATER_PASSES = 2
+
+
 class StepInputs(NamedTuple):
     target: PassInputs
     sampler: SamplerInputs
     logprob_counts: Tensor  # [R]: how many of the best tokens to return for each row of logits
     prompt_tokens: Tensor  # The token that follows each row of logits that is no tree node.
-    draft_plans: Tensor  # [B, 5]: see `begin_draft`
+    draft_plans: Tensor  # [B, 6]: see `begin_draft`
+    draft_backlog: Tensor
+    draft_limits: Tensor  # [B, 2]: see `grow_trees`
 
     def flat(self) -> tuple[Tensor, ...]:
         return *self.target, *self.sampler, *self[2:]

@@ -2,26 +2,28 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import torch
 
-from autodeploy.core.interfaces import Drafter
-from autodeploy.core.step import Logprobs, PassInputs, StepInputs, StepOutputs, Tree
+from autodeploy.core.step import Logprobs, PassInputs, Scored, StepInputs, StepOutputs, Tree
 from autodeploy.runtime.request import Ranking, Verified
 from autodeploy.runtime.sampler_inputs import sampler_inputs
 from autodeploy.runtime.scheduler import Work
-from autodeploy.runtime.tensors import ints, padded
+from autodeploy.runtime.tensors import floats, ints, padded
+
+Propose = Callable[[Work, int, Scored | None, torch.Tensor | None], None]
+"""Takes how many tokens a request has gained, the drafter's next tree, and what its drafts were drawn from."""
 
 
-def _draft_plan(work: Work, drafter: Drafter | None, batch_size: int) -> list[int]:
-    request = work.request
-    if drafter is None or len(request.tokens) >= work.feeding_limit:
-        return [0] * 5
-    # Under a named rule the output depends on the drafts, so those must not depend on the batch.
-    depth = drafter.depth(batch_size if request.params.acceptance_rule == "exact" else 1)
-    # The drafter has already seen a generated root, which the target has not. The last token needs no draft.
-    seen, following = request.cached + request.has_run_a_tree, request.tokens[request.cached + work.chunk]
-    return [seen, depth, request.job.max_length - 1, work.feeding_limit, following]
+def _draft_inputs(batch: list[Work]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    plans, backlog = [], []
+    for request, chunk, _, order in batch:
+        seen, following = request.draft_cached, request.tokens[request.cached + chunk]
+        # The last token needs no draft.
+        plans.append([seen, order.depth, request.job.max_length - 1, order.feeding_limit, following, order.backlog])
+        backlog += request.tokens[seen : seen + order.backlog]
+    return ints(plans, 6), ints(backlog), floats([(work.order.min_score, work.order.is_chain) for work in batch], 2)
 
 
 def _ranked_prompt(work: Work) -> range:
@@ -34,7 +36,7 @@ def _count(logprobs: int | None) -> int:
     return 0 if logprobs is None else max(logprobs, 1)
 
 
-def build_inputs(batch: list[Work], drafter: Drafter | None) -> StepInputs:
+def build_inputs(batch: list[Work]) -> StepInputs:
     tokens: list[int] = []
     positions: list[int] = []
     spans, nodes, prompt = [], [], []  # The last two hold a row and its count of logprobs; the prompt's, its token too.
@@ -52,8 +54,8 @@ def build_inputs(batch: list[Work], drafter: Drafter | None) -> StepInputs:
     logit_rows, counts = (ints([entry[column] for entry in (*nodes, *prompt)]) for column in range(2))
     parents, pages = padded([work.tree.parents for work in batch]), padded([work.request.pages for work in batch])
     target = PassInputs(ints(tokens), ints(positions), ints(spans, 4), logit_rows, parents, pages)
-    plans = ints([_draft_plan(work, drafter, len(batch)) for work in batch], 5)
-    return StepInputs(target, sampler_inputs(batch), counts, ints([token for _, _, token in prompt]), plans)
+    prompt_tokens = ints([token for _, _, token in prompt])
+    return StepInputs(target, sampler_inputs(batch), counts, prompt_tokens, *_draft_inputs(batch))
 
 
 def _used(row: list[int]) -> list[int]:
@@ -74,7 +76,9 @@ class _Results:
         self._accepted = zip(outputs.accepted.paths.tolist(), outputs.accepted.tokens.tolist(), strict=True)
         self._node_row, self._prompt_row = 0, len(self._regrets)
         proposal = outputs.proposal
-        self._trees = map(Tree, proposal.tokens.tolist(), proposal.parents.tolist()) if proposal else iter(())
+        is_wanted = any(work.order.depth for work in batch)
+        tables = [table.tolist() for table in proposal[:3]] if proposal and is_wanted else [[], [], []]
+        self._trees, self.are_finite = zip(*tables, strict=True), not any(math.isnan(own[0]) for own in tables[2])
         tested = sum(work.request.params.ratio_test for work in batch)
         self._probabilities = iter(proposal.probabilities.chunk(tested) if proposal and tested else ())
 
@@ -93,13 +97,17 @@ class _Results:
         rankings = [] if count is None else [_ranking(self._logprobs, row, count, token) for row, token in pairs]
         return Verified(path, tokens, rankings, [self._regrets[row] for row in rows])
 
-    def proposed(self, work: Work) -> tuple[Tree | None, torch.Tensor | None]:
-        tree = next(self._trees, None)
-        probabilities = next(self._probabilities) if work.request.params.ratio_test else None
-        return tree and tree.first(len(_used(tree.tokens))), probabilities
+    def proposed(self, work: Work) -> tuple[Scored | None, torch.Tensor | None]:
+        tokens, parents, scores = next(self._trees, ([], [], []))
+        probabilities = next(self._probabilities, None) if work.request.params.ratio_test else None
+        if (nodes := len(_used(tokens))) < 2 and not (scores and math.isnan(scores[0])):
+            return None, probabilities
+        scores[0] = 0
+        chances = [math.exp(min(scores[node] - scores[max(parents[node], 0)], 0)) for node in range(nodes)]
+        return Scored(Tree(tokens[:nodes], parents[:nodes]), chances), probabilities
 
 
-def apply_outputs(batch: list[Work], outputs: StepOutputs) -> bool:
+def apply_outputs(batch: list[Work], outputs: StepOutputs, propose: Propose | None) -> bool:
     """Advances each request and gives it its next tree. Returns whether the drafter's logits were all finite."""
     if outputs.features is not None:
         for work, states in zip(batch, outputs.features.split([work.rows for work in batch]), strict=True):
@@ -109,20 +117,24 @@ def apply_outputs(batch: list[Work], outputs: StepOutputs) -> bool:
     for work in batch:
         request = work.request
         rankings, verified = results.prompt_rankings(work), results.verified(work)
-        tree, probabilities = results.proposed(work)
+        drafts, probabilities = results.proposed(work)
         if request.finished:
             continue
         request.prompt_rankings += rankings
-        was_fed = len(request.tokens) + len(verified.tokens) < work.feeding_limit
+        length = len(request.tokens)
         try:
             if not work.tree.tokens:
                 request.cached += work.chunk
             else:
                 request.advance(work.tree, verified)
-                if not request.finished:
-                    request.propose(tree or request.tree, probabilities)
+                if propose:
+                    propose(work, len(request.tokens) - length, drafts, probabilities)
+                elif not request.finished:
+                    request.propose(request.tree)
         except BaseException as error:  # Such as logits that are not finite, or a panic in a grammar's library.
             request.end(error=error)
-        if was_fed:
-            request.draft_cached = request.cached
-    return outputs.proposal is None or not any(map(math.isnan, outputs.proposal.scores[:, 0].tolist()))
+        if length + len(verified.tokens) < work.order.feeding_limit:
+            request.draft_cached = request.cached + bool(work.tree.tokens and work.order.reads_root)
+        else:
+            request.draft_cached += work.order.backlog
+    return results.are_finite

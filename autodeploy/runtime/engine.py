@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from autodeploy.core.interfaces import Drafter
 from autodeploy.core.step import StepInputs, StepOutputs
 from autodeploy.kernels.native import StopFlag
 from autodeploy.runtime.batch import apply_outputs, build_inputs
-from autodeploy.runtime.drafter_watch import DrafterWatch
+from autodeploy.runtime.drafting.coordinator import Coordinator
 from autodeploy.runtime.helper import Helper
 from autodeploy.runtime.request import Request
 from autodeploy.runtime.scheduler import Scheduler, Work
@@ -37,10 +36,10 @@ class Engine:
     """
 
     def __init__(
-        self, step: Step, stop: StopFlag, scheduler: Scheduler, drafter: Drafter | None, *, overlap: bool
+        self, step: Step, stop: StopFlag, scheduler: Scheduler, drafting: Coordinator | None, *, overlap: bool
     ) -> None:
         self.step, self.scheduler = step, scheduler  # The scheduler is the helper's during a step, else the loop's.
-        self._stop, self._drafter, self._overlap = stop, drafter, overlap
+        self._stop, self.drafting, self._overlap = stop, drafting, overlap
         self._lock = threading.RLock()  # Guards the flag and the next six.
         self._arrivals: list[Request] = []
         self._aborted: set[Request] = set()
@@ -48,7 +47,6 @@ class Engine:
         self._thread: threading.Thread | None = None
         self._looping = self._closed = False
         self._threads = 1
-        self._watch = DrafterWatch()
         _ENGINES.add(self)
 
     def submit(self, requests: Iterable[Request]) -> None:
@@ -79,6 +77,7 @@ class Engine:
             self._closed, self._stop.value = True, 1
         self.wait_until_idle()
         vars(self).pop("step", None)  # Streams outlive the engine, and must not keep the weights.
+        self.drafting = None
 
     def _loop(self) -> None:
         helper = None
@@ -98,7 +97,9 @@ class Engine:
 
     def _run(self, batch: list[Work], helper: Helper | None) -> None:
         try:
-            inputs = build_inputs(batch, self._drafter)
+            if drafting := self.drafting:
+                batch = drafting.plan(batch)
+            inputs = build_inputs(batch)
             if helper:
                 helper.start(functools.partial(self._beside, batch))
             try:
@@ -106,7 +107,10 @@ class Engine:
             finally:
                 if helper:
                     helper.wait()
-            self._watch.after_step(batch, finite=apply_outputs(batch, outputs))
+            are_finite = apply_outputs(batch, outputs, drafting.propose if drafting else None)
+            if drafting:
+                drafting.finish(batch)
+                drafting.watch.after_step(finite=are_finite)
         except BaseException as error:  # It reaches the callers whose requests were in the step; the rest go on.
             for work in batch:
                 work.request.end(error=None if isinstance(error, InterruptedError) else error)

@@ -1,14 +1,18 @@
 """Lowers a graph to lists of kernel calls, and replays them with no Python in between."""
 
+import bisect
 import operator
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from autodeploy.core.step import Phase
 from autodeploy.kernels import native, ops
 
 _NARROW = torch.ops.aten.narrow.default
@@ -43,6 +47,20 @@ def _assign_buffers(nodes: list[Node]) -> tuple[dict[Node, list[int]], int]:
     return assigned, count
 
 
+class _Run(native.Program):
+    """The kernel calls of neighbouring nodes, which `mark_drafting` may have marked."""
+
+    def __init__(self, calls: dict[Node, native.KernelCall], slots: dict[Node, Any]) -> None:
+        super().__init__(list(calls.values()))
+        places = {node: place for place, node in enumerate(calls)}
+        phases = [node.meta.get("phase", Phase.VERIFY) for node in calls]
+        self.phases = [self.seconds[bisect.bisect_left(phases, p) : bisect.bisect_right(phases, p)] for p in Phase]
+        for node, place in places.items():
+            guard, end = node.meta.get("idle", (None, None))
+            if places.get(end, 0) > place + 1:
+                self.skip_if_empty(slots[guard], range(place + 1, places[end]))
+
+
 class Executor:
     """Runs a graph of native ops and submodules. Not for use by two threads at once."""
 
@@ -55,25 +73,26 @@ class Executor:
         self._output = nodes[-1].args[0]
         self._slots: dict[Node, Any] = {}  # What kernels read and write: one slot, or a list for several outputs.
         self._values: dict[Node, Any] = {}  # What Python supplies.
-        self._stages: list[native.Program | Node] = []
+        self._stages: list[_Run | Node] = []
+        self._fallback_seconds = np.zeros(len(Phase))
         self.kernel_calls = len(assigned)
 
-        calls: list[native.KernelCall] = []
+        calls: dict[Node, native.KernelCall] = {}
         for node in nodes[:-1]:
             if node.op == "get_attr":
                 self._values[node] = operator.attrgetter(node.target)(module)
             elif node in assigned:
                 outputs = [self._buffers.slot(index) for index in assigned[node]]
-                calls.append((node.target, map_arg(node.args, self._slot), outputs))
+                calls[node] = node.target, map_arg(node.args, self._slot), outputs
                 self._slots[node] = outputs[0] if len(outputs) == 1 else outputs
             elif _is_native(node):
                 self._slots[node] = self._slots[node.args[0]][node.args[1]]
             elif node.op == "call_module" or node.target is operator.getitem:
-                self._stages += [native.Program(calls), node] if calls else [node]
-                calls = []
+                self._stages += [_Run(calls, self._slots), node] if calls else [node]
+                calls = {}
             elif node.op != "placeholder":
                 raise ValueError(f"cannot lower {node.name}: {node.target} has no kernel")
-        self._stages.append(native.Program(calls))
+        self._stages.append(_Run(calls, self._slots))
 
     def __call__(
         self, *inputs: torch.Tensor | None, threads: int | None = None, stop: native.StopFlag | None = None
@@ -82,19 +101,26 @@ class Executor:
         for node, tensor in zip(self._inputs, inputs, strict=True):
             self._supply(node, tensor)
         for stage in self._stages:
-            if isinstance(stage, native.Program):
+            if isinstance(stage, _Run):
                 stage.run(threads, stop)
             else:
+                start = time.perf_counter()
                 self._supply(stage, self._callable(stage)(*map_arg(stage.args, self._value)))
+                self._fallback_seconds[stage.meta.get("phase", Phase.VERIFY)] += time.perf_counter() - start
         return map_arg(self._output, self._result)
 
     def kernel_seconds(self) -> dict[str, float]:
         """The time spent in each kind of kernel so far."""
         totals: Any = Counter()
         for stage in self._stages:
-            for name, seconds in stage.timings() if isinstance(stage, native.Program) else ():
+            for name, seconds in stage.timings() if isinstance(stage, _Run) else ():
                 totals[name] += seconds
         return dict(totals.most_common())
+
+    def phase_seconds(self) -> np.ndarray:
+        """The time spent in each `Phase` so far."""
+        runs = (stage for stage in self._stages if isinstance(stage, _Run))
+        return sum((np.array([part.sum() for part in run.phases]) for run in runs), self._fallback_seconds)
 
     def _callable(self, node: Node) -> Callable[..., Any]:
         return node.target if callable(node.target) else self._module.get_submodule(node.target)

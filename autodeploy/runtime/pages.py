@@ -48,9 +48,10 @@ class PagePool:
                     heapq.heappush(self._returned, page)
 
     def offer(self, key: Hashable, page: int) -> None:
-        """Makes a page that will not be written again available under `key`, unless another is."""
-        if self._pages.setdefault(key, page) == page:
-            self._keys[page] = key
+        """Makes a full page available under `key`, in place of any key that it had, unless another is."""
+        if key not in self._pages:
+            self._pages.pop(self._keys.get(page), None)
+            self._pages[key], self._keys[page] = page, key
 
     def share(self, key: Hashable) -> int | None:
         """Holds the page with that key, if there is one."""

@@ -12,11 +12,17 @@ from autodeploy.runtime.request import Request
 class PrefixCache:
     """A page's key covers every token up to its end, and says whether the page holds the drafter's entries too.
 
-    Those may also depend on the token after the page. A request that will draft takes only pages that have them.
+    Those may also depend on the token after the page. A request that will draft takes only pages that have them,
+    unless its drafter may lag. That one fills them in when it catches up, with the bits that anyone else would write.
     """
 
-    def __init__(self, pool: PagePool, drafter: Drafter | None, *, enabled: bool) -> None:
+    def __init__(self, pool: PagePool, drafter: Drafter | None, *, enabled: bool, pauses: bool) -> None:
         self._pool, self._drafter, self.enabled = pool, drafter, enabled
+        self._lags = pauses and drafter is not None and not drafter.boundaries
+
+    def may_lag(self, request: Request) -> bool:
+        """Whether the drafter may sit steps out, and read their tokens later."""
+        return self._lags and request.params.acceptance_rule == "exact"
 
     def feeding_limit(self, request: Request) -> int:
         """The length at which the drafter stops reading a request. It reads past its last draft for the cache."""
@@ -25,27 +31,30 @@ class PrefixCache:
         return min(request.job.max_length + (1 if self.enabled else -1), self._drafter.max_seq_len)
 
     def offer(self, request: Request) -> None:
-        """Shares the pages that the request has filled."""
-        size = self._pool.page_size
-        while self.enabled and request.offered_pages < (request.cached // size if request.pages else 0):
-            index = request.offered_pages
-            key = self._key(request, index, drafted=(index + 1) * size <= request.draft_cached)
-            self._pool.offer(key, request.pages[index])
-            request.offered_pages += 1
+        """Shares the pages that the request has filled, and again those that the drafter has since caught up on."""
+        if not self.enabled or not request.pages:
+            return
+        filled = request.cached // self._pool.page_size
+        drafted = min(request.draft_cached // self._pool.page_size, filled)
+        for index in (*range(request.drafted_pages, drafted), *range(max(request.offered_pages, drafted), filled)):
+            self._pool.offer(self._key(request, index, drafted=index < drafted), request.pages[index])
+        request.offered_pages, request.drafted_pages = filled, drafted
 
     def reuse(self, request: Request) -> None:
         """Moves the request past the next pages of its own that are in the cache already."""
-        drafts = len(request.tokens) < self.feeding_limit(request)
+        needs_drafted = len(request.tokens) < self.feeding_limit(request) and not self.may_lag(request)
         while (index := self._next_page(request)) is not None:
             page = self._pool.share(self._key(request, index, drafted=True))
-            if page is None and not drafts:
+            is_drafted = page is not None
+            if page is None and not needs_drafted:
                 page = self._pool.share(self._key(request, index, drafted=False))
             if page is None:
                 return
             self._pool.give_back(request.pages[index : index + 1])
             request.pages[index : index + 1] = [page]
+            if is_drafted and request.draft_cached == request.cached:
+                request.draft_cached += self._pool.page_size
             request.offered_pages, request.cached = index + 1, (index + 1) * self._pool.page_size
-            request.draft_cached = request.cached if drafts else 0
 
     def wanted(self, request: Request) -> bytes | None:
         """The digest of the page that the request would reuse next, were it there."""

@@ -73,10 +73,10 @@ class Request:
 
         self.pages: list[int] = []
         self.cached = 0  # Leading tokens whose keys and values are in the target's cache,
-        self.draft_cached = 0  # and in the drafter's, where the root may follow them.
+        self.draft_cached = 0  # and in the drafter's, which may lag, or hold the root too.
         self.digests: list[bytes] = []  # One for each whole page of tokens, as far as the prefix cache has needed.
-        self.offered_pages = 0  # Leading pages that the prefix cache has been told of.
-        self.has_run_a_tree = False  # Since it last got its pages.
+        self.offered_pages = 0  # Leading pages that the prefix cache has been told of,
+        self.drafted_pages = 0  # and told that the drafter has read.
 
         self._text, self._constraint = text, constraint
         self._unread: list[int] = []  # Tokens that the text has yet to be given.
@@ -97,8 +97,8 @@ class Request:
             self.metrics = dataclasses.replace(self.metrics, cached_tokens=self.cached)
 
     def forget_cache(self) -> None:
-        self.pages, self.has_run_a_tree = [], False
-        self.cached = self.draft_cached = self.offered_pages = 0
+        self.pages = []
+        self.cached = self.draft_cached = self.offered_pages = self.drafted_pages = 0
 
     def propose(self, tree: Tree, draft_probs: torch.Tensor | None = None) -> None:
         """Takes the tree to verify next, without the drafts that its constraint rules out."""
@@ -120,7 +120,7 @@ class Request:
             finish_reason, stop_reason = self._take(verified.tokens[taken])
             taken += 1
         # The rejected drafts' cache entries lie past this point, where the next pass overwrites them.
-        self.cached, self.has_run_a_tree = len(self.tokens) - 1, True
+        self.cached = len(self.tokens) - 1
         self.tree = Tree(self.tokens[-1:], [-1])
 
         before, accepted, drafted = self.metrics, verified.path[1 : taken + 1], len(tree.tokens) - 1

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from autodeploy.core.acceptance import rates_per_position
 from autodeploy.core.errors import AutodeployWarning, CheckpointError
+from autodeploy.core.outputs import rates_per_position
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.factories.hub import Resolved
 from autodeploy.llm import LLM

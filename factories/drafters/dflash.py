@@ -36,7 +36,7 @@ class DFlash(HeadDrafter):
         self.parts = {"draft": head.part(_Block, one_index(), one_index(), self._one_feature_row, one_index())}
 
     def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
-        roots, depths, kept, _, _ = start = self._begin(step, accepted, shift=True)
+        roots, depths, _, kept, _, _ = start = self._begin(step, accepted, shift=True)
         layout = self._vocabulary.embedded, self._mask_token, self._size, self._first_draft
         block = DraftPass(*ops.begin_block(roots, depths, kept.spans, *layout))
         results = run(

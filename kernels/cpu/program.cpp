@@ -30,6 +30,10 @@ ad::i64 ad_run(ad::Call* calls, ad::i64 count, ad::i64 threads, const ad::i64* s
     const ad::PoolLease lease(threads);
     for (auto start = Clock::now(); index < count; ++index) {
       ad::require(!stop || !__atomic_load_n(stop, __ATOMIC_RELAXED), "interrupted");
+      if (calls[index].guard && !calls[index].guard->rows()) {
+        index += calls[index].skipped - 1;
+        continue;
+      }
       calls[index].kernel(ad::Args(calls[index].args));
       const auto end = Clock::now();
       calls[index].seconds += std::chrono::duration<double>(end - start).count();

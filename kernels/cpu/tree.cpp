@@ -57,15 +57,15 @@ AD_KERNEL(plant_trees) {
 AD_KERNEL(grow_trees) {
   const Pool pool(args);
   const Tensor &fed_nodes = args.table("fed_nodes"), &fed_parents = args.table("fed_parents"), &depths = args.indices("depths");
-  const Tensor &ids = args.table("ids"), &logprobs = args.matrix("logprobs");
+  const Tensor &limits = args.matrix("limits"), &ids = args.table("ids"), &logprobs = args.matrix("logprobs");
   const Spans spans(args.table("spans"));
   const Tensor& choices = args.table("choices");
   const i64 level = args.integer(), beam = args.integer(), keep = args.integer();
-  const float min_score = args.real();
   const i64 block = args.integer(), batch = spans.size();
   require(pool.tokens.rows() == batch && depths.rows() == batch && fed_nodes.rows() == batch, "the pool needs one row per span");
   require_shape(fed_parents, "fed_parents", {batch, fed_nodes.cols()});
   require_shape(logprobs, "logprobs", {ids.rows(), ids.cols()});
+  require_shape(limits, "limits", {batch, 2});
   require_shape(choices, "choices", {-1, 3});
   require(level >= 1 && (block == 0 || level <= block), "level is out of range");
 
@@ -78,6 +78,8 @@ AD_KERNEL(grow_trees) {
     require(first_row + rows <= ids.rows() && (rows || !frontier), "ids needs one row per node that grows");
     require(span.nodes() <= fed_nodes.cols(), "a tree has outgrown its pool");
     float* scores = pool.scores.floats(b);
+    const float min_score = limits.floats(b)[0];
+    const bool is_chain = limits.floats(b)[1] != 0;
 
     struct Child { i64 fed_parent, row; };
     std::vector<Child> children;
@@ -86,7 +88,7 @@ AD_KERNEL(grow_trees) {
     for (i64 c = 0; c < choices.rows(); ++c) {
       const i64 position = choices.ints(c)[0], rank = choices.ints(c)[1], node = first_child + children.size();
       require(position >= 0 && rank >= 0 && rank < ids.cols(), "a choice is out of range");
-      if (position >= frontier) continue;
+      if (position >= frontier || (is_chain && rank > 0)) continue;
       const i64 row = first_row + (block ? level - 1 : position), parent = fed_nodes.ints(b)[first_fed + position];
       const float logprob = logprobs.floats(row)[rank];
       if (std::isnan(logprob)) scores[0] = NAN;

@@ -4,6 +4,7 @@ A pass is returned as its `tokens, positions, spans, logit_rows, sources`. A row
 pass whose state it goes on from.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +59,7 @@ def begin_draft(
     paths: Tensor,
     new_tokens: Tensor,
     plans: Tensor,
+    backlog: Tensor,
     vocab_size: int,
     max_depth: int,
     shift: bool,
@@ -65,12 +67,13 @@ def begin_draft(
     """The next trees' roots and depths, then the pass that brings the drafter up to date with the accepted tokens.
 
     A request's plan holds the entries in its draft cache, the depth wanted, the length not to draft past, the length
-    from which the drafter sits out altogether, and the token that follows the span. With `shift`, entry t pairs the
-    target's row t with token t + 1, so there is one for each row that the target keeps.
+    from which the drafter does not read the span, the token that follows the span, and its number of tokens in
+    `backlog`: earlier ones that the drafter missed, and reads first. With `shift`, entry t pairs the target's row t
+    with token t + 1, so there is one for each row that the target keeps.
     """
-    roots, depths, requests = [], [], []
+    roots, depths, requests, unread = [], [], [], iter(backlog.tolist())
     for request, (first_row, count, first_index, tree_start) in enumerate(spans.tolist()):
-        cached, depth, limit, fed_limit, following = plans[request].tolist()
+        cached, depth, limit, fed_limit, following, missed = plans[request].tolist()
         path = paths[request, paths[request] >= 0].tolist()
         new = new_tokens[request, : len(path)].tolist()
         root_row = first_row + tree_start - first_index
@@ -81,11 +84,13 @@ def begin_draft(
         roots.append(new[-1] if new else -1)
         depths.append(max(min(depth, max_depth, min(limit, fed_limit) - length), 0) if new else 0)
 
-        first, end = first_index if shift else cached, length - (shift and bool(new))
-        fed = range(first - first_index, end - first_index if length < fed_limit else 0)
-        unseen = _embeddable([[*known, following][at + shift] for at in fed], vocab_size)
-        positions = [first_index + at for at in fed]
-        requests.append(Rows(first, end - (depths[-1] > 0), unseen, positions, [rows[at] for at in fed]))
+        first, end = first_index if shift else cached + missed, length - (shift and bool(new))
+        fed = range(first - first_index, end - first_index) if length < fed_limit else range(0)
+        unseen = [*itertools.islice(unread, missed), *([*known, following][at + shift] for at in fed)]
+        positions = list(range(first - missed, first + len(fed)))
+        sources = [first_row] * missed + [rows[at] for at in fed]
+        tree_start = end - (depths[-1] > 0)
+        requests.append(Rows(first - missed, tree_start, _embeddable(unseen, vocab_size), positions, sources))
     return torch.tensor(roots, dtype=torch.int64), torch.tensor(depths, dtype=torch.int64), *pack_pass(requests)
 
 

@@ -42,7 +42,7 @@ def _best_first(nodes: Any, scores: Tensor) -> list[int]:
 
 
 @define(
-    lambda *args: fake_pass(args[8]), writes=("pool_tokens", "pool_parents", "pool_scores", "fed_nodes", "fed_parents")
+    lambda *args: fake_pass(args[9]), writes=("pool_tokens", "pool_parents", "pool_scores", "fed_nodes", "fed_parents")
 )
 def grow_trees(
     pool_tokens: Tensor,
@@ -51,6 +51,7 @@ def grow_trees(
     fed_nodes: Tensor,
     fed_parents: Tensor,
     depths: Tensor,
+    limits: Tensor,
     ids: Tensor,
     logprobs: Tensor,
     spans: Tensor,
@@ -58,22 +59,24 @@ def grow_trees(
     level: int,
     beam: int,
     keep: int,
-    min_score: float,
     block: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Adds children to the nodes of the pass that `spans` describes, and returns the pass over those that grow on.
 
     `ids` and `logprobs` rank the tokens after each of those nodes; or, for a drafter that predicts a `block` of
     levels at once, at each level. A choice is a node's place in the pass, a token's rank, and whether that child
-    may grow. It does if it lies above the request's depth and scores at least `min_score`. With a `beam`, only that
-    many grow, best first, and only those whose children could be among the best `keep`. NaN makes the root's score NaN.
+    may grow. It does if it lies above the request's depth and scores at least the first of the request's `limits`; the
+    second, if set, leaves it only the best token of each node. With a `beam`, only that many grow, best first, and only
+    those whose children could be among the best `keep`. NaN makes the root's score NaN.
     """
     requests, first_row = [], 0
     for request, (_, rows, first_index, tree_start) in enumerate(spans.tolist()):
         scores, fed = pool_scores[request], max(first_index + rows - tree_start, 0) if rows else 0
         frontier = range(max(fed - rows, 0), fed)
-        origins = {}
+        origins, (min_score, is_chain) = {}, limits[request].tolist()
         for place, rank, may_grow in choices[choices[:, 0] < len(frontier)].tolist():
+            if is_chain and rank:
+                continue
             row, node = first_row + (level - 1 if block else place), len(_drafts(pool_parents[request])) + 1
             if logprobs[row, rank].isnan():
                 scores[0] = math.nan

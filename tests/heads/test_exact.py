@@ -95,7 +95,7 @@ def test_aborts_with_a_tree_leak_nothing(engine, expected):
 def test_a_spliced_step_is_one_native_call(engine):
     for method in METHODS:
         [executor] = engine(method, DYNAMIC)._open().executors
-        assert list(map(type, executor._stages)) == [native.Program]
+        assert [isinstance(stage, native.Program) for stage in executor._stages] == [True]
 
 
 @pytest.mark.parametrize("method", ["eagle3", "dflash"])
@@ -103,11 +103,12 @@ def test_a_head_with_a_shorter_context(narrow, reference, method, tmp_path, capl
     head = HEADS[method]
     folder = dataclasses.replace(head, config=head.config | {"max_position_embeddings": 32}).save(tmp_path)
     prompts, params = random_prompts(1, 48, 48) + random_prompts(1, 28, 28), PARAMS[5]
-    beyond, crossing = LLM(narrow, speculative_config={"model": folder}, max_num_tokens=16).generate(prompts, params)
+    drafting = {"model": folder, "suffix_drafts": False}
+    beyond, crossing = LLM(narrow, speculative_config=drafting, max_num_tokens=16).generate(prompts, params)
     assert [outcome(beyond), outcome(crossing)] == solo(reference, prompts, params)
     assert beyond.metrics.drafted == 0 < crossing.metrics.drafted
     assert "past the drafter's 32 positions" in caplog.text
-    raised = LLM(narrow, speculative_config={"model": folder, "max_model_len": 128})
+    raised = LLM(narrow, speculative_config=drafting | {"max_model_len": 128})
     assert raised.generate(prompts[0], params)[0].metrics.drafted > 0
 
 

@@ -21,6 +21,7 @@ from autodeploy import (
     SamplingParams,
     UnsupportedModelError,
 )
+from autodeploy.core.step import Tree
 from autodeploy.factories import EagleDrafterFactory
 from tests.heads.made import HEADS, IDS, dflash, drawn, eagle3, save_narrow_target, without
 from tests.models import save_edited
@@ -266,5 +267,5 @@ def test_lengths_that_a_head_sets(narrow, heads, tmp_path):
         attach(narrow, heads["dflash"], max_draft_len=5)
     head = HEADS["eagle3-speculators"]
     sure = dataclasses.replace(head, tensors=head.tensors | {"norm.weight": torch.full((64,), 30.0)}).save(tmp_path)
-    trace = attach(narrow, sure).generate([1], SamplingParams(max_tokens=20, trace=True))[0].trace
-    assert max(len(entry.tokens) for entry in trace) == 1 + 2
+    trace = attach(narrow, sure, suffix_drafts=False).generate([1], SamplingParams(max_tokens=20, trace=True))[0].trace
+    assert max(max(Tree(entry.tokens, entry.parents).depths()) for entry in trace) == 2

@@ -7,6 +7,7 @@ import torch
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops.packing import interleave, pack
 from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
+from autodeploy.kernels.ops.suffix import INDEX_COLUMNS
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 WEIGHTS = (*FLOATS, torch.int8)
@@ -118,6 +119,13 @@ def _paged():
         for window, causal in ((0, False), (7, False), (7, True)):
             args = q, k, v, *caches(dtype), SPANS, None, page_tables(4, 4), 4, 0.2, window, causal
             yield f"{dtype}-block-{window}-{causal}", ops.paged_attention, args
+    # Contexts of several segments, with a tree across the edge of one: as few tasks, and as enough of them.
+    spans = ints([[0, 3, 600, 602], [3, 6, 509, 509]])
+    for heads, window in ((1, 0), (1, 300), (16, 0)):
+        q, k, v = randn(9, 16 * heads), randn(9, 8 * heads), randn(9, 8 * heads)
+        tables = spans, PARENTS[1:3], page_tables(2, 16, 1280), 16
+        args = q, k, v, *caches(torch.float16, heads, 8, 8, 1280), *tables, 0.5, window, True
+        yield f"long-{heads}-{window}", ops.paged_attention, args
 
 
 def _verify():
@@ -142,9 +150,13 @@ def _draft():
             "deep": [[3, 3, 99, 99, 0], [51, 2, 99, 99, 0], [34, 9, 99, 99, 0], [0] * 5],
             "limited": [[3, 3, 9, 99, 0], [51, 3, 99, 52, 0], [34, 3, 39, 99, 0], [0] * 5],
         }.items():
-            yield f"{name}-{shift}", ops.begin_draft, (TOKENS, SPANS, PATHS, new_tokens, ints(plans), 200, 3, shift)
-        chunk = TOKENS[:5], ints([[0, 5, 8, 30]]), PATHS[3:], PATHS[3:], ints([[8, 3, 99, 99, 42]])
+            args = TOKENS, SPANS, PATHS, new_tokens, ints([[*plan, 0] for plan in plans]), ints([])
+            yield f"{name}-{shift}", ops.begin_draft, (*args, 200, 3, shift)
+        chunk = TOKENS[:5], ints([[0, 5, 8, 30]]), PATHS[3:], PATHS[3:], ints([[8, 3, 99, 99, 42, 0]]), ints([])
         yield f"chunk-{shift}", ops.begin_draft, (*chunk, 200, 3, shift)
+    lagging = ints([[1, 3, 99, 99, 0, 2], [20, 3, 99, 0, 0, 3], [32, 1, 99, 99, 0, 1], [0] * 6])
+    args = TOKENS, SPANS, PATHS, new_tokens, lagging, ints([11, 300, 13, 14, 15, 16])
+    yield "backlog", ops.begin_draft, (*args, 200, 3, False)
     yield "", ops.begin_block, (ints([7, 300, 9, -1]), ints([3, 1, 0, 0]), SPANS, 200, 199, 4, 1)
 
 
@@ -154,6 +166,7 @@ def _trees():
     yield "", ops.plant_trees, (ints([5, -1, 6, 7]), 22, 7)
     for name, (beam, keep, min_score, block) in {
         "beam": (3, 9, -math.inf, 0),
+        "chain": (3, 9, -math.inf, 0),
         "pruned": (2, 3, -math.inf, 0),
         "static": (0, 21, -1.5, 0),
         "block": (3, 9, -math.inf, 3),
@@ -166,12 +179,35 @@ def _trees():
                 [place, rank, level < 3 and (beam or place + rank < 2)] for place in range(3) for rank in range(3)
             ]
             ranks = ops.REFERENCES[ops.rank_drafts](logits, ints([-1, *range(50, 61)]), 3)
-            args = *pool, depths, *ranks, rows, ints(choices), level, beam, keep, min_score, block
+            limits = torch.tensor([[min_score, name == "chain" and request == 0] for request in range(4)])
+            args = *pool, depths, limits, *ranks, rows, ints(choices), level, beam, keep, block
             yield f"{name}-{level}", ops.grow_trees, args
             new_tokens = ints([[8, 5], [-1, -1], [6, -1], [7, -1]])
             yield f"{name}-{level}", ops.describe_drafts, (rows, new_tokens, pool[0], pool[1], pool[3], block)
             _, _, rows, _, _, *pool = results(ops.REFERENCES[ops.grow_trees], ops.grow_trees, args)
         yield name, ops.select_trees, (*pool[:3], keep)
+
+
+def _suffixes():
+    """Texts over few tokens, so that matches abound, in rings that they fill or overrun."""
+
+    def indexed(rows, tokens):
+        index = torch.zeros(rows, INDEX_COLUMNS, dtype=torch.int32)
+        ops.REFERENCES[ops.index_suffixes](index, tokens)
+        return index
+
+    text = torch.randint(4, (150,), generator=_GENERATOR)
+    text = torch.cat([text, text[20:45]])
+    own, shared, nothing = (
+        indexed(200, text),
+        indexed(90, torch.cat([text[:70], ints([-1]), text[5:60]])),
+        indexed(3, ints([])),
+    )
+    yield "", ops.index_suffixes, (shared, torch.cat([text[:30], ints([-1]), text]))
+    yield "", ops.draft_suffixes, (own, shared, ints([24, 32, 0]), 1, 64)
+    yield "chain", ops.draft_suffixes, (own, nothing, ints([24, 5, 1]), 1, 3)
+    yield "bounded", ops.draft_suffixes, (indexed(64, text[:140]), shared, ints([9, 2, 0]), 2, 7)
+    yield "blank", ops.draft_suffixes, (nothing, nothing, ints([4, 4, 0]), 1, 64)
 
 
 def _sampling():
@@ -220,6 +256,6 @@ def _sampling():
 
 CASES = {
     f"{op._opname}-{name}".replace("torch.", "").rstrip("-"): (op, args)
-    for family in (_dense, _rowwise, _logits, _paged, _verify, _draft, _trees, _sampling)
+    for family in (_dense, _rowwise, _logits, _paged, _verify, _draft, _trees, _suffixes, _sampling)
     for name, op, args in family()
 }

@@ -67,7 +67,10 @@ def test_tokens_that_span_several_parts_of_a_grammar(tmp_path):
 
 def test_each_node_has_the_mask_of_its_own_path(tiny, plain):
     """Every level offers both ways to go on, which allow different tokens next, and one that is not allowed."""
-    expected, llm = plain.generate(PROMPTS, CONSTRAINED), LLM(tiny, speculative_config={"model": tiny})
+    expected, llm = (
+        plain.generate(PROMPTS, CONSTRAINED),
+        LLM(tiny, speculative_config={"model": tiny, "max_draft_len": 3}),
+    )
     decoys = plain.tokenizer.encode("(7~")
 
     def grow(future):
