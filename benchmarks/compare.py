@@ -2,33 +2,35 @@
 
 import argparse
 import contextlib
-import os
 import statistics
-import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from tqdm import tqdm
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.options import encode_prompts, positive
+from autodeploy.cli.options import encode_prompts
 from autodeploy.cli.prompt_files import read_prompts
-from autodeploy.kernels import native, ops
+from autodeploy.core.record_files import read_records
+from autodeploy.kernels import native
+from benchmarks import tables
+from benchmarks.options import parser_for
 from benchmarks.peers import Answer, Side, llama_server, transformers_side
+from benchmarks.traffic import BandwidthMeter, Traffic
 
 OURS = "autodeploy"
+_OPTIONS = {"enable_prefix_caching": False, "max_seq_len": 2048}
 _LLAMA_DRAFTS = ("2:0", "3:0", "7:0.5")
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("--draft")
-    parser.add_argument("--prompts", type=Path, required=True)
-    parser.add_argument("--limit", type=positive)
-    parser.add_argument("--max-tokens", type=positive, default=96)
+    parser = parser_for(__doc__, needs_draft=False)
+    parser.add_argument("--auto", action="store_true", help="also time speculation without a drafter")
+    parser.add_argument("--useless", action="store_true", help="also time a drafter of that size with random weights")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the speed on each of the prompts' tasks")
     parser.add_argument("--transformers", action="store_true", help="also time transformers, in bfloat16")
     parser.add_argument("--llama-server", metavar="PATH", help="llama.cpp's server, built for this processor")
     parser.add_argument("--gguf", metavar="FILE", help="the model, for llama.cpp")
@@ -37,6 +39,8 @@ def _arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if bool(args.llama_server) != bool(args.gguf) or (args.draft_gguf and not args.gguf):
         parser.error("--llama-server and --gguf go together, and --draft-gguf needs them")
+    if args.useless and not args.draft:
+        parser.error("--useless needs --draft")
     return args
 
 
@@ -76,35 +80,39 @@ def _peers(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, S
     return sides
 
 
-def _decode_rate(answers: list[Answer]) -> float:
-    return sum(len(answer.token_ids) - 1 for answer in answers) / sum(answer.decode_seconds for answer in answers)
+def _our_sides(args: argparse.Namespace, llm: LLM, folder: Path) -> dict[str, _Ours]:
+    sides, others = {OURS: _Ours(llm, speculate=False)}, dict[str, Any]()
+    if args.draft:
+        sides[f"{OURS}, with the drafter"] = _Ours(llm, speculate=True)
+    if args.auto:
+        others["no drafter"] = "auto"
+    if args.useless:
+        config = transformers.AutoConfig.from_pretrained(args.draft)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        others["a useless drafter alone"] = {"model": folder, "suffix_drafts": False}
+    for name, drafting in others.items():
+        sides[f"{OURS}, {name}"] = _Ours(LLM(args.model, speculative_config=drafting, **_OPTIONS), speculate=True)
+    return sides
 
 
-def _print_table(answers: dict[str, list[Answer]], prompt_tokens: int) -> None:
-    print("| Engine | Decode, tok/s | Prefill, tok/s | Answers equal to its plain ones |\n|---|---|---|---|")
-    for name, own in answers.items():
-        plain = answers[name.split(",")[0]]
-        equal = sum(a.token_ids == b.token_ids for a, b in zip(own, plain, strict=True))
-        prefill = prompt_tokens / sum(answer.prefill_seconds for answer in own)
-        print(
-            f"| {name} | {_decode_rate(own):.2f} | {prefill:.1f} | {'' if own is plain else f'{equal} of {len(own)}'} |"
-        )
+def _print_reading(traffic: Traffic, prompts: list[list[int]], plain: list[Answer], bandwidths: list[float]) -> None:
+    steps = [len(ids) + done for ids, own in zip(prompts, plain, strict=True) for done in range(1, len(own.token_ids))]
+    bandwidth, read = statistics.mean(bandwidths), traffic.per_step(statistics.mean(steps))
+    print(f"Read bandwidth: {bandwidth / 1e9:.1f} GB/s ({min(bandwidths) / 1e9:.1f} to {max(bandwidths) / 1e9:.1f})")
+    for what, size in (("weights", traffic.weights), ("weights and cache", read)):
+        share = tables.decode_rate(plain) * size / bandwidth
+        print(f"Plain decode reads {size / 1e9:.2f} GB of {what} a token, at {share:.0%} of that rate")
 
 
 def main() -> None:
     args = _arguments()
     prompts = read_prompts(args.prompts)[: args.limit]
+    rows = [record.content for record in read_records(args.prompts)][: args.limit]
+    tasks = [str(row.get("task", row.get("category", "all"))) if isinstance(row, dict) else "all" for row in rows]
     with contextlib.ExitStack() as stack:
-        reader = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "bandwidth"
-        flags = ["-O3", "-march=native", "-pthread", "-o", str(reader), str(Path(__file__).with_name("bandwidth.cpp"))]
-        subprocess.run([os.environ.get("CXX", "c++"), *flags], check=True)
-        drafting = {"model": args.draft} if args.draft else None
-        llm = stack.enter_context(LLM(args.model, speculative_config=drafting, enable_prefix_caching=False))
-        matmuls = llm.graphs["target"].graph.find_nodes(op="call_function", target=ops.packed_linear)
-        weight_bytes = sum(node.args[1].meta["val"].nbytes for node in matmuls)
-        ours = {OURS: _Ours(llm, speculate=False)}
-        if args.draft:
-            ours[f"{OURS}, speculative"] = _Ours(llm, speculate=True)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        llm = LLM(args.model, speculative_config={"model": args.draft} if args.draft else None, **_OPTIONS)
+        meter, traffic, ours = BandwidthMeter(folder), Traffic.of(llm), _our_sides(args, llm, folder / "useless")
         sides: dict[str, Side] = {**ours, **_peers(args, stack)}
 
         encoded = encode_prompts(llm, prompts)
@@ -112,24 +120,26 @@ def main() -> None:
             side(encoded[0][:16], 8)
         for own in ours.values():
             own.decode_steps, own.host_seconds = 0, 0.0
-        answers: dict[str, list[Answer]] = {name: [] for name in sides}
+        answers: tables.Answers = {name: [] for name in sides}
         bandwidths = []
         for index, ids in enumerate(tqdm(encoded, "Timing")):
             for name in list(sides)[:: -1 if index % 2 else 1]:
                 answers[name].append(sides[name](ids, args.max_tokens))
                 if name == OURS:
-                    size = str(max(weight_bytes, 2**30))
-                    bandwidths.append(float(subprocess.check_output([reader, size, str(torch.get_num_threads())])))
+                    bandwidths.append(meter.measure(traffic.weights))
 
     print(f"{len(encoded)} prompts, {torch.get_num_threads()} threads, {native.active_isa()}\n")
-    _print_table(answers, sum(map(len, encoded)))
-    bandwidth, streamed = statistics.mean(bandwidths), _decode_rate(answers[OURS]) * weight_bytes
-    print(f"\nRead bandwidth: {bandwidth / 1e9:.1f} GB/s ({min(bandwidths) / 1e9:.1f} to {max(bandwidths) / 1e9:.1f})")
-    print(f"Plain decode reads {weight_bytes / 1e9:.2f} GB of weights a token, {streamed / bandwidth:.0%} of that rate")
+    tables.print_totals(answers, sum(map(len, encoded)))
+    print()
+    tables.print_tasks(answers, tasks)
+    print()
+    _print_reading(traffic, encoded, answers[OURS], bandwidths)
     for name, own in ours.items():
         per_step = sum(len(answer.token_ids) - 1 for answer in answers[name]) / own.decode_steps
         outside = own.host_seconds / sum(answer.decode_seconds for answer in answers[name])
         print(f"{name}: {per_step:.2f} tokens per step, {outside:.1%} of decode time outside kernels")
+    if args.plot:
+        tables.plot_tasks(answers, tasks, args.plot)
 
 
 if __name__ == "__main__":

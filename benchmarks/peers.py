@@ -27,7 +27,7 @@ Side = Callable[[list[int], int], Answer]
 
 
 @contextlib.contextmanager
-def llama_server(command: Sequence[str]) -> Iterator[Side]:
+def llama_server(command: Sequence[str], slots: int = 1) -> Iterator[Side]:
     """Starts llama.cpp's server on loopback, and takes the timings that it reports itself."""
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
@@ -43,7 +43,7 @@ def llama_server(command: Sequence[str]) -> Iterator[Side]:
         reply = fetch("completion", {"prompt": ids, "n_predict": max_tokens, **greedy})
         return Answer(reply["tokens"], reply["timings"]["prompt_ms"] / 1000, reply["timings"]["predicted_ms"] / 1000)
 
-    fixed = ["--host", "127.0.0.1", "--port", str(port), "--parallel", "1", "--ctx-size", "2048"]
+    fixed = ["--host", "127.0.0.1", "--port", str(port), "--parallel", str(slots), "--ctx-size", str(2048 * slots)]
     with tempfile.TemporaryFile() as log, subprocess.Popen([*command, *fixed], stdout=log, stderr=log) as server:
         try:
             deadline = time.monotonic() + _START_SECONDS

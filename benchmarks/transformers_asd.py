@@ -1,18 +1,16 @@
 """Compares strict with approximate assisted generation in transformers, taking turns on each prompt."""
 
-import argparse
 import difflib
 import time
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 import autodeploy
-from autodeploy.cli.options import positive
 from autodeploy.cli.prompt_files import read_prompts
+from benchmarks.options import parser_for
 
 
 def _run(model: Any, draft: Any, inputs: Any, budget: float, max_tokens: int, totals: Any) -> list[int]:
@@ -29,12 +27,7 @@ def _run(model: Any, draft: Any, inputs: Any, budget: float, max_tokens: int, to
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("--draft", required=True)
-    parser.add_argument("--prompts", type=Path, required=True)
-    parser.add_argument("--limit", type=positive)
-    parser.add_argument("--max-tokens", type=positive, default=96)
+    parser = parser_for(__doc__)
     parser.add_argument("--budget", type=float, default=2.0)
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)

@@ -2,24 +2,19 @@
 
 import argparse
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from autodeploy import LLM, RequestOutput, SamplingParams
 from autodeploy.cli.options import encode_prompts, positive
 from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.cli.rates import rates_of
+from benchmarks.options import parser_for
 
 _ACCEPTANCE = ("argmax", "unpack_trees", "build_tree", "verify_tree_greedy", "accepted_paths", "commit_path")
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("--draft", required=True)
-    parser.add_argument("--prompts", type=Path, required=True)
-    parser.add_argument("--limit", type=positive)
-    parser.add_argument("--max-tokens", type=positive, default=96)
+    parser = parser_for(__doc__)
     parser.add_argument("--drafts", type=positive, nargs="+", default=[4, 8, 16], help="the sizes to compare")
     parser.add_argument("--top-k", type=positive, default=4)
     return parser.parse_args()
