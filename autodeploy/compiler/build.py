@@ -21,6 +21,7 @@ from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters import load_drafter
 from autodeploy.kernels.native import StopFlag
 from autodeploy.runtime.drafting.coordinator import Coordinator
+from autodeploy.runtime.drafting.meter import StepMeter
 from autodeploy.runtime.engine import Engine, Step
 from autodeploy.runtime.executor import Executor
 from autodeploy.runtime.pages import PagePool, size_pool
@@ -117,7 +118,9 @@ def _engine(
         reuse_prefixes=config.kv_cache_config.enable_block_reuse,
         drafter_pauses=speculation is not None and speculation.follows_load,
     )
-    drafting = Coordinator(speculation, drafter, scheduler, vocab_size, phase_seconds) if speculation else None
+    drafting = (
+        Coordinator(speculation, drafter, scheduler, vocab_size, StepMeter(phase_seconds)) if speculation else None
+    )
     return Engine(_step(executors, stop), stop, scheduler, drafting, overlap=config.async_scheduling)
 
 

@@ -51,10 +51,11 @@ class Drafter(Protocol):
 
     @property
     def boundaries(self) -> tuple[int, ...]:
-        """The target's states that it reads, in the order in which they are joined.
+        """The target's states that it reads, in the order in which they are joined."""
 
-        A drafter that reads none can sit steps out, and catch up on their tokens later.
-        """
+    @property
+    def reads_tokens_alone(self) -> bool:
+        """If it needs no states, it can read a new root, and can sit steps out and catch up on their tokens later."""
 
     @property
     def borrowed(self) -> Mapping[str, str]:

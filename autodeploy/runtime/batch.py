@@ -78,7 +78,8 @@ class _Results:
         proposal = outputs.proposal
         is_wanted = any(work.order.depth for work in batch)
         tables = [table.tolist() for table in proposal[:3]] if proposal and is_wanted else [[], [], []]
-        self._trees, self.are_finite = zip(*tables, strict=True), not any(math.isnan(own[0]) for own in tables[2])
+        finite = [not math.isnan(scores[0]) for scores in tables[2]]
+        self._trees, self.are_finite = zip(*tables, finite, strict=True), all(finite)
         tested = sum(work.request.params.ratio_test for work in batch)
         self._probabilities = iter(proposal.probabilities.chunk(tested) if proposal and tested else ())
 
@@ -98,9 +99,9 @@ class _Results:
         return Verified(path, tokens, rankings, [self._regrets[row] for row in rows])
 
     def proposed(self, work: Work) -> tuple[Scored | None, torch.Tensor | None]:
-        tokens, parents, scores = next(self._trees, ([], [], []))
+        tokens, parents, scores, is_finite = next(self._trees, ([], [], [], True))
         probabilities = next(self._probabilities, None) if work.request.params.ratio_test else None
-        if (nodes := len(_used(tokens))) < 2 and not (scores and math.isnan(scores[0])):
+        if (nodes := len(_used(tokens))) < 2 and is_finite:
             return None, probabilities
         scores[0] = 0
         chances = [math.exp(min(scores[node] - scores[max(parents[node], 0)], 0)) for node in range(nodes)]
@@ -127,7 +128,7 @@ def apply_outputs(batch: list[Work], outputs: StepOutputs, propose: Propose | No
                 request.cached += work.chunk
             else:
                 request.advance(work.tree, verified)
-                if propose:
+                if propose and request.params.speculate:
                     propose(work, len(request.tokens) - length, drafts, probabilities)
                 elif not request.finished:
                     request.propose(request.tree)

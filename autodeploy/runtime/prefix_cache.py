@@ -18,7 +18,7 @@ class PrefixCache:
 
     def __init__(self, pool: PagePool, drafter: Drafter | None, *, enabled: bool, pauses: bool) -> None:
         self._pool, self._drafter, self.enabled = pool, drafter, enabled
-        self._lags = pauses and drafter is not None and not drafter.boundaries
+        self._lags = pauses and drafter is not None and drafter.reads_tokens_alone
 
     def may_lag(self, request: Request) -> bool:
         """Whether the drafter may sit steps out, and read their tokens later."""

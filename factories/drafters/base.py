@@ -75,6 +75,10 @@ class TreeDrafter:
         self._target_vocab_size, token_map = setting.target.vocab_size, vocabulary.token_map
         self._columns = None if token_map is None else _columns(token_map, self._target_vocab_size)
 
+    @property
+    def reads_tokens_alone(self) -> bool:
+        return not self.boundaries
+
     def _begin(self, step: StepInputs, accepted: Accepted, *, shift: bool) -> Start:
         inputs = step.target.tokens, step.target.spans, *accepted, step.draft_plans, step.draft_backlog
         roots, depths, *rows = ops.begin_draft(*inputs, self._vocabulary.embedded, self.shape.depth, shift)

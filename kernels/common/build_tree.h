@@ -43,7 +43,7 @@ struct BuildTree {
     return Ints(out, "an output", parents.rows, parents.cols);
   }
 
-  AD_PORTABLE i64 child_after(i64 b, i64 parent, i64 node) const {
+  AD_ANYWHERE i64 child_after(i64 b, i64 parent, i64 node) const {
     while (++node < parents.cols)
       if (parents(b, node) == parent) return node;
     return -1;

@@ -20,18 +20,18 @@ class CacheLayout {
     require(page_size > 0, "the cache needs a positive page size");
   }
 
-  AD_PORTABLE i64 heads() const { return heads_; }
-  AD_PORTABLE i64 key_dim() const { return key_dim_; }
-  AD_PORTABLE i64 value_stride() const { return value_stride_; }
-  AD_PORTABLE bool holds(i64 page) const { return page >= 0 && page < slots_ / page_size; }
+  AD_ANYWHERE i64 heads() const { return heads_; }
+  AD_ANYWHERE i64 key_dim() const { return key_dim_; }
+  AD_ANYWHERE i64 value_stride() const { return value_stride_; }
+  AD_ANYWHERE bool holds(i64 page) const { return page >= 0 && page < slots_ / page_size; }
 
   // A key's dimensions lie kBlock apart.
   template <class T>
-  AD_PORTABLE T* key(i64 head, i64 slot) const {
+  AD_ANYWHERE T* key(i64 head, i64 slot) const {
     return static_cast<T*>(keys_) + (head * slots_ + slot / kBlock * kBlock) * key_dim_ + slot % kBlock;
   }
   template <class T>
-  AD_PORTABLE T* value(i64 head, i64 slot) const { return static_cast<T*>(values_) + (head * slots_ + slot) * value_stride_; }
+  AD_ANYWHERE T* value(i64 head, i64 slot) const { return static_cast<T*>(values_) + (head * slots_ + slot) * value_stride_; }
 
   i64 page_size;
 

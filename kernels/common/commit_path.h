@@ -47,8 +47,8 @@ struct CommitPath {
     with_float_type(caches.keys.dtype, [&]<class T>(T*) { wide = sizeof(T) == 4; });
   }
 
-  AD_PORTABLE bool is_paged(i64 b, i64 index) const { return index / cache.page_size < pages.cols && cache.holds(pages(b, index / cache.page_size)); }
-  AD_PORTABLE i64 slot(i64 b, i64 index) const { return pages(b, index / cache.page_size) * cache.page_size + index % cache.page_size; }
+  AD_ANYWHERE bool is_paged(i64 b, i64 index) const { return index / cache.page_size < pages.cols && cache.holds(pages(b, index / cache.page_size)); }
+  AD_ANYWHERE i64 slot(i64 b, i64 index) const { return pages(b, index / cache.page_size) * cache.page_size + index % cache.page_size; }
 
   // A thread moves the same elements at every depth, so none waits for another.
   template <class T, class Block>

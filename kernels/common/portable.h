@@ -8,10 +8,10 @@
 #include "tensor.h"
 
 #ifdef __CUDACC__
-#define AD_PORTABLE __host__ __device__
+#define AD_ANYWHERE __host__ __device__
 #define AD_DEVICE __device__
 #else
-#define AD_PORTABLE
+#define AD_ANYWHERE
 #define AD_DEVICE
 #endif
 #define AD_STAGE template <class Block> AD_DEVICE
@@ -46,11 +46,11 @@ class Ints {
     else require_shape(tensor, name, {rows, cols});
   }
 
-  AD_PORTABLE i64 size() const { return rows * cols; }
-  AD_PORTABLE i64 operator[](i64 at) const { return wide_ ? static_cast<i64*>(data_)[at] : static_cast<int32_t*>(data_)[at]; }
-  AD_PORTABLE i64 operator()(i64 row, i64 col) const { return (*this)[row * cols + col]; }
-  AD_PORTABLE void set(i64 row, i64 col, i64 value) const { set(row * cols + col, value); }
-  AD_PORTABLE void set(i64 at, i64 value) const {
+  AD_ANYWHERE i64 size() const { return rows * cols; }
+  AD_ANYWHERE i64 operator[](i64 at) const { return wide_ ? static_cast<i64*>(data_)[at] : static_cast<int32_t*>(data_)[at]; }
+  AD_ANYWHERE i64 operator()(i64 row, i64 col) const { return (*this)[row * cols + col]; }
+  AD_ANYWHERE void set(i64 row, i64 col, i64 value) const { set(row * cols + col, value); }
+  AD_ANYWHERE void set(i64 at, i64 value) const {
     if (wide_) static_cast<i64*>(data_)[at] = value;
     else static_cast<int32_t*>(data_)[at] = static_cast<int32_t>(value);
   }

@@ -20,8 +20,8 @@ struct LinkedTrees {
     require(accept_index.cols >= 1, "accept_index needs a column for the root");
   }
 
-  AD_PORTABLE i64 requests() const { return accept_index.rows; }
-  AD_PORTABLE i64 nodes() const { return candidates.cols; }
+  AD_ANYWHERE i64 requests() const { return accept_index.rows; }
+  AD_ANYWHERE i64 nodes() const { return candidates.cols; }
 
   // Leaves in the block's scratch the link that leads to each node, or -1. Every thread reaches every sync.
   AD_STAGE Fault check_links(Block& block, i64 b, i64 slot_count) const {

@@ -1,9 +1,7 @@
 """Gives each step its trees and its orders for the drafter, and takes in what the step found."""
 
 import math
-import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -14,7 +12,8 @@ from autodeploy.core.speculative import DecodingConfig
 from autodeploy.core.step import Scored, Tree
 from autodeploy.runtime.drafting.calibration import Bias, Calibration
 from autodeploy.runtime.drafting.candidates import Candidate, merge, tree_of
-from autodeploy.runtime.drafting.planner import Load, Planner, Reader, Seconds
+from autodeploy.runtime.drafting.meter import StepMeter
+from autodeploy.runtime.drafting.planner import Planner, Reader
 from autodeploy.runtime.drafting.suffixes import SuffixDrafter, SuffixIndex
 from autodeploy.runtime.drafting.watch import DrafterWatch
 from autodeploy.runtime.request import Request
@@ -37,56 +36,37 @@ class _Drafts:
 
 
 class Coordinator:
-    """Requests under a named rule get drafts that depend on nothing but themselves, since their output depends on them.
-
-    `phase_seconds` gives the time that steps have spent so far in each `Phase`.
-    """
+    """Requests under a named rule get drafts that depend on them alone, since their output depends on the drafts."""
 
     def __init__(
-        self,
-        config: DecodingConfig,
-        drafter: Drafter | None,
-        scheduler: Scheduler,
-        vocab_size: int,
-        phase_seconds: Callable[[], Iterable[float]],
+        self, config: DecodingConfig, drafter: Drafter | None, scheduler: Scheduler, vocab_size: int, meter: StepMeter
     ) -> None:
         self._config, self._drafter, self._scheduler = config, drafter, scheduler
-        self._vocab_size, self._phase_seconds = vocab_size, phase_seconds
+        self._vocab_size, self._meter = vocab_size, meter
         self._suffixes = SuffixDrafter(config.suffixes) if config.suffixes else None
         bounds = (drafter.shape.depth, drafter.shape.beam) if drafter else (0, 0)
         self.planner = Planner(*bounds) if config.is_automatic else None
+        self._given_depth = _given_suffix_depth(config, drafter)
         self.watch, self._calibration = DrafterWatch(), Calibration()
         self._drafts: dict[Request, _Drafts] = {}
-        self._requests: list[Request] = []
-        self._fed: Counter[int] = Counter()  # The nodes of each level that the drafter was run on, in this step.
-        self._first_rows, self._is_new = 0, True
-        self._started = self._first_seconds = self._later_seconds = 0.0
-        self._is_timing = False
         self._limit: float = math.inf
 
     def plan(self, batch: list[Work]) -> list[Work]:
         """Completes what the scheduler chose."""
-        self._started, self._fed, self._first_rows = time.perf_counter(), Counter(), 0
-        requests = [work.request for work in batch]
-        self._requests, self._is_new = requests, requests != self._requests
+        self._meter.start(batch)
         for request in [request for request in self._drafts if request.finished]:
             del self._drafts[request]
             if self._suffixes:
                 self._suffixes.share(request.tokens)
         self._limit = self._config.depth_limit(len(self._scheduler.running))
         if self.planner:
-            if self._is_timing:  # The last step failed, and its time must not be charged to this one.
-                self._take_seconds()
-            self._is_timing = True
             self.planner.revise(self._scheduler.demand)
         batch = self._add_drafts(batch, self.planner) if self.planner else [self._within_limit(w) for w in batch]
         return self._add_orders(batch, self._drafter) if self._drafter else batch
 
     def propose(self, work: Work, new: int, model: Scored | None, probabilities: torch.Tensor | None) -> None:
-        """Prepares the next tree of a request that has just gained `new` tokens."""
+        """Prepares the next tree of a request that speculates, and has just gained `new` tokens."""
         request = work.request
-        if not request.params.speculate:
-            return None if request.finished else request.propose(request.tree)
         if (own := self._drafts.get(request)) is None:
             own = self._drafts[request] = _Drafts(SuffixIndex(request.job.max_length) if self._suffixes else None)
         self.watch.add(request, own.first_draft, request.tokens[-new])
@@ -108,34 +88,16 @@ class Coordinator:
 
     def finish(self, batch: list[Work]) -> None:
         """Tells the planner what the step cost."""
-        if self.planner is None:
-            return
-        has_read = any(work.order.feeding_limit or work.order.backlog for work in batch)
-        spent, self._is_timing = self._take_seconds() if has_read else (0.0, 0.0), False
-        load = Load(
-            verified=sum(work.rows for work in batch),
-            first=self._first_rows if self._fed[0] else 0,
-            later=[rows for level, rows in self._fed.items() if level and rows],
-            has_prompts=any(work.chunk for work in batch),
-            is_new=self._is_new,
-        )
-        self.planner.observe(load, Seconds(*spent, max(time.perf_counter() - self._started - sum(spent), 0)))
-
-    def _take_seconds(self) -> tuple[float, float]:
-        _, first, later = self._phase_seconds()
-        spent = first - self._first_seconds, later - self._later_seconds
-        self._first_seconds, self._later_seconds = first, later
-        return spent
+        if self.planner:
+            self.planner.observe(*self._meter.stop(batch))
 
     def _is_planned(self, request: Request) -> bool:
-        return self.planner is not None and request.params.speculate and request.params.acceptance_rule == "exact"
+        return self.planner is not None and request.params.acceptance_rule == "exact"
 
     def _look_up(self, request: Request, own: _Drafts, *, spent: int = 0, alone: bool = False) -> Scored | None:
         if not (self._suffixes and own.index and (options := self._config.suffixes)):
             return None
-        usual = _NAMED_RULE_DEPTH if alone else _SUFFIX_DRAFTS
-        usual = self._drafter.shape.depth if self._drafter and not self.planner else usual
-        depth = options.max_draft_len or self._config.max_draft_len or usual
+        depth = self._given_depth or (_NAMED_RULE_DEPTH if alone else _SUFFIX_DRAFTS)
         # The last token needs no draft, and the cache need not have room beyond it.
         drafts = min(options.max_total_draft_tokens or depth, request.job.max_length - 1 - len(request.tokens) - spent)
         depth = depth if alone else int(min(depth, self._limit))
@@ -153,9 +115,7 @@ class Coordinator:
         own.unjudged.append(own.candidates[0])
         self.planner.outlook.add(own.candidates, with_model=model is not None)
         if model:
-            self._first_rows += new
-            depths = model.tree.depths()
-            self._fed.update(depths[parent] for parent in {0, *model.tree.parents[1:]})
+            self._meter.has_drafted(new, model.tree)
 
     def _with_tree(self, work: Work, tree: Tree) -> Work:
         try:
@@ -182,7 +142,7 @@ class Coordinator:
             return batch
         rows, batch = sum(work.rows for work in batch), list(batch)
         chances = [[node.chance for node in nodes[1:]] for nodes in offers.values()]
-        is_steady = not self._is_new and not any(work.chunk for work in batch)
+        is_steady = not self._meter.is_new and not any(work.chunk for work in batch)
         counts = planner.drafts(chances, rows, self._scheduler.max_num_tokens - rows, is_steady=is_steady)
         for (index, nodes), count in zip(offers.items(), counts, strict=True):
             if count and self._scheduler.make_room(batch[index].request, 1 + count):
@@ -209,9 +169,10 @@ class Coordinator:
             if depths.get(request) or (request in depths and not prefixes.may_lag(request)):
                 missed = max(request.cached - request.draft_cached, 0)
                 backlog = min(missed, allowed)
-                allowed, self._first_rows = allowed - backlog, self._first_rows + backlog + work.chunk
-                order = DraftOrder(limits[request] if backlog == missed else 0, backlog, depths[request])
-                order = order._replace(reads_root=not drafter.boundaries)
+                allowed -= backlog
+                self._meter.will_read(backlog + work.chunk)
+                limit = limits[request] if backlog == missed else 0
+                order = DraftOrder(limit, backlog, depths[request], reads_root=drafter.reads_tokens_alone)
                 if self.planner and order.depth:
                     order = self._shaped(order, work, self.planner, drafter)
             ordered.append(work._replace(order=order))
@@ -224,7 +185,13 @@ class Coordinator:
         return order._replace(min_score=planner.min_score, is_chain=not may_branch)
 
 
+def _given_suffix_depth(config: DecodingConfig, drafter: Drafter | None) -> int | None:
+    if config.suffixes and (depth := config.suffixes.max_draft_len or config.max_draft_len):
+        return depth
+    return drafter.shape.depth if drafter and not config.is_automatic else None
+
+
 def _as_reader(request: Request, drafter: Drafter) -> Reader:
     length = len(request.tokens)
     to_come = min(request.job.max_length - length, max(length - len(request.job.prompt), _USUAL_ANSWER))
-    return Reader(0 if drafter.boundaries else length - request.draft_cached, to_come)
+    return Reader(length - request.draft_cached if drafter.reads_tokens_alone else 0, to_come)

@@ -109,4 +109,4 @@ class Outlook:
 
     def score_for(self, chance: float) -> float:
         """The score that the model gives a path which in truth has this chance."""
-        return math.log(chance) * (self._log_claims - 1e-6) / (self._log_chances - 1e-6)
+        return math.log(chance) * self._log_claims / min(self._log_chances, -1e-6)
