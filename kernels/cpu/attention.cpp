@@ -97,7 +97,13 @@ Query describe(const Problem& problem, i64 request, i64 head, i64 number, i64* n
 }
 
 template <class T>
-void attend(const Problem& problem, const Task& task, i64 head, Partial* partials) {
+Lookahead segment_of(const Problem& problem, const Task& task, i64 head, i64 start) {
+  return Lookahead::at<T>(problem.cache, task.request, head, start, std::min(start + kSegment, task.end));
+}
+
+// `following` gives the lookahead for the task that this thread is likely to take next.
+template <class T>
+void attend(const Problem& problem, const Task& task, i64 head, Partial* partials, const auto& following) {
   const Span span = problem.spans[task.request];
   const i64 width = problem.cache.value_stride(), stride = round_up(kSegment + span.nodes(), kLanes) + kLanes;
   static thread_local Scratch floats, ints, runs;
@@ -109,6 +115,7 @@ void attend(const Problem& problem, const Task& task, i64 head, Partial* partial
 
   const i64 tiles = ceil_div(task.count, kQueries);
   for (i64 start = task.start; start < task.end; start += kSegment) {
+    tile.ahead = start + kSegment < task.end ? segment_of<T>(problem, task, head, start + kSegment) : following();
     for (i64 t = 0; t < tiles; ++t) {
       i64 count = 0, owners[kQueries];
       for (i64 i = task.count * t / tiles; i < task.count * (t + 1) / tiles; ++i) {
@@ -171,7 +178,10 @@ void attend_all(const Problem& problem) {
     Partial* partials = is_whole ? own_partials.reserve<Partial>(task.count) : kept + first;
     float* memory = is_whole ? own_sums.reserve<float>(task.count * width) : sums + first * width;
     for (i64 query = 0; query < task.count; ++query) partials[query] = {memory + query * width};
-    attend<T>(problem, task, head, partials);
+    attend<T>(problem, task, head, partials, [&] {
+      const Task& next = tasks[(i + 1) % per_head];
+      return segment_of<T>(problem, next, (i + 1) / per_head % heads, next.start);
+    });
     if (is_whole) finish(problem, task, head, partials);
   });
 

@@ -3,13 +3,34 @@
 
 #include <span>
 
-#include "kv_cache.h"
+#include "lookahead.h"
 
 namespace ad {
 
 constexpr int kQueries = std::min(kTileRows, 6);  // Queries that share each load of a key or value.
 // Vectors of sums per query that fit in registers beside Q queries.
-constexpr int widest(int queries) { return std::max(1, std::min(4, kTileRows * 2 / 3 / queries)); }
+constexpr int widest(int queries) { return std::max(1, std::min(4, kTileRows / queries)); }
+
+// sums[i][p] += factor(i) * the vector at place(p). Whichever side is smaller stays in registers.
+template <int Q, int P>
+AD_INLINE void accumulate(Vec (&sums)[Q][P], auto factor, auto place) {
+  if constexpr (Q < P * kParts) {
+    Reg factors[Q];
+    AD_UNROLL for (int i = 0; i < Q; ++i) factors[i] = factor(i) - Reg{};
+    AD_UNROLL for (int j = 0; j < P * kParts; ++j) {
+      const Reg part = load_part(place(j / kParts) + j % kParts * kRegLanes);
+      AD_UNROLL for (int i = 0; i < Q; ++i) {
+        Reg& sum = sums[i][j / kParts].part[j % kParts];
+        sum = fused(factors[i], part, sum);
+      }
+    }
+  } else {
+    AD_UNROLL for (int p = 0; p < P; ++p) {
+      const Vec vector = load(place(p));
+      AD_UNROLL for (int i = 0; i < Q; ++i) sums[i][p] = fma(splat(factor(i)), vector, sums[i][p]);
+    }
+  }
+}
 
 // Cache indices that lie side by side in one block.
 struct Run {
@@ -32,6 +53,8 @@ class Tile {
   // `runs` needs room for one run per cache index that the queries' positions lie at.
   Tile(const KvCache& cache, i64 request, i64 head, i64 tree_start, float scale, Run* runs)
       : cache_(cache), request_(request), head_(head), tree_start_(tree_start), scale_(scale), runs_(runs) {}
+
+  Lookahead ahead;
 
   void attend(Query* queries, i64 count) {
     i64 lowest = INT64_MAX, end = 0, shared_first = 0, shared_last = INT64_MAX;
@@ -85,13 +108,13 @@ class Tile {
         upcoming[p] = block_of(run + P + p);
       }
       Vec sums[Q][P] = {};
+      Lookahead far = ahead;
       for (i64 d = 0; d < dim; ++d) {
-        AD_UNROLL for (int p = 0; p < P; ++p) {
-          __builtin_prefetch(upcoming[p] + d * kLanes);
-          const Vec keys = load(blocks[p] + d * kLanes);
-          AD_UNROLL for (int i = 0; i < Q; ++i) sums[i][p] = fma(splat(queries[i].vector[d]), keys, sums[i][p]);
-        }
+        far.advance<P * kLanes * sizeof(T)>();
+        AD_UNROLL for (int p = 0; p < P; ++p) __builtin_prefetch(upcoming[p] + d * kLanes);
+        accumulate(sums, [&](int i) { return queries[i].vector[d]; }, [&](int p) { return blocks[p] + d * kLanes; });
       }
+      ahead = far;
       // Lanes past a run's end land where the next run, or nobody, will look.
       AD_UNROLL for (int p = 0; p < P; ++p) {
         if (run + p >= count) break;
@@ -124,35 +147,33 @@ class Tile {
 
   // Adds the weighted values of the first `count` runs to each query's sums.
   template <int Q>
-  void mix(const Query* queries, i64 count) const {
+  void mix(const Query* queries, i64 count) {
     constexpr i64 kRunsInCache = 8;  // Their values stay in the first-level cache from one slice of dimensions to the next.
     const i64 stride = cache_.value_stride();
     for (i64 run = 0; run < count; run += kRunsInCache) {
       for (i64 d = 0; d < stride; d += widest(Q) * kLanes) {
         with_constant<widest(Q)>((stride - d) / kLanes, [&](auto width) {
-          mix_slice<Q, width>(queries, run, std::min(run + kRunsInCache, count), count, d);
+          mix_slice<Q, width>(queries, run, std::min(run + kRunsInCache, count), d);
         });
       }
     }
   }
 
   template <int Q, int P>
-  void mix_slice(const Query* queries, i64 run, i64 end, i64 count, i64 d) const {
+  void mix_slice(const Query* queries, i64 run, i64 end, i64 d) {
     const i64 stride = cache_.value_stride();
     Vec sums[Q][P];
+    Lookahead far = ahead;
     AD_UNROLL for (int i = 0; i < Q; ++i)
       AD_UNROLL for (int p = 0; p < P; ++p) sums[i][p] = load(queries[i].sums + d + p * kLanes);
     for (; run < end; ++run) {
       const T* values = cache_.value<T>(head_, runs_[run].slot) + d;
-      const T* upcoming = cache_.value<T>(head_, runs_[std::min(run + (Q == 1 ? 2 : 8), count - 1)].slot) + d;
-      for (i64 at = runs_[run].index, stop = at + runs_[run].count; at < stop; ++at, values += stride, upcoming += stride) {
-        AD_UNROLL for (int p = 0; p < P; ++p) {
-          if (p * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(upcoming + p * kLanes);
-          const Vec value = load(values + p * kLanes);
-          AD_UNROLL for (int i = 0; i < Q; ++i) sums[i][p] = fma(splat(queries[i].weights[at]), value, sums[i][p]);
-        }
+      for (i64 at = runs_[run].index, stop = at + runs_[run].count; at < stop; ++at, values += stride) {
+        far.advance<P * kLanes * sizeof(T)>();
+        accumulate(sums, [&](int i) { return queries[i].weights[at]; }, [&](int p) { return values + p * kLanes; });
       }
     }
+    ahead = far;
     AD_UNROLL for (int i = 0; i < Q; ++i)
       AD_UNROLL for (int p = 0; p < P; ++p) store(queries[i].sums + d + p * kLanes, sums[i][p]);
   }

@@ -51,7 +51,10 @@ AD_INLINE ShortReg load_bytes(const int8_t* p) { return (ShortReg)_mm512_cvtepi8
 AD_INLINE IntReg dot_pairs(ShortReg a, ShortReg b) { return (IntReg)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 #elif defined(AD_AVX2)
 AD_INLINE Reg fused(Reg a, Reg b, Reg c) { return _mm256_fmadd_ps(a, b, c); }
-AD_INLINE Reg from_half(NarrowReg h) { return _mm256_cvtph_ps((__m128i)h); }
+AD_INLINE Reg from_half(NarrowReg h) {
+  asm("" : "+x"(h));  // Keeps the load apart: Zen 3 converts more slowly from memory.
+  return _mm256_cvtph_ps((__m128i)h);
+}
 AD_INLINE NarrowReg to_half(Reg x) { return (NarrowReg)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 AD_INLINE ShortReg load_bytes(const int8_t* p) { return (ShortReg)_mm256_cvtepi8_epi16(read<__m128i>(p)); }
 AD_INLINE IntReg dot_pairs(ShortReg a, ShortReg b) { return (IntReg)_mm256_madd_epi16((__m256i)a, (__m256i)b); }

@@ -1,4 +1,4 @@
-// x @ weight.T. Each output is one chain of multiply-adds in order of k, whatever tile or thread holds it.
+// x @ weight.T. Each output is one chain of multiply-adds in one fixed order, whatever tile or thread holds it.
 #include "activation.h"
 #include "panels.h"
 #include "pool.h"
@@ -7,40 +7,50 @@ namespace ad {
 namespace {
 
 constexpr i64 kRowsPerPass = 256;  // Bounds the staged activations, so that they stay in cache.
-// Bytes to fetch ahead in each of two panels read side by side, and in one alone. Measured on Zen 3.
+// Bytes to fetch ahead in each stream of two panels read side by side, and in all of one alone. Measured on Zen 3.
 constexpr i64 kAheadInPair = 576, kAheadAlone = 3584;
 
-// Fetches weights ahead of their use, `step` bytes further for every cache line consumed.
+// Fetches weights ahead of their use, `step` bytes further for every cache line that a stream consumes.
 struct Prefetcher {
   const char* next;
   i64 step;
 
-  template <int P>
-  AD_INLINE void advance(i64 panel_bytes) {
-    AD_UNROLL for (int p = 0; p < P; ++p) __builtin_prefetch(next + p * panel_bytes);
+  template <int Streams>
+  AD_INLINE void advance(i64 stream_bytes) {
+    AD_UNROLL for (int s = 0; s < Streams; ++s) __builtin_prefetch(next + s * stream_bytes);
     next += step;
   }
 };
 
-// Float weights are widened in registers, which is exact.
+// Float weights are widened in registers, which is exact. The chain takes two values of k from each half of a panel in
+// turn, since memory gives a core more from several streams than from one.
 template <class W>
 struct FloatFormat {
-  static constexpr int kRows = kTileRows, kBlock = kFloatBlock;
-  struct Staged { float x[kBlock]; };
+  static constexpr int kRows = kTileRows, kBlock = kFloatBlock, kStreams = 2, kRun = kBlock / kStreams;
+  struct Staged { float x[kStreams][kRun]; };
 
-  static void stage(const float* x, i64 remaining, Staged& to) { store(to.x, load(x, remaining)); }
+  static void stage(const float* x, i64 width, i64 block, i64 blocks, Staged& to) {
+    for (i64 half = 0, k = block * kRun; half < kStreams; ++half, k += blocks * kRun) {
+      if (k + kRun <= width) std::memcpy(to.x[half], x + k, sizeof to.x[half]);
+      else for (i64 i = 0; i < kRun; ++i) to.x[half][i] = k + i < width ? x[k + i] : 0;
+    }
+  }
 
   template <int R, int P>
   static void tile(const Staged* x, const char* panel, const Panels& weight, Prefetcher ahead, Vec (*out)[2], int at) {
-    const i64 panel_bytes = weight.panel_bytes();
+    constexpr i64 kRunBytes = kRun * kLanes * sizeof(W);
+    const i64 half_bytes = weight.panel_bytes() / kStreams;
     Vec sums[R][P] = {};
-    for (const char* end = panel + panel_bytes; panel < end; panel += kBlock * kLanes * sizeof(W), x += R) {
-      AD_UNROLL for (int k = 0; k < kBlock; ++k) {
-        if (k * kLanes * sizeof(W) % 64 == 0) ahead.advance<P>(panel_bytes);
+    for (const char* end = panel + half_bytes; panel < end; panel += kRunBytes, x += R) {
+      if (ahead.next >= end && ahead.next < end + kRunBytes) ahead.next += (P * kStreams - 1) * half_bytes;
+      AD_UNROLL for (int turn = 0; turn < kBlock; ++turn) {
+        const int half = turn / 2 % 2, k = turn / 4 * 2 + turn % 2;
+        if (!half && k * kLanes * sizeof(W) % 64 == 0) ahead.advance<P * kStreams>(half_bytes);
         Vec w[P];
-        AD_UNROLL for (int p = 0; p < P; ++p) w[p] = weights_at(reinterpret_cast<const W*>(panel + p * panel_bytes), k);
+        AD_UNROLL for (int p = 0; p < P; ++p)
+          w[p] = weights_at(reinterpret_cast<const W*>(panel + (p * kStreams + half) * half_bytes), k);
         AD_UNROLL for (int r = 0; r < R; ++r) {
-          const Vec value = splat(x[r].x[k]);
+          const Vec value = splat(x[r].x[half][k]);
           AD_UNROLL for (int p = 0; p < P; ++p) sums[r][p] = fma(value, w[p], sums[r][p]);
         }
         asm volatile("" ::: "memory");  // Stops the compiler from hoisting later loads and spilling the sums.
@@ -53,16 +63,17 @@ struct FloatFormat {
 
 // Int8 weights meet activations rounded to 16 bits, a block at a time. A block's integer sum is exact.
 struct Int8Format {
-  static constexpr int kRows = kIntTileRows, kBlock = kInt8Block;
+  static constexpr int kRows = kIntTileRows, kBlock = kInt8Block, kStreams = 1;
   struct Staged {
     int16_t x[kBlock];
     float scale;
   };
 
-  static void stage(const float* x, i64 remaining, Staged& to) {
+  static void stage(const float* x, i64 width, i64 block, i64, Staged& to) {
     Vec values[kBlock / kLanes], peak{}, poison{};
     for (int v = 0; v < kBlock / kLanes; ++v) {
-      values[v] = load(x + v * kLanes, remaining - v * kLanes);
+      const i64 k = block * kBlock + v * kLanes;
+      values[v] = load(x + k, width - k);
       peak = max(peak, abs(values[v]));
       poison = fma(values[v], Vec{}, poison);  // Zero unless a value is not finite.
     }
@@ -145,8 +156,8 @@ void multiply(const Tensor& x, i64 first_row, i64 rows, const Panels& weight, co
   parallel_for(tiles, rows * x.cols(), [&](i64 tile) {
     const i64 start = tile_start(tile), height = tile_start(tile + 1) - start;
     for (i64 r = 0; r < height; ++r)
-      for (i64 b = 0, k = 0; b < blocks; ++b, k += Format::kBlock)
-        Format::stage(x.floats(first_row + start + r) + k, x.cols() - k, staged[start * blocks + b * height + r]);
+      for (i64 b = 0; b < blocks; ++b)
+        Format::stage(x.floats(first_row + start + r), x.cols(), b, blocks, staged[start * blocks + b * height + r]);
   });
 
   parallel_for(weight.count / 2, rows * weight.count * kLanes * x.cols(), [&](i64 pair) {
@@ -155,8 +166,8 @@ void multiply(const Tensor& x, i64 first_row, i64 rows, const Panels& weight, co
       const i64 start = tile_start(tile), height = tile_start(tile + 1) - start;
       const Staged* from = staged + start * blocks;
       // A lone tile fetches just ahead of itself. Several share the fetching of the next pair.
-      Prefetcher ahead{panel + (height <= kPairRows ? kAheadInPair : kAheadAlone), 64};
-      if (tiles > 1) ahead = {panel + 2 * panel_bytes + panel_bytes * tile / tiles, ceil_div(64, tiles)};
+      Prefetcher ahead{panel + (height <= kPairRows ? kAheadInPair : kAheadAlone / Format::kStreams), 64};
+      if (tiles > 1) ahead = {panel + 2 * panel_bytes + panel_bytes / Format::kStreams * tile / tiles, ceil_div(64, tiles)};
       Vec sums[Format::kRows][2];
       with_constant<Format::kRows>(height, [&](auto constant) {
         constexpr int R = constant;

@@ -32,11 +32,12 @@ AD_INLINE Vec where_less(Vec a, Vec b, Vec yes, Vec no) {
 AD_INLINE Vec max(Vec a, Vec b) { return where_less(a, b, b, a); }
 AD_INLINE Vec min(Vec a, Vec b) { return where_less(b, a, b, a); }
 
-AD_INLINE Vec load(const float* p) { AD_EACH_PART(read<Reg>(p + i * kRegLanes)); }
-AD_INLINE Vec load(const Half* p) { AD_EACH_PART(from_half(read<NarrowReg>(p + i * kRegLanes))); }
-AD_INLINE Vec load(const BFloat* p) {
-  AD_EACH_PART((Reg)(__builtin_convertvector(read<NarrowReg>(p + i * kRegLanes), BitReg) << 16));
-}
+AD_INLINE Reg load_part(const float* p) { return read<Reg>(p); }
+AD_INLINE Reg load_part(const Half* p) { return from_half(read<NarrowReg>(p)); }
+AD_INLINE Reg load_part(const BFloat* p) { return (Reg)(__builtin_convertvector(read<NarrowReg>(p), BitReg) << 16); }
+
+template <class T>
+AD_INLINE Vec load(const T* p) { AD_EACH_PART(load_part(p + i * kRegLanes)); }
 
 // The first and the second of each of sixteen bfloat16 pairs.
 AD_INLINE Vec load_firsts(const BFloat* p) { AD_EACH_PART((Reg)(read<BitReg>(p + 2 * i * kRegLanes) << 16)); }
