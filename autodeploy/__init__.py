@@ -4,7 +4,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from autodeploy.core.config import KvCacheConfig
-from autodeploy.core.errors import AutodeployWarning, CheckpointError, InsufficientMemoryError, UnsupportedModelError
+from autodeploy.core.errors import (
+    AutodeployWarning,
+    CheckpointError,
+    InsufficientMemoryError,
+    RankError,
+    UnsupportedModelError,
+)
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.speculative import (
@@ -14,6 +20,7 @@ from autodeploy.core.speculative import (
     EagleDecodingConfig,
     NGramDecodingConfig,
 )
+from autodeploy.factories.drafters import DraftHead, register_drafter
 from autodeploy.llm import LLM
 
 __version__ = version("autodeploy")
@@ -28,13 +35,16 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "DFlashDecodingConfig",
+    "DraftHead",
     "DraftTargetDecodingConfig",
     "Eagle3DecodingConfig",
     "EagleDecodingConfig",
     "InsufficientMemoryError",
     "KvCacheConfig",
     "NGramDecodingConfig",
+    "RankError",
     "RequestOutput",
     "SamplingParams",
     "UnsupportedModelError",
+    "register_drafter",
 ]

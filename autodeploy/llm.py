@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule
 from tqdm import tqdm
 
-from autodeploy.compiler.build import Compiled, build
+from autodeploy.compiler.build import Compiled, build, open_target
 from autodeploy.core.compat import engine_config
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.errors import AutodeployWarning
@@ -23,6 +23,7 @@ from autodeploy.core.sampling import SamplingParams
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.tokenizer import load_tokenizer
+from autodeploy.factories.vision import Vision
 from autodeploy.runtime.intake import Intake
 from autodeploy.runtime.request import Request
 from autodeploy.runtime.stream import RequestStream
@@ -93,12 +94,7 @@ class LLM:
         if str(options.get("device")) != "cpu" and torch.cuda.is_available():
             message = "This version runs on the CPU, although a GPU is present. Pass device='cpu' to confirm."
             warnings.warn(message, AutodeployWarning, stacklevel=3)
-        target = CausalLMFactory(
-            model,
-            revision=config.revision,
-            trust_remote_code=config.trust_remote_code,
-            skip_loading_weights=config.skip_loading_weights,
-        )
+        target = open_target(config)
         self.tokenizer = _tokenizer(config, target)
         eos_ids = target.stop_ids(self.tokenizer)
         compiled = build(config, target, self.tokenizer)
@@ -106,7 +102,9 @@ class LLM:
         self.config = dataclasses.replace(config, max_seq_len=compiled.max_seq_len)
         self.report: list[PassReport] = compiled.report
         drafts = config.speculative_config is not None
-        self._intake = Intake(self.tokenizer, target.vocab_size, compiled.max_seq_len, eos_ids, drafts=drafts)
+        self._intake = Intake(
+            self.tokenizer, target.vocab_size, compiled.max_seq_len, eos_ids, drafts=drafts, vision=Vision.of(target)
+        )
         self._encoder = self._intake.encoder
 
     @property
@@ -147,6 +145,8 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
     ) -> RequestStream:
         """Starts one request, which joins those that are running, and returns at once."""
+        if self._open().follows:
+            raise RuntimeError("only rank 0 can start a request alone: call generate or chat on every rank")
         requests, stream = self._prepare(self._encoder.encode(prompt), sampling_params, streaming=streaming)
         self._open().engine.submit(requests)
         return stream
@@ -183,11 +183,15 @@ class LLM:
                     raise
                 raise ValueError(f"prompt {index}: {error}") from error
         engine, requests = self._open().engine, [request for samples, _ in prepared for request in samples]
-        try:
-            engine.submit(requests)
-            return _results(stream for _, stream in (tqdm(prepared, "Generating") if use_tqdm else prepared))
-        finally:  # After Ctrl-C, nobody is waiting for the rest.
-            engine.abort(requests)
+
+        def run() -> list[RequestOutput]:
+            try:
+                engine.submit(requests)
+                return _results(stream for _, stream in (tqdm(prepared, "Generating") if use_tqdm else prepared))
+            finally:  # After Ctrl-C, nobody is waiting for the rest.
+                engine.abort(requests)
+
+        return self._open().together([request.job.prompt for request in requests], run)
 
     def _prepare(self, prompt: Encoded, params: Any, *, streaming: bool) -> tuple[list[Request], RequestStream]:
         engine = self._open().engine

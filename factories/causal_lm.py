@@ -13,10 +13,12 @@ from autodeploy.core.config import DTYPES
 from autodeploy.core.disk_cache import remembered
 from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.core.interfaces import WeightSource
-from autodeploy.factories import tracing
+from autodeploy.factories import implementations, tracing
 from autodeploy.factories.base import Factory
+from autodeploy.factories.checkpoint import stored_keys
 from autodeploy.factories.hollow import StreamWeights, hollow_out
-from autodeploy.factories.keymap import KeyMap, Source, fit, tied_groups
+from autodeploy.factories.keymap import KeyMap, Remapping, Source, fit, remapping, tied_groups
+from autodeploy.factories.rotary import fix_rotary_length, short_lengths
 from autodeploy.factories.weights import MappedWeights, RandomWeights
 
 _LENGTH_WHEN_UNSTATED = 2048
@@ -33,15 +35,28 @@ class Layout(NamedTuple):
 
 
 class CausalLMFactory(Factory):
-    """Gives a model's config, its graph and its weights, without ever holding the whole model in memory."""
+    """Gives a model's config, its graph and its weights, without ever holding the whole model in memory.
 
-    def __init__(self, model: str | os.PathLike[str], skip_loading_weights: bool = False, **options: Any) -> None:
+    `max_seq_len` settles the frequencies of a model that would choose them by each sequence's length.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        skip_loading_weights: bool = False,
+        *,
+        max_seq_len: int | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(model, skip_loading_weights, **options)
         # Remembering what is needed of the config spares a second start the import of transformers' model code.
         facts = remembered(["config", self._definition], self._config_facts)
         self.vocab_size: int = facts["vocab_size"]
         self.max_positions: int = facts["max_position_embeddings"] or _LENGTH_WHEN_UNSTATED
         self.eos_token_ids = self._eos_token_ids(facts["eos_token_id"])
+        self.image_token: int | None = facts["image_token"]
+        self._has_vision, self._length = facts["has_vision"], min(max_seq_len or self.max_positions, self.max_positions)
+        self._is_long = [self._length > short for short in facts["short_lengths"]]
         self._stated_dtype = DTYPES.get(facts["dtype"], torch.float32)
 
     @functools.cached_property
@@ -53,6 +68,17 @@ class CausalLMFactory(Factory):
     @functools.cached_property
     def layout(self) -> Layout:
         return Layout(*remembered(["layout", self.structure_key()], self._layout))
+
+    @functools.cached_property
+    def image_entry(self) -> str | None:
+        """The module in the graph whose output an image's states replace."""
+        if self.image_token is None:
+            return None
+        return tracing.traced_path(remembered(["entry", self._definition], self._embedding_path))
+
+    @property
+    def auto_class(self) -> Any:
+        return transformers.AutoModelForImageTextToText if self._has_vision else transformers.AutoModelForCausalLM
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -71,34 +97,48 @@ class CausalLMFactory(Factory):
         return count * (dtype or self.stored_dtype).itemsize
 
     def structure_key(self) -> list[Any]:
-        return [self._definition, [group for group in self._key_map.groups if len(group) > 1]]
+        return [self._definition, self._is_long, [group for group in self._key_map.groups if len(group) > 1]]
 
     def weights_key(self) -> list[Any]:
         files = self.checkpoint.files if self.checkpoint else []
         return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
-    def build_model(self, attention: str = "eager") -> Any:
+    def build_model(self, implementation: str = "eager") -> Any:
         """The model in float32 on the meta device, in eval mode."""
         config = self._read_config()  # Building writes to it.
-        with self._refusing("be built as a causal language model"), torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, attn_implementation=attention, trust_remote_code=self.trust_remote_code
+        chosen = {"attn_implementation": implementation, "experts_implementation": implementation}
+        with self._refusing("be built as a causal language model"), implementations.explaining(), torch.device("meta"):
+            model = self.auto_class.from_config(
+                config, dtype=torch.float32, trust_remote_code=self.trust_remote_code, **chosen
             )
         return model.eval()
 
+    def hollow_model(self, implementation: str = "eager") -> tuple[Any, dict[torch.Tensor, str]]:
+        """The model with stand-ins for its weights, and their names."""
+        model = self.build_model(implementation)
+        with self._refusing("be built as a causal language model"):
+            names = hollow_out(model, self._key_map.groups)
+            self.fix_rotary_length(model)
+        return model, names
+
+    def fix_rotary_length(self, model: Any) -> None:
+        fix_rotary_length(model, self._length)
+
     def export(self) -> GraphModule:
         """The graph that takes one token and its position to its logits."""
-        model = self.build_model(tracing.register_attention())
-        names = hollow_out(model, self._key_map.groups)
-        with self._refusing("be exported"):
+        model, names = self.hollow_model(implementations.register())
+        with self._refusing("be exported"), implementations.explaining():
             return tracing.export(model, names)
 
     def eager_logits(self, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
         """What transformers computes in float32 for sequences of one length, with one weight in memory at a time."""
-        model = self.build_model()
-        names = hollow_out(model, self._key_map.groups)
+        model, names = self.hollow_model()
         with self._refusing("be run by transformers"), torch.no_grad(), StreamWeights(names, self.weights):
             return model(input_ids=torch.tensor(sequences), use_cache=False).logits
+
+    def remapping(self) -> Remapping:
+        """How the checkpoint's keys become the model's names, as far as its files are at hand."""
+        return remapping(self._outline, stored_keys(self.folder))
 
     @functools.cached_property
     def _outline(self) -> Any:
@@ -123,7 +163,18 @@ class CausalLMFactory(Factory):
         facts = {name: getattr(config.get_text_config(), name, None) for name in names}
         if config.is_encoder_decoder or not facts["vocab_size"]:
             raise UnsupportedModelError(f"{self.name} is a {config.model_type} model, not a causal language model")
-        return {**facts, "dtype": str(config.dtype).removeprefix("torch.")}
+        has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and bool(config.sub_configs)
+        return facts | {
+            "dtype": str(config.dtype).removeprefix("torch."),
+            "short_lengths": short_lengths(config.get_text_config()),
+            "has_vision": has_vision,
+            "image_token": getattr(config, "image_token_id", None) if has_vision else None,
+        }
+
+    def _embedding_path(self) -> str:
+        with self._refusing("take images"):
+            embedding = self._outline.get_input_embeddings()
+            return next(path for path, module in self._outline.named_modules() if module is embedding)
 
     def _layout(self) -> Layout:
         model, in_graph = self._outline, {name: group[0] for group in self._key_map.groups for name in group}

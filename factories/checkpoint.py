@@ -68,6 +68,21 @@ def _files(folder: Path) -> list[Path]:
     raise FileNotFoundError(f"{folder} has no weights: expected {' or '.join(_NAMES)}, whole or in indexed shards")
 
 
+def stored_keys(folder: Path) -> list[str]:
+    """From the index if there is one, so the shards need not be there. Empty if the folder has only a config."""
+    for name in _NAMES:
+        if (folder / name).exists():
+            return list(Checkpoint(folder).entries)
+        if (index := folder / f"{name}.index.json").exists():
+            with _reading(index):
+                return list(json.loads(index.read_bytes())["weight_map"])
+    return []
+
+
+def has_all_weights(folder: Path) -> bool:
+    return has_weights(folder) and all(file.exists() for file in _files(folder))
+
+
 class Checkpoint:
     """A file is mapped only while one of its tensors is alive, so that reading does not double the memory in use."""
 

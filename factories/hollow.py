@@ -1,5 +1,6 @@
 """Models that look as if they were on the CPU, but whose weights take no memory."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -58,8 +59,11 @@ class StreamWeights(TorchFunctionMode):
     def __init__(self, names: dict[torch.Tensor, str], weights: WeightSource) -> None:
         super().__init__()
         self._names, self._weights = names, weights
+        self._read_stack = functools.lru_cache(4)(weights.read)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__getitem__ and args[0] in self._names and args[0].ndim == 3:  # One of many experts.
+            return self._read_stack(self._names[args[0]])[args[1]].to(args[0].dtype)
         attribute = getattr(func, "__self__", func)  # A property arrives as its descriptor's `__get__`.
         if getattr(attribute, "__name__", None) not in self._METADATA:
             args, kwargs = tree_map_only(torch.Tensor, self._real, (args, kwargs))

@@ -35,6 +35,14 @@ class KeyMap(NamedTuple):
     groups: list[list[str]]
 
 
+class Remapping(NamedTuple):
+    """For people to read. `names` gives each stored key's name in the model, or `None` if it has no place there."""
+
+    rules: list[tuple[str, str]]
+    names: dict[str, str | None]
+    tied: list[list[str]]
+
+
 def tied_groups(model: torch.nn.Module) -> list[list[str]]:
     groups = defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -70,7 +78,7 @@ def convert(model: Any, source: Source, read: Callable[[str], torch.Tensor]) -> 
     return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
-def _place_keys(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, Source], list[str]]:
+def _place_keys(model: Any, stored: Iterable[str]) -> tuple[dict[str, Source], list[str]]:
     """The sources, each under the first name that it yields, and the keys that have no place in the model."""
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
@@ -78,7 +86,7 @@ def _place_keys(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, Source], 
     ignored = [STALE_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
     sources: dict[str, Source] = {}
     unexpected = []
-    for key in sorted(checkpoint.entries, key=dot_natural_key):
+    for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, *rules, model.base_model_prefix, expected)
         if name not in expected and key in expected:
             name, pattern = key, None
@@ -124,7 +132,7 @@ def require_fit(
 
 def fit(model: Any, checkpoint: Checkpoint) -> KeyMap:
     """Raises unless the checkpoint has every tensor of the model, in its shape, and no other."""
-    placed, unexpected = _place_keys(model, checkpoint)
+    placed, unexpected = _place_keys(model, checkpoint.entries)
     expected = model.state_dict()
     sources, misfits = {}, []
     for name, source in placed.items():
@@ -138,3 +146,11 @@ def fit(model: Any, checkpoint: Checkpoint) -> KeyMap:
     missing = [group[0] for group in groups if not any(name in sources for name in group)]
     require_fit(model, checkpoint, missing, unexpected, misfits)
     return KeyMap(sources, [part for group in groups for part in _distinct(group, sources, checkpoint)])
+
+
+def remapping(model: Any, keys: list[str]) -> Remapping:
+    rules = [
+        (", ".join(rule.source_patterns), ", ".join(rule.target_patterns)) for own in _rules(model) for rule in own
+    ]
+    placed = {key: name for name, source in _place_keys(model, keys)[0].items() for key in source.keys}
+    return Remapping(rules, {key: placed.get(key) for key in keys}, [own for own in tied_groups(model) if len(own) > 1])

@@ -4,66 +4,16 @@ Only attention may look across tokens, and it is traced as one op. So the rest o
 each row of a batch, with no symbolic shapes. The check that ends compilation refuses models for which it does not.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_map_only, tree_unflatten
 
-from autodeploy.kernels import ops
 
-_IMPLEMENTATION = "autodeploy"
-# What transformers passes to attention functions without changing their result.
-_BOOKKEEPING = frozenset({"position_ids", "cache_position", "use_cache", "return_dict", "output_attentions"})
-
-
-@dataclass(frozen=True)
-class _Mask:
-    """Reaches each layer in place of its mask. Some models state their window nowhere else."""
-
-    window: int
-
-
-def _mask(*, config: Any = None, local_size: int | None = None, **_: Any) -> _Mask:
-    if local_size and local_size == getattr(config, "attention_chunk_size", None):
-        raise ValueError("chunked attention is not supported")
-    return _Mask(local_size or 0)
-
-
-def _attention(
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: Any = None,
-    *,
-    scaling: float | None = None,
-    dropout: float = 0.0,
-    sliding_window: int | None = None,
-    is_causal: bool | None = None,
-    **options: Any,
-) -> tuple[torch.Tensor, None]:
-    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        raise ValueError("its attention is not causal")
-    if isinstance(attention_mask, torch.Tensor):
-        raise ValueError("it computes its own attention mask or bias")
-    unknown = [
-        name for name, given in options.items() if name not in _BOOKKEEPING and given is not None and given is not False
-    ]
-    if unknown or dropout:
-        raise ValueError(f"its attention uses {', '.join(unknown) or 'dropout'}, which is not supported")
-    window = attention_mask.window if attention_mask else sliding_window or 0
-    scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
-    return ops.traced_attention(query, key, value, scale, window), None
-
-
-def register_attention() -> str:
-    """Returns the `attn_implementation` to build a model with for `export`."""
-    transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
-    transformers.AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
-    return _IMPLEMENTATION
+def traced_path(path: str) -> str:
+    """A submodule's path in a graph, from its path in the model."""
+    return f"model.{path}"
 
 
 class Wrapper(torch.nn.Module):
@@ -79,17 +29,8 @@ class _OneToken(Wrapper):
         return {"logits": self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False).logits[0]}
 
 
-def _refuse_length_dependent_rope(model: torch.nn.Module) -> None:
-    for module in model.modules():
-        kinds = getattr(module, "rope_type", ())
-        for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
-            if kind in ("dynamic", "longrope"):
-                raise ValueError(f"{kind} RoPE changes its frequencies with the sequence's length")
-
-
 def export(model: torch.nn.Module, names: dict[torch.Tensor, str]) -> GraphModule:
     """Exports a hollow model. In the result, each stored tensor is a meta attribute under its name in `names`."""
-    _refuse_length_dependent_rope(model)
     return export_module(_OneToken(model), names, one_index(), one_index())
 
 
@@ -103,7 +44,7 @@ def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str], *exam
         program = torch.export.export(module, example, strict=False)
         if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in program.graph.nodes):
             program = program.run_decompositions({})  # Removes writes in place, which passes cannot follow.
-    if program.graph_signature.buffers_to_mutate:
+    if program.graph_signature.buffers_to_mutate or program.graph_signature.parameters_to_mutate:
         raise ValueError("it keeps state between calls")
 
     tensors = {**module.state_dict(keep_vars=True), **program.constants}

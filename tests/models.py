@@ -30,15 +30,18 @@ TINY = {
 
 
 def tiny_model(model_type="llama", **overrides):
-    """Every parameter is random, biases and norm scales too, and wide enough that the output does not repeat."""
     config = transformers.AutoConfig.for_model(model_type, **{**TINY, **overrides})
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    return randomised(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+
+
+def randomised(model):
+    """Every parameter is random, biases and norm scales too, and wide enough that the output does not repeat."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_scale = parameter.ndim == 1 and name.endswith("weight")
             parameter.normal_(float(is_scale), 0.15, generator=generator)
-    return model
+    return model.eval()
 
 
 def save_tiny(folder, model_type="llama", dtype=torch.float32, **overrides):
@@ -116,7 +119,7 @@ def engine_logprobs(llm, prompt, steps):
 @torch.no_grad()
 def eager_logits(model, prompt, generated):
     """What transformers gives at each generated token, from one uncached pass."""
-    return model(torch.tensor([prompt + generated[:-1]])).logits[0, len(prompt) - 1 :].float()
+    return model(torch.tensor([prompt + generated[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :].float()
 
 
 def assert_matches_transformers(llm, model, tolerance=1e-4):

@@ -31,7 +31,7 @@ def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout(tmp_path, tiny, 
     names = zipfile.ZipFile(wheel).namelist()
     assert len(names) == len(set(names))
     assert {"autodeploy/kernels/cuda/acceptance.cu", "autodeploy/kernels/common/verify_tree.h"} <= set(names)
-    assert "autodeploy/transformers_asd/custom_generate/generate.py" in names
+    assert {"autodeploy/transformers_asd/custom_generate/generate.py", "autodeploy/inspect/page.html"} <= set(names)
     assert {name.split("/")[0].split("-")[0] for name in names} == {"autodeploy"}
 
     # The new environment borrows this one's dependencies, but not the hook that makes the checkout importable.

@@ -6,23 +6,42 @@ import transformers
 
 import autodeploy
 from autodeploy import LLM, SamplingParams
-from tests.heads.made import HEADS, save_narrow_target
+from tests.architectures.tiny import tiny_of
+from tests.heads.made import FAVOURED, HEADS, favour
 from tests.heads.reference import load_model
+from tests.llava import conversation, picture, save_llava
 from tests.models import MEDIUM, SMALL, outcome, save_noisy_copy, save_tokenizer
 
 
-@pytest.mark.parametrize("method", ["eagle", "eagle3"])
-def test_scenario_b(tmp_path, method):
-    save_tokenizer(target := save_narrow_target(tmp_path / "target", max_position_embeddings=2048))
+@pytest.mark.parametrize(
+    ("method", "kind", "size"),
+    [
+        ("eagle", "llama", 1),
+        ("eagle3", "llama", 1),
+        ("eagle3", "qwen3_moe", 2),
+        ("eagle", "deepseek_v3", 2),
+        ("eagle3", "llava", 2),
+    ],
+)
+def test_scenario_b(tmp_path, method, kind, size):
+    target, lengths = tmp_path / "target", {"max_position_embeddings": 2048, "num_hidden_layers": 8}
+    if kind == "llava":
+        save_llava(target, narrow=True, **lengths)
+    else:
+        model = tiny_of(kind, **lengths)
+        model.lm_head.weight.data = favour(model.lm_head.weight.data, FAVOURED)
+        model.save_pretrained(target)
+        save_tokenizer(target)
     head = HEADS[method].save(tmp_path / "head")
     drafting = {"method": method, "model": str(head), "num_speculative_tokens": 3, "max_model_len": 2048}
-    options = {"tensor_parallel_size": 1, "max_model_len": 2048, "max_num_batched_tokens": 128}
+    options = {"tensor_parallel_size": size, "max_model_len": 2048, "max_num_batched_tokens": 128}
     llm = LLM(
         model=str(target), trust_remote_code=True, speculative_config=drafting, enable_chunked_prefill=True, **options
     )
     conversations = [
         [{"role": "user", "content": f"Repeat {word} ten times. " * n}] for n, word in enumerate("abcdefgh", 1)
     ]
+    conversations += [conversation("What is this?", picture(seed)) for seed in range(3) if kind == "llava"]
     assert llm.config.async_scheduling
     for params in (
         SamplingParams(temperature=0, max_tokens=30),
@@ -33,6 +52,7 @@ def test_scenario_b(tmp_path, method):
             map(outcome, LLM(target, max_model_len=2048).chat(conversations, params))
         )
         assert sum(result.metrics.accepted for result in results) > 0
+    llm.shutdown()
 
 
 def generate(model, ids, **arguments):

@@ -8,19 +8,14 @@ from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.core.interfaces import FINAL_NORM, LOGITS
 from autodeploy.kernels import ops
 from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import as_row, calls, emit, is_float_activation, outputs
+from autodeploy.transforms.graph import as_row, calls, emit, is_float_activation, modules_of, outputs
 
 _NUMBERED = re.compile(r"(.*?)\.(\d+)(?:\.|$)")
 
 
-def _modules(node: Node) -> list[str]:
-    """The paths of the modules whose forward passes the node was traced in."""
-    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-
-
 def _layer(node: Node) -> tuple[str, int] | None:
     """The list of modules that the node belongs to, and its number there."""
-    found = next(filter(None, map(_NUMBERED.match, _modules(node))), None)
+    found = next(filter(None, map(_NUMBERED.match, modules_of(node))), None)
     return (found[1], int(found[2])) if found else None
 
 
@@ -47,7 +42,7 @@ def find_boundaries(module: GraphModule) -> dict[int, Node]:
                 boundaries[own[1] + 1] = node
         elif (stack, 0) in others:
             boundaries[0] = node
-        elif owner in _modules(node):
+        elif owner in modules_of(node):
             boundaries[FINAL_NORM] = node
     return boundaries
 

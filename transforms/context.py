@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from autodeploy.core.interfaces import WeightSource
+from autodeploy.core.interfaces import RankGroup, WeightSource
 
 
 @dataclass(frozen=True)
@@ -19,3 +19,11 @@ class Context:
     cache_dtype: torch.dtype = torch.float32
     page_size: int = 16
     page_count: int = 1
+    graph: str = "target"
+    image_entry: str | None = None  # The module whose output an image's states replace.
+    ranks: RankGroup | None = None
+    is_outline: bool = False  # Weights and caches stay on the meta device.
+
+    @property
+    def rank(self) -> int:
+        return self.ranks.rank if self.ranks else 0

@@ -52,18 +52,27 @@ def is_float_activation(node: Any) -> bool:
     return isinstance(node, Node) and not is_static(node) and getattr(value(node), "dtype", None) == torch.float32
 
 
-def _mark(node: Node) -> None:
+def modules_of(node: Node) -> list[str]:
+    """The paths of the modules whose forward passes the node was traced in."""
+    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+
+
+def _on_meta(op: Any, args: Any, kwargs: Any) -> Any:
+    return op(*map_arg(args, value), **map_arg(kwargs, value))
+
+
+def mark_static(node: Node) -> None:
     inputs_static = all(source.meta["static"] for source in node.all_input_nodes)
     node.meta["static"] = node.op in ("get_attr", "call_function") and inputs_static
 
 
-def emit(before: Node, op: Any, *args: Any, val: Any = None) -> Node:
+def emit(before: Node, op: Any, *args: Any, val: Any = None, **kwargs: Any) -> Node:
     """Inserts a call. Its value is found by running it on the meta device, unless given."""
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(op, args)
-    node.meta["val"] = op(*map_arg(args, value)) if val is None else val
+        node = before.graph.call_function(op, args, kwargs)
+    node.meta["val"] = _on_meta(op, args, kwargs) if val is None else val
     node.meta["nn_module_stack"] = before.meta.get("nn_module_stack", {})
-    _mark(node)
+    mark_static(node)
     return node
 
 
@@ -101,11 +110,11 @@ def replace(old: Node, new: Node) -> None:
     old.graph.erase_node(old)
 
 
-def add_input(module: GraphModule, name: str, *sizes: int) -> Node:
-    """Appends an int64 argument to the graph."""
+def add_input(module: GraphModule, name: str, *sizes: int, dtype: torch.dtype = torch.int64) -> Node:
+    """Appends an argument to the graph."""
     with module.graph.inserting_after(module.graph.find_nodes(op="placeholder")[-1]):
         node = module.graph.placeholder(name)
-    node.meta.update(val=torch.empty(sizes, dtype=torch.int64, device="meta"), static=False)
+    node.meta.update(val=torch.empty(sizes, dtype=dtype, device="meta"), static=False)
     return node
 
 
@@ -122,7 +131,9 @@ def add_attribute(module: GraphModule, before: Node, name: str, tensor: torch.Te
 def tidy(module: GraphModule) -> None:
     """Joins chains of reshapes and drops dead nodes, which brings neighbouring row ops together."""
     for node in module.graph.nodes:
-        _mark(node)
+        if node.op == "call_function" and "val" not in node.meta:
+            node.meta["val"] = _on_meta(node.target, node.args, node.kwargs)
+        mark_static(node)
     for node in calls(module, aten.reshape.default):
         source = unshaped(node)
         if shape(source) == shape(node):

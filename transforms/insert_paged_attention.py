@@ -27,17 +27,18 @@ def insert_paged_attention(module: GraphModule, context: Context) -> int:
     nodes = calls(module, ops.attention)
     if not nodes:
         return 0
-    has_context = arguments(nodes[0])[-1] is not None
+    has_context = arguments(nodes[0])[7] is not None
     spans = add_input(module, "spans", 1, 4)
     context_spans = add_input(module, "context_spans", 1, 4) if has_context else None
     parents = None if has_context else add_input(module, "parents", 1, 1)
     pages = add_input(module, "pages", 1, 1), context.page_size
     for layer, node in enumerate(nodes):
-        q, k, v, _, scale, window, causal, *earlier = arguments(node)
+        q, k, v, _, scale, window, causal, *earlier, chunk, softcap, sinks = arguments(node)
         shapes = _cache_shapes(node, context.page_count * context.page_size)
-        keys, values = memory.allocate([(shape, context.cache_dtype) for shape in shapes])
+        keys, values = memory.allocate([(shape, context.cache_dtype) for shape in shapes], outlines=context.is_outline)
         caches = [add_attribute(module, node, f"{side}_cache_{layer}", c) for side, c in (("k", keys), ("v", values))]
         if has_context:
             emit(node, ops.write_cache, *earlier, *caches, context_spans, *pages)
-        replace(node, emit(node, ops.paged_attention, q, k, v, *caches, spans, parents, *pages, scale, window, causal))
+        options = scale, window, causal, chunk, softcap, sinks
+        replace(node, emit(node, ops.paged_attention, q, k, v, *caches, spans, parents, *pages, *options))
     return len(nodes)

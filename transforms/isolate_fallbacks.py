@@ -39,7 +39,7 @@ class PerRow(torch.nn.Module):
 def fallback_ops(module: GraphModule) -> list[str]:
     """The names of the ops that a graph leaves to ATen."""
     nodes = [node for part in module.children() if isinstance(part, PerRow) for node in part.body.graph.nodes]
-    return sorted({node.target._opname for node in nodes if hasattr(node.target, "_opname")})
+    return sorted({node.target.__name__.split(".")[0] for node in nodes if node.op == "call_function"} - {"getitem"})
 
 
 def _has_kernel(node: Node) -> bool:

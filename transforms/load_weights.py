@@ -14,14 +14,14 @@ from autodeploy.transforms.graph import add_attribute, arguments, is_static, num
 from autodeploy.transforms.pack_weights import LAYOUT_OPS
 
 
-def _evaluate(node: Node, module: GraphModule, context: Context, *, widen: bool) -> Any:
+def evaluate(node: Node, module: GraphModule, context: Context, *, widen: bool) -> Any:
     """Without `widen`, a result may stay in its stored type."""
     if node.op == "get_attr":
         result = module.get_buffer(str(node.target))
         result = context.weights.read(str(node.target)) if result.is_meta else result
     else:
         computes = node.target not in LAYOUT_OPS
-        args, kwargs = map_arg((node.args, node.kwargs), lambda n: _evaluate(n, module, context, widen=computes))
+        args, kwargs = map_arg((node.args, node.kwargs), lambda n: evaluate(n, module, context, widen=computes))
         result = node.target(*args, **kwargs)  # type: ignore[operator]
     return result.to(value(node).dtype) if widen and isinstance(result, torch.Tensor) else result
 
@@ -47,23 +47,31 @@ def packed_matrices(module: GraphModule) -> dict[str, torch.Tensor]:
     return {node.meta["packs"]: module.get_buffer(node.target) for node in nodes}
 
 
+def static_inputs(module: GraphModule) -> list[Node]:
+    """What the ops that run for each token need of the weights."""
+    return [node for node in module.graph.nodes if is_static(node) and not all(map(is_static, node.users))]
+
+
 def load_weights(module: GraphModule, context: Context) -> int:
-    needed = [node for node in module.graph.nodes if is_static(node) and not all(map(is_static, node.users))]
+    needed = static_inputs(module)
     originals = {str(node.target).split(".")[0] for node in module.graph.find_nodes(op="get_attr")}
     matrices = [node for node in needed if node.target is packing.pack and _packed_name(node) not in context.shared]
-    arena = memory.allocate([(shape(node), value(node).dtype) for node in matrices], huge_pages=True)
+    specs = [(shape(node), value(node).dtype) for node in matrices]
+    arena = memory.allocate(specs, huge_pages=True, outlines=context.is_outline)
     destinations = dict(zip(matrices, arena, strict=True))
 
     loaded = {}
     # The largest go first, while there is room for their temporary copies.
     for node in track(sorted(needed, key=numel, reverse=True), "Loading weights"):
-        if node in destinations:
+        if context.is_outline:
+            loaded[node] = value(node)
+        elif node in destinations:
             weight, dtype = arguments(node)
-            loaded[node] = packing.pack(_evaluate(weight, module, context, widen=False), dtype, out=destinations[node])
+            loaded[node] = packing.pack(evaluate(weight, module, context, widen=False), dtype, out=destinations[node])
         elif node.target is packing.pack:
             loaded[node] = context.shared[_packed_name(node)]
         else:  # A copy lets go of the file's mapping.
-            loaded[node] = _evaluate(node, module, context, widen=True).clone(memory_format=torch.contiguous_format)
+            loaded[node] = evaluate(node, module, context, widen=True).clone(memory_format=torch.contiguous_format)
     for node in needed:
         first_use = min(user for user in node.users if not is_static(user))
         attribute = add_attribute(module, first_use, _label(node), loaded[node])

@@ -1,6 +1,8 @@
 """Gives each matmul and lookup its weight in the kernels' layout and storage type. Tied weights stay shared."""
 
 import functools
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 import torch
 from torch.fx import GraphModule, Node
@@ -8,10 +10,13 @@ from torch.fx import GraphModule, Node
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops import packing
 from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import arguments, aten, calls, emit, replace, shape
+from autodeploy.transforms.graph import arguments, as_vector, aten, calls, emit, replace, shape
 
 # These move values without changing them, so their results are exact in the checkpoint's type.
-LAYOUT_OPS = (aten.cat.default, aten.t.default, aten.reshape.default, aten.narrow.default, packing.interleave)
+LAYOUT_OPS = (
+    *(aten.cat.default, aten.t.default, aten.transpose.int, aten.reshape.default, aten.narrow.default),
+    *(packing.interleave, packing.stack_experts),
+)
 
 
 def _exact_dtype(node: Node, module: GraphModule, context: Context) -> torch.dtype:
@@ -23,12 +28,26 @@ def _exact_dtype(node: Node, module: GraphModule, context: Context) -> torch.dty
     return torch.float32
 
 
-def pack_weights(module: GraphModule, context: Context) -> int:
+def _is_named(node: Node, patterns: Sequence[str]) -> bool:
+    if node.op == "get_attr":
+        return any(fnmatchcase(str(node.target), pattern) for pattern in patterns)
+    return any(_is_named(source, patterns) for source in node.all_input_nodes)
+
+
+def pack_weights(module: GraphModule, context: Context, *, unrounded: Sequence[str] = ()) -> int:
+    """The target's matrices whose names fit a pattern in `unrounded` stay as stored, with any joined to them."""
+    if not isinstance(unrounded, list | tuple) or not all(isinstance(pattern, str) for pattern in unrounded):
+        raise ValueError(f"unrounded must be a list of patterns, such as ['*.down_proj.weight']; got {unrounded!r:.80}")
+    unrounded = unrounded if context.graph == "target" else ()
+    for pattern in unrounded:
+        if not any(_is_named(node, [pattern]) for node in module.graph.find_nodes(op="get_attr")):
+            raise ValueError(f"unrounded has the pattern {pattern!r}, which fits no weight of the target")
     packed: dict[Node, Node] = {}
 
     def pack(before: Node, weight: Node) -> Node:
         if weight not in packed:
-            dtype = context.weight_dtype or _exact_dtype(weight, module, context)
+            rounded = None if _is_named(weight, unrounded) else context.weight_dtype
+            dtype = rounded or _exact_dtype(weight, module, context)
             if weight.op == "get_attr" and weight.target in context.shared:
                 dtype = context.shared[str(weight.target)].dtype
             packed[weight] = emit(before, packing.pack, weight, dtype)
@@ -44,4 +63,8 @@ def pack_weights(module: GraphModule, context: Context) -> int:
         if gated:
             weight = emit(node, packing.interleave, weight, rest.pop(0))
         replace(node, emit(node, ops.packed_linear, x, pack(node, weight), outputs, gated, *rest))
+    for node in calls(module, ops.expert_linear):
+        x, chosen, weights, bias = arguments(node)
+        stacked = pack(node, emit(node, packing.stack_experts, weights))
+        replace(node, emit(node, ops.packed_expert_linear, x, chosen, stacked, *shape(weights), as_vector(node, bias)))
     return len(packed)

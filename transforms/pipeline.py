@@ -8,52 +8,71 @@ from torch.fx import GraphModule
 
 from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.transforms.capture_boundaries import capture_boundaries
+from autodeploy.transforms.connect_ranks import connect_ranks
 from autodeploy.transforms.context import Context
+from autodeploy.transforms.decompose import decompose
 from autodeploy.transforms.fuse_activation import fuse_activation
 from autodeploy.transforms.fuse_gate_up import fuse_gate_up
 from autodeploy.transforms.fuse_qkv import fuse_qkv
 from autodeploy.transforms.fuse_residual_norm import fuse_residual_norm
 from autodeploy.transforms.graph import tidy
+from autodeploy.transforms.insert_images import insert_images
 from autodeploy.transforms.insert_paged_attention import insert_paged_attention
 from autodeploy.transforms.isolate_fallbacks import isolate_fallbacks
 from autodeploy.transforms.load_weights import load_weights
+from autodeploy.transforms.lower_to_rows import lower_to_rows
 from autodeploy.transforms.pack_weights import pack_weights
 from autodeploy.transforms.recognise_activations import recognise_activations
 from autodeploy.transforms.recognise_attention import recognise_attention
-from autodeploy.transforms.recognise_elementwise import recognise_elementwise
 from autodeploy.transforms.recognise_linear import recognise_linear
 from autodeploy.transforms.recognise_norms import recognise_norms
+from autodeploy.transforms.recognise_positions import recognise_positions
 from autodeploy.transforms.recognise_rope import recognise_rope
 from autodeploy.transforms.select_logit_rows import select_logit_rows
+from autodeploy.transforms.shard import shard
 from autodeploy.transforms.simplify import simplify
+from autodeploy.transforms.split_complex import split_complex
 
 Pass = Callable[[GraphModule, Context], int]
 """Edits a graph in place, and returns how many matches it found."""
 
-# These read only the context's boundaries, so their result is cached for every other option.
+Watch = Callable[[str, str, GraphModule], None]
+"""Is given the name of a graph, that of the pass which has just run, and the graph."""
+
+# These read neither weights nor their types, so their result is cached for every other option.
 STRUCTURE: tuple[Pass, ...] = (
+    insert_images,
     capture_boundaries,
     simplify,
+    recognise_positions,
     recognise_attention,
     recognise_linear,
     recognise_norms,
     recognise_rope,
     recognise_activations,
-    recognise_elementwise,
+    split_complex,
+    decompose,
+    lower_to_rows,
     fuse_activation,
     fuse_gate_up,
+    shard,
     fuse_qkv,
     fuse_residual_norm,
     isolate_fallbacks,
     select_logit_rows,
 )
-WEIGHTS: tuple[Pass, ...] = (pack_weights, load_weights)
+WEIGHTS: tuple[Pass, ...] = (pack_weights, load_weights, connect_ranks)
 CACHE: tuple[Pass, ...] = (insert_paged_attention,)
 
+# Without one of these a model is only slower.
+OPTIONAL = (
+    *("recognise_norms", "recognise_rope", "recognise_activations", "split_complex", "decompose", "lower_to_rows"),
+    *("fuse_activation", "fuse_gate_up", "fuse_qkv", "fuse_residual_norm"),
+)
 # The passes that must match in a language model, and what it means when one does not.
-REQUIRED: dict[Pass, str] = {
-    recognise_attention: "it never calls transformers' attention interface",
-    recognise_linear: "it has no linear layer",
+REQUIRED = {
+    "recognise_attention": "it is recurrent, or never calls transformers' attention interface",
+    "recognise_linear": "it has no linear layer",
 }
 
 
@@ -73,19 +92,22 @@ def run_passes(
     context: Context,
     graph: str,
     *,
-    required: Mapping[Pass, str] = REQUIRED,
+    required: Mapping[str, str] = REQUIRED,
+    watch: Watch | None = None,
 ) -> list[PassReport]:
     """Leaves `module.graph` final; call `module.recompile()` before running the module itself."""
     reports = []
     tidy(module)
     for transform in passes:
         start = time.perf_counter()
-        matches = transform(module, context)
-        if not matches and transform in required:
-            raise UnsupportedModelError(f"{transform.__name__} matched nothing: {required[transform]}")
+        matches = transform(module, context) or 0
+        if not matches and transform.__name__ in required:
+            raise UnsupportedModelError(f"{transform.__name__} matched nothing: {required[transform.__name__]}")
         try:
             tidy(module)
         except (RuntimeError, KeyError) as error:
             raise RuntimeError(f"the pass {transform.__name__} left a malformed graph: {error}") from error
         reports.append(PassReport(graph, transform.__name__, matches, time.perf_counter() - start))
+        if watch:
+            watch(graph, transform.__name__, module)
     return reports

@@ -12,10 +12,12 @@ from autodeploy.transforms.graph import (
     aten,
     calls,
     emit,
+    emit_filled,
     is_float_activation,
     is_static,
     numel,
     replace,
+    reshaped,
     shape,
     value,
 )
@@ -34,13 +36,33 @@ def _rewrite_product(node: Node) -> bool:
             return False
     else:
         (x, weight), bias = arguments(node), None
-    if not (is_float_activation(x) and _is_matrix(weight) and numel(x) == shape(x)[-1]):
+    if not (is_float_activation(x) and _is_matrix(weight) and numel(x)):
         return False
-    if bias is not None and not (is_static(bias) and numel(bias) == numel(node)):
+    if bias is not None and not (is_static(bias) and numel(bias) == shape(node)[-1]):
         return False
     if node.target is not aten.linear.default:
         weight = emit(node, aten.t.default, weight)
-    replace(node, emit(node, ops.linear, as_row(node, x), weight, as_vector(node, bias), "none"))
+    if (count := numel(x) // shape(x)[-1]) == 1:
+        replace(node, emit(node, ops.linear, as_row(node, x), weight, as_vector(node, bias), "none"))
+    else:  # Several vectors of one token are so many slots of a single expert.
+        expert = reshaped(node, weight, (1, *shape(weight))), bias and as_row(node, bias)
+        replace(node, emit(node, ops.expert_linear, as_row(node, x), emit_filled(node, count, 0), *expert))
+    return True
+
+
+def _rewrite_experts(node: Node) -> bool:
+    """A product with every expert. A router gives zeros to those that it did not choose, which the kernel skips."""
+    x, weights = arguments(node)
+    if not (is_float_activation(x) and is_static(weights) and len(shape(weights)) == 3):
+        return False
+    count, inputs, _ = shape(weights)
+    if shape(x)[-3:] != (count, 1, inputs) or numel(x) != count * inputs:
+        return False
+    chosen = emit(node, aten.arange.default, count, dtype=torch.float32, val=torch.empty(count, device="meta"))
+    replace(
+        node,
+        emit(node, ops.expert_linear, as_row(node, x), chosen, emit(node, aten.transpose.int, weights, 1, 2), None),
+    )
     return True
 
 
@@ -53,5 +75,7 @@ def _rewrite_lookup(node: Node) -> bool:
 
 
 def recognise_linear(module: GraphModule, context: Context) -> int:
+    experts = sum(map(_rewrite_experts, calls(module, aten.bmm.default, aten.matmul.default)))
     products = calls(module, aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
-    return sum(map(_rewrite_product, products)) + sum(map(_rewrite_lookup, calls(module, aten.embedding.default)))
+    lookups = sum(map(_rewrite_lookup, calls(module, aten.embedding.default)))
+    return experts + sum(map(_rewrite_product, products)) + lookups

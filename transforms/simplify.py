@@ -1,4 +1,4 @@
-"""Leaves one spelling for each way of rearranging a tensor: `reshape` and `narrow`."""
+"""Leaves one spelling for each way of rearranging a tensor, `reshape` and `narrow`, and for a constant, `full`."""
 
 import operator
 
@@ -14,6 +14,14 @@ _KEEP_ORDER = {
     *("contiguous", "clone", "alias", "detach", "to", "_to_copy", "type_as", "lift_fresh_copy"),
     *("expand", "expand_as", "repeat", "select", "slice", "narrow"),
 }
+# These take no more than a shape or a type from their first argument.
+_FILLS = {"zeros_like": 0, "new_zeros": 0, "empty_like": 0, "new_empty": 0, "ones_like": 1, "new_ones": 1}
+_FILLS_GIVEN = ("full_like", "new_full")
+
+
+def _constant(node: Node, name: str) -> Node:
+    fill = node.args[-1] if name in _FILLS_GIVEN else _FILLS[name]
+    return emit(node, aten.full.default, list(shape(node)), fill, dtype=value(node).dtype, val=value(node))
 
 
 def _only_reshapes(node: Node, name: str) -> bool:
@@ -53,6 +61,8 @@ def simplify(module: GraphModule, context: Context) -> int:
             module.graph.erase_node(node)
         elif name and _only_reshapes(node, name):
             replace(node, arguments(node)[0])
+        elif name in (*_FILLS, *_FILLS_GIVEN):
+            replace(node, _constant(node, name))
         elif piece := _as_narrow(node):
             source, dim, start = piece
             replace(node, emit(node, aten.narrow.default, source, dim % len(shape(source)), start, shape(node)[dim]))

@@ -58,6 +58,7 @@ class _Builder(GraphAppendingTracer):
                 copies[node] = self.attribute(graph, node).node
             elif node.op != "output":
                 copies[node] = self.graph.node_copy(node, copies.__getitem__)
+                copies[node].meta["graph"] = graph
                 if node.op == "call_module":
                     copies[node].target = f"{graph}.{node.target}"
                     self._attributes[copies[node].target] = module.get_submodule(node.target)
@@ -96,16 +97,24 @@ def _accept(inputs: PassInputs, choices: Any) -> Accepted:
     return Accepted(*ops.accepted_paths(predicts, accept_index, inputs.spans))
 
 
+def _commit(builder: _Builder, paths: Any, spans: Any, pages: Any) -> None:
+    for layer in calls(builder.graphs["target"], ops.paged_attention):
+        _, _, _, k_cache, v_cache, _, _, _, page_size, *_ = arguments(layer)
+        caches = [builder.attribute("target", cache) for cache in (k_cache, v_cache)]
+        ops.commit_path(*caches, paths, spans, pages, page_size)
+
+
 def _verify(builder: _Builder, step: StepInputs, *, commit: bool) -> tuple[Accepted, Any, Any, Any]:
     """The accepted paths, the logprobs, the regrets and the captured features."""
-    results = builder.inline("target", **step.target._asdict())
+    images = {"image_rows": step.image_rows, "image_states": step.image_states}
+    results = builder.inline("target", **step.target._asdict(), **images)
+    if "features" in results:
+        results["features"].node.meta["is_features"] = True
     chosen, regrets = _choose(step.sampler, results["logits"])
     accepted, ranked = _accept(step.target, chosen), (results["logits"], step.logprob_counts)
     logprobs = *ops.top_logprobs(*ranked), *ops.token_logprobs(*ranked, chosen, step.prompt_tokens)
-    for layer in calls(builder.graphs["target"], ops.paged_attention) if commit else ():
-        _, _, _, k_cache, v_cache, _, _, _, page_size, *_ = arguments(layer)
-        caches = [builder.attribute("target", cache) for cache in (k_cache, v_cache)]
-        ops.commit_path(*caches, accepted.paths, step.target.spans, step.target.pages, page_size)
+    if commit:
+        _commit(builder, accepted.paths, step.target.spans, step.target.pages)
     return accepted, logprobs, regrets, results.get("features")
 
 
@@ -128,3 +137,10 @@ def splice_apart(graphs: Mapping[str, GraphModule], drafter: Drafter) -> tuple[G
     verify = first.finish((tuple(accepted), *scores, features))
     step, (paths, new_tokens, features) = second.step_inputs(), second.inputs(["paths", "new_tokens", "features"])
     return verify, second.finish(tuple(drafter.propose(step, Accepted(paths, new_tokens), features, second.inline)))
+
+
+def splice_commit(target: GraphModule) -> GraphModule:
+    """The commit alone, for a rank that is told which paths were accepted."""
+    builder = _Builder({"target": target})
+    _commit(builder, *builder.inputs(["paths", "spans", "pages"]))
+    return builder.finish(())

@@ -9,10 +9,10 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import autodeploy
-from autodeploy.cli import bench, chat, generate, train
+from autodeploy.cli import bench, chat, export, generate, inspect, train
 from autodeploy.core.progress import logger
 
-_COMMANDS = {"generate": generate, "chat": chat, "bench": bench, "train": train}
+_COMMANDS = {"generate": generate, "chat": chat, "bench": bench, "inspect": inspect, "export": export, "train": train}
 
 
 def _parser() -> argparse.ArgumentParser:

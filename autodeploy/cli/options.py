@@ -48,8 +48,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
 
 
-def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> None:
-    add_model_options(parser)
+def add_draft_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--draft",
         metavar="DRAFTER",
@@ -59,6 +58,16 @@ def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> N
     parser.add_argument(
         "--speculative-config", type=json_object, metavar="JSON", help="more options for the drafter, such as its tree"
     )
+
+
+def add_precision_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto")
+    parser.add_argument("--quantization", choices=["int8"], help="quantise the target, which changes its output")
+
+
+def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> None:
+    add_model_options(parser)
+    add_draft_options(parser)
     parser.add_argument(
         "--max-tokens", type=positive, default=max_tokens, metavar="N", help="per answer (default: %(default)s)"
     )
@@ -69,8 +78,10 @@ def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> N
     parser.add_argument("--json-schema", metavar="JSON", help="what every answer must fit")
     parser.add_argument("--sampling-params", type=json_object, metavar="JSON", help="any other SamplingParams fields")
     parser.add_argument("--ignore-eos", action="store_true", help="generate --max-tokens tokens regardless")
-    parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto")
-    parser.add_argument("--quantization", choices=["int8"], help="quantise the target, which changes its output")
+    add_precision_options(parser)
+    parser.add_argument(
+        "--world-size", "--tensor-parallel-size", type=positive, metavar="N", help="processes that share the target"
+    )
 
 
 def add_prompt_options(parser: argparse.ArgumentParser) -> None:
@@ -97,13 +108,22 @@ def speculative_config(args: argparse.Namespace) -> dict[str, Any] | None:
     return fields or None
 
 
-def open_llm(args: argparse.Namespace, **options: Any) -> LLM:
-    params_from(args)  # So that a bad value is refused before the model is loaded.
-    drafting = speculative_config(args)
+def llm_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that the command has flags for. It also sets the number of threads."""
     if args.threads:
         torch.set_num_threads(args.threads)
-    passed_on = ("dtype", "quantization", "max_seq_len", "revision", "trust_remote_code")
-    return LLM(args.model, speculative_config=drafting, **{name: getattr(args, name) for name in passed_on}, **options)
+    passed_on = ("dtype", "quantization", "max_seq_len", "revision", "trust_remote_code", "world_size")
+    return {"speculative_config": speculative_config(args), **{name: getattr(args, name, None) for name in passed_on}}
+
+
+def open_llm(args: argparse.Namespace, **options: Any) -> LLM:
+    """Under torchrun, the ranks after the first only serve it, and then exit."""
+    params_from(args)  # So that a bad value is refused before the model is loaded.
+    llm = LLM(args.model, **llm_options(args), **options)
+    if llm._open().follows:
+        llm.shutdown()
+        raise SystemExit(0)
+    return llm
 
 
 def params_from(args: argparse.Namespace, *, speculate: bool = True, seed: int | None = None) -> SamplingParams:

@@ -1,15 +1,19 @@
 """Builds an engine from its config."""
 
 import functools
+import math
 import operator
 import time
+import weakref
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from torch.fx import GraphModule
 
-from autodeploy.compiler.models import compile_model
+from autodeploy.compiler.graphs import Graphs
+from autodeploy.compiler.spawn import spawn_ranks
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.errors import InsufficientMemoryError
 from autodeploy.core.interfaces import Drafter
@@ -24,13 +28,17 @@ from autodeploy.runtime.drafting.coordinator import Coordinator
 from autodeploy.runtime.drafting.meter import StepMeter
 from autodeploy.runtime.engine import Engine, Step
 from autodeploy.runtime.executor import Executor
+from autodeploy.runtime.lockstep import Follower, Leader
 from autodeploy.runtime.pages import PagePool, size_pool
+from autodeploy.runtime.ranks import Ranks, join_launched
 from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.insert_paged_attention import cache_bytes_per_token
-from autodeploy.transforms.load_weights import packed_matrices
-from autodeploy.transforms.pipeline import CACHE, PassReport, run_passes
-from autodeploy.transforms.splice import splice, splice_apart
+from autodeploy.transforms.pipeline import PassReport
+from autodeploy.transforms.settings import Pipeline
+from autodeploy.transforms.splice import splice_commit
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,14 +48,25 @@ class Compiled:
     graphs: dict[str, GraphModule]
     report: list[PassReport]
     max_seq_len: int
+    lockstep: Leader | Follower | None = None
+
+    @property
+    def follows(self) -> bool:
+        return isinstance(self.lockstep, Follower)
+
+    def together(self, question: Any, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0 alone. The ranks that run the same program must ask the same, and get its result."""
+        return self.lockstep.together(question, work) if self.lockstep else work()
 
     def kernel_seconds(self) -> Any:
         """The time spent in each kind of kernel so far, as a `Counter`."""
         return sum((Counter(executor.kernel_seconds()) for executor in self.executors), Counter())
 
 
-def _check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None) -> None:
-    needed = target.weight_bytes(config.weight_dtype(config.quantization)) + (drafter.weight_bytes if drafter else 0)
+def _check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, share: float) -> None:
+    """`share` is how much of the target this machine holds."""
+    needed = share * target.weight_bytes(config.weight_dtype(config.quantization))
+    needed += drafter.weight_bytes if drafter else 0
     if needed > (free := free_bytes()):
         speculation = config.speculative_config
         names = f"{target.name} and {speculation.name}" if drafter and speculation else target.name
@@ -65,20 +84,6 @@ def _log_limits(config: EngineConfig, speculation: SpeculativeConfig, drafter: D
         logger.warning(message, config.max_num_tokens, config.max_num_tokens - 1, drafter.shape.drafts)
 
 
-def _compile_all(
-    config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, boundaries: tuple[int, ...]
-) -> tuple[dict[str, GraphModule], list[PassReport]]:
-    context = Context(target.weights, config.weight_dtype(config.quantization), boundaries)
-    module, report = compile_model(target, context, "target")
-    graphs, packed = {"target": module}, packed_matrices(module)
-    if drafter is not None:
-        shared = {name: packed[source] for name, source in drafter.borrowed.items() if source in packed}
-        for role, part in drafter.parts.items():
-            graphs[role], passes = compile_model(part, Context(part.weights, drafter.weight_dtype, shared=shared), role)
-            report += passes
-    return graphs, report
-
-
 def _fit_length(config: EngineConfig, wanted: int, pool: PagePool, spare_nodes: int) -> int:
     capacity = max(pool.count * pool.page_size - spare_nodes, 0)
     if capacity >= wanted:
@@ -91,7 +96,7 @@ def _fit_length(config: EngineConfig, wanted: int, pool: PagePool, spare_nodes: 
     return capacity
 
 
-def _step(executors: list[Executor], stop: StopFlag) -> Step:
+def _step(executors: list[Executor], stop: StopFlag | None) -> Step:
     first, *later = executors
 
     def step(inputs: StepInputs, threads: int) -> StepOutputs:
@@ -124,38 +129,104 @@ def _engine(
     return Engine(_step(executors, stop), stop, scheduler, drafting, overlap=config.async_scheduling)
 
 
-def build(config: EngineConfig, target: CausalLMFactory, tokenizer: Any, recorded: tuple[int, ...] = ()) -> Compiled:
-    """An engine without a drafter gives the states at the `recorded` boundaries to the jobs that ask for them."""
-    wanted_length, speculation = config.max_seq_len or target.max_positions, config.speculative_config
-    if wanted_length > target.max_positions:
-        raise ValueError(f"max_seq_len is {wanted_length}, but {target.name} has only {target.max_positions} positions")
-    drafter, is_one_graph = None, True
-    if isinstance(speculation, SpeculativeConfig):
-        drafter, is_one_graph = load_drafter(speculation, config, target, tokenizer), speculation.eagle3_one_model
-        _log_limits(config, speculation, drafter, wanted_length)
-    _check_fits(config, target, drafter)
-    graphs, report = _compile_all(config, target, drafter, drafter.boundaries if drafter else recorded)
+def _size_pool(config: EngineConfig, graphs: Graphs, tokens: int, ranks: Ranks | None) -> PagePool:
+    """Every rank has the same pages, so the one with the least room sets their number."""
+    bytes_per_token = sum(cache_bytes_per_token(module, config.cache_dtype) for module in graphs.models.values())
+    if ranks:
+        free = max(free_bytes(), 1)
+        bytes_per_token = math.ceil(max(ranks.exchange(bytes_per_token * ranks.neighbours / free)) * free)
+    return size_pool(config, tokens, bytes_per_token)
 
-    spare_nodes = drafter.spare_nodes if drafter else 0
-    bytes_per_token = sum(cache_bytes_per_token(module, config.cache_dtype) for module in graphs.values())
-    pool = size_pool(config, wanted_length + spare_nodes, bytes_per_token)
-    max_seq_len = _fit_length(config, wanted_length, pool, spare_nodes)
-    paged = Context(target.weights, cache_dtype=config.cache_dtype, page_size=pool.page_size, page_count=pool.count)
-    for role, module in graphs.items():
-        report += run_passes(CACHE, module, paged, role)
-        module.recompile()
 
-    start = time.perf_counter()
-    if drafter and not is_one_graph:
-        steps = dict(zip(("verify", "propose"), splice_apart(graphs, drafter), strict=True))
-    else:
-        steps = {"step": splice(graphs, drafter, trees=speculation is not None)}
-    report.append(PassReport("step", "splice", len(graphs), time.perf_counter() - start))
+def _lowered(steps: dict[str, GraphModule], report: list[PassReport]) -> list[Executor]:
     executors = []
     for name, module in steps.items():
         start = time.perf_counter()
         executors.append(Executor(module))
         report.append(PassReport(name, "lower", executors[-1].kernel_calls, time.perf_counter() - start))
+    return executors
 
+
+def _lead(
+    config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, graphs: Graphs, ranks: Ranks | None
+) -> Compiled:
+    wanted_length, spare_nodes = config.max_seq_len or target.max_positions, drafter.spare_nodes if drafter else 0
+    pool = _size_pool(config, graphs, wanted_length + spare_nodes, ranks)
+    max_seq_len = _fit_length(config, wanted_length, pool, spare_nodes)
+    if ranks:
+        ranks.exchange((pool.page_size, pool.count, max_seq_len))
+    graphs.add_caches(pool.page_size, pool.count)
+    steps = graphs.splice(config.speculative_config)
+    executors, leader = _lowered(steps, graphs.report), None
     engine = _engine(config, executors, pool, drafter, target.vocab_size)
-    return Compiled(engine, executors, graphs | steps, report, max_seq_len)
+    if ranks:
+        ranks.exchange(None)
+        leader = Leader(ranks, _step(executors, None), commits=config.speculative_config is not None)
+        engine.step, engine.on_shutdown = leader.step, weakref.finalize(engine, leader.close)
+    return Compiled(engine, executors, graphs.models | steps, graphs.report, max_seq_len, leader)
+
+
+def _follow(config: EngineConfig, target: CausalLMFactory, graphs: Graphs, ranks: Ranks) -> Compiled:
+    """Its engine is never given a request."""
+    _size_pool(config, graphs, 1, ranks)
+    page_size, page_count, max_seq_len = ranks.exchange(None)[0]
+    graphs.add_caches(page_size, page_count)
+    steps = {**graphs.models, "commit": splice_commit(graphs.models["target"])}
+    executors = _lowered(steps, graphs.report)
+    ranks.exchange(None)
+    engine = _engine(
+        replace(config, speculative_config=None), executors, PagePool(0, page_size), None, target.vocab_size
+    )
+    follower = Follower(ranks, *executors)
+    engine.on_shutdown = follower.close
+    return Compiled(engine, executors, steps, graphs.report, max_seq_len, follower)
+
+
+def open_target(config: EngineConfig) -> CausalLMFactory:
+    passed_on = ("skip_loading_weights", "revision", "trust_remote_code", "max_seq_len")
+    return CausalLMFactory(config.model, **{name: getattr(config, name) for name in passed_on})
+
+
+def open_drafter(config: EngineConfig, target: CausalLMFactory, tokenizer: Any) -> Drafter | None:
+    wanted_length, speculation = config.max_seq_len or target.max_positions, config.speculative_config
+    if wanted_length > target.max_positions:
+        raise ValueError(f"max_seq_len is {wanted_length}, but {target.name} has only {target.max_positions} positions")
+    if not isinstance(speculation, SpeculativeConfig):
+        return None
+    drafter = load_drafter(speculation, config, target, tokenizer)
+    _log_limits(config, speculation, drafter, wanted_length)
+    return drafter
+
+
+def build(
+    config: EngineConfig,
+    target: CausalLMFactory,
+    tokenizer: Any,
+    recorded: tuple[int, ...] = (),
+    ranks: Ranks | None = None,
+) -> Compiled:
+    """An engine without a drafter gives the states at the `recorded` boundaries to the jobs that ask for them."""
+    pipeline, drafter = Pipeline(config.transforms), open_drafter(config, target, tokenizer)
+    boundaries = drafter.boundaries if drafter else recorded
+    if config.world_size > 1 and ranks is None:
+        _ = target.weights  # A bad checkpoint is refused before any process is started.
+        ranks = join_launched(config.world_size) or spawn_ranks(config, target, boundaries)
+    try:
+        drafter = None if ranks and ranks.rank else drafter
+        _check_fits(config, target, drafter, ranks.neighbours / ranks.size if ranks else 1)
+        dtypes: dict[str, Any] = {
+            "weight_dtype": config.weight_dtype(config.quantization),
+            "cache_dtype": config.cache_dtype,
+        }
+        graphs = Graphs(
+            target, drafter, Context(target.weights, boundaries=boundaries, ranks=ranks, **dtypes), pipeline
+        )
+        return (
+            _follow(config, target, graphs, ranks)
+            if ranks and ranks.rank
+            else _lead(config, target, drafter, graphs, ranks)
+        )
+    except BaseException:
+        if ranks:
+            ranks.close()
+        raise

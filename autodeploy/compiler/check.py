@@ -37,11 +37,14 @@ def run_sequences(module: GraphModule, context: Context, sequences: list[list[in
         positions = torch.arange(start, end).repeat(count)
         spans = torch.tensor([[index * (end - start), end - start, start, length] for index in range(count)])
         tables = torch.full((count, 1), -1), torch.arange(count)[:, None]
-        chunks.append(executor(tokens, positions, torch.arange(len(tokens)), spans, *tables))
+        images = (tokens[:0], torch.empty(0, 1)) if context.image_entry else ()
+        chunks.append(executor(tokens, positions, *images, torch.arange(len(tokens)), spans, *tables))
     return {name: torch.cat([chunk[name].unflatten(0, (count, -1)) for chunk in chunks], dim=1) for name in chunks[0]}
 
 
-def check_against_eager(name: str, context: Context, actual: torch.Tensor, expected: torch.Tensor) -> None:
+def check_against_eager(
+    name: str, context: Context, actual: torch.Tensor, expected: torch.Tensor, *, has_own_passes: bool = False
+) -> None:
     # Weights that hold NaN are no fault of the compiler's, and are reported when a request meets them.
     finite = expected.isfinite()
     if not finite.any():
@@ -55,7 +58,8 @@ def check_against_eager(name: str, context: Context, actual: torch.Tensor, expec
             if context.weight_dtype is None
             else f", or its weights do not survive rounding to {context.weight_dtype}"
         )
+        advice = " If a pass of yours is meant to change them, add 'check': False to transforms." * has_own_passes
         raise UnsupportedModelError(
             f"{name} would be wrong: its compiled logits differ from transformers' by {error / spread:.2%} of their "
-            f"spread. It probably mixes tokens outside attention, or ignores position_ids{rounding}."
+            f"spread. It probably mixes tokens outside attention, or ignores position_ids{rounding}.{advice}"
         )

@@ -1,5 +1,6 @@
 """Takes one model, or one part of a drafter, to a graph that has its weights but as yet no cache."""
 
+import dataclasses
 import time
 import warnings
 
@@ -14,53 +15,76 @@ from autodeploy.core.progress import logger
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.isolate_fallbacks import fallback_ops
-from autodeploy.transforms.pipeline import REQUIRED, STRUCTURE, WEIGHTS, PassReport, run_passes
+from autodeploy.transforms.pipeline import REQUIRED, PassReport
+from autodeploy.transforms.settings import Pipeline
 
 
-def structure(model: Exportable, context: Context, role: str) -> tuple[GraphModule, list[PassReport]]:
+def _cache_key(model: Exportable, context: Context, pipeline: Pipeline) -> list[object] | None:
+    if pipeline.key is None or (definition := model.structure_key()) is None:
+        return None
+    return [definition, pipeline.key, context.image_entry, context.ranks and (context.rank, context.ranks.size)]
+
+
+def structure(model: Exportable, context: Context, pipeline: Pipeline) -> tuple[GraphModule, list[PassReport]]:
     """The graph before it has weights."""
-    key = [model.structure_key(), context.boundaries]
-    if cached := load_graph(key, role):
+    key = _cache_key(model, context, pipeline)
+    if key and (cached := load_graph([key, context.boundaries], context.graph)):
         return cached
     logger.info("Compiling %s", model.name)
     start = time.perf_counter()
     module = model.export()
-    report = [PassReport(role, "export", len(module.graph.nodes), time.perf_counter() - start)]
+    report = [PassReport(context.graph, "export", len(module.graph.nodes), time.perf_counter() - start)]
+    if pipeline.watch:
+        pipeline.watch(context.graph, "export", module)
     try:
-        required = REQUIRED if isinstance(model, CausalLMFactory) else {}
-        report += run_passes(STRUCTURE, module, context, role, required=required)
+        report += pipeline.run(
+            pipeline.structure, module, context, REQUIRED if isinstance(model, CausalLMFactory) else {}
+        )
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{model.name} cannot be compiled: {error}") from error
-    store_graph(key, module, report)
+    if key:
+        store_graph([key, context.boundaries], module, report)
     return module, report
 
 
-def _load(model: Exportable, module: GraphModule, context: Context, role: str) -> list[PassReport]:
-    logger.info("Loading %s", model.name)
-    return run_passes(WEIGHTS, module, context, role)
+def _load(model: Exportable, module: GraphModule, context: Context, pipeline: Pipeline) -> list[PassReport]:
+    if not context.is_outline:
+        logger.info("Loading %s", model.name)
+    return pipeline.run(pipeline.weights, module, context)
 
 
-def _load_and_check(model: CausalLMFactory, module: GraphModule, context: Context, role: str) -> list[PassReport]:
-    key = ["checked", model.structure_key(), model.weights_key(), str(context.weight_dtype)]
-    if disk_cache.read(key) is not None:
-        return _load(model, module, context, role)
+def _load_and_check(
+    model: CausalLMFactory, module: GraphModule, context: Context, pipeline: Pipeline
+) -> list[PassReport]:
+    graph_key = _cache_key(model, context, pipeline)
+    key = ["checked", graph_key, model.weights_key(), str(context.weight_dtype)]
+    is_checked = graph_key is not None and disk_cache.read(key) is not None
+    if context.ranks.exchange(is_checked)[0] if context.ranks else is_checked:
+        return _load(model, module, context, pipeline)
     logger.info("Running %s in transformers, to check against", model.name)
     sequences = probe_sequences(model.vocab_size, model.max_positions)
-    expected = model.eager_logits(sequences)  # Before loading, so that the two never share the memory.
-    report = _load(model, module, context, role)
-    check_against_eager(model.name, context, run_sequences(module, context, sequences)["logits"], expected)
-    disk_cache.write(key, b"")
+    # Before loading, so that the two never share the memory.
+    expected = None if context.rank else model.eager_logits(sequences)
+    report = _load(model, module, context, pipeline)
+    actual = run_sequences(module, context, sequences)["logits"]
+    if expected is not None:
+        check_against_eager(model.name, context, actual, expected, has_own_passes=pipeline.has_own_passes)
+        if graph_key:
+            disk_cache.write(key, b"")
     return report
 
 
-def compile_model(model: Exportable, context: Context, role: str) -> tuple[GraphModule, list[PassReport]]:
-    """Transformers' modules may do anything, so their graphs are checked. A head's module is ours."""
-    module, report = structure(model, context, role)
-    if isinstance(model, CausalLMFactory):
-        report += _load_and_check(model, module, context, role)
+def compile_model(
+    model: Exportable, context: Context, role: str, pipeline: Pipeline | None = None
+) -> tuple[GraphModule, list[PassReport]]:
+    """Transformers' modules may do anything, so their graphs are checked. A head could only cost speed."""
+    context, pipeline = dataclasses.replace(context, graph=role), pipeline or Pipeline()
+    module, report = structure(model, context, pipeline)
+    if isinstance(model, CausalLMFactory) and pipeline.checks and not context.is_outline:
+        report += _load_and_check(model, module, context, pipeline)
     else:
-        report += _load(model, module, context, role)
-    if slow := fallback_ops(module):
+        report += _load(model, module, context, pipeline)
+    if (slow := fallback_ops(module)) and not context.is_outline:
         message = f"{model.name} uses ops that have no native kernel, and run slowly row by row: {', '.join(slow)}"
-        warnings.warn(message, AutodeployWarning, stacklevel=6)
+        warnings.warn(message, AutodeployWarning, stacklevel=7)
     return module, report

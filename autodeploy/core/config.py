@@ -9,6 +9,7 @@ from autodeploy.core.speculative import DecodingConfig
 from autodeploy.core.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_MAX_RANKS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +58,9 @@ class EngineConfig:
         check_choice("dtype", self.dtype, ("auto", *DTYPES))
         check_choice("quantization", self.quantization, ("int8", None))
         check_integer("max_seq_len", self.max_seq_len, 2)
-        for name in ("max_batch_size", "max_num_tokens", "world_size"):
+        for name in ("max_batch_size", "max_num_tokens"):
             check_integer(name, getattr(self, name), 1)
+        check_integer("world_size (tensor_parallel_size)", self.world_size, 1, _MAX_RANKS)
         check_flags(
             self, "skip_tokenizer_init", "skip_loading_weights", "trust_remote_code", "disable_overlap_scheduler"
         )
@@ -66,10 +68,6 @@ class EngineConfig:
             raise ValueError(f"kv_cache_config must be a KvCacheConfig or a dict; got {self.kv_cache_config!r}")
         if self.device != "cpu":
             raise ValueError(f"device={self.device!r} is not supported: this version runs on device='cpu'")
-        if self.world_size != 1:
-            raise ValueError(f"world_size={self.world_size} is not supported: this version runs in one process")
-        if self.transforms:
-            raise ValueError("transforms is not supported: this version always runs its own list of passes")
         if self.tokenizer is not None and self.skip_tokenizer_init:
             raise ValueError("tokenizer and skip_tokenizer_init=True contradict each other: drop one")
 

@@ -13,6 +13,10 @@ class InsufficientMemoryError(ValueError, MemoryError):
     """A model or its cache does not fit in memory."""
 
 
+class RankError(ConnectionError):
+    """One of the processes that share a model has died, or does not answer."""
+
+
 class AutodeployWarning(UserWarning):
     """Something works, but not as fast as it could or not quite as asked."""
 

@@ -26,6 +26,19 @@ class WeightSource(Protocol):
     def read(self, name: str) -> torch.Tensor: ...
 
 
+class RankGroup(Protocol):
+    """The processes that share a target. All of them make the same calls, in the same order."""
+
+    rank: int
+    size: int
+
+    def gather(self, own: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's tensor. They have one shape."""
+
+    def exchange(self, own: Any) -> list[Any]:
+        """Every rank's value. It waits for ranks that are still compiling or loading."""
+
+
 class Exportable(Protocol):
     """Something that compiles to one graph."""
 
@@ -35,8 +48,8 @@ class Exportable(Protocol):
     @property
     def weights(self) -> WeightSource: ...
 
-    def structure_key(self) -> list[Any]:
-        """Everything that the exported graph depends on, apart from library versions."""
+    def structure_key(self) -> list[Any] | None:
+        """Everything that the exported graph depends on, apart from library versions. `None` forbids caching."""
 
     def export(self) -> GraphModule:
         """The graph for one row, with a dict of outputs."""

@@ -1,9 +1,10 @@
 """Checks prompts and conversations, and turns them into token ids."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from autodeploy.core.errors import summary
+from autodeploy.core.images import MAX_IMAGES, PART_TYPES, PromptImage, read_image
 from autodeploy.core.validation import is_integer
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -16,6 +17,17 @@ _MAX_CHARACTERS_PER_TOKEN = 128
 class Encoded(NamedTuple):
     text: str | None
     token_ids: list[int]
+    images: tuple[PromptImage, ...] = ()
+
+
+class ImageReader(Protocol):
+    @property
+    def chat_template(self) -> Any: ...
+
+    def expand(self, text: str, images: Sequence[Any], *, add_special_tokens: bool) -> list[int]:
+        """The ids of a text, with as many tokens for each image as that needs."""
+
+    def place(self, ids: Sequence[int], images: Sequence[Any]) -> tuple[PromptImage, ...]: ...
 
 
 def _as_list(items: Any) -> Any:
@@ -38,20 +50,29 @@ def split_conversations(messages: Any) -> list[Conversation]:
     return [messages] if isinstance(messages[0], Mapping) else list(messages)
 
 
-def _text_message(message: Any) -> dict[str, Any]:
+def _parts(message: Any) -> list[Mapping[str, Any]] | None:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"each message must be a dict with a 'role' and a 'content'; got {message!r:.200}")
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-        content = "\n".join(str(part.get("text", "")) for part in content)
-    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-        raise ValueError(f"a message's 'content' must be text, or a list of text parts; got {content!r:.200}")
-    return {**message, "content": content}
+    if (content := message.get("content")) is None and message.get("tool_calls"):
+        return None
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(parts, list) or not all(
+        isinstance(p, Mapping) and p.get("type") in ("text", *PART_TYPES) for p in parts
+    ):
+        raise ValueError(f"a message's 'content' must be text, or a list of text and image parts; got {content!r:.200}")
+    return parts
+
+
+def _for_template(parts: list[Mapping[str, Any]], *, as_parts: bool) -> Any:
+    texts = [str(part.get("text", "")) if part["type"] == "text" else None for part in parts]
+    if not as_parts:
+        return "\n".join(text or "" for text in texts)
+    return [{"type": "image"} if text is None else {"type": "text", "text": text} for text in texts]
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, vocab_size: int, max_seq_len: int) -> None:
-        self._tokenizer, self._vocab_size, self._max_seq_len = tokenizer, vocab_size, max_seq_len
+    def __init__(self, tokenizer: Any, vocab_size: int, max_seq_len: int, vision: ImageReader | None = None) -> None:
+        self._tokenizer, self._vocab_size, self._max_seq_len, self._vision = tokenizer, vocab_size, max_seq_len, vision
 
     def encode(self, prompt: Any) -> Encoded:
         if isinstance(prompt, Mapping):
@@ -67,15 +88,28 @@ class PromptEncoder:
     def encode_chat(self, conversation: Conversation, **template_options: Any) -> Encoded:
         if not isinstance(conversation, list | tuple) or not conversation:
             raise ValueError("a conversation must be a non-empty list of messages")
-        messages = [_text_message(message) for message in conversation]
+        contents, vision = list(map(_parts, conversation)), self._vision
+        images = self._images([part for parts in contents for part in parts or () if part["type"] != "text"])
+        messages = [
+            {**message, "content": None if parts is None else _for_template(parts, as_parts=vision is not None)}
+            for message, parts in zip(conversation, contents, strict=True)
+        ]
         tokenizer = self._require_tokenizer()
+        if vision and not template_options.get("chat_template") and (images or not tokenizer.chat_template):
+            template_options["chat_template"] = vision.chat_template
         if not (template_options.get("chat_template") or tokenizer.chat_template):
             raise ValueError("this model's tokenizer has no chat template: pass chat_template, or use generate()")
         try:
             text = tokenizer.apply_chat_template(messages, tokenize=False, **template_options)
         except Exception as error:  # Templates raise whatever they like.
             raise ValueError(f"the chat template refused the conversation: {summary(error)}") from error
-        return self._encode_text(text, add_special_tokens=False)
+        # A processor's template may leave the first token to the tokenizer.
+        is_bare = vision is not None and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+        encoded = self._encode_text(text, add_special_tokens=is_bare)
+        if not (vision and images):
+            return encoded
+        ids = self._checked(vision.expand(text, images, add_special_tokens=is_bare))
+        return Encoded(text, ids, vision.place(ids, images))
 
     def check_ids(self, name: str, ids: Iterable[Any]) -> None:
         for token in ids:
@@ -83,6 +117,13 @@ class PromptEncoder:
                 raise ValueError(
                     f"{name} has the token id {token!r}, outside the vocabulary (0 to {self._vocab_size - 1})"
                 )
+
+    def _images(self, parts: list[Mapping[str, Any]]) -> list[Any]:
+        if parts and self._vision is None:
+            raise ValueError("a message's 'content' has an image, but this model has no vision tower with a processor")
+        if len(parts) > MAX_IMAGES:
+            raise ValueError(f"the conversation has {len(parts)} images, and the limit is {MAX_IMAGES}")
+        return list(map(read_image, parts))
 
     def _encode_text(self, text: str, *, add_special_tokens: bool) -> Encoded:
         if len(text) > self._max_seq_len * _MAX_CHARACTERS_PER_TOKEN:

@@ -86,6 +86,8 @@ class StepInputs(NamedTuple):
     draft_plans: Tensor  # [B, 6]: see `begin_draft`
     draft_backlog: Tensor
     draft_limits: Tensor  # [B, 2]: see `grow_trees`
+    image_rows: Tensor  # [I]: the rows that stand for parts of images
+    image_states: Tensor  # [I, hidden size]
 
     def flat(self) -> tuple[Tensor, ...]:
         return *self.target, *self.sampler, *self[2:]

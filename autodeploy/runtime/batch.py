@@ -1,5 +1,6 @@
 """Turns scheduled work into a step's tensors, and the step's results back into progress."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable
@@ -24,6 +25,18 @@ def _draft_inputs(batch: list[Work]) -> tuple[torch.Tensor, torch.Tensor, torch.
         plans.append([seen, order.depth, request.job.max_length - 1, order.feeding_limit, following, order.backlog])
         backlog += request.tokens[seen : seen + order.backlog]
     return ints(plans, 6), ints(backlog), floats([(work.order.min_score, work.order.is_chain) for work in batch], 2)
+
+
+def _image_inputs(batch: list[Work]) -> tuple[torch.Tensor, torch.Tensor]:
+    rows, states, first_row = [], [], 0
+    for work in batch:
+        start = work.request.cached
+        for image in work.request.job.images:
+            own = slice(*(bisect.bisect_left(image.positions, at) for at in (start, start + work.rows)))
+            rows += [first_row + position - start for position in image.positions[own]]
+            states.append(image.states[own])
+        first_row += work.rows
+    return ints(rows), torch.cat(states) if rows else floats([], 1)
 
 
 def _ranked_prompt(work: Work) -> range:
@@ -55,7 +68,9 @@ def build_inputs(batch: list[Work]) -> StepInputs:
     parents, pages = padded([work.tree.parents for work in batch]), padded([work.request.pages for work in batch])
     target = PassInputs(ints(tokens), ints(positions), ints(spans, 4), logit_rows, parents, pages)
     prompt_tokens = ints([token for _, _, token in prompt])
-    return StepInputs(target, sampler_inputs(batch), counts, prompt_tokens, *_draft_inputs(batch))
+    return StepInputs(
+        target, sampler_inputs(batch), counts, prompt_tokens, *_draft_inputs(batch), *_image_inputs(batch)
+    )
 
 
 def _used(row: list[int]) -> list[int]:

@@ -47,6 +47,7 @@ class Engine:
         self._thread: threading.Thread | None = None
         self._looping = self._closed = False
         self._threads = 1
+        self.on_shutdown: Callable[[], object] = lambda: None
         _ENGINES.add(self)
 
     def submit(self, requests: Iterable[Request]) -> None:
@@ -78,6 +79,7 @@ class Engine:
         self.wait_until_idle()
         vars(self).pop("step", None)  # Streams outlive the engine, and must not keep the weights.
         self.drafting = None
+        self.on_shutdown()
 
     def _loop(self) -> None:
         helper = None

@@ -70,6 +70,7 @@ class Executor:
         assigned, count = _assign_buffers(nodes)
         self._buffers = native.Buffers(count)
         self._inputs = [node for node in nodes if node.op == "placeholder"]
+        self.input_names = [node.name for node in self._inputs]
         self._output = nodes[-1].args[0]
         self._slots: dict[Node, Any] = {}  # What kernels read and write: one slot, or a list for several outputs.
         self._values: dict[Node, Any] = {}  # What Python supplies.

@@ -8,7 +8,7 @@ from typing import Any
 
 from autodeploy.core.errors import AutodeployWarning
 from autodeploy.core.grammar import compile_grammar
-from autodeploy.core.prompts import Encoded, PromptEncoder
+from autodeploy.core.prompts import Encoded, ImageReader, PromptEncoder
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.runtime.constraint import Constraint, Vocabulary
 from autodeploy.runtime.detokenizer import Detokenizer
@@ -21,8 +21,17 @@ MAX_LOGPROBS = 2**25
 
 
 class Intake:
-    def __init__(self, tokenizer: Any, vocab_size: int, max_seq_len: int, eos_ids: set[int], *, drafts: bool) -> None:
-        self.encoder = PromptEncoder(tokenizer, vocab_size, max_seq_len)
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocab_size: int,
+        max_seq_len: int,
+        eos_ids: set[int],
+        *,
+        drafts: bool,
+        vision: ImageReader | None,
+    ) -> None:
+        self.encoder = PromptEncoder(tokenizer, vocab_size, max_seq_len, vision)
         self._tokenizer, self._vocab_size, self._max_seq_len, self._drafts = tokenizer, vocab_size, max_seq_len, drafts
         self._eos_ids = sorted(token for token in eos_ids if 0 <= token < vocab_size)
         self._vocabulary = Vocabulary(tokenizer, vocab_size)
@@ -41,7 +50,7 @@ class Intake:
             )
         seed = secrets.randbits(64) if params.seed is None else int(params.seed)
         mailbox = Mailbox(params.n, streaming=streaming)
-        job = Job(ids, params, max_length, stops, (seed + 2**63) % 2**64 - 2**63, mailbox.deliver)
+        job = Job(ids, params, max_length, stops, (seed + 2**63) % 2**64 - 2**63, mailbox.deliver, images=prompt.images)
 
         grammar = compile_grammar(params.json_schema, params.regex)
         constraint = Constraint(*self._vocabulary.matcher(grammar), stops) if grammar else None
@@ -49,7 +58,7 @@ class Intake:
             Request(job, n, self._text(job), constraint.copy() if constraint else None) for n in range(params.n)
         ]
         speller = self._tokenizer if params.detokenize else None
-        return requests, OutputBuilder(str(next(self._request_ids)), *prompt, params, speller), mailbox
+        return requests, OutputBuilder(str(next(self._request_ids)), prompt.text, ids, params, speller), mailbox
 
     def _checked(self, given: Any) -> SamplingParams:
         """A copy, safe from later changes, in which -1 for all logprobs has become their number."""

@@ -10,7 +10,7 @@ from autodeploy.runtime.request import Request
 
 
 class PrefixCache:
-    """A page's key covers every token up to its end, and says whether the page holds the drafter's entries too.
+    """A page's key covers every token and image up to its end, and says whether it holds the drafter's entries too.
 
     Those may also depend on the token after the page. A request that will draft takes only pages that have them,
     unless its drafter may lag. That one fills them in when it catches up, with the bits that anyone else would write.
@@ -85,5 +85,6 @@ class PrefixCache:
         digests, size = request.digests, self._pool.page_size
         while len(digests) <= index:
             tokens = array.array("q", request.tokens[len(digests) * size : (len(digests) + 1) * size])
-            digests.append(hashlib.sha256(b"".join(digests[-1:]) + tokens.tobytes()).digest())
+            images = [image.digest for image in request.job.images if image.positions[0] // size == len(digests)]
+            digests.append(hashlib.sha256(b"".join([*digests[-1:], tokens.tobytes(), *images])).digest())
         return digests[index]

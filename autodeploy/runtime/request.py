@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from autodeploy.core.images import PromptImage
 from autodeploy.core.outputs import RequestMetrics, TraceEntry, add_counts
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.step import Tree
@@ -55,6 +56,7 @@ class Job:
     seed: int
     deliver: Callable[[Update], None]
     record: Callable[[int, torch.Tensor], None] | None = None  # Takes a position, and the captured states from there.
+    images: tuple[PromptImage, ...] = ()
 
 
 class Request:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from torch.fx import Interpreter
 
@@ -13,12 +12,16 @@ from autodeploy.compiler.models import structure
 from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.core.interfaces import LOGITS, WeightSource
+from autodeploy.core.progress import logger
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.kernels import ops
+from autodeploy.runtime.ranks import join_launched
 from autodeploy.train.recorder import Recorder
+from autodeploy.transforms.connect_ranks import connect_ranks
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.load_weights import load_weights
 from autodeploy.transforms.pipeline import run_passes
+from autodeploy.transforms.settings import Pipeline
 
 Backend = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Takes ids and a boolean mask, `[batch, tokens]`, and gives the features and logits of the unmasked tokens as rows."""
@@ -29,11 +32,16 @@ def _sequences(ids: Tensor, mask: Tensor) -> list[list[int]]:
 
 
 class Eager:
-    def __init__(self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, device: Any) -> None:
+    def __init__(
+        self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, device: Any, size: int
+    ) -> None:
+        if size > 1:
+            logger.warning("The back end 'hf' is the reference, so each of the %d ranks runs the whole target.", size)
         _ = target.weights  # Refuses a checkpoint for which transformers would leave weights random.
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+        self._model = target.auto_class.from_pretrained(
             target.folder, dtype=dtype, attn_implementation="eager", trust_remote_code=target.trust_remote_code
         ).to(device)
+        target.fix_rotary_length(self._model)
         lists = (module for module in self._model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
         if (stack := next((stack for stack in lists if len(stack) == target.layout.layers), None)) is None:
             raise UnsupportedModelError(f"the layers of {target.name} do not form one list, so none can be captured")
@@ -75,18 +83,28 @@ class _OnAten(Interpreter):
 
 
 class Graph:
-    def __init__(self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, _: Any) -> None:
+    def __init__(self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, _: Any, size: int) -> None:
+        self._ranks = join_launched(size) if size > 1 else None
+        if size > 1 and not self._ranks:
+            raise ValueError(
+                f"backend='graph' needs a process for each of tp_size={size} ranks: start them with torchrun"
+            )
         rounding = None if dtype in (torch.float32, target.stored_dtype) else dtype
-        context = Context(_Rounded(target.weights, dtype), rounding, tuple(layer + 1 for layer in layers))
-        self._module, _ = structure(target, context, "target")
+        context = Context(
+            _Rounded(target.weights, dtype), rounding, tuple(layer + 1 for layer in layers), ranks=self._ranks
+        )
+        self._module, _ = structure(target, context, Pipeline())
         probes = probe_sequences(target.vocab_size, target.max_positions)
         expected = target.eager_logits(probes)
-        run_passes([load_weights], self._module, context, "target")
+        run_passes([load_weights, connect_ranks], self._module, context, "target")
         actual = torch.stack([self._run(probe)["logits"] for probe in probes])
         check_against_eager(target.name, context, actual, expected)
 
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        results = [self._run(sequence) for sequence in _sequences(ids, mask)]
+        sequences = _sequences(ids, mask)
+        if self._ranks and any(other != sequences for other in self._ranks.exchange(sequences)):
+            raise ValueError("The ranks were given different batches. They share one target, so give all the same")
+        results = [self._run(sequence) for sequence in sequences]
         return torch.cat([own["features"] for own in results]), torch.cat([own["logits"] for own in results])
 
     def _run(self, sequence: list[int]) -> dict[str, Tensor]:
@@ -95,9 +113,11 @@ class Graph:
 
 
 class Native:
-    def __init__(self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, _: Any) -> None:
+    def __init__(self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, _: Any, size: int) -> None:
         cache = KvCacheConfig(enable_block_reuse=False)
-        config = EngineConfig(target.name, dtype=str(dtype).removeprefix("torch."), kv_cache_config=cache)
+        config = EngineConfig(
+            target.name, dtype=str(dtype).removeprefix("torch."), kv_cache_config=cache, world_size=size
+        )
         self._recorder = Recorder(config, target, (*(layer + 1 for layer in layers), LOGITS))
         self._width = len(layers) * target.layout.hidden_size
 
@@ -105,15 +125,18 @@ class Native:
         sequences = _sequences(ids, mask)
         if (longest := max(map(len, sequences))) > (room := self._recorder.max_seq_len):
             raise ValueError(f"input_ids has a row of {longest} tokens, and the free memory holds a cache for {room}")
-        recordings = [self._recorder.start(sequence, max_tokens=1) for sequence in sequences]
-        try:
-            states = torch.cat([recording.states() for recording in recordings])
-        finally:
-            self._recorder.abort(recordings)
+        states = self._recorder.together(sequences, lambda: self._states(sequences))
         return states[:, : self._width], states[:, self._width :]
 
+    def _states(self, sequences: list[list[int]]) -> Tensor:
+        recordings = [self._recorder.start(sequence, max_tokens=1) for sequence in sequences]
+        try:
+            return torch.cat([recording.states() for recording in recordings])
+        finally:
+            self._recorder.abort(recordings)
 
-BACKENDS: dict[str, Callable[[CausalLMFactory, Sequence[int], torch.dtype, Any], Backend]] = {
+
+BACKENDS: dict[str, Callable[[CausalLMFactory, Sequence[int], torch.dtype, Any, int], Backend]] = {
     "hf": Eager,
     "graph": Graph,
     "engine": Native,

@@ -56,7 +56,7 @@ class Recorder:
 
     def __init__(self, config: EngineConfig, target: CausalLMFactory, boundaries: tuple[int, ...]) -> None:
         compiled = build(config, target, None, boundaries)
-        self.max_seq_len, self._engine = compiled.max_seq_len, compiled.engine
+        self.max_seq_len, self._engine, self.together = compiled.max_seq_len, compiled.engine, compiled.together
         self.stopped, self._lock = False, threading.Lock()
 
     def start(self, prompt: list[int], stops: Iterable[int] = (), *, record: bool = True, **params: Any) -> Recording:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autodeploy.core.config import DTYPES
 from autodeploy.core.errors import summary
-from autodeploy.core.validation import check_choice, check_names
+from autodeploy.core.validation import check_choice, check_integer, check_names
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.train.backends import BACKENDS, Backend
@@ -34,8 +34,11 @@ class Eagle3TargetOutput:
 class Eagle3TargetModel:
     """Make one with `from_pretrained`. The weights are loaded once the layers are known."""
 
-    def __init__(self, target: CausalLMFactory, backend: str, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, target: CausalLMFactory, backend: str, dtype: torch.dtype, device: torch.device, tp_size: int
+    ) -> None:
         self._target, self._backend, self._dtype, self._device = target, backend, dtype, device
+        self._tp_size = tp_size
         self._compute: Backend | None = None
         self.aux_hidden_states_layers: list[int] | None = None
 
@@ -58,8 +61,7 @@ class Eagle3TargetModel:
         check_choice("backend", backend, BACKENDS)
         dtype = "auto" if torch_dtype is None else str(torch_dtype).removeprefix("torch.")
         check_choice("torch_dtype", dtype, ("auto", *DTYPES))
-        if tp_size not in (None, 1):
-            raise ValueError(f"tp_size={tp_size!r} is not supported: each process runs the whole target")
+        check_integer("tp_size", tp_size, 1)
         try:
             place = torch.empty(0, device=device or "cpu").device
         except (RuntimeError, TypeError, AssertionError) as error:
@@ -69,14 +71,14 @@ class Eagle3TargetModel:
         name, cache = pretrained_model_name_or_path, None if cache_dir is None else os.fspath(cache_dir)
         folder = hub.resolve(name, revision=revision, weights=True, code=trust_remote_code, cache_dir=cache)
         target = CausalLMFactory(hub.Resolved(str(name), folder), trust_remote_code=trust_remote_code)
-        return cls(target, backend, DTYPES.get(dtype, target.stored_dtype), place)
+        return cls(target, backend, DTYPES.get(dtype, target.stored_dtype), place, tp_size or 1)
 
     def set_aux_hidden_states_layers(self, aux_hidden_states_layers: Sequence[int] | None = None) -> None:
         """Three layers, from 0, whose outputs are joined in this order. The default is 1, L // 2 - 1 and L - 4."""
         layers = captured_layers("aux_hidden_states_layers", aux_hidden_states_layers, self._target.layout.layers)
         if layers != self.aux_hidden_states_layers:
             self._compute = self.aux_hidden_states_layers = None  # Frees the weights before they are loaded again.
-            self._compute = BACKENDS[self._backend](self._target, layers, self._dtype, self._device)
+            self._compute = BACKENDS[self._backend](self._target, layers, self._dtype, self._device, self._tp_size)
             self.aux_hidden_states_layers = layers
 
     @torch.no_grad()

@@ -23,6 +23,7 @@ class Setting(NamedTuple):
     files: EagleDrafterFactory
     target: CausalLMFactory
     tokenizer: object
+    method: str
 
 
 class Vocabulary(NamedTuple):
@@ -63,8 +64,9 @@ class TreeDrafter:
         deepest: int | None = None,
         advised: int | None = None,
     ) -> None:
-        config, self._vocabulary = setting.config, vocabulary
+        config, self.vocabulary = setting.config, vocabulary
         self.weight_dtype = setting.engine.weight_dtype(config.quantization) if config.quantization else None
+        self.facts: dict[str, Any] = {"method": setting.method}  # For those who run its graphs themselves.
         self.max_seq_len = config.max_model_len or positions
         given = config.tree_shape(deepest)
         depth = min(filter(None, (deepest or _PLANNED_DEPTH, advised)))
@@ -81,13 +83,13 @@ class TreeDrafter:
 
     def _begin(self, step: StepInputs, accepted: Accepted, *, shift: bool) -> Start:
         inputs = step.target.tokens, step.target.spans, *accepted, step.draft_plans, step.draft_backlog
-        roots, depths, *rows = ops.begin_draft(*inputs, self._vocabulary.embedded, self.shape.depth, shift)
+        roots, depths, *rows = ops.begin_draft(*inputs, self.vocabulary.embedded, self.shape.depth, shift)
         return Start(roots, depths, step.draft_limits, DraftPass(*rows), accepted.tokens, step.sampler)
 
     def _rank(self, logits: Any, described: tuple[Any, Any], sampler: SamplerInputs, probabilities: Any) -> Any:
         """The best tokens under each request's own settings and noise, so that they are the ones the target draws."""
-        token_map, tables = self._vocabulary.token_map, (described[0], sampler.settings, sampler.factors)
-        logits = torch.ops.aten.narrow.default(logits, 1, 0, self._vocabulary.drafted)
+        token_map, tables = self.vocabulary.token_map, (described[0], sampler.settings, sampler.factors)
+        logits = torch.ops.aten.narrow.default(logits, 1, 0, self.vocabulary.drafted)
         logits = ops.process_logits(logits, *described, *sampler[2:6], None, token_map, self._columns)
         ops.record_draft_probs(probabilities, logits, *tables, token_map, self.shape.depth)
         ops.add_noise(logits, *tables, token_map, True)

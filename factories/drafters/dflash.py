@@ -32,12 +32,13 @@ class DFlash(HeadDrafter):
         # A slot predicts its own position, so the root's is of no use, unless it was trained to predict the next.
         self._first_draft = 0 if head.config.sample_from_anchor else 1
         super().__init__(setting, head, deepest=self._size - self._first_draft)
+        self.facts |= {"block_size": self._size, "mask_token_id": self._mask_token, "first_draft": self._first_draft}
         self.spare_nodes, self.reach = max(self.spare_nodes, self._size), self._size
         self.parts = {"draft": head.part(_Block, one_index(), one_index(), self._one_feature_row, one_index())}
 
     def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
         roots, depths, _, kept, _, _ = start = self._begin(step, accepted, shift=True)
-        layout = self._vocabulary.embedded, self._mask_token, self._size, self._first_draft
+        layout = self.vocabulary.embedded, self._mask_token, self._size, self._first_draft
         block = DraftPass(*ops.begin_block(roots, depths, kept.spans, *layout))
         results = run(
             "draft",

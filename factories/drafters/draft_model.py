@@ -23,12 +23,16 @@ def _check_tokenizer(model: CausalLMFactory, target: CausalLMFactory, tokenizer:
 
 class DraftModel(TreeDrafter):
     def __init__(self, setting: Setting) -> None:
-        config, _, files, target, tokenizer = setting
+        config, _, files, target, tokenizer, _ = setting
         for option in ("eagle3_layers_to_capture", "rope_theta"):
             if getattr(config, option) is not None:
                 raise ValueError(f"{option} applies to draft heads, and {files.name} is a language model")
         location = hub.Resolved(files.name, files.folder)
-        model = CausalLMFactory(location, files.skip_loading_weights, trust_remote_code=files.trust_remote_code)
+        options: dict[str, Any] = {
+            "max_seq_len": setting.engine.max_seq_len,
+            "trust_remote_code": files.trust_remote_code,
+        }
+        model = CausalLMFactory(location, files.skip_loading_weights, **options)
         vocabulary = Vocabulary(model.vocab_size, min(model.vocab_size, target.vocab_size))
         super().__init__(setting, vocabulary, model.max_positions)
         if self.max_seq_len > model.max_positions:

@@ -13,10 +13,11 @@ from autodeploy.core.progress import logger
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories import tracing
 from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.checkpoint import stored_keys
 from autodeploy.factories.heads.config import HeadConfig
-from autodeploy.factories.heads.factory import EMBEDDING, OUTPUT, EagleDrafterFactory
+from autodeploy.factories.heads.factory import EMBEDDING, OUTPUT, EagleDrafterFactory, head_remapping
 from autodeploy.factories.hollow import hollow_out
-from autodeploy.factories.keymap import tied_groups
+from autodeploy.factories.keymap import Remapping, tied_groups
 from autodeploy.factories.weights import BorrowingWeights
 
 _MAX_PADDING = 1024
@@ -116,6 +117,10 @@ class HeadPart:
 
     def structure_key(self) -> list[Any]:
         return [self.wrapper.__qualname__, repr(self.head.config)]
+
+    def remapping(self) -> Remapping:
+        factory = self.head.factory
+        return head_remapping(factory.build_model("meta", self.head.config), stored_keys(factory.folder))
 
     def export(self) -> GraphModule:
         model = self.head.factory.build_model("meta", self.head.config)

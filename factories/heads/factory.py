@@ -18,7 +18,7 @@ from autodeploy.factories.heads.dflash import DFlashDrafterForCausalLM
 from autodeploy.factories.heads.dialects import read_config
 from autodeploy.factories.heads.eagle import Eagle3DrafterForCausalLM, EagleDrafterForCausalLM
 from autodeploy.factories.heads.layers import Head
-from autodeploy.factories.keymap import STALE_BUFFERS, Source, misfit, require_fit
+from autodeploy.factories.keymap import STALE_BUFFERS, Remapping, Source, misfit, require_fit
 from autodeploy.factories.weights import MappedWeights, RandomWeights
 
 EMBEDDING, OUTPUT, TOKEN_OFFSETS = "model.embed_tokens.weight", "lm_head.weight", "model.d2t"
@@ -36,6 +36,18 @@ class _Absent(torch.nn.Module):
 
     def forward(self, *_: Any) -> torch.Tensor:
         raise CheckpointError(self.problem)
+
+
+def _renamed(model: Head, key: str) -> str:
+    for pattern, replacement in model._checkpoint_conversion_mapping.items():
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def head_remapping(model: Head, keys: list[str]) -> Remapping:
+    expected = model.state_dict()
+    names = {key: name if (name := _renamed(model, key)) in expected else None for key in keys}
+    return Remapping(list(model._checkpoint_conversion_mapping.items()), names, [])
 
 
 class EagleDrafterFactory(Factory):
@@ -95,9 +107,7 @@ class EagleDrafterFactory(Factory):
         expected = {name: outline for name, outline in model.state_dict().items() if name not in borrowed}
         sources, unexpected, misfits = {}, [], []
         for key in checkpoint.entries:
-            name = key
-            for pattern, replacement in model._checkpoint_conversion_mapping.items():
-                name = re.sub(pattern, replacement, name)
+            name = _renamed(model, key)
             if name in expected and name not in sources:
                 sources[name] = Source([key])
                 misfits += misfit(key, checkpoint.outline(key), expected[name])

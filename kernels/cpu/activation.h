@@ -28,6 +28,20 @@ AD_INLINE Vec normal_cdf(Vec x) {
   return where_less(x, Vec{}, tail, splat(1) - tail);
 }
 
+// Exactly zero far below zero.
+AD_INLINE Vec sigmoid(Vec x) {
+  const Vec small = exp(Vec{} - abs(x));
+  return where_less(x, Vec{}, small, splat(1)) / (splat(1) + small);
+}
+
+// Near zero the exponential form would cancel, so Taylor's series takes over.
+AD_INLINE Vec tanh(Vec x) {
+  const Vec small = exp(splat(-2) * abs(x)), far = (splat(1) - small) / (splat(1) + small), square = x * x;
+  Vec series = splat(-1382.f / 155925);
+  AD_UNROLL for (float term : {62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3}) series = fma(series, square, splat(term));
+  return where_less(abs(x), splat(0.3f), fma(series * square, x, x), where_less(x, Vec{}, Vec{} - far, far));
+}
+
 AD_INLINE Vec activate(Vec x, Activation kind) {
   switch (kind) {
     case Activation::relu: return max(x, Vec{});

@@ -16,9 +16,15 @@ struct Problem {
   const Tensor &q, &out, *parents;
   const KvCache& cache;
   const Spans& spans;
-  i64 group, value_dim, window;
-  float scale;
+  i64 group, value_dim, window, chunk;
+  float scale, softcap;
   bool causal;
+  const float* sinks;
+
+  // The earliest position that a query at this one sees.
+  i64 horizon(i64 position) const {
+    return std::max<i64>(window ? std::max<i64>(position + 1 - window, 0) : 0, chunk ? position / chunk * chunk : 0);
+  }
 };
 
 template <class T>
@@ -91,7 +97,7 @@ Query describe(const Problem& problem, i64 request, i64 head, i64 number, i64* n
     direct = span.tree_start + straight;
     last = span.tree_start + length;
   }
-  const i64 first = problem.window ? std::max<i64>(last - problem.window, 0) : 0;
+  const i64 first = problem.horizon(last - 1);
   if (!problem.causal) direct = last = span.end();
   return {place_of(problem, problem.q, span, head, number, problem.cache.key_dim()), index, first, direct, last, nodes, nullptr, nullptr, 0, 0};
 }
@@ -109,7 +115,7 @@ void attend(const Problem& problem, const Task& task, i64 head, Partial* partial
   static thread_local Scratch floats, ints, runs;
   float* memory = floats.reserve<float>(kQueries * (stride + width));
   i64* nodes = ints.reserve<i64>(task.count * span.nodes());
-  Tile<T> tile(problem.cache, task.request, head, span.tree_start, problem.scale, runs.reserve<Run>(stride));
+  Tile<T> tile(problem.cache, task.request, head, span.tree_start, problem.scale, problem.softcap, runs.reserve<Run>(stride));
   Query whole[kQueriesPerTask], parts[kQueries];
   for (i64 i = 0; i < task.count; ++i) whole[i] = describe(problem, task.request, head, task.first_query + i, nodes + i * span.nodes());
 
@@ -134,8 +140,13 @@ void attend(const Problem& problem, const Task& task, i64 head, Partial* partial
 void finish(const Problem& problem, const Task& task, i64 head, const Partial* partials) {
   for (i64 i = 0; i < task.count; ++i) {
     float* out = place_of(problem, problem.out, problem.spans[task.request], head, task.first_query + i, problem.value_dim);
+    Vec total = splat(partials[i].total);
+    if (problem.sinks) {
+      const float sink = problem.sinks[head * problem.group + (task.first_query + i) % problem.group];
+      total = total + exp(splat(sink - partials[i].peak));
+    }
     for (i64 d = 0; d < problem.value_dim; d += kLanes)
-      store(out + d, load(partials[i].sums + d) / splat(partials[i].total), problem.value_dim - d);
+      store(out + d, load(partials[i].sums + d) / total, problem.value_dim - d);
   }
 }
 
@@ -145,7 +156,7 @@ std::vector<Task> plan_tasks(const Problem& problem, i64& partials) {
   for (i64 b = 0; b < problem.spans.size(); ++b) {
     const Span span = problem.spans[b];
     const i64 queries = span.rows * problem.group, count = ceil_div(queries, span.end() > kSegment ? kQueriesPerTask : kQueries);
-    const i64 lowest = problem.window ? std::max<i64>(std::min(span.first_index, span.tree_start) - problem.window, 0) : 0;
+    const i64 lowest = problem.horizon(std::min(span.first_index, span.tree_start));
     for (i64 t = 0; t < count; ++t) {
       const i64 first = queries * t / count;
       tasks.push_back({b, first, queries * (t + 1) / count - first, lowest / kSegment * kSegment, span.end(), -1});
@@ -215,16 +226,19 @@ AD_KERNEL(paged_attention) {
   const float scale = args.real();
   const i64 window = args.integer(), value_dim = v.cols() / cache.heads();
   const bool causal = args.integer();
+  const i64 chunk = args.integer();
+  const float softcap = args.real();
+  const float* sinks = args.optional_vector("sinks", q.cols() / cache.key_dim());
   if (parents) spans.check_trees(*parents);
   require(causal || !parents, "attention over a tree must be causal");
   require(q.rows() == spans.rows(), "q needs the rows that spans describes");
   require(q.cols() % (cache.heads() * cache.key_dim()) == 0, "the heads of q do not fit the cache");
-  require(window >= 0, "window cannot be negative");
+  require(window >= 0 && chunk >= 0, "window and chunk cannot be negative");
   append_all(k, v, cache, keys.dtype, spans);
   const i64 group = q.cols() / k.cols();
   Tensor& out = args.output();
   out.resize(DType::f32, q.rows(), group * v.cols());
-  const Problem problem{q, out, parents, cache, spans, group, value_dim, window, scale, causal};
+  const Problem problem{q, out, parents, cache, spans, group, value_dim, window, chunk, scale, softcap, causal, sinks};
   with_float_type(keys.dtype, [&]<class T>(T*) { attend_all<T>(problem); });
 }
 

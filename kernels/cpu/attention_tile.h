@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "activation.h"
 #include "lookahead.h"
 
 namespace ad {
@@ -51,8 +52,8 @@ template <class T>
 class Tile {
  public:
   // `runs` needs room for one run per cache index that the queries' positions lie at.
-  Tile(const KvCache& cache, i64 request, i64 head, i64 tree_start, float scale, Run* runs)
-      : cache_(cache), request_(request), head_(head), tree_start_(tree_start), scale_(scale), runs_(runs) {}
+  Tile(const KvCache& cache, i64 request, i64 head, i64 tree_start, float scale, float softcap, Run* runs)
+      : cache_(cache), request_(request), head_(head), tree_start_(tree_start), scale_(scale), softcap_(softcap), runs_(runs) {}
 
   Lookahead ahead;
 
@@ -134,6 +135,7 @@ class Tile {
       query.weights[position] = query.weights[tree_start_ + query.nodes[position - tree_start_]];
     float* weights = query.weights + query.first;
     const i64 n = query.last - query.first;
+    for (i64 i = 0; softcap_ && i < n; i += kLanes) store(weights + i, tanh(load(weights + i) / splat(softcap_)) * splat(softcap_));
     store(weights + n, splat(-INFINITY));
     const Vec peak = splat(query.peak = largest(weights, round_up(n, kLanes)));
     Vec total{};
@@ -180,7 +182,7 @@ class Tile {
 
   const KvCache& cache_;
   const i64 request_, head_, tree_start_;
-  const float scale_;
+  const float scale_, softcap_;
   Run* const runs_;
 };
 

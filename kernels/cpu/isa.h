@@ -52,7 +52,7 @@ AD_INLINE IntReg dot_pairs(ShortReg a, ShortReg b) { return (IntReg)_mm512_madd_
 #elif defined(AD_AVX2)
 AD_INLINE Reg fused(Reg a, Reg b, Reg c) { return _mm256_fmadd_ps(a, b, c); }
 AD_INLINE Reg from_half(NarrowReg h) {
-  asm("" : "+x"(h));  // Keeps the load apart: Zen 3 converts more slowly from memory.
+  asm("" : "+x"(h));  // Keeps the load apart: converting from memory is slower on Zen.
   return _mm256_cvtph_ps((__m128i)h);
 }
 AD_INLINE NarrowReg to_half(Reg x) { return (NarrowReg)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }

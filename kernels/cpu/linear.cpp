@@ -1,7 +1,10 @@
 // x @ weight.T. Each output is one chain of multiply-adds in one fixed order, whatever tile or thread holds it.
+#include <span>
+#include <vector>
+
 #include "activation.h"
+#include "operand.h"
 #include "panels.h"
-#include "pool.h"
 
 namespace ad {
 namespace {
@@ -119,29 +122,33 @@ struct Int8Format {
   }
 };
 
+struct Row {
+  const float* x;
+  float* out;
+};
+
 // Turns the sums of a pair of panels into outputs. A gated pair is a gate panel and its up panel.
 struct Epilogue {
-  const Tensor& out;
+  i64 width;
   const float* bias;
   Activation activation;
   bool gated;
 
-  void finish(const Vec* sums, i64 row, i64 pair) const {
-    const i64 width = out.cols();
+  void finish(const Vec* sums, float* out, i64 pair) const {
     if (gated) {
       const i64 col = pair * kLanes;
       const Vec gate = biased(sums[0], col, width - col), up = biased(sums[1], width + col, width - col);
-      return store(out.floats(row) + col, activate(gate, activation) * up, width - col);
+      return store(out + col, activate(gate, activation) * up, width - col);
     }
     for (i64 p = 0, col = 2 * pair * kLanes; p < 2 && col < width; ++p, col += kLanes)
-      store(out.floats(row) + col, activate(biased(sums[p], col, width - col), activation), width - col);
+      store(out + col, activate(biased(sums[p], col, width - col), activation), width - col);
   }
 
   AD_INLINE Vec biased(Vec sums, i64 at, i64 remaining) const { return bias ? sums + load(bias + at, remaining) : sums; }
 };
 
 template <class Format>
-void multiply(const Tensor& x, i64 first_row, i64 rows, const Panels& weight, const Epilogue& epilogue) {
+void multiply(const Row* row, i64 rows, i64 inputs, const Panels& weight, const Epilogue& epilogue) {
   using Staged = typename Format::Staged;
   const i64 tiles = ceil_div(rows, Format::kRows), blocks = weight.blocks, panel_bytes = weight.panel_bytes();
   // Short tiles of one panel wait on their few sums, so rows just past the full tiles go in a tile of two panels.
@@ -153,14 +160,14 @@ void multiply(const Tensor& x, i64 first_row, i64 rows, const Panels& weight, co
   // Interleave each tile's rows, so that it reads one stream.
   static thread_local Scratch scratch;
   Staged* staged = scratch.reserve<Staged>(rows * blocks);
-  parallel_for(tiles, rows * x.cols(), [&](i64 tile) {
+  parallel_for(tiles, rows * inputs, [&](i64 tile) {
     const i64 start = tile_start(tile), height = tile_start(tile + 1) - start;
     for (i64 r = 0; r < height; ++r)
       for (i64 b = 0; b < blocks; ++b)
-        Format::stage(x.floats(first_row + start + r), x.cols(), b, blocks, staged[start * blocks + b * height + r]);
+        Format::stage(row[start + r].x, inputs, b, blocks, staged[start * blocks + b * height + r]);
   });
 
-  parallel_for(weight.count / 2, rows * weight.count * kLanes * x.cols(), [&](i64 pair) {
+  parallel_for(weight.count / 2, rows * weight.count * kLanes * inputs, [&](i64 pair) {
     const char* panel = weight.panel(2 * pair);
     for (i64 tile = 0; tile < tiles; ++tile) {
       const i64 start = tile_start(tile), height = tile_start(tile + 1) - start;
@@ -178,9 +185,21 @@ void multiply(const Tensor& x, i64 first_row, i64 rows, const Panels& weight, co
           Format::template tile<R, 1>(from, panel + panel_bytes, weight, {ahead.next + panel_bytes, ahead.step}, sums, 1);
         }
       });
-      for (i64 r = 0; r < height; ++r) epilogue.finish(sums[r], first_row + start + r, pair);
+      for (i64 r = 0; r < height; ++r) epilogue.finish(sums[r], row[start + r].out, pair);
     }
   });
+}
+
+void multiply_all(std::span<const Row> rows, i64 inputs, const Panels& weight, const Epilogue& epilogue) {
+  const i64 total = rows.size(), passes = ceil_div(total, kRowsPerPass);
+  for (i64 pass = 0; pass < passes; ++pass) {
+    const i64 first = total * pass / passes, count = total * (pass + 1) / passes - first;
+    if (weight.dtype == DType::i8) {
+      multiply<Int8Format>(&rows[first], count, inputs, weight, epilogue);
+    } else {
+      with_float_type(weight.dtype, [&]<class W>(W*) { multiply<FloatFormat<W>>(&rows[first], count, inputs, weight, epilogue); });
+    }
+  }
 }
 
 }  // namespace
@@ -196,15 +215,38 @@ AD_KERNEL(packed_linear) {
   Tensor& out = args.output();
   out.resize(DType::f32, x.rows(), width);
 
-  const Epilogue epilogue{out, bias, activation, gated};
-  const i64 passes = ceil_div(x.rows(), kRowsPerPass);
-  for (i64 pass = 0; pass < passes; ++pass) {
-    const i64 first = x.rows() * pass / passes, rows = x.rows() * (pass + 1) / passes - first;
-    if (weight.dtype == DType::i8) {
-      multiply<Int8Format>(x, first, rows, weight, epilogue);
-    } else {
-      with_float_type(weight.dtype, [&]<class W>(W*) { multiply<FloatFormat<W>>(x, first, rows, weight, epilogue); });
+  std::vector<Row> rows(x.rows());
+  for (i64 r = 0; r < x.rows(); ++r) rows[r] = {x.floats(r), out.floats(r)};
+  multiply_all(rows, x.cols(), weight, {width, bias, activation, gated});
+}
+
+// Each expert is read once, for all the slots that chose it.
+AD_KERNEL(packed_expert_linear) {
+  const Tensor& x = args.matrix("x");
+  const Operand chosen(args.tensor());
+  const Tensor& packed = args.tensor();
+  const i64 experts = args.integer(), width = args.integer(), inputs = args.integer(), slots = chosen.width();
+  require(experts > 0 && width > 0, "experts and width must be positive");
+  const float* bias = args.optional_vector("bias", experts * width);
+  const Panels all(packed, experts * round_up(width, 2 * kLanes), inputs);
+  require(x.cols() == inputs || x.cols() == slots * inputs, "x must hold one input, or one for each slot");
+  const Tensor& out = args.output().resize(DType::f32, rows_of({Operand(x), chosen}), slots * width);
+
+  std::vector<std::vector<Row>> rows(experts);
+  for (i64 r = 0; r < x.rows(); ++r) {
+    for (i64 slot = 0; slot < slots; ++slot) {
+      const Row row{x.floats(r) + (x.cols() == inputs ? 0 : slot * inputs), out.floats(r) + slot * width};
+      const i64 expert = index_in(chosen.row(r)[slot], experts);
+      if (expert < 0) std::fill_n(row.out, width, NAN);
+      else if (std::any_of(row.x, row.x + inputs, [](float value) { return value != 0; })) rows[expert].push_back(row);
+      else if (bias) std::copy_n(bias + expert * width, width, row.out);
+      else std::fill_n(row.out, width, 0.f);
     }
+  }
+  for (i64 expert = 0; expert < experts; ++expert) {
+    Panels own = all;
+    own.count /= experts, own.data = all.panel(expert * own.count);
+    multiply_all(rows[expert], inputs, own, {width, bias ? bias + expert * width : nullptr, Activation::none, false});
   }
 }
 

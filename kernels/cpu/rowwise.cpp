@@ -1,33 +1,8 @@
-// Kernels in which each output row depends on one input row: norms, RoPE, elementwise ops and selections.
-#include "activation.h"
-#include "pool.h"
+// Kernels in which each output row depends on one input row: norms, RoPE and selections.
+#include "operand.h"
 
 namespace ad {
 namespace {
-
-template <class Body>
-void for_each_row(const Tensor& x, const Body& body) {
-  parallel_for(x.rows(), x.rows() * x.cols() * 2, body);
-}
-
-template <class Combine>
-AD_INLINE void combine_row(const float* a, const float* b, float* out, i64 n, Combine combine) {
-  for (i64 i = 0; i < n; i += kLanes) store(out + i, combine(load(a + i, n - i), load(b + i, n - i)), n - i);
-}
-
-// The second operand is a matrix like the first, or one row for all.
-template <class Combine>
-void binary(Args args, Combine combine) {
-  const Tensor &a = args.matrix("a"), &b = args.tensor();
-  const bool shared = b.ndim == 1;
-  require(b.dtype == DType::f32 && (shared ? b.rows() == a.cols() : b.ndim == 2 && b.rows() == a.rows() && b.cols() == a.cols()),
-          "b must be float32, and shaped like a or like one of its rows");
-  Tensor& out = args.output();
-  out.resize(DType::f32, a.rows(), a.cols());
-  for_each_row(a, [&](i64 r) { combine_row(a.floats(r), b.floats(shared ? 0 : r), out.floats(r), a.cols(), combine); });
-}
-
-constexpr auto plus = [](Vec a, Vec b) { return a + b; };
 
 void normalise(const float* x, const float* weight, const float* bias, float* out, i64 n, float eps, bool centre) {
   float mean = 0;
@@ -63,7 +38,8 @@ void norm(Args args, bool centre, bool add_residual) {
   out.resize(DType::f32, x.rows(), x.cols());
   if (total) total->resize(DType::f32, x.rows(), x.cols());
   for_each_row(x, [&](i64 r) {
-    if (total) combine_row(x.floats(r), residual->floats(r), total->floats(r), x.cols(), plus);
+    for (i64 i = 0, n = x.cols(); total && i < n; i += kLanes)
+      store(total->floats(r) + i, load(x.floats(r) + i, n - i) + load(residual->floats(r) + i, n - i), n - i);
     const float* row = (total ? *total : x).floats(r);
     for (i64 i = 0; i < x.cols(); i += group) normalise(row + i, weight.floats(), bias, out.floats(r) + i, group, eps, centre);
   });
@@ -75,18 +51,6 @@ AD_KERNEL(rms_norm) { norm(args, false, false); }
 AD_KERNEL(layer_norm) { norm(args, true, false); }
 AD_KERNEL(add_rms_norm) { norm(args, false, true); }
 AD_KERNEL(add_layer_norm) { norm(args, true, true); }
-AD_KERNEL(add) { binary(args, plus); }
-AD_KERNEL(mul) { binary(args, [](Vec a, Vec b) { return a * b; }); }
-
-AD_KERNEL(activation) {
-  const Tensor& x = args.matrix("x");
-  const Activation kind = activation_named(args.text());
-  Tensor& out = args.output();
-  out.resize(DType::f32, x.rows(), x.cols());
-  for_each_row(x, [&](i64 r) {
-    for (i64 i = 0, n = x.cols(); i < n; i += kLanes) store(out.floats(r) + i, activate(load(x.floats(r) + i, n - i), kind), n - i);
-  });
-}
 
 AD_KERNEL(rope_angles) {
   const Tensor &positions = args.indices("positions"), &frequencies = args.vector("frequencies");
@@ -126,13 +90,6 @@ AD_KERNEL(rope) {
   });
 }
 
-AD_KERNEL(concat) {
-  const Tensor &a = args.matrix("a"), &b = args.matrix("b");
-  require(a.rows() == b.rows(), "a and b must have the same rows");
-  const Tensor& out = args.output().resize(DType::f32, a.rows(), a.cols() + b.cols());
-  for_each_row(out, [&](i64 r) { std::copy_n(b.floats(r), b.cols(), std::copy_n(a.floats(r), a.cols(), out.floats(r))); });
-}
-
 AD_KERNEL(gather_rows) {
   const Tensor &x = args.tensor(), &rows = args.indices("rows");
   require(x.ndim <= 2 && (x.dtype == DType::f32 || x.dtype == DType::i64), "x must be a float32 or int64 vector or matrix");
@@ -147,12 +104,15 @@ AD_KERNEL(gather_rows) {
   }
 }
 
-// aten::narrow on the columns of a matrix: a view, not a copy.
-AD_KERNEL(narrow) {
-  const Tensor& x = args.matrix("x");
-  const i64 dim = args.integer(), start = args.integer(), length = args.integer();
-  require(dim == 1 && start >= 0 && length >= 0 && start + length <= x.cols(), "the columns are out of range");
-  args.output() = {x.floats() + start, DType::f32, 2, {x.rows(), length}, x.row_stride, nullptr};
+AD_KERNEL(replace_rows) {
+  const Tensor &x = args.matrix("x"), &rows = args.indices("rows"), &values = args.matrix("values");
+  require(values.rows() == rows.rows() && (!rows.rows() || values.cols() == x.cols()), "values needs a row like those of x for each index");
+  const Tensor& out = args.output().resize(DType::f32, x.rows(), x.cols());
+  for_each_row(x, [&](i64 r) { std::copy_n(x.floats(r), x.cols(), out.floats(r)); });
+  for (i64 i = 0; i < rows.rows(); ++i) {
+    require(*rows.ints(i) >= 0 && *rows.ints(i) < x.rows(), "a row index is out of range");
+    std::copy_n(values.floats(i), x.cols(), out.floats(*rows.ints(i)));
+  }
 }
 
 }  // namespace ad

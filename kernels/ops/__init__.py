@@ -1,22 +1,37 @@
 """The engine's ops. Importing this registers them under `torch.ops.autodeploy`."""
 
-from autodeploy.kernels.ops.dense import packed_embedding, packed_linear
+from autodeploy.kernels.ops.columns import (
+    as_floats,
+    as_ids,
+    concat,
+    pick_columns,
+    put_columns,
+    reduce_columns,
+    take_columns,
+    top_columns,
+)
+from autodeploy.kernels.ops.dense import packed_embedding, packed_expert_linear, packed_linear
 from autodeploy.kernels.ops.draft import begin_block, begin_draft
 from autodeploy.kernels.ops.logits import argmax, rank_drafts, token_logprobs, top_logprobs
-from autodeploy.kernels.ops.markers import attention, embedding, gated_linear, linear, traced_attention
+from autodeploy.kernels.ops.markers import (
+    all_gather,
+    attention,
+    embedding,
+    expert_linear,
+    gated_linear,
+    linear,
+    traced_attention,
+)
 from autodeploy.kernels.ops.paged import cache_shapes, commit_path, paged_attention, write_cache
+from autodeploy.kernels.ops.pointwise import ACTIVATIONS, BINARY, UNARY, activation, add, binary, mul, unary, where
 from autodeploy.kernels.ops.registry import CUDA_FAKES, NATIVE_OPS, REFERENCES
 from autodeploy.kernels.ops.relaxed import blank_draft_probs, record_draft_probs, relax_asd, relax_sampled
 from autodeploy.kernels.ops.rowwise import (
-    ACTIVATIONS,
-    activation,
-    add,
     add_layer_norm,
     add_rms_norm,
-    concat,
     gather_rows,
     layer_norm,
-    mul,
+    replace_rows,
     rms_norm,
     rope,
     rope_angles,

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from autodeploy.kernels.ops.markers import expert_linear
 from autodeploy.kernels.ops.packing import INT8_BLOCK, PANEL, unpack
-from autodeploy.kernels.ops.registry import define
-from autodeploy.kernels.ops.rowwise import ACTIVATIONS
+from autodeploy.kernels.ops.pointwise import ACTIVATIONS
+from autodeploy.kernels.ops.registry import REFERENCES, define
 
 
 def _rounded_to_16_bits(x: Tensor) -> Tensor:
@@ -32,3 +33,14 @@ def packed_linear(x: Tensor, weight: Tensor, width: int, gated: bool, bias: Tens
 def packed_embedding(ids: Tensor, weight: Tensor, count: int, width: int) -> Tensor:
     """Rows of a packed `[count, width]` table."""
     return unpack(weight, count, width)[ids]
+
+
+@define(lambda x, chosen, weight, experts, width, *_: x.new_empty(x.shape[0], chosen.shape[-1] * width))
+def packed_expert_linear(
+    x: Tensor, chosen: Tensor, weight: Tensor, experts: int, width: int, inputs: int, bias: Tensor | None
+) -> Tensor:
+    """`expert_linear`, for the packed result of `stack_experts`. A slot whose input is all zeros reads no weights."""
+    matrices = unpack(weight, weight.shape[0] * PANEL, inputs).unflatten(0, (experts, -1))[:, :width]
+    if weight.dtype == torch.int8:
+        x = _rounded_to_16_bits(x.reshape(-1, inputs)).reshape(x.shape)
+    return REFERENCES[expert_linear](x, chosen, matrices, None if bias is None else bias.view(experts, width))

@@ -72,3 +72,12 @@ def interleave(gate: Tensor, up: Tensor) -> Tensor:
         return gate.new_empty(2 * rows, gate.shape[1])
     halves = [_padded(half, rows, half.shape[1]).unflatten(0, (-1, PANEL)) for half in (gate, up)]
     return torch.stack(halves, dim=1).flatten(0, 2)
+
+
+def stack_experts(weights: Tensor) -> Tensor:
+    """Joins `[experts, outputs, inputs]` into one matrix, in which each expert starts a pair of panels."""
+    experts, outputs, inputs = weights.shape
+    padding = -outputs % (2 * PANEL)
+    if weights.is_meta:
+        return weights.new_empty(experts * (outputs + padding), inputs)
+    return (functional.pad(weights, (0, 0, 0, padding)) if padding else weights).reshape(-1, inputs)

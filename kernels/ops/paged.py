@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from autodeploy.kernels.ops.markers import weigh
 from autodeploy.kernels.ops.registry import REFERENCES, define, nothing
 
 BLOCK = 16
@@ -57,11 +58,15 @@ def paged_attention(
     scale: float,
     window: int,
     causal: bool,
+    chunk: int = 0,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Caches each row's key and value, then attends to its prefix, its ancestors and itself.
 
-    A `window` other than 0 keeps only that many of the latest positions. Without `parents` the rows form a plain
-    sequence, in which they also see the later ones unless it is `causal`.
+    A `window` other than 0 keeps only that many of the latest positions, and a `chunk` only those since its last
+    multiple. Without `parents` the rows form a plain sequence, in which they also see the later ones unless it is
+    `causal`. A `softcap` bounds the scores, by tanh. `sinks` gives each head one more score, which has no value.
     """
     REFERENCES[write_cache](k, v, k_cache, v_cache, spans, pages, page_size)
     heads, key_dim = k_cache.shape[0], k_cache.shape[2]
@@ -69,11 +74,13 @@ def paged_attention(
     out = q.new_empty(len(q), q.shape[1] // key_dim * value_dim)
     for request, (first_row, rows, first_index, tree_start) in enumerate(spans.tolist()):
         for row, index in enumerate(range(first_index, first_index + rows), first_row):
-            visible = _visible(index, tree_start, None if parents is None else parents[request])[-window:]
+            visible = _visible(index, tree_start, None if parents is None else parents[request])
+            visible = visible[(len(visible) - 1) // chunk * chunk if chunk else 0 :][-window:]
             visible += [] if causal else range(index + 1, first_index + rows)
             entries = [_entry(k_cache, v_cache, pages[request], page_size, seen) for seen in visible]
             keys, values = (torch.stack(side, dim=1).float() for side in zip(*entries, strict=True))
-            weights = (q[row].view(heads, -1, key_dim) @ keys.mT * scale).softmax(2)
+            scores = q[row].view(heads, -1, key_dim) @ keys.mT * scale
+            weights = weigh(scores.flatten(0, 1)[:, None], None, softcap, sinks).reshape(scores.shape)
             out[row] = (weights @ values[..., :value_dim]).flatten()
     return out
 

@@ -1,6 +1,5 @@
 """Ops in which each output row depends on one input row."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,34 +8,9 @@ from torch.nn import functional
 
 from autodeploy.kernels.ops.registry import REFERENCES, define, like_first
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "none": lambda x: x,
-    "relu": functional.relu,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-}
-
 
 def _two_like_first(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return like_first(x), like_first(x)
-
-
-@define(like_first)
-def activation(x: Tensor, kind: str) -> Tensor:
-    return ACTIVATIONS[kind](x)
-
-
-@define(like_first)
-def add(a: Tensor, b: Tensor) -> Tensor:
-    """`b` is shaped like `a`, or is one row for all."""
-    return a + b
-
-
-@define(like_first)
-def mul(a: Tensor, b: Tensor) -> Tensor:
-    """`b` is shaped like `a`, or is one row for all."""
-    return a * b
 
 
 @define(like_first)
@@ -83,11 +57,12 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (heads * cos[:, None] + torch.cat([-second, first], dim=2) * sin[:, None]).flatten(1)
 
 
-@define(lambda a, b: a.new_empty(a.shape[0], a.shape[1] + b.shape[1]))
-def concat(a: Tensor, b: Tensor) -> Tensor:
-    return torch.cat([a, b], dim=1)
-
-
 @define(lambda x, rows: x.new_empty(rows.shape[0], *x.shape[1:]))
 def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
     return x[rows]
+
+
+@define(like_first)
+def replace_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """Without any `rows`, `values` may have any width."""
+    return x.index_copy(0, rows, values) if len(rows) else x.clone()

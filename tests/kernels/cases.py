@@ -5,7 +5,7 @@ import math
 import torch
 
 from autodeploy.kernels import ops
-from autodeploy.kernels.ops.packing import interleave, pack
+from autodeploy.kernels.ops.packing import interleave, pack, stack_experts
 from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
 from autodeploy.kernels.ops.suffix import INDEX_COLUMNS
 
@@ -46,6 +46,7 @@ def page_tables(requests, page_size, slots=256):
 # A prefill that ends in a root, a decode, a tree, and a request with no rows.
 SPANS = ints([[0, 19, 3, 21], [19, 1, 50, 50], [20, 6, 33, 33], [26, 0, 0, 0]])
 PARENTS = ints([[-1] * 6, [-1] * 6, [-1, 0, 0, 2, 1, 3], [-1] * 6])
+PLAIN = 0, 0.0, None  # No chunks, soft cap or sinks.
 TOKENS = torch.arange(100, 126)
 PATHS = ints([[0, -1, -1, -1, -1, -1], [0, -1, -1, -1, -1, -1], [0, 2, 3, 5, -1, -1], [-1] * 6])
 
@@ -64,6 +65,42 @@ def _dense():
         gated = pack(interleave(randn(41, 70) / 8, randn(41, 70) / 8), dtype)
         yield f"{dtype}-gated", ops.packed_linear, (randn(7, 70), gated, 41, True, randn(82), "silu")
         yield str(dtype), ops.packed_embedding, (ints([0, 44, 17, 17]), pack(randn(45, 83), dtype), 45, 83)
+        experts, chosen = (
+            pack(stack_experts(randn(4, 21, 70) / 8), dtype),
+            torch.tensor([[0.0, 3], [3, 3], [math.nan, 4]]),
+        )
+        yield f"{dtype}-shared", ops.packed_expert_linear, (randn(3, 70), chosen, experts, 4, 21, 70, None)
+        sparse = randn(3, 140) * (torch.arange(140) < torch.tensor([[140], [70], [0]]))
+        yield f"{dtype}-own", ops.packed_expert_linear, (sparse, torch.tensor([2.0, 1]), experts, 4, 21, 70, randn(84))
+
+
+def _pointwise():
+    wide = torch.cat([randn(3, 37), torch.linspace(-30, 9, 37)[None]])
+    wide[0, 0] = math.nan
+    for kind in ops.UNARY:
+        yield kind, ops.unary, (wide.abs() if kind in ("sqrt", "log", "log1p") else wide, kind)
+    for kind in ops.BINARY:
+        yield kind, ops.binary, (wide.round().abs(), wide.flip(0).round(), kind)
+    yield "row", ops.binary, (randn(37), wide, "sub")
+    yield "", ops.where, (wide.round(), randn(37), randn(4, 37))
+
+
+def _columns():
+    x, places = randn(3, 36), torch.tensor([[5.0, 0], [2, 11], [math.nan, 99]])
+    x[1, [3, 7]], x[2, 20] = 9, math.nan
+    yield "row", ops.concat, (randn(5), x)
+    for length in (1, 5):
+        yield str(length), ops.take_columns, (x, ints([31, 0, 4, 4]), length)
+    for name, source in (("matrix", x), ("row", x[0])):
+        yield name, ops.pick_columns, (source, places, 3)
+        yield name, ops.put_columns, (source, places, randn(3, 2), name == "row")
+    yield "", ops.top_columns, (x, 18, 4)
+    for kind in ("sum", "amax"):
+        for count, inner in ((18, 1), (2, 18), (3, 4)):
+            yield f"{kind}-{inner}", ops.reduce_columns, (x, count, inner, kind)
+    yield "", ops.as_floats, (ints([0, -3, 2**24]),)
+    yield "", ops.as_ids, (torch.tensor([[7.0], [-2], [math.nan], [1e30]]),)
+    yield "", ops.replace_rows, (x, ints([2, 0]), randn(2, 36))
 
 
 def _rowwise():
@@ -111,21 +148,22 @@ def _paged():
         for heads, group, key_dim, value_dim, page_size, window in shapes:
             q, k, v = randn(26, heads * group * key_dim), randn(26, heads * key_dim), randn(26, heads * value_dim)
             tables = SPANS, PARENTS, page_tables(4, page_size), page_size
-            args = q, k, v, *caches(dtype, heads, key_dim, value_dim), *tables, key_dim**-0.5, window, True
+            args = q, k, v, *caches(dtype, heads, key_dim, value_dim), *tables, key_dim**-0.5, window, True, *PLAIN
             yield f"{dtype}-{key_dim}", ops.paged_attention, args
         yield str(dtype), ops.commit_path, (*caches(dtype), PATHS, SPANS, page_tables(4, 4), 4)
         q, k, v = randn(26, 96), randn(26, 48), randn(26, 48)
         yield str(dtype), ops.write_cache, (k, v, *caches(dtype), SPANS, page_tables(4, 4), 4)
         for window, causal in ((0, False), (7, False), (7, True)):
-            args = q, k, v, *caches(dtype), SPANS, None, page_tables(4, 4), 4, 0.2, window, causal
+            args = q, k, v, *caches(dtype), SPANS, None, page_tables(4, 4), 4, 0.2, window, causal, *PLAIN
             yield f"{dtype}-block-{window}-{causal}", ops.paged_attention, args
     # Contexts of several segments, with a tree across the edge of one: as few tasks, and as enough of them.
     spans = ints([[0, 3, 600, 602], [3, 6, 509, 509]])
     for heads, window in ((1, 0), (1, 300), (16, 0)):
         q, k, v = randn(9, 16 * heads), randn(9, 8 * heads), randn(9, 8 * heads)
         tables = spans, PARENTS[1:3], page_tables(2, 16, 1280), 16
-        args = q, k, v, *caches(torch.float16, heads, 8, 8, 1280), *tables, 0.5, window, True
+        args = q, k, v, *caches(torch.float16, heads, 8, 8, 1280), *tables, 0.5, window, True, *PLAIN
         yield f"long-{heads}-{window}", ops.paged_attention, args
+        yield f"varied-{heads}-{window}", ops.paged_attention, (*args[:-3], 170, 1.5, randn(2 * heads) + 4)
 
 
 def _verify():
@@ -256,6 +294,18 @@ def _sampling():
 
 CASES = {
     f"{op._opname}-{name}".replace("torch.", "").rstrip("-"): (op, args)
-    for family in (_dense, _rowwise, _logits, _paged, _verify, _draft, _trees, _suffixes, _sampling)
+    for family in (
+        _dense,
+        _pointwise,
+        _columns,
+        _rowwise,
+        _logits,
+        _paged,
+        _verify,
+        _draft,
+        _trees,
+        _suffixes,
+        _sampling,
+    )
     for name, op, args in family()
 }

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autodeploy.kernels import ops
-from autodeploy.kernels.ops.packing import interleave, pack
+from autodeploy.kernels.ops.packing import interleave, pack, stack_experts
 from tests.kernels.cases import CASES, FLOATS, WEIGHTS, ints, page_tables, randn
 
 
@@ -26,7 +26,9 @@ def test_linear_ignores_row_count_and_threads(dtype, gated, isa):
     [
         name
         for name in CASES
-        if name.startswith(("act", "add-", "add_rms", "add_layer", "mul", "rms", "layer", "rope-"))
+        if name.startswith(
+            ("act", "add-", "add_rms", "add_layer", "mul", "rms", "layer", "rope-", "unary", "binary", "reduce")
+        )
     ],
 )
 def test_rowwise_ops_ignore_the_other_rows(name, isa):
@@ -36,7 +38,20 @@ def test_rowwise_ops_ignore_the_other_rows(name, isa):
         out = op(*(select(arg) if isinstance(arg, torch.Tensor) and arg.ndim == 2 else arg for arg in args))
         return torch.cat(out, dim=1) if isinstance(out, tuple) else out
 
-    assert torch.equal(run(lambda x: x.repeat(400, 1))[-1:], run(lambda x: x[-1:]))
+    assert torch.equal(run(lambda x: x.repeat(400, 1))[-1:].view(torch.int32), run(lambda x: x[-1:]).view(torch.int32))
+
+
+@pytest.mark.parametrize("dtype", WEIGHTS)
+def test_experts_ignore_the_other_rows_and_only_the_chosen_are_read(dtype, isa):
+    x, weights, chosen = randn(300, 150), randn(5, 40, 150), randn(300, 4).argsort(1)[:, :2].float()
+    weights[4] = torch.nan
+    rest = pack(stack_experts(weights), dtype), 5, 40, 150, None
+    together = ops.packed_expert_linear(x, chosen, *rest)
+    assert torch.equal(
+        together,
+        torch.cat([ops.packed_expert_linear(*row, *rest) for row in zip(x.split(1), chosen.split(1), strict=True)]),
+    )
+    assert not ops.packed_expert_linear(x * 0, torch.tensor([4.0]), *rest).any()
 
 
 def test_a_tail_rounds_like_the_body(isa):
@@ -59,19 +74,28 @@ class Sequence:
     """Attention for one request, in a cache whose unused slots hold NaN."""
 
     def __init__(self, dtype, page_size, window):
+        """A negative window stands for chunks, with a soft cap and sinks."""
+        self.options = (-window, 2.0, torch.arange(6.0)) if window < 0 else ()
         self.caches = [torch.full(shape, torch.nan, dtype=dtype) for shape in ops.cache_shapes(768, 2, 40, 40)]
-        self.pages, self.page_size, self.window = page_tables(1, page_size, 768), page_size, window
+        self.pages, self.page_size, self.window = page_tables(1, page_size, 768), page_size, max(window, 0)
 
     def run(self, rows, first_index, parents=()):
         tree_start = first_index + len(rows) - len(parents)
         tables = ints([[0, len(rows), first_index, tree_start]]), ints([list(parents) or [-1]]), self.pages
         return ops.paged_attention(
-            *rows.split([240, 80, 80], dim=1), *self.caches, *tables, self.page_size, 0.2, self.window, True
+            *rows.split([240, 80, 80], dim=1),
+            *self.caches,
+            *tables,
+            self.page_size,
+            0.2,
+            self.window,
+            True,
+            *self.options,
         )
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("window", [0, 3, 21, 300])
+@pytest.mark.parametrize("window", [0, 3, 21, 300, -200])
 def test_attention_ignores_chunks_pages_and_threads(dtype, window, isa):
     rows = randn(570, 400)
     expected = Sequence(dtype, 16, window).run(rows, 0)
@@ -83,7 +107,7 @@ def test_attention_ignores_chunks_pages_and_threads(dtype, window, isa):
         assert torch.equal(torch.cat(chunks), expected)
 
 
-@pytest.mark.parametrize("window", [0, 2, 8])
+@pytest.mark.parametrize("window", [0, 2, 8, -16])
 @pytest.mark.parametrize("prefix", [0, 13, 30, 249, 253, 255, 510])
 def test_a_tree_node_equals_the_end_of_its_own_path(window, prefix, isa):
     parents = [-1, 0, 0, 1, 2, 2, 1, 5, 7, 3, 8, 0, 10]

@@ -1,5 +1,6 @@
 """Scenario C: `Eagle3TargetModel` and its three back ends. Run as a module, this is one process of a group."""
 
+import itertools
 import sys
 
 import pytest
@@ -15,8 +16,10 @@ BACKENDS = ("hf", "graph", "engine")
 FLOAT32 = {"graph": 1e-5, "engine": 1e-5}
 
 
-def load(folder, backend, dtype=torch.float32, layers=None):
-    model = Eagle3TargetModel.from_pretrained(str(folder), torch_dtype=dtype, device="cpu", backend=backend, tp_size=1)
+def load(folder, backend, dtype=torch.float32, layers=None, tp_size=1):
+    model = Eagle3TargetModel.from_pretrained(
+        str(folder), torch_dtype=dtype, device="cpu", backend=backend, tp_size=tp_size
+    )
     model.set_aux_hidden_states_layers(layers)
     return model
 
@@ -36,12 +39,15 @@ def assert_agree(actual, expected, atol, rtol):
 
 def scenario_c(folder):
     distributed.init_process_group("gloo")
-    batch = random_batch(2, 256, seed=distributed.get_rank())
-    for dtype in (torch.float32, torch.float16):
-        results = {backend: load(folder, backend, dtype).generate_eagle3_data(**batch) for backend in BACKENDS}
+    for size, dtype in itertools.product((1, 2), (torch.float32, torch.float16)):
+        batch = random_batch(2, 256, seed=distributed.get_rank() // size)
+        models = {backend: load(folder, backend, dtype, tp_size=size) for backend in BACKENDS}
+        results = {backend: model.generate_eagle3_data(**batch) for backend, model in models.items()}
         assert results["hf"].hidden_states.dtype == dtype
         for backend, tight in FLOAT32.items():
             assert_agree(results[backend], results["hf"], *((tight, tight) if dtype == torch.float32 else (1e-1, 1e-2)))
+    with pytest.raises(ValueError, match="different batches"):
+        models["graph"].generate_eagle3_data(**random_batch(1, 4, seed=distributed.get_rank()))
     distributed.all_reduce(agreed := torch.ones(()))
     print(f"{agreed:.0f} processes agree")
     distributed.destroy_process_group()
@@ -87,7 +93,7 @@ def test_padded_rows_get_the_values_that_they_have_alone(tmp_path, backend, mode
     ("arguments", "message"),
     [
         ({"backend": "sglang"}, "backend must be one of 'hf', 'graph', 'engine'"),
-        ({"tp_size": 2}, "tp_size=2"),
+        ({"tp_size": 0}, "tp_size must be"),
         ({"torch_dtype": torch.int8}, "torch_dtype"),
         ({"device": "meta"}, "device='cpu' only"),
         ({"device": "nowhere"}, "device='nowhere'"),

@@ -26,15 +26,17 @@ def layer(m, x, _):
 
 
 def unusual(m, x, positions):
-    early = torch.tanh(x.view(4, 4) @ m.square).softmax(0)  # Crosses from one island to another, and is no row.
-    return F.linear(x * positions.log1p(), m.a).view(4, 4).cumsum(1) / early
+    early = (
+        torch.tanh(x.view(4, 4) @ m.square).cumprod(0).exp().cumsum(1)
+    )  # Crosses from one island to another, and is no row.
+    return F.linear(x * positions.atan(), m.a).view(4, 4).cumsum(1) / early
 
 
 def test_unknown_ops_run_row_by_row():
     case = Case(isolate_fallbacks, unusual, a=(16, 16), square=(4, 4))
-    case.check(case.matches, cumsum=0, linear=1)
+    case.check(case.matches, cumsum=0, linear=1, expert_linear=1)
     assert case.matches >= 2
-    assert {"cumsum", "softmax", "log1p"} <= set(fallback_ops(case.module))
+    assert {"cumsum", "cumprod", "atan"} <= set(fallback_ops(case.module))
     case.run(WEIGHTS)
     executor = Executor(case.module)
     alone = torch.cat([executor(*row)["logits"] for row in zip(TOKENS.split(1), POSITIONS.split(1), strict=True)])
@@ -59,14 +61,14 @@ def test_rows_are_dropped_right_after_the_last_attention():
 def test_packing_shares_tied_weights(asked, stored):
     case = Case(select_logit_rows, layer, a=(16, 16))
     case.context = dataclasses.replace(case.context, weight_dtype=asked)
-    assert case.run(WEIGHTS) == 2
+    assert case.run(WEIGHTS[:-1]) == 2
     assert [buffer.dtype for buffer in case.module.buffers()] == [stored] * 2
     assert (case.ops["packed_linear"], case.ops["packed_embedding"], case.ops["linear"]) == (2, 1, 0)
 
 
 def test_a_computed_weight_is_not_rounded_to_the_checkpoints_type():
     case = Case(isolate_fallbacks, lambda m, x, _: F.linear(x, m.a * 1.001), a=(16, 16))
-    case.matches = case.run(WEIGHTS)
+    case.matches = case.run(WEIGHTS[:-1])
     case.check(2, mul=0)
     assert {buffer.dtype for buffer in case.module.buffers()} == {torch.bfloat16, torch.float32}
 

@@ -5,9 +5,9 @@ from transformers.activations import ACT2FN
 
 from autodeploy import UnsupportedModelError
 from autodeploy.kernels import ops
+from autodeploy.transforms.lower_to_rows import lower_to_rows
 from autodeploy.transforms.recognise_activations import recognise_activations
 from autodeploy.transforms.recognise_attention import recognise_attention
-from autodeploy.transforms.recognise_elementwise import recognise_elementwise
 from autodeploy.transforms.recognise_linear import recognise_linear
 from autodeploy.transforms.recognise_norms import recognise_norms
 from autodeploy.transforms.recognise_rope import recognise_rope
@@ -77,7 +77,6 @@ def test_linear_in_each_spelling(body):
     [
         lambda m, x, _: torch.addmm(m.b, x.view(1, 16), m.w, alpha=2),
         lambda m, x, _: x @ x.view(16, 1),
-        lambda m, x, _: x.expand(1, 2, 16) @ m.w,
     ],
 )
 def test_other_products_are_left(body):
@@ -151,10 +150,6 @@ def test_other_activations_are_left(name):
 
 
 def test_elementwise_ops_take_row_form():
-    case = Case(recognise_elementwise, lambda m, x, _: (m.w * x.view(4, 4) + 3)[1:3] * x[..., :8].view(2, 4), w=(4,))
+    case = Case(lower_to_rows, lambda m, x, _: (m.w * x.view(4, 4) + 3)[1:3] * x[..., :8].view(2, 4), w=(4,))
     case.check(5, add=1, mul=2)
     assert all(node.target.namespace == "autodeploy" for node in case.module.graph.nodes if node.name.startswith("mul"))
-
-
-def test_broadcasts_and_scaled_sums_are_left():
-    Case(recognise_elementwise, lambda m, x, _: torch.add(x, x.sum() * x, alpha=2)).check(0)

@@ -4,61 +4,86 @@ from transformers.models.llama import modeling_llama
 
 from autodeploy import LLM, AutodeployWarning, SamplingParams, UnsupportedModelError
 from autodeploy.kernels import ops
-from tests.models import assert_matches_transformers, outcome, random_prompts, save_tiny, solo, speculative, tiny_model
+from tests.architectures.trial import assert_speculation_is_exact
+from tests.models import (
+    assert_matches_transformers,
+    eager_logits,
+    engine_logprobs,
+    outcome,
+    random_prompts,
+    save_tiny,
+    solo,
+    speculative,
+    tiny_model,
+)
 
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
-NATIVE = {
-    "llama": ("llama", {}),
+VARIANTS = {
     "llama-tied-biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
     "llama3-rope": ("llama", {"rope_parameters": {**LLAMA3, **SCALED}}),
     "yarn-rope": ("llama", {"rope_parameters": {"rope_type": "yarn", **SCALED}}),
-    "qwen2": ("qwen2", {}),
+    "dynamic-rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
+    "llama-mish": ("llama", {"hidden_act": "mish"}),
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 24}),
-    "gpt2": ("gpt2", {}),
     "gpt2-layer-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "granite": ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.25}),
-    "mistral-window": ("mistral", {"sliding_window": 8}),
 }
-WITH_FALLBACKS = {
-    "llama-mish": ("llama", {"hidden_act": "mish"}),
-    "cohere": ("cohere", {"logit_scale": 0.5}),
-    "gpt_neox": ("gpt_neox", {}),
-    "mixtral": ("mixtral", {"num_local_experts": 4}),
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0 + n / 8 for n in range(8)],
+    "long_factor": [2.0 + n for n in range(8)],
+    **SCALED,
 }
 
 
-def check(folder, model_type, overrides):
+def check(folder, model_type, overrides, **options):
     model = tiny_model(model_type, **overrides)
     model.save_pretrained(folder)
-    assert_matches_transformers(LLM(folder, dtype="float32"), model)
+    assert_matches_transformers(LLM(folder, dtype="float32", **options), model)
     prompts, params = random_prompts(5), SamplingParams(max_tokens=16, logprobs=2)
-    results = speculative(folder, folder, max_num_tokens=19).generate(prompts, params)
-    assert list(map(outcome, results)) == solo(LLM(folder), prompts, params)
+    results = speculative(folder, folder, max_num_tokens=19, **options).generate(prompts, params)
+    assert list(map(outcome, results)) == solo(LLM(folder, **options), prompts, params)
     assert sum(result.metrics.accepted for result in results) > 20
 
 
-@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("name", VARIANTS)
 def test_on_native_kernels(name, tmp_path):
-    check(tmp_path, *NATIVE[name])  # A fallback would warn, and warnings are errors here.
+    check(tmp_path, *VARIANTS[name])  # A fallback would warn, and warnings are errors here.
 
 
-@pytest.mark.parametrize("name", WITH_FALLBACKS)
-def test_with_ops_left_to_aten(name, tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "overrides"), [("cohere", {"logit_scale": 0.5}), ("mixtral", {"num_local_experts": 4})]
+)
+def test_with_ops_left_to_aten(model_type, overrides, tmp_path):
     with pytest.warns(AutodeployWarning, match="no native kernel"):
-        check(tmp_path, *WITH_FALLBACKS[name])
+        check(tmp_path, model_type, overrides, transforms={"decompose": False})
+
+
+@pytest.mark.parametrize(("model_type", "more"), [("llama", {}), ("phimoe", {"short_mscale": 1.1, "long_mscale": 1.4})])
+def test_longrope_takes_the_frequencies_of_max_seq_len(model_type, more, tmp_path):
+    model = tiny_model(model_type, rope_parameters=LONGROPE | more)
+    model.save_pretrained(tmp_path)
+    [prompt] = random_prompts(1, 20, 20)
+    for max_seq_len in (32, 33):
+        ids, logprobs = engine_logprobs(LLM(tmp_path, dtype="float32", max_seq_len=max_seq_len), prompt, 8)
+        padded = [*ids, *[0] * (max_seq_len - 27)]
+        torch.testing.assert_close(logprobs, eager_logits(model, prompt, padded)[:8].log_softmax(1), atol=1e-4, rtol=0)
+        assert torch.allclose(logprobs, eager_logits(model, prompt, ids).log_softmax(1), atol=1e-2) == (
+            max_seq_len == 32
+        )
+    assert_speculation_is_exact(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("model_type", "overrides", "reason"),
     [
-        ("bloom", {}, "cannot"),
-        ("mamba", {}, "cannot"),
+        ("bloom", {}, "outside transformers' interface"),
+        ("mamba", {}, "mixes tokens by convolution"),
+        ("minimax", {"head_dim": 16, "num_local_experts": 2}, "would be wrong"),
         ("bert", {}, "not causal"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "mixes tokens"),
-        ("gemma2", {"head_dim": 16}, "softcap"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic RoPE"),
     ],
 )
 def test_a_model_that_would_be_wrong_is_refused(model_type, overrides, reason, tmp_path):
@@ -68,13 +93,23 @@ def test_a_model_that_would_be_wrong_is_refused(model_type, overrides, reason, t
             LLM(tmp_path)
 
 
-def test_a_model_that_ignores_its_positions_is_refused(tmp_path, monkeypatch):
+def test_a_model_that_counts_its_own_tokens_is_given_their_positions(tmp_path, monkeypatch):
     real = modeling_llama.LlamaModel.forward
     monkeypatch.setattr(
         modeling_llama.LlamaModel, "forward", lambda self, position_ids=None, **rest: real(self, **rest)
     )
+    check(tmp_path, "llama", {"intermediate_size": 24})
+
+
+def test_a_model_that_ignores_its_positions_is_refused(tmp_path, monkeypatch):
+    real = modeling_llama.LlamaModel.forward
+
+    def forward(self, input_ids, position_ids=None, **rest):
+        return real(self, input_ids, position_ids=torch.ones_like(input_ids).cumsum(1) - 1, **rest)
+
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", forward)
     with pytest.raises(UnsupportedModelError, match="would be wrong"):
-        LLM(save_tiny(tmp_path, intermediate_size=24))
+        LLM(save_tiny(tmp_path, intermediate_size=32))
 
 
 def test_the_report_and_graphs_show_what_was_done(tiny, tiny_draft):

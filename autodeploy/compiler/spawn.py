@@ -1,0 +1,57 @@
+"""Starts the other ranks on this machine. Each runs `rank_main`."""
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from torch import distributed
+
+from autodeploy.core.config import EngineConfig
+from autodeploy.core.errors import RankError, summary
+from autodeploy.factories import hub
+from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.runtime.ranks import Ranks
+
+READY = b"ready\n"
+
+
+def _orders(config: EngineConfig, target: CausalLMFactory, boundaries: tuple[int, ...]) -> bytes:
+    model = hub.Resolved(target.name, target.folder.resolve())
+    trusted = target.trust_remote_code
+    own = dataclasses.replace(config, model=model, tokenizer=None, speculative_config=None, trust_remote_code=trusted)
+    try:
+        return pickle.dumps((own, boundaries))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise ValueError(
+            f"With several ranks, the passes in transforms must be importable: {summary(error)}"
+        ) from error
+
+
+def spawn_ranks(config: EngineConfig, target: CausalLMFactory, boundaries: tuple[int, ...]) -> Ranks:
+    orders, size = _orders(config, target, boundaries), config.world_size
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as on_failure:
+        meeting, children = str(Path(folder) / "store"), []
+        for rank in range(1, size):
+            command = [sys.executable, "-P", "-m", "autodeploy.compiler.rank_main", meeting, str(rank)]
+            # In a session of its own, it is spared the terminal's Ctrl-C, which only aborts requests.
+            pipe = subprocess.PIPE
+            children.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True))
+            on_failure.callback(children[-1].wait)
+            on_failure.callback(children[-1].kill)
+        for rank, child in enumerate(children, 1):
+            assert child.stdin and child.stdout
+            with contextlib.suppress(BrokenPipeError), child.stdin:
+                child.stdin.write(orders)
+            with child.stdout:
+                if not (reply := child.stdout.read()).endswith(READY):
+                    raise RankError(f"Rank {rank} could not start: {reply.decode(errors='replace') or 'it died'}")
+        ranks = Ranks(distributed.FileStore(meeting, -1), 0, size, is_spawned=True, children=children)
+        ranks.exchange(None)  # Nobody needs the store after this.
+        on_failure.pop_all()
+    return ranks

@@ -1,0 +1,1 @@
+"""Writes a target and its drafter as ONNX."""

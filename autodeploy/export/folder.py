@@ -1,0 +1,112 @@
+"""Writes an export, which appears whole or not at all. docs/export.md describes its files."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from torch.fx import GraphModule
+
+from autodeploy.compiler.build import open_drafter, open_target
+from autodeploy.compiler.check import check_against_eager, probe_sequences
+from autodeploy.compiler.models import structure
+from autodeploy.core.config import EngineConfig
+from autodeploy.core.progress import logger
+from autodeploy.export.graph import write_graph
+from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.tokenizer import load_tokenizer
+from autodeploy.transforms.context import Context
+from autodeploy.transforms.graph import outputs, shape
+from autodeploy.transforms.settings import Pipeline
+
+FORMAT = 1
+# Runtimes fuse for themselves, and without these the weights keep their names.
+_UNFUSED = {"fuse_qkv": False, "fuse_residual_norm": False}
+
+
+def _logits(sequence: list[int], session: Any) -> np.ndarray:
+    """In two chunks, so that the second reads the cache."""
+    caches = {own.name: own.shape for own in session.get_inputs() if own.name.startswith(("past_key", "past_value"))}
+    feed = {name: np.zeros((heads, 0, width), np.float32) for name, (heads, _, width) in caches.items()}
+    chunks = []
+    for positions in np.array_split(np.arange(len(sequence)), 2):
+        feed |= {
+            "tokens": np.array(sequence)[positions],
+            "positions": positions,
+            "logit_rows": np.arange(len(positions)),
+        }
+        feed |= {"past_positions": np.arange(positions[0]), "mask": positions[:, None] >= np.arange(positions[-1] + 1)}
+        logits, *presents = session.run(["logits", *(name.replace("past", "present") for name in caches)], feed)
+        feed |= dict(zip(caches, presents, strict=True))
+        chunks.append(logits)
+    return np.concatenate(chunks)
+
+
+def _check(model: CausalLMFactory, context: Context, path: Path) -> None:
+    logger.info("Checking %s in onnxruntime against transformers", path.name)
+    sequences = probe_sequences(model.vocab_size, model.max_positions)
+    expected, options = model.eager_logits(sequences), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.disable_prepacking", "1")  # The weights then stay mapped, not copied.
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    actual = np.stack([_logits(sequence, session) for sequence in sequences])
+    check_against_eager(model.name, context, torch.from_numpy(actual), expected)
+
+
+def _token_ids(drafter: Any, module: GraphModule) -> torch.Tensor | None:
+    if "logits" not in outputs(module):
+        return None
+    _, drafted, token_map = drafter.vocabulary
+    columns = torch.arange(shape(outputs(module)["logits"])[1])
+    return columns.where(columns < drafted, -1) if token_map is None else token_map
+
+
+def _write(config: EngineConfig, folder: Path) -> None:
+    target = open_target(config)
+    tokenizer = load_tokenizer(target.folder, trust_remote_code=target.trust_remote_code)
+    drafter: Any = open_drafter(config, target, tokenizer)
+    if config.speculative_config and not drafter:
+        raise ValueError(
+            "drafts from the text have no graph to export: give --draft a model or a head, or leave it out"
+        )
+    boundaries, models = drafter.boundaries if drafter else (), {"target": target, **(drafter.parts if drafter else {})}
+    for role, model in models.items():
+        is_target = role == "target"
+        context = Context(model.weights, boundaries=boundaries if is_target else (), graph=role)
+        module, _ = structure(model, context, Pipeline(_UNFUSED))
+        logger.info("Writing %s.onnx", role)
+        write_graph(
+            model.name, module, context, folder / f"{role}.onnx", None if is_target else _token_ids(drafter, module)
+        )
+        if isinstance(model, CausalLMFactory):
+            _check(model, context, folder / f"{role}.onnx")
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    manifest = {
+        "format": FORMAT,
+        "graphs": {role: f"{role}.onnx" for role in models},
+        "vocab_size": target.vocab_size,
+        "max_seq_len": config.max_seq_len or target.max_positions,
+        "eos_token_ids": sorted(target.stop_ids(tokenizer)),
+        "drafter": drafter and {**drafter.facts, "boundaries": boundaries, "max_seq_len": drafter.max_seq_len},
+    }
+    (folder / "export.json").write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+def export_folder(config: EngineConfig, output: Path) -> list[Path]:
+    output = output.expanduser().resolve()
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise FileExistsError(f"{output} exists and is not an empty folder: give another, or remove it")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as staging:
+        (staged := Path(staging) / "export").mkdir()
+        _write(config, staged)
+        for file in staged.iterdir():
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+        staged.replace(output)
+    return sorted(output.iterdir())

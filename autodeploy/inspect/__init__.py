@@ -1,0 +1,1 @@
+"""Shows what compiling does to a model."""

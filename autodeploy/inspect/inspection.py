@@ -1,0 +1,69 @@
+"""Compiles a target and its drafter without their weights, and keeps what each pass did."""
+
+import dataclasses
+import itertools
+import os
+from typing import Any
+
+from torch.fx import GraphModule
+
+from autodeploy.compiler.build import open_drafter, open_target
+from autodeploy.compiler.graphs import Graphs
+from autodeploy.core.config import EngineConfig
+from autodeploy.core.interfaces import FINAL_NORM
+from autodeploy.core.speculative import SpeculativeConfig
+from autodeploy.factories import hub
+from autodeploy.factories.checkpoint import has_all_weights
+from autodeploy.factories.keymap import Remapping
+from autodeploy.inspect.listing import difference, listing
+from autodeploy.transforms.context import Context
+from autodeploy.transforms.isolate_fallbacks import fallback_ops
+from autodeploy.transforms.settings import Pipeline
+
+
+def _at_hand(name: str | os.PathLike[str], revision: str | None, config: EngineConfig) -> tuple[hub.Resolved, bool]:
+    """A model's folder with no weights fetched, and whether it lacks them."""
+    folder = hub.resolve(name, revision=revision, weights=False, code=config.trust_remote_code)
+    return hub.Resolved(str(name), folder), not has_all_weights(folder)
+
+
+def _described(boundary: int) -> str:
+    return {FINAL_NORM: "after the final norm", 0: "the embedding"}.get(boundary, f"output of layer {boundary - 1}")
+
+
+class Inspection:
+    """With `keep_listings`, `listings` holds each graph after each of its passes."""
+
+    def __init__(self, config: EngineConfig, *, keep_listings: bool) -> None:
+        self.listings: dict[str, dict[str, list[str]]] = {}
+        model, is_bare = _at_hand(config.model, config.revision, config)
+        target = open_target(dataclasses.replace(config, model=model, skip_loading_weights=is_bare))
+        if isinstance(speculation := config.speculative_config, SpeculativeConfig):
+            model, is_bare = _at_hand(speculation.speculative_model, speculation.revision, config)
+            own = dataclasses.replace(speculation, speculative_model=model)
+            config = dataclasses.replace(config, speculative_config=own, skip_loading_weights=is_bare)
+        drafter = open_drafter(config, target, None)
+        boundaries = drafter.boundaries if drafter else ()
+        rounding = config.weight_dtype(config.quantization)
+        context = Context(target.weights, rounding, boundaries, cache_dtype=config.cache_dtype, is_outline=True)
+        graphs = Graphs(target, drafter, context, Pipeline(config.transforms, self._keep if keep_listings else None))
+        graphs.add_caches(config.kv_cache_config.tokens_per_block, 1)
+        self.steps, self.report = graphs.splice(speculation), graphs.report
+        for name, module in self.steps.items() if keep_listings else ():
+            self._keep(name, "splice", module)
+
+        self.title = target.name + (f" with {speculation.name}" if speculation else "")
+        self.captured = list(map(_described, boundaries))
+        self.fallbacks = {name: fallback_ops(module) for name, module in graphs.models.items()}
+        parts: dict[str, Any] = {"target": target, **(drafter.parts if drafter else {})}
+        self.remappings: dict[str, Remapping] = {
+            role: parts[role].remapping() for role in ("target", "draft") if role in parts
+        }
+
+    def differences(self, graph: str) -> dict[str, list[str]]:
+        """What each pass changed. The first adds everything."""
+        pairs = itertools.pairwise([[], *self.listings[graph].values()])
+        return {name: difference(*pair) for name, pair in zip(self.listings[graph], pairs, strict=True)}
+
+    def _keep(self, graph: str, name: str, module: GraphModule) -> None:
+        self.listings.setdefault(graph, {})[name] = listing(module)

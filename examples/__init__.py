@@ -1,0 +1,1 @@
+"""Programs that the docs refer to, and that the tests run."""

@@ -1,0 +1,146 @@
+"""Heads that users define: modules without attention, which go from one state to the next."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from autodeploy.core.interfaces import FINAL_NORM, RunPart, WeightSource
+from autodeploy.core.step import Accepted, DraftPass, Proposal, StepInputs
+from autodeploy.core.tree import MAX_DEPTH
+from autodeploy.core.validation import check_integer, is_integer
+from autodeploy.factories import tracing
+from autodeploy.factories.drafters.base import Setting, TreeDrafter, Vocabulary
+from autodeploy.factories.hollow import hollow_out
+from autodeploy.factories.keymap import Source, misfit, require_fit, tied_groups
+from autodeploy.factories.weights import MappedWeights, RandomWeights
+from autodeploy.kernels import ops
+
+
+class DraftHead(torch.nn.Module):
+    """A kind of head, for `register_drafter`. It is built on the meta device, from the dict in its `config.json`."""
+
+    depth: int = 1
+    """The most levels that it can draft."""
+    layers: Sequence[int] | None = None
+    """The target's layers, from 0, whose outputs it reads side by side. `None` is the state after the final norm."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__()
+
+    def forward(self, state: Tensor, token: Tensor, level: int) -> tuple[Tensor, Tensor]:
+        """The logits of what follows `token`, `[1, vocabulary]`, and the state for the next level.
+
+        At level 0, `state` is the target's, `[1, width]`, from which it chose `token`, `[1]`. Later tokens are drafts.
+        """
+        raise NotImplementedError
+
+    def rename(self, key: str) -> str | None:
+        """This module's name for a key of the checkpoint, or `None` to pass over it."""
+        return key
+
+
+class _Level(tracing.Wrapper):
+    def __init__(self, model: DraftHead, level: int) -> None:
+        super().__init__(model)
+        self._level = level
+
+    def forward(self, state: Tensor, token: Tensor) -> dict[str, Tensor]:
+        logits, following = self.model(state, token, self._level)
+        return {"logits": logits, "hidden": following}
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Implements `Exportable`. Nothing can tell when a user's code has changed, so it is never cached."""
+
+    name: str
+    weights: WeightSource
+    structure: Any
+
+    def structure_key(self) -> None:
+        return None
+
+    def export(self) -> GraphModule:
+        return self.structure()
+
+
+class CustomHead(TreeDrafter):
+    def __init__(self, kind: type[DraftHead], setting: Setting) -> None:
+        for option in ("eagle3_layers_to_capture", "rope_theta"):
+            if getattr(setting.config, option) is not None:
+                raise ValueError(f"{option} does not apply to the method {setting.method!r}")
+        self._kind, self._files, target = kind, setting.files, setting.target
+        head = self._build()
+        check_integer(f"{kind.__name__}.depth", head.depth, 1, MAX_DEPTH)
+        layers, count = head.layers, target.layout.layers
+        if layers is not None and not (layers and all(is_integer(own) and 0 <= own < count for own in layers)):
+            raise ValueError(f"{kind.__name__}.layers must be None, or numbers from 0 to {count - 1}; got {layers!r}")
+        vocabulary = Vocabulary(target.vocab_size, target.vocab_size)
+        super().__init__(setting, vocabulary, target.max_positions, deepest=head.depth)
+        self.boundaries = (FINAL_NORM,) if layers is None else tuple(layer + 1 for layer in layers)
+        weights, width = self._weights(head), len(self.boundaries) * target.layout.hidden_size
+        sizes = (
+            own.numel() * (self.weight_dtype or weights.dtype(name)).itemsize for name, own in head.named_parameters()
+        )
+        self.weight_bytes, self.parts = sum(sizes), {}
+        for level in range(self.shape.depth):
+            self.parts[f"draft_{level}"] = _Part(
+                self._files.name, weights, functools.partial(self._export, level, width)
+            )
+            width = self._next_width(head, level, width)
+
+    def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
+        states, parts = features, iter(self.parts)
+
+        def predict(rows: DraftPass, _: Any) -> Any:
+            nonlocal states
+            sources, tokens = (ops.gather_rows(own, rows.logit_rows) for own in (rows.sources, rows.tokens))
+            results = run(next(parts), state=ops.gather_rows(states, sources), token=tokens)
+            states = results["hidden"]
+            return results["logits"]
+
+        return self._grow(self._begin(step, accepted, shift=True), predict)
+
+    def _build(self) -> DraftHead:
+        config = self._files.read_json("config.json")
+        with self._files._refusing(f"be built as a {self._kind.__name__}"), torch.device("meta"):
+            return self._kind(config).float().eval()
+
+    def _weights(self, head: DraftHead) -> WeightSource:
+        if (checkpoint := self._files.checkpoint) is None:
+            return RandomWeights(head, torch.float32)
+        expected, sources, unexpected, misfits = head.state_dict(), {}, [], []
+        for key in checkpoint.entries:
+            if (name := head.rename(key)) in expected and name not in sources:
+                sources[name] = Source([key])
+                misfits += misfit(key, checkpoint.outline(key), expected[name])
+            elif name is not None:
+                unexpected.append(key)
+        for group in tied_groups(head):
+            if stored := [sources[name] for name in group if name in sources]:
+                sources[group[0]] = stored[0]
+        require_fit(
+            head, checkpoint, [own[0] for own in tied_groups(head) if own[0] not in sources], unexpected, misfits
+        )
+        return MappedWeights(checkpoint, sources, lambda: head)
+
+    def _next_width(self, head: DraftHead, level: int, width: int) -> int:
+        with self._files._refusing(f"draft from the target's {width} features"), torch.device("meta"):
+            logits, state = head(torch.zeros(1, width), tracing.one_index(), level)
+            if logits.shape[:-1] != (1,) or state.shape[:-1] != (1,) or logits.shape[1] < self.vocabulary.drafted:
+                raise ValueError(
+                    f"it returns {list(logits.shape)} and {list(state.shape)}, "
+                    f"not [1, {self.vocabulary.drafted}] and [1, any]"
+                )
+        return state.shape[1]
+
+    def _export(self, level: int, width: int) -> GraphModule:
+        head = self._build()
+        with self._files._refusing("be exported"):
+            names = hollow_out(head, tied_groups(head))
+            return tracing.export_module(_Level(head, level), names, torch.zeros(1, width), tracing.one_index())

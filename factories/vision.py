@@ -1,0 +1,126 @@
+"""Runs a model's own processor and vision tower, in transformers, as far as the entrance of its decoder."""
+
+import functools
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+
+from autodeploy.core.errors import CheckpointError, UnsupportedModelError, summary
+from autodeploy.core.images import PromptImage
+from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.hollow import StreamWeights
+
+_SETTINGS = ("processor_config.json", "preprocessor_config.json")
+_REMEMBERED_IMAGES = 8  # Each turn of a conversation brings the earlier ones again.
+
+
+class _DecoderReached(Exception):
+    pass
+
+
+def _stop(_: torch.nn.Module, args: Any, kwargs: Any) -> None:
+    raise _DecoderReached(args, kwargs)
+
+
+def _is_plain(name: str, given: Any, length: int) -> bool:
+    """Whether an argument of the decoder says no more than that the tokens form a causal sequence."""
+    if not isinstance(given, torch.Tensor | dict | list | tuple):
+        return True
+    if name == "position_ids":
+        return isinstance(given, torch.Tensor) and given.tolist() == [list(range(length))]
+    return name == "attention_mask" and isinstance(given, torch.Tensor) and given.tolist() == [[1] * length]
+
+
+class Vision:
+    """Implements `ImageReader`. Each image is run alone and on one thread, so its states depend on nothing else."""
+
+    def __init__(self, target: CausalLMFactory) -> None:
+        self._target, self._lock = target, threading.Lock()
+        self._recent: OrderedDict[bytes, torch.Tensor] = OrderedDict()
+
+    @classmethod
+    def of(cls, target: CausalLMFactory) -> "Vision | None":
+        has_processor = any((target.folder / name).exists() for name in _SETTINGS)
+        return cls(target) if has_processor and target.image_token is not None else None
+
+    @property
+    def chat_template(self) -> Any:
+        return self._processor.chat_template
+
+    def expand(self, text: str, images: Sequence[Any], *, add_special_tokens: bool) -> list[int]:
+        if (marks := text.count(mark := str(self._processor.image_token))) != len(images):
+            raise ValueError(
+                f"the prompt has {len(images)} images, and {marks} times the text {mark!r}, which marks an image's "
+                "place. The messages' own text must not hold it, and the chat template must give one for each image"
+            )
+        return self._inputs(text, images, add_special_tokens=add_special_tokens)["input_ids"][0].tolist()
+
+    def place(self, ids: Sequence[int], images: Sequence[Any]) -> tuple[PromptImage, ...]:
+        positions, placed = [at for at, token in enumerate(ids) if token == self._target.image_token], []
+        for image in images:
+            digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+            states = self._remembered(digest, image)
+            placed.append(PromptImage(positions[: len(states)], states, digest))
+            del positions[: len(states)]
+        if positions or any(len(own.positions) != len(own.states) for own in placed):
+            raise UnsupportedModelError(f"{self._target.name} gives an image other tokens beside others than alone")
+        return tuple(placed)
+
+    @functools.cached_property
+    def _processor(self) -> Any:
+        target = self._target
+        try:
+            return transformers.AutoProcessor.from_pretrained(target.folder, trust_remote_code=target.trust_remote_code)
+        except Exception as error:
+            raise CheckpointError(f"the processor in {target.folder} cannot be loaded: {summary(error)}") from error
+
+    @functools.cached_property
+    def _model(self) -> tuple[Any, dict[torch.Tensor, str]]:
+        """Its weights are read for each use. Text is embedded as zeros, which shows whether anything touches it."""
+        model, names = self._target.hollow_model()
+        embedding = model.get_input_embeddings()
+        embedding.forward = lambda ids: torch.zeros(*ids.shape, embedding.embedding_dim)
+        model.get_decoder().register_forward_pre_hook(_stop, with_kwargs=True)
+        return model, names
+
+    def _inputs(self, text: str, images: Sequence[Any], **options: Any) -> Any:
+        try:
+            return self._processor(text=text, images=list(images), return_tensors="pt", **options)
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise ValueError(f"the processor of {self._target.name} refused an image: {summary(error)}") from error
+
+    def _remembered(self, digest: bytes, image: Any) -> torch.Tensor:
+        with self._lock:
+            if digest not in self._recent:
+                threads = torch.get_num_threads()
+                torch.set_num_threads(1)
+                try:
+                    self._recent[digest] = self._states(image)
+                finally:
+                    torch.set_num_threads(threads)
+            self._recent.move_to_end(digest)
+            if len(self._recent) > _REMEMBERED_IMAGES:
+                self._recent.popitem(last=False)
+            return self._recent[digest]
+
+    def _states(self, image: Any) -> torch.Tensor:
+        (model, names), inputs = self._model, self._inputs(str(self._processor.image_token), [image])
+        is_image, args, kwargs = inputs["input_ids"][0] == self._target.image_token, (), {}
+        with self._target._refusing("take images"):
+            try:
+                with torch.no_grad(), StreamWeights(names, self._target.weights):
+                    model(**inputs, use_cache=False)
+            except _DecoderReached as reached:
+                args, kwargs = reached.args
+            states = kwargs.pop("inputs_embeds", None)
+            unusual = [name for name, given in kwargs.items() if not _is_plain(name, given, len(is_image))]
+            if args or unusual or states is None or states[0, ~is_image].any():
+                raise ValueError(f"they reach its decoder through {', '.join(unusual) or 'more than their own tokens'}")
+        return states[0, is_image].float()

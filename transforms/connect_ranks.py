@@ -1,0 +1,39 @@
+"""Gives each `all_gather` the ranks to gather from."""
+
+import torch
+from torch.fx import GraphModule
+from torch.nn import functional
+
+from autodeploy.core.interfaces import RankGroup
+from autodeploy.kernels import ops
+from autodeploy.transforms.context import Context
+from autodeploy.transforms.graph import arguments, calls
+
+
+class AllGather(torch.nn.Module):
+    def __init__(self, ranks: RankGroup, widths: list[int], groups: int) -> None:
+        super().__init__()
+        self._ranks, self._widths, self._groups = ranks, list(widths), groups
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        widths, own = self._widths, self._widths[self._ranks.rank]
+        if not len(x):
+            return x.new_empty(0, sum(widths) * self._groups)
+        parts = self._ranks.gather(functional.pad(x.reshape(-1, own), (0, max(widths) - own)))
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1).view(len(x), -1)
+
+
+def connect_ranks(module: GraphModule, context: Context) -> int:
+    if context.ranks is None:
+        return 0
+    nodes = calls(module, ops.all_gather)
+    plans = context.ranks.exchange([[list(node.args[1]), node.args[2]] for node in nodes])  # type: ignore[arg-type]
+    if any(plan != plans[0] for plan in plans):
+        raise ValueError("The ranks have compiled different graphs: give them all the same model and options")
+    for node in nodes:
+        x, *layout = arguments(node)
+        module.add_submodule(node.name, AllGather(context.ranks, *layout))
+        with module.graph.inserting_before(node):
+            call = module.graph.call_module(node.name, (x,))
+        node.replace_all_uses_with(call, propagate_meta=True)
+    return len(nodes)

@@ -1,0 +1,37 @@
+"""Traces a function of tensors into a graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_map_only
+
+from autodeploy.transforms.decompositions import decompositions
+from autodeploy.transforms.graph import aten, emit, shape, value
+
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
+
+
+def trace(function: Callable[..., Any], inputs: Sequence[Node]) -> Graph:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    examples = [torch.empty(shape(node), dtype=value(node).dtype) for node in inputs]
+    return make_fx(function, decompositions(), tracing_mode="fake")(*examples).graph
+
+
+def _outline(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def inline(before: Node, traced: Graph, inputs: Sequence[Node]) -> tuple[Any, list[Node]]:
+    """What the function returns, and all the new nodes."""
+    copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in traced.nodes:
+        if node.op == "call_function":
+            args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+            op = aten.reshape.default if node.target in _VIEWS else node.target  # Inputs may have other strides here.
+            outline = tree_map_only(torch.Tensor, _outline, value(node))
+            copies[node] = emit(before, op, *args, val=outline, **kwargs)
+    return map_arg(traced.output_node().args[0], copies.__getitem__), list(copies.values())[len(inputs) :]

@@ -1,0 +1,102 @@
+"""Applies the `transforms` option to the lists of passes."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from torch.fx import GraphModule
+
+from autodeploy.core.validation import check_choice, check_names
+from autodeploy.transforms.context import Context
+from autodeploy.transforms.pipeline import (
+    CACHE,
+    OPTIONAL,
+    REQUIRED,
+    STRUCTURE,
+    WEIGHTS,
+    Pass,
+    PassReport,
+    Watch,
+    run_passes,
+)
+
+_CHECK = "check"
+
+
+def _configured(name: str, function: Any, options: Mapping[str, Any]) -> Pass:
+    try:
+        inspect.signature(function).bind(None, None, **options)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"transforms[{name!r}] cannot be called with a graph, a context and its options: {error}"
+        ) from error
+    configured: Any = functools.partial(function, **options)
+    configured.__name__ = name
+    return configured
+
+
+def _place(passes: list[Pass], name: str, options: dict[str, Any]) -> int:
+    """Users' passes come before `isolate_fallbacks`, so that whatever they add is computed exactly."""
+    names = [own.__name__ for own in passes]
+    names = names[: names.index("isolate_fallbacks") + 1]
+    if "before" in options and "after" in options:
+        raise ValueError(f"transforms[{name!r}] has both 'before' and 'after': give only one")
+    if "after" in options:
+        check_choice(f"transforms[{name!r}]['after']", options["after"], names[:-1])
+        return names.index(options.pop("after")) + 1
+    before = options.pop("before", "simplify")
+    check_choice(f"transforms[{name!r}]['before']", before, names)
+    return names.index(before)
+
+
+class Pipeline:
+    """The passes of one engine."""
+
+    def __init__(self, settings: Any = None, watch: Watch | None = None) -> None:
+        if not isinstance(settings, Mapping | None):
+            raise ValueError(
+                f"transforms must be a dict from the names of passes to their settings; got {settings!r:.80}"
+            )
+        self.structure, self.weights, self.cache = list(STRUCTURE), list(WEIGHTS), list(CACHE)
+        self.watch, self._off = watch, set[str]()
+        self._settings, self.has_own_passes = settings or {}, False
+        for name, given in (settings or {}).items():
+            if not isinstance(name, str) or not (isinstance(given, bool | Mapping) or callable(given)):
+                raise ValueError(f"transforms[{name!r}] must be True, False, a function or a dict; got {given!r:.80}")
+            self._apply(
+                name, dict(given) if isinstance(given, Mapping) else {"run" if callable(given) else "enabled": given}
+            )
+
+    @property
+    def key(self) -> str | None:
+        """Tells its results apart in the compile cache. `None` if they must be computed afresh."""
+        return None if self.watch or self.has_own_passes else repr(self._settings)
+
+    @property
+    def checks(self) -> bool:
+        return _CHECK not in self._off
+
+    def run(
+        self, passes: list[Pass], module: GraphModule, context: Context, required: Mapping[str, str] = REQUIRED
+    ) -> list[PassReport]:
+        wanted = [own for own in passes if own.__name__ not in self._off]
+        return run_passes(wanted, module, context, context.graph, required=required, watch=self.watch)
+
+    def _apply(self, name: str, options: dict[str, Any]) -> None:
+        stages = {own.__name__: stage for stage in (self.structure, self.weights, self.cache) for own in stage}
+        if not isinstance(enabled := options.pop("enabled", True), bool):
+            raise ValueError(f"transforms[{name!r}]['enabled'] must be True or False; got {enabled!r:.80}")
+        self._off |= set() if enabled else {name}
+        if "run" in options:
+            if name in (*stages, _CHECK):
+                raise ValueError(f"there is already a pass named {name!r}: give yours another name")
+            place, function, self.has_own_passes = _place(self.structure, name, options), options.pop("run"), True
+            return self.structure.insert(place, _configured(name, function, options))
+        check_names([name], [*stages, _CHECK], "transforms")
+        if name == _CHECK:
+            return check_names(options, ["enabled"], f"transforms[{name!r}]")
+        if not enabled and name not in OPTIONAL:
+            raise ValueError(f"the engine cannot run without {name}. These can be switched off: {', '.join(OPTIONAL)}")
+        stages[name][:] = [_configured(name, own, options) if own.__name__ == name else own for own in stages[name]]
+        return None
