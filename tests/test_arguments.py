@@ -34,7 +34,7 @@ OUT_OF_RANGE = [
         ({"trust_remote_code": "no"}, "trust_remote_code must be one of"),
         ({"tokenizer": 3}, "tokenizer must be"),
         ({"speculative_config": "fast"}, "speculative_config must be"),
-        ({"speculative_config": {"model": "x", "method": "medusa"}}, "method must be one of"),
+        ({"speculative_config": {"model": "x", "method": "unheard-of"}}, "method must be one of"),
         ({"speculative_config": {"model": "x", "num_spec_tokens": 2}}, "Did you mean 'num_speculative_tokens'"),
         ({"speculative_config": {"num_speculative_tokens": 2}}, "speculative_model is required"),
         ({"speculative_config": {"model": "x", "num_speculative_tokens": 0}}, "max_draft_len must be"),

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import psutil
@@ -91,6 +92,22 @@ def test_a_lost_rank_gives_an_error(tiny, monkeypatch, harm):
             with pytest.raises(RankError, match="lost another rank"):
                 llm.generate(PROMPTS, PARAMS)
     assert not other_ranks()
+
+
+def test_pings_go_on_after_the_targets_pass(tiny):
+    with LLM(tiny, world_size=2) as llm:
+        leader, pinged = llm._open().lockstep, threading.Event()
+        real_step, real_send = leader._step, leader._ranks.send
+        leader._ranks.send = lambda message: (real_send(message), pinged.set())
+
+        def slow_step(*inputs):
+            outputs = real_step(*inputs)
+            pinged.clear()
+            assert pinged.wait(60)
+            return outputs
+
+        leader._step = slow_step
+        assert len(llm.generate(PROMPTS[0], SamplingParams(max_tokens=2))[0].outputs[0].token_ids) == 2
 
 
 def test_ranks_end_with_their_engine_and_with_their_process(tiny):

@@ -11,14 +11,18 @@ from autodeploy.transforms.graph import arguments, calls
 
 
 class AllGather(torch.nn.Module):
-    def __init__(self, ranks: RankGroup, widths: list[int], groups: int) -> None:
+    def __init__(self, ranks: RankGroup, widths: list[int], groups: int, *, is_last: bool) -> None:
         super().__init__()
-        self._ranks, self._widths, self._groups = ranks, list(widths), groups
+        self._ranks, self._widths, self._groups, self._is_last = ranks, list(widths), groups, is_last
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        joined = self._joined(x) if len(x) else x.new_empty(0, sum(self._widths) * self._groups)
+        if self._is_last:
+            self._ranks.end_pass()
+        return joined
+
+    def _joined(self, x: torch.Tensor) -> torch.Tensor:
         widths, own = self._widths, self._widths[self._ranks.rank]
-        if not len(x):
-            return x.new_empty(0, sum(widths) * self._groups)
         parts = self._ranks.gather(functional.pad(x.reshape(-1, own), (0, max(widths) - own)))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1).view(len(x), -1)
 
@@ -32,7 +36,7 @@ def connect_ranks(module: GraphModule, context: Context) -> int:
         raise ValueError("The ranks have compiled different graphs: give them all the same model and options")
     for node in nodes:
         x, *layout = arguments(node)
-        module.add_submodule(node.name, AllGather(context.ranks, *layout))
+        module.add_submodule(node.name, AllGather(context.ranks, *layout, is_last=node is nodes[-1]))
         with module.graph.inserting_before(node):
             call = module.graph.call_module(node.name, (x,))
         node.replace_all_uses_with(call, propagate_meta=True)

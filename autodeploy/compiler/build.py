@@ -214,18 +214,12 @@ def build(
     try:
         drafter = None if ranks and ranks.rank else drafter
         _check_fits(config, target, drafter, ranks.neighbours / ranks.size if ranks else 1)
-        dtypes: dict[str, Any] = {
-            "weight_dtype": config.weight_dtype(config.quantization),
-            "cache_dtype": config.cache_dtype,
-        }
-        graphs = Graphs(
-            target, drafter, Context(target.weights, boundaries=boundaries, ranks=ranks, **dtypes), pipeline
-        )
-        return (
-            _follow(config, target, graphs, ranks)
-            if ranks and ranks.rank
-            else _lead(config, target, drafter, graphs, ranks)
-        )
+        rounding = config.weight_dtype(config.quantization)
+        context = Context(target.weights, rounding, boundaries, cache_dtype=config.cache_dtype, ranks=ranks)
+        graphs = Graphs(target, drafter, context, pipeline)
+        if ranks and ranks.rank:
+            return _follow(config, target, graphs, ranks)
+        return _lead(config, target, drafter, graphs, ranks)
     except BaseException:
         if ranks:
             ranks.close()

@@ -35,6 +35,9 @@ class RankGroup(Protocol):
     def gather(self, own: torch.Tensor) -> list[torch.Tensor]:
         """Every rank's tensor. They have one shape."""
 
+    def end_pass(self) -> None:
+        """Says that a pass has no more gathers."""
+
     def exchange(self, own: Any) -> list[Any]:
         """Every rank's value. It waits for ranks that are still compiling or loading."""
 

@@ -43,7 +43,9 @@ class Leader:
     def step(self, inputs: StepInputs, threads: int) -> StepOutputs:
         share = max(threads // self._ranks.size, 1) if self._ranks.is_spawned else None
         arrays = _arrays(**inputs.target._asdict(), image_rows=inputs.image_rows, image_states=inputs.image_states)
-        with self._lock:
+        with contextlib.ExitStack() as turn:
+            turn.enter_context(self._lock)
+            self._ranks.on_pass_end = turn.close  # Pings go on while the drafter runs, however long that takes.
             try:
                 self._ranks.send(("step", self._accepted, arrays, share))
                 outputs = self._step(inputs, share or threads)

@@ -36,6 +36,7 @@ class Ranks:
         self.rank, self.size, self.is_spawned, self._children = rank, size, is_spawned, children
         self.neighbours = size if is_spawned else min(int(os.environ.get("LOCAL_WORLD_SIZE", size)), size)
         self._failure = "The ranks have been shut down"
+        self.on_pass_end: Callable[[], None] = lambda: None
         gloo: Any = distributed.ProcessGroupGloo
         settings = START_PATIENCE
         if is_spawned:
@@ -54,6 +55,9 @@ class Ranks:
         options.timeout = patience or STEP_PATIENCE
         self._wait(lambda: self._group.allgather([parts], [own], options))
         return parts
+
+    def end_pass(self) -> None:
+        self.on_pass_end()
 
     def exchange(self, own: Any) -> list[Any]:
         data = pickle.dumps(own)

@@ -16,7 +16,9 @@ FAMILIES = [
     *("granite", "starcoder2", "smollm3", "cohere", "falcon", "gptj", "mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3"),
     *("phimoe", "qwen2_moe", "llama4_text"),
 ]
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
 OVERRIDES = {
+    "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16},
     "qwen2_moe": {
         "use_sliding_window": True,
         "sliding_window": 17,

@@ -94,6 +94,8 @@ def _columns():
     for name, source in (("matrix", x), ("row", x[0])):
         yield name, ops.pick_columns, (source, places, 3)
         yield name, ops.put_columns, (source, places, randn(3, 2), name == "row")
+    yield "valid", ops.pick_columns, (x[:2], places[:2], 3)
+    yield "valid", ops.put_columns, (x[:2], places[:2], randn(2), False)
     yield "", ops.top_columns, (x, 18, 4)
     for kind in ("sum", "amax"):
         for count, inner in ((18, 1), (2, 18), (3, 4)):
