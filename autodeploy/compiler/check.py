@@ -29,7 +29,7 @@ def run_sequences(module: GraphModule, context: Context, sequences: list[list[in
     """
     count, length = len(sequences), len(sequences[0])
     probe = GraphModule(module, copy.deepcopy(module.graph))
-    paged = dataclasses.replace(context, cache_dtype=torch.float32, page_size=length, page_count=count)
+    paged = dataclasses.replace(context, page_size=length, page_count=count)
     run_passes(CACHE, probe, paged, "check")
     executor = Executor(probe)
     chunks = []

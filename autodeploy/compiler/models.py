@@ -4,6 +4,7 @@ import dataclasses
 import time
 import warnings
 
+import torch
 from torch.fx import GraphModule
 
 from autodeploy.compiler.check import check_against_eager, probe_sequences, run_sequences
@@ -66,7 +67,7 @@ def _load_and_check(
     # Before loading, so that the two never share the memory.
     expected = None if context.rank else model.eager_logits(sequences)
     report = _load(model, module, context, pipeline)
-    actual = run_sequences(module, context, sequences)["logits"]
+    actual = run_sequences(module, dataclasses.replace(context, cache_dtype=torch.float32), sequences)["logits"]
     if expected is not None:
         check_against_eager(model.name, context, actual, expected, has_own_passes=pipeline.has_own_passes)
         if graph_key:
