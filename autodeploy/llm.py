@@ -5,18 +5,16 @@ import dataclasses
 import functools
 import gc
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-import torch
 from torch.fx import GraphModule
 from tqdm import tqdm
 
 from autodeploy.compiler.build import Compiled, build, open_target
 from autodeploy.core.compat import engine_config
 from autodeploy.core.config import EngineConfig
-from autodeploy.core.errors import AutodeployWarning
+from autodeploy.core.device import release_memory
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.prompts import Conversation, Encoded, Prompt, split_conversations, split_prompts
 from autodeploy.core.sampling import SamplingParams
@@ -91,15 +89,12 @@ class LLM:
     @_collector_paused()
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = engine_config(model, options)
-        if str(options.get("device")) != "cpu" and torch.cuda.is_available():
-            message = "This version runs on the CPU, although a GPU is present. Pass device='cpu' to confirm."
-            warnings.warn(message, AutodeployWarning, stacklevel=3)
         target = open_target(config)
         self.tokenizer = _tokenizer(config, target)
         eos_ids = target.stop_ids(self.tokenizer)
         compiled = build(config, target, self.tokenizer)
         self._compiled: Compiled | None = compiled
-        self.config = dataclasses.replace(config, max_seq_len=compiled.max_seq_len)
+        self.config = dataclasses.replace(config.for_checkpoint(target.stored_dtype), max_seq_len=compiled.max_seq_len)
         self.report: list[PassReport] = compiled.report
         drafts = config.speculative_config is not None
         self._intake = Intake(
@@ -156,6 +151,8 @@ class LLM:
         if (compiled := self._compiled) is not None:
             self._compiled = None
             compiled.engine.shutdown()
+            del compiled
+            release_memory()
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,9 @@
 """Weight sources: a checkpoint under the model's names, another model's tensors, or random values."""
 
+import itertools
 import zlib
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ import torch
 from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.keymap import Source, convert
+
+_DRAWN_AT_ONCE = 2**20
 
 
 class MappedWeights:
@@ -54,5 +58,12 @@ class RandomWeights:
         if not self._outlines[name].is_floating_point():
             return torch.zeros(shape, dtype=self.dtype(name))
         is_norm_scale = len(shape) == 1 and name.endswith("weight")
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        return torch.empty(shape).normal_(float(is_norm_scale), 0.02, generator=generator).to(self._dtype)
+        values = torch.empty(shape, dtype=self._dtype)
+
+        def fill(number: int, part: torch.Tensor) -> None:
+            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()) + number)
+            part.copy_(torch.empty(len(part)).normal_(float(is_norm_scale), 0.02, generator=generator))
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # A generator works on one.
+            list(threads.map(fill, itertools.count(), values.view(-1).split(_DRAWN_AT_ONCE)))
+        return values

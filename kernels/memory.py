@@ -1,4 +1,4 @@
-"""Large allocations that take no memory until they are written."""
+"""Large allocations. On the host, they take no memory until they are written."""
 
 import contextlib
 import math
@@ -11,14 +11,18 @@ _ALIGNMENT = 64
 
 
 def allocate(
-    specs: Sequence[tuple[Sequence[int], torch.dtype]], *, huge_pages: bool = False, outlines: bool = False
+    specs: Sequence[tuple[Sequence[int], torch.dtype]],
+    *,
+    huge_pages: bool = False,
+    outlines: bool = False,
+    gpu: torch.device | None = None,
 ) -> list[torch.Tensor]:
     """Zeroed tensors of the given shapes and types, side by side in one mapping, or only their `outlines`.
 
     Huge pages speed up the streaming of weights, but would make a sparsely used cache resident.
     """
-    if outlines:
-        return [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in specs]
+    if outlines or gpu:
+        return [torch.zeros(shape, dtype=dtype, device="meta" if outlines else gpu) for shape, dtype in specs]
     sizes = [-(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for shape, dtype in specs]
     memory = mmap.mmap(-1, max(sum(sizes), 1), flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # Only Linux takes the advice, and not every Linux.

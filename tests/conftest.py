@@ -1,3 +1,7 @@
+import os
+
+os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, and torch may import Triton at any time.
+
 import pytest
 import torch
 

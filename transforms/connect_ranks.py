@@ -16,14 +16,14 @@ class AllGather(torch.nn.Module):
         self._ranks, self._widths, self._groups, self._is_last = ranks, list(widths), groups, is_last
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        joined = self._joined(x) if len(x) else x.new_empty(0, sum(self._widths) * self._groups)
+        joined = self._joined(x) if len(x) and not x.is_meta else x.new_empty(len(x), sum(self._widths) * self._groups)
         if self._is_last:
             self._ranks.end_pass()
         return joined
 
     def _joined(self, x: torch.Tensor) -> torch.Tensor:
         widths, own = self._widths, self._widths[self._ranks.rank]
-        parts = self._ranks.gather(functional.pad(x.reshape(-1, own), (0, max(widths) - own)))
+        parts = self._ranks.gather_columns(functional.pad(x.reshape(-1, own), (0, max(widths) - own)))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1).view(len(x), -1)
 
 

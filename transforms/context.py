@@ -22,6 +22,7 @@ class Context:
     graph: str = "target"
     image_entry: str | None = None  # The module whose output an image's states replace.
     ranks: RankGroup | None = None
+    gpu: torch.device | None = None  # Where weights and caches go, in the layout of the GPU's kernels.
     is_outline: bool = False  # Weights and caches stay on the meta device.
 
     @property

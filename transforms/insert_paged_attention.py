@@ -1,6 +1,8 @@
 """Gives each attention a paged cache, and the graph the arguments that say where each row belongs."""
 
 import math
+from collections import defaultdict
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -22,6 +24,24 @@ def cache_bytes_per_token(module: GraphModule, dtype: torch.dtype) -> int:
     return sum(sizes) // slots * dtype.itemsize
 
 
+def _caches(nodes: list[Node], context: Context) -> dict[Node, tuple[list[torch.Tensor], Any]]:
+    """Each layer's two caches. On a GPU, those of one shape are parts of a joined pair, which one launch commits."""
+    alike = defaultdict(list)
+    for node in nodes:
+        alike[_cache_shapes(node, context.page_count * context.page_size)].append(node)
+    caches: dict[Node, Any] = {}
+    for shapes, layers in alike.items():
+        if context.gpu is None:
+            specs = [(shape, context.cache_dtype) for shape in shapes]
+            caches |= {node: (memory.allocate(specs, outlines=context.is_outline), None) for node in layers}
+            continue
+        specs = [((len(layers) * heads, *rest), context.cache_dtype) for heads, *rest in shapes]
+        joined = memory.allocate(specs, outlines=context.is_outline, gpu=context.gpu)
+        parts = zip(layers, *(whole.chunk(len(layers)) for whole in joined), strict=True)
+        caches |= {node: (pair, joined) for node, *pair in parts}
+    return caches
+
+
 def insert_paged_attention(module: GraphModule, context: Context) -> int:
     """Attention that follows a context takes plain sequences: `context_spans` describes its rows, in place of trees."""
     nodes = calls(module, ops.attention)
@@ -32,13 +52,15 @@ def insert_paged_attention(module: GraphModule, context: Context) -> int:
     context_spans = add_input(module, "context_spans", 1, 4) if has_context else None
     parents = None if has_context else add_input(module, "parents", 1, 1)
     pages = add_input(module, "pages", 1, 1), context.page_size
+    allocated = _caches(nodes, context)
     for layer, node in enumerate(nodes):
         q, k, v, _, scale, window, causal, *earlier, chunk, softcap, sinks = arguments(node)
-        shapes = _cache_shapes(node, context.page_count * context.page_size)
-        keys, values = memory.allocate([(shape, context.cache_dtype) for shape in shapes], outlines=context.is_outline)
+        (keys, values), joined = allocated[node]
         caches = [add_attribute(module, node, f"{side}_cache_{layer}", c) for side, c in (("k", keys), ("v", values))]
         if has_context:
             emit(node, ops.write_cache, *earlier, *caches, context_spans, *pages)
         options = scale, window, causal, chunk, softcap, sinks
-        replace(node, emit(node, ops.paged_attention, q, k, v, *caches, spans, parents, *pages, *options))
+        paged = emit(node, ops.paged_attention, q, k, v, *caches, spans, parents, *pages, *options)
+        paged.meta["joined_caches"] = joined
+        replace(node, paged)
     return len(nodes)

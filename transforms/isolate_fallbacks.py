@@ -2,12 +2,24 @@
 
 import operator
 from collections import defaultdict
+from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import arguments, aten, is_float_activation, is_static, outputs_of, shape, value
+
+
+class _OnDevice(Interpreter):
+    """The graph was traced for a CPU, which some of its nodes name."""
+
+    def __init__(self, module: GraphModule, device: torch.device) -> None:
+        super().__init__(module)
+        self._device, self.extra_traceback = device, False
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return target(*args, **{**kwargs, "device": self._device} if "device" in kwargs else kwargs)
 
 
 class PerRow(torch.nn.Module):
@@ -21,14 +33,15 @@ class PerRow(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         paired = list(zip(inputs, self._shared, strict=True))
-        rows = next(len(x) for x, shared in paired if not shared)
-        outputs = tuple(torch.empty(rows, *outline.shape[1:], dtype=outline.dtype) for outline in self._outlines)
+        first = next(x for x, shared in paired if not shared)
+        outputs = tuple(first.new_empty(len(first), *like.shape[1:], dtype=like.dtype) for like in self._outlines)
+        body = self.body if first.is_cpu else _OnDevice(self.body, first.device).run
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            for row in range(rows):
+            for row in range(len(first)):
                 # A copy gives every row the same alignment.
-                results = self.body(*(x if shared else x[row : row + 1].clone() for x, shared in paired))
+                results = body(*(x if shared else x[row : row + 1].clone() for x, shared in paired))
                 for output, result in zip(outputs, results, strict=True):
                     output[row : row + 1] = result
         finally:

@@ -26,6 +26,14 @@ def evaluate(node: Node, module: GraphModule, context: Context, *, widen: bool) 
     return result.to(value(node).dtype) if widen and isinstance(result, torch.Tensor) else result
 
 
+def _matrix(node: Node, module: GraphModule, context: Context) -> Any:
+    """Stored tensors go to a GPU as they are, and are joined there."""
+    if node.target in LAYOUT_OPS:
+        args, kwargs = map_arg((node.args, node.kwargs), lambda source: _matrix(source, module, context))
+        return node.target(*args, **kwargs)
+    return evaluate(node, module, context, widen=False).to(context.gpu)
+
+
 def _label(node: Node) -> str:
     """Names a loaded tensor after the first weight that went into it."""
     source = node
@@ -57,7 +65,7 @@ def load_weights(module: GraphModule, context: Context) -> int:
     originals = {str(node.target).split(".")[0] for node in module.graph.find_nodes(op="get_attr")}
     matrices = [node for node in needed if node.target is packing.pack and _packed_name(node) not in context.shared]
     specs = [(shape(node), value(node).dtype) for node in matrices]
-    arena = memory.allocate(specs, huge_pages=True, outlines=context.is_outline)
+    arena = memory.allocate(specs, huge_pages=True, outlines=context.is_outline, gpu=context.gpu)
     destinations = dict(zip(matrices, arena, strict=True))
 
     loaded = {}
@@ -66,12 +74,14 @@ def load_weights(module: GraphModule, context: Context) -> int:
         if context.is_outline:
             loaded[node] = value(node)
         elif node in destinations:
-            weight, dtype = arguments(node)
-            loaded[node] = packing.pack(evaluate(weight, module, context, widen=False), dtype, out=destinations[node])
+            weight, *form = arguments(node)
+            loaded[node] = packing.pack(_matrix(weight, module, context), *form, out=destinations[node])
         elif node.target is packing.pack:
             loaded[node] = context.shared[_packed_name(node)]
         else:  # A copy lets go of the file's mapping.
-            loaded[node] = evaluate(node, module, context, widen=True).clone(memory_format=torch.contiguous_format)
+            loaded[node] = evaluate(node, module, context, widen=True).to(
+                context.gpu, copy=True, memory_format=torch.contiguous_format
+            )
     for node in needed:
         first_use = min(user for user in node.users if not is_static(user))
         attribute = add_attribute(module, first_use, _label(node), loaded[node])

@@ -50,7 +50,7 @@ def pack_weights(module: GraphModule, context: Context, *, unrounded: Sequence[s
             dtype = rounded or _exact_dtype(weight, module, context)
             if weight.op == "get_attr" and weight.target in context.shared:
                 dtype = context.shared[str(weight.target)].dtype
-            packed[weight] = emit(before, packing.pack, weight, dtype)
+            packed[weight] = emit(before, packing.pack, weight, dtype, context.gpu is not None)
         return packed[weight]
 
     for node in calls(module, ops.embedding, ops.linear, ops.gated_linear):

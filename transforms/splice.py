@@ -39,15 +39,14 @@ class _Builder(GraphAppendingTracer):
         return [Proxy(self.graph.placeholder(name), self) for name in names]
 
     def step_inputs(self) -> StepInputs:
-        target, sampler = (
-            PassInputs(*self.inputs(PassInputs._fields)),
-            SamplerInputs(*self.inputs(SamplerInputs._fields)),
-        )
-        return StepInputs(target, sampler, *self.inputs(StepInputs._fields[2:]))
+        return StepInputs.of(self.inputs([*PassInputs._fields, *SamplerInputs._fields, *StepInputs._fields[2:]]))
 
     def attribute(self, graph: str, node: Node) -> Any:
         tensor = operator.attrgetter(str(node.target))(self.graphs[graph])
         return Proxy(self._load(f"{graph}.{node.target}", tensor), self)
+
+    def constant(self, tensor: torch.Tensor) -> Any:
+        return Proxy(self.create_arg(tensor), self)
 
     def inline(self, graph: str, /, **inputs: Any) -> dict[str, Any]:
         module, copies = self.graphs[graph], {}
@@ -98,10 +97,15 @@ def _accept(inputs: PassInputs, choices: Any) -> Accepted:
 
 
 def _commit(builder: _Builder, paths: Any, spans: Any, pages: Any) -> None:
+    committed = set()
     for layer in calls(builder.graphs["target"], ops.paged_attention):
         _, _, _, k_cache, v_cache, _, _, _, page_size, *_ = arguments(layer)
-        caches = [builder.attribute("target", cache) for cache in (k_cache, v_cache)]
-        ops.commit_path(*caches, paths, spans, pages, page_size)
+        if (joined := layer.meta.get("joined_caches")) is None:
+            caches = [builder.attribute("target", cache) for cache in (k_cache, v_cache)]
+            ops.commit_path(*caches, paths, spans, pages, page_size)
+        elif id(joined) not in committed:
+            committed.add(id(joined))
+            ops.commit_path(*(builder.constant(cache) for cache in joined), paths, spans, pages, page_size)
 
 
 def _verify(builder: _Builder, step: StepInputs, *, commit: bool) -> tuple[Accepted, Any, Any, Any]:

@@ -19,6 +19,6 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("export needs onnx and onnxruntime: pip install 'autodeploy[onnx]'")
     from autodeploy.export.folder import export_folder
 
-    for file in export_folder(engine_config(args.model, options.llm_options(args)), args.output):
+    for file in export_folder(engine_config(args.model, options.llm_options(args) | {"device": "cpu"}), args.output):
         print(file)
     return 0

@@ -66,7 +66,8 @@ def run(args: argparse.Namespace) -> int:
     _check(args)
     is_one_pass = bool(args.after or args.diff)
     inspection = Inspection(
-        engine_config(args.model, options.llm_options(args)), keep_listings=is_one_pass or bool(args.html)
+        engine_config(args.model, options.llm_options(args) | {"device": "cpu"}),
+        keep_listings=is_one_pass or bool(args.html),
     )
     print("\n".join(_one_pass(inspection, args) if is_one_pass else summary_lines(inspection)))
     if args.html:

@@ -60,6 +60,10 @@ def add_draft_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_device_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda where there is a GPU)")
+
+
 def add_precision_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto")
     parser.add_argument("--quantization", choices=["int8"], help="quantise the target, which changes its output")
@@ -79,6 +83,7 @@ def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> N
     parser.add_argument("--sampling-params", type=json_object, metavar="JSON", help="any other SamplingParams fields")
     parser.add_argument("--ignore-eos", action="store_true", help="generate --max-tokens tokens regardless")
     add_precision_options(parser)
+    add_device_option(parser)
     parser.add_argument(
         "--world-size", "--tensor-parallel-size", type=positive, metavar="N", help="processes that share the target"
     )
@@ -112,7 +117,7 @@ def llm_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those that the command has flags for. It also sets the number of threads."""
     if args.threads:
         torch.set_num_threads(args.threads)
-    passed_on = ("dtype", "quantization", "max_seq_len", "revision", "trust_remote_code", "world_size")
+    passed_on = ("device", "dtype", "quantization", "max_seq_len", "revision", "trust_remote_code", "world_size")
     return {"speculative_config": speculative_config(args), **{name: getattr(args, name, None) for name in passed_on}}
 
 

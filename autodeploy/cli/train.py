@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text in _FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", action="store_true", help=text)
     options.add_model_options(parser)
+    options.add_device_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:

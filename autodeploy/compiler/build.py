@@ -1,8 +1,6 @@
 """Builds an engine from its config."""
 
-import functools
 import math
-import operator
 import time
 import weakref
 from collections import Counter
@@ -13,21 +11,19 @@ from typing import Any, TypeVar
 from torch.fx import GraphModule
 
 from autodeploy.compiler.graphs import Graphs
+from autodeploy.compiler.placement import OnCpu, Stepper, place
 from autodeploy.compiler.spawn import spawn_ranks
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.errors import InsufficientMemoryError
 from autodeploy.core.interfaces import Drafter
-from autodeploy.core.memory import free_bytes
 from autodeploy.core.progress import logger
 from autodeploy.core.speculative import SpeculativeConfig
-from autodeploy.core.step import StepInputs, StepOutputs
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters import load_drafter
 from autodeploy.kernels.native import StopFlag
 from autodeploy.runtime.drafting.coordinator import Coordinator
-from autodeploy.runtime.drafting.meter import StepMeter
 from autodeploy.runtime.engine import Engine, Step
-from autodeploy.runtime.executor import Executor
+from autodeploy.runtime.gpu.step import explaining_memory
 from autodeploy.runtime.lockstep import Follower, Leader
 from autodeploy.runtime.pages import PagePool, size_pool
 from autodeploy.runtime.ranks import Ranks, join_launched
@@ -44,7 +40,8 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Compiled:
     engine: Engine
-    executors: list[Executor]
+    executors: list[Any]
+    step: Step  # Before padding and ranks are put around it.
     graphs: dict[str, GraphModule]
     report: list[PassReport]
     max_seq_len: int
@@ -63,15 +60,18 @@ class Compiled:
         return sum((Counter(executor.kernel_seconds()) for executor in self.executors), Counter())
 
 
-def _check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, share: float) -> None:
-    """`share` is how much of the target this machine holds."""
+def _check_fits(
+    config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, share: float, free: int
+) -> None:
+    """`share` is how much of the target the device holds."""
     needed = share * target.weight_bytes(config.weight_dtype(config.quantization))
     needed += drafter.weight_bytes if drafter else 0
-    if needed > (free := free_bytes()):
+    if needed > free:
         speculation = config.speculative_config
         names = f"{target.name} and {speculation.name}" if drafter and speculation else target.name
+        memory = "memory" if config.device == "cpu" else "GPU memory"
         raise InsufficientMemoryError(
-            f"The weights of {names} need {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free. "
+            f"The weights of {names} need {needed / 1e9:.1f} GB of {memory}, and {free / 1e9:.1f} GB is free. "
             "Choose a smaller model, or pass quantization='int8'."
         )
 
@@ -96,25 +96,10 @@ def _fit_length(config: EngineConfig, wanted: int, pool: PagePool, spare_nodes: 
     return capacity
 
 
-def _step(executors: list[Executor], stop: StopFlag | None) -> Step:
-    first, *later = executors
-
-    def step(inputs: StepInputs, threads: int) -> StepOutputs:
-        accepted, logprobs, regrets, last = first(*inputs.flat(), threads=threads, stop=stop)
-        for propose in later:  # The first half of a step ends with the features, in place of the proposal.
-            last = propose(*inputs.flat(), *accepted, last, threads=threads, stop=stop)
-        return StepOutputs.of(accepted, logprobs, regrets, last)
-
-    return step
-
-
 def _engine(
-    config: EngineConfig, executors: list[Executor], pool: PagePool, drafter: Drafter | None, vocab_size: int
+    config: EngineConfig, stepper: Stepper, stop: StopFlag, pool: PagePool, drafter: Drafter | None, vocab_size: int
 ) -> Engine:
-    def phase_seconds() -> Any:
-        return functools.reduce(operator.add, (executor.phase_seconds() for executor in executors)).tolist()
-
-    speculation, stop = config.speculative_config, StopFlag()
+    speculation = config.speculative_config
     scheduler = Scheduler(
         pool,
         drafter,
@@ -122,64 +107,73 @@ def _engine(
         max_num_tokens=config.max_num_tokens,
         reuse_prefixes=config.kv_cache_config.enable_block_reuse,
         drafter_pauses=speculation is not None and speculation.follows_load,
+        headroom=stepper.headroom,
     )
-    drafting = (
-        Coordinator(speculation, drafter, scheduler, vocab_size, StepMeter(phase_seconds)) if speculation else None
-    )
-    return Engine(_step(executors, stop), stop, scheduler, drafting, overlap=config.async_scheduling)
+    drafting = Coordinator(speculation, drafter, scheduler, vocab_size, stepper.meter) if speculation else None
+    return Engine(stepper.outer(stepper.step), stop, scheduler, drafting, overlap=config.async_scheduling)
 
 
-def _size_pool(config: EngineConfig, graphs: Graphs, tokens: int, ranks: Ranks | None) -> PagePool:
+def _size_pool(config: EngineConfig, graphs: Graphs, tokens: int, ranks: Ranks | None, placement: OnCpu) -> PagePool:
     """Every rank has the same pages, so the one with the least room sets their number."""
     bytes_per_token = sum(cache_bytes_per_token(module, config.cache_dtype) for module in graphs.models.values())
+    free = max(placement.cache_room(graphs, tokens), 1)
     if ranks:
-        free = max(free_bytes(), 1)
-        bytes_per_token = math.ceil(max(ranks.exchange(bytes_per_token * ranks.neighbours / free)) * free)
-    return size_pool(config, tokens, bytes_per_token)
+        bytes_per_token = math.ceil(max(ranks.exchange(bytes_per_token * placement.sharers / free)) * free)
+    return size_pool(config, tokens, bytes_per_token, free)
 
 
-def _lowered(steps: dict[str, GraphModule], report: list[PassReport]) -> list[Executor]:
+def _add_caches(graphs: Graphs, page_size: int, page_count: int) -> None:
+    with explaining_memory("for the cache", "Lower KvCacheConfig's free_gpu_memory_fraction or max_tokens"):
+        graphs.add_caches(page_size, page_count)
+
+
+def _lowered(steps: dict[str, GraphModule], report: list[PassReport], placement: OnCpu) -> list[Any]:
     executors = []
     for name, module in steps.items():
         start = time.perf_counter()
-        executors.append(Executor(module))
+        executors.append(placement.lower(module))
         report.append(PassReport(name, "lower", executors[-1].kernel_calls, time.perf_counter() - start))
     return executors
 
 
 def _lead(
-    config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, graphs: Graphs, ranks: Ranks | None
+    config: EngineConfig,
+    target: CausalLMFactory,
+    drafter: Drafter | None,
+    graphs: Graphs,
+    ranks: Ranks | None,
+    placement: OnCpu,
 ) -> Compiled:
     wanted_length, spare_nodes = config.max_seq_len or target.max_positions, drafter.spare_nodes if drafter else 0
-    pool = _size_pool(config, graphs, wanted_length + spare_nodes, ranks)
+    pool = _size_pool(config, graphs, wanted_length + spare_nodes, ranks, placement)
     max_seq_len = _fit_length(config, wanted_length, pool, spare_nodes)
     if ranks:
         ranks.exchange((pool.page_size, pool.count, max_seq_len))
-    graphs.add_caches(pool.page_size, pool.count)
-    steps = graphs.splice(config.speculative_config)
-    executors, leader = _lowered(steps, graphs.report), None
-    engine = _engine(config, executors, pool, drafter, target.vocab_size)
+    _add_caches(graphs, pool.page_size, pool.count)
+    steps, stop = graphs.splice(config.speculative_config), StopFlag()
+    executors, leader = _lowered(steps, graphs.report, placement), None
+    stepper = placement.stepper(executors, drafter, None if ranks else stop)
+    engine = _engine(config, stepper, stop, pool, drafter, target.vocab_size)
     if ranks:
         ranks.exchange(None)
-        leader = Leader(ranks, _step(executors, None), commits=config.speculative_config is not None)
-        engine.step, engine.on_shutdown = leader.step, weakref.finalize(engine, leader.close)
-    return Compiled(engine, executors, graphs.models | steps, graphs.report, max_seq_len, leader)
+        leader = Leader(ranks, stepper.step, commits=config.speculative_config is not None, graph_key=stepper.graph_key)
+        engine.step, engine.on_shutdown = stepper.outer(leader.step), weakref.finalize(engine, leader.close)
+    return Compiled(engine, executors, stepper.step, graphs.models | steps, graphs.report, max_seq_len, leader)
 
 
-def _follow(config: EngineConfig, target: CausalLMFactory, graphs: Graphs, ranks: Ranks) -> Compiled:
+def _follow(config: EngineConfig, target: CausalLMFactory, graphs: Graphs, ranks: Ranks, placement: OnCpu) -> Compiled:
     """Its engine is never given a request."""
-    _size_pool(config, graphs, 1, ranks)
+    _size_pool(config, graphs, 1, ranks, placement)
     page_size, page_count, max_seq_len = ranks.exchange(None)[0]
-    graphs.add_caches(page_size, page_count)
+    _add_caches(graphs, page_size, page_count)
     steps = {**graphs.models, "commit": splice_commit(graphs.models["target"])}
-    executors = _lowered(steps, graphs.report)
+    executors = _lowered(steps, graphs.report, placement)
     ranks.exchange(None)
-    engine = _engine(
-        replace(config, speculative_config=None), executors, PagePool(0, page_size), None, target.vocab_size
-    )
-    follower = Follower(ranks, *executors)
+    stepper, plain = placement.stepper(executors, None, None), replace(config, speculative_config=None)
+    engine = _engine(plain, stepper, StopFlag(), PagePool(0, page_size), None, target.vocab_size)
+    follower = Follower(ranks, *map(placement.mirror, executors))
     engine.on_shutdown = follower.close
-    return Compiled(engine, executors, steps, graphs.report, max_seq_len, follower)
+    return Compiled(engine, executors, stepper.step, steps, graphs.report, max_seq_len, follower)
 
 
 def open_target(config: EngineConfig) -> CausalLMFactory:
@@ -206,6 +200,7 @@ def build(
     ranks: Ranks | None = None,
 ) -> Compiled:
     """An engine without a drafter gives the states at the `recorded` boundaries to the jobs that ask for them."""
+    config = config.for_checkpoint(target.stored_dtype)
     pipeline, drafter = Pipeline(config.transforms), open_drafter(config, target, tokenizer)
     boundaries = drafter.boundaries if drafter else recorded
     if config.world_size > 1 and ranks is None:
@@ -213,13 +208,19 @@ def build(
         ranks = join_launched(config.world_size) or spawn_ranks(config, target, boundaries)
     try:
         drafter = None if ranks and ranks.rank else drafter
-        _check_fits(config, target, drafter, ranks.neighbours / ranks.size if ranks else 1)
-        rounding = config.weight_dtype(config.quantization)
-        context = Context(target.weights, rounding, boundaries, cache_dtype=config.cache_dtype, ranks=ranks)
-        graphs = Graphs(target, drafter, context, pipeline)
-        if ranks and ranks.rank:
-            return _follow(config, target, graphs, ranks)
-        return _lead(config, target, drafter, graphs, ranks)
+        placement = place(config, ranks)
+        with placement.building():
+            _check_fits(
+                config, target, drafter, placement.sharers / (ranks.size if ranks else 1), placement.free_bytes()
+            )
+            rounding = config.weight_dtype(config.quantization)
+            context = Context(
+                target.weights, rounding, boundaries, cache_dtype=config.cache_dtype, ranks=ranks, gpu=placement.gpu
+            )
+            graphs = Graphs(target, drafter, context, pipeline)
+            if ranks and ranks.rank:
+                return _follow(config, target, graphs, ranks, placement)
+            return _lead(config, target, drafter, graphs, ranks, placement)
     except BaseException:
         if ranks:
             ranks.close()

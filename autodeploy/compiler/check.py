@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
+from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.runtime.executor import Executor
+from autodeploy.runtime.gpu.program import Program
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.pipeline import CACHE, run_passes
 
@@ -31,7 +33,7 @@ def run_sequences(module: GraphModule, context: Context, sequences: list[list[in
     probe = GraphModule(module, copy.deepcopy(module.graph))
     paged = dataclasses.replace(context, page_size=length, page_count=count)
     run_passes(CACHE, probe, paged, "check")
-    executor = Executor(probe)
+    executor: Any = Program(probe, context.gpu) if context.gpu else Executor(probe)
     chunks = []
     for start, end in ((0, length // 2), (length // 2, length)):
         tokens = torch.tensor(sequences)[:, start:end].flatten()
@@ -39,7 +41,8 @@ def run_sequences(module: GraphModule, context: Context, sequences: list[list[in
         spans = torch.tensor([[index * (end - start), end - start, start, length] for index in range(count)])
         tables = torch.full((count, 1), -1), torch.arange(count)[:, None]
         images = (tokens[:0], torch.empty(0, 1)) if context.image_entry else ()
-        chunks.append(executor(tokens, positions, *images, torch.arange(len(tokens)), spans, *tables))
+        inputs = tokens, positions, *images, torch.arange(len(tokens)), spans, *tables
+        chunks.append({name: x.cpu() for name, x in executor(*(x.to(context.gpu) for x in inputs)).items()})
     return {name: torch.cat([chunk[name].unflatten(0, (count, -1)) for chunk in chunks], dim=1) for name in chunks[0]}
 
 
@@ -52,13 +55,10 @@ def check_against_eager(
         return
     error = (actual - expected)[finite].square().mean().sqrt()
     spread = expected[finite].std()
-    tolerance = _TOLERANCE if context.weight_dtype is None else _ROUNDED_TOLERANCE
-    if not error <= tolerance * spread:
-        rounding = (
-            ""
-            if context.weight_dtype is None
-            else f", or its weights do not survive rounding to {context.weight_dtype}"
-        )
+    # A GPU rounds activations to the type of the weights, even where those are as stored.
+    is_rounded = context.weight_dtype != torch.float32 if context.gpu else context.weight_dtype is not None
+    if not error <= (_ROUNDED_TOLERANCE if is_rounded else _TOLERANCE) * spread:
+        rounding = f", or does not survive rounding to {context.weight_dtype or 'its own type'}" * is_rounded
         advice = " If a pass of yours is meant to change them, add 'check': False to transforms." * has_own_passes
         raise UnsupportedModelError(
             f"{name} would be wrong: its compiled logits differ from transformers' by {error / spread:.2%} of their "

@@ -1,7 +1,9 @@
 """Takes a target and its drafter to their graphs, and those to the step."""
 
+import copy
 import dataclasses
 import time
+from typing import Any
 
 from torch.fx import GraphModule
 
@@ -27,9 +29,18 @@ class Graphs:
         if drafter is not None:
             shared = {name: packed[source] for name, source in drafter.borrowed.items() if source in packed}
             for role, part in drafter.parts.items():
-                own = Context(part.weights, drafter.weight_dtype, shared=shared, is_outline=context.is_outline)
+                placed: Any = {"gpu": context.gpu, "is_outline": context.is_outline}
+                own = Context(part.weights, drafter.weight_dtype, shared=shared, **placed)
                 self.models[role], passes = compile_model(part, own, role, pipeline)
                 self.report += passes
+
+    def with_one_page(self, page_size: int) -> "Graphs":
+        """A copy that shares the weights, and has the smallest caches."""
+        probe = copy.copy(self)
+        probe.report = []
+        probe.models = {role: GraphModule(module, copy.deepcopy(module.graph)) for role, module in self.models.items()}
+        probe.add_caches(page_size, 1)
+        return probe
 
     def add_caches(self, page_size: int, page_count: int) -> None:
         for role, module in self.models.items():

@@ -58,7 +58,7 @@ def _load_and_check(
     model: CausalLMFactory, module: GraphModule, context: Context, pipeline: Pipeline
 ) -> list[PassReport]:
     graph_key = _cache_key(model, context, pipeline)
-    key = ["checked", graph_key, model.weights_key(), str(context.weight_dtype)]
+    key = ["checked", graph_key, model.weights_key(), str(context.weight_dtype), context.gpu is not None]
     is_checked = graph_key is not None and disk_cache.read(key) is not None
     if context.ranks.exchange(is_checked)[0] if context.ranks else is_checked:
         return _load(model, module, context, pipeline)

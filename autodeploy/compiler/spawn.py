@@ -11,6 +11,7 @@ from pathlib import Path
 
 from torch import distributed
 
+from autodeploy.core import device
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.errors import RankError, summary
 from autodeploy.factories import hub
@@ -35,8 +36,11 @@ def _orders(config: EngineConfig, target: CausalLMFactory, boundaries: tuple[int
 def spawn_ranks(config: EngineConfig, target: CausalLMFactory, boundaries: tuple[int, ...]) -> Ranks:
     orders, size = _orders(config, target, boundaries), config.world_size
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)}
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as on_failure:
-        meeting, children = str(Path(folder) / "store"), []
+    if config.device != "cpu" and (problem := device.gpu_problem(device.gpu_index(config.device, size - 1))):
+        raise ValueError(f"world_size={size} needs a GPU for each rank: {problem}")
+    with contextlib.ExitStack() as on_failure:
+        folder = tempfile.TemporaryDirectory()
+        meeting, children = str(Path(on_failure.enter_context(folder)) / "store"), []
         for rank in range(1, size):
             command = [sys.executable, "-P", "-m", "autodeploy.compiler.rank_main", meeting, str(rank)]
             # In a session of its own, it is spared the terminal's Ctrl-C, which only aborts requests.
@@ -52,6 +56,9 @@ def spawn_ranks(config: EngineConfig, target: CausalLMFactory, boundaries: tuple
                 if not (reply := child.stdout.read()).endswith(READY):
                     raise RankError(f"Rank {rank} could not start: {reply.decode(errors='replace') or 'it died'}")
         ranks = Ranks(distributed.FileStore(meeting, -1), 0, size, is_spawned=True, children=children)
-        ranks.exchange(None)  # Nobody needs the store after this.
+        ranks.exchange(None)
         on_failure.pop_all()
+    if config.device == "cpu":  # Only NCCL needs the store after this.
+        folder.cleanup()
+    ranks.keepsake = folder
     return ranks

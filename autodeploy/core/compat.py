@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autodeploy.core.config import EngineConfig, KvCacheConfig
+from autodeploy.core.device import chosen_device
 from autodeploy.core.errors import AutodeployWarning
 from autodeploy.core.speculative import CONFIGS, NGRAM_METHODS, DecodingConfig, NGramDecodingConfig, SpeculativeConfig
 from autodeploy.core.validation import check_choice, check_names
@@ -126,8 +127,7 @@ def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
     options["speculative_config"] = _speculative_config(options.get("speculative_config"), unused)
     dtype = str(options.get("dtype", "auto")).removeprefix("torch.")
     options["dtype"] = _DTYPE_NAMES.get(dtype, dtype)
-    device = str(options.pop("device", "auto"))
-    config = EngineConfig(model, device="cpu" if device == "auto" else device, **options)
+    config = EngineConfig(model, device=chosen_device(options.pop("device", None)), **options)
 
     if unused:
         warnings.warn(f"These arguments have no effect: {', '.join(unused)}", AutodeployWarning, stacklevel=4)

@@ -1,10 +1,11 @@
 """An engine's settings."""
 
 import os
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 import torch
 
+from autodeploy.core.device import check_device
 from autodeploy.core.speculative import DecodingConfig
 from autodeploy.core.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number
 
@@ -66,8 +67,7 @@ class EngineConfig:
         )
         if not isinstance(self.kv_cache_config, KvCacheConfig):
             raise ValueError(f"kv_cache_config must be a KvCacheConfig or a dict; got {self.kv_cache_config!r}")
-        if self.device != "cpu":
-            raise ValueError(f"device={self.device!r} is not supported: this version runs on device='cpu'")
+        check_device(self.device)
         if self.tokenizer is not None and self.skip_tokenizer_init:
             raise ValueError("tokenizer and skip_tokenizer_init=True contradict each other: drop one")
 
@@ -81,7 +81,15 @@ class EngineConfig:
         return DTYPES.get(self.dtype, torch.float16)
 
     def weight_dtype(self, quantization: str | None) -> torch.dtype | None:
-        """What matrices are stored as. `None` keeps the checkpoint's type, which float32 arithmetic widens exactly."""
+        """What matrices are stored as. `None` keeps the checkpoint's type, which a CPU widens exactly."""
         if quantization is not None:
             return torch.int8
-        return None if self.dtype in ("auto", "float32") else DTYPES[self.dtype]
+        if self.dtype == "float32" and self.device == "cpu":
+            return None
+        return DTYPES.get(self.dtype)
+
+    def for_checkpoint(self, stored: torch.dtype) -> "EngineConfig":
+        """On a GPU, which computes in its weights' type, "auto" is the checkpoint's."""
+        if self.device == "cpu" or self.dtype != "auto":
+            return self
+        return replace(self, dtype=next((name for name, dtype in DTYPES.items() if dtype == stored), "float32"))

@@ -5,8 +5,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from llguidance import LLMatcher
-
 from autodeploy.core.errors import summary
 
 MAX_CHARACTERS = 2**18
@@ -16,6 +14,8 @@ _WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,20}"
 
 @functools.lru_cache(64)
 def _checked(name: str, text: str) -> str:
+    from llguidance import LLMatcher  # Not before it is needed, so that a bare machine can run the GPU check.
+
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"{name} has {len(text)} characters, and the limit is {MAX_CHARACTERS}")
     try:

@@ -1,6 +1,6 @@
 """What factories offer to passes and to the runtime."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -32,8 +32,8 @@ class RankGroup(Protocol):
     rank: int
     size: int
 
-    def gather(self, own: torch.Tensor) -> list[torch.Tensor]:
-        """Every rank's tensor. They have one shape."""
+    def gather_columns(self, own: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Every rank's part of a result. They have one shape."""
 
     def end_pass(self) -> None:
         """Says that a pass has no more gathers."""

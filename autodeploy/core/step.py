@@ -1,7 +1,7 @@
 """The step graph's arguments and results. One form serves prefill, decode and verify; see docs/architecture.md."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -92,6 +92,11 @@ class StepInputs(NamedTuple):
     def flat(self) -> tuple[Tensor, ...]:
         return *self.target, *self.sampler, *self[2:]
 
+    @classmethod
+    def of(cls, flat: Sequence[Any]) -> "StepInputs":
+        middle, rest = len(PassInputs._fields), len(PassInputs._fields) + len(SamplerInputs._fields)
+        return cls(PassInputs(*flat[:middle]), SamplerInputs(*flat[middle:rest]), *flat[rest:])
+
 
 class DraftPass(NamedTuple):
     """The rows of one pass of a drafter, as the ops in `kernels/ops/draft.py` return them."""
@@ -135,8 +140,11 @@ class StepOutputs(NamedTuple):
     proposal: Proposal | None
     features: Tensor | None = None  # [T, width], from an engine that records states in place of drafting.
 
-    @classmethod
-    def of(cls, accepted: Any, logprobs: Any, regrets: Tensor, last: Any) -> "StepOutputs":
-        """Names the plain tuples that the step graph returns."""
-        proposal, features = (None, last) if last is None or isinstance(last, Tensor) else (Proposal(*last), None)
-        return cls(Accepted(*accepted), Logprobs(*logprobs), regrets, proposal, features)
+
+def run_halves(graphs: Sequence[Callable[..., Any]], step: StepInputs, **options: Any) -> StepOutputs:
+    """Runs the step's one graph, or its two halves, of which the first ends with the features for the second."""
+    accepted, logprobs, regrets, last = graphs[0](*step.flat(), **options)
+    for propose in graphs[1:]:
+        last = propose(*step.flat(), *accepted, last, **options)
+    proposal, features = (None, last) if last is None or isinstance(last, Tensor) else (Proposal(*last), None)
+    return StepOutputs(Accepted(*accepted), Logprobs(*logprobs), regrets, proposal, features)

@@ -3,13 +3,15 @@
 import functools
 import threading
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from autodeploy.core.step import Tree
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 # llguidance needs one end token. This one is ours, since a model may have none or several.
 _END = "<|autodeploy:end|>"
@@ -21,14 +23,18 @@ class Vocabulary:
     def __init__(self, tokenizer: Any, size: int) -> None:
         self._tokenizer, self._size, self._lock = tokenizer, size, threading.Lock()
 
-    def matcher(self, grammar: str) -> tuple[LLMatcher, int]:
+    def matcher(self, grammar: str) -> tuple["LLMatcher", int]:
         """A matcher at the grammar's start, and the id of its end token."""
+        from llguidance import LLMatcher
+
         with self._lock:
             tokenizer = self._converted
         return LLMatcher(tokenizer, grammar, log_level=0), tokenizer.eos_token
 
     @functools.cached_property
-    def _converted(self) -> LLTokenizer:
+    def _converted(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise ValueError(
                 "json_schema and regex need a tokenizer from the tokenizers library, and this LLM has none"
@@ -54,7 +60,7 @@ class Constraint:
     that it would without drafts. Rolling one back is no substitute: it may then serve the mask of another path.
     """
 
-    def __init__(self, matcher: LLMatcher, end: int, endings: Collection[int]) -> None:
+    def __init__(self, matcher: "LLMatcher", end: int, endings: Collection[int]) -> None:
         self._matcher, self._end, self._endings = matcher, end, endings
         self._mask: np.ndarray | None = None
         self._drafted: dict[int, Constraint] = {}

@@ -6,7 +6,7 @@ import pickle
 import queue
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +14,6 @@ import torch
 from autodeploy.core.errors import RankError
 from autodeploy.core.step import StepInputs, StepOutputs
 from autodeploy.runtime.engine import Step
-from autodeploy.runtime.executor import Executor
 from autodeploy.runtime.ranks import Ranks
 
 T = TypeVar("T")
@@ -26,15 +25,20 @@ def _arrays(**tensors: torch.Tensor) -> dict[str, Any]:
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
-def _run(executor: Executor, arrays: dict[str, Any], threads: int | None) -> None:
-    executor(*(torch.from_numpy(arrays[name]) for name in executor.input_names), threads=threads)
+def _run(executor: Any, arrays: dict[str, Any], **options: Any) -> None:
+    executor(*(torch.from_numpy(arrays[name]) for name in executor.input_names), **options)
 
 
 class Leader:
-    """Steps cannot be interrupted, since the other ranks would be left in the middle of theirs."""
+    """Steps cannot be interrupted, since the other ranks would be left in the middle of theirs.
 
-    def __init__(self, ranks: Ranks, step: Step, *, commits: bool) -> None:
-        self._ranks, self._step, self._commits = ranks, step, commits
+    On GPUs, `graph_key` names the CUDA graph of a step.
+    """
+
+    def __init__(
+        self, ranks: Ranks, step: Step, *, commits: bool, graph_key: Callable[[StepInputs], Hashable] | None = None
+    ) -> None:
+        self._ranks, self._step, self._commits, self._graph_key = ranks, step, commits, graph_key
         self._accepted: dict[str, Any] | None = None  # It travels with the next step.
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._pinger = threading.Thread(target=self._ping, name="autodeploy-ranks", daemon=True)
@@ -47,8 +51,13 @@ class Leader:
             turn.enter_context(self._lock)
             self._ranks.on_pass_end = turn.close  # Pings go on while the drafter runs, however long that takes.
             try:
-                self._ranks.send(("step", self._accepted, arrays, share))
+                options = {"key": self._graph_key(inputs)} if self._graph_key else {}
+                self._ranks.send(("step", self._accepted, arrays, share, options))
+                if options:  # Only a ping can tell that a rank has died, while the GPU waits for it.
+                    turn.close()
                 outputs = self._step(inputs, share or threads)
+                if options:
+                    self._ranks.check()
             except BaseException as error:
                 self._ranks.close(f"The ranks were shut down when a step failed: {error}")
                 raise
@@ -96,7 +105,7 @@ class Leader:
 class Follower:
     """Serves rank 0 from a thread, until that shuts down."""
 
-    def __init__(self, ranks: Ranks, forward: Executor, commit: Executor) -> None:
+    def __init__(self, ranks: Ranks, forward: Any, commit: Any) -> None:
         self._ranks, self._threads = ranks, torch.get_num_threads()
         self._answers: queue.SimpleQueue[tuple[Any, Any, BaseException | None] | None] = queue.SimpleQueue()
         self._is_listening, self._is_leaving = True, False
@@ -128,14 +137,14 @@ class Follower:
             self.failure = None
             raise failure
 
-    def _serve(self, forward: Executor, commit: Executor) -> None:
+    def _serve(self, forward: Any, commit: Any) -> None:
         try:
             while not self._is_leaving:
                 match self._ranks.receive():
-                    case ("step", accepted, arrays, threads):
+                    case ("step", accepted, arrays, threads, options):
                         if accepted:
-                            _run(commit, accepted, threads or self._threads)
-                        _run(forward, arrays, threads or self._threads)
+                            _run(commit, accepted, threads=threads or self._threads)
+                        _run(forward, arrays, threads=threads or self._threads, **options)
                     case ("answer", question, result, error) if self._is_listening:
                         self._answers.put((question, result, error))
                     case ("stop",):

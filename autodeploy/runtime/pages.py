@@ -6,7 +6,6 @@ from collections.abc import Hashable
 
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.errors import InsufficientMemoryError
-from autodeploy.core.memory import free_bytes
 
 
 class PagePool:
@@ -71,11 +70,11 @@ class PagePool:
         return page
 
 
-def size_pool(config: EngineConfig, tokens_per_request: int, bytes_per_token: int) -> PagePool:
+def size_pool(config: EngineConfig, tokens_per_request: int, bytes_per_token: int, free: int) -> PagePool:
     """The largest pool within the cache's limits that a full batch, and some idle prefixes, could use."""
     cache = config.kv_cache_config
     page_size = cache.tokens_per_block
-    affordable = int(free_bytes() * cache.free_gpu_memory_fraction) // (bytes_per_token * page_size)
+    affordable = int(free * cache.free_gpu_memory_fraction) // (bytes_per_token * page_size)
     if not affordable:
         raise InsufficientMemoryError(
             f"free_gpu_memory_fraction={cache.free_gpu_memory_fraction} of the free memory does not hold one cache "
@@ -86,4 +85,4 @@ def size_pool(config: EngineConfig, tokens_per_request: int, bytes_per_token: in
         return PagePool(min(affordable, -(-cache.max_tokens // page_size)), page_size)
     # Without a stated size, old prefixes must not creep over most of the machine's memory.
     count = min(affordable, (config.max_batch_size + 4 * cache.enable_block_reuse) * per_request)
-    return PagePool(count, page_size, max_idle=max(count // 4, 2 * per_request))
+    return PagePool(count, page_size, max(count // 4, 2 * per_request) if config.device == "cpu" else None)

@@ -1,4 +1,4 @@
-"""The processes that share one target, as a gloo group of their own. Every wait has an end."""
+"""The processes that share one target, as a gloo group of their own, beside NCCL for GPUs. Every wait has an end."""
 
 import datetime
 import functools
@@ -16,6 +16,7 @@ from autodeploy.core.errors import RankError, summary
 
 # A process that dies closes its sockets, which is seen at once. These are for one that is frozen or cut off.
 STEP_PATIENCE = datetime.timedelta(seconds=20)
+GPU_PATIENCE = datetime.timedelta(minutes=5)  # A step may have to compile a kernel.
 START_PATIENCE = datetime.timedelta(hours=1)
 
 _JOINED = itertools.count()
@@ -37,6 +38,9 @@ class Ranks:
         self.neighbours = size if is_spawned else min(int(os.environ.get("LOCAL_WORLD_SIZE", size)), size)
         self._failure = "The ranks have been shut down"
         self.on_pass_end: Callable[[], None] = lambda: None
+        self._store = store
+        self._link: Any = None
+        self.keepsake: Any = None  # What must live as long as the store.
         gloo: Any = distributed.ProcessGroupGloo
         settings = START_PATIENCE
         if is_spawned:
@@ -52,9 +56,25 @@ class Ranks:
             [torch.empty_like(own) for _ in range(self.size)],
             distributed.distributed_c10d.AllgatherOptions(),
         )
-        options.timeout = patience or STEP_PATIENCE
+        options.timeout = patience or self._patience
         self._wait(lambda: self._group.allgather([parts], [own], options))
         return parts
+
+    def link(self, connect: Callable[[Any, int, int], Any]) -> None:
+        """Gathers columns between GPUs from now on."""
+        self._link = connect(distributed.PrefixStore("gpus", self._store), self.rank, self.size)
+
+    def gather_columns(self, own: torch.Tensor) -> Sequence[torch.Tensor]:
+        if self._link is None:
+            return self.gather(own)
+        self.check()
+        self._link.gather(everyones := own.new_empty(self.size * len(own), own.shape[1]), own.contiguous())
+        return everyones.chunk(self.size)
+
+    def check(self) -> None:
+        """A GPU's gathers end without an error when they are aborted, so their results count only after this."""
+        if self._group is None:
+            raise RankError(self._failure)
 
     def end_pass(self) -> None:
         self.on_pass_end()
@@ -78,13 +98,19 @@ class Ranks:
         """Any later call raises. The other ranks learn of it from their sockets."""
         if self._group is not None:
             self._group, self._failure = None, failure or self._failure
+            if self._link is not None:
+                self._link.abort()
         for child in self._children:
             child.kill()
             child.wait()
 
+    @property
+    def _patience(self) -> datetime.timedelta:
+        return STEP_PATIENCE if self._link is None else GPU_PATIENCE
+
     def _broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         options = distributed.BroadcastOptions()
-        options.rootRank, options.timeout = 0, STEP_PATIENCE
+        options.rootRank, options.timeout = 0, self._patience
         self._wait(lambda: self._group.broadcast([tensor], options))
         return tensor
 

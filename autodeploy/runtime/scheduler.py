@@ -52,12 +52,14 @@ class Scheduler:
         max_num_tokens: int,
         reuse_prefixes: bool = False,
         drafter_pauses: bool = False,
+        headroom: int = 0,
     ) -> None:
         self.pool, self.prefixes = pool, PrefixCache(pool, drafter, enabled=reuse_prefixes, pauses=drafter_pauses)
         self.demand = 0  # The requests that run, and those that wait only for their turn to prefill.
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._max_batch_size, self.max_num_tokens = max_batch_size, max_num_tokens
+        self._headroom = headroom  # Entries that let the GPU start a request's next step before it is scheduled.
         self._spare_nodes, self._reach = (drafter.spare_nodes, drafter.reach) if drafter else (0, 0)
 
     def schedule(self) -> list[Work]:
@@ -80,6 +82,8 @@ class Scheduler:
             batch.append(work)
             begun.update(self.prefixes.begun(request, work.chunk) if work.chunk else ())
             budget -= work.rows
+        for work in batch if self._headroom else ():
+            self.make_room(work.request, len(work.tree.tokens) + self._headroom)
         self.demand = min(len(self.running) + (0 if budget else len(self.waiting)), self._max_batch_size)
         return batch
 

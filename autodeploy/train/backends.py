@@ -15,6 +15,7 @@ from autodeploy.core.interfaces import LOGITS, WeightSource
 from autodeploy.core.progress import logger
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.kernels import ops
+from autodeploy.runtime.gpu.card import Nccl
 from autodeploy.runtime.ranks import join_launched
 from autodeploy.train.recorder import Recorder
 from autodeploy.transforms.connect_ranks import connect_ranks
@@ -83,12 +84,17 @@ class _OnAten(Interpreter):
 
 
 class Graph:
-    def __init__(self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, _: Any, size: int) -> None:
+    def __init__(
+        self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, device: Any, size: int
+    ) -> None:
+        self._device = device
         self._ranks = join_launched(size) if size > 1 else None
         if size > 1 and not self._ranks:
             raise ValueError(
                 f"backend='graph' needs a process for each of tp_size={size} ranks: start them with torchrun"
             )
+        if self._ranks and device.type == "cuda":
+            self._ranks.link(Nccl)
         rounding = None if dtype in (torch.float32, target.stored_dtype) else dtype
         context = Context(
             _Rounded(target.weights, dtype), rounding, tuple(layer + 1 for layer in layers), ranks=self._ranks
@@ -97,7 +103,8 @@ class Graph:
         probes = probe_sequences(target.vocab_size, target.max_positions)
         expected = target.eager_logits(probes)
         run_passes([load_weights, connect_ranks], self._module, context, "target")
-        actual = torch.stack([self._run(probe)["logits"] for probe in probes])
+        self._module.to(device)
+        actual = torch.stack([self._run(probe)["logits"].cpu() for probe in probes])
         check_against_eager(target.name, context, actual, expected)
 
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,15 +115,21 @@ class Graph:
         return torch.cat([own["features"] for own in results]), torch.cat([own["logits"] for own in results])
 
     def _run(self, sequence: list[int]) -> dict[str, Tensor]:
-        rows = torch.arange(len(sequence))
-        return _OnAten(self._module).run(torch.tensor(sequence), rows, rows)
+        rows = torch.arange(len(sequence), device=self._device)
+        return _OnAten(self._module).run(rows.new_tensor(sequence), rows, rows)
 
 
 class Native:
-    def __init__(self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, _: Any, size: int) -> None:
+    def __init__(
+        self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, device: Any, size: int
+    ) -> None:
         cache = KvCacheConfig(enable_block_reuse=False)
         config = EngineConfig(
-            target.name, dtype=str(dtype).removeprefix("torch."), kv_cache_config=cache, world_size=size
+            target.name,
+            dtype=str(dtype).removeprefix("torch."),
+            device=str(device),
+            kv_cache_config=cache,
+            world_size=size,
         )
         self._recorder = Recorder(config, target, (*(layer + 1 for layer in layers), LOGITS))
         self._width = len(layers) * target.layout.hidden_size

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from autodeploy.core.device import chosen_device
 from autodeploy.core.validation import KnownKeywords, check_flags, check_integer, check_number, is_integer, plain_number
 
 
@@ -24,6 +25,7 @@ class TrainConfig(KnownKeywords):
     unroll: int = 4
     epochs: float = 20
     seed: int = 0
+    device: Any = None
     overwrite: bool = False
     keep_data: bool = False
     progress: bool = True
@@ -36,6 +38,7 @@ class TrainConfig(KnownKeywords):
                 object.__setattr__(self, field.name, field.default)
             elif isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's cannot be stored as JSON.
                 object.__setattr__(self, field.name, plain_number(value))
+        object.__setattr__(self, "device", chosen_device(self.device))
         check_number("minutes", self.minutes, 0.01, 1e6)
         check_number("epochs", self.epochs, 0.01, 1e6)
         check_number("own_prompts", self.own_prompts, 0, 1)

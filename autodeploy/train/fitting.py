@@ -76,7 +76,7 @@ class Trainer:
         student.token_ids.copy_(frequent_tokens(self._data, student.config["vocab_size"], len(student.token_ids)))
         student.take_output_layer()
         packs = [joined(*group) for group in itertools.islice(groups(self._data, config.seed), _PACKS_TO_START_FROM)]
-        initialise(student, Pack(*map(torch.cat, zip(*packs, strict=True))), config.seed)
+        initialise(student, Pack(*map(torch.cat, zip(*packs, strict=True))).to(student.device), config.seed)
         self._ranks.copy_from_first(list(student.state().values()))
 
     def _step(self, seconds: float) -> None:
@@ -87,7 +87,7 @@ class Trainer:
         with self._optimiser.measuring(step):
             for group in chosen[ranks.rank :: ranks.count]:
                 pack = joined(*group)
-                loss, entropy = losses(self._student, pack, self._config.unroll)
+                loss, entropy = losses(self._student, pack.to(self._student.device), self._config.unroll)
                 (loss / tokens).backward()
                 totals += torch.tensor([entropy, pack.weights.sum()])
         self._optimiser.step(step, min((step + 1) / _WARM_UP_STEPS, 1, (1 - progress.done) / (1 - _STEADY_SHARE)))

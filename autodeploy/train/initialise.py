@@ -38,7 +38,7 @@ def initialise(student: Student, pack: Pack, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
 
     def noise(outputs: int, inputs: int) -> Tensor:
-        return torch.randn(outputs, inputs, generator=generator) / inputs**0.5
+        return torch.randn(outputs, inputs, generator=generator).to(student.device) / inputs**0.5
 
     head, width, size = student.head, student.config["hidden_size"], student.config["head_dim"]
     for tensor in student.trained.values():
@@ -67,7 +67,9 @@ def initialise(student: Student, pack: Pack, seed: int) -> None:
     outputs = head.lm_head.weight * head.norm.weight
     raising = regression(vocabulary @ to_code.T, outputs @ (white := whitener(second_moment(outputs))).T @ white)
     raising *= _COPY_GAIN * (width / raising.square().sum()).sqrt()
-    slow = torch.arange(size) % (size // 2) >= size // 4  # The dimensions that RoPE hardly turns.
+    slow = (
+        torch.arange(size, device=student.device) % (size // 2) >= size // 4
+    )  # The dimensions that RoPE hardly turns.
     copying = int(len(q) * _COPY_SHARE)
     for index in range(len(q)):
         copies = index < copying

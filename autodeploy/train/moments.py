@@ -21,7 +21,8 @@ def whitener(moment: Tensor) -> Tensor:
     """A matrix W for which `rows @ W.T` is about white. Damping keeps it from magnifying mere noise."""
     sizes = moment.diagonal()
     damped = moment + torch.diag(_DAMPING * sizes + 1e-4 * sizes.median() + 1e-20)
-    return torch.linalg.solve_triangular(torch.linalg.cholesky(damped), torch.eye(len(moment)), upper=False)
+    identity = torch.eye(len(moment), device=moment.device)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky(damped), identity, upper=False)
 
 
 def regression(inputs: Tensor, outputs: Tensor) -> Tensor:

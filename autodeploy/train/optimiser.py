@@ -34,7 +34,7 @@ class Optimiser:
         self._head, self._trained, self._ranks = student.head, student.trained, ranks
         self._momenta = {name: torch.zeros_like(tensor) for name, tensor in self._trained.items()}
         # For a matrix, of its inputs. For a vector, of its gradients.
-        self._moments = {name: torch.zeros([tensor.shape[-1]] * tensor.ndim) for name, tensor in self._trained.items()}
+        self._moments = {name: own.new_zeros([own.shape[-1]] * own.ndim) for name, own in self._trained.items()}
         self._whiteners: dict[str, Tensor] = {}
 
     def state(self) -> dict[str, Tensor]:

@@ -24,6 +24,9 @@ class Pack(NamedTuple):
     later: Tensor  # How many more slots its conversation has.
     weights: Tensor
 
+    def to(self, device: torch.device) -> "Pack":
+        return Pack(*(column.to(device) for column in self))
+
 
 def slots_of(entry: Entry) -> Pack:
     """One conversation as the engine would show it to the head."""

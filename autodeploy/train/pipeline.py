@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autodeploy.core import device
 from autodeploy.core.errors import AutodeployWarning, CheckpointError
 from autodeploy.core.outputs import rates_per_position
 from autodeploy.core.sampling import SamplingParams
@@ -53,7 +54,11 @@ def _engine_acceptance(head: Path, teacher: Teacher, config: TrainConfig, entrie
     held_out, target = [entry for entry in entries if entry.held_out], teacher.target
     prompts = [entry.tokens()[: entry.answer_start].tolist() for entry in held_out]
     lengths = [min(entry.length + 1 - entry.answer_start, config.max_answer_tokens) for entry in held_out]
-    options = {"max_seq_len": teacher.max_seq_len, "trust_remote_code": config.trust_remote_code, "device": "cpu"}
+    options = {
+        "max_seq_len": teacher.max_seq_len,
+        "trust_remote_code": config.trust_remote_code,
+        "device": config.device,
+    }
     drafting = {"model": head, "max_draft_len": config.unroll}
     with LLM(Resolved(target.name, target.folder), speculative_config=drafting, **options) as llm:
         results = llm.generate(prompts, [SamplingParams(max_tokens=length, detokenize=False) for length in lengths])
@@ -92,8 +97,6 @@ def train_head(model: str | os.PathLike[str], output: str | os.PathLike[str], **
     if not _can_plot():
         message = "No plot will be saved, since matplotlib is missing. It comes with autodeploy[train]."
         warnings.warn(message, AutodeployWarning, stacklevel=2)
-    if torch.cuda.is_available():
-        warnings.warn("This version trains on the CPU, although a GPU is present.", AutodeployWarning, stacklevel=2)
     teacher = Teacher(model, config)
     given = rows.read_rows(config, teacher)
     with joined_ranks() as ranks, Run(folder, _identity(teacher, given, config), config, ranks) as run:
@@ -102,7 +105,9 @@ def train_head(model: str | os.PathLike[str], output: str | os.PathLike[str], **
         entries = read_entries(run.shards)
         if not can_train_on(entries):
             raise CheckpointError(f"{run.shards} has lost its data. Delete {run.shards.parent} to start again")
+        device.release_memory()
         run.say(f"Training on {sum(entry.length for entry in entries):,} tokens of {len(entries):,} conversations")
         progress = _train_and_stage(run, teacher, config, entries, ranks)
         teacher.forget_weights()
+        device.release_memory()
         return ranks.first(lambda: _finish(run, teacher, config, entries, progress, ranks.count))

@@ -135,7 +135,11 @@ class Run:
 
     def save_state(self, tensors: dict[str, torch.Tensor], progress: dict[str, Any]) -> None:
         metadata = {"progress": json.dumps({"format": FORMAT, "seconds": self.seconds, **progress})}
-        self._ranks.first(lambda: write_whole(self._folder / _STATE, safetensors.torch.save(tensors, metadata)))
+
+        def on_the_host() -> dict[str, torch.Tensor]:
+            return {name: tensor.cpu() for name, tensor in tensors.items()}
+
+        self._ranks.first(lambda: write_whole(self._folder / _STATE, safetensors.torch.save(on_the_host(), metadata)))
 
     def load_state(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any] | None:
         """Fills the tensors, and returns the progress that was saved with them, if a state was saved."""

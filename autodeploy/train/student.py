@@ -76,15 +76,17 @@ class Student:
     """
 
     def __init__(self, teacher: Teacher, logit_scale: float) -> None:
-        self._teacher, self._scale, self.config = teacher, logit_scale, head_config(teacher)
+        self._scale, self.config = logit_scale, head_config(teacher)
+        self.device = teacher.device
         with torch.device("meta"):
             self.head: Any = Eagle3DrafterForCausalLM(read_config(self.config, "eagle3", {}))
         self.head.model.embed_tokens = None
-        self.head.to_empty(device="cpu").lm_head.requires_grad_(False)
-        self.head.model.embed_tokens = torch.nn.Embedding.from_pretrained(teacher.embedding)
+        self.head.to_empty(device=self.device).lm_head.requires_grad_(False)
+        self.head.model.embed_tokens = torch.nn.Embedding.from_pretrained(teacher.embedding.to(self.device))
+        self._output = [part.to(self.device) for part in teacher.output]
         self.trained = {name: tensor for name, tensor in self.head.named_parameters() if tensor.requires_grad}
-        self.token_ids = torch.zeros(teacher.draft_vocab_size, dtype=torch.int64)
-        self.spread = torch.ones(self.config["hidden_size"])  # Of the target's final states.
+        self.token_ids = torch.zeros(teacher.draft_vocab_size, dtype=torch.int64, device=self.device)
+        self.spread = torch.ones(self.config["hidden_size"], device=self.device)  # Of the target's final states.
 
     def state(self) -> dict[str, Tensor]:
         trained = {name: tensor.detach() for name, tensor in self.trained.items()}
@@ -93,11 +95,11 @@ class Student:
     @torch.no_grad()
     def take_output_layer(self) -> None:
         """Once `token_ids` is set. Removing the mean row changes no probability, and leaves less to round."""
-        weight, bias = (part[self.token_ids] * self._scale for part in self._teacher.output)
+        weight, bias = (part[self.token_ids] * self._scale for part in self._output)
         self.head.lm_head.weight.copy_(weight - weight.mean(0))
         self._bias = bias
-        self.columns = torch.full((self.config["vocab_size"],), -1)
-        self.columns[self.token_ids] = torch.arange(len(self.token_ids))
+        self.columns = torch.full((self.config["vocab_size"],), -1, device=self.device)
+        self.columns[self.token_ids] = torch.arange(len(self.token_ids), device=self.device)
 
     def labels(self, finals: Tensor) -> Tensor:
         """The target's distribution over the draft vocabulary."""
@@ -105,13 +107,13 @@ class Student:
 
     def greedy_tokens(self, finals: Tensor) -> Tensor:
         """The target's choices among all its tokens."""
-        return torch.cat([functional.linear(rows, *self._teacher.output).argmax(1) for rows in finals.split(256)])
+        return torch.cat([functional.linear(rows, *self._output).argmax(1) for rows in finals.split(256)])
 
     def files(self) -> dict[str, bytes]:
         tensors = {
-            name.removeprefix("model.").replace("layers.0.", "midlayer."): tensor.detach().bfloat16()
+            name.removeprefix("model.").replace("layers.0.", "midlayer."): tensor.detach().cpu().bfloat16()
             for name, tensor in (self.trained | {"lm_head.weight": self.head.lm_head.weight}).items()
         }
-        tensors |= {"d2t": self.token_ids - torch.arange(len(self.token_ids)), "t2d": self.columns >= 0}
+        tensors |= {"d2t": self.token_ids.cpu() - torch.arange(len(self.token_ids)), "t2d": self.columns.cpu() >= 0}
         config = json.dumps(self.config, indent=2) + "\n"
         return {"model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}), "config.json": config.encode()}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.core.config import DTYPES
+from autodeploy.core.device import check_device, chosen_device, torch_device
 from autodeploy.core.errors import summary
 from autodeploy.core.validation import check_choice, check_integer, check_names
 from autodeploy.factories import hub
@@ -56,18 +57,20 @@ class Eagle3TargetModel:
         trust_remote_code: bool = False,
         **unknown: Any,
     ) -> Self:
-        """`torch_dtype` defaults to the checkpoint's."""
+        """`torch_dtype` defaults to the checkpoint's, and `device` to a GPU if there is one."""
         check_names(unknown, _OPTIONS, "from_pretrained")
         check_choice("backend", backend, BACKENDS)
         dtype = "auto" if torch_dtype is None else str(torch_dtype).removeprefix("torch.")
         check_choice("torch_dtype", dtype, ("auto", *DTYPES))
         check_integer("tp_size", tp_size, 1)
         try:
-            place = torch.empty(0, device=device or "cpu").device
+            place = torch.empty(
+                0, device=torch_device(chosen_device(device)) if device in (None, "cuda") else device
+            ).device
         except (RuntimeError, TypeError, AssertionError) as error:
             raise ValueError(f"device={device!r} cannot be used: {summary(error)}") from error
-        if place.type != "cpu" and backend != "hf":
-            raise ValueError(f"backend={backend!r} runs on device='cpu' only; got {device!r}. Use backend='hf'")
+        if backend != "hf":
+            check_device(str(place))
         name, cache = pretrained_model_name_or_path, None if cache_dir is None else os.fspath(cache_dir)
         folder = hub.resolve(name, revision=revision, weights=True, code=trust_remote_code, cache_dir=cache)
         target = CausalLMFactory(hub.Resolved(str(name), folder), trust_remote_code=trust_remote_code)

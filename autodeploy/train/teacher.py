@@ -7,6 +7,7 @@ import os
 import torch
 from torch import Tensor
 
+from autodeploy.core import device
 from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.factories.causal_lm import CausalLMFactory
@@ -26,6 +27,7 @@ class Teacher:
             model, revision=config.revision, trust_remote_code=config.trust_remote_code
         )
         self.tokenizer = load_tokenizer(target.folder, trust_remote_code=config.trust_remote_code)
+        self._device_name, self.device = config.device, device.torch_device(config.device)
         self.stop_ids = target.stop_ids(self.tokenizer)
         self.layers = sorted(captured_layers("layers", config.layers, target.layout.layers))
         if len(set(self.layers)) < 3:
@@ -52,7 +54,9 @@ class Teacher:
     def recorder(self) -> Recorder:
         """Its states are the head's features, then the final state."""
         cache = KvCacheConfig(tokens_per_block=8)  # Small pages let prompts that it writes share their opening.
-        config = EngineConfig(self.target.name, max_seq_len=self.max_seq_len, kv_cache_config=cache)
+        config = EngineConfig(
+            self.target.name, device=self._device_name, max_seq_len=self.max_seq_len, kv_cache_config=cache
+        )
         return Recorder(config, self.target, (*(layer + 1 for layer in self.layers), FINAL_NORM))
 
     @functools.cached_property

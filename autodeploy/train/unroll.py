@@ -26,8 +26,8 @@ class Step(NamedTuple):
 class _Attention:
     """A draft sees the first step's entries up to its own slot, and its own entry from each later step."""
 
-    def __init__(self, slots: int) -> None:
-        self.starts = torch.arange(slots)
+    def __init__(self, tokens: Tensor) -> None:
+        self.starts = torch.arange(len(tokens), device=tokens.device)
         self._first: tuple[Tensor, Tensor] | None = None
         self._own: list[tuple[Tensor, Tensor]] = []
 
@@ -40,8 +40,9 @@ class _Attention:
             return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale).transpose(1, 2)
         self._own.append((k, v))
         keys, values = (torch.cat(parts, dim=2) for parts in zip(self._first, *self._own, strict=True))
-        earlier = torch.arange(self._first[0].shape[2]) <= self.starts[:, None]
-        mask = torch.cat([earlier, *[torch.eye(len(self.starts), dtype=torch.bool)] * len(self._own)], dim=1)
+        earlier = torch.arange(self._first[0].shape[2], device=q.device) <= self.starts[:, None]
+        itself = torch.eye(len(self.starts), dtype=torch.bool, device=q.device)
+        mask = torch.cat([earlier, *[itself] * len(self._own)], dim=1)
         return functional.scaled_dot_product_attention(q, keys, values, mask, scale=scale).transpose(1, 2)
 
 
@@ -49,7 +50,7 @@ def unroll(
     head: Eagle3DrafterForCausalLM, pack: Pack, depth: int, choose: Callable[[Step, Tensor], Tensor] | None = None
 ) -> Iterator[Step]:
     """`choose` takes a step and the rows whose conversations go on, and returns those to follow."""
-    attention, states = _Attention(len(pack.tokens)), head.project(pack.features)
+    attention, states = _Attention(pack.tokens), head.project(pack.features)
     for level in range(depth):
         slots, positions = attention.starts + level, pack.positions[attention.starts] + level
         out = head(pack.tokens[slots][None], positions[None], hidden_states=states[None], attend=attention)

@@ -12,9 +12,12 @@ struct CommitPath {
 
   explicit CommitPath(Args args) : CommitPath(args, take_caches(args)) {}
 
-  i64 requests() const { return paths.rows; }
+  // A block takes one head of one request. On a GPU, the heads are those of all layers.
+  i64 requests() const { return paths.rows * cache.heads(); }
 
-  AD_STAGE Fault check(Block& block, i64 b) const {
+  AD_STAGE Fault check(Block& block, i64 task) const {
+    if (task % cache.heads()) return Fault::none;
+    const i64 b = task / cache.heads();
     constexpr i64 kLimit = i64{1} << 31;
     const i64 rows = spans(b, 1), first_index = spans(b, 2), root = spans(b, 3);
     const bool sane = rows > 0 && rows < kLimit && first_index >= 0 && first_index < kLimit && root >= 0 && root < kLimit;
@@ -28,12 +31,13 @@ struct CommitPath {
     return Fault::none;
   }
 
-  AD_STAGE void run(Block& block, i64 b) const {
+  AD_STAGE void run(Block& block, i64 task) const {
+    const i64 b = task / cache.heads(), head = task % cache.heads();
     for (i64 depth = 0; depth < paths.cols && paths(b, depth) >= 0; ++depth) {
       if (paths(b, depth) == depth) continue;
       const i64 from = slot(b, spans(b, 3) + paths(b, depth)), to = slot(b, spans(b, 3) + depth);
-      if (wide) move<uint32_t>(block, from, to);
-      else move<uint16_t>(block, from, to);
+      if (wide) move<uint32_t>(block, head, from, to);
+      else move<uint16_t>(block, head, from, to);
     }
   }
 
@@ -52,13 +56,11 @@ struct CommitPath {
 
   // A thread moves the same elements at every depth, so none waits for another.
   template <class T, class Block>
-  AD_DEVICE void move(Block& block, i64 from, i64 to) const {
-    for (i64 head = 0; head < cache.heads(); ++head) {
-      T *key = cache.key<T>(head, to), *value = cache.value<T>(head, to);
-      const T *old_key = cache.key<T>(head, from), *old_value = cache.value<T>(head, from);
-      for (i64 d = block.thread(); d < cache.key_dim(); d += block.size()) key[d * cache.kBlock] = old_key[d * cache.kBlock];
-      for (i64 d = block.thread(); d < cache.value_stride(); d += block.size()) value[d] = old_value[d];
-    }
+  AD_DEVICE void move(Block& block, i64 head, i64 from, i64 to) const {
+    T *key = cache.key<T>(head, to), *value = cache.value<T>(head, to);
+    const T *old_key = cache.key<T>(head, from), *old_value = cache.value<T>(head, from);
+    for (i64 d = block.thread(); d < cache.key_dim(); d += block.size()) key[d * cache.kBlock] = old_key[d * cache.kBlock];
+    for (i64 d = block.thread(); d < cache.value_stride(); d += block.size()) value[d] = old_value[d];
   }
 };
 

@@ -32,7 +32,7 @@ def concat(a: Tensor, b: Tensor) -> Tensor:
 @define(lambda x, starts, length: _rows(starts.shape[0] * length, x))
 def take_columns(x: Tensor, starts: Tensor, length: int) -> Tensor:
     """The runs of `length` columns that begin at `starts`."""
-    return x[:, (starts[:, None] + torch.arange(length)).flatten()]
+    return x[:, (starts[:, None] + torch.arange(length, device=x.device)).flatten()]
 
 
 @define(lambda x, runs, length: _rows(runs.shape[-1] * length, x, runs))

@@ -16,12 +16,21 @@ _LIBRARY = torch.library.Library("autodeploy", "FRAGMENT")
 REFERENCES: dict[OpOverload, Callable[..., Any]] = {}
 NATIVE_OPS: set[OpOverload] = {torch.ops.aten.narrow.default}
 CUDA_FAKES: dict[OpOverload, Callable[..., Any]] = {}
-"""The ops that have a CUDA version, each with the fake that allocates its outputs."""
+"""The ops that are written in CUDA, each with the fake that allocates its outputs."""
 
 
 def _declare(function: Callable[..., Any], writes: Sequence[str]) -> OpOverload:
     _LIBRARY.define(function.__name__ + torch.library.infer_schema(function, mutates_args=writes))
     return getattr(torch.ops.autodeploy, function.__name__).default
+
+
+def _in_triton(op: OpOverload, *args: Any) -> Any:
+    from autodeploy.kernels.gpu import KERNELS  # Only a CUDA build of torch comes with Triton.
+
+    if op not in KERNELS:
+        raise ValueError(f"{op._opname} runs on the host: give it CPU tensors")
+    with torch.cuda.device(args[0].device):
+        return KERNELS[op](*args)
 
 
 def define(
@@ -51,8 +60,9 @@ def define(
         on_cpu = reference if marker else functools.partial(run, functools.partial(native.call, op))
         _LIBRARY.impl(op, on_cpu, "CPU")
         if cuda:
-            _LIBRARY.impl(op, functools.partial(run, functools.partial(launch.call, op, fake)), "CUDA")
             CUDA_FAKES[op] = fake
+        on_gpu = functools.partial(launch.call, op, fake) if cuda else functools.partial(_in_triton, op)
+        _LIBRARY.impl(op, reference if marker else functools.partial(run, on_gpu), "CUDA")
         torch.library.register_fake(op, fake, lib=_LIBRARY)
         REFERENCES[op] = reference
         if not marker:

@@ -5,7 +5,8 @@ import torch
 
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops.packing import interleave, pack, stack_experts
-from tests.kernels.cases import CASES, FLOATS, WEIGHTS, ints, page_tables, randn
+from tests.kernels.cases import CASES, FLOATS, WEIGHTS, randn
+from tests.kernels.invariance import ROWWISE, Sequence, assert_ignores_other_rows, assert_nodes_equal_their_paths
 
 
 @pytest.mark.parametrize("dtype", WEIGHTS)
@@ -21,24 +22,9 @@ def test_linear_ignores_row_count_and_threads(dtype, gated, isa):
             assert torch.equal(ops.packed_linear(x[-rows:], *rest), alone[-rows:])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name
-        for name in CASES
-        if name.startswith(
-            ("act", "add-", "add_rms", "add_layer", "mul", "rms", "layer", "rope-", "unary", "binary", "reduce")
-        )
-    ],
-)
+@pytest.mark.parametrize("name", ROWWISE)
 def test_rowwise_ops_ignore_the_other_rows(name, isa):
-    op, args = CASES[name]
-
-    def run(select):
-        out = op(*(select(arg) if isinstance(arg, torch.Tensor) and arg.ndim == 2 else arg for arg in args))
-        return torch.cat(out, dim=1) if isinstance(out, tuple) else out
-
-    assert torch.equal(run(lambda x: x.repeat(400, 1))[-1:].view(torch.int32), run(lambda x: x[-1:]).view(torch.int32))
+    assert_ignores_other_rows(*CASES[name], copies=400)
 
 
 @pytest.mark.parametrize("dtype", WEIGHTS)
@@ -70,30 +56,6 @@ def test_the_callers_denormal_mode_does_not_reach_the_kernels():
         torch.set_flush_denormal(False)
 
 
-class Sequence:
-    """Attention for one request, in a cache whose unused slots hold NaN."""
-
-    def __init__(self, dtype, page_size, window):
-        """A negative window stands for chunks, with a soft cap and sinks."""
-        self.options = (-window, 2.0, torch.arange(6.0)) if window < 0 else ()
-        self.caches = [torch.full(shape, torch.nan, dtype=dtype) for shape in ops.cache_shapes(768, 2, 40, 40)]
-        self.pages, self.page_size, self.window = page_tables(1, page_size, 768), page_size, max(window, 0)
-
-    def run(self, rows, first_index, parents=()):
-        tree_start = first_index + len(rows) - len(parents)
-        tables = ints([[0, len(rows), first_index, tree_start]]), ints([list(parents) or [-1]]), self.pages
-        return ops.paged_attention(
-            *rows.split([240, 80, 80], dim=1),
-            *self.caches,
-            *tables,
-            self.page_size,
-            0.2,
-            self.window,
-            True,
-            *self.options,
-        )
-
-
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("window", [0, 3, 21, 300, -200])
 def test_attention_ignores_chunks_pages_and_threads(dtype, window, isa):
@@ -110,13 +72,4 @@ def test_attention_ignores_chunks_pages_and_threads(dtype, window, isa):
 @pytest.mark.parametrize("window", [0, 2, 8, -16])
 @pytest.mark.parametrize("prefix", [0, 13, 30, 249, 253, 255, 510])
 def test_a_tree_node_equals_the_end_of_its_own_path(window, prefix, isa):
-    parents = [-1, 0, 0, 1, 2, 2, 1, 5, 7, 3, 8, 0, 10]
-    rows = randn(prefix + len(parents), 400)
-    rows[prefix + 6] = torch.nan  # A leaf that nobody else may see.
-    tree = Sequence(torch.float16, 4, window).run(rows, 0, parents)
-    for node in set(range(len(parents))) - {6}:
-        path = [node]
-        while parents[path[0]] >= 0:
-            path.insert(0, parents[path[0]])
-        straight = Sequence(torch.float16, 16, window).run(torch.cat([rows[:prefix], rows[prefix:][path]]), 0)
-        assert torch.equal(tree[prefix + node], straight[-1])
+    assert_nodes_equal_their_paths(Sequence, ops.write_cache, window, prefix)

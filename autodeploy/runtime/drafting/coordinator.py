@@ -45,7 +45,7 @@ class Coordinator:
         self._vocab_size, self._meter = vocab_size, meter
         self._suffixes = SuffixDrafter(config.suffixes) if config.suffixes else None
         bounds = (drafter.shape.depth, drafter.shape.beam) if drafter else (0, 0)
-        self.planner = Planner(*bounds) if config.is_automatic else None
+        self.planner = Planner(*bounds, meter.buckets) if config.is_automatic else None
         self._given_depth = _given_suffix_depth(config, drafter)
         self.watch, self._calibration = DrafterWatch(), Calibration()
         self._drafts: dict[Request, _Drafts] = {}

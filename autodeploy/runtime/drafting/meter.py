@@ -11,10 +11,18 @@ from autodeploy.runtime.scheduler import Work
 
 
 class StepMeter:
-    """`phase_seconds` gives the time that steps have spent so far in each `Phase`."""
+    """`phase_seconds` gives the time that steps have spent so far in each `Phase`.
 
-    def __init__(self, phase_seconds: Callable[[], Sequence[float]]) -> None:
-        self._phase_seconds = phase_seconds
+    On a GPU, steps are padded to `buckets`, and `captures` counts those that were the first of their kind.
+    """
+
+    def __init__(
+        self,
+        phase_seconds: Callable[[], Sequence[float]],
+        buckets: Sequence[int] = (),
+        captures: Callable[[], int] = int,
+    ) -> None:
+        self._phase_seconds, self.buckets, self._captures = phase_seconds, buckets, captures
         self._requests: list[Request] = []
         self.start([])
 
@@ -22,7 +30,7 @@ class StepMeter:
         self._started, requests = time.perf_counter(), [work.request for work in batch]
         self._requests, self.is_new = requests, requests != self._requests
         self._fed: Counter[int] = Counter()  # The nodes of each level that the drafter was run on.
-        self._first_rows = 0
+        self._first_rows, self._captured = 0, self._captures()
         self._before: Sequence[float] | None = None
 
     def will_read(self, rows: int) -> None:
@@ -47,5 +55,6 @@ class StepMeter:
             later=[rows for level, rows in self._fed.items() if level],
             has_prompts=any(work.chunk for work in batch),
             is_new=self.is_new,
+            is_cold=self._captures() > self._captured,
         )
         return load, Seconds(first, later, max(time.perf_counter() - self._started - first - later, 0))

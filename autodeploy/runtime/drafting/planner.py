@@ -9,7 +9,7 @@ from autodeploy.runtime.drafting.choices import Costs, Offers, Policy, choose_po
 from autodeploy.runtime.drafting.costs import CostModel, Curve
 from autodeploy.runtime.drafting.outlook import THRESHOLDS, Outlook
 
-_TARGET_KNEE, _DRAFTER_KNEE = 6, 3
+_TARGET_KNEE, _DRAFTER_KNEE, _GPU_KNEE = 6, 3, 128
 _SECONDS_PER_POLICY = 1.5
 _TRIAL_SHARE = 0.01  # Of the time, for trying an idle model, and as much for timing other numbers of rows.
 _TRIAL_SCALES = np.array([0.5, 0.7, 1.4, 2])
@@ -24,6 +24,7 @@ class Load(NamedTuple):
     later: Sequence[int] = ()  # Of each later pass.
     has_prompts: bool = False
     is_new: bool = False  # Whether its requests differ from those of the step before.
+    is_cold: bool = False  # Whether it had to capture its graph.
 
 
 class Seconds(NamedTuple):
@@ -42,11 +43,12 @@ class Reader(NamedTuple):
 
 
 class Planner:
-    """`deepest` is 0 if there is no model."""
+    """`deepest` is 0 if there is no model. `buckets` are the rows to which a GPU pads its steps."""
 
-    def __init__(self, deepest: int, beam: int) -> None:
+    def __init__(self, deepest: int, beam: int, buckets: Sequence[int] = ()) -> None:
         self.outlook, self._deepest, self._beam = Outlook(), deepest, beam
-        self._verify, self._first, self._later = map(CostModel, (_TARGET_KNEE, _DRAFTER_KNEE, _DRAFTER_KNEE))
+        self._verify = CostModel(_GPU_KNEE if buckets else _TARGET_KNEE, buckets)
+        self._first, self._later = (CostModel(_GPU_KNEE if buckets else _DRAFTER_KNEE) for _ in range(2))
         self._step = self._due = self._requests = 0
         self._earned = self._allowance = self._row_allowance = self._until_due = 0.0
         self._unlearnt: list[tuple[int, Load, Seconds]] = []
@@ -55,6 +57,8 @@ class Planner:
         self.revise(1)
 
     def observe(self, load: Load, seconds: Seconds) -> None:
+        if load.is_cold:
+            return
         self._step += 1
         self._unlearnt.append((self._step, load, seconds))
         self._earned, self._until_due = _TRIAL_SHARE * sum(seconds), self._until_due - sum(seconds)

@@ -1,0 +1,66 @@
+"""Queues a graph's kernels on a GPU, node by node. That happens twice for a bucket: to run it, and to capture it."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from autodeploy.core.step import Phase
+from autodeploy.kernels import ops
+
+_VIEWS = torch.ops.aten.narrow.default, operator.getitem
+
+
+class Program:
+    """On the meta device it queues nothing, and fails wherever it would read a value or size a result by one."""
+
+    def __init__(self, module: GraphModule, device: torch.device) -> None:
+        from autodeploy.kernels.gpu import KERNELS, SIZED  # Only a CUDA build of torch comes with Triton.
+
+        nodes = list(module.graph.nodes)
+        self._inputs, self._output = [node for node in nodes if node.op == "placeholder"], nodes[-1].args[0]
+        self.input_names = [node.name for node in self._inputs]
+        self._sized = {node: SIZED[node.target] for node in nodes if node.target in SIZED}
+        self._constants: dict[Node, torch.Tensor] = {}
+        self._calls: dict[Node, Callable[..., Any]] = {}
+        for node in nodes[:-1]:
+            if node.op == "get_attr":
+                self._constants[node] = operator.attrgetter(node.target)(module).to(device)
+            elif node.op == "call_module":
+                self._calls[node] = module.get_submodule(node.target)
+            elif node.target in KERNELS or node.target in _VIEWS:
+                self._calls[node] = KERNELS.get(node.target, node.target)
+            elif node.op != "placeholder":
+                raise ValueError(f"cannot lower {node.name}: {node.target} has no GPU kernel")
+        self.kernel_calls = sum(node.target in ops.NATIVE_OPS for node in self._calls)
+        self._ending: dict[Node, list[Node]] = defaultdict(list)
+        for source, last_user in {source: node for node in nodes for source in node.all_input_nodes}.items():
+            self._ending[last_user].append(source)
+
+    def __call__(
+        self,
+        *inputs: torch.Tensor | None,
+        sizes: Mapping[str, int] | None = None,
+        passes: int | None = None,
+        on_phase: Callable[[Phase], None] | None = None,
+    ) -> Any:
+        """`sizes` are for the ops that shapes do not size. The drafter's passes after `passes` are left out."""
+        values: dict[Node, Any] = self._constants | dict(zip(self._inputs, inputs, strict=True))
+        phase, resume_at, passed = Phase.VERIFY, None, 0
+        for node, call in self._calls.items():
+            if resume_at not in (None, node):
+                continue
+            resume_at = None
+            if on_phase and node.meta.get("phase", phase) != phase:
+                on_phase(phase := node.meta["phase"])
+            told = {self._sized[node]: sizes[self._sized[node]]} if sizes and node in self._sized else {}
+            values[node] = call(*map_arg(node.args, values.__getitem__), **told)
+            for source in self._ending[node]:
+                del values[source]
+            if "idle" in node.meta:
+                resume_at, passed = node.meta["idle"][1] if passed == passes else None, passed + 1
+        return map_arg(self._output, values.__getitem__)

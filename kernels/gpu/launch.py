@@ -1,0 +1,65 @@
+"""How kernels are declared and started."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch._ops import OpOverload
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Value = tl.tensor
+Count = tl.int32
+Real = tl.float32
+
+KERNELS: dict[OpOverload, Callable[..., Any]] = {}
+SIZED: dict[OpOverload, str] = {}
+"""The ops whose results no shape bounds, and the keyword by which a launcher is told. Without it, it waits to see."""
+
+
+def implements(op: OpOverload, *, sized_by: str | None = None) -> Callable[[F], F]:
+    def register(launcher: F) -> F:
+        KERNELS[op] = launcher
+        if sized_by:
+            SIZED[op] = sized_by
+        return launcher
+
+    return register
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Triton would compile apart for a `Count` of 1 or a multiple of 16, and might then sum in another order."""
+    parameters = inspect.signature(function).parameters.values()
+    return triton.jit(function, do_not_specialize=[p.name for p in parameters if p.annotation is Count])
+
+
+def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    if len(devices := {arg.device for arg in args if isinstance(arg, Tensor)}) > 1:
+        raise ValueError(f"{function.__name__} was given tensors on {' and '.join(sorted(map(str, devices)))}")
+    if 0 not in grid:
+        # A compiler that fuses multiplies and adds may do so differently for each tile shape.
+        start(function, grid, args, {**options, "enable_fp_fusion": False})
+
+
+def start(function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    if not args[0].is_meta:
+        function[grid](*args, **options)
+
+
+def lanes(count: int, least: int = 16) -> int:
+    """The length of a block that holds `count` elements."""
+    return max(1 << (count - 1).bit_length(), least)
+
+
+def cdiv(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def stride(x: Tensor) -> int:
+    """From one row to the next. A vector serves every row."""
+    if x.shape[-1] > 1 and x.stride(-1) != 1:
+        raise ValueError("a GPU kernel needs each row to be contiguous")
+    return x.stride(0) if x.ndim > 1 else 0

@@ -1,0 +1,245 @@
+"""Products with tiled weights.
+
+The weights are the left operand, 64 outputs at a time, and the rows the right one. So one row and a full prefill use
+the same tensor core instruction, along the inputs in the same order. Activations are rounded to the weights' type, or
+to bfloat16 for int8, and sums are float32.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from autodeploy.kernels import ops
+from autodeploy.kernels.gpu.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
+from autodeploy.kernels.gpu.pointwise import apply
+from autodeploy.kernels.ops import packing
+
+TILE = constexpr(packing.TILE)
+PANEL = constexpr(packing.PANEL)
+# Three programs for each multiprocessor of a large GPU. A constant, since the order of summing follows from it.
+_PROGRAMS = 384
+_LEAST_BLOCKS = 8
+_FEW_ROWS = 64
+_TICKETS: dict[Any, Tensor] = {}
+
+
+def split_count(tiles: int, blocks: int) -> int:
+    """The parts along the inputs that are summed apart. They let a narrow matrix fill the chip at one row."""
+    return max(min(cdiv(_PROGRAMS, tiles), blocks // _LEAST_BLOCKS), 1)
+
+
+@triton.jit
+def _product(
+    x_rows: Value, is_row: Value, weight: Value, outputs: Value, first: Value, last: Value, INPUTS: constexpr,
+    ROWS: constexpr, STAGES: constexpr,
+) -> Value:  # fmt: skip
+    """`[TILE, ROWS]`, summed over the blocks from `first` up to `last`."""
+    QUANTISED: constexpr = weight.dtype.element_ty == tl.int8
+    VALUES: constexpr = TILE * (TILE + 4 * QUANTISED)
+    panels = weight + (outputs // TILE).to(tl.int64) * ((INPUTS + TILE - 1) // TILE * VALUES)
+    across = tl.arange(0, TILE)
+    values = panels[:, None] + (outputs % TILE * TILE)[:, None] + across[None, :]
+    total = tl.zeros((TILE, ROWS), tl.float32)
+    for block in tl.range(first, last, num_stages=STAGES):
+        inputs = block * TILE + across
+        present = is_row[None, :]
+        if INPUTS // TILE * TILE < INPUTS:
+            present = present & (inputs < INPUTS)[:, None]
+        x = tl.load(x_rows[None, :] + inputs[:, None], present, 0.0)
+        w = tl.load(values + block * VALUES)
+        if QUANTISED:
+            scales = (panels + block * VALUES + TILE * TILE).to(tl.pointer_type(tl.float32)) + outputs % TILE
+            total += tl.dot(w.to(tl.float32).to(tl.bfloat16), x.to(tl.bfloat16)) * tl.load(scales)[:, None]
+        else:
+            total = tl.dot(w, x.to(w.dtype), total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _finish(
+    out_rows: Value, is_row: Value, total: Value, bias: Value, tile: Value, WIDTH: constexpr, GATED: constexpr,
+    ACTIVATION: constexpr, ROWS: constexpr,
+) -> None:  # fmt: skip
+    if GATED:
+        total, up = tl.split(tl.permute(tl.reshape(total, (TILE // PANEL // 2, 2, PANEL, ROWS)), (0, 2, 3, 1)))
+        total, up = tl.reshape(total, (TILE // 2, ROWS)), tl.reshape(up, (TILE // 2, ROWS))
+    outputs = tile * total.shape[0] + tl.arange(0, total.shape[0])
+    if bias is not None:
+        total += tl.load(bias + outputs, outputs < WIDTH, 0.0)[:, None]
+        if GATED:
+            up += tl.load(bias + WIDTH + outputs, outputs < WIDTH, 0.0)[:, None]
+    total = apply(total, ACTIVATION)
+    if GATED:
+        total *= up
+    tl.store(out_rows[None, :] + outputs[:, None], total, is_row[None, :] & (outputs < WIDTH)[:, None])
+
+
+@kernel
+def _linear(
+    out: Value, x: Value, weight: Value, bias: Value, parts: Value, tickets: Value, count: Count, STRIDE: constexpr,
+    INPUTS: constexpr, WIDTH: constexpr, GATED: constexpr, ACTIVATION: constexpr, SPLITS: constexpr, ROWS: constexpr,
+    STAGES: constexpr,
+) -> None:  # fmt: skip
+    """With `parts`, a program sums one split, and the last to finish adds them up. Without, it does all in turn."""
+    BLOCKS: constexpr = (INPUTS + TILE - 1) // TILE
+    rows, tile = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64), tl.program_id(1)
+    x_rows, is_row, outputs = x + rows * STRIDE, rows < count, tile * TILE + tl.arange(0, TILE)
+    total = tl.zeros((TILE, ROWS), tl.float32)
+    if SPLITS == 1:
+        total = _product(x_rows, is_row, weight, outputs, 0, BLOCKS, INPUTS, ROWS, STAGES)
+    elif parts is None:
+        for split in range(SPLITS):
+            first, last = split * BLOCKS // SPLITS, (split + 1) * BLOCKS // SPLITS
+            total += _product(x_rows, is_row, weight, outputs, first, last, INPUTS, ROWS, STAGES)
+    else:
+        own = tl.program_id(2)
+        first, last = own * BLOCKS // SPLITS, (own + 1) * BLOCKS // SPLITS
+        part = _product(x_rows, is_row, weight, outputs, first, last, INPUTS, ROWS, STAGES)
+        cells = parts + (tile * SPLITS * ROWS + tl.arange(0, ROWS))[None, :] * TILE + tl.arange(0, TILE)[:, None]
+        tl.store(cells + own * ROWS * TILE, part, is_row[None, :])
+        tl.debug_barrier()  # One thread takes the ticket, for the stores of all.
+        if tl.atomic_add(tickets + tile, 1, sem="acq_rel") < SPLITS - 1:
+            return
+        tl.debug_barrier()
+        tl.store(tickets + tile, 0)
+        for other in tl.static_range(SPLITS):
+            total += tl.load(cells + other * ROWS * TILE, is_row[None, :], 0.0, cache_modifier=".cg")
+    _finish(out + rows * WIDTH, is_row, total, bias, tile, WIDTH, GATED, ACTIVATION, ROWS)
+
+
+def _tickets(like: Tensor) -> Tensor:
+    """Zeros, which each kernel leaves as zeros for the next one on its stream."""
+    key = like.device, like.is_cuda and torch.cuda.current_stream(like.device).cuda_stream
+    if key in _TICKETS:
+        return _TICKETS[key]
+    tickets = like.new_zeros(_PROGRAMS, dtype=torch.int32)
+    if not (like.is_cuda and torch.cuda.is_current_stream_capturing()):
+        _TICKETS[key] = tickets
+    return tickets
+
+
+def _tiling(x: Tensor, rows: int, weight: Tensor) -> tuple[Tensor, dict[str, int]]:
+    """Many rows are rounded beforehand, as the kernel would round them, so that each tile has less to read."""
+    if not packing.is_tiled(weight):
+        raise ValueError("a GPU kernel needs weights that were packed as tiles")
+    tile = min(lanes(rows), 32 if weight.dtype == torch.float32 else 128)
+    if tile > 16 and weight.dtype != torch.float32:
+        x = x.to(torch.bfloat16 if weight.dtype == torch.int8 else weight.dtype)
+    return x, {"ROWS": tile, "STAGES": 3 if tile > 64 or weight.dtype == torch.float32 else 5}
+
+
+@implements(ops.packed_linear)
+def packed_linear(x: Tensor, weight: Tensor, width: int, gated: bool, bias: Tensor | None, activation: str) -> Tensor:
+    out, (tiles, blocks, _) = x.new_empty(len(x), width), weight.shape
+    x, tiling = _tiling(x, len(x), weight)
+    splits, row_tiles = split_count(tiles, blocks), cdiv(len(x), tiling["ROWS"])
+    is_shared = splits > 1 and row_tiles == 1 and len(x) <= _FEW_ROWS
+    scratch = (out.new_empty(tiles, splits, tiling["ROWS"], packing.TILE), _tickets(out)) if is_shared else (None, None)
+    sizes = stride(x), x.shape[1], width, gated, activation, splits
+    launch(
+        _linear,
+        (row_tiles, tiles, splits if is_shared else 1),
+        out,
+        x,
+        weight,
+        bias,
+        *scratch,
+        len(x),
+        *sizes,
+        **tiling,
+    )
+    return out
+
+
+@kernel
+def _route(
+    out: Value, routes: Value, x: Value, chosen: Value, bias: Value, X_STRIDE: constexpr, SLOT_STRIDE: constexpr,
+    CHOSEN_STRIDE: constexpr, SLOTS: constexpr, EXPERTS: constexpr, INPUTS: constexpr, WIDTH: constexpr,
+    BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """Notes each slot's expert, or -1 and its result if it needs no weights."""
+    row, slot, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    choice = tl.load(chosen + row * CHOSEN_STRIDE + slot)
+    is_valid = (choice >= 0) & (choice < EXPERTS)
+    expert = tl.where(is_valid, choice, 0.0).to(tl.int32)
+    inputs = tl.load(x + row * X_STRIDE + slot * SLOT_STRIDE + at, at < INPUTS, 0.0)
+    is_needed = is_valid & (tl.max((inputs != 0).to(tl.int32)) > 0)
+    tl.store(routes + row * SLOTS + slot, tl.where(is_needed, expert, -1))
+    if not is_needed:
+        result = tl.zeros((BLOCK,), tl.float32)
+        if bias is not None:
+            result = tl.load(bias + expert * WIDTH + at, at < WIDTH)
+        tl.store(out + (row * SLOTS + slot) * WIDTH + at, tl.where(is_valid, result, float("nan")), at < WIDTH)
+
+
+@kernel
+def _group(groups: Value, routes: Value, count: Count, BLOCK: constexpr) -> None:
+    """An expert's row holds the number of its slots, then those."""
+    expert, found = tl.program_id(0), 0
+    own = groups + expert * (count + 1)
+    for start in range(0, count, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        is_own = (tl.load(routes + at, at < count, -1) == expert).to(tl.int32)
+        tl.store(own + found + tl.cumsum(is_own, 0), at, is_own != 0)
+        found += tl.sum(is_own)
+    tl.store(own, found)
+
+
+@kernel
+def _experts(
+    out: Value, x: Value, weight: Value, bias: Value, groups: Value, count: Count, X_STRIDE: constexpr,
+    SLOT_STRIDE: constexpr, SLOTS: constexpr, INPUTS: constexpr, WIDTH: constexpr, ROWS: constexpr, STAGES: constexpr,
+) -> None:  # fmt: skip
+    STACKED: constexpr = (WIDTH + 2 * PANEL - 1) // (2 * PANEL) * (2 * PANEL)
+    tile, expert = tl.program_id(0), tl.program_id(1)
+    own = groups + expert * (count + 1)
+    outputs = expert * STACKED + tl.minimum(tile * TILE + tl.arange(0, TILE), STACKED - 1)
+    if bias is not None:
+        bias += expert * WIDTH
+    found = tl.load(own)
+    for start in range(0, found, ROWS):
+        at = start + tl.arange(0, ROWS)
+        slots = tl.load(own + 1 + at, at < found, 0).to(tl.int64)
+        x_rows = x + slots // SLOTS * X_STRIDE + slots % SLOTS * SLOT_STRIDE
+        total = _product(x_rows, at < found, weight, outputs, 0, (INPUTS + TILE - 1) // TILE, INPUTS, ROWS, STAGES)
+        _finish(out + slots * WIDTH, at < found, total, bias, tile, WIDTH, False, "none", ROWS)
+
+
+@implements(ops.packed_expert_linear)
+def packed_expert_linear(
+    x: Tensor, chosen: Tensor, weight: Tensor, experts: int, width: int, inputs: int, bias: Tensor | None
+) -> Tensor:
+    rows, slots, slot_stride = len(x), chosen.shape[-1], inputs * (x.shape[1] > inputs)
+    out, count = x.new_empty(rows, slots * width), rows * slots
+    routes, groups = x.new_empty(count, dtype=torch.int32), x.new_empty(experts, count + 1, dtype=torch.int32)
+    sizes = stride(x), slot_stride, stride(chosen), slots, experts, inputs, width, lanes(max(inputs, width))
+    launch(_route, (rows, slots), out, routes, x, chosen, bias, *sizes)
+    launch(_group, (experts,), groups, routes, count, 512)
+    x, tiling = _tiling(x, min(2 * count // experts + 1, rows), weight)
+    grid, shapes = (cdiv(width, packing.TILE), experts), (stride(x), slot_stride, slots, inputs, width)
+    launch(_experts, grid, out, x, weight, bias, groups, count, *shapes, **tiling)
+    return out
+
+
+@kernel
+def _embed(
+    out: Value, ids: Value, weight: Value, COUNT: constexpr, WIDTH: constexpr, VALUES: constexpr, BLOCK: constexpr
+) -> None:
+    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.minimum(tl.maximum(tl.load(ids + row), 0), COUNT - 1)
+    blocks = weight + (token // TILE * ((WIDTH + TILE - 1) // TILE) + at // TILE) * VALUES
+    values = tl.load(blocks + token % TILE * TILE + at % TILE, at < WIDTH).to(tl.float32)
+    if weight.dtype.element_ty == tl.int8:
+        values *= tl.load((blocks + TILE * TILE).to(tl.pointer_type(tl.float32)) + token % TILE, at < WIDTH)
+    tl.store(out + row * WIDTH + at, values, at < WIDTH)
+
+
+@implements(ops.packed_embedding)
+def packed_embedding(ids: Tensor, weight: Tensor, count: int, width: int) -> Tensor:
+    out, block = ids.new_empty(len(ids), width, dtype=torch.float32), min(lanes(width), 1024)
+    launch(_embed, (len(ids), cdiv(width, block)), out, ids, weight, count, width, weight.shape[2], block)
+    return out

@@ -1,0 +1,85 @@
+"""Norms and rotations. A program takes one row, so no sum can depend on the others."""
+
+import functools
+
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+from triton.language.extra import libdevice
+
+from autodeploy.kernels import ops
+from autodeploy.kernels.gpu.launch import KERNELS, Real, Value, cdiv, implements, kernel, lanes, launch, stride
+
+
+@kernel
+def _norm(
+    out: Value, summed: Value, x: Value, residual: Value, weight: Value, bias: Value, eps: Real, X_STRIDE: constexpr,
+    RESIDUAL_STRIDE: constexpr, WIDTH: constexpr, GROUP: constexpr, CENTRED: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    at, inside = tl.program_id(1) * GROUP + lane, lane < GROUP
+    values = tl.load(x + row * X_STRIDE + at, inside, 0.0)
+    if residual is not None:
+        values += tl.load(residual + row * RESIDUAL_STRIDE + at, inside, 0.0)
+        tl.store(summed + row * WIDTH + at, values, inside)
+    if CENTRED:
+        values = tl.where(inside, values - tl.sum(values) / GROUP, 0.0)
+    values = values / tl.sqrt_rn(tl.sum(values * values) / GROUP + eps) * tl.load(weight + lane, inside)
+    if bias is not None:
+        values += tl.load(bias + lane, inside)
+    tl.store(out + row * WIDTH + at, values, inside)
+
+
+def _normed(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool
+) -> tuple[Tensor, Tensor | None]:
+    out, summed = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
+    block, grid = lanes(len(weight)), (len(x), x.shape[1] // len(weight))
+    sizes = stride(x), 0 if residual is None else stride(residual), x.shape[1], len(weight), centred, block
+    launch(_norm, grid, out, summed, x, residual, weight, bias, eps, *sizes, num_warps=min(cdiv(block, 256), 16))
+    return out, summed
+
+
+KERNELS[ops.add_rms_norm] = functools.partial(_normed, centred=False)
+KERNELS[ops.add_layer_norm] = functools.partial(_normed, centred=True)
+KERNELS[ops.rms_norm] = lambda x, *rest: _normed(x, None, *rest, centred=False)[0]
+KERNELS[ops.layer_norm] = lambda x, *rest: _normed(x, None, *rest, centred=True)[0]
+
+
+@kernel
+def _angles(
+    cos: Value, sin: Value, positions: Value, frequencies: Value, scale: Real, HALF: constexpr, BLOCK: constexpr
+) -> None:
+    row, at = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + at % HALF)
+    tl.store(cos + row * 2 * HALF + at, libdevice.cos(angles) * scale, at < 2 * HALF)
+    tl.store(sin + row * 2 * HALF + at, libdevice.sin(angles) * scale, at < 2 * HALF)
+
+
+@implements(ops.rope_angles)
+def rope_angles(positions: Tensor, frequencies: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    cos, sin = (frequencies.new_empty(len(positions), 2 * len(frequencies)) for _ in range(2))
+    launch(_angles, (len(positions),), cos, sin, positions, frequencies, scale, len(frequencies), lanes(cos.shape[1]))
+    return cos, sin
+
+
+@kernel
+def _rope(
+    out: Value, x: Value, cos: Value, sin: Value, X_STRIDE: constexpr, COS_STRIDE: constexpr, SIN_STRIDE: constexpr,
+    WIDTH: constexpr, HEAD: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    own, lane = x + row * X_STRIDE + at, at % HEAD
+    partner = tl.load(own + tl.where(lane < HEAD // 2, HEAD // 2, -(HEAD // 2)), at < WIDTH)
+    turned = tl.where(lane < HEAD // 2, -partner, partner) * tl.load(sin + row * SIN_STRIDE + lane)
+    tl.store(
+        out + row * WIDTH + at, tl.load(own, at < WIDTH) * tl.load(cos + row * COS_STRIDE + lane) + turned, at < WIDTH
+    )
+
+
+@implements(ops.rope)
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    out, block = x.new_empty(x.shape), min(lanes(x.shape[1]), 512)
+    sizes = *map(stride, (x, cos, sin)), x.shape[1], cos.shape[1], block
+    launch(_rope, (len(x), cdiv(x.shape[1], block)), out, x, cos, sin, *sizes)
+    return out

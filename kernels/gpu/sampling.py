@@ -1,0 +1,175 @@
+"""From logits to what a request draws from."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from autodeploy.kernels import ops
+from autodeploy.kernels.gpu import tables as t
+from autodeploy.kernels.gpu.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
+from autodeploy.kernels.gpu.logits import first_key
+from autodeploy.kernels.gpu.ranking import INF, is_finite, ordered, over_vocabulary, unordered, value_of
+from autodeploy.kernels.gpu.tables import described
+
+_IN_PROMPT = constexpr(2**30)
+_CANDIDATES = constexpr(16)
+_DIGIT = constexpr(4)  # The bits of a threshold that one pass over a row settles.
+
+
+@kernel
+def _restrict(
+    out: Value, logits: Value, rows: Value, masks: Value, token_map: Value, STRIDE: constexpr, WORDS: constexpr,
+    WIDTH: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(logits + row * STRIDE + at, at < WIDTH)
+    if token_map is not None:
+        x = tl.where(tl.load(token_map + at, at < WIDTH) < 0, -INF, x)
+    if masks is not None:
+        mask = tl.load(rows + row * t.ROW + t.MASK)
+        words = tl.load(masks + mask * WORDS + at // 32, (at < WIDTH) & (mask >= 0), -1)
+        x = tl.where((words >> at % 32) & 1 == 0, -INF, x)
+    tl.store(out + row * WIDTH + at, x, at < WIDTH)
+
+
+@triton.jit
+def _columns_of(
+    tokens: Value, is_listed: Value, columns: Value, KNOWN: constexpr, WIDTH: constexpr
+) -> tuple[Value, Value]:
+    """The column of each token that `tokens` points to, and whether it has one."""
+    found = tl.load(tokens, is_listed, -1)
+    if columns is not None:
+        found = tl.load(columns + found, (found >= 0) & (found < KNOWN), -1)
+    return found, (found >= 0) & (found < WIDTH)
+
+
+@triton.jit
+def _mark(
+    marks: Value, tokens: Value, count: Value, prompt: Value, columns: Value, KNOWN: constexpr, WIDTH: constexpr,
+    BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """Flags the first `prompt` tokens, and counts the rest."""
+    for start in range(0, count, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        found, is_found = _columns_of(tokens + at, at < count, columns, KNOWN, WIDTH)
+        tl.atomic_or(marks + found, _IN_PROMPT, is_found & (at < prompt), sem="relaxed")
+        tl.atomic_add(marks + found, 1, is_found & (at >= prompt), sem="relaxed")
+
+
+@kernel
+def _adjust(
+    out: Value, marks: Value, rows: Value, suffixes: Value, settings: Value, factors: Value, token_lists: Value,
+    biases: Value, columns: Value, suffix_length: Count, KNOWN: constexpr, WIDTH: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """Biases, the minimum length and penalties."""
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    record, own, numbers, _ = described(rows, settings, factors, row)
+    if tl.load(record + t.REQUEST) < 0:
+        return
+    x, marks, tokens = out + row * WIDTH, marks + row * WIDTH, token_lists + tl.load(own + t.FIRST_ID)
+    biased, stops, history = tl.load(own + t.BIASED), tl.load(own + t.STOPS), tl.load(own + t.HISTORY)
+    for start in range(0, biased, BLOCK):
+        found, is_found = _columns_of(tokens + start + lane, start + lane < biased, columns, KNOWN, WIDTH)
+        bias = tl.load(biases + tl.load(own + t.FIRST_BIAS) + start + lane, is_found)
+        raised = tl.load(x + found, is_found) + bias
+        tl.debug_barrier()
+        tl.store(x + found, raised, is_found)
+    tl.debug_barrier()
+    if tl.load(own + t.LENGTH) + tl.load(record + t.OFFSET) < tl.load(own + t.MIN_LENGTH):
+        for start in range(0, stops, BLOCK):
+            found, is_found = _columns_of(tokens + biased + start + lane, start + lane < stops, columns, KNOWN, WIDTH)
+            tl.store(x + found, -INF, is_found)
+    if history > 0:
+        for first in range(0, WIDTH, BLOCK):
+            tl.store(marks + first + lane, 0, first + lane < WIDTH)
+        tl.debug_barrier()
+        prompt = tl.load(own + t.PROMPT_LENGTH)
+        _mark(marks, tokens + biased + stops, history, prompt, columns, KNOWN, WIDTH, BLOCK)
+        _mark(marks, suffixes + row * suffix_length, suffix_length, prompt - history, columns, KNOWN, WIDTH, BLOCK)
+        tl.debug_barrier()
+        repetition, frequency = tl.load(numbers + t.REPETITION), tl.load(numbers + t.FREQUENCY)
+        for first in range(0, WIDTH, BLOCK):
+            at = first + lane
+            seen = tl.load(marks + at, at < WIDTH, 0, cache_modifier=".cg")
+            values, count = tl.load(x + at, seen != 0, 0.0), seen & (_IN_PROMPT - 1)
+            values = tl.where(values > 0, values / repetition, values * repetition)
+            values -= tl.where(count > 0, frequency * count + tl.load(numbers + t.PRESENCE), 0.0)
+            tl.store(x + at, values, seen != 0)
+
+
+@triton.jit
+def _threshold(
+    x: Value, floor: Value, peak: Value, temperature: Value, wanted: Value, WEIGHED: constexpr, WIDTH: constexpr,
+    BLOCK: constexpr,
+) -> Value:  # fmt: skip
+    """The largest value from which up there are `wanted` of the entries above `floor`, or that share of their weight.
+
+    It is found a digit at a time. Every candidate sums in the same order, so a higher one never has more.
+    """
+    STEP: constexpr = max(BLOCK // 8, 32)
+    digits, found = tl.arange(0, _CANDIDATES).to(tl.int64), tl.full((), -(2**31), tl.int64)
+    for shift in range(32 - _DIGIT, -1, -_DIGIT):
+        candidates = (found + (digits << shift)).to(tl.int32)
+        held = tl.zeros((_CANDIDATES, STEP), tl.float32)
+        for start in range(0, WIDTH, STEP):
+            at = start + tl.arange(0, STEP)
+            values = tl.load(x + at, at < WIDTH, -INF)
+            weights = tl.where(
+                (values >= floor) & (at < WIDTH), tl.exp((values - peak) / temperature) if WEIGHED else 1.0, 0.0
+            )
+            held += tl.where(ordered(values)[None, :] >= candidates[:, None], weights[None, :], 0.0)
+        totals = tl.sum(held, 1)
+        if WEIGHED and shift == 32 - _DIGIT:
+            wanted *= tl.max(totals)
+        found += tl.max(tl.where((totals >= wanted) & (totals > 0), digits, 0)) << shift
+    return tl.where(found > ordered(floor), unordered(found.to(tl.int32)), floor)
+
+
+@kernel
+def _truncate(out: Value, rows: Value, settings: Value, factors: Value, WIDTH: constexpr, BLOCK: constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    _, own, numbers, temperature = described(rows, settings, factors, row)
+    top_k, top_p, min_p = tl.load(own + t.TOP_K), tl.load(numbers + t.TOP_P), tl.load(numbers + t.MIN_P)
+    has_top_k = (top_k > 0) & (top_k < WIDTH)
+    if (temperature > 0) & (has_top_k | (top_p < 1) | (min_p > 0)):
+        x = out + row * WIDTH
+        peak = value_of(first_key(x, WIDTH, BLOCK))
+        if is_finite(peak):
+            floor = tl.minimum(peak + temperature * tl.log(min_p), peak)
+            if has_top_k:
+                floor = _threshold(x, floor, peak, temperature, top_k.to(tl.float32), False, WIDTH, BLOCK)
+            if top_p < 1:
+                floor = _threshold(x, floor, peak, temperature, top_p, True, WIDTH, BLOCK)
+            tl.debug_barrier()
+            for start in range(0, WIDTH, BLOCK):
+                at = start + tl.arange(0, BLOCK)
+                tl.store(x + at, -INF, tl.load(x + at, at < WIDTH, INF) < floor)
+
+
+@implements(ops.process_logits)
+def process_logits(
+    logits: Tensor,
+    rows: Tensor,
+    suffixes: Tensor,
+    settings: Tensor,
+    factors: Tensor,
+    token_lists: Tensor,
+    biases: Tensor,
+    masks: Tensor | None,
+    token_map: Tensor | None,
+    columns: Tensor | None,
+) -> Tensor:
+    """Either of `logits` and `rows` may have the more padding."""
+    count, width = min(len(logits), len(rows)), logits.shape[1]
+    out, block, options = logits.new_empty(count, width), min(lanes(width), 4096), over_vocabulary(width)
+    words = masks.shape[1] if masks is not None and len(masks) else 0
+    tensors = out, logits, rows, masks if words else None, token_map
+    launch(_restrict, (count, cdiv(width, block)), *tensors, stride(logits), words, width, block)
+    if len(token_lists):
+        tables = out.new_empty(out.shape, dtype=torch.int32), rows, suffixes, settings, factors, token_lists, biases
+        known = 0 if columns is None else len(columns)
+        launch(_adjust, (count,), out, *tables, columns, suffixes.shape[1], known, **options)
+    launch(_truncate, (count,), out, rows, settings, factors, **options)
+    return out

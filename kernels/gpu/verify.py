@@ -1,0 +1,65 @@
+"""Between a packed batch and the tables of the acceptance ops, which are those of `../cuda`."""
+
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from autodeploy.kernels import ops
+from autodeploy.kernels.gpu.launch import KERNELS, Count, Value, implements, kernel, lanes, launch
+from autodeploy.kernels.gpu.spans import nodes_before, read_span, request_lanes, tree_size
+
+KERNELS |= {op: op for op in ops.CUDA_FAKES}
+
+
+def node_lanes(table: Tensor) -> int:
+    return lanes(table.shape[1], 64)
+
+
+@kernel
+def _unpack(
+    predicts: Value, accept_index: Value, counts: Value, candidates: Value, target_predict: Value, tokens: Value,
+    chosen: Value, spans: Value, width: Count, REQUESTS: constexpr, NODES: constexpr,
+) -> None:  # fmt: skip
+    request, nodes = tl.program_id(0), tl.arange(0, NODES)
+    first_row, rows, first_index, tree_start = read_span(spans, request)
+    is_node, cells = nodes < tree_size(rows, first_index, tree_start), request * width + nodes
+    tl.store(predicts + cells, -1, nodes < width)
+    tl.store(accept_index + cells, -1, nodes < width)
+    tl.store(counts + request, 0)
+    tl.store(
+        candidates + cells, tl.load(tokens + first_row + tree_start - first_index + nodes, is_node, -1), nodes < width
+    )
+    tl.store(
+        target_predict + cells,
+        tl.load(chosen + nodes_before(spans, request, REQUESTS) + nodes, is_node, -1),
+        nodes < width,
+    )
+
+
+@implements(ops.unpack_trees)
+def unpack_trees(tokens: Tensor, chosen: Tensor, spans: Tensor, parents: Tensor) -> tuple[Tensor, ...]:
+    table = parents.shape
+    results = tuple(parents.new_empty(shape) for shape in (parents.numel(), table, table[0], table, table))
+    sizes = table[1], request_lanes(spans), node_lanes(parents)
+    launch(_unpack, (len(spans),), *results, tokens, chosen, spans, *sizes, num_warps=1)
+    return results
+
+
+@kernel
+def _paths(
+    paths: Value, tokens: Value, predicts: Value, accept_index: Value, spans: Value, width: Count, NODES: constexpr
+) -> None:
+    request, depths = tl.program_id(0), tl.arange(0, NODES)
+    _, rows, first_index, tree_start = read_span(spans, request)
+    cells = request * width + depths
+    slots = tl.load(accept_index + cells, (depths < width) & (tree_size(rows, first_index, tree_start) > 0), -1)
+    tl.store(paths + cells, tl.where(slots >= 0, slots - request * width, -1), depths < width)
+    tl.store(tokens + cells, tl.load(predicts + slots, slots >= 0, -1), depths < width)
+
+
+@implements(ops.accepted_paths)
+def accepted_paths(predicts: Tensor, accept_index: Tensor, spans: Tensor) -> tuple[Tensor, Tensor]:
+    results = accept_index.new_empty(accept_index.shape), accept_index.new_empty(accept_index.shape)
+    sizes = accept_index.shape[1], node_lanes(accept_index)
+    launch(_paths, (len(spans),), *results, predicts, accept_index, spans, *sizes, num_warps=1)
+    return results

@@ -1,0 +1,178 @@
+"""Tiny models, end to end on `device="cuda"`. Each check takes a folder, and a size: 1 for the interpreter, or more."""
+
+import functools
+import unittest
+import warnings
+
+import torch
+
+from autodeploy import LLM, AutodeployWarning, KvCacheConfig, SamplingParams
+from autodeploy.runtime.gpu import ahead
+from autodeploy.train import Eagle3TargetModel, train_head
+from tests.architectures.tiny import tiny_of
+from tests.heads.made import HEADS, dflash, eagle3, save_narrow_target
+from tests.models import (
+    assert_all_pages_free,
+    eager_logits,
+    engine_logprobs,
+    outcome,
+    random_prompts,
+    save_noisy_copy,
+    solo,
+)
+from tests.train.runs import SHORT, save_teacher
+
+CHAIN = {"max_draft_len": 2, "suffix_drafts": False}
+TREE = CHAIN | {"use_dynamic_tree": True, "dynamic_tree_max_topK": 2, "max_total_draft_tokens": 4}
+
+
+def on_gpu(model, drafting=None, **options):
+    return LLM(
+        model, device="cuda", speculative_config=drafting, **{"max_num_tokens": 16, "max_batch_size": 4} | options
+    )
+
+
+def _target(folder, dtype=torch.bfloat16, layers=1):
+    return save_narrow_target(folder / "target", dtype=dtype, num_hidden_layers=layers, num_key_value_heads=1)
+
+
+def _drafter(folder, method):
+    """A target with as few layers as the drafter can read, and the drafter."""
+    target = _target(folder, torch.float32, layers=1 if method in ("draft_model", "eagle") else 2)
+    if method == "draft_model":
+        return target, {"model": save_noisy_copy(target, folder / "noisy", 0.02), "eagle3_one_model": False}
+    head = {
+        "eagle": HEADS["eagle"],
+        "eagle3": eagle3({"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}),
+        "dflash": dflash({"num_target_layers": 2}, {"target_layer_ids": [0, 1, 1, 0]}),
+    }[method]
+    return target, {"model": head.save(folder / method)}
+
+
+def _mixed(count, length):
+    kinds = [
+        {},
+        {"temperature": 0.8, "seed": 1, "top_k": 20, "top_p": 0.9},
+        {"repetition_penalty": 1.1, "min_tokens": 2},
+    ]
+    return [SamplingParams(max_tokens=length, logprobs=2, trace=True, **kinds[index % 3]) for index in range(count)]
+
+
+def speculation_equals_plain_decoding(method, folder, size):
+    """Three requests in a bucket of four, against each alone. Its drafts must be the CPU engine's, too."""
+    target, drafter = _drafter(folder, method)
+    drafting, params = drafter | TREE | {"quantization": None}, _mixed(3 * size, 3 + size**2)
+    on_cpu = LLM(target, device="cpu", dtype="float32", speculative_config=drafting, max_num_tokens=16)
+    offered = random_prompts(40, 2, 3 * size)  # A random head is seldom right, so these are where it was.
+    expected = [max(on_cpu.generate(offered, own), key=lambda result: result.metrics.accepted) for own in params]
+    prompts = [result.prompt_token_ids for result in expected]
+    with on_gpu(target, drafting) as llm, on_gpu(target) as plain:
+        results = llm.generate(prompts, params)
+        assert list(map(outcome, results)) == solo(plain, prompts, params)
+        assert_all_pages_free(llm)
+    assert 0 < sum(result.metrics.accepted for result in results) < sum(result.metrics.drafted for result in results)
+    assert [result.trace for result in results[:3]] == [result.trace for result in expected[:3]]
+
+
+def a_long_prompt_in_bfloat16(folder, size):
+    """In chunks and with far keys, under the planner, with a quantised drafter and the prompt's logprobs."""
+    target, prompts = _target(folder), random_prompts(size, 66, 66 + 10 * (size - 1))
+    params = SamplingParams(max_tokens=6 * size, logprobs=1, prompt_logprobs=1)
+    with on_gpu(target, {"model": target}, max_num_tokens=24) as llm, on_gpu(target, max_num_tokens=96) as plain:
+        results, expected = llm.generate(prompts, params), plain.generate(prompts, params)
+    assert [(outcome(r), r.prompt_logprobs) for r in results] == [(outcome(r), r.prompt_logprobs) for r in expected]
+    assert sum(result.metrics.accepted for result in results) > 0
+
+
+def a_family_matches_transformers(model_type, dtype, folder, size):
+    model = tiny_of(model_type).to(dtype)
+    model.save_pretrained(folder)
+    [prompt] = random_prompts(1, 5 * size, 5 * size)
+    with on_gpu(folder, max_num_tokens=8 * size) as llm:
+        ids, logprobs = engine_logprobs(llm, prompt, 2 * size)
+    expected = eager_logits(model.float(), prompt, ids).log_softmax(1)
+    torch.testing.assert_close(logprobs, expected, atol=2e-4 if dtype == torch.float32 else 0.02, rtol=0)
+
+
+def named_rules_match_the_cpu(folder, size):
+    target = _target(folder, torch.float32)
+    drafting = {"model": save_noisy_copy(target, folder / "noisy", 0.05), "quantization": None, **CHAIN}
+    rules = [{"temperature": 1, "ratio_test": True}, {"temperature": 1, "threshold_acc": 0.3}, {"asd_budget": 9}]
+    prompts, params = random_prompts(3, 2, 3), [SamplingParams(max_tokens=5, seed=3, **rule) for rule in rules]
+    with on_gpu(target, drafting) as llm:
+        results = llm.generate(prompts, params)
+    expected = LLM(target, device="cpu", dtype="float32", speculative_config=drafting).generate(prompts, params)
+    assert [outcome(result) for result in results] == [outcome(result) for result in expected]
+
+
+def steps_run_ahead(has_drafter, folder, size):
+    """A request that stops by surprise wastes the step that ran ahead, and its neighbour goes on unharmed."""
+    target = _target(folder, torch.float32)
+    drafting = {"model": save_noisy_copy(target, folder / "noisy", 0.05), **CHAIN} if has_drafter else None
+    prompts, length = random_prompts(2, 2, 3), (24 if has_drafter else 10) * size
+    params = [SamplingParams(max_tokens=length, temperature=2, seed=seed) for seed in range(2)]
+    cpu = LLM(target, device="cpu", dtype="float32")
+    ids = cpu.generate(prompts[0], params[0])[0].outputs[0].token_ids
+    params[0].stop_token_ids = [next(t for at, t in enumerate(ids) if at >= length // 2 and t not in ids[:at])]
+    trusted, ahead.TRUSTED_AFTER = ahead.TRUSTED_AFTER, min(size, 4)
+    try:
+        with on_gpu(target, drafting, kv_cache_config=KvCacheConfig(tokens_per_block=4)) as llm:
+            results, step = llm.generate(prompts, params), llm._open().step
+    finally:
+        ahead.TRUSTED_AFTER = trusted
+    assert list(map(outcome, results)) == list(map(outcome, cpu.generate(prompts, params)))
+    assert (step.overlapped > 2, step.discarded) == (True, 1)
+
+
+def an_op_without_a_kernel_is_captured(folder, size):
+    target = _target(folder, torch.float32)
+    [prompt], params = random_prompts(1, 3, 3), SamplingParams(max_tokens=3 * size)
+    with warnings.catch_warnings(action="ignore", category=AutodeployWarning):
+        llm = on_gpu(target, transforms={"recognise_norms": False, "decompose": False})
+    with llm:
+        assert llm.graphs["step"].graph.find_nodes(op="call_module")
+        assert outcome(llm.generate(prompt, params)[0]) == outcome(
+            LLM(target, device="cpu").generate(prompt, params)[0]
+        )
+
+
+def a_head_is_trained(folder, size):
+    """Its data comes from the engine on the GPU, and so does the final check."""
+    result = train_head(save_teacher(folder / "teacher"), folder / "head", device="cuda", progress=False, **SHORT)
+    assert min(result.acceptance[0], result.engine_acceptance[0]) > 0.3
+
+
+def target_backends_agree(folder, size):
+    target, ids = _target(folder, torch.float32, layers=3), torch.tensor(random_prompts(2, 9, 9))
+    outputs = []
+    for backend in ("hf", "graph", "engine"):
+        model = Eagle3TargetModel.from_pretrained(target, device="cuda", backend=backend)
+        model.set_aux_hidden_states_layers([0, 1, 2])
+        outputs.append(model.generate_eagle3_data(ids, ids >= 0, ids >= 0))
+    for output in outputs[1:]:
+        assert output.target.is_cuda
+        torch.testing.assert_close(vars(output), vars(outputs[0]), atol=1e-3, rtol=0)
+
+
+def two_gpus_share_a_model(folder, size):
+    if torch.cuda.device_count() < 2:
+        raise unittest.SkipTest("needs two GPUs")
+    target, prompts, params = save_narrow_target(folder), random_prompts(4), SamplingParams(max_tokens=24, logprobs=1)
+    with on_gpu(target, {"model": target, **TREE}, world_size=2) as llm, on_gpu(target, world_size=2) as plain:
+        assert solo(llm, prompts, params) == solo(plain, prompts, params)
+
+
+ON_A_GPU_ALONE = {check.__name__: check for check in (a_head_is_trained, target_backends_agree, two_gpus_share_a_model)}
+CHECKS = {
+    "-".join([check.__name__, *map(str, setting)]).replace("torch.", ""): functools.partial(check, *setting)
+    for check, *setting in [
+        *((speculation_equals_plain_decoding, method) for method in ("draft_model", "eagle3", "eagle", "dflash")),
+        (a_long_prompt_in_bfloat16,),
+        (a_family_matches_transformers, "gpt_oss", torch.float32),
+        (a_family_matches_transformers, "gpt2", torch.float16),
+        (named_rules_match_the_cpu,),
+        (steps_run_ahead, False),
+        (steps_run_ahead, True),
+        (an_op_without_a_kernel_is_captured,),
+    ]
+}

@@ -1,0 +1,148 @@
+"""The CPU kernels' cases on the GPU's kernels, and their bit-invariance. Each check takes the device to run on."""
+
+import functools
+
+import torch
+
+from autodeploy.kernels import ops
+from autodeploy.kernels.gpu import KERNELS
+from autodeploy.kernels.gpu.matmul import split_count
+from autodeploy.kernels.ops import packing
+from tests.kernels.cases import CASES, FLOATS, WEIGHTS, ints, randn, results
+from tests.kernels.invariance import ROWWISE, Sequence, assert_ignores_other_rows, assert_nodes_equal_their_paths
+
+ON_THE_HOST = ops.index_suffixes, ops.draft_suffixes
+PACKED_AT = {ops.packed_linear: 1, ops.packed_embedding: 1, ops.packed_expert_linear: 2}
+PADDING = {ops.begin_draft: 0, ops.begin_block: 0, ops.grow_trees: 0, ops.describe_drafts: -1}
+
+
+def for_a_gpu(op, args, device):
+    """A case's arguments on the device, with panels as tiles."""
+    args = list(args)
+    if (at := PACKED_AT.get(op)) is not None:
+        panels, blocks, _ = args[at].shape
+        inputs = blocks * (packing.INT8_BLOCK if args[at].dtype == torch.int8 else packing.FLOAT_BLOCK)
+        args[at] = packing.pack(packing.unpack(args[at], panels * packing.PANEL, inputs), args[at].dtype, True)
+    return [arg.to(device) if isinstance(arg, torch.Tensor) else arg for arg in args]
+
+
+def _expected(op, args):
+    """A product rounds its activations to 16 bits, so the reference is given those, and weights of float32."""
+    args = list(args)
+    if op in (ops.packed_linear, ops.packed_expert_linear):
+        packed = args[PACKED_AT[op]]
+        args[0] = args[0].to(torch.bfloat16 if packed.dtype == torch.int8 else packed.dtype).float()
+        whole = packing.unpack(packed, len(packed) * packing.PANEL, 2**20)
+        args[PACKED_AT[op]] = packing.pack(whole, torch.float32)
+    return results(ops.REFERENCES[op], op, args)
+
+
+def matches_its_reference(name, device):
+    op, args = CASES[name]
+    for actual, expected in zip(
+        results(KERNELS[op], op, for_a_gpu(op, args, device)), _expected(op, args), strict=True
+    ):
+        actual = actual.cpu()
+        if op in PADDING:
+            padded = torch.full_like(actual, PADDING[op])
+            padded[tuple(map(slice, expected.shape))] = expected
+            expected = padded
+        atol, rtol = (0, 0) if actual.dtype != torch.float32 or actual.ndim > 2 else (1e-5, 2e-6)
+        if op is ops.paged_attention and atol:  # Queries and weights meet the tensor cores in the cache's type.
+            atol = max(atol, 3 * torch.finfo(args[3].dtype).eps)
+        torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol, equal_nan=True)
+
+
+def linear_ignores_the_row_count(dtype, gated, device):
+    """Few rows share their splits among programs, and many do not."""
+    x, weight = randn(130, 1600), packing.interleave(randn(40, 1600), randn(40, 1600)) if gated else randn(70, 1600)
+    packed = packing.pack(weight / 40, dtype, True).to(device)
+    assert split_count(*packed.shape[:2]) == 3
+
+    def run(rows):
+        return KERNELS[ops.packed_linear](rows.to(device), packed, 40 if gated else 70, gated, None, "silu").cpu()
+
+    together = run(x)
+    for rows in (1, 2, 17, 64):
+        assert torch.equal(run(x[-rows:]), together[-rows:])
+    expected = ops.packed_linear(x, packing.pack(weight / 40, dtype), 40 if gated else 70, gated, None, "silu")
+    torch.testing.assert_close(together, expected, atol=1e-4 if dtype == torch.float32 else 0.05, rtol=0)
+
+
+def experts_ignore_the_other_rows(dtype, device):
+    x, weights, chosen = randn(90, 150), randn(5, 40, 150), randn(90, 4).argsort(1)[:, :2].float()
+    weights[4] = torch.nan
+    packed = packing.pack(packing.stack_experts(weights), dtype, True).to(device)
+
+    def run(rows, slots):
+        return KERNELS[ops.packed_expert_linear](rows.to(device), slots.to(device), packed, 5, 40, 150, None)
+
+    together = run(x, chosen)
+    for rows in (1, 20):
+        assert torch.equal(run(x[-rows:], chosen[-rows:]), together[-rows:])
+    assert not run(x[:2] * 0, torch.tensor([4.0])).any()
+
+
+def _attention(device):
+    return functools.partial(Sequence, attend=KERNELS[ops.paged_attention], device=device)
+
+
+def attention_ignores_chunks_and_pages(dtype, window, device):
+    rows, sequence = randn(212, 400), _attention(device)
+    whole = sequence(dtype, 16, window)
+    whole.write(rows[:186], KERNELS[ops.write_cache])
+    expected = whole.run(rows[186:], 186)
+    assert expected.isfinite().all()
+    for chunk, page_size in [(1, 32), (7, 7)]:
+        parts = sequence(dtype, page_size, window)
+        parts.write(rows[:186], KERNELS[ops.write_cache])
+        chunks = [parts.run(rows[start : start + chunk], start) for start in range(186, 200, chunk)]
+        assert torch.equal(torch.cat(chunks), expected[:14])
+
+
+def a_tree_node_equals_the_end_of_its_own_path(window, prefix, device):
+    assert_nodes_equal_their_paths(_attention(device), KERNELS[ops.write_cache], window, prefix, nodes=(0, 2, 10, 12))
+
+
+def splits_take_several_tiles(device):
+    """With 64 heads there are four splits."""
+    q, k, v = (randn(3, 64 * 16) for _ in range(3))
+    caches = [randn(*shape).half() for shape in ops.cache_shapes(512, 64, 16, 16)]
+    tables = ints([[0, 3, 447, 447]]), ints([[-1, 0, 0]]), torch.arange(16).flip(0)[None]
+    args = q, k, v, *caches, *tables, 32, 0.25, 0, True
+    actual = KERNELS[ops.paged_attention](*for_a_gpu(ops.paged_attention, args, device))
+    torch.testing.assert_close(actual.cpu(), ops.paged_attention(*args), atol=1e-3, rtol=0)
+
+
+def rowwise_ops_ignore_the_other_rows(name, device):
+    op, args = CASES[name]
+    assert_ignores_other_rows(KERNELS[op], for_a_gpu(op, args, device), copies=2)
+
+
+def wide_rows_match_the_cpu(device):
+    """A vocabulary of several blocks, with more tokens ranked than are searched for."""
+    logits, counts = randn(2, 20001) * 3, ints([40, 3])
+    _, (_, rows, suffixes, settings, factors, lists, biases, *_) = CASES["process_logits"]
+    sampling = logits, rows[[12, 17]], suffixes[[12, 17]], settings, factors, lists, biases, None, None, None
+    for op, args in [(ops.top_logprobs, (logits, counts)), (ops.argmax, (logits,)), (ops.process_logits, sampling)]:
+        actual = [tensor.cpu() for tensor in results(KERNELS[op], op, for_a_gpu(op, args, device))]
+        torch.testing.assert_close(actual, results(op, op, args), atol=1e-5, rtol=1e-6)
+
+
+def _named(check, *settings):
+    return {
+        "-".join([check.__name__, *map(str, setting)]).replace("torch.", ""): functools.partial(check, *setting)
+        for setting in settings or [()]
+    }
+
+
+CHECKS = {
+    **_named(matches_its_reference, *[(name,) for name, (op, _) in CASES.items() if op not in ON_THE_HOST]),
+    **_named(linear_ignores_the_row_count, *[(dtype, False) for dtype in WEIGHTS], (torch.bfloat16, True)),
+    **_named(experts_ignore_the_other_rows, *[(dtype,) for dtype in WEIGHTS]),
+    **_named(attention_ignores_chunks_and_pages, *zip(FLOATS, (100, -95, 0), strict=True)),
+    **_named(a_tree_node_equals_the_end_of_its_own_path, (0, 0), (0, 61), (0, 189), (2, 30), (66, 126), (-16, 13)),
+    **_named(rowwise_ops_ignore_the_other_rows, *[(name,) for name in ROWWISE]),
+    **_named(splits_take_several_tiles),
+    **_named(wide_rows_match_the_cpu),
+}

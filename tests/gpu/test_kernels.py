@@ -1,0 +1,27 @@
+"""The Triton kernels, in the interpreter."""
+
+import pytest
+import torch
+
+from autodeploy.kernels import ops
+from autodeploy.kernels.gpu import KERNELS
+from tests.gpu.emulation import emulated
+from tests.gpu.op_checks import CHECKS, ON_THE_HOST
+from tests.kernels.cases import CASES
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_in_the_interpreter(name):
+    with emulated():
+        CHECKS[name]("cpu")
+
+
+def test_every_op_of_a_step_has_a_kernel():
+    assert set(KERNELS) == ops.NATIVE_OPS - {*ON_THE_HOST, torch.ops.aten.narrow.default}
+    assert all(op.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA) for op in KERNELS)
+
+
+def test_panels_are_refused():
+    op, args = CASES["packed_linear-float16-1"]
+    with pytest.raises(ValueError, match="packed as tiles"):
+        KERNELS[op](*args)
