@@ -140,11 +140,7 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
     ) -> RequestStream:
         """Starts one request, which joins those that are running, and returns at once."""
-        if self._open().follows:
-            raise RuntimeError("only rank 0 can start a request alone: call generate or chat on every rank")
-        requests, stream = self._prepare(self._encoder.encode(prompt), sampling_params, streaming=streaming)
-        self._open().engine.submit(requests)
-        return stream
+        return self._start(self._encoder.encode(prompt), sampling_params, streaming=streaming)
 
     def shutdown(self) -> None:
         """Aborts the running requests and frees the weights and the cache."""
@@ -189,6 +185,13 @@ class LLM:
                 engine.abort(requests)
 
         return self._open().together([request.job.prompt for request in requests], run)
+
+    def _start(self, prompt: Encoded, params: Any, *, streaming: bool) -> RequestStream:
+        if self._open().follows:
+            raise RuntimeError("only rank 0 can start a request alone: call generate or chat on every rank")
+        requests, stream = self._prepare(prompt, params, streaming=streaming)
+        self._open().engine.submit(requests)
+        return stream
 
     def _prepare(self, prompt: Encoded, params: Any, *, streaming: bool) -> tuple[list[Request], RequestStream]:
         engine = self._open().engine

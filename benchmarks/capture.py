@@ -7,7 +7,7 @@ import time
 import torch
 from torch.fx import GraphModule
 
-from autodeploy.cli.options import positive
+from autodeploy.cli.flags import positive
 from autodeploy.compiler.models import compile_model
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.factories.causal_lm import CausalLMFactory

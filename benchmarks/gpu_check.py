@@ -34,7 +34,8 @@ def build() -> None:
         ["-S", ROOT, "-B", BUILD / "cmake", f"-DCMAKE_INSTALL_PREFIX={BUILD}"],
         ["--build", BUILD / "cmake", "--parallel", os.cpu_count(), "--target", "install"],
     ):
-        subprocess.run(["cmake", *map(str, command)], check=True, stdout=subprocess.DEVNULL)
+        if (done := subprocess.run(["cmake", *map(str, command)], capture_output=True, text=True)).returncode:
+            sys.exit(f"CMake failed:\n{done.stderr[-3000:]}")
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     (record := BUILD / f"autodeploy-{version}.dist-info").mkdir(exist_ok=True)
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: autodeploy\nVersion: {version}\n")

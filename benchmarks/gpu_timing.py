@@ -97,37 +97,38 @@ def main(folder: Path, *, emulate: bool) -> None:
     options |= {"device": "cuda", "kv_cache_config": cache, "max_num_tokens": max(short, 16)}
     prompt = random.Random(0).choices(range(100), k=long)
     params = SamplingParams(max_tokens=tokens, ignore_eos=True)
-    plain, eagle = LLM(model, **options), None
-    with going_on("EAGLE-3 engine"):
-        eagle = LLM(model, speculative_config=drafting, **options)
-        sampled = SamplingParams(max_tokens=tokens, ignore_eos=True, logprobs=2, temperature=1, seed=0)
-        outputs = [
-            [own.outputs for own in llm.generate([prompt[:short]] * 2, [params, sampled])] for llm in (plain, eagle)
-        ]
-        wrong = sum((a.token_ids, a.logprobs) != (b.token_ids, b.logprobs) for [a], [b] in zip(*outputs, strict=True))
-        report("8B answers that EAGLE-3 changes, greedy and sampled", f"{wrong} of 2", "0", met=not wrong)
+    plain = LLM(model, **options)
+    plain.generate(prompt[:short], params)
     sys.stdin.read()
+
+    def median_steps(*engines: LLM) -> list[float]:
+        runs = [[step_seconds(llm.generate(prompt[:short], params)[0]) for llm in engines] for _ in range(rounds)]
+        return list(map(statistics.median, zip(*runs, strict=True)))
 
     rate = bandwidth(device, 2**20 if emulate else 2**32)
     report("Memory bandwidth", f"{rate / 1e9:.0f} GB/s")
-    sides = [llm for llm in (plain, eagle) if llm]
-    runs = [[llm.generate(prompt[:short], params)[0] for llm in sides] for _ in range(1 + rounds)][1:]
-    seconds = [statistics.median(map(step_seconds, own)) for own in zip(*runs, strict=True)]
-    share = step_bytes(plain, short + tokens / 2) / seconds[0] / rate
+    [seconds] = median_steps(plain)
+    share = step_bytes(plain, short + tokens / 2) / seconds / rate
     report(
         f"Plain step after {short} tokens",
-        f"{seconds[0] * 1e3:.2f} ms, {share:.0%} of bandwidth",
+        f"{seconds * 1e3:.2f} ms, {share:.0%} of bandwidth",
         "75%",
         met=share >= 0.75,
     )
-    for whole in seconds[1:]:
-        nodes, ratio = 1 + runs[0][1].metrics.drafted / (runs[0][1].metrics.steps - 1), whole / seconds[0]
-        report(f"EAGLE-3 step of {nodes:.1f} nodes", f"{whole * 1e3:.2f} ms, {ratio:.2f}x", "1.35x", met=ratio <= 1.35)
     with going_on("Long context"):
         result = [plain.generate(prompt, params)[0] for _ in range(2)][1]
         share = step_bytes(plain, long + tokens / 2) / step_seconds(result) / rate
         report(f"Plain step after {long} tokens", f"{step_seconds(result) * 1e3:.2f} ms, {share:.0%} of bandwidth")
         report(f"Prefill of {long} tokens", f"{long / result.metrics.prefill_seconds:.0f} tokens/s")
+    with going_on("EAGLE-3"), LLM(model, speculative_config=drafting, **options) as eagle:
+        mixed = [params, SamplingParams(max_tokens=tokens, ignore_eos=True, logprobs=2, temperature=1, seed=0)]
+        expected, results = (llm.generate([prompt[:short]] * 2, mixed) for llm in (plain, eagle))
+        wrong = sum(a.outputs != b.outputs for a, b in zip(expected, results, strict=True))
+        report("8B answers that EAGLE-3 changes, greedy and sampled", f"{wrong} of 2", "0", met=not wrong)
+        counts = eagle.generate(prompt[:short], params)[0].metrics
+        (alone, whole), nodes = median_steps(plain, eagle), 1 + counts.drafted / (counts.steps - 1)
+        ratio = whole / alone
+        report(f"EAGLE-3 step of {nodes:.1f} nodes", f"{whole * 1e3:.2f} ms, {ratio:.2f}x", "1.35x", met=ratio <= 1.35)
     with going_on("Compiled transformers"):
         theirs = transformers_side(model, device, prompt[:short], tokens)
         pairs = [(theirs(), step_seconds(plain.generate(prompt[:short], params)[0])) for _ in range(rounds)]

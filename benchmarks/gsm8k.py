@@ -12,7 +12,8 @@ from typing import Any
 from tqdm import tqdm
 
 from autodeploy import LLM, RequestOutput, SamplingParams
-from autodeploy.cli.options import encode_chat, positive
+from autodeploy.cli.flags import positive
+from autodeploy.cli.options import encode_chat
 from autodeploy.cli.rates import rates_of, shown
 
 _STOPS = ["Question", "Assistant:", "<|separator|>"]

@@ -16,7 +16,8 @@ import numpy as np
 import torch
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.options import encode_prompts, positive
+from autodeploy.cli.flags import positive
+from autodeploy.cli.options import encode_prompts
 from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.core.step import StepInputs, StepOutputs
 from benchmarks.options import parser_for

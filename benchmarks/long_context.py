@@ -5,7 +5,7 @@ import random
 import statistics
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.options import positive
+from autodeploy.cli.flags import positive
 from benchmarks.traffic import Traffic
 
 _TOKENS = 24

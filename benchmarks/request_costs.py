@@ -6,7 +6,8 @@ import statistics
 from typing import Any
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.options import encode_prompts, positive
+from autodeploy.cli.flags import positive
+from autodeploy.cli.options import encode_prompts
 
 _SETTINGS: dict[str, dict[str, Any]] = {
     "Greedy": {},

@@ -7,6 +7,7 @@ import torch
 
 from autodeploy import LLM
 from autodeploy.runtime.drafting.planner import Planner
+from tests.architectures.tiny import needs_newer_transformers
 from tests.drafting.machine import Machine
 from tests.heads.made import HEADS, save_narrow_target
 from tests.models import save_noisy_copy, save_tiny, save_tokenizer
@@ -28,6 +29,11 @@ def given_costs():
         patch.setattr(Planner, "machine", Machine(), raising=False)
         patch.setattr(Planner, "observe", lambda self, load, _: real(self, load, self.machine.seconds(load)))
         yield real
+
+
+def pytest_runtest_setup(item):
+    if hasattr(item, "callspec") and needs_newer_transformers(item.callspec.params.get("model_type")):
+        pytest.skip("needs a newer transformers")
 
 
 @pytest.fixture(autouse=True)

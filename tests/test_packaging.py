@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.served import served
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -42,7 +44,11 @@ def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout(tmp_path, tiny, 
     assert str(packages) in output(
         "env/bin/python", "-c", "from autodeploy.kernels import ops; print(ops)", cwd=tmp_path
     )
-    arguments = [tiny, "--draft", tiny_draft, "--prompt", "hello", "--max-tokens", 30, "--json"]
-    report = json.loads(output("env/bin/autodeploy", "bench", *arguments, cwd=tmp_path))
-    assert report["identical"]
-    assert report["speculative"]["tokens_per_step"] > 1
+    command, engine = tmp_path / "env/bin/autodeploy", [tiny, "--draft", tiny_draft, "--draft-len", 3]
+    (tmp_path / "prompts").write_text("hello")
+    answer = json.loads(output(command, "generate", *engine, "--prompts=prompts", "--max-tokens=30", cwd=tmp_path))
+    assert answer["metrics"]["accepted"] > 0
+    assert "recognise_attention" in output(command, "inspect", *engine, cwd=tmp_path)
+    with served(*engine, command=[command], cwd=tmp_path) as server:
+        body = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 30, "temperature": 0}
+        assert server.ask("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"] == answer["text"]

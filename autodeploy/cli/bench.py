@@ -7,13 +7,13 @@ import torch
 from tqdm import tqdm
 
 from autodeploy import RequestOutput, SamplingParams
-from autodeploy.cli import options
+from autodeploy.cli import flags, options
 from autodeploy.cli.rates import Rates, rates_of, ratio, shown
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_engine_options(parser, max_tokens=96)
-    options.add_prompt_options(parser)
+    flags.add_engine_options(parser, max_tokens=96)
+    flags.add_prompt_options(parser)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 

@@ -4,12 +4,12 @@ import argparse
 import sys
 
 from autodeploy import LLM
-from autodeploy.cli import options
+from autodeploy.cli import flags, options
 from autodeploy.cli.terminal import stream_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_engine_options(parser, max_tokens=512)
+    flags.add_engine_options(parser, max_tokens=512)
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     parser.add_argument("--prompt", metavar="TEXT", help="answer this one message and leave")
 

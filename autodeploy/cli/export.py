@@ -4,13 +4,13 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from autodeploy.cli import options
+from autodeploy.cli import flags, options
 from autodeploy.core.compat import engine_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_options(parser)
-    options.add_draft_options(parser)
+    flags.add_model_options(parser)
+    flags.add_draft_options(parser)
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
 
 

@@ -1,24 +1,27 @@
 """Complete a prompt, streaming the answer, or a file of prompts, printing one JSON line for each."""
 
 import argparse
-import dataclasses
+import contextlib
 import json
 import secrets
 import sys
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from autodeploy import LLM
-from autodeploy.cli import options
+from autodeploy.cli import flags, options
 from autodeploy.cli.rates import rates_of, ratio, shown
 from autodeploy.cli.terminal import stream_text
-from autodeploy.runtime.stream import RequestStream
+from autodeploy.core.outputs import record_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_engine_options(parser, max_tokens=256)
-    options.add_prompt_options(parser)
+    flags.add_engine_options(parser, max_tokens=256)
+    flags.add_prompt_options(parser)
+    flags.add_capacity_options(parser)
+    flags.add_replica_options(parser)
     parser.add_argument(
         "--compare", action="store_true", help="answer again without the drafter, and show the speed-up"
     )
@@ -46,34 +49,38 @@ def _stream_one(llm: LLM, ids: list[int], args: argparse.Namespace) -> int:
     return 0 if identical or result.acceptance_rule != "exact" else 1
 
 
-def _record(stream: RequestStream) -> dict[str, Any]:
-    try:
-        result = dataclasses.asdict(stream.result())
-    except (ValueError, FloatingPointError) as error:
-        return {"error": str(error)}
-    fields = result | result["outputs"][0]
-    names = "text", "token_ids", "finish_reason", "acceptance_rule", "metrics", "logprobs", "prompt_logprobs", "trace"
-    return {name: fields[name] for name in names if fields[name] is not None}
-
-
-def _answer_all(llm: LLM, prompts: list[str], encoded: list[list[int]], args: argparse.Namespace) -> int:
-    streams, failures = [llm.generate_async(ids, options.params_from(args)) for ids in encoded], 0
-    for prompt, stream in zip(prompts, tqdm(streams, "Generating", leave=False, disable=None), strict=True):
-        record = _record(stream)
+def _print_records(prompts: list[str], records: Iterable[dict[str, Any]], out: TextIO) -> int:
+    failures = 0
+    for prompt, record in zip(tqdm(prompts, "Generating", leave=False, disable=None), records, strict=True):
         failures += "error" in record
-        tqdm.write(json.dumps({"prompt": prompt, **record}))
-        sys.stdout.flush()
+        tqdm.write(json.dumps({"prompt": prompt, **record}), out)
+        out.flush()
     if failures:
         raise ValueError(f"{failures} of {len(prompts)} prompts failed; their lines have the key 'error'")
     return 0
 
 
+def _answer_on_ray(prompts: list[str], args: argparse.Namespace) -> int:
+    from autodeploy.scale import batches, connect
+
+    params, given = options.params_from(args), options.llm_options(args, has_replicas=True)
+    out = sys.stdout  # Ray prints its news there, such as a replica's death.
+    with contextlib.redirect_stdout(sys.stderr), connect(args.ray_address, replicas=args.replicas):
+        given |= {"replicas": args.replicas, "threads": args.threads, "as_chat": not args.raw}
+        return _print_records(prompts, batches.records_in_order(prompts, args.model, params, **given), out)
+
+
 def run(args: argparse.Namespace) -> int:
     if args.compare and (args.prompts or not options.speculative_config(args)):
         raise ValueError("--compare needs --draft and --prompt. For a file of prompts, use `autodeploy bench`")
+    if args.replicas and not args.prompts:
+        raise ValueError("--replicas needs --prompts")
     prompts = options.prompts_from(args)
+    if args.replicas:
+        return _answer_on_ray(prompts, args)
     with options.open_llm(args) as llm:
         encoded = options.encode_prompts(llm, prompts, raw=args.raw)
         if not args.prompts:
             return _stream_one(llm, encoded[0], args)
-        return _answer_all(llm, prompts, encoded, args)
+        streams = [llm.generate_async(ids, options.params_from(args)) for ids in encoded]
+        return _print_records(prompts, (record_of(stream.result) for stream in streams), sys.stdout)

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli import options
+from autodeploy.cli import flags, options
 from autodeploy.core.compat import engine_config
 from autodeploy.core.validation import check_choice
 from autodeploy.inspect.inspection import Inspection
@@ -17,9 +17,9 @@ _MAX_TOKENS = 48
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_options(parser)
-    options.add_draft_options(parser)
-    options.add_precision_options(parser)
+    flags.add_model_options(parser)
+    flags.add_draft_options(parser)
+    flags.add_precision_options(parser)
     shown = parser.add_mutually_exclusive_group()
     shown.add_argument("--after", metavar="PASS", help="print the graph after this pass")
     shown.add_argument("--diff", metavar="PASS", help="print what this pass changed")
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", type=Path, metavar="FILE", help="write a page with the step graph and every diff")
     parser.add_argument("--prompt", metavar="TEXT", help="answer this, and add each step's tree to the page")
     parser.add_argument(
-        "--max-tokens", type=options.positive, metavar="N", help=f"of that answer (default: {_MAX_TOKENS})"
+        "--max-tokens", type=flags.positive, metavar="N", help=f"of that answer (default: {_MAX_TOKENS})"
     )
     parser.add_argument("--raw", action="store_true", help="do not wrap the prompt in the model's chat template")
 

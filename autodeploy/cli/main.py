@@ -9,10 +9,10 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import autodeploy
-from autodeploy.cli import bench, chat, export, generate, inspect, train
+from autodeploy.cli import bench, chat, export, generate, inspect, serve, train
 from autodeploy.core.progress import logger
 
-_COMMANDS = {"generate": generate, "chat": chat, "bench": bench, "inspect": inspect, "export": export, "train": train}
+_COMMANDS = {own.__name__.rpartition(".")[2]: own for own in (generate, chat, serve, bench, inspect, export, train)}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # Whoever was reading has left. Python would complain when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+    except (ValueError, OSError, MemoryError, FloatingPointError, ModuleNotFoundError) as error:
         print(f"autodeploy: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,19 +1,26 @@
-"""The arguments that commands share, and what they turn into."""
+"""What the shared flags turn into: an engine, sampling settings and prompts."""
 
 import argparse
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from autodeploy import LLM, SamplingParams
+from autodeploy.cli.flags import SAMPLING_FLAGS
 from autodeploy.cli.prompt_files import FilePrompt, read_prompts
-from autodeploy.core.config import DTYPES
 from autodeploy.core.speculative import NGRAM_METHODS
 
-_SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "seed": int, "asd_budget": float}
+_LLM_FLAGS = (
+    *("device", "dtype", "quantization", "revision", "trust_remote_code", "world_size"),
+    *("max_seq_len", "max_batch_size", "max_num_tokens"),
+)
+_CACHE_FLAGS = {
+    "free_gpu_memory_fraction": "free_gpu_memory_fraction",
+    "max_tokens": "kv_cache_tokens",
+    "enable_block_reuse": "enable_prefix_caching",
+}
 _RULE_FIELDS = (
     "ratio_test",
     "threshold_single",
@@ -22,79 +29,6 @@ _RULE_FIELDS = (
     "asd_local_ratio",
     "asd_max_mismatches",
 )
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a positive integer; got {text!r}")
-    return int(text)
-
-
-def json_object(text: str) -> dict[str, Any]:
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"is not valid JSON: {error}") from error
-    if not isinstance(fields, dict):
-        raise argparse.ArgumentTypeError(f"must be a JSON object; got {text!r}")
-    return fields
-
-
-def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
-    parser.add_argument("--max-seq-len", type=positive, metavar="N", help="prompt and answer together")
-    parser.add_argument("--threads", type=positive, metavar="N", help="default: torch's thread count")
-    parser.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
-
-
-def add_draft_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--draft",
-        metavar="DRAFTER",
-        help="a draft head, a smaller model with the same tokenizer, or 'auto' for neither",
-    )
-    parser.add_argument("--draft-len", type=positive, metavar="N", help="tokens per draft (default: automatic)")
-    parser.add_argument(
-        "--speculative-config", type=json_object, metavar="JSON", help="more options for the drafter, such as its tree"
-    )
-
-
-def add_device_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda where there is a GPU)")
-
-
-def add_precision_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto")
-    parser.add_argument("--quantization", choices=["int8"], help="quantise the target, which changes its output")
-
-
-def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> None:
-    add_model_options(parser)
-    add_draft_options(parser)
-    parser.add_argument(
-        "--max-tokens", type=positive, default=max_tokens, metavar="N", help="per answer (default: %(default)s)"
-    )
-    for name, kind in _SAMPLING_FLAGS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N")
-    parser.add_argument("--stop", action="append", metavar="TEXT", help="ends an answer; may be repeated")
-    parser.add_argument("--regex", metavar="PATTERN", help="what every answer must match")
-    parser.add_argument("--json-schema", metavar="JSON", help="what every answer must fit")
-    parser.add_argument("--sampling-params", type=json_object, metavar="JSON", help="any other SamplingParams fields")
-    parser.add_argument("--ignore-eos", action="store_true", help="generate --max-tokens tokens regardless")
-    add_precision_options(parser)
-    add_device_option(parser)
-    parser.add_argument(
-        "--world-size", "--tensor-parallel-size", type=positive, metavar="N", help="processes that share the target"
-    )
-
-
-def add_prompt_options(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--prompt", metavar="TEXT")
-    source.add_argument("--prompts", type=Path, metavar="FILE", help="JSON Lines, JSON, or one prompt per line")
-    parser.add_argument("--limit", type=positive, metavar="N", help="use only the first N prompts")
-    parser.add_argument("--raw", action="store_true", help="do not wrap prompts in the model's chat template")
 
 
 def prompts_from(args: argparse.Namespace) -> list[str]:
@@ -113,27 +47,38 @@ def speculative_config(args: argparse.Namespace) -> dict[str, Any] | None:
     return fields or None
 
 
-def llm_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Those that the command has flags for. It also sets the number of threads."""
-    if args.threads:
+def llm_options(args: argparse.Namespace, *, has_replicas: bool = False) -> dict[str, Any]:
+    """Those that the command has flags for. Unless `has_replicas`, it also sets the number of threads."""
+    flags = vars(args)
+    if flags.get("ray_address") is not None and not has_replicas:
+        raise ValueError("--ray-address needs --replicas")
+    if args.threads and not has_replicas:
         torch.set_num_threads(args.threads)
-    passed_on = ("device", "dtype", "quantization", "max_seq_len", "revision", "trust_remote_code", "world_size")
-    return {"speculative_config": speculative_config(args), **{name: getattr(args, name, None) for name in passed_on}}
+    cache = {name: flags[flag] for name, flag in _CACHE_FLAGS.items() if flags.get(flag) is not None}
+    given = {name: flags.get(name) for name in _LLM_FLAGS} | {"kv_cache_config": cache}
+    drafting = speculative_config(args)
+    if has_replicas and drafting and Path(drafter := str(drafting.get("model"))).exists():
+        drafting["model"] = str(Path(drafter).resolve())
+    return given | {"speculative_config": drafting}
 
 
-def open_llm(args: argparse.Namespace, **options: Any) -> LLM:
+def leading_llm(model: str, options: dict[str, Any]) -> LLM:
     """Under torchrun, the ranks after the first only serve it, and then exit."""
-    params_from(args)  # So that a bad value is refused before the model is loaded.
-    llm = LLM(args.model, **llm_options(args), **options)
+    llm = LLM(model, **options)
     if llm._open().follows:
         llm.shutdown()
         raise SystemExit(0)
     return llm
 
 
+def open_llm(args: argparse.Namespace, **options: Any) -> LLM:
+    params_from(args)  # So that a bad value is refused before the model is loaded.
+    return leading_llm(args.model, llm_options(args) | options)
+
+
 def params_from(args: argparse.Namespace, *, speculate: bool = True, seed: int | None = None) -> SamplingParams:
     """`seed` applies if none was given. Without `speculate`, a named acceptance rule is left out."""
-    names = *_SAMPLING_FLAGS, "stop", "regex", "json_schema", "max_tokens", "ignore_eos"
+    names = *SAMPLING_FLAGS, "stop", "regex", "json_schema", "max_tokens", "ignore_eos"
     flags = {name: value for name in names if (value := getattr(args, name)) is not None}
     more = args.sampling_params or {}
     for name in flags.keys() & more.keys() - {"max_tokens", "ignore_eos"}:  # Those two have defaults.
@@ -150,15 +95,10 @@ def params_from(args: argparse.Namespace, *, speculate: bool = True, seed: int |
 
 def encode_prompts(llm: LLM, prompts: list[str], *, raw: bool = False) -> list[list[int]]:
     """Each prompt's ids, as a user's message if the model has a chat template. All are checked before any runs."""
-    as_chat = not raw and getattr(llm.tokenizer, "chat_template", None)
-    encoded = []
+    encode, encoded = llm._encoder.encode if raw else llm._encoder.encode_question, []
     for prompt in prompts:
         try:
-            encoded.append(
-                encode_chat(llm, [{"role": "user", "content": prompt}])
-                if as_chat
-                else llm._encoder.encode(prompt).token_ids
-            )
+            encoded.append(encode(prompt).token_ids)
         except ValueError as error:
             if not isinstance(prompt, FilePrompt):
                 raise

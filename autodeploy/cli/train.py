@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from autodeploy.cli import options
+from autodeploy.cli import flags
 from autodeploy.train import train_head
 from autodeploy.train.config import TrainConfig
 
@@ -41,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", type=int, nargs=3, metavar="N", help="the layers whose outputs it reads, from 0")
     for name, text in _FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", action="store_true", help=text)
-    options.add_model_options(parser)
-    options.add_device_option(parser)
+    flags.add_model_options(parser)
+    flags.add_device_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:

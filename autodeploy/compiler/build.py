@@ -1,6 +1,5 @@
 """Builds an engine from its config."""
 
-import math
 import time
 import weakref
 from collections import Counter
@@ -10,11 +9,11 @@ from typing import Any, TypeVar
 
 from torch.fx import GraphModule
 
+from autodeploy.compiler.capacity import add_caches, agree_on_pool, check_fits, fit_length
 from autodeploy.compiler.graphs import Graphs
-from autodeploy.compiler.placement import OnCpu, Stepper, place
+from autodeploy.compiler.placement import Placement, Stepper, place
 from autodeploy.compiler.spawn import spawn_ranks
 from autodeploy.core.config import EngineConfig
-from autodeploy.core.errors import InsufficientMemoryError
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.progress import logger
 from autodeploy.core.speculative import SpeculativeConfig
@@ -23,13 +22,11 @@ from autodeploy.factories.drafters import load_drafter
 from autodeploy.kernels.native import StopFlag
 from autodeploy.runtime.drafting.coordinator import Coordinator
 from autodeploy.runtime.engine import Engine, Step
-from autodeploy.runtime.gpu.step import explaining_memory
 from autodeploy.runtime.lockstep import Follower, Leader
-from autodeploy.runtime.pages import PagePool, size_pool
+from autodeploy.runtime.pages import PagePool
 from autodeploy.runtime.ranks import Ranks, join_launched
 from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.transforms.context import Context
-from autodeploy.transforms.insert_paged_attention import cache_bytes_per_token
 from autodeploy.transforms.pipeline import PassReport
 from autodeploy.transforms.settings import Pipeline
 from autodeploy.transforms.splice import splice_commit
@@ -60,40 +57,12 @@ class Compiled:
         return sum((Counter(executor.kernel_seconds()) for executor in self.executors), Counter())
 
 
-def _check_fits(
-    config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, share: float, free: int
-) -> None:
-    """`share` is how much of the target the device holds."""
-    needed = share * target.weight_bytes(config.weight_dtype(config.quantization))
-    needed += drafter.weight_bytes if drafter else 0
-    if needed > free:
-        speculation = config.speculative_config
-        names = f"{target.name} and {speculation.name}" if drafter and speculation else target.name
-        memory = "memory" if config.device == "cpu" else "GPU memory"
-        raise InsufficientMemoryError(
-            f"The weights of {names} need {needed / 1e9:.1f} GB of {memory}, and {free / 1e9:.1f} GB is free. "
-            "Choose a smaller model, or pass quantization='int8'."
-        )
-
-
 def _log_limits(config: EngineConfig, speculation: SpeculativeConfig, drafter: Drafter, wanted_length: int) -> None:
     if drafter.max_seq_len < wanted_length:
         logger.warning("Requests go on without its drafts past the drafter's %d positions.", drafter.max_seq_len)
     if not speculation.is_automatic and drafter.shape.drafts >= config.max_num_tokens:
         message = "max_num_tokens is %d, so only the first %d of a tree's %d drafts are verified."
         logger.warning(message, config.max_num_tokens, config.max_num_tokens - 1, drafter.shape.drafts)
-
-
-def _fit_length(config: EngineConfig, wanted: int, pool: PagePool, spare_nodes: int) -> int:
-    capacity = max(pool.count * pool.page_size - spare_nodes, 0)
-    if capacity >= wanted:
-        return wanted
-    advice = "raise KvCacheConfig's free_gpu_memory_fraction or max_tokens"
-    held = f"{capacity} tokens" + (f" beside {spare_nodes} drafts" if spare_nodes else "")
-    if config.max_seq_len is not None or capacity < 2:
-        raise InsufficientMemoryError(f"max_seq_len is {wanted}, but the cache holds {held}: lower it, or {advice}")
-    logger.warning("The cache holds %s, so that is max_seq_len. For the model's %d, %s.", held, wanted, advice)
-    return capacity
 
 
 def _engine(
@@ -113,21 +82,7 @@ def _engine(
     return Engine(stepper.outer(stepper.step), stop, scheduler, drafting, overlap=config.async_scheduling)
 
 
-def _size_pool(config: EngineConfig, graphs: Graphs, tokens: int, ranks: Ranks | None, placement: OnCpu) -> PagePool:
-    """Every rank has the same pages, so the one with the least room sets their number."""
-    bytes_per_token = sum(cache_bytes_per_token(module, config.cache_dtype) for module in graphs.models.values())
-    free = max(placement.cache_room(graphs, tokens), 1)
-    if ranks:
-        bytes_per_token = math.ceil(max(ranks.exchange(bytes_per_token * placement.sharers / free)) * free)
-    return size_pool(config, tokens, bytes_per_token, free)
-
-
-def _add_caches(graphs: Graphs, page_size: int, page_count: int) -> None:
-    with explaining_memory("for the cache", "Lower KvCacheConfig's free_gpu_memory_fraction or max_tokens"):
-        graphs.add_caches(page_size, page_count)
-
-
-def _lowered(steps: dict[str, GraphModule], report: list[PassReport], placement: OnCpu) -> list[Any]:
+def _lowered(steps: dict[str, GraphModule], report: list[PassReport], placement: Placement) -> list[Any]:
     executors = []
     for name, module in steps.items():
         start = time.perf_counter()
@@ -142,14 +97,14 @@ def _lead(
     drafter: Drafter | None,
     graphs: Graphs,
     ranks: Ranks | None,
-    placement: OnCpu,
+    placement: Placement,
 ) -> Compiled:
     wanted_length, spare_nodes = config.max_seq_len or target.max_positions, drafter.spare_nodes if drafter else 0
-    pool = _size_pool(config, graphs, wanted_length + spare_nodes, ranks, placement)
-    max_seq_len = _fit_length(config, wanted_length, pool, spare_nodes)
+    pool = agree_on_pool(config, graphs, wanted_length + spare_nodes, ranks, placement)
+    max_seq_len = fit_length(config, wanted_length, pool, spare_nodes)
     if ranks:
         ranks.exchange((pool.page_size, pool.count, max_seq_len))
-    _add_caches(graphs, pool.page_size, pool.count)
+    add_caches(graphs, pool.page_size, pool.count)
     steps, stop = graphs.splice(config.speculative_config), StopFlag()
     executors, leader = _lowered(steps, graphs.report, placement), None
     stepper = placement.stepper(executors, drafter, None if ranks else stop)
@@ -158,14 +113,17 @@ def _lead(
         ranks.exchange(None)
         leader = Leader(ranks, stepper.step, commits=config.speculative_config is not None, graph_key=stepper.graph_key)
         engine.step, engine.on_shutdown = stepper.outer(leader.step), weakref.finalize(engine, leader.close)
+        engine.check_ranks = ranks.check
     return Compiled(engine, executors, stepper.step, graphs.models | steps, graphs.report, max_seq_len, leader)
 
 
-def _follow(config: EngineConfig, target: CausalLMFactory, graphs: Graphs, ranks: Ranks, placement: OnCpu) -> Compiled:
+def _follow(
+    config: EngineConfig, target: CausalLMFactory, graphs: Graphs, ranks: Ranks, placement: Placement
+) -> Compiled:
     """Its engine is never given a request."""
-    _size_pool(config, graphs, 1, ranks, placement)
+    agree_on_pool(config, graphs, 1, ranks, placement)
     page_size, page_count, max_seq_len = ranks.exchange(None)[0]
-    _add_caches(graphs, page_size, page_count)
+    add_caches(graphs, page_size, page_count)
     steps = {**graphs.models, "commit": splice_commit(graphs.models["target"])}
     executors = _lowered(steps, graphs.report, placement)
     ranks.exchange(None)
@@ -210,7 +168,7 @@ def build(
         drafter = None if ranks and ranks.rank else drafter
         placement = place(config, ranks)
         with placement.building():
-            _check_fits(
+            check_fits(
                 config, target, drafter, placement.sharers / (ranks.size if ranks else 1), placement.free_bytes()
             )
             rounding = config.weight_dtype(config.quantization)

@@ -30,7 +30,7 @@ from autodeploy.runtime.ranks import Ranks
 
 _WARMED_ROWS = 1, 32, 64  # With the largest, one for each tile that the kernels are compiled for.
 _NARROWEST_TABLE = 8192  # Tokens.
-_ALL_PASSES = Variant(passes=-1, ranked=8, tested=0)
+_ALL_PASSES = Variant(passes=-1, ranked=64, tested=0)
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,11 @@ class Stepper:
 
 
 class OnCpu:
-    gpu: torch.device | None = None
+    """`OnGpu` has the same members."""
 
-    def __init__(self, config: EngineConfig, ranks: Ranks | None) -> None:
-        self._config = config
+    gpu = None
+
+    def __init__(self, ranks: Ranks | None) -> None:
         self.sharers = ranks.neighbours if ranks else 1  # The ranks that use this memory.
 
     def building(self) -> contextlib.AbstractContextManager[Any]:
@@ -76,9 +77,9 @@ class OnCpu:
         return executor
 
 
-class OnGpu(OnCpu):
+class OnGpu:
     def __init__(self, config: EngineConfig, ranks: Ranks | None) -> None:
-        super().__init__(config, None)
+        self._config, self.sharers = config, 1
         self._card = Card(device.gpu_index(config.device, ranks.rank if ranks and ranks.is_spawned else 0))
         self.gpu = self._card.device
         if ranks:
@@ -95,25 +96,28 @@ class OnGpu(OnCpu):
         return self._card.free_bytes()
 
     def cache_room(self, graphs: Graphs, max_seq_len: int) -> int:
-        """What is free, less the largest step twice: once for the graphs' pool, and once for a bucket's first run."""
+        """What is free, once the graphs have their memory, less as much again for a bucket's first run."""
         config, page_size = self._config, self._config.kv_cache_config.tokens_per_block
         self._buckets = Buckets(config.max_num_tokens, -(-min(max_seq_len, _NARROWEST_TABLE) // page_size))
         steps = list(graphs.with_one_page(page_size).splice(config.speculative_config).values())
         check_static(steps, self._buckets)
         programs = [self.lower(module) for module in steps]
 
-        def run(rows: int, requests: int) -> None:
-            queue_step(programs, _moved(self._buckets.blank(rows, requests), self._card.device), _ALL_PASSES)
+        def work(rows: int, requests: int) -> Callable[[], object]:
+            step = _moved(self._buckets.blank(rows, requests), self._card.device)
+            return functools.partial(queue_step, programs, step, _ALL_PASSES)
 
         logger.info("Compiling kernels, and measuring the largest step")
         with explaining_memory("in its largest step", "Lower max_num_tokens or max_batch_size"):
             for rows in _WARMED_ROWS:
                 if rows < config.max_num_tokens:
-                    run(rows, 1)
-            peak = self._card.peak_bytes(
-                lambda: run(config.max_num_tokens, min(config.max_batch_size, config.max_num_tokens))
-            )
-        return max(self._card.free_bytes() - 2 * peak, 0)
+                    work(rows, 1)()
+            largest = work(config.max_num_tokens, min(config.max_batch_size, config.max_num_tokens))
+            peak = self._card.peak_bytes(largest)
+            device.release_memory()
+            # It is never replayed. It gives the graphs' pool its full size in large pieces, and keeps that alive.
+            self._card.anchor = self._card.capture(largest)
+        return max(self._card.free_bytes() - peak, 0)
 
     def lower(self, module: GraphModule) -> Any:
         return Program(module, self._card.device)
@@ -124,7 +128,7 @@ class OnGpu(OnCpu):
         is_planned = config.speculative_config is not None and config.speculative_config.is_automatic
         runs_ahead = config.async_scheduling and config.world_size == 1 and not is_planned
         lookahead = (config.kv_cache_config.tokens_per_block, drafter.reach if drafter else 0) if runs_ahead else None
-        step = GpuStep(self._card, executors, is_timed=is_planned, lookahead=lookahead)
+        step = GpuStep(self._card, executors, is_timed=is_planned, lookahead=lookahead, has_ranks=config.world_size > 1)
 
         def padding(inner: Step) -> Step:
             return lambda inputs, threads: trim(inner(buckets.pad(inputs), threads), inputs)
@@ -152,5 +156,8 @@ def check_static(steps: Sequence[GraphModule], buckets: Buckets) -> None:
         ) from error
 
 
-def place(config: EngineConfig, ranks: Ranks | None) -> OnCpu:
-    return (OnCpu if config.device == "cpu" else OnGpu)(config, ranks)
+Placement = OnCpu | OnGpu
+
+
+def place(config: EngineConfig, ranks: Ranks | None) -> Placement:
+    return OnCpu(ranks) if config.device == "cpu" else OnGpu(config, ranks)

@@ -13,6 +13,10 @@ class InsufficientMemoryError(ValueError, MemoryError):
     """A model or its cache does not fit in memory."""
 
 
+class PromptTooLongError(ValueError):
+    """A prompt leaves no room for an answer."""
+
+
 class RankError(ConnectionError):
     """One of the processes that share a model has died, or does not answer."""
 

@@ -1,8 +1,9 @@
 """What a request returns."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
 
 def add_counts(*counts: Sequence[int]) -> tuple[int, ...]:
@@ -85,3 +86,14 @@ class RequestOutput:
     def num_cached_tokens(self) -> int:
         """vLLM's name for the prompt's tokens that came from the prefix cache."""
         return self.metrics.cached_tokens
+
+
+def record_of(wait: Callable[[], RequestOutput]) -> dict[str, Any]:
+    """The one answer that `wait` returns, in plain values, or the error that its request caused."""
+    try:
+        result = asdict(wait())
+    except (ValueError, FloatingPointError) as error:
+        return {"error": str(error)}
+    fields = result | result["outputs"][0]
+    names = "text", "token_ids", "finish_reason", "acceptance_rule", "metrics", "logprobs", "prompt_logprobs", "trace"
+    return {name: fields[name] for name in names if fields[name] is not None}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from autodeploy.core.errors import summary
+from autodeploy.core.errors import PromptTooLongError, summary
 from autodeploy.core.images import MAX_IMAGES, PART_TYPES, PromptImage, read_image
 from autodeploy.core.validation import is_integer
 
@@ -111,6 +111,12 @@ class PromptEncoder:
         ids = self._checked(vision.expand(text, images, add_special_tokens=is_bare))
         return Encoded(text, ids, vision.place(ids, images))
 
+    def encode_question(self, text: Any) -> Encoded:
+        """As a user's message if the model has a chat template, and otherwise as it is."""
+        if not getattr(self._tokenizer, "chat_template", None):
+            return self.encode(text)
+        return self.encode_chat([{"role": "user", "content": text}], add_generation_prompt=True)
+
     def check_ids(self, name: str, ids: Iterable[Any]) -> None:
         for token in ids:
             if not (is_integer(token) and 0 <= token < self._vocab_size):
@@ -146,7 +152,7 @@ class PromptEncoder:
         return [int(token) for token in ids]
 
     def _too_long(self, size: str) -> ValueError:
-        return ValueError(
+        return PromptTooLongError(
             f"the prompt is too long: it has {size}, and max_seq_len (max_model_len) allows {self._max_seq_len} "
             "tokens for prompt and answer together"
         )

@@ -31,6 +31,18 @@ class Vocabulary:
             tokenizer = self._converted
         return LLMatcher(tokenizer, grammar, log_level=0), tokenizer.eos_token
 
+    def spell(self, token: int) -> bytes:
+        """A token's bytes, which may be part of a character."""
+        if self._tokenizer is None:
+            return b"token_id:%d" % token
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            return self._tokenizer.decode([token]).encode()
+        with self._lock:
+            tokenizer = self._converted
+        if tokenizer.is_special_token(token):
+            return self._tokenizer.decode([token]).encode()
+        return tokenizer.decode_bytes([token])
+
     @functools.cached_property
     def _converted(self) -> "LLTokenizer":
         from llguidance import LLTokenizer

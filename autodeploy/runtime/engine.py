@@ -5,9 +5,11 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 
+from autodeploy.core.errors import RankError
 from autodeploy.core.step import StepInputs, StepOutputs
 from autodeploy.kernels.native import StopFlag
 from autodeploy.runtime.batch import apply_outputs, build_inputs
@@ -18,6 +20,13 @@ from autodeploy.runtime.scheduler import Scheduler, Work
 
 Step = Callable[[StepInputs, int], StepOutputs]
 """Runs one step on a number of threads."""
+
+
+class Census(NamedTuple):
+    running: int
+    waiting: int
+    cache_use: float
+
 
 _ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
@@ -48,7 +57,24 @@ class Engine:
         self._looping = self._closed = False
         self._threads = 1
         self.on_shutdown: Callable[[], object] = lambda: None
+        self.check_ranks: Callable[[], object] = lambda: None
+        self._fault: BaseException | None = None
         _ENGINES.add(self)
+
+    @property
+    def failure(self) -> BaseException | None:
+        """Why it cannot serve: a shutdown, a lost rank, or a fault that no step has since got past."""
+        try:
+            self.check_ranks()
+        except RankError as error:
+            return error
+        return RuntimeError("this LLM has been shut down") if self._closed else self._fault
+
+    def census(self) -> Census:
+        scheduler = self.scheduler
+        with self._lock:
+            waiting, pool = len(scheduler.waiting) + len(self._arrivals), scheduler.pool
+            return Census(len(scheduler.running), waiting, 1 - pool.free / pool.count)
 
     def submit(self, requests: Iterable[Request]) -> None:
         with self._lock:
@@ -89,6 +115,7 @@ class Engine:
                 self._run(batch, helper)
         except BaseException as error:  # Nobody may be left waiting, and the next request must start a new loop.
             with self._lock:
+                self._fault = error
                 self._take_arrivals()
                 for request in (*self.scheduler.running, *self.scheduler.waiting):
                     request.end(error=error)
@@ -109,11 +136,14 @@ class Engine:
             finally:
                 if helper:
                     helper.wait()
+            self._fault = None
             are_finite = apply_outputs(batch, outputs, drafting.propose if drafting else None)
             if drafting:
                 drafting.finish(batch)
                 drafting.watch.after_step(finite=are_finite)
         except BaseException as error:  # It reaches the callers whose requests were in the step; the rest go on.
+            if not isinstance(error, InterruptedError | MemoryError | Warning):
+                self._fault = error
             for work in batch:
                 work.request.end(error=None if isinstance(error, InterruptedError) else error)
         for work in batch:

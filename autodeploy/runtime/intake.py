@@ -34,7 +34,7 @@ class Intake:
         self.encoder = PromptEncoder(tokenizer, vocab_size, max_seq_len, vision)
         self._tokenizer, self._vocab_size, self._max_seq_len, self._drafts = tokenizer, vocab_size, max_seq_len, drafts
         self._eos_ids = sorted(token for token in eos_ids if 0 <= token < vocab_size)
-        self._vocabulary = Vocabulary(tokenizer, vocab_size)
+        self.vocabulary = Vocabulary(tokenizer, vocab_size)
         self._request_ids = itertools.count()
 
     def prepare(self, prompt: Encoded, given: Any, *, streaming: bool) -> tuple[list[Request], OutputBuilder, Mailbox]:
@@ -53,7 +53,7 @@ class Intake:
         job = Job(ids, params, max_length, stops, (seed + 2**63) % 2**64 - 2**63, mailbox.deliver, images=prompt.images)
 
         grammar = compile_grammar(params.json_schema, params.regex)
-        constraint = Constraint(*self._vocabulary.matcher(grammar), stops) if grammar else None
+        constraint = Constraint(*self.vocabulary.matcher(grammar), stops) if grammar else None
         requests = [
             Request(job, n, self._text(job), constraint.copy() if constraint else None) for n in range(params.n)
         ]

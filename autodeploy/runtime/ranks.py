@@ -72,7 +72,7 @@ class Ranks:
         return everyones.chunk(self.size)
 
     def check(self) -> None:
-        """A GPU's gathers end without an error when they are aborted, so their results count only after this."""
+        """Raises if a rank has been lost. A GPU's gathers end without an error when they are aborted for that."""
         if self._group is None:
             raise RankError(self._failure)
 
@@ -96,13 +96,13 @@ class Ranks:
 
     def close(self, failure: str | None = None) -> None:
         """Any later call raises. The other ranks learn of it from their sockets."""
-        if self._group is not None:
+        if was_open := self._group is not None:
             self._group, self._failure = None, failure or self._failure
-            if self._link is not None:
-                self._link.abort()
         for child in self._children:
             child.kill()
             child.wait()
+        if was_open and self._link is not None:
+            self._link.abort()
 
     @property
     def _patience(self) -> datetime.timedelta:

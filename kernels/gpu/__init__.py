@@ -9,6 +9,7 @@ from autodeploy.kernels.gpu import (
     attention,
     columns,
     drafting,
+    experts,
     logits,
     matmul,
     noise,

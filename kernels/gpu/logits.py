@@ -21,6 +21,7 @@ from autodeploy.kernels.gpu.ranking import (
 )
 
 _MOST_SEARCHED = 32  # Each token that is ranked costs a pass over the row, so more are sorted.
+_SORTED_AT_ONCE = 32
 
 
 @triton.jit
@@ -95,9 +96,13 @@ def _ranked(logits: Tensor, width: int, *tables: Tensor | None) -> tuple[Tensor,
 @implements(ops.top_logprobs, sized_by="ranked")
 def top_logprobs(logits: Tensor, counts: Tensor, ranked: int | None = None) -> tuple[Tensor, Tensor]:
     width = max(counts.tolist(), default=0) if ranked is None else ranked
-    # Adding zero turns -0 into 0, which the sort would tell apart.
-    order = (logits + 0).argsort(dim=1, descending=True, stable=True) if width > _MOST_SEARCHED else None
-    return _ranked(logits, width, counts, None, order)
+    if width <= _MOST_SEARCHED:
+        return _ranked(logits, width, counts, None, None)
+    parts = [  # Adding zero turns -0 into 0, which the sort would tell apart.
+        _ranked(rows, width, own, None, (rows + 0).argsort(dim=1, descending=True, stable=True))
+        for rows, own in zip(logits.split(_SORTED_AT_ONCE), counts.split(_SORTED_AT_ONCE), strict=True)
+    ]
+    return torch.cat([ids for ids, _ in parts]), torch.cat([logprobs for _, logprobs in parts])
 
 
 @implements(ops.rank_drafts)

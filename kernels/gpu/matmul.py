@@ -33,7 +33,7 @@ def split_count(tiles: int, blocks: int) -> int:
 
 
 @triton.jit
-def _product(
+def product(
     x_rows: Value, is_row: Value, weight: Value, outputs: Value, first: Value, last: Value, INPUTS: constexpr,
     ROWS: constexpr, STAGES: constexpr,
 ) -> Value:  # fmt: skip
@@ -60,7 +60,7 @@ def _product(
 
 
 @triton.jit
-def _finish(
+def finish(
     out_rows: Value, is_row: Value, total: Value, bias: Value, tile: Value, WIDTH: constexpr, GATED: constexpr,
     ACTIVATION: constexpr, ROWS: constexpr,
 ) -> None:  # fmt: skip
@@ -90,15 +90,15 @@ def _linear(
     x_rows, is_row, outputs = x + rows * STRIDE, rows < count, tile * TILE + tl.arange(0, TILE)
     total = tl.zeros((TILE, ROWS), tl.float32)
     if SPLITS == 1:
-        total = _product(x_rows, is_row, weight, outputs, 0, BLOCKS, INPUTS, ROWS, STAGES)
+        total = product(x_rows, is_row, weight, outputs, 0, BLOCKS, INPUTS, ROWS, STAGES)
     elif parts is None:
         for split in range(SPLITS):
             first, last = split * BLOCKS // SPLITS, (split + 1) * BLOCKS // SPLITS
-            total += _product(x_rows, is_row, weight, outputs, first, last, INPUTS, ROWS, STAGES)
+            total += product(x_rows, is_row, weight, outputs, first, last, INPUTS, ROWS, STAGES)
     else:
         own = tl.program_id(2)
         first, last = own * BLOCKS // SPLITS, (own + 1) * BLOCKS // SPLITS
-        part = _product(x_rows, is_row, weight, outputs, first, last, INPUTS, ROWS, STAGES)
+        part = product(x_rows, is_row, weight, outputs, first, last, INPUTS, ROWS, STAGES)
         cells = parts + (tile * SPLITS * ROWS + tl.arange(0, ROWS))[None, :] * TILE + tl.arange(0, TILE)[:, None]
         tl.store(cells + own * ROWS * TILE, part, is_row[None, :])
         tl.debug_barrier()  # One thread takes the ticket, for the stores of all.
@@ -108,7 +108,7 @@ def _linear(
         tl.store(tickets + tile, 0)
         for other in tl.static_range(SPLITS):
             total += tl.load(cells + other * ROWS * TILE, is_row[None, :], 0.0, cache_modifier=".cg")
-    _finish(out + rows * WIDTH, is_row, total, bias, tile, WIDTH, GATED, ACTIVATION, ROWS)
+    finish(out + rows * WIDTH, is_row, total, bias, tile, WIDTH, GATED, ACTIVATION, ROWS)
 
 
 def _tickets(like: Tensor) -> Tensor:
@@ -122,7 +122,7 @@ def _tickets(like: Tensor) -> Tensor:
     return tickets
 
 
-def _tiling(x: Tensor, rows: int, weight: Tensor) -> tuple[Tensor, dict[str, int]]:
+def tiling_for(x: Tensor, rows: int, weight: Tensor) -> tuple[Tensor, dict[str, int]]:
     """Many rows are rounded beforehand, as the kernel would round them, so that each tile has less to read."""
     if not packing.is_tiled(weight):
         raise ValueError("a GPU kernel needs weights that were packed as tiles")
@@ -135,7 +135,7 @@ def _tiling(x: Tensor, rows: int, weight: Tensor) -> tuple[Tensor, dict[str, int
 @implements(ops.packed_linear)
 def packed_linear(x: Tensor, weight: Tensor, width: int, gated: bool, bias: Tensor | None, activation: str) -> Tensor:
     out, (tiles, blocks, _) = x.new_empty(len(x), width), weight.shape
-    x, tiling = _tiling(x, len(x), weight)
+    x, tiling = tiling_for(x, len(x), weight)
     splits, row_tiles = split_count(tiles, blocks), cdiv(len(x), tiling["ROWS"])
     is_shared = splits > 1 and row_tiles == 1 and len(x) <= _FEW_ROWS
     scratch = (out.new_empty(tiles, splits, tiling["ROWS"], packing.TILE), _tickets(out)) if is_shared else (None, None)
@@ -152,76 +152,6 @@ def packed_linear(x: Tensor, weight: Tensor, width: int, gated: bool, bias: Tens
         *sizes,
         **tiling,
     )
-    return out
-
-
-@kernel
-def _route(
-    out: Value, routes: Value, x: Value, chosen: Value, bias: Value, X_STRIDE: constexpr, SLOT_STRIDE: constexpr,
-    CHOSEN_STRIDE: constexpr, SLOTS: constexpr, EXPERTS: constexpr, INPUTS: constexpr, WIDTH: constexpr,
-    BLOCK: constexpr,
-) -> None:  # fmt: skip
-    """Notes each slot's expert, or -1 and its result if it needs no weights."""
-    row, slot, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
-    choice = tl.load(chosen + row * CHOSEN_STRIDE + slot)
-    is_valid = (choice >= 0) & (choice < EXPERTS)
-    expert = tl.where(is_valid, choice, 0.0).to(tl.int32)
-    inputs = tl.load(x + row * X_STRIDE + slot * SLOT_STRIDE + at, at < INPUTS, 0.0)
-    is_needed = is_valid & (tl.max((inputs != 0).to(tl.int32)) > 0)
-    tl.store(routes + row * SLOTS + slot, tl.where(is_needed, expert, -1))
-    if not is_needed:
-        result = tl.zeros((BLOCK,), tl.float32)
-        if bias is not None:
-            result = tl.load(bias + expert * WIDTH + at, at < WIDTH)
-        tl.store(out + (row * SLOTS + slot) * WIDTH + at, tl.where(is_valid, result, float("nan")), at < WIDTH)
-
-
-@kernel
-def _group(groups: Value, routes: Value, count: Count, BLOCK: constexpr) -> None:
-    """An expert's row holds the number of its slots, then those."""
-    expert, found = tl.program_id(0), 0
-    own = groups + expert * (count + 1)
-    for start in range(0, count, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        is_own = (tl.load(routes + at, at < count, -1) == expert).to(tl.int32)
-        tl.store(own + found + tl.cumsum(is_own, 0), at, is_own != 0)
-        found += tl.sum(is_own)
-    tl.store(own, found)
-
-
-@kernel
-def _experts(
-    out: Value, x: Value, weight: Value, bias: Value, groups: Value, count: Count, X_STRIDE: constexpr,
-    SLOT_STRIDE: constexpr, SLOTS: constexpr, INPUTS: constexpr, WIDTH: constexpr, ROWS: constexpr, STAGES: constexpr,
-) -> None:  # fmt: skip
-    STACKED: constexpr = (WIDTH + 2 * PANEL - 1) // (2 * PANEL) * (2 * PANEL)
-    tile, expert = tl.program_id(0), tl.program_id(1)
-    own = groups + expert * (count + 1)
-    outputs = expert * STACKED + tl.minimum(tile * TILE + tl.arange(0, TILE), STACKED - 1)
-    if bias is not None:
-        bias += expert * WIDTH
-    found = tl.load(own)
-    for start in range(0, found, ROWS):
-        at = start + tl.arange(0, ROWS)
-        slots = tl.load(own + 1 + at, at < found, 0).to(tl.int64)
-        x_rows = x + slots // SLOTS * X_STRIDE + slots % SLOTS * SLOT_STRIDE
-        total = _product(x_rows, at < found, weight, outputs, 0, (INPUTS + TILE - 1) // TILE, INPUTS, ROWS, STAGES)
-        _finish(out + slots * WIDTH, at < found, total, bias, tile, WIDTH, False, "none", ROWS)
-
-
-@implements(ops.packed_expert_linear)
-def packed_expert_linear(
-    x: Tensor, chosen: Tensor, weight: Tensor, experts: int, width: int, inputs: int, bias: Tensor | None
-) -> Tensor:
-    rows, slots, slot_stride = len(x), chosen.shape[-1], inputs * (x.shape[1] > inputs)
-    out, count = x.new_empty(rows, slots * width), rows * slots
-    routes, groups = x.new_empty(count, dtype=torch.int32), x.new_empty(experts, count + 1, dtype=torch.int32)
-    sizes = stride(x), slot_stride, stride(chosen), slots, experts, inputs, width, lanes(max(inputs, width))
-    launch(_route, (rows, slots), out, routes, x, chosen, bias, *sizes)
-    launch(_group, (experts,), groups, routes, count, 512)
-    x, tiling = _tiling(x, min(2 * count // experts + 1, rows), weight)
-    grid, shapes = (cdiv(width, packing.TILE), experts), (stride(x), slot_stride, slots, inputs, width)
-    launch(_experts, grid, out, x, weight, bias, groups, count, *shapes, **tiling)
     return out
 
 

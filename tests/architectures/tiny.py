@@ -1,5 +1,7 @@
 """A tiny random model of any type in transformers, which keeps each kind of layer that the type's default has."""
 
+import importlib
+
 import torch
 import transformers
 
@@ -101,6 +103,14 @@ def _fields(default):
     elif "v_head_dim" in fields:
         fields["v_head_dim"] = 16
     return fields
+
+
+def needs_newer_transformers(model_type):
+    """Older releases compute these families' attention outside their interface, so that they are refused."""
+    if model_type not in ("falcon", "gptj"):
+        return False
+    module = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+    return not hasattr(module, "ALL_ATTENTION_FUNCTIONS")
 
 
 def tiny_of(model_type, **overrides):

@@ -18,7 +18,7 @@ from tests.gpu.elsewhere import ELSEWHERE, Elsewhere
 from tests.gpu.emulation import EmulatedCard, emulated
 from tests.gpu.engine_checks import on_gpu
 from tests.llava import conversation, picture, save_llava
-from tests.models import engine_of, save_tiny
+from tests.models import engine_of, save_tiny, solo
 from tests.train.runs import SHORT, save_teacher, torchrun, weights
 
 SMALL = {"max_num_tokens": 2, "transforms": {"check": False}}
@@ -46,7 +46,7 @@ def test_a_large_step_neither_waits_nor_sizes_anything_by_data(monkeypatch):
 
 
 def test_the_cache_takes_its_fraction_of_what_the_profile_leaves(card, target, monkeypatch):
-    monkeypatch.setattr(card, "free", 2 * card.peak + 400 * 256)  # A token takes 256 bytes.
+    monkeypatch.setattr(card, "free", card.peak + 400 * 256)  # A token takes 256 bytes.
     llm = on_gpu(target, gpu_memory_utilization=0.5, block_size=4, **SMALL)
     assert engine_of(llm).scheduler.pool.count == 50
     monkeypatch.setattr(card, "free", 1000)
@@ -64,11 +64,18 @@ def test_running_out_of_memory_names_a_setting_and_costs_no_later_request(card, 
         patch.setattr(card, "peak_bytes", out_of_memory)
         with pytest.raises(InsufficientMemoryError, match="Lower max_num_tokens or max_batch_size"):
             on_gpu(target, **SMALL)
-        patch.setattr(card, "capture", out_of_memory)
+        patch.setattr(card, "download", out_of_memory)
         with pytest.raises(InsufficientMemoryError, match="Lower KvCacheConfig's free_gpu_memory_fraction"):
             llm.generate([1], SamplingParams(max_tokens=2))
     ids = [own.generate([1], SamplingParams(max_tokens=3))[0].outputs[0].token_ids for own in (llm, LLM(target))]
     assert ids[0] == ids[1]
+
+
+def test_a_step_that_cannot_be_captured_still_gives_its_tokens(card, target, monkeypatch, caplog):
+    llm, params = on_gpu(target, **SMALL), SamplingParams(max_tokens=3)
+    monkeypatch.setattr(card, "capture", out_of_memory)
+    assert solo(llm, [[1]], params) == solo(LLM(target), [[1]], params)
+    assert "could not be captured" in caplog.text
 
 
 def test_an_image(card, tmp_path):

@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,29 +13,39 @@ from torch import Tensor, distributed
 
 from autodeploy.core.device import release_memory
 
+_SECONDS_TO_ABORT = 10
+
 
 class Nccl:
-    def __init__(self, store: Any, rank: int, size: int) -> None:
+    """`graphs` are those that may have captured its gathers."""
+
+    def __init__(self, store: Any, rank: int, size: int, graphs: Iterable[Any] = ()) -> None:
         nccl: Any = distributed.ProcessGroupNCCL
-        self._group = nccl(store, rank, size, nccl.Options())
+        self._group, self._graphs = nccl(store, rank, size, nccl.Options()), graphs
 
     def gather(self, everyones: Tensor, own: Tensor) -> None:
         self._group._allgather_base(everyones, own).wait()  # The stream waits, not the host.
 
     def abort(self) -> None:
-        """Also ends the kernels that are waiting for a rank that has died."""
-        self._group.abort()
+        """Also ends the kernels that are waiting for a rank that has died. NCCL returns once the graphs are gone."""
+        (aborting := threading.Thread(target=self._group.abort, daemon=True)).start()
+        for graph in list(self._graphs):
+            graph.reset()
+        aborting.join(_SECONDS_TO_ABORT)
 
 
 class Card:
-    """One GPU, and a stream on it that is this engine's alone. Use it within `active`."""
-
-    connect = Nccl
+    """One GPU, and a stream on it. Use it within `active`."""
 
     def __init__(self, index: int) -> None:
         self.device = torch.device("cuda", index)
-        self._stream = torch.cuda.Stream(self.device)
+        self._stream = torch.cuda.Stream(self.device, priority=-1)  # Other code seldom draws from this pool of streams.
         self._pool = torch.cuda.graph_pool_handle()  # No two of its graphs run at once, so they share their memory.
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self.anchor: object = None  # A graph that keeps the pool alive.
+
+    def connect(self, store: Any, rank: int, size: int) -> Nccl:
+        return Nccl(store, rank, size, self._graphs)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -66,6 +78,7 @@ class Card:
         finally:
             if was_collecting:
                 gc.enable()
+        self._graphs.add(graph)
         return graph.replay
 
     def staging(self, size: int) -> Tensor:

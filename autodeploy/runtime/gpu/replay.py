@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autodeploy.core.device import release_memory
+from autodeploy.core.errors import summary
+from autodeploy.core.progress import logger
 from autodeploy.runtime.gpu.card import Card
 
 _ALIGNMENT = 16  # Triton compiles apart for pointers that are not so aligned.
@@ -45,10 +48,10 @@ class _Layout:
 class Recording:
     """The work of one bucket. Its first run is a real one, after which it is captured."""
 
-    def __init__(self, card: Card, inputs: Sequence[Tensor], work: Work, room: Callable[[str, int], Tensor]) -> None:
-        self._card, self._work, self._room = card, work, room
+    def __init__(self, card: Card, inputs: Sequence[Tensor], work: Work, owner: "Recordings") -> None:
+        self._card, self._work, self._room, self._has_ranks = card, work, owner.room, owner.has_ranks
         self._layout = _Layout(inputs, _ALIGNMENT)
-        self._block = room("inputs", self._layout.size)
+        self._block = self._room("inputs", self._layout.size)
         self._inputs = self._layout.tensors(self._block)
         self._replay: Callable[[], None] | None = None
         self.note: Any = None
@@ -71,11 +74,21 @@ class Recording:
         """Queues it on the inputs that are on the device, and returns what waits for its results."""
         if self._replay is None:
             self._queue()
-            self._replay = self._card.capture(self._queue)
+            self._capture()
         else:
             self._replay()
         wait, layout = self._card.download(self._results), self._result_layout
         return lambda: [torch.from_numpy(array) for array in layout.arrays(wait())]
+
+    def _capture(self) -> None:
+        """The step has run, so a failure costs only speed. Ranks cannot go on, since they must capture alike."""
+        try:
+            self._replay = self._card.capture(self._queue)
+        except RuntimeError as error:
+            if self._has_ranks:
+                raise
+            logger.warning("A step stays slow, since it could not be captured as a CUDA graph: %s", summary(error))
+            release_memory()
 
     def _queue(self) -> None:
         results, self.note = self._work(self._inputs)
@@ -88,23 +101,20 @@ class Recording:
 class Recordings:
     """All share their buffers, since a step's results are copied out before the next step starts."""
 
-    def __init__(self, card: Card) -> None:
-        self._card = card
+    def __init__(self, card: Card, *, has_ranks: bool) -> None:
+        self._card, self.has_ranks = card, has_ranks
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self._buffers: dict[str, Tensor] = {}
 
-    def __len__(self) -> int:
-        return len(self._recordings)
-
     def get(self, inputs: Sequence[Tensor], variant: Hashable, work: Work) -> Recording:
         if (key := (variant, *(x.shape for x in inputs))) not in self._recordings:
-            self._recordings[key] = Recording(self._card, inputs, work, self._room)
+            self._recordings[key] = Recording(self._card, inputs, work, self)
             if len(self._recordings) > _MOST_GRAPHS:
                 self._recordings.popitem(last=False)
         self._recordings.move_to_end(key)
         return self._recordings[key]
 
-    def _room(self, purpose: str, size: int) -> Tensor:
+    def room(self, purpose: str, size: int) -> Tensor:
         """A graph that was captured before a buffer grew keeps the old one."""
         if purpose not in self._buffers or len(self._buffers[purpose]) < size:
             self._buffers[purpose] = torch.empty(max(2 * size, 2**16), dtype=torch.uint8, device=self._card.device)

@@ -51,10 +51,16 @@ class GpuStep:
     """
 
     def __init__(
-        self, card: Card, programs: Sequence[Program], *, is_timed: bool, lookahead: tuple[int, int] | None
+        self,
+        card: Card,
+        programs: Sequence[Program],
+        *,
+        is_timed: bool,
+        lookahead: tuple[int, int] | None,
+        has_ranks: bool,
     ) -> None:
         self._card, self._programs, self._is_timed, self._lookahead = card, programs, is_timed, lookahead
-        self.recordings = Recordings(card)
+        self.recordings = Recordings(card, has_ranks=has_ranks)
         self.phase_seconds = np.zeros(len(Phase))
         self.captures = self.overlapped = self.discarded = 0
         self._guess: ahead.Guess | None = None
@@ -117,7 +123,7 @@ class Mirror:
     """Runs a later rank's share of a step, without waiting for it."""
 
     def __init__(self, card: Card, program: Program) -> None:
-        self._card, self._program, self._recordings = card, program, Recordings(card)
+        self._card, self._program, self._recordings = card, program, Recordings(card, has_ranks=True)
         self.input_names = program.input_names
 
     def __call__(self, *inputs: Tensor, threads: int | None = None, key: Hashable = None) -> None:

@@ -1,0 +1,107 @@
+"""The flags that commands share."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from autodeploy.core.config import DTYPES
+
+SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "seed": int, "asd_budget": float}
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer; got {text!r}")
+    return int(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise argparse.ArgumentTypeError(f"must be a JSON object; got {text!r}")
+    return fields
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
+    parser.add_argument(
+        "--max-seq-len", "--max-model-len", type=positive, metavar="N", help="prompt and answer together"
+    )
+    parser.add_argument("--threads", type=positive, metavar="N", help="default: torch's thread count")
+    parser.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
+
+
+def add_draft_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--draft",
+        metavar="DRAFTER",
+        help="a draft head, a smaller model with the same tokenizer, or 'auto' for neither",
+    )
+    parser.add_argument("--draft-len", type=positive, metavar="N", help="tokens per draft (default: automatic)")
+    parser.add_argument(
+        "--speculative-config", type=json_object, metavar="JSON", help="more options for the drafter, such as its tree"
+    )
+
+
+def add_device_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda where there is a GPU)")
+
+
+def add_precision_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto")
+    parser.add_argument("--quantization", choices=["int8"], help="quantise the target, which changes its output")
+
+
+def add_llm_options(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser)
+    add_draft_options(parser)
+    add_precision_options(parser)
+    add_device_option(parser)
+    parser.add_argument(
+        "--world-size", "--tensor-parallel-size", type=positive, metavar="N", help="processes that share the target"
+    )
+
+
+def add_capacity_options(parser: argparse.ArgumentParser) -> None:
+    for names, text in {
+        ("--max-batch-size", "--max-num-seqs"): "samples that run at once",
+        ("--max-num-tokens", "--max-num-batched-tokens"): "rows in one step",
+        ("--kv-cache-tokens",): "the most tokens that the cache holds",
+    }.items():
+        parser.add_argument(*names, type=positive, metavar="N", help=text)
+    parser.add_argument(
+        "--free-gpu-memory-fraction", "--gpu-memory-utilization", type=float, metavar="SHARE", help="for the cache"
+    )
+    parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="(default: on)")
+
+
+def add_replica_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--replicas", type=positive, metavar="N", help="run this many engines on Ray")
+    parser.add_argument("--ray-address", metavar="ADDRESS", help="a cluster's (default: start a local Ray)")
+
+
+def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> None:
+    add_llm_options(parser)
+    parser.add_argument(
+        "--max-tokens", type=positive, default=max_tokens, metavar="N", help="per answer (default: %(default)s)"
+    )
+    for name, kind in SAMPLING_FLAGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N")
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="ends an answer; may be repeated")
+    parser.add_argument("--regex", metavar="PATTERN", help="what every answer must match")
+    parser.add_argument("--json-schema", metavar="JSON", help="what every answer must fit")
+    parser.add_argument("--sampling-params", type=json_object, metavar="JSON", help="any other SamplingParams fields")
+    parser.add_argument("--ignore-eos", action="store_true", help="generate --max-tokens tokens regardless")
+
+
+def add_prompt_options(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", metavar="TEXT")
+    source.add_argument("--prompts", type=Path, metavar="FILE", help="JSON Lines, JSON, or one prompt per line")
+    parser.add_argument("--limit", type=positive, metavar="N", help="use only the first N prompts")
+    parser.add_argument("--raw", action="store_true", help="do not wrap prompts in the model's chat template")

@@ -1,0 +1,97 @@
+"""Serve a model over OpenAI's API."""
+
+import argparse
+import dataclasses
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from autodeploy.cli import flags, options
+from autodeploy.core.compat import engine_config
+from autodeploy.core.errors import AutodeployWarning
+from autodeploy.core.serving import ServerConfig
+from autodeploy.core.speculative import SpeculativeConfig
+
+_LIMITS = {
+    "max_body_bytes": "in a request",
+    "max_n": "samples for one prompt",
+    "max_logprobs": "tokens that are ranked at a position",
+    "max_schema_bytes": "in a JSON schema or a regular expression",
+    "max_queue": "samples that may wait beside a full batch",
+}
+
+
+def _whole(high: int) -> Any:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) > high:
+            raise argparse.ArgumentTypeError(f"must be an integer from 0 to {high}; got {text!r}")
+        return int(text)
+
+    return parse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
+    parser.add_argument("--port", type=_whole(65535), default=8000, help="0 takes a free one (default: %(default)s)")
+    parser.add_argument("--api-key", metavar="KEY", help="what /v1 requires (default: $AUTODEPLOY_API_KEY, or none)")
+    parser.add_argument("--served-model-name", metavar="NAME", help="what requests call it (default: MODEL)")
+    parser.add_argument("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's")
+    parser.add_argument(
+        "--drain-seconds", type=_whole(86400), default=60, metavar="N", help="after SIGTERM (default: %(default)s)"
+    )
+    for name, text in _LIMITS.items():
+        text = f"the most {'bytes ' * name.endswith('bytes')}{text} (default: {getattr(ServerConfig, name)})"
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=text)
+    flags.add_llm_options(parser)
+    flags.add_capacity_options(parser)
+    flags.add_replica_options(parser)
+
+
+def _server_options(args: argparse.Namespace) -> dict[str, Any]:
+    settings = {name: getattr(args, name) for name in _LIMITS}
+    settings["served_model_name"] = args.model if args.served_model_name is None else args.served_model_name
+    settings["api_key"] = os.environ.get("AUTODEPLOY_API_KEY") if args.api_key is None else args.api_key
+    settings["chat_template"] = args.chat_template and args.chat_template.read_text(encoding="utf-8-sig")
+    ServerConfig(**settings)
+    return settings
+
+
+def _llm_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Clients must not learn each other's text from their drafts, so the pool is private unless it is asked for."""
+    given = options.llm_options(args, has_replicas=args.replicas is not None)
+    speculation = engine_config(args.model, given | {"device": "cpu"}).speculative_config
+    if speculation and speculation.suffixes:
+        is_beside = isinstance(speculation, SpeculativeConfig)
+        stated = given["speculative_config"].get("suffix_drafts") if is_beside else given["speculative_config"]
+        is_public = isinstance(stated, dict) and bool(stated.get("is_public_pool"))
+        suffixes = dataclasses.replace(speculation.suffixes, is_public_pool=is_public)
+        given["speculative_config"] = (
+            given["speculative_config"] | {"suffix_drafts": suffixes} if is_beside else suffixes
+        )
+    return given
+
+
+def run(args: argparse.Namespace) -> int:
+    from autodeploy.serve import create_app, gate, process  # The other commands start sooner without FastAPI.
+
+    settings, given = _server_options(args), _llm_options(args)
+    if not gate.is_loopback(args.host) and settings["api_key"] is None:
+        message = f"Anyone who can reach {args.host} can use this server, since it has no --api-key."
+        warnings.warn(message, AutodeployWarning, stacklevel=1)
+    if args.replicas:
+        from autodeploy.scale.cluster import connect, plan_replicas
+        from autodeploy.scale.serving import serve_replicas
+
+        port = args.port
+        if args.ray_address is None or not port:
+            with process.bind(args.host, port) as free:
+                port = free.getsockname()[1]
+        with connect(args.ray_address, replicas=args.replicas):
+            replica = plan_replicas(args.model, given, args.replicas, args.threads)
+            serve_replicas(replica, args.replicas, settings, args.host, port, args.drain_seconds)
+        return 0
+    is_first_rank = os.environ.get("RANK", "0") == "0" or (args.world_size or 1) == 1
+    with process.bind(args.host, args.port * is_first_rank) as bound, options.leading_llm(args.model, given) as llm:
+        process.Server(create_app(llm, **settings), args.drain_seconds, llm.shutdown).serve_on(bound)
+    return 0

@@ -1,0 +1,111 @@
+"""Offline batches through Ray Data."""
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow
+import ray
+
+from autodeploy.core.outputs import record_of
+from autodeploy.core.sampling import SamplingParams
+from autodeploy.core.validation import check_integer
+from autodeploy.runtime.stream import RequestStream
+from autodeploy.scale.cluster import Replica, plan_replicas
+
+_BATCH_SIZE = 64
+_COLUMNS = {
+    "generated_text": ("text", pyarrow.string()),
+    "generated_tokens": ("token_ids", pyarrow.list_(pyarrow.int64())),
+    "finish_reason": ("finish_reason", pyarrow.string()),
+    "error": ("error", pyarrow.string()),
+}
+
+
+def _set(fields: Any) -> Any:
+    """Arrow gives every row the fields of all the others, as nulls."""
+    if isinstance(fields, dict):
+        return {name: _set(value) for name, value in fields.items() if value is not None}
+    return list(map(_set, fields)) if isinstance(fields, list) else fields
+
+
+class Generate:
+    """Ray runs a batch again if its replica dies, and drops what that had given."""
+
+    def __init__(self, replica: Replica, params: SamplingParams, as_chat: bool) -> None:
+        self._llm, self._params, self._as_chat = replica.open(), params, as_chat
+
+    def __call__(self, batch: pyarrow.Table) -> pyarrow.Table:
+        inputs = [name for name in ("prompt", "messages", "sampling_params") if name in batch.column_names]
+        if not {"prompt", "messages"} & set(inputs):
+            raise ValueError(f"the dataset needs a column 'prompt' or 'messages'; it has {batch.column_names}")
+        if taken := [name for name in (*_COLUMNS, "details") if name in batch.column_names]:
+            raise ValueError(f"the dataset already has a column {taken[0]!r}, which would be overwritten: rename it")
+        started = [self._start(_set(row)) for row in batch.select(inputs).to_pylist()]
+        records = [own if isinstance(own, dict) else record_of(own.result) for own in started]
+        for column, (name, kind) in _COLUMNS.items():
+            batch = batch.append_column(column, pyarrow.array([record.pop(name, None) for record in records], kind))
+        return batch.append_column("details", pyarrow.array(map(json.dumps, records), pyarrow.string()))
+
+    def _start(self, row: dict[str, Any]) -> RequestStream | dict[str, Any]:
+        encoder = self._llm._encoder
+        try:
+            own = row.get("sampling_params", {})
+            if not isinstance(own := json.loads(own) if isinstance(own, str) else own, dict):
+                raise ValueError("a row's sampling_params must be a dict or its JSON")
+            params = SamplingParams(**dataclasses.asdict(self._params) | own) if own else self._params
+            if params.n != 1 or ("prompt" in row) == ("messages" in row):
+                raise ValueError("a row needs either a prompt or messages, and gets one answer, so n must be 1")
+            if "messages" in row:
+                prompt = encoder.encode_chat(row["messages"], add_generation_prompt=True)
+            else:
+                prompt = encoder.encode_question(row["prompt"]) if self._as_chat else encoder.encode(row["prompt"])
+            return self._llm._start(prompt, params, streaming=False)
+        except ValueError as error:
+            return {"error": str(error)}
+
+
+def generate_dataset(
+    dataset: "ray.data.Dataset",
+    model: str | os.PathLike[str],
+    sampling_params: SamplingParams | None = None,
+    *,
+    replicas: int = 1,
+    threads: int | None = None,
+    batch_size: int = _BATCH_SIZE,
+    as_chat: bool = False,
+    **llm_options: Any,
+) -> "ray.data.Dataset":
+    """Adds an answer to each row's `prompt` or `messages`. Like any step of a dataset, it runs when that is read."""
+    check_integer("batch_size", batch_size, 1)
+    if not isinstance(params := sampling_params or SamplingParams(), SamplingParams) or params.n != 1:
+        raise ValueError("sampling_params must be a SamplingParams whose n is 1: repeat a row for more answers")
+    replica = plan_replicas(model, llm_options, replicas, threads)
+    return dataset.map_batches(
+        Generate,
+        batch_size=batch_size,
+        batch_format="pyarrow",
+        compute=ray.data.ActorPoolStrategy(size=replicas),
+        fn_constructor_args=(replica, params, as_chat),
+        max_restarts=-1,
+        max_task_retries=-1,
+        **replica.resources,
+    )
+
+
+def records_in_order(prompts: Sequence[str], model: str, params: SamplingParams, **options: Any) -> Iterator[Any]:
+    """What `record_of` gives for each prompt."""
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order, context.enable_progress_bars = True, False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    size = min(-(-len(prompts) // options["replicas"]), _BATCH_SIZE)
+    blocks = [pyarrow.table({"prompt": prompts[start : start + size]}) for start in range(0, len(prompts), size)]
+    try:
+        for row in generate_dataset(ray.data.from_arrow(blocks), model, params, batch_size=size, **options).iter_rows():
+            columns = {name: row[column] for column, (name, _) in _COLUMNS.items() if row[column] is not None}
+            yield columns | json.loads(row["details"])
+    except ray.exceptions.RayError as error:
+        raise ValueError(f"The replicas failed: {str(error).strip().splitlines()[-1]}") from error

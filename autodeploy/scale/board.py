@@ -1,0 +1,42 @@
+"""Lets any replica answer `/metrics` for all of them, through Ray's key-value store."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from ray.experimental import internal_kv
+
+_SECONDS_UNTIL_STALE = 30
+
+
+@dataclasses.dataclass
+class _Families:
+    collect: Callable[[], Iterable[Any]]
+
+
+class MetricsBoard:
+    def __init__(self, name: str, replica: str, own_text: Callable[[], bytes]) -> None:
+        self._prefix, self._replica, self._own_text = f"autodeploy/{name}/".encode(), replica, own_text
+
+    def post(self) -> None:
+        internal_kv._internal_kv_put(self._prefix + self._replica.encode(), b"%f\n%b" % (time.time(), self._own_text()))
+
+    def merged(self) -> bytes:
+        """Each sample gains the label `replica`. The other replicas' are as they last posted them."""
+        self.post()
+        families: dict[str, Any] = {}
+        for key in internal_kv._internal_kv_list(self._prefix):
+            posted, _, text = (internal_kv._internal_kv_get(key) or b"0\n").decode().partition("\n")
+            if time.time() - float(posted) > _SECONDS_UNTIL_STALE:
+                internal_kv._internal_kv_del(key)
+                continue
+            label = {"replica": key.removeprefix(self._prefix).decode()}
+            for family in text_string_to_metric_families(text):
+                samples, family.samples = family.samples, []
+                families.setdefault(family.name, family).samples += [
+                    own._replace(labels=own.labels | label) for own in samples
+                ]
+        return generate_latest(_Families(families.values))

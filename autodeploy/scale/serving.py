@@ -1,0 +1,92 @@
+"""The server's app as a deployment on Ray Serve."""
+
+import asyncio
+import logging
+import threading
+import uuid
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve._private import replica as ray_replica
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from autodeploy.core.compat import engine_config
+from autodeploy.core.errors import summary
+from autodeploy.core.progress import logger
+from autodeploy.core.serving import ServerConfig
+from autodeploy.scale.board import MetricsBoard
+from autodeploy.scale.cluster import Replica
+from autodeploy.serve import create_app, gate
+from autodeploy.serve.process import handling_signals, url_of
+
+_APPLICATION = "autodeploy"
+_SPARE_PLACES = 64  # Ray would queue without limit what the app should answer with 429.
+
+
+class _Forwarded(Response):
+    def __init__(self, app: Any, request: Request) -> None:
+        super().__init__()
+        self._app, self._request = app, request
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(self._request.scope, self._request.receive, send)
+
+
+def _keep_to_loopback() -> None:
+    """A replica is about to open a port for other replicas on every interface, even if its Ray is on loopback."""
+    if gate.is_loopback(host := ray.util.get_node_ip_address()):
+        add_port = ray_replica.add_port_to_grpc_server
+        ray_replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", host))
+
+
+class Engine:
+    def __init__(self, replica: Replica, options: dict[str, Any], board: str) -> None:
+        _keep_to_loopback()
+        self._app = create_app(replica.open(), **options)
+        self._service = self._app.state.service
+        self._board = MetricsBoard(board, serve.get_replica_context().replica_id.unique_id, self._service.metrics.text)
+        self._service.metrics_text = self._board.merged
+
+    async def __call__(self, request: Request) -> Response:
+        return _Forwarded(self._app, request)
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica whose engine has failed."""
+        if (failure := self._service.failure) is not None:
+            raise RuntimeError(summary(failure))
+        await asyncio.to_thread(self._board.post)
+
+
+def serve_replicas(
+    replica: Replica, count: int, options: dict[str, Any], host: str, port: int, drain_seconds: int
+) -> None:
+    """Returns after a signal, once the replicas have drained."""
+    quiet: Any = {"log_level": logging.WARNING, "enable_access_log": False}
+    serve.start(http_options={"host": host, "port": port}, proxy_location="HeadOnly", logging_config=quiet)
+    if running := list(serve.status().applications):
+        raise ValueError(f"Ray Serve already runs {', '.join(running)} on this cluster, and has only one address")
+    batch_size = engine_config(replica.model, replica.options | {"device": "cpu"}).max_batch_size
+    deployment = serve.deployment(
+        num_replicas=count,
+        ray_actor_options=replica.resources,
+        max_ongoing_requests=batch_size + ServerConfig(**options).max_queue + _SPARE_PLACES,
+        graceful_shutdown_timeout_s=drain_seconds,
+        health_check_period_s=1,
+        logging_config=quiet,
+    )(Engine)
+    stopped = threading.Event()
+    try:
+        try:
+            serve.run(deployment.bind(replica, options, uuid.uuid4().hex), name=_APPLICATION)
+        except RuntimeError as error:
+            raise ValueError(f"The replicas could not start: {str(error).strip().splitlines()[-1]}") from error
+        with handling_signals(lambda *_: stopped.set()):
+            logger.info("Serving on %s", url_of(host, port))
+            stopped.wait()
+        logger.info("Draining %d replicas", count)
+        serve.delete(_APPLICATION)
+    finally:
+        serve.shutdown()

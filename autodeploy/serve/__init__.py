@@ -1,0 +1,5 @@
+"""An OpenAI-compatible server; see docs/serving.md."""
+
+from autodeploy.serve.app import create_app
+
+__all__ = ["create_app"]

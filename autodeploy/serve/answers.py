@@ -1,0 +1,155 @@
+"""Puts outputs into OpenAI's responses, whole or as the chunks of a stream."""
+
+import dataclasses
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from autodeploy.core.outputs import CompletionOutput, Logprob, RequestOutput
+from autodeploy.serve.protocol import Body, ChatBody, CompletionBody
+
+Json = dict[str, Any]
+Ranked = dict[int, Logprob]
+_IMPOSSIBLE = -9999.0  # JSON has no infinity.
+
+
+def _finite(entry: Logprob) -> float:
+    return entry.logprob if entry.logprob > _IMPOSSIBLE else _IMPOSSIBLE
+
+
+def _best(ranked: Ranked, count: int) -> list[tuple[int, Logprob]]:
+    return [(token, entry) for token, entry in ranked.items() if entry.rank <= count]
+
+
+def usage(results: Sequence[RequestOutput]) -> Json:
+    prompt = sum(len(result.prompt_token_ids) for result in results)
+    completion = sum(len(output.token_ids) for result in results for output in result.outputs)
+    drafted, accepted, cached = (
+        sum(getattr(result.metrics, name) for result in results) for name in ("drafted", "accepted", "cached_tokens")
+    )
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": accepted,
+            "rejected_prediction_tokens": drafted - accepted,
+        },
+    }
+
+
+class Answer:
+    """`spell` gives a token's bytes. A choice's index counts through the samples of one prompt after another."""
+
+    PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, body: Body, model: str, spell: Callable[[int], bytes]) -> None:
+        self._body, self._spell = body, spell
+        self._head = {"id": f"{self.PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._begun: set[int] = set()
+        self._ended: set[int] = set()
+        self._offsets: Counter[int] = Counter()
+
+    def whole(self, results: Sequence[RequestOutput]) -> Json:
+        choices = [choice for number, result in enumerate(results) for choice in self._choices(number, result)]
+        return self._head | {"object": self.WHOLE, "choices": choices, "usage": usage(results)}
+
+    def opening(self) -> list[Json]:
+        return []
+
+    def chunks(self, number: int, result: RequestOutput) -> list[Json]:
+        """For what is new in the output of that prompt."""
+        return [self._chunk(choice) for choice in self._choices(number, result)]
+
+    def closing(self, results: Sequence[RequestOutput]) -> list[Json]:
+        return [self._chunk() | {"usage": usage(results)}] if self._wants_usage else []
+
+    def _chunk(self, *choices: Json) -> Json:
+        return self._head | {"object": self.CHUNK, "choices": choices} | ({"usage": None} if self._wants_usage else {})
+
+    def _choices(self, number: int, result: RequestOutput) -> Iterator[Json]:
+        for index, output in enumerate(result.outputs, number * len(result.outputs)):
+            if index in self._ended or not (output.token_ids_diff or output.finish_reason):
+                continue
+            is_first = index not in self._begun
+            self._begun.add(index)
+            self._ended.update([index] if output.finish_reason else ())
+            choice = {"index": index, **self._content(index, result, output, is_first=is_first)}
+            choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
+            if self._body.return_token_ids:
+                choice["token_ids"] = output.token_ids_diff
+                choice |= {"prompt_token_ids": result.prompt_token_ids} if is_first else {}
+            yield choice | self._extras(result, output)
+
+    def _extras(self, result: RequestOutput, output: CompletionOutput) -> Json:
+        """What describes a whole prompt comes once, with the last chunk of its last sample to end."""
+        if not (result.finished and (self._body.stream or output.index == 0)):
+            return {}
+        extras: Json = {} if result.acceptance_rule == "exact" else {"acceptance_rule": result.acceptance_rule}
+        if result.trace is not None:
+            extras["trace"] = list(map(dataclasses.asdict, result.trace))
+        if self._body.prompt_logprobs is not None:
+            extras["prompt_logprobs"] = [
+                ranked and {token: vars(entry) | {"logprob": _finite(entry)} for token, entry in ranked.items()}
+                for ranked in result.prompt_logprobs or ()
+            ]
+        return extras
+
+    def _content(self, index: int, result: RequestOutput, output: CompletionOutput, *, is_first: bool) -> Json:
+        assert isinstance(self._body, CompletionBody)
+        text, ranks = output.text_diff, _new_ranks(output)
+        if self._body.echo and is_first:
+            spelt = b"".join(map(self._spell, result.prompt_token_ids)) if result.prompt is None else None
+            text = (result.prompt or (spelt or b"").decode(errors="replace")) + text
+            ranks = [*zip(result.prompt_token_ids, result.prompt_logprobs or (), strict=False), *ranks]
+        return {"text": text, "logprobs": None if output.logprobs is None else self._table(index, ranks)}
+
+    def _table(self, index: int, ranks: Iterable[tuple[int, Ranked | None]]) -> Json:
+        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token, ranked in ranks:
+            table["tokens"].append(self._name(token))
+            table["token_logprobs"].append(ranked and _finite(ranked[token]))
+            best = {self._name(own): _finite(entry) for own, entry in (ranked or {}).items()}
+            table["top_logprobs"].append(best or None)
+            table["text_offset"].append(self._offsets[index])
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._spell(token))
+        return table
+
+    def _name(self, token: int) -> str:
+        """As OpenAI spells it, also where it is part of a character."""
+        try:
+            return self._spell(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._spell(token))
+
+
+def _new_ranks(output: CompletionOutput) -> list[tuple[int, Any]]:
+    start = len(output.token_ids) - len(output.token_ids_diff)
+    return list(zip(output.token_ids_diff, (output.logprobs or [])[start:], strict=False))
+
+
+class ChatAnswer(Answer):
+    PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def opening(self) -> list[Json]:
+        first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._chunk({"index": index, **first}) for index in range(self._body.n)]
+
+    def _content(self, index: int, result: RequestOutput, output: CompletionOutput, *, is_first: bool) -> Json:
+        assert isinstance(self._body, ChatBody)
+        count = self._body.top_logprobs or 0
+        entries = [
+            self._entry(token, ranked[token]) | {"top_logprobs": [self._entry(*own) for own in _best(ranked, count)]}
+            for token, ranked in _new_ranks(output)
+        ]
+        logprobs = {"logprobs": None if output.logprobs is None else {"content": entries, "refusal": None}}
+        if self._body.stream:
+            return {"delta": {"content": output.text_diff}} | logprobs
+        return {"message": {"role": "assistant", "content": output.text_diff, "refusal": None}} | logprobs
+
+    def _entry(self, token: int, entry: Logprob) -> Json:
+        return {"token": self._name(token), "logprob": _finite(entry), "bytes": list(self._spell(token))}

@@ -1,0 +1,110 @@
+"""One generating request, from its admission to its last byte or its client's leaving."""
+
+import asyncio
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from autodeploy.core.errors import summary
+from autodeploy.core.outputs import RequestOutput
+from autodeploy.core.progress import logger
+from autodeploy.runtime.stream import RequestStream
+from autodeploy.serve.answers import Answer, ChatAnswer
+from autodeploy.serve.errors import ApiError, json_response
+from autodeploy.serve.protocol import Body, ChatBody
+from autodeploy.serve.service import Service
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def _events(chunks: Iterable[Any], *, is_last: bool = False) -> dict[str, Any]:
+    text = "".join(f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" for chunk in chunks)
+    return {
+        "type": "http.response.body",
+        "body": (text + "data: [DONE]\n\n" * is_last).encode(),
+        "more_body": not is_last,
+    }
+
+
+def _unaborted(result: RequestOutput) -> RequestOutput:
+    """Only a shutdown aborts a request that somebody is still reading."""
+    if any(output.finish_reason == "abort" for output in result.outputs):
+        raise ApiError(503, "The engine was shut down before this request had finished", code="engine_failed")
+    return result
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+class Exchange(Response):
+    """Starlette's own responses notice that a client has left only at a write, of which a queued one has none."""
+
+    def __init__(self, service: Service, body: Body) -> None:
+        super().__init__()
+        self._service, self._request, self._is_streaming = service, body, False
+        self._answer = (ChatAnswer if isinstance(body, ChatBody) else Answer)(body, service.model, service.spell)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        tasks = asyncio.create_task(self._respond(scope, receive, send)), asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async with self._service.running(self._request) as streams:
+                if self._request.stream:
+                    return await self._stream(streams, send)
+                results = [_unaborted(await stream) for stream in streams]
+            response = json_response(self._answer.whole(results))
+        except Exception as error:
+            failure = self._explained(error)
+            self._service.metrics.count_error(failure.status)
+            if self._is_streaming:
+                return await send(_events([failure.body()], is_last=True))
+            response = failure.response()
+        return await response(scope, receive, send)
+
+    async def _stream(self, streams: list[RequestStream], send: Send) -> None:
+        async def relay(number: int, stream: RequestStream) -> RequestOutput:
+            async for result in stream:
+                await send(_events(self._answer.chunks(number, _unaborted(result))))
+            return result
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self._is_streaming = True
+        await send(_events(self._answer.opening()))
+        try:
+            async with asyncio.TaskGroup() as group:
+                relays = [group.create_task(relay(*numbered)) for numbered in enumerate(streams)]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        await send(_events(self._answer.closing([relay.result() for relay in relays]), is_last=True))
+
+    def _explained(self, error: Exception) -> ApiError:
+        """A grammar or a bias can fail a request while it runs, which is then its own fault."""
+        if isinstance(error, ApiError):
+            return error
+        try:
+            self._service.check_health()
+        except ApiError as failure:
+            logger.error("A request failed with the engine: %s", summary(error))
+            return failure
+        body = self._request
+        is_restricted = any((body.logit_bias, body.json_schema, body.regex, body.response_format, body.min_tokens))
+        if is_restricted and isinstance(error, ValueError | FloatingPointError) and not isinstance(error, MemoryError):
+            return ApiError(400, str(error))
+        logger.error("A request failed", exc_info=error)
+        return ApiError(500, f"The request failed: {summary(error)}")

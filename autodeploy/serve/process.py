@@ -1,0 +1,64 @@
+"""The server as a process: its socket, and its draining on a signal."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import uvicorn
+
+from autodeploy.core.progress import logger
+
+_SECONDS_TO_SAY_SO = 5
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """It does not listen yet, so connections are refused while the model loads."""
+    with contextlib.ExitStack() as on_failure:
+        try:
+            family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            bound = on_failure.enter_context(socket.socket(family, kind, protocol))
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            bound.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise OSError(f"cannot listen on {host!r}, port {port}: {error}. Choose another --host or --port") from None
+        on_failure.pop_all()
+    return bound
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@contextlib.contextmanager
+def handling_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)
+
+
+class Server(uvicorn.Server):
+    """After a signal, open requests have `drain_seconds` to finish. `give_up` then ends the rest with an error."""
+
+    def __init__(self, app: Any, drain_seconds: int, give_up: Callable[[], None]) -> None:
+        options: Any = {"lifespan": "off", "ws": "none", "log_level": "warning", "server_header": False}
+        super().__init__(uvicorn.Config(app, timeout_graceful_shutdown=drain_seconds + _SECONDS_TO_SAY_SO, **options))
+        self._drain_seconds, self._give_up = drain_seconds, give_up
+
+    def serve_on(self, bound: socket.socket) -> None:
+        bound.listen(self.config.backlog)
+        with handling_signals(self.handle_exit):  # Uvicorn raises the signal again once it has drained.
+            logger.info("Serving on %s", url_of(*bound.getsockname()[:2]))
+            self.run([bound])
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("Draining %d open requests", len(self.server_state.tasks))
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(self._drain_seconds, loop.run_in_executor, None, self._give_up)
+        await super().shutdown(sockets)
+        timer.cancel()

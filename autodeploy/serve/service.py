@@ -1,0 +1,103 @@
+"""Admits requests to the engine, and sees each one out however its connection ends."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from autodeploy.core.errors import summary
+from autodeploy.core.serving import ServerConfig
+from autodeploy.llm import LLM
+from autodeploy.runtime.request import Request
+from autodeploy.runtime.stream import RequestStream
+from autodeploy.serve import translate
+from autodeploy.serve.errors import ApiError
+from autodeploy.serve.metrics import Metrics
+from autodeploy.serve.protocol import Body
+
+_PREPARERS = 4
+
+
+class Prepared(NamedTuple):
+    requests: list[Request]
+    stream: RequestStream
+
+
+class Service:
+    """For use from one event loop."""
+
+    def __init__(self, llm: LLM, config: ServerConfig) -> None:
+        self._llm, self.config, self._engine = llm, config, llm._open().engine
+        self.model, self.max_seq_len = config.served_model_name or str(llm.config.model), llm.config.max_seq_len or 0
+        self.spell = functools.lru_cache(2**16)(llm._intake.vocabulary.spell)
+        self.metrics = Metrics(self.model, self._engine.census)
+        self.metrics_text = self.metrics.text  # Replicas answer for each other.
+        self.capacity, self._admitted = llm.config.max_batch_size + config.max_queue, 0
+        # Tokenising and compiling a grammar would stall every stream. These threads also bound their memory.
+        self._preparers = ThreadPoolExecutor(_PREPARERS, "autodeploy-intake")
+        self._settling: set[asyncio.Task[None]] = set()
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self._engine.failure
+
+    def check_health(self) -> None:
+        if (failure := self.failure) is not None:
+            raise ApiError(503, f"The engine has failed: {summary(failure)}", code="engine_failed")
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.model):
+            message = f"The model {name!r:.200} does not exist. This server has {self.model!r}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def check_room(self, samples: int = 1) -> None:
+        if samples > self.capacity:
+            raise ApiError(400, f"The request has {samples} samples, and this server holds {self.capacity}", param="n")
+        if self._admitted + samples > self.capacity:
+            raise ApiError(429, f"The queue is full, with {self._admitted} samples. Try again later", code="queue_full")
+
+    @contextlib.asynccontextmanager
+    async def running(self, body: Body) -> AsyncIterator[list[RequestStream]]:
+        """A stream for each prompt. On leaving, they are aborted, and keep their places until the engine lets go."""
+        self.check_model(body.model)
+        self.check_room(samples := translate.sample_count(body, self.config))
+        self._admitted += samples
+        arrival, streams = time.perf_counter(), []
+        try:
+            prepared = await asyncio.get_running_loop().run_in_executor(self._preparers, self._prepare, body)
+            self._engine.submit([request for own in prepared for request in own.requests])
+            streams = [own.stream for own in prepared]
+            yield streams
+        except RuntimeError:
+            self.check_health()
+            raise
+        finally:
+            for stream in streams:
+                stream.abort()
+            self._settling.add(task := asyncio.create_task(self._settle(streams, samples, arrival)))
+            task.add_done_callback(self._settling.discard)
+
+    def _prepare(self, body: Body) -> list[Prepared]:
+        llm, wanted = self._llm, translate.wanted_tokens(body)
+        try:
+            params = translate.sampling_params(body, self.config)
+            prompts = translate.encode(body, llm._encoder, llm.tokenizer, self.config)
+            if wanted and (longest := max(len(prompt.token_ids) for prompt in prompts)) + wanted > self.max_seq_len:
+                message = f"The prompt has {longest} tokens and max_tokens is {wanted}, but the context holds only "
+                raise ApiError(400, message + str(self.max_seq_len), param="max_tokens", code="context_length_exceeded")
+            if params.logprobs is not None or getattr(body, "echo", False):
+                self.spell(0)  # The first call is slow.
+            return [Prepared(*llm._prepare(prompt, params, streaming=body.stream)) for prompt in prompts]
+        except ValueError as error:
+            raise translate.refusal(error, body) from None
+
+    async def _settle(self, streams: list[RequestStream], samples: int, arrival: float) -> None:
+        try:
+            for stream in streams:
+                with contextlib.suppress(Exception):  # Its caller has been told, or has gone.
+                    self.metrics.count(await stream, time.perf_counter() - arrival)
+        finally:
+            self._admitted -= samples

@@ -1,0 +1,112 @@
+"""Turns a body into prompts and `SamplingParams`, within the server's limits."""
+
+import inspect
+import json
+import re
+from typing import Any
+
+from autodeploy.core.errors import PromptTooLongError
+from autodeploy.core.prompts import Encoded, PromptEncoder, split_prompts
+from autodeploy.core.sampling import SamplingParams
+from autodeploy.core.serving import ServerConfig
+from autodeploy.serve.errors import ApiError
+from autodeploy.serve.protocol import Body, ChatBody, CompletionBody, Sampling
+
+_ROLES = "system", "developer", "user", "assistant", "tool"
+_MESSAGE_FIELDS = "role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"
+_MOST_LISTED_IDS = 1024
+_MOST_PROMPTS = 256
+
+
+def refusal(error: ValueError, body: Body) -> ApiError:
+    """The engine's errors name their argument, and most start with it."""
+    prompt, first_word = "messages" if isinstance(body, ChatBody) else "prompt", re.split(r"\W", str(error))[0]
+    if isinstance(error, PromptTooLongError):
+        return ApiError(400, str(error), param=prompt, code="context_length_exceeded")
+    if first_word == "json_schema" and body.response_format:
+        first_word = "response_format"
+    return ApiError(400, str(error), param=first_word if first_word in type(body).model_fields else None)
+
+
+def _limit(name: str, size: int | None, limit: int, unit: str = "") -> None:
+    if size is not None and size > limit:
+        raise ApiError(400, f"{name} is over this server's limit of {limit:,}{unit}", param=name)
+
+
+def sample_count(body: Body, config: ServerConfig) -> int:
+    _limit("n", body.n, config.max_n)
+    prompts = len(split_prompts(body.prompt)) if isinstance(body, CompletionBody) else 1
+    _limit("prompt", prompts, _MOST_PROMPTS, " prompts")
+    if not prompts:
+        raise ApiError(400, "prompt is an empty list", param="prompt")
+    return prompts * max(body.n, 1)
+
+
+def _schema(body: Body, config: ServerConfig) -> Any:
+    name, schema = "json_schema", body.json_schema
+    if (wanted := body.response_format) and (wanted.type == "json_schema") != (wanted.json_schema is not None):
+        raise ApiError(400, "response_format has a json_schema exactly when that is its type", param="response_format")
+    if wanted and wanted.type != "text":
+        if schema is not None or body.regex is not None:
+            raise ApiError(400, "response_format excludes json_schema and regex", param="response_format")
+        name, schema = "response_format", wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
+    text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+    _limit(name, None if schema is None else len(text.encode()), config.max_schema_bytes, " bytes")
+    _limit("regex", len((body.regex or "").encode()), config.max_schema_bytes, " bytes")
+    return schema
+
+
+def _logprobs(body: Body, config: ServerConfig) -> int | None:
+    _limit("prompt_logprobs", body.prompt_logprobs, config.max_logprobs)
+    if isinstance(body, CompletionBody):
+        _limit("logprobs", body.logprobs, config.max_logprobs)
+        return body.logprobs
+    assert isinstance(body, ChatBody)
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+    _limit("top_logprobs", body.top_logprobs, config.max_logprobs)
+    return body.top_logprobs or 0 if body.logprobs else None
+
+
+def wanted_tokens(body: Body) -> int | None:
+    lengths = {body.max_tokens, getattr(body, "max_completion_tokens", None)} - {None}
+    if len(lengths) > 1:
+        raise ApiError(400, "max_tokens and max_completion_tokens disagree: give only one", param="max_tokens")
+    return next(iter(lengths), None)
+
+
+def sampling_params(body: Body, config: ServerConfig) -> SamplingParams:
+    if body.stream_options and not body.stream:
+        raise ApiError(400, "stream_options needs stream to be true", param="stream_options")
+    for name in ("logit_bias", "stop_token_ids"):
+        _limit(name, len(getattr(body, name) or ()), _MOST_LISTED_IDS, " tokens")
+    fields, wanted = {name: getattr(body, name) for name in Sampling.model_fields}, wanted_tokens(body)
+    fields |= {"json_schema": _schema(body, config), "logprobs": _logprobs(body, config)}
+    if getattr(body, "echo", False) and fields["logprobs"] is not None:
+        fields["prompt_logprobs"] = max(fields["logprobs"], body.prompt_logprobs or 0)
+    return SamplingParams(max_tokens=body.DEFAULT_MAX_TOKENS if wanted is None else wanted, **fields)
+
+
+def _checked_message(message: dict[str, Any]) -> dict[str, Any]:
+    if message.get("role") not in _ROLES:
+        raise ApiError(400, f"A message's role must be one of {', '.join(_ROLES)}", param="messages")
+    for name in (name for name, value in message.items() if name not in _MESSAGE_FIELDS and value not in (None, [])):
+        raise ApiError(400, f"A message's field {name!r:.80} is not supported", param="messages")
+    for part in message["content"] if isinstance(message.get("content"), list) else ():
+        if isinstance(part, dict) and part.get("type") == "text" and not isinstance(part.get("text"), str):
+            raise ApiError(400, "A message's text part must have a string as its text", param="messages")
+    return {name: value for name, value in message.items() if value not in (None, [])}
+
+
+def encode(body: Body, encoder: PromptEncoder, tokenizer: Any, config: ServerConfig) -> list[Encoded]:
+    if isinstance(body, CompletionBody):
+        return [encoder.encode(prompt) for prompt in split_prompts(body.prompt)]
+    assert isinstance(body, ChatBody)
+    # Only the template's own variables: an argument of transformers could name a template, which is a program.
+    reserved = {"self", "messages", *(inspect.signature(tokenizer.apply_chat_template).parameters if tokenizer else ())}
+    for name in reserved & body.chat_template_kwargs.keys():
+        raise ApiError(400, f"chat_template_kwargs may not set {name!r}", param="chat_template_kwargs")
+    is_opened = not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
+    options = {"add_generation_prompt": is_opened, "continue_final_message": body.continue_final_message}
+    messages = list(map(_checked_message, body.messages))
+    return [encoder.encode_chat(messages, chat_template=config.chat_template, **options, **body.chat_template_kwargs)]

@@ -1,0 +1,81 @@
+"""Products with the experts that each row has chosen. Slots are grouped by expert, without the host."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from autodeploy.kernels import ops
+from autodeploy.kernels.gpu.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
+from autodeploy.kernels.gpu.matmul import PANEL, TILE, finish, product, tiling_for
+from autodeploy.kernels.ops import packing
+
+
+@kernel
+def _route(
+    out: Value, routes: Value, x: Value, chosen: Value, bias: Value, X_STRIDE: constexpr, SLOT_STRIDE: constexpr,
+    CHOSEN_STRIDE: constexpr, SLOTS: constexpr, EXPERTS: constexpr, INPUTS: constexpr, WIDTH: constexpr,
+    BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """Notes each slot's expert, or -1 and its result if it needs no weights."""
+    row, slot, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    choice = tl.load(chosen + row * CHOSEN_STRIDE + slot)
+    is_valid = (choice >= 0) & (choice < EXPERTS)
+    expert = tl.where(is_valid, choice, 0.0).to(tl.int32)
+    inputs = tl.load(x + row * X_STRIDE + slot * SLOT_STRIDE + at, at < INPUTS, 0.0)
+    is_needed = is_valid & (tl.max((inputs != 0).to(tl.int32)) > 0)
+    tl.store(routes + row * SLOTS + slot, tl.where(is_needed, expert, -1))
+    if not is_needed:
+        result = tl.zeros((BLOCK,), tl.float32)
+        if bias is not None:
+            result = tl.load(bias + expert * WIDTH + at, at < WIDTH)
+        tl.store(out + (row * SLOTS + slot) * WIDTH + at, tl.where(is_valid, result, float("nan")), at < WIDTH)
+
+
+@kernel
+def _group(groups: Value, routes: Value, count: Count, BLOCK: constexpr) -> None:
+    """An expert's row holds the number of its slots, then those."""
+    expert, found = tl.program_id(0), 0
+    own = groups + expert * (count + 1)
+    for start in range(0, count, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        is_own = (tl.load(routes + at, at < count, -1) == expert).to(tl.int32)
+        tl.store(own + found + tl.cumsum(is_own, 0), at, is_own != 0)
+        found += tl.sum(is_own)
+    tl.store(own, found)
+
+
+@kernel
+def _experts(
+    out: Value, x: Value, weight: Value, bias: Value, groups: Value, count: Count, X_STRIDE: constexpr,
+    SLOT_STRIDE: constexpr, SLOTS: constexpr, INPUTS: constexpr, WIDTH: constexpr, ROWS: constexpr, STAGES: constexpr,
+) -> None:  # fmt: skip
+    STACKED: constexpr = (WIDTH + 2 * PANEL - 1) // (2 * PANEL) * (2 * PANEL)
+    tile, expert = tl.program_id(0), tl.program_id(1)
+    own = groups + expert * (count + 1)
+    outputs = expert * STACKED + tl.minimum(tile * TILE + tl.arange(0, TILE), STACKED - 1)
+    if bias is not None:
+        bias += expert * WIDTH
+    found = tl.load(own)
+    for start in range(0, found, ROWS):
+        at = start + tl.arange(0, ROWS)
+        slots = tl.load(own + 1 + at, at < found, 0).to(tl.int64)
+        x_rows = x + slots // SLOTS * X_STRIDE + slots % SLOTS * SLOT_STRIDE
+        total = product(x_rows, at < found, weight, outputs, 0, (INPUTS + TILE - 1) // TILE, INPUTS, ROWS, STAGES)
+        finish(out + slots * WIDTH, at < found, total, bias, tile, WIDTH, False, "none", ROWS)
+
+
+@implements(ops.packed_expert_linear)
+def packed_expert_linear(
+    x: Tensor, chosen: Tensor, weight: Tensor, experts: int, width: int, inputs: int, bias: Tensor | None
+) -> Tensor:
+    rows, slots, slot_stride = len(x), chosen.shape[-1], inputs * (x.shape[1] > inputs)
+    out, count = x.new_empty(rows, slots * width), rows * slots
+    routes, groups = x.new_empty(count, dtype=torch.int32), x.new_empty(experts, count + 1, dtype=torch.int32)
+    sizes = stride(x), slot_stride, stride(chosen), slots, experts, inputs, width, lanes(max(inputs, width))
+    launch(_route, (rows, slots), out, routes, x, chosen, bias, *sizes)
+    launch(_group, (experts,), groups, routes, count, 512)
+    x, tiling = tiling_for(x, min(2 * count // experts + 1, rows), weight)
+    grid, shapes = (cdiv(width, packing.TILE), experts), (stride(x), slot_stride, slots, inputs, width)
+    launch(_experts, grid, out, x, weight, bias, groups, count, *shapes, **tiling)
+    return out

@@ -1,0 +1,48 @@
+"""An app on a thread of this process, whose engine a test can hold up or break."""
+
+import contextlib
+import threading
+
+from autodeploy.serve import create_app
+from autodeploy.serve.process import Server, bind
+from benchmarks.served import Endpoint
+from tests.models import engine_of
+
+CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+MESSAGES = [{"role": "user", "content": "Hello é"}]
+
+
+@contextlib.contextmanager
+def hosted(llm, drain_seconds=60, **options):
+    server = Server(create_app(llm, **options), drain_seconds, llm.shutdown)
+    with bind("127.0.0.1", 0) as bound:
+        bound.listen()
+        endpoint = Endpoint(bound.getsockname()[1])
+        endpoint.server, endpoint.thread = server, threading.Thread(target=server.run, args=([bound],))
+        endpoint.thread.start()
+        try:
+            yield endpoint
+        finally:
+            server.should_exit = True
+            endpoint.thread.join()
+
+
+@contextlib.contextmanager
+def held(llm):
+    """Steps wait until this ends. A test may put an error in what it yields, which they then raise."""
+    engine, released, errors = engine_of(llm), threading.Event(), []
+    step = engine.step
+
+    def waiting(*args):
+        released.wait()
+        if errors:
+            raise errors[0]
+        return step(*args)
+
+    engine.step = waiting
+    try:
+        yield errors
+    finally:
+        released.set()
+        if not errors:
+            engine.step = step

@@ -1,0 +1,98 @@
+"""The manual's examples run, with tiny models in place of those that they name, and its links lead somewhere."""
+
+import contextlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+import autodeploy
+from autodeploy.cli.main import _parser, main
+from benchmarks.served import served
+from tests.heads.made import EMBEDDING, eagle3
+from tests.llava import picture, save_llava
+from tests.models import save_noisy_copy
+from tests.train.runs import ROOT, save_teacher
+
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+
+
+def blocks(name, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[name].read_text(), re.MULTILINE | re.DOTALL)
+    return [(language, code) for language, code in found if language in languages]
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    target, llava = save_teacher(tmp_path_factory.mktemp("target")), tmp_path_factory.mktemp("llava")
+    save_llava(llava)
+    return {
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct": str(target),
+        "HuggingFaceTB/SmolLM2-135M-Instruct": str(save_noisy_copy(target, tmp_path_factory.mktemp("small"))),
+        "llava-hf/llava-1.5-7b-hf": str(llava),
+        "minutes=30": "max_data_tokens=600, max_answer_tokens=16, epochs=1",
+    }
+
+
+def free_names(page, target, head):
+    """What the shorter examples leave to the reader."""
+    ids = torch.tensor([[1, 2, 3, 1, 2]])
+    names = {"autodeploy": autodeploy, "LLM": autodeploy.LLM, "torch": torch, "picture": picture(0), "path": head}
+    names |= {"model": target, "name": target, "drafter": target, "my_pass": lambda module, context, divisor: 0}
+    names |= {"ids": ids, "input_ids": ids, "mask": ids > 0, "loss_mask": ids > 0, "features": torch.zeros(1, 5, 192)}
+    if page == "sampling.md":
+        model = transformers.AutoModelForCausalLM.from_pretrained(target)
+        names |= {"model": model, "draft": model, "inputs": {"input_ids": ids, "max_new_tokens": 8}}
+    return names
+
+
+@pytest.mark.parametrize("page", [name for name in PAGES if blocks(name, "python", "sh")])
+def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "prompts.jsonl").write_text("".join(f'"Question {number}"\n' for number in range(40)))
+    names = free_names(
+        page, stand_ins["HuggingFaceTB/SmolLM2-1.7B-Instruct"], eagle3(extra=EMBEDDING).save(tmp_path / "made")
+    )
+    swaps = dict(stand_ins)
+    with contextlib.ExitStack() as servers:
+        for language, code in blocks(page, "python", "sh"):
+            for old, new in swaps.items():
+                code = code.replace(old, new)
+            if "import ray" in code:  # Ray takes over the process that starts it.
+                subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
+            elif language == "python":
+                exec(compile(code, page, "exec"), names)
+            for words in (shlex.split(line, comments=True) for line in code.splitlines() if language == "sh"):
+                if words[0] == "make":
+                    subprocess.run(["make", "--dry-run", *words[1:]], cwd=ROOT, check=True, capture_output=True)
+                elif words[1] != "serve":
+                    assert main(words[1:]) == 0
+                else:
+                    swaps["http://127.0.0.1:8000"] = servers.enter_context(served(*words[2:])).url
+    for engine in (own for own in names.values() if isinstance(own, names["LLM"])):
+        engine.shutdown()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_flags_of_a_synopsis_exist(page):
+    commands = next(action.choices for action in _parser()._actions if action.dest == "command")
+    for _, code in blocks(page, ""):
+        for command, rest in re.findall(r"autodeploy (\w+) +MODEL(.*)", code):
+            assert set(re.findall(r"--[a-z-]+", rest)) <= commands[command]._option_string_actions.keys()
+    for module in re.findall(r"python -m (benchmarks[\w.]+)", PAGES[page].read_text()):
+        assert (ROOT / f"{module.replace('.', os.sep)}.py").exists()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / (path or page)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings], (path, anchor)
