@@ -11,6 +11,7 @@ import torch
 from autodeploy.core.errors import summary
 
 MAX_IMAGES = 64
+MAX_TOTAL_PIXELS = 2**27
 _MAX_URL_LENGTH = 2**25
 _MAX_PIXELS = 2**25
 _MAX_ASPECT = 200  # Processors scale the shorter side up.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from autodeploy.core.errors import PromptTooLongError, summary
-from autodeploy.core.images import MAX_IMAGES, PART_TYPES, PromptImage, read_image
+from autodeploy.core.images import MAX_IMAGES, MAX_TOTAL_PIXELS, PART_TYPES, PromptImage, read_image
 from autodeploy.core.validation import is_integer
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -117,6 +117,9 @@ class PromptEncoder:
             return self.encode(text)
         return self.encode_chat([{"role": "user", "content": text}], add_generation_prompt=True)
 
+    def chat_templates(self) -> list[Any]:
+        return [getattr(own, "chat_template", None) for own in (self._tokenizer, self._vision)]
+
     def check_ids(self, name: str, ids: Iterable[Any]) -> None:
         for token in ids:
             if not (is_integer(token) and 0 <= token < self._vocab_size):
@@ -129,7 +132,12 @@ class PromptEncoder:
             raise ValueError("a message's 'content' has an image, but this model has no vision tower with a processor")
         if len(parts) > MAX_IMAGES:
             raise ValueError(f"the conversation has {len(parts)} images, and the limit is {MAX_IMAGES}")
-        return list(map(read_image, parts))
+        images, pixels = [], 0
+        for image in map(read_image, parts):
+            images.append(image)
+            if (pixels := pixels + image.width * image.height) > MAX_TOTAL_PIXELS:
+                raise ValueError(f"the conversation's images have more than the limit of {MAX_TOTAL_PIXELS:,} pixels")
+        return images
 
     def _encode_text(self, text: str, *, add_special_tokens: bool) -> Encoded:
         if len(text) > self._max_seq_len * _MAX_CHARACTERS_PER_TOKEN:

@@ -3,6 +3,7 @@
 from typing import Any
 
 _CONTEXT_TOKENS = 4
+_MOST_HELD = 16
 _INCOMPLETE = "\ufffd"
 
 
@@ -26,13 +27,22 @@ class Detokenizer:
         if not text or text.endswith(_INCOMPLETE):
             if not text and self._skip and token in self._tokenizer.all_special_ids:
                 self._held.pop()
-            return ""
+            return self._let_go(text) if len(self._held) > _MOST_HELD else ""
         self._context, self._held = self._held, []
         return text
 
     def flush(self) -> str:
         """The text that is still held back, for when no more tokens will come."""
         return self._decode(self._context + self._held)[len(self._decode(self._context)) :]
+
+    def _let_go(self, text: str) -> str:
+        """Bytes that never become a character would be held, and decoded again, without end."""
+        early, late = self._held[:-_CONTEXT_TOKENS], self._held[-_CONTEXT_TOKENS:]
+        settled = self._decode(self._context + early)[len(self._decode(self._context)) :]
+        if not settled or settled + self._decode(early + late)[len(self._decode(early)) :] != text:
+            return ""
+        self._context, self._held = early, late
+        return settled
 
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=self._skip, clean_up_tokenization_spaces=False)

@@ -4,6 +4,7 @@ import atexit
 import functools
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -166,6 +167,8 @@ class Engine:
             self._take_arrivals()
             for request in (*self.scheduler.running, *self.scheduler.waiting) if self._closed else list(self._aborted):
                 request.end()
+            if self._aborted:
+                self.scheduler.waiting = deque(request for request in self.scheduler.waiting if not request.finished)
             self._aborted, self._stop.value = {request for request in self._aborted if not request.finished}, 0
             previous, self._batch = self._batch, self.scheduler.schedule()
             for work in previous:

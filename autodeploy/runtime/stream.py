@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any
@@ -18,7 +19,7 @@ class Mailbox:
     def __init__(self, samples: int, *, streaming: bool) -> None:
         self.streaming, self._unfinished = streaming, samples
         self.updates: deque[Update] = deque()
-        self.closed = False
+        self.closed, self.delivered_at = False, 0.0
         self.abort: Callable[[], None] = lambda: None  # Ends all of the request's samples.
         self.lock = threading.RLock()
         self._wakers: list[Callable[[], None]] = []
@@ -28,6 +29,7 @@ class Mailbox:
             if self.closed:  # Another sample has failed.
                 return
             self.updates.append(update)
+            self.delivered_at = time.perf_counter()
             self._unfinished -= update.finish_reason is not None
             self.closed = not self._unfinished or update.error is not None
             if self.streaming or self.closed:
@@ -96,6 +98,10 @@ class RequestStream:
     def __await__(self) -> Generator[Any, None, RequestOutput]:
         yield from self._wait_async(lambda: self.finished).__await__()
         return self._read(everything=True)
+
+    @property
+    def _ended_at(self) -> float:
+        return self._mailbox.delivered_at
 
     def _has_output(self) -> bool:
         return self.finished or (self._mailbox.streaming and bool(self._mailbox.updates))

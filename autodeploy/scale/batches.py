@@ -17,6 +17,7 @@ from autodeploy.runtime.stream import RequestStream
 from autodeploy.scale.cluster import Replica, plan_replicas
 
 _BATCH_SIZE = 64
+_RETRIES = 5
 _COLUMNS = {
     "generated_text": ("text", pyarrow.string()),
     "generated_tokens": ("token_ids", pyarrow.list_(pyarrow.int64())),
@@ -56,6 +57,8 @@ class Generate:
             own = row.get("sampling_params", {})
             if not isinstance(own := json.loads(own) if isinstance(own, str) else own, dict):
                 raise ValueError("a row's sampling_params must be a dict or its JSON")
+            if isinstance(row.get("sampling_params"), dict) and isinstance(own.get("json_schema"), dict):
+                raise ValueError("a row's json_schema must be JSON text, since a table would merge it with the others'")
             params = SamplingParams(**dataclasses.asdict(self._params) | own) if own else self._params
             if params.n != 1 or ("prompt" in row) == ("messages" in row):
                 raise ValueError("a row needs either a prompt or messages, and gets one answer, so n must be 1")
@@ -64,7 +67,7 @@ class Generate:
             else:
                 prompt = encoder.encode_question(row["prompt"]) if self._as_chat else encoder.encode(row["prompt"])
             return self._llm._start(prompt, params, streaming=False)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             return {"error": str(error)}
 
 
@@ -91,7 +94,7 @@ def generate_dataset(
         compute=ray.data.ActorPoolStrategy(size=replicas),
         fn_constructor_args=(replica, params, as_chat),
         max_restarts=-1,
-        max_task_retries=-1,
+        max_task_retries=_RETRIES,
         **replica.resources,
     )
 

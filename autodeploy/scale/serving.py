@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 import uuid
 from typing import Any
 
@@ -23,6 +24,7 @@ from autodeploy.serve import create_app, gate
 from autodeploy.serve.process import handling_signals, url_of
 
 _APPLICATION = "autodeploy"
+_SECONDS_TO_END = 15
 _SPARE_PLACES = 64  # Ray would queue without limit what the app should answer with 429.
 
 
@@ -65,20 +67,21 @@ def serve_replicas(
 ) -> None:
     """Returns after a signal, once the replicas have drained."""
     quiet: Any = {"log_level": logging.WARNING, "enable_access_log": False}
-    serve.start(http_options={"host": host, "port": port}, proxy_location="HeadOnly", logging_config=quiet)
-    if running := list(serve.status().applications):
-        raise ValueError(f"Ray Serve already runs {', '.join(running)} on this cluster, and has only one address")
+    if serve.status().proxies:
+        raise ValueError("Ray Serve is already running on this cluster, on an address of its own: shut it down first")
     batch_size = engine_config(replica.model, replica.options | {"device": "cpu"}).max_batch_size
     deployment = serve.deployment(
         num_replicas=count,
         ray_actor_options=replica.resources,
         max_ongoing_requests=batch_size + ServerConfig(**options).max_queue + _SPARE_PLACES,
+        max_queued_requests=_SPARE_PLACES,
         graceful_shutdown_timeout_s=drain_seconds,
         health_check_period_s=1,
         logging_config=quiet,
     )(Engine)
     stopped = threading.Event()
     try:
+        serve.start(http_options={"host": host, "port": port}, proxy_location="HeadOnly", logging_config=quiet)
         try:
             serve.run(deployment.bind(replica, options, uuid.uuid4().hex), name=_APPLICATION)
         except RuntimeError as error:
@@ -87,6 +90,9 @@ def serve_replicas(
             logger.info("Serving on %s", url_of(host, port))
             stopped.wait()
         logger.info("Draining %d replicas", count)
-        serve.delete(_APPLICATION)
+        serve.delete(_APPLICATION, _blocking=False)  # It would wait for one minute, whatever the replicas are allowed.
+        deadline = time.monotonic() + drain_seconds + _SECONDS_TO_END
+        while _APPLICATION in serve.status().applications and time.monotonic() < deadline:
+            time.sleep(0.1)
     finally:
         serve.shutdown()

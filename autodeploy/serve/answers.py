@@ -1,6 +1,7 @@
 """Puts outputs into OpenAI's responses, whole or as the chunks of a stream."""
 
 import dataclasses
+import json
 import time
 import uuid
 from collections import Counter
@@ -50,13 +51,15 @@ class Answer:
         self._body, self._spell = body, spell
         self._head = {"id": f"{self.PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self._begun: set[int] = set()
+        self._shown: dict[int, tuple[int, int]] = {}
         self._ended: set[int] = set()
         self._offsets: Counter[int] = Counter()
 
-    def whole(self, results: Sequence[RequestOutput]) -> Json:
-        choices = [choice for number, result in enumerate(results) for choice in self._choices(number, result)]
-        return self._head | {"object": self.WHOLE, "choices": choices, "usage": usage(results)}
+    def whole(self, results: Sequence[RequestOutput]) -> str:
+        """As JSON, made a choice at a time, since no other thread runs during one call of the encoder."""
+        choices = (json.dumps(choice) for numbered in enumerate(results) for choice in self._choices(*numbered))
+        rest = json.dumps(self._head | {"object": self.WHOLE, "usage": usage(list(map(self._asked_for, results)))})
+        return f'{rest[:-1]}, "choices": [{", ".join(choices)}]}}'
 
     def opening(self) -> list[Json]:
         return []
@@ -66,18 +69,31 @@ class Answer:
         return [self._chunk(choice) for choice in self._choices(number, result)]
 
     def closing(self, results: Sequence[RequestOutput]) -> list[Json]:
-        return [self._chunk() | {"usage": usage(results)}] if self._wants_usage else []
+        return [self._chunk() | {"usage": usage(list(map(self._asked_for, results)))}] if self._wants_usage else []
 
     def _chunk(self, *choices: Json) -> Json:
         return self._head | {"object": self.CHUNK, "choices": choices} | ({"usage": None} if self._wants_usage else {})
 
+    def _asked_for(self, result: RequestOutput) -> RequestOutput:
+        """The engine makes one token even where none was wanted."""
+        if self._body.max_tokens != 0:
+            return result
+        blank: Json = {"text": "", "token_ids": [], "finish_reason": "length", "stop_reason": None}
+        outputs = [dataclasses.replace(own, **blank) if own.token_ids else own for own in result.outputs]
+        return dataclasses.replace(result, outputs=outputs)
+
     def _choices(self, number: int, result: RequestOutput) -> Iterator[Json]:
-        for index, output in enumerate(result.outputs, number * len(result.outputs)):
-            if index in self._ended or not (output.token_ids_diff or output.finish_reason):
+        if getattr(self._body, "echo", False) and result.outputs[0].logprobs == []:
+            return  # The prompt's logprobs come with the first sample, which need not be the first to arrive.
+        for index, output in enumerate(self._asked_for(result).outputs, number * len(result.outputs)):
+            is_first, (characters, tokens) = index not in self._shown, self._shown.get(index, (0, 0))
+            if index in self._ended or not (len(output.token_ids) > tokens or output.finish_reason):
                 continue
-            is_first = index not in self._begun
-            self._begun.add(index)
+            self._shown[index] = len(output.text), len(output.token_ids)
             self._ended.update([index] if output.finish_reason else ())
+            output = dataclasses.replace(
+                output, text_diff=output.text[characters:], token_ids_diff=output.token_ids[tokens:]
+            )
             choice = {"index": index, **self._content(index, result, output, is_first=is_first)}
             choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
             if self._body.return_token_ids:

@@ -58,6 +58,7 @@ def create_app(llm: LLM, **options: Any) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
+        service.probe()
         service.check_health()
         return json_response({"status": "ok"})
 

@@ -1,6 +1,7 @@
 """One generating request, from its admission to its last byte or its client's leaving."""
 
 import asyncio
+import functools
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -13,15 +14,20 @@ from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.progress import logger
 from autodeploy.runtime.stream import RequestStream
 from autodeploy.serve.answers import Answer, ChatAnswer
-from autodeploy.serve.errors import ApiError, json_response
+from autodeploy.serve.errors import ApiError
 from autodeploy.serve.protocol import Body, ChatBody
-from autodeploy.serve.service import Service
+from autodeploy.serve.service import Service, final
 
+_SECONDS_FOR_A_WRITE = 60
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+
+
+class _StalledError(Exception):
+    """A client has stopped reading, and must not keep its place."""
 
 
 def _events(chunks: Iterable[Any], *, is_last: bool = False) -> dict[str, Any]:
@@ -67,8 +73,12 @@ class Exchange(Response):
             async with self._service.running(self._request) as streams:
                 if self._request.stream:
                     return await self._stream(streams, send)
-                results = [_unaborted(await stream) for stream in streams]
-            response = json_response(self._answer.whole(results))
+                results = [_unaborted(await final(stream, self._request)) for stream in streams]
+            whole = functools.partial(self._answer.whole, results)
+            text = await asyncio.to_thread(whole) if self._request.has_logprobs else whole()
+            response = Response(text, media_type="application/json")
+        except _StalledError:
+            return None
         except Exception as error:
             failure = self._explained(error)
             self._service.metrics.count_error(failure.status)
@@ -80,7 +90,12 @@ class Exchange(Response):
     async def _stream(self, streams: list[RequestStream], send: Send) -> None:
         async def relay(number: int, stream: RequestStream) -> RequestOutput:
             async for result in stream:
-                await send(_events(self._answer.chunks(number, _unaborted(result))))
+                try:
+                    async with asyncio.timeout(_SECONDS_FOR_A_WRITE):
+                        await send(_events(self._answer.chunks(number, _unaborted(result))))
+                except TimeoutError:
+                    raise _StalledError from None
+                await asyncio.sleep(0)  # A backlog must not hold the loop.
             return result
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -103,7 +118,7 @@ class Exchange(Response):
             logger.error("A request failed with the engine: %s", summary(error))
             return failure
         body = self._request
-        is_restricted = any((body.logit_bias, body.json_schema, body.regex, body.response_format, body.min_tokens))
+        is_restricted = body.has_grammar or body.logit_bias or body.min_tokens
         if is_restricted and isinstance(error, ValueError | FloatingPointError) and not isinstance(error, MemoryError):
             return ApiError(400, str(error))
         logger.error("A request failed", exc_info=error)

@@ -21,9 +21,20 @@ _NEUTRAL: dict[str, list[Any]] = {
     "tool_choice": ["none", "auto"],
     "tools": [[]],
 }
+_MOST_PROMPTS, _MOST_FIELDS = 256, 256
 # One fault is enough. Listing a million would take long.
 Ids = Annotated[list[int], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
+
+
+def _refuse_crowds(given: dict[str, Any]) -> None:
+    """Pydantic would copy every prompt and list every unknown field, while nobody else is served."""
+    prompt, wanted = given.get("prompt"), given.get("response_format")
+    if isinstance(prompt, list) and len(prompt) > _MOST_PROMPTS and not isinstance(prompt[0], int):
+        raise ApiError(400, f"prompt is over this server's limit of {_MOST_PROMPTS} prompts", param="prompt")
+    nested = given.get("stream_options"), wanted, wanted.get("json_schema") if isinstance(wanted, dict) else None
+    if any(isinstance(own, dict) and len(own) > _MOST_FIELDS for own in (given, *nested)):
+        raise ApiError(400, f"An object in the body has more than {_MOST_FIELDS} fields")
 
 
 class _Strict(BaseModel):
@@ -52,7 +63,7 @@ class ResponseFormat(_Strict):
 class Sampling(_Strict):
     """The fields that go to `SamplingParams` as they are: OpenAI's, then our own."""
 
-    n: int = 1
+    n: int = Field(1, ge=1)
     seed: int | None = None
     stop: str | Texts | None = None
     temperature: float = Field(1, ge=0, le=2)
@@ -94,6 +105,15 @@ class Body(Sampling):
     return_token_ids: bool = False
     user: str | None = None
 
+    @property
+    def has_grammar(self) -> bool:
+        is_formatted = self.response_format is not None and self.response_format.type != "text"
+        return is_formatted or self.json_schema is not None or self.regex is not None
+
+    @property
+    def has_logprobs(self) -> bool:
+        return any(own is not None and own is not False for own in (vars(self)["logprobs"], self.prompt_logprobs))
+
     @classmethod
     def parse(cls, data: bytes) -> Self:
         try:
@@ -104,6 +124,7 @@ class Body(Sampling):
             raise ApiError(400, f"The body is not valid JSON: {error}") from None
         if not isinstance(given, dict):
             raise ApiError(400, "The body must be a JSON object")
+        _refuse_crowds(given)
         given = {name: value for name, value in given.items() if value not in (None, *_NEUTRAL.get(name, ()))}
         for name in (name for name in given if name not in cls.model_fields):
             nearest = [] if name in _NEUTRAL else difflib.get_close_matches(name[:80], cls.model_fields, 1, 0.8)
@@ -132,7 +153,7 @@ class CompletionBody(Body):
 
 class ChatBody(Body):
     messages: Annotated[list[dict[str, Any]], Field(fail_fast=True, min_length=1, max_length=10_000)]
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0)
     add_generation_prompt: bool | None = None

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from autodeploy.core.errors import summary
+from autodeploy.core.outputs import RequestOutput
+from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.serving import ServerConfig
 from autodeploy.llm import LLM
 from autodeploy.runtime.request import Request
@@ -26,6 +28,12 @@ class Prepared(NamedTuple):
     stream: RequestStream
 
 
+async def final(stream: RequestStream, body: Body) -> RequestOutput:
+    """Many logprobs take long to put together, which is then done beside the event loop."""
+    await stream._wait_async(lambda: stream.finished)
+    return await asyncio.to_thread(stream.result) if body.has_logprobs else stream.result()
+
+
 class Service:
     """For use from one event loop."""
 
@@ -36,8 +44,10 @@ class Service:
         self.metrics = Metrics(self.model, self._engine.census)
         self.metrics_text = self.metrics.text  # Replicas answer for each other.
         self.capacity, self._admitted = llm.config.max_batch_size + config.max_queue, 0
-        # Tokenising and compiling a grammar would stall every stream. These threads also bound their memory.
+        # Tokenising would stall every stream. A grammar can take seconds and a gigabyte, so those go one at a time.
         self._preparers = ThreadPoolExecutor(_PREPARERS, "autodeploy-intake")
+        self._grammarian = ThreadPoolExecutor(1, "autodeploy-grammars")
+        self._probe: RequestStream | None = None
         self._settling: set[asyncio.Task[None]] = set()
 
     @property
@@ -47,6 +57,12 @@ class Service:
     def check_health(self) -> None:
         if (failure := self.failure) is not None:
             raise ApiError(503, f"The engine has failed: {summary(failure)}", code="engine_failed")
+
+    def probe(self) -> None:
+        """Only a step can show that a fault has passed, and nobody sends requests to a server that is not healthy."""
+        if self.failure is not None and (self._probe is None or self._probe.finished):
+            with contextlib.suppress(RuntimeError):  # It has been shut down.
+                self._probe = self._llm.generate_async([0], SamplingParams(max_tokens=1, detokenize=False))
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.model):
@@ -67,7 +83,8 @@ class Service:
         self._admitted += samples
         arrival, streams = time.perf_counter(), []
         try:
-            prepared = await asyncio.get_running_loop().run_in_executor(self._preparers, self._prepare, body)
+            threads = self._grammarian if body.has_grammar else self._preparers
+            prepared = await asyncio.get_running_loop().run_in_executor(threads, self._prepare, body)
             self._engine.submit([request for own in prepared for request in own.requests])
             streams = [own.stream for own in prepared]
             yield streams
@@ -77,27 +94,25 @@ class Service:
         finally:
             for stream in streams:
                 stream.abort()
-            self._settling.add(task := asyncio.create_task(self._settle(streams, samples, arrival)))
+            self._settling.add(task := asyncio.create_task(self._settle(body, streams, samples, arrival)))
             task.add_done_callback(self._settling.discard)
 
     def _prepare(self, body: Body) -> list[Prepared]:
-        llm, wanted = self._llm, translate.wanted_tokens(body)
+        llm = self._llm
         try:
             params = translate.sampling_params(body, self.config)
             prompts = translate.encode(body, llm._encoder, llm.tokenizer, self.config)
-            if wanted and (longest := max(len(prompt.token_ids) for prompt in prompts)) + wanted > self.max_seq_len:
-                message = f"The prompt has {longest} tokens and max_tokens is {wanted}, but the context holds only "
-                raise ApiError(400, message + str(self.max_seq_len), param="max_tokens", code="context_length_exceeded")
+            translate.check_sizes(body, params, [len(prompt.token_ids) for prompt in prompts], self.max_seq_len)
             if params.logprobs is not None or getattr(body, "echo", False):
                 self.spell(0)  # The first call is slow.
             return [Prepared(*llm._prepare(prompt, params, streaming=body.stream)) for prompt in prompts]
         except ValueError as error:
             raise translate.refusal(error, body) from None
 
-    async def _settle(self, streams: list[RequestStream], samples: int, arrival: float) -> None:
+    async def _settle(self, body: Body, streams: list[RequestStream], samples: int, arrival: float) -> None:
         try:
             for stream in streams:
                 with contextlib.suppress(Exception):  # Its caller has been told, or has gone.
-                    self.metrics.count(await stream, time.perf_counter() - arrival)
+                    self.metrics.count(await final(stream, body), stream._ended_at - arrival)
         finally:
             self._admitted -= samples

@@ -15,7 +15,7 @@ from autodeploy.serve.protocol import Body, ChatBody, CompletionBody, Sampling
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _MESSAGE_FIELDS = "role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"
 _MOST_LISTED_IDS = 1024
-_MOST_PROMPTS = 256
+_MOST_LOGPROBS = 2**19
 
 
 def refusal(error: ValueError, body: Body) -> ApiError:
@@ -36,10 +36,9 @@ def _limit(name: str, size: int | None, limit: int, unit: str = "") -> None:
 def sample_count(body: Body, config: ServerConfig) -> int:
     _limit("n", body.n, config.max_n)
     prompts = len(split_prompts(body.prompt)) if isinstance(body, CompletionBody) else 1
-    _limit("prompt", prompts, _MOST_PROMPTS, " prompts")
     if not prompts:
         raise ApiError(400, "prompt is an empty list", param="prompt")
-    return prompts * max(body.n, 1)
+    return prompts * body.n
 
 
 def _schema(body: Body, config: ServerConfig) -> Any:
@@ -84,10 +83,24 @@ def sampling_params(body: Body, config: ServerConfig) -> SamplingParams:
     fields |= {"json_schema": _schema(body, config), "logprobs": _logprobs(body, config)}
     if getattr(body, "echo", False) and fields["logprobs"] is not None:
         fields["prompt_logprobs"] = max(fields["logprobs"], body.prompt_logprobs or 0)
+    if wanted == 0 and getattr(body, "echo", False):  # The prompt is only to be scored, so its one token is left out.
+        wanted = 1
     return SamplingParams(max_tokens=body.DEFAULT_MAX_TOKENS if wanted is None else wanted, **fields)
 
 
-def _checked_message(message: dict[str, Any]) -> dict[str, Any]:
+def check_sizes(body: Body, params: SamplingParams, lengths: list[int], max_seq_len: int) -> None:
+    """`lengths` are those of the prompts."""
+    if (wanted := wanted_tokens(body)) and max(lengths) + wanted > max_seq_len:
+        message = f"The prompt has {max(lengths)} tokens and max_tokens is {wanted}, but the context holds only "
+        raise ApiError(400, message + str(max_seq_len), param="max_tokens", code="context_length_exceeded")
+    answer, prompt = (0 if count is None else count + 1 for count in (params.logprobs, params.prompt_logprobs))
+    entries = params.n * sum(own * prompt + (params.max_tokens or max_seq_len - own) * answer for own in lengths)
+    if entries > _MOST_LOGPROBS:
+        message = f"The request could return {entries:,} logprobs, and the limit is {_MOST_LOGPROBS:,}: "
+        raise ApiError(400, message + "ask for fewer, or lower n or max_tokens", param="logprobs")
+
+
+def _checked_message(message: dict[str, Any], template: str) -> dict[str, Any]:
     if message.get("role") not in _ROLES:
         raise ApiError(400, f"A message's role must be one of {', '.join(_ROLES)}", param="messages")
     for name in (name for name, value in message.items() if name not in _MESSAGE_FIELDS and value not in (None, [])):
@@ -95,7 +108,8 @@ def _checked_message(message: dict[str, Any]) -> dict[str, Any]:
     for part in message["content"] if isinstance(message.get("content"), list) else ():
         if isinstance(part, dict) and part.get("type") == "text" and not isinstance(part.get("text"), str):
             raise ApiError(400, "A message's text part must have a string as its text", param="messages")
-    return {name: value for name, value in message.items() if value not in (None, [])}
+    role = "system" if message["role"] == "developer" and "developer" not in template else message["role"]
+    return {name: value for name, value in message.items() if value not in (None, [])} | {"role": role}
 
 
 def encode(body: Body, encoder: PromptEncoder, tokenizer: Any, config: ServerConfig) -> list[Encoded]:
@@ -106,7 +120,10 @@ def encode(body: Body, encoder: PromptEncoder, tokenizer: Any, config: ServerCon
     reserved = {"self", "messages", *(inspect.signature(tokenizer.apply_chat_template).parameters if tokenizer else ())}
     for name in reserved & body.chat_template_kwargs.keys():
         raise ApiError(400, f"chat_template_kwargs may not set {name!r}", param="chat_template_kwargs")
+    template = str(config.chat_template or encoder.chat_templates())
+    for name in (name for name in body.chat_template_kwargs if not name or name not in template):
+        raise ApiError(400, f"The chat template has no variable {name!r:.80}", param="chat_template_kwargs")
     is_opened = not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
     options = {"add_generation_prompt": is_opened, "continue_final_message": body.continue_final_message}
-    messages = list(map(_checked_message, body.messages))
+    messages = [_checked_message(message, template) for message in body.messages]
     return [encoder.encode_chat(messages, chat_template=config.chat_template, **options, **body.chat_template_kwargs)]

@@ -178,3 +178,15 @@ def test_a_program_may_end_at_any_time(tiny, ending):
 def test_a_split_character_is_held_back_until_it_is_whole(plain):
     detokenizer = Detokenizer(plain.tokenizer, plain.tokenizer.encode("é"), skip_special_tokens=True)
     assert [detokenizer.add(token) for token in plain.tokenizer.encode("a€b")] == ["a", "", "", "€", "b"]
+
+
+def test_an_aborted_request_leaves_the_queue_from_any_place(tiny):
+    with LLM(tiny, max_batch_size=1) as llm:
+        engine, lengths = engine_of(llm), []
+        step, engine.step = engine.step, lambda *args: lengths.append(engine.census().waiting) or step(*args)
+        with engine._lock:
+            streams = [llm.generate_async([1], SamplingParams(max_tokens=3)) for _ in range(5)]
+            for stream in streams[2:]:
+                stream.abort()
+        streams[1].result()
+    assert max(lengths) == 1

@@ -10,7 +10,7 @@ from autodeploy import LLM, SamplingParams
 from autodeploy.cli import serve
 from autodeploy.cli.main import _parser, main
 from autodeploy.core.compat import engine_config
-from autodeploy.serve import create_app
+from autodeploy.serve import create_app, exchange
 from autodeploy.serve.process import bind
 from benchmarks.served import events
 from tests.llava import conversation, data_url, picture, save_llava
@@ -35,7 +35,7 @@ def server(plain):
         ({"temperature": 2.5}, "temperature", "less than or equal to 2"),
         ({"n": True}, "n", "valid integer"),
         ({"n": 5}, "n", "limit of 4"),
-        ({"n": 0}, "n", "from 1"),
+        ({"n": 0}, "n", "greater than or equal to 1"),
         ({"max_tokens": 0}, "max_tokens", "at least 1"),
         ({"max_tokens": 128}, "max_tokens", "holds only 128"),
         ({"prompt": "x" * 128}, "prompt", "too long"),
@@ -59,6 +59,9 @@ def server(plain):
         ({"stream_options": {"include_usage": True}}, "stream_options", "needs stream"),
         ({"stream": True, "stream_options": {"other": 1}}, "stream_options", "stream_options.other"),
         ({"asd_budget": 1, "temperature": 0}, "asd_budget", "speculative_config"),
+        ({"prompt": ["a"] * 256, "logprobs": 20, "max_tokens": 100}, "logprobs", "limit is 524,288"),
+        ({"stream_options": dict.fromkeys(map(str, range(999)), 1)}, None, "more than 256 fields"),
+        ({"messages": MESSAGES, "chat_template_kwargs": {"think": 1}}, "chat_template_kwargs", "no variable 'think'"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "king", "content": "x"}]}, "messages", "role"),
         ({"messages": [{"role": "user", "content": 5}]}, None, "content"),
@@ -87,6 +90,56 @@ def test_defaults_and_fields_that_ask_for_nothing(server, plain):
     [expected] = plain.generate("x", SamplingParams(max_tokens=16, temperature=1, seed=3))
     assert (status, body["model"], body["choices"][0]["text"]) == (200, "tiny", expected.outputs[0].text)
     assert server.ask(CHAT, {"messages": MESSAGES})[1]["usage"]["total_tokens"] == 128
+
+
+def test_a_developer_is_the_system_to_a_template_that_knows_none(server):
+    asked = [{"messages": [{"role": role, "content": "x"}], "seed": 1} for role in ("developer", "system", "user")]
+    developer, system, user = (server.ask(CHAT, body)[1]["choices"] for body in asked)
+    assert developer == system != user
+
+
+def test_a_prompt_is_scored_whichever_sample_ends_first(server):
+    scoring = {"prompt": "hello", "echo": True, "logprobs": 0}
+    body = server.ask(COMPLETE, scoring | {"max_tokens": 0})[1]
+    [alone], tables = body["choices"], []
+    assert (alone["text"], len(alone["logprobs"]["tokens"]), body["usage"]["completion_tokens"]) == ("hello", 5, 0)
+    for seed in range(8):
+        fields = {"n": 4, "seed": seed, "stop_token_ids": list(range(128)), "stream": True}
+        with server.sent(COMPLETE, scoring | fields) as connection:
+            choices = [chunk["choices"][0] for chunk in events(connection.getresponse())]
+        tables += [own["logprobs"]["token_logprobs"][:5] for own in choices if own["text"].startswith("hello")]
+    assert tables == [alone["logprobs"]["token_logprobs"]] * 32
+
+
+def test_bytes_that_are_no_character_do_not_hold_a_stream_back(server, plain):
+    [token] = plain.tokenizer.encode("é")[1:]
+    with server.sent(COMPLETE, LONG | {"logit_bias": {token: 100}, "stream": True}) as connection:
+        texts = [chunk["choices"][0]["text"] for chunk in events(connection.getresponse())]
+    assert "".join(texts) == "\ufffd" * 100
+    assert max(map(len, texts)) < 20
+
+
+def test_health_returns_by_itself_after_a_passing_fault(tiny):
+    with LLM(tiny) as llm, hosted(llm) as server:
+        step = engine_of(llm).step
+        with held(llm) as errors:
+            errors.append(RuntimeError("a hiccup"))
+        assert server.ask(COMPLETE, LONG)[0] == 503
+        engine_of(llm).step = step
+        assert server.ask("/health")[0] in (200, 503)
+        engine_of(llm).wait_until_idle()
+        assert server.ask("/health")[0] == 200
+
+
+def test_a_client_that_stops_reading_loses_its_place(tiny, monkeypatch):
+    monkeypatch.setattr(exchange, "_SECONDS_FOR_A_WRITE", 0.2)
+    with LLM(tiny, max_batch_size=16) as llm, hosted(llm, max_queue=0) as server, socket.socket() as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        deaf.connect(("127.0.0.1", server.port))
+        body = json.dumps({"messages": MESSAGES, "n": 16, "logprobs": True, "top_logprobs": 20, "stream": True})
+        deaf.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        server.wait_for(request_success_total=16)
+        assert server.ask(COMPLETE, LONG)[0] == 200
 
 
 def test_other_routes_answer_in_the_same_shape(server):
