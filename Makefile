@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start many interpreters, which bytecode spares from compiling the sources again.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 TARGET ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup demo test lint
+.PHONY: setup demo lint test test-all
 
 setup: .venv/installed
 
@@ -22,4 +24,7 @@ lint: setup
 	$(BIN)/mypy
 
 test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m 'not thorough'
+
+test-all: lint
+	$(PYTEST)

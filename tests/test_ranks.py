@@ -20,6 +20,7 @@ from autodeploy.transforms import Context, emit, outputs
 from tests.architectures.tiny import tiny_of
 from tests.architectures.trial import TREE
 from tests.models import SMALL, outcome, random_prompts, save_edited, solo, speculative
+from tests.tiers import thorough
 from tests.train.runs import ROOT, torchrun
 
 PROMPTS = random_prompts(4)
@@ -42,7 +43,7 @@ def other_ranks():
             {"hidden_size": 96, "num_attention_heads": 8, "num_key_value_heads": 4, "tie_word_embeddings": True},
         ),
         ("gpt_oss", 2, {"intermediate_size": 40}),
-        ("falcon", 2, {}),  # It has one key head.
+        thorough("falcon", 2, {}),  # It has one key head.
     ],
 )
 def test_any_number_of_ranks_gives_the_bits_of_one(tmp_path, model_type, size, overrides):

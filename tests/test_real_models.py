@@ -22,6 +22,7 @@ from autodeploy.transforms.context import Context
 from tests.heads.made import Made, eagle3_tensors
 from tests.models import GPT2, MEDIUM, SMALL, outcome, solo, speculative
 from tests.oracle import chain, install_oracle
+from tests.tiers import thorough
 
 TEXT = (
     "The lighthouse keeper climbed the 112 steps every evening at dusk. He trimmed the wick, wound the clockwork, "
@@ -42,7 +43,7 @@ def compiled_logits(name, ids, **options):
     return run_sequences(compile_model(factory, context, "target")[0], context, [ids])["logits"]
 
 
-@pytest.mark.parametrize("name", [SMALL, GPT2])
+@pytest.mark.parametrize("name", [SMALL, thorough(GPT2)])
 @torch.no_grad()
 def test_against_transformers(name):
     llm = LLM(name, dtype="float32")
@@ -83,12 +84,12 @@ def small_reference():
     [
         (1, 16, 512, 2),
         (2, 1, 1, 1),
-        (3, 11, 64, 3),
+        thorough(3, 11, 64, 3),
         (4, 2, 7, 2),
         (5, 8, 33, 4),
-        (6, 3, 17, 1),
+        thorough(6, 3, 17, 1),
         (7, 5, 128, 2),
-        (8, 16, 256, 2),
+        thorough(8, 16, 256, 2),
     ],
 )
 def test_ids_and_logprobs_are_bit_identical(small_reference, length, batch, budget, threads):

@@ -11,6 +11,7 @@ from tests.heads.made import FAVOURED, HEADS, favour
 from tests.heads.reference import load_model
 from tests.llava import conversation, picture, save_llava
 from tests.models import MEDIUM, SMALL, outcome, save_noisy_copy, save_tokenizer
+from tests.tiers import thorough
 
 
 @pytest.mark.parametrize(
@@ -19,7 +20,7 @@ from tests.models import MEDIUM, SMALL, outcome, save_noisy_copy, save_tokenizer
         ("eagle", "llama", 1),
         ("eagle3", "llama", 1),
         ("eagle3", "qwen3_moe", 2),
-        ("eagle", "deepseek_v3", 2),
+        thorough("eagle", "deepseek_v3", 2),
         ("eagle3", "llava", 2),
     ],
 )

@@ -10,6 +10,7 @@ from tests.architectures.tiny import tiny_of
 from tests.architectures.trial import PROMPTS, TREE, assert_equals_transformers, assert_speculation_is_exact
 from tests.heads.made import FAVOURED, favour
 from tests.models import outcome, solo
+from tests.tiers import usually_without
 
 FAMILIES = [
     *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "phi", "gpt2", "gpt_neox", "opt", "olmo2"),
@@ -28,9 +29,10 @@ OVERRIDES = {
     "gemma2": {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 3.0},
 }
 LAYERS = [0, 1, 3]
+ALIKE = ["qwen2", "granite", "starcoder2", "smollm3", "cohere", "opt", "olmo2", "gptj", "phimoe", "qwen3_moe"]
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", usually_without(ALIKE, FAMILIES))
 def test_a_family(model_type, tmp_path, heads):
     model = tiny_of(model_type, tie_word_embeddings=False, **OVERRIDES.get(model_type, {}))
     model.save_pretrained(tmp_path / "wide")

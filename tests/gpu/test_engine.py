@@ -4,9 +4,16 @@ import pytest
 
 from tests.gpu.emulation import emulated
 from tests.gpu.engine_checks import CHECKS
+from tests.tiers import usually_without
+
+SLOW = [
+    "speculation_equals_plain_decoding-eagle",
+    "speculation_equals_plain_decoding-dflash",
+    "a_family_matches_transformers-gpt2-float16",
+]
 
 
-@pytest.mark.parametrize("name", [name for name in CHECKS if not name.endswith("-eagle")])
+@pytest.mark.parametrize("name", usually_without(SLOW, CHECKS))
 def test_in_the_interpreter(name, tmp_path):
     with emulated():
         CHECKS[name](tmp_path, 1)

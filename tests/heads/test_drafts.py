@@ -11,6 +11,7 @@ from tests.heads.made import HEADS, eagle3, eagle3_tensors, save_narrow_target, 
 from tests.heads.probe import CHAIN, DYNAMIC, SHAPES, Probe, unrounded
 from tests.heads.reference import assert_same_drafts
 from tests.models import random_prompts, save_noisy_copy
+from tests.tiers import thorough
 
 PROMPTS = [*random_prompts(1, 37, 37, seed=1), *random_prompts(1, 1, 1, seed=1), *random_prompts(1, 9, 9, seed=1)]
 PARAMS = SamplingParams(max_tokens=24, trace=True)
@@ -45,8 +46,10 @@ def test_every_dialect_and_option(narrow, name, tmp_path):
     assert {0, 1} <= set(map(len, accepted_by(unrounded(narrow, tmp_path, DYNAMIC), drafter, DYNAMIC)))
 
 
-@pytest.mark.parametrize("one_model", [True, False])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("shape", "one_model"),
+    [*((shape, True) for shape in SHAPES), thorough("chain", False), thorough("static", False), ("dynamic", False)],
+)
 @pytest.mark.parametrize("method", [*METHODS, "draft_model"])
 def test_every_drafter_in_every_shape(narrow, heads, method, shape, one_model, tmp_path):
     folder = heads.get(method) or save_noisy_copy(narrow, tmp_path, 0.02)
@@ -107,7 +110,7 @@ def test_a_head_stored_in_another_type(tmp_path, target_dtype):
 
 
 @pytest.mark.parametrize("name", ["eagle", "eagle3-embedding", "dflash"])
-@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize("model_type", ["llama", thorough("qwen3"), thorough("gpt2")])
 def test_targets_with_tied_embeddings(tmp_path, model_type, name):
     target = save_narrow_target(tmp_path / "target", model_type, tie_word_embeddings=True)
     assert_same_logits(target, HEADS[name].save(tmp_path / "head"), HEADS[name].reference(target))

@@ -1,4 +1,4 @@
-"""Runs the case table on emulated NEON and AVX-512, and expects the very bits that AVX2 gives.
+"""Runs the case table on NEON and AVX-512, emulated and real, and expects the very bits that AVX2 gives.
 
 A call is sent as its kernel's name, its arguments and its number of outputs. An argument is a kind, a length and
 bytes; a tensor's are followed by the fields of its slot. The reply is each output, then each written argument.
@@ -50,6 +50,17 @@ def build(compiler, folder):
     return folder / "replay"
 
 
+@pytest.mark.skipif("avx512" not in native.supported_isas(), reason="needs AVX-512")
+def test_a_real_avx512_processor_gives_the_same_bits(monkeypatch):
+    for name, (op, args) in CASES.items():
+        found = []
+        for isa in ("avx512", "avx2"):
+            monkeypatch.setenv("AUTODEPLOY_CPU_ISA", isa)
+            found.append(results(op, op, args))
+        torch.testing.assert_close(*found, atol=0, rtol=0, equal_nan=True, msg=name)
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_case_gives_the_same_bits(target, tmp_path, monkeypatch):
     compiler, emulator = TARGETS[target]

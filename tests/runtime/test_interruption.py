@@ -40,7 +40,9 @@ def hold_the_first_step(llm, until, entered=None):
     return endings
 
 
-def test_ctrl_c_interrupts_the_step_and_the_engine_goes_on(tiny, plain):
+def test_ctrl_c_interrupts_the_step_and_the_engine_goes_on(tiny, plain, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     llm = LLM(tiny)
     endings = hold_the_first_step(llm, lambda engine: engine._aborted, lambda: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):

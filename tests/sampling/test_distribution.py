@@ -10,6 +10,7 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
 from tests.heads.reference import load_model
 from tests.models import save_noisy_copy, save_tiny
+from tests.tiers import thorough
 
 CHAIN = {"max_draft_len": 2}
 TREE = {"eagle_choices": [[0], [1], [0, 0], [1, 0], [1, 1]]}
@@ -45,12 +46,12 @@ def chi_square(models, shape, draws, **rule):
     return sum((counts[path] - chance * draws) ** 2 / (chance * draws) for path, chance in chances.items())
 
 
-@pytest.mark.parametrize("shape", [CHAIN, TREE], ids=["chain", "tree"])
+@pytest.mark.parametrize("shape", [thorough(CHAIN), TREE], ids=["chain", "tree"])
 def test_the_exact_rule(models, shape):
     assert chi_square(models, shape, 100_000) < LIMIT
 
 
-@pytest.mark.parametrize("rule", [{"ratio_test": True}, {"threshold_acc": 1.0}], ids=str)
+@pytest.mark.parametrize("rule", [{"ratio_test": True}, thorough({"threshold_acc": 1.0})], ids=str)
 def test_the_named_rules_that_keep_the_distribution(models, rule):
     assert chi_square(models, TREE, 30_000, **rule) < LIMIT
 
