@@ -25,6 +25,10 @@ constexpr int kRegBytes = 16, kTileRows = 5, kPairRows = 2, kIntTileRows = 4;
 constexpr int kRegBytes = 16, kTileRows = 2, kPairRows = 1, kIntTileRows = 2;
 #endif
 
+// Whether matmuls fetch weights far ahead into the second-level cache, as suits Zen 4, or just ahead into the first,
+// as suits Zen 3.
+constexpr bool kFetchesFar = kRegBytes == 64;
+
 constexpr int kRegLanes = kRegBytes / 4;
 typedef float Reg __attribute__((vector_size(kRegBytes)));
 typedef int32_t IntReg __attribute__((vector_size(kRegBytes)));

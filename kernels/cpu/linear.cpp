@@ -10,18 +10,25 @@ namespace ad {
 namespace {
 
 constexpr i64 kRowsPerPass = 256;  // Bounds the staged activations, so that they stay in cache.
-// Bytes to fetch ahead in each stream of two panels read side by side, and in all of one alone. Measured on Zen 3.
-constexpr i64 kAheadInPair = 576, kAheadAlone = 3584;
+constexpr i64 kAheadAlone = 3584;   // Bytes to fetch ahead in all the streams of a panel that is read alone.
 
 // Fetches weights ahead of their use, `step` bytes further for every cache line that a stream consumes.
 struct Prefetcher {
   const char* next;
   i64 step;
 
-  template <int Streams>
+  // With `Lag`, what went to the second level that many bytes ago moves on to the first.
+  template <int Streams, i64 Lag = 0>
   AD_INLINE void advance(i64 stream_bytes) {
-    AD_UNROLL for (int s = 0; s < Streams; ++s) __builtin_prefetch(next + s * stream_bytes);
+    AD_UNROLL for (int s = 0; s < Streams; ++s) __builtin_prefetch(next + s * stream_bytes, 0, kFetchesFar ? 2 : 3);
+    AD_UNROLL for (int s = 0; s < Streams && kFetchesFar && Lag; ++s) __builtin_prefetch(next - Lag + s * stream_bytes);
     next += step;
+  }
+
+  // Where the first stream ends, the others begin, so it goes on after the last.
+  template <int Streams>
+  AD_INLINE void wrap(const char* end, i64 stream_bytes, i64 bytes_per_check) {
+    if (next >= end && next < end + bytes_per_check) next += (Streams - 1) * stream_bytes;
   }
 };
 
@@ -30,6 +37,7 @@ struct Prefetcher {
 template <class W>
 struct FloatFormat {
   static constexpr int kRows = kTileRows, kBlock = kFloatBlock, kStreams = 2, kRun = kBlock / kStreams;
+  static constexpr i64 kAheadInPair = kFetchesFar ? 1536 : 576;  // Bytes, in each stream of two panels side by side.
   struct Staged { float x[kStreams][kRun]; };
 
   static void stage(const float* x, i64 width, i64 block, i64 blocks, Staged& to) {
@@ -45,7 +53,7 @@ struct FloatFormat {
     const i64 half_bytes = weight.panel_bytes() / kStreams;
     Vec sums[R][P] = {};
     for (const char* end = panel + half_bytes; panel < end; panel += kRunBytes, x += R) {
-      if (ahead.next >= end && ahead.next < end + kRunBytes) ahead.next += (P * kStreams - 1) * half_bytes;
+      ahead.wrap<P * kStreams>(end, half_bytes, kRunBytes);
       AD_UNROLL for (int turn = 0; turn < kBlock; ++turn) {
         const int half = turn / 2 % 2, k = turn / 4 * 2 + turn % 2;
         if (!half && k * kLanes * sizeof(W) % 64 == 0) ahead.advance<P * kStreams>(half_bytes);
@@ -67,6 +75,7 @@ struct FloatFormat {
 // Int8 weights meet activations rounded to 16 bits, a block at a time. A block's integer sum is exact.
 struct Int8Format {
   static constexpr int kRows = kIntTileRows, kBlock = kInt8Block, kStreams = 1;
+  static constexpr i64 kAheadInPair = (kFetchesFar ? 2 : 1) * kInt8BlockBytes;
   struct Staged {
     int16_t x[kBlock];
     float scale;
@@ -97,8 +106,9 @@ struct Int8Format {
     for (const char* end = panel + panel_bytes; panel < end; panel += kInt8BlockBytes, x += R) {
       const int8_t* block = reinterpret_cast<const int8_t*>(panel);
       IntReg sums[R][P * kParts] = {};
+      ahead.wrap<P>(end, panel_bytes, kInt8BlockBytes);
       _Pragma("GCC unroll 1") for (int line = 0; line < kBlock; line += 4) {
-        ahead.advance<P>(panel_bytes);
+        ahead.advance<P, kInt8BlockBytes>(panel_bytes);
         AD_UNROLL for (int k = line; k < line + 4; k += 2) {
           ShortReg w[P * kParts];
           AD_UNROLL for (int j = 0; j < P * kParts; ++j)
@@ -173,7 +183,7 @@ void multiply(const Row* row, i64 rows, i64 inputs, const Panels& weight, const 
       const i64 start = tile_start(tile), height = tile_start(tile + 1) - start;
       const Staged* from = staged + start * blocks;
       // A lone tile fetches just ahead of itself. Several share the fetching of the next pair.
-      Prefetcher ahead{panel + (height <= kPairRows ? kAheadInPair : kAheadAlone / Format::kStreams), 64};
+      Prefetcher ahead{panel + (height <= kPairRows ? Format::kAheadInPair : kAheadAlone / Format::kStreams), 64};
       if (tiles > 1) ahead = {panel + 2 * panel_bytes + panel_bytes / Format::kStreams * tile / tiles, ceil_div(64, tiles)};
       Vec sums[Format::kRows][2];
       with_constant<Format::kRows>(height, [&](auto constant) {
