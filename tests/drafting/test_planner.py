@@ -1,5 +1,6 @@
 """The planner's choices, against given costs and given chances."""
 
+import gc
 import itertools
 import math
 import random
@@ -187,3 +188,10 @@ def test_a_stall_in_the_first_step_is_not_held_against_the_drafter(given_costs):
     given_costs(world.planner, Load(1, 1, [1]), Seconds(0.1, 0.5, 3))
     world.run(Machine(), 1, 0.7, 300)
     assert world.planner.policy.depth >= 3
+
+
+def test_merged_trees_leave_nothing_for_the_garbage_collector():
+    arguments = 0, chain(0.9, 0.8), chain(0.9, 0.8, first=5), Calibration(), Bias(), 0
+    gc.collect()
+    assert len(merge(*arguments)) == 5
+    assert gc.collect() == 0

@@ -10,10 +10,12 @@ from autodeploy.runtime.drafting.calibration import Bias, Calibration, Estimate
 
 @dataclass(slots=True, eq=False)
 class Candidate:
-    """`chance` is that of its whole path. `alone` is the same by the suffix index alone, and `claimed` by the model."""
+    """`chance` is that of its whole path. `alone` is the same by the suffix index alone, and `claimed` by the model.
+
+    It has no link to its parent: cycles would bring on full garbage collections, which stall every request.
+    """
 
     token: int
-    parent: "Candidate | None" = None
     level: int = 0
     chance: float = 1.0
     alone: float = 1.0
@@ -58,7 +60,7 @@ def merge(
         ours, theirs = model_children.get(parent.in_model, {}), suffix_children.get(parent.in_suffix, {})
         total = 0.0
         for rank, token in enumerate(ours | theirs):
-            child = Candidate(token, parent, parent.level + 1, 0, 0, 0, ours.get(token), theirs.get(token))
+            child = Candidate(token, parent.level + 1, 0, 0, 0, ours.get(token), theirs.get(token))
             estimates, by_model, by_suffix = [], 0.0, 0.0
             if model and child.in_model:
                 claimed = model.chances[child.in_model]
@@ -80,10 +82,11 @@ def merge(
 
 def tree_of(nodes: Sequence[Candidate], drafts: int, vocab_size: int) -> Tree:
     """The root and the first `drafts` of what `merge` returned. If those are too few, blind guesses are added."""
-    root, nodes = nodes[0], list(nodes[: 1 + drafts])
-    if missing := 1 + drafts - len(nodes):
-        taken = {child.token for child in root.children}
-        untried = (token for token in reversed(range(vocab_size)) if token not in taken)
-        nodes += [Candidate(token, root) for token in itertools.islice(untried, missing)]
-    places = {node: place for place, node in enumerate([None, *nodes], -1)}
-    return Tree([node.token for node in nodes], [places[node.parent] for node in nodes])
+    nodes = nodes[: 1 + drafts]
+    parents = {child: place for place, node in enumerate(nodes) for child in node.children}
+    taken = {child.token for child in nodes[0].children}
+    untried = (token for token in reversed(range(vocab_size)) if token not in taken)
+    guesses = list(itertools.islice(untried, 1 + drafts - len(nodes)))
+    return Tree(
+        [*(node.token for node in nodes), *guesses], [-1, *(parents[node] for node in nodes[1:]), *[0] * len(guesses)]
+    )
