@@ -10,7 +10,7 @@ import pytest
 
 from autodeploy.core.step import Scored, Tree
 from autodeploy.runtime.drafting.calibration import Bias, Calibration
-from autodeploy.runtime.drafting.candidates import merge, tree_of
+from autodeploy.runtime.drafting.candidates import Candidate, merge, tree_of
 from autodeploy.runtime.drafting.choices import Offers, choose_policy
 from autodeploy.runtime.drafting.costs import CostModel, Curve
 from autodeploy.runtime.drafting.outlook import Prospects, histogram, histograms
@@ -190,8 +190,15 @@ def test_a_stall_in_the_first_step_is_not_held_against_the_drafter(given_costs):
     assert world.planner.policy.depth >= 3
 
 
-def test_merged_trees_leave_nothing_for_the_garbage_collector():
-    arguments = 0, chain(0.9, 0.8), chain(0.9, 0.8, first=5), Calibration(), Bias(), 0
-    gc.collect()
-    assert len(merge(*arguments)) == 5
-    assert gc.collect() == 0
+def test_merged_trees_are_freed_without_the_garbage_collector():
+    def alive():
+        return sum(type(thing) is Candidate and thing.token >= 10**9 for thing in gc.get_objects())
+
+    gc.disable()
+    try:
+        nodes = merge(0, chain(0.9, 0.8, first=10**9), None, Calibration(), Bias(), 0)
+        assert alive() == 2
+        del nodes
+        assert alive() == 0
+    finally:
+        gc.enable()
