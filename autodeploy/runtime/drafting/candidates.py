@@ -83,10 +83,10 @@ def merge(
 def tree_of(nodes: Sequence[Candidate], drafts: int, vocab_size: int) -> Tree:
     """The root and the first `drafts` of what `merge` returned. If those are too few, blind guesses are added."""
     nodes = nodes[: 1 + drafts]
-    parents = {child: place for place, node in enumerate(nodes) for child in node.children}
-    taken = {child.token for child in nodes[0].children}
-    untried = (token for token in reversed(range(vocab_size)) if token not in taken)
-    guesses = list(itertools.islice(untried, 1 + drafts - len(nodes)))
-    return Tree(
-        [*(node.token for node in nodes), *guesses], [-1, *(parents[node] for node in nodes[1:]), *[0] * len(guesses)]
-    )
+    parent_of = {child: place for place, node in enumerate(nodes) for child in node.children}
+    tokens, parents = [node.token for node in nodes], [-1, *(parent_of[node] for node in nodes[1:])]
+    if missing := 1 + drafts - len(nodes):
+        taken = {child.token for child in nodes[0].children}
+        tokens += itertools.islice((token for token in reversed(range(vocab_size)) if token not in taken), missing)
+        parents += [0] * (len(tokens) - len(nodes))
+    return Tree(tokens, parents)
