@@ -20,9 +20,13 @@ _CONTEXT = 64
 _PASSES = {"Decode": (1, _CONTEXT, 1), "Verify 4 drafts": (5, _CONTEXT, 5), f"Prefill {_CONTEXT}": (_CONTEXT, 0, 1)}
 
 
-def _compile(target: CausalLMFactory, boundaries: tuple[int, ...], twin: GraphModule | None = None) -> GraphModule:
+def _compile(
+    target: CausalLMFactory, aux_hidden_layers: tuple[int, ...], twin: GraphModule | None = None
+) -> GraphModule:
     """With a `twin`, the graph reads that one's very tensors, so that their place in memory plays no part."""
-    context = Context(target.weights, boundaries=boundaries, cache_dtype=torch.float16, page_size=2 * _CONTEXT)
+    context = Context(
+        target.weights, aux_hidden_layers=aux_hidden_layers, cache_dtype=torch.float16, page_size=2 * _CONTEXT
+    )
     module, _ = compile_model(target, context, "target")
     run_passes(CACHE, module, context, "target")
     if twin is not None:
@@ -47,7 +51,9 @@ def main() -> None:
     target = CausalLMFactory(args.model)
     layers, plain = target.layout.layers, _compile(target, ())
     captures = {"EAGLE-3's three states": (2, layers // 2, layers - 3), "The final state": (FINAL_NORM,)}
-    modules = {"plain": plain} | {name: _compile(target, boundaries, plain) for name, boundaries in captures.items()}
+    modules = {"plain": plain} | {
+        name: _compile(target, aux_hidden_layers, plain) for name, aux_hidden_layers in captures.items()
+    }
     executors = {name: Executor(module) for name, module in modules.items()}
 
     print(f"| Pass | Without capture, ms | {' | '.join(captures)} | Turns |\n" + "|---" * 5 + "|")

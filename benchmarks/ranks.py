@@ -19,7 +19,7 @@ from benchmarks.options import parser_for
 
 def _weight_bytes(target: CausalLMFactory, rank: int, size: int) -> int:
     ranks: Any = SimpleNamespace(rank=rank, size=size, exchange=lambda own: [own]) if size > 1 else None
-    module: GraphModule = compile_model(target, Context(target.weights, ranks=ranks, is_outline=True), "target")[0]
+    module: GraphModule = compile_model(target, Context(target.weights, ranks=ranks, on_meta=True), "target")[0]
     return sum(buffer.nbytes for buffer in module.buffers())
 
 

@@ -62,8 +62,8 @@ class CausalLMFactory(Factory):
     @functools.cached_property
     def weights(self) -> WeightSource:
         if self.checkpoint is None:
-            return RandomWeights(self._outline, self.stored_dtype)
-        return MappedWeights(self.checkpoint, self._key_map.sources, lambda: self._outline)
+            return RandomWeights(self._meta_model, self.stored_dtype)
+        return MappedWeights(self.checkpoint, self._key_map.sources, lambda: self._meta_model)
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -93,7 +93,7 @@ class CausalLMFactory(Factory):
 
     def weight_bytes(self, dtype: torch.dtype | None) -> int:
         """The size of the weights in that type, or as stored."""
-        count = remembered(["size", self._definition], lambda: sum(p.numel() for p in self._outline.parameters()))
+        count = remembered(["size", self._definition], lambda: sum(p.numel() for p in self._meta_model.parameters()))
         return count * (dtype or self.stored_dtype).itemsize
 
     def structure_key(self) -> list[Any]:
@@ -138,10 +138,10 @@ class CausalLMFactory(Factory):
 
     def remapping(self) -> Remapping:
         """How the checkpoint's keys become the model's names, as far as its files are at hand."""
-        return remapping(self._outline, stored_keys(self.folder))
+        return remapping(self._meta_model, stored_keys(self.folder))
 
     @functools.cached_property
-    def _outline(self) -> Any:
+    def _meta_model(self) -> Any:
         return self.build_model()
 
     @functools.cached_property
@@ -152,9 +152,9 @@ class CausalLMFactory(Factory):
     @functools.cached_property
     def _key_map(self) -> KeyMap:
         if (checkpoint := self.checkpoint) is None:
-            return KeyMap({}, tied_groups(self._outline))
+            return KeyMap({}, tied_groups(self._meta_model))
         key = ["keys", self._definition, self.weights_key()]
-        sources, groups = remembered(key, lambda: fit(self._outline, checkpoint))
+        sources, groups = remembered(key, lambda: fit(self._meta_model, checkpoint))
         return KeyMap({name: Source(*source) for name, source in sources.items()}, groups)
 
     def _config_facts(self) -> dict[str, Any]:
@@ -173,11 +173,11 @@ class CausalLMFactory(Factory):
 
     def _embedding_path(self) -> str:
         with self._refusing("take images"):
-            embedding = self._outline.get_input_embeddings()
-            return next(path for path, module in self._outline.named_modules() if module is embedding)
+            embedding = self._meta_model.get_input_embeddings()
+            return next(path for path, module in self._meta_model.named_modules() if module is embedding)
 
     def _layout(self) -> Layout:
-        model, in_graph = self._outline, {name: group[0] for group in self._key_map.groups for name in group}
+        model, in_graph = self._meta_model, {name: group[0] for group in self._key_map.groups for name in group}
         paths = {module: path for path, module in model.named_modules()}
         with self._refusing("take a draft head"):
             embedding, output = paths[model.get_input_embeddings()], paths[model.get_output_embeddings()]

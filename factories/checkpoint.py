@@ -97,7 +97,7 @@ class Checkpoint:
                 raise CheckpointError(f"{min(repeated)} is in both {self.entries[min(repeated)].file} and {file}")
             self.entries |= entries
 
-    def outline(self, key: str) -> torch.Tensor:
+    def meta_tensor(self, key: str) -> torch.Tensor:
         return torch.empty(self.entries[key].shape, dtype=self.entries[key].dtype, device="meta")
 
     def read(self, key: str) -> torch.Tensor:

@@ -19,12 +19,12 @@ def hollow_out(model: Any, groups: list[list[str]]) -> dict[torch.Tensor, str]:
     stored = {name for group in groups for name in group}
     _restore_buffers(model, model, "", stored)
     names = {}
-    outlines = model.state_dict(keep_vars=True)
+    meta_tensors = model.state_dict(keep_vars=True)
     for group in groups:
-        outline = outlines[group[0]]
-        stand_in = torch.full((), torch.nan if outline.is_floating_point() else 0, dtype=outline.dtype)
-        stand_in = stand_in.expand(outline.shape)
-        if isinstance(outline, torch.nn.Parameter):
+        meta_tensor = meta_tensors[group[0]]
+        stand_in = torch.full((), torch.nan if meta_tensor.is_floating_point() else 0, dtype=meta_tensor.dtype)
+        stand_in = stand_in.expand(meta_tensor.shape)
+        if isinstance(meta_tensor, torch.nn.Parameter):
             stand_in = torch.nn.Parameter(stand_in, requires_grad=False)
         for name in group:
             owner, _, attribute = name.rpartition(".")
@@ -39,14 +39,14 @@ def _restore_buffers(module: torch.nn.Module, initialiser: Any, prefix: str, sto
     empty = {name: b for name, b in module.named_buffers(recurse=False) if b.is_meta and prefix + name not in stored}
     attempts = []
     for fill in (0, 1) if empty else ():
-        for name, outline in empty.items():
-            setattr(module, name, torch.full(outline.shape, fill, dtype=outline.dtype))
+        for name, meta_tensor in empty.items():
+            setattr(module, name, torch.full(meta_tensor.shape, fill, dtype=meta_tensor.dtype))
         with torch.no_grad():
             initialiser._init_weights(module)
         attempts.append({name: getattr(module, name) for name in empty})
-    for name, outline in empty.items():
+    for name, meta_tensor in empty.items():
         if not torch.equal(attempts[0][name], attempts[1][name]):
-            setattr(module, name, outline)
+            setattr(module, name, meta_tensor)
     for name, child in module.named_children():
         _restore_buffers(child, initialiser, f"{prefix}{name}.", stored)
 

@@ -137,8 +137,10 @@ def fit(model: Any, checkpoint: Checkpoint) -> KeyMap:
     sources, misfits = {}, []
     for name, source in placed.items():
         plain = source.patterns is None
-        outlines = {name: checkpoint.outline(source.keys[0])} if plain else convert(model, source, checkpoint.outline)
-        for target, found in outlines.items():
+        meta_tensors = (
+            {name: checkpoint.meta_tensor(source.keys[0])} if plain else convert(model, source, checkpoint.meta_tensor)
+        )
+        for target, found in meta_tensors.items():
             sources[target] = source
             misfits += misfit(target, found, expected[target])
 

@@ -69,12 +69,12 @@ def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str], *exam
             copies[node] = loaded[name] = loaded.get(name) or graph.get_attr(name)
         else:
             continue
-        outline = tree_map_only(torch.Tensor, _outline, node.meta.get("val"))
-        copies[node].meta = {"val": outline, "nn_module_stack": node.meta.get("nn_module_stack", {})}
+        meta_tensor = tree_map_only(torch.Tensor, _to_meta, node.meta.get("val"))
+        copies[node].meta = {"val": meta_tensor, "nn_module_stack": node.meta.get("nn_module_stack", {})}
     return GraphModule(attributes, graph)
 
 
-def _outline(tensor: torch.Tensor) -> torch.Tensor:
+def _to_meta(tensor: torch.Tensor) -> torch.Tensor:
     if not all(isinstance(size, int) for size in tensor.shape):
         raise ValueError("the shapes of its tensors depend on their values")
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -48,14 +48,14 @@ class RandomWeights:
     """For `skip_loading_weights`: values that depend only on a tensor's name, so every read agrees."""
 
     def __init__(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
-        self._outlines, self._dtype = model.state_dict(), dtype
+        self._meta_tensors, self._dtype = model.state_dict(), dtype
 
     def dtype(self, name: str) -> torch.dtype:
-        return self._dtype if self._outlines[name].is_floating_point() else self._outlines[name].dtype
+        return self._dtype if self._meta_tensors[name].is_floating_point() else self._meta_tensors[name].dtype
 
     def read(self, name: str) -> torch.Tensor:
-        shape = self._outlines[name].shape
-        if not self._outlines[name].is_floating_point():
+        shape = self._meta_tensors[name].shape
+        if not self._meta_tensors[name].is_floating_point():
             return torch.zeros(shape, dtype=self.dtype(name))
         is_norm_scale = len(shape) == 1 and name.endswith("weight")
         values = torch.empty(shape, dtype=self._dtype)

@@ -14,15 +14,15 @@ def allocate(
     specs: Sequence[tuple[Sequence[int], torch.dtype]],
     *,
     huge_pages: bool = False,
-    outlines: bool = False,
+    on_meta: bool = False,
     gpu: torch.device | None = None,
 ) -> list[torch.Tensor]:
-    """Zeroed tensors of the given shapes and types, side by side in one mapping, or only their `outlines`.
+    """Zeroed tensors of the given shapes and types, side by side in one mapping, or only their `on_meta`.
 
     Huge pages speed up the streaming of weights, but would make a sparsely used cache resident.
     """
-    if outlines or gpu:
-        return [torch.zeros(shape, dtype=dtype, device="meta" if outlines else gpu) for shape, dtype in specs]
+    if on_meta or gpu:
+        return [torch.zeros(shape, dtype=dtype, device="meta" if on_meta else gpu) for shape, dtype in specs]
     sizes = [-(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for shape, dtype in specs]
     memory = mmap.mmap(-1, max(sum(sizes), 1), flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # Only Linux takes the advice, and not every Linux.

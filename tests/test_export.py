@@ -69,7 +69,7 @@ def test_a_dflash_head_drafts_as_in_the_engine(narrow, heads, tmp_path):
     assert export(narrow, "--draft", heads["dflash"], "--output", tmp_path) == 0
     facts, [prompt] = json.loads((tmp_path / "export.json").read_text())["drafter"], random_prompts(1, 9, 9)
     features = prefill(tmp_path / "target.onnx", prompt)["features"]
-    expected = target_states(load_model(narrow), prompt, HEADS["dflash"].boundaries)
+    expected = target_states(load_model(narrow), prompt, HEADS["dflash"].aux_hidden_layers)
     torch.testing.assert_close(torch.from_numpy(features), expected.float(), atol=1e-4, rtol=1e-4)
     llm = LLM(
         narrow, dtype="float32", speculative_config={"model": heads["dflash"], "max_draft_len": 4, "quantization": None}

@@ -109,9 +109,9 @@ class Recurrent(DraftHead):
 @pytest.mark.parametrize("kind", [Medusa, Recurrent])
 def test_a_registered_head_drafts_what_its_module_computes(narrow, tmp_path, kind):
     if kind is Medusa:
-        config, tensors, boundaries = MedusaDecodingConfig, medusa_tensors(), [FINAL]
+        config, tensors, aux_hidden_layers = MedusaDecodingConfig, medusa_tensors(), [FINAL]
     else:
-        config, boundaries = register_drafter("recurrent", Recurrent), [6, 2]
+        config, aux_hidden_layers = register_drafter("recurrent", Recurrent), [6, 2]
         tensors = drawn({"embed": (256, 128), "mix": (128, 128), "out": (256, 128)})
         tensors["out.weight"] = favour(tensors["out.weight"], FAVOURED)
     head, folder = kind(MEDUSA), save_head(tmp_path, tensors, **MEDUSA)
@@ -123,7 +123,10 @@ def test_a_registered_head_drafts_what_its_module_computes(narrow, tmp_path, kin
     assert list(map(outcome, results)) == expected
     assert sum(result.metrics.accepted for result in results) > 5
     for prompt, result in zip(PROMPTS, results, strict=True):
-        states, at = target_states(target, prompt + result.outputs[0].token_ids, boundaries).float(), len(prompt) - 1
+        states, at = (
+            target_states(target, prompt + result.outputs[0].token_ids, aux_hidden_layers).float(),
+            len(prompt) - 1,
+        )
         for entry in result.trace:
             state = states[at][None]
             for level, (token, draft) in enumerate(zip(entry.tokens, entry.tokens[1:], strict=False)):

@@ -69,7 +69,7 @@ def test_each_rank_holds_half(tmp_path):
     tiny_of("llama", intermediate_size=128, tie_word_embeddings=True).save_pretrained(tmp_path)
     target, sizes = CausalLMFactory(tmp_path), []
     for ranks in (None, *(SimpleNamespace(rank=rank, size=2, exchange=lambda own: [own]) for rank in range(2))):
-        module, _ = compile_model(target, Context(target.weights, ranks=ranks, is_outline=True), "target")
+        module, _ = compile_model(target, Context(target.weights, ranks=ranks, on_meta=True), "target")
         sizes.append(sum(buffer.nbytes for buffer in module.buffers()))
     assert all(0.5 <= size / sizes[0] < 0.6 for size in sizes[1:])
 

@@ -34,28 +34,28 @@ def find_boundaries(module: GraphModule) -> dict[int, Node]:
     if len(stacks) != 1:
         raise UnsupportedModelError("its states cannot be captured, since its layers do not form one numbered list")
     [stack] = stacks
-    owner, boundaries = stack.rpartition(".")[0], {}
+    owner, aux_hidden_layers = stack.rpartition(".")[0], {}
     for node in _token_states(module):
         own, others = _layer(node), {_layer(user) for user in node.users}
         if own is not None and own[0] == stack:
             if others - {own}:
-                boundaries[own[1] + 1] = node
+                aux_hidden_layers[own[1] + 1] = node
         elif (stack, 0) in others:
-            boundaries[0] = node
+            aux_hidden_layers[0] = node
         elif owner in modules_of(node):
-            boundaries[FINAL_NORM] = node
-    return boundaries
+            aux_hidden_layers[FINAL_NORM] = node
+    return aux_hidden_layers
 
 
 def capture_boundaries(module: GraphModule, context: Context) -> int:
-    if not context.boundaries:
+    if not context.aux_hidden_layers:
         return 0
     found, output = find_boundaries(module) | {LOGITS: outputs(module)["logits"]}, module.graph.output_node()
-    if missing := [boundary for boundary in context.boundaries if boundary not in found]:
+    if missing := [boundary for boundary in context.aux_hidden_layers if boundary not in found]:
         wanted = "final norm" if missing[0] == FINAL_NORM else f"boundary {missing[0]}"
         raise UnsupportedModelError(f"its graph has {max(found)} layers, and no {wanted} to capture")
-    features, *later = (as_row(output, found[boundary]) for boundary in context.boundaries)
+    features, *later = (as_row(output, found[boundary]) for boundary in context.aux_hidden_layers)
     for state in later:
         features = emit(output, ops.concat, features, state)
     output.args = ({**outputs(module), "features": features},)
-    return len(context.boundaries)
+    return len(context.aux_hidden_layers)

@@ -14,7 +14,7 @@ class Context:
 
     weights: WeightSource
     weight_dtype: torch.dtype | None = None
-    boundaries: tuple[int, ...] = ()
+    aux_hidden_layers: tuple[int, ...] = ()
     shared: Mapping[str, torch.Tensor] = field(default_factory=dict)
     cache_dtype: torch.dtype = torch.float32
     page_size: int = 16
@@ -23,7 +23,7 @@ class Context:
     image_entry: str | None = None  # The module whose output an image's states replace.
     ranks: RankGroup | None = None
     gpu: torch.device | None = None  # Where weights and caches go, in the layout of the GPU's kernels.
-    is_outline: bool = False  # Weights and caches stay on the meta device.
+    on_meta: bool = False  # Weights and caches stay on the meta device.
 
     @property
     def rank(self) -> int:

@@ -21,7 +21,7 @@ def trace(function: Callable[..., Any], inputs: Sequence[Node]) -> Graph:
     return make_fx(function, decompositions(), tracing_mode="fake")(*examples).graph
 
 
-def _outline(tensor: torch.Tensor) -> torch.Tensor:
+def _to_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
@@ -32,6 +32,6 @@ def inline(before: Node, traced: Graph, inputs: Sequence[Node]) -> tuple[Any, li
         if node.op == "call_function":
             args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
             op = aten.reshape.default if node.target in _VIEWS else node.target  # Inputs may have other strides here.
-            outline = tree_map_only(torch.Tensor, _outline, value(node))
-            copies[node] = emit(before, op, *args, val=outline, **kwargs)
+            meta_tensor = tree_map_only(torch.Tensor, _to_meta, value(node))
+            copies[node] = emit(before, op, *args, val=meta_tensor, **kwargs)
     return map_arg(traced.output_node().args[0], copies.__getitem__), list(copies.values())[len(inputs) :]

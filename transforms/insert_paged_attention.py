@@ -33,10 +33,10 @@ def _caches(nodes: list[Node], context: Context) -> dict[Node, tuple[list[torch.
     for shapes, layers in alike.items():
         if context.gpu is None:
             specs = [(shape, context.cache_dtype) for shape in shapes]
-            caches |= {node: (memory.allocate(specs, outlines=context.is_outline), None) for node in layers}
+            caches |= {node: (memory.allocate(specs, on_meta=context.on_meta), None) for node in layers}
             continue
         specs = [((len(layers) * heads, *rest), context.cache_dtype) for heads, *rest in shapes]
-        joined = memory.allocate(specs, outlines=context.is_outline, gpu=context.gpu)
+        joined = memory.allocate(specs, on_meta=context.on_meta, gpu=context.gpu)
         parts = zip(layers, *(whole.chunk(len(layers)) for whole in joined), strict=True)
         caches |= {node: (pair, joined) for node, *pair in parts}
     return caches

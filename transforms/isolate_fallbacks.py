@@ -29,12 +29,12 @@ class PerRow(torch.nn.Module):
         super().__init__()
         self.body = body
         self._shared = [node.meta["static"] for node in body.graph.find_nodes(op="placeholder")]
-        self._outlines = value(body.graph.output_node())
+        self._meta_tensors = value(body.graph.output_node())
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         paired = list(zip(inputs, self._shared, strict=True))
         first = next(x for x, shared in paired if not shared)
-        outputs = tuple(first.new_empty(len(first), *like.shape[1:], dtype=like.dtype) for like in self._outlines)
+        outputs = tuple(first.new_empty(len(first), *like.shape[1:], dtype=like.dtype) for like in self._meta_tensors)
         body = self.body if first.is_cpu else _OnDevice(self.body, first.device).run
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
@@ -63,10 +63,10 @@ def _has_kernel(node: Node) -> bool:
     return getattr(node.target, "namespace", None) == "autodeploy"
 
 
-def _as_rows(graph: Graph, node: Node, outline: torch.Tensor) -> tuple[Node, torch.Tensor]:
-    if outline.shape[:1] == (1,):
-        return node, outline
-    return graph.call_function(aten.reshape.default, (node, [1, -1])), outline.reshape(1, -1)
+def _as_rows(graph: Graph, node: Node, meta_tensor: torch.Tensor) -> tuple[Node, torch.Tensor]:
+    if meta_tensor.shape[:1] == (1,):
+        return node, meta_tensor
+    return graph.call_function(aten.reshape.default, (node, [1, -1])), meta_tensor.reshape(1, -1)
 
 
 def _extract(module: GraphModule, island: list[Node], before: Node, name: str, shapes: dict[Node, list[int]]) -> None:
@@ -82,13 +82,13 @@ def _extract(module: GraphModule, island: list[Node], before: Node, name: str, s
             copies[source] = body.call_function(aten.reshape.default, (copies[source], shapes[source]))
     for node in island:
         copies[node] = body.node_copy(node, copies.__getitem__)
-    returned, outlines = zip(*(_as_rows(body, copies[node], value(node)) for node in results), strict=True)
-    body.output(returned).meta["val"] = outlines
+    returned, meta_tensors = zip(*(_as_rows(body, copies[node], value(node)) for node in results), strict=True)
+    body.output(returned).meta["val"] = meta_tensors
 
     module.add_submodule(name, PerRow(GraphModule({}, body)))
     with module.graph.inserting_before(before):
         call = module.graph.call_module(name, tuple(inputs))
-    call.meta.update(val=outlines, static=False)
+    call.meta.update(val=meta_tensors, static=False)
     for node, output in zip(results, outputs_of(before, call), strict=True):
         if shape(output) != shape(node):
             shapes[output] = list(shape(node))

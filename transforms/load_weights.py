@@ -65,13 +65,13 @@ def load_weights(module: GraphModule, context: Context) -> int:
     originals = {str(node.target).split(".")[0] for node in module.graph.find_nodes(op="get_attr")}
     matrices = [node for node in needed if node.target is packing.pack and _packed_name(node) not in context.shared]
     specs = [(shape(node), value(node).dtype) for node in matrices]
-    arena = memory.allocate(specs, huge_pages=True, outlines=context.is_outline, gpu=context.gpu)
+    arena = memory.allocate(specs, huge_pages=True, on_meta=context.on_meta, gpu=context.gpu)
     destinations = dict(zip(matrices, arena, strict=True))
 
     loaded = {}
     # The largest go first, while there is room for their temporary copies.
     for node in track(sorted(needed, key=numel, reverse=True), "Loading weights"):
-        if context.is_outline:
+        if context.on_meta:
             loaded[node] = value(node)
         elif node in destinations:
             weight, *form = arguments(node)

@@ -15,7 +15,7 @@ def _encode(item: Any) -> Any:
     if isinstance(item, Node):
         return {"node": item.name}
     if isinstance(item, torch.Tensor):
-        return {"outline": [list(item.shape), _encode(item.dtype)]}
+        return {"meta_tensor": [list(item.shape), _encode(item.dtype)]}
     if isinstance(item, _TORCH_CONSTANTS):
         return {"torch": str(item).removeprefix("torch.")}
     if isinstance(item, torch.device):
@@ -45,7 +45,7 @@ def _decode(item: Any, nodes: dict[str, Node]) -> Any:
             return tuple(_decode(parts, nodes))
         case {"dict": parts}:
             return {key: _decode(part, nodes) for key, part in parts.items()}
-        case {"outline": [shape, dtype]}:
+        case {"meta_tensor": [shape, dtype]}:
             return torch.empty(shape, dtype=_decode(dtype, nodes), device="meta")
         case {"torch": name} if isinstance(getattr(torch, name), _TORCH_CONSTANTS):
             return getattr(torch, name)
@@ -60,7 +60,7 @@ def _decode(item: Any, nodes: dict[str, Node]) -> Any:
 
 
 def dump(module: GraphModule) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """A description fit for JSON, and the constants. Weights that are yet to be loaded appear only as outlines."""
+    """A description fit for JSON, and the constants. Weights that are yet to be loaded appear only as meta tensors."""
     nodes = []
     for node in module.graph.nodes:
         meta = {key: node.meta[key] for key in ("val", "static") if key in node.meta}

@@ -157,13 +157,13 @@ def build(
     recorded: tuple[int, ...] = (),
     ranks: Ranks | None = None,
 ) -> Compiled:
-    """An engine without a drafter gives the states at the `recorded` boundaries to the jobs that ask for them."""
+    """An engine without a drafter gives the hidden states of the `recorded` layers to requests that ask."""
     config = config.for_checkpoint(target.stored_dtype)
     pipeline, drafter = Pipeline(config.transforms), open_drafter(config, target, tokenizer)
-    boundaries = drafter.boundaries if drafter else recorded
+    aux_hidden_layers = drafter.aux_hidden_layers if drafter else recorded
     if config.world_size > 1 and ranks is None:
         _ = target.weights  # A bad checkpoint is refused before any process is started.
-        ranks = join_launched(config.world_size) or spawn_ranks(config, target, boundaries)
+        ranks = join_launched(config.world_size) or spawn_ranks(config, target, aux_hidden_layers)
     try:
         drafter = None if ranks and ranks.rank else drafter
         placement = place(config, ranks)
@@ -173,7 +173,12 @@ def build(
             )
             rounding = config.weight_dtype(config.quantization)
             context = Context(
-                target.weights, rounding, boundaries, cache_dtype=config.cache_dtype, ranks=ranks, gpu=placement.gpu
+                target.weights,
+                rounding,
+                aux_hidden_layers,
+                cache_dtype=config.cache_dtype,
+                ranks=ranks,
+                gpu=placement.gpu,
             )
             graphs = Graphs(target, drafter, context, pipeline)
             if ranks and ranks.rank:

@@ -29,7 +29,7 @@ class Graphs:
         if drafter is not None:
             shared = {name: packed[source] for name, source in drafter.borrowed.items() if source in packed}
             for role, part in drafter.parts.items():
-                placed: Any = {"gpu": context.gpu, "is_outline": context.is_outline}
+                placed: Any = {"gpu": context.gpu, "on_meta": context.on_meta}
                 own = Context(part.weights, drafter.weight_dtype, shared=shared, **placed)
                 self.models[role], passes = compile_model(part, own, role, pipeline)
                 self.report += passes

@@ -29,7 +29,7 @@ def _cache_key(model: Exportable, context: Context, pipeline: Pipeline) -> list[
 def structure(model: Exportable, context: Context, pipeline: Pipeline) -> tuple[GraphModule, list[PassReport]]:
     """The graph before it has weights."""
     key = _cache_key(model, context, pipeline)
-    if key and (cached := load_graph([key, context.boundaries], context.graph)):
+    if key and (cached := load_graph([key, context.aux_hidden_layers], context.graph)):
         return cached
     logger.info("Compiling %s", model.name)
     start = time.perf_counter()
@@ -44,12 +44,12 @@ def structure(model: Exportable, context: Context, pipeline: Pipeline) -> tuple[
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{model.name} cannot be compiled: {error}") from error
     if key:
-        store_graph([key, context.boundaries], module, report)
+        store_graph([key, context.aux_hidden_layers], module, report)
     return module, report
 
 
 def _load(model: Exportable, module: GraphModule, context: Context, pipeline: Pipeline) -> list[PassReport]:
-    if not context.is_outline:
+    if not context.on_meta:
         logger.info("Loading %s", model.name)
     return pipeline.run(pipeline.weights, module, context)
 
@@ -81,11 +81,11 @@ def compile_model(
     """Transformers' modules may do anything, so their graphs are checked. A head could only cost speed."""
     context, pipeline = dataclasses.replace(context, graph=role), pipeline or Pipeline()
     module, report = structure(model, context, pipeline)
-    if isinstance(model, CausalLMFactory) and pipeline.checks and not context.is_outline:
+    if isinstance(model, CausalLMFactory) and pipeline.checks and not context.on_meta:
         report += _load_and_check(model, module, context, pipeline)
     else:
         report += _load(model, module, context, pipeline)
-    if (slow := fallback_ops(module)) and not context.is_outline:
+    if (slow := fallback_ops(module)) and not context.on_meta:
         message = f"{model.name} uses ops that have no native kernel, and run slowly row by row: {', '.join(slow)}"
         warnings.warn(message, AutodeployWarning, stacklevel=7)
     return module, report

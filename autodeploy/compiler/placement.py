@@ -23,7 +23,7 @@ from autodeploy.runtime.drafting.meter import StepMeter
 from autodeploy.runtime.engine import Step
 from autodeploy.runtime.executor import Executor
 from autodeploy.runtime.gpu.buckets import Buckets, Variant, trim
-from autodeploy.runtime.gpu.card import Card
+from autodeploy.runtime.gpu.card import CudaDevice
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.step import GpuStep, Mirror, explaining_memory, graph_key, queue_step
 from autodeploy.runtime.ranks import Ranks
@@ -80,7 +80,7 @@ class OnCpu:
 class OnGpu:
     def __init__(self, config: EngineConfig, ranks: Ranks | None) -> None:
         self._config, self.sharers = config, 1
-        self._card = Card(device.gpu_index(config.device, ranks.rank if ranks and ranks.is_spawned else 0))
+        self._card = CudaDevice(device.gpu_index(config.device, ranks.rank if ranks and ranks.is_spawned else 0))
         self.gpu = self._card.device
         if ranks:
             with self._card.active():

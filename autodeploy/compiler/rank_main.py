@@ -19,7 +19,7 @@ def main() -> int:
     with os.fdopen(os.dup(1), "wb") as reply:
         os.dup2(2, 1)
         try:
-            config, boundaries = pickle.load(sys.stdin.buffer)
+            config, aux_hidden_layers = pickle.load(sys.stdin.buffer)
         except (AttributeError, ImportError) as error:
             reply.write(f"the passes in transforms must be importable, from outside __main__: {error}".encode())
             return 1
@@ -27,7 +27,7 @@ def main() -> int:
     try:
         ranks = Ranks(distributed.FileStore(meeting, -1), rank, config.world_size, is_spawned=True)
         ranks.exchange(None)
-        build(config, open_target(config), None, boundaries, ranks).engine.shutdown()
+        build(config, open_target(config), None, aux_hidden_layers, ranks).engine.shutdown()
     except RankError:  # Whoever is left of rank 0 says so.
         return 1
     return 0

@@ -21,20 +21,20 @@ from autodeploy.runtime.ranks import Ranks
 READY = b"ready\n"
 
 
-def _orders(config: EngineConfig, target: CausalLMFactory, boundaries: tuple[int, ...]) -> bytes:
+def _orders(config: EngineConfig, target: CausalLMFactory, aux_hidden_layers: tuple[int, ...]) -> bytes:
     model = hub.Resolved(target.name, target.folder.resolve())
     trusted = target.trust_remote_code
     own = dataclasses.replace(config, model=model, tokenizer=None, speculative_config=None, trust_remote_code=trusted)
     try:
-        return pickle.dumps((own, boundaries))
+        return pickle.dumps((own, aux_hidden_layers))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise ValueError(
             f"With several ranks, the passes in transforms must be importable: {summary(error)}"
         ) from error
 
 
-def spawn_ranks(config: EngineConfig, target: CausalLMFactory, boundaries: tuple[int, ...]) -> Ranks:
-    orders, size = _orders(config, target, boundaries), config.world_size
+def spawn_ranks(config: EngineConfig, target: CausalLMFactory, aux_hidden_layers: tuple[int, ...]) -> Ranks:
+    orders, size = _orders(config, target, aux_hidden_layers), config.world_size
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)}
     if config.device != "cpu" and (problem := device.gpu_problem(device.gpu_index(config.device, size - 1))):
         raise ValueError(f"world_size={size} needs a GPU for each rank: {problem}")

@@ -66,7 +66,7 @@ class Drafter(Protocol):
         """Its graphs, by name."""
 
     @property
-    def boundaries(self) -> tuple[int, ...]:
+    def aux_hidden_layers(self) -> tuple[int, ...]:
         """The target's states that it reads, in the order in which they are joined."""
 
     @property

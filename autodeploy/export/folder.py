@@ -73,10 +73,13 @@ def _write(config: EngineConfig, folder: Path) -> None:
         raise ValueError(
             "drafts from the text have no graph to export: give --draft a model or a head, or leave it out"
         )
-    boundaries, models = drafter.boundaries if drafter else (), {"target": target, **(drafter.parts if drafter else {})}
+    aux_hidden_layers, models = (
+        drafter.aux_hidden_layers if drafter else (),
+        {"target": target, **(drafter.parts if drafter else {})},
+    )
     for role, model in models.items():
         is_target = role == "target"
-        context = Context(model.weights, boundaries=boundaries if is_target else (), graph=role)
+        context = Context(model.weights, aux_hidden_layers=aux_hidden_layers if is_target else (), graph=role)
         module, _ = structure(model, context, Pipeline(_UNFUSED))
         logger.info("Writing %s.onnx", role)
         write_graph(
@@ -92,7 +95,7 @@ def _write(config: EngineConfig, folder: Path) -> None:
         "vocab_size": target.vocab_size,
         "max_seq_len": config.max_seq_len or target.max_positions,
         "eos_token_ids": sorted(target.stop_ids(tokenizer)),
-        "drafter": drafter and {**drafter.facts, "boundaries": boundaries, "max_seq_len": drafter.max_seq_len},
+        "drafter": drafter and {**drafter.facts, "boundaries": aux_hidden_layers, "max_seq_len": drafter.max_seq_len},
     }
     (folder / "export.json").write_text(json.dumps(manifest, indent=2) + "\n")
 

@@ -43,9 +43,9 @@ class Inspection:
             own = dataclasses.replace(speculation, speculative_model=model)
             config = dataclasses.replace(config, speculative_config=own, skip_loading_weights=is_bare)
         drafter = open_drafter(config, target, None)
-        boundaries = drafter.boundaries if drafter else ()
+        aux_hidden_layers = drafter.aux_hidden_layers if drafter else ()
         rounding = config.weight_dtype(config.quantization)
-        context = Context(target.weights, rounding, boundaries, cache_dtype=config.cache_dtype, is_outline=True)
+        context = Context(target.weights, rounding, aux_hidden_layers, cache_dtype=config.cache_dtype, on_meta=True)
         graphs = Graphs(target, drafter, context, Pipeline(config.transforms, self._keep if keep_listings else None))
         graphs.add_caches(config.kv_cache_config.tokens_per_block, 1)
         self.steps, self.report = graphs.splice(speculation), graphs.report
@@ -53,7 +53,7 @@ class Inspection:
             self._keep(name, "splice", module)
 
         self.title = target.name + (f" with {speculation.name}" if speculation else "")
-        self.captured = list(map(_described, boundaries))
+        self.captured = list(map(_described, aux_hidden_layers))
         self.fallbacks = {name: fallback_ops(module) for name, module in graphs.models.items()}
         parts: dict[str, Any] = {"target": target, **(drafter.parts if drafter else {})}
         self.remappings: dict[str, Remapping] = {

@@ -14,10 +14,10 @@ def op_name(node: Node) -> str:
     return getattr(node.target, "__name__", str(node.target)).split(".")[0]
 
 
-def _type(outline: Any) -> str:
-    if isinstance(outline, torch.Tensor):
-        return f"{str(outline.dtype).removeprefix('torch.')}{list(outline.shape)}"
-    return f"({', '.join(map(_type, outline))})" if isinstance(outline, tuple | list) else ""
+def _type(meta_tensor: Any) -> str:
+    if isinstance(meta_tensor, torch.Tensor):
+        return f"{str(meta_tensor.dtype).removeprefix('torch.')}{list(meta_tensor.shape)}"
+    return f"({', '.join(map(_type, meta_tensor))})" if isinstance(meta_tensor, tuple | list) else ""
 
 
 def _line(node: Node) -> str:

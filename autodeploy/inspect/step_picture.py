@@ -53,9 +53,9 @@ def _producer(node: Node) -> Node:
 
 
 def _label(node: Node) -> str:
-    outline: Any = node.meta.get("val")
-    outline = outline[0] if isinstance(outline, tuple | list) and outline else outline
-    return op_name(node) + (f" [{outline.shape[-1]}]" if getattr(outline, "ndim", 0) == 2 else "")
+    meta_tensor: Any = node.meta.get("val")
+    meta_tensor = meta_tensor[0] if isinstance(meta_tensor, tuple | list) and meta_tensor else meta_tensor
+    return op_name(node) + (f" [{meta_tensor.shape[-1]}]" if getattr(meta_tensor, "ndim", 0) == 2 else "")
 
 
 def _part(node: Node) -> str:

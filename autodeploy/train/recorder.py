@@ -54,8 +54,8 @@ class Recording:
 class Recorder:
     """Callers check their own ids, and that prompt and answer fit in `max_seq_len`."""
 
-    def __init__(self, config: EngineConfig, target: CausalLMFactory, boundaries: tuple[int, ...]) -> None:
-        compiled = build(config, target, None, boundaries)
+    def __init__(self, config: EngineConfig, target: CausalLMFactory, aux_hidden_layers: tuple[int, ...]) -> None:
+        compiled = build(config, target, None, aux_hidden_layers)
         self.max_seq_len, self._engine, self.together = compiled.max_seq_len, compiled.engine, compiled.together
         self.stopped, self._lock = False, threading.Lock()
 

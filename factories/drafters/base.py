@@ -51,7 +51,7 @@ def _columns(token_map: torch.Tensor, vocab_size: int) -> torch.Tensor:
 class TreeDrafter:
     """Implements most of `Drafter`. `deepest` is how far it can draft, and `advised` how far its makers would."""
 
-    boundaries: tuple[int, ...] = ()
+    aux_hidden_layers: tuple[int, ...] = ()
     borrowed: Mapping[str, str] = {}
     lookahead = 0
 
@@ -79,7 +79,7 @@ class TreeDrafter:
 
     @property
     def reads_tokens_alone(self) -> bool:
-        return not self.boundaries
+        return not self.aux_hidden_layers
 
     def _begin(self, step: StepInputs, accepted: Accepted, *, shift: bool) -> Start:
         inputs = step.target.tokens, step.target.spans, *accepted, step.draft_plans, step.draft_backlog

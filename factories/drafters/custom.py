@@ -82,8 +82,8 @@ class CustomHead(TreeDrafter):
             raise ValueError(f"{kind.__name__}.layers must be None, or numbers from 0 to {count - 1}; got {layers!r}")
         vocabulary = Vocabulary(target.vocab_size, target.vocab_size)
         super().__init__(setting, vocabulary, target.max_positions, deepest=head.depth)
-        self.boundaries = (FINAL_NORM,) if layers is None else tuple(layer + 1 for layer in layers)
-        weights, width = self._weights(head), len(self.boundaries) * target.layout.hidden_size
+        self.aux_hidden_layers = (FINAL_NORM,) if layers is None else tuple(layer + 1 for layer in layers)
+        weights, width = self._weights(head), len(self.aux_hidden_layers) * target.layout.hidden_size
         sizes = (
             own.numel() * (self.weight_dtype or weights.dtype(name)).itemsize for name, own in head.named_parameters()
         )
@@ -118,7 +118,7 @@ class CustomHead(TreeDrafter):
         for key in checkpoint.entries:
             if (name := head.rename(key)) in expected and name not in sources:
                 sources[name] = Source([key])
-                misfits += misfit(key, checkpoint.outline(key), expected[name])
+                misfits += misfit(key, checkpoint.meta_tensor(key), expected[name])
             elif name is not None:
                 unexpected.append(key)
         for group in tied_groups(head):

@@ -13,6 +13,6 @@ class HeadDrafter(TreeDrafter):
         vocabulary = Vocabulary(config.vocab_size, drafted, head.token_map)
         positions = config.max_position_embeddings
         super().__init__(setting, vocabulary, positions, deepest=deepest, advised=config.speculative_tokens)
-        self.boundaries, self.borrowed = head.boundaries, head.borrowed
+        self.aux_hidden_layers, self.borrowed = head.aux_hidden_layers, head.borrowed
         self.weight_bytes = head.weight_bytes(self.weight_dtype)
         self._one_feature_row = torch.zeros(1, config.num_features * config.target_hidden_size)

@@ -37,28 +37,32 @@ def _check_made_for(name: str, config: HeadConfig, target: CausalLMFactory, toke
         )
 
 
-def _boundaries(name: str, config: HeadConfig, settings: SpeculativeConfig, target: CausalLMFactory) -> tuple[int, ...]:
+def _aux_hidden_layers(
+    name: str, config: HeadConfig, settings: SpeculativeConfig, target: CausalLMFactory
+) -> tuple[int, ...]:
     layers, advice = target.layout.layers, "Name the layers whose outputs it reads in eagle3_layers_to_capture."
     if (chosen := settings.eagle3_layers_to_capture) is not None:
         last = layers if config.use_aux_hidden_state else FINAL_NORM
-        boundaries = tuple(dict.fromkeys(last if layer == -1 else int(layer) + 1 for layer in chosen))
+        aux_hidden_layers = tuple(dict.fromkeys(last if layer == -1 else int(layer) + 1 for layer in chosen))
         if config.method != "dflash" or isinstance(chosen, Set):
-            boundaries = tuple(sorted(boundaries))
+            aux_hidden_layers = tuple(sorted(aux_hidden_layers))
         origin, advice = f"eagle3_layers_to_capture={sorted(chosen)}", "Layers count from 0, and -1 is the last."
-    elif config.boundaries is not None:
-        boundaries, origin = config.boundaries, f"The config of {name}"
+    elif config.aux_hidden_layers is not None:
+        aux_hidden_layers, origin = config.aux_hidden_layers, f"The config of {name}"
     elif config.method == "eagle3" and layers > 6:
-        boundaries, origin = (2, layers // 2, layers - 3), "The default"
+        aux_hidden_layers, origin = (2, layers // 2, layers - 3), "The default"
     else:
         raise ValueError(f"{name} names no layers to capture, and has no default for a target of {layers}. {advice}")
-    if max(boundaries) > layers:
+    if max(aux_hidden_layers) > layers:
         raise ValueError(
-            f"{origin} asks for the output of layer {max(boundaries) - 1}, "
+            f"{origin} asks for the output of layer {max(aux_hidden_layers) - 1}, "
             f"but {target.name} has only {layers} layers. {advice}"
         )
-    if len(boundaries) != config.num_features:
-        raise ValueError(f"{origin} gives {len(boundaries)} layers, but {name} reads {config.num_features}. {advice}")
-    return boundaries
+    if len(aux_hidden_layers) != config.num_features:
+        raise ValueError(
+            f"{origin} gives {len(aux_hidden_layers)} layers, but {name} reads {config.num_features}. {advice}"
+        )
+    return aux_hidden_layers
 
 
 class AttachedHead:
@@ -70,7 +74,7 @@ class AttachedHead:
         self.name, self.factory = factory.name, factory
         config = factory.read_config(settings.method)
         _check_made_for(self.name, config, target, tokenizer)
-        self.boundaries = _boundaries(self.name, config, settings, target)
+        self.aux_hidden_layers = _aux_hidden_layers(self.name, config, settings, target)
         if settings.rope_theta is not None:
             rope = {**config.rope_parameters, "rope_theta": float(settings.rope_theta)}
             config = dataclasses.replace(config, rope_parameters=rope)
@@ -96,9 +100,9 @@ class AttachedHead:
         self.token_map = None if token_map is None else token_map.where(token_map < self.shared_vocab_size, -1)
 
     def weight_bytes(self, dtype: torch.dtype | None) -> int:
-        outlines = self.factory.build_model("meta", self.config).named_parameters()
-        own = [(name, outline) for name, outline in outlines if name not in self.borrowed]
-        return sum(outline.numel() * (dtype or self.weights.dtype(name)).itemsize for name, outline in own)
+        meta_tensors = self.factory.build_model("meta", self.config).named_parameters()
+        own = [(name, meta_tensor) for name, meta_tensor in meta_tensors if name not in self.borrowed]
+        return sum(meta_tensor.numel() * (dtype or self.weights.dtype(name)).itemsize for name, meta_tensor in own)
 
     def part(self, wrapper: Callable[[Any], torch.nn.Module], *example: torch.Tensor) -> "HeadPart":
         """One graph: that of the module which `wrapper` makes of the head, for one row of each input."""

@@ -37,7 +37,7 @@ class HeadConfig:
     fc_bias: bool = False
     lm_head_bias: bool = False
 
-    boundaries: tuple[int, ...] | None  # `None` for EAGLE-3's default, which depends on the target's depth.
+    aux_hidden_layers: tuple[int, ...] | None  # `None` for EAGLE-3's default, which depends on the target's depth.
     num_features: int
 
     # EAGLE

@@ -96,7 +96,7 @@ def _windows(fields: Fields, layers: int) -> tuple[int, ...]:
     return tuple(window if layer >= first else 0 for layer in range(layers))
 
 
-def _stated_boundaries(config: Mapping[str, Any], fields: Fields) -> list[int]:
+def _stated_aux_hidden_layers(config: Mapping[str, Any], fields: Fields) -> list[int]:
     """An id names a layer's input in the fields that speculators and vLLM use, and its output in the others."""
     top, nested = Fields(config), Fields(*map(fields.section, _NESTED))
     conventions = [(top, _IDS, 0), (top, "aux_hidden_state_layer_ids", 0), (nested, _IDS, 1)]
@@ -208,13 +208,13 @@ def read_config(config: Mapping[str, Any], method: str, shapes: Shapes) -> HeadC
     else:
         options |= _eagle_options(fields, method, shapes)
 
-    boundaries = _stated_boundaries(config, fields)
+    aux_hidden_layers = _stated_aux_hidden_layers(config, fields)
     if not options.get("use_aux_hidden_state", True):
         if target_hidden_size != hidden_size:
             raise ValueError("target_hidden_size must equal hidden_size in a head that reads the target's final state")
-        if boundaries and fields.get("use_aux_hidden_state") is None:
+        if aux_hidden_layers and fields.get("use_aux_hidden_state") is None:
             raise ValueError(f"its config names layers to capture, but {NAMES[method]} reads the target's final state")
-        boundaries = [FINAL_NORM]
+        aux_hidden_layers = [FINAL_NORM]
     stored, rest = divmod(shapes.get("fc.weight", (0,))[-1], target_hidden_size)
     return HeadConfig(
         method=method,
@@ -227,7 +227,7 @@ def read_config(config: Mapping[str, Any], method: str, shapes: Shapes) -> HeadC
         num_target_layers=fields.integer("num_target_layers", None),
         max_position_embeddings=fields.integer("max_position_embeddings", 2048),
         speculative_tokens=_speculative_tokens(fields),
-        boundaries=tuple(boundaries if method == "dflash" else sorted(boundaries)) or None,
-        num_features=len(boundaries) or (stored if stored and not rest else 3),
+        aux_hidden_layers=tuple(aux_hidden_layers if method == "dflash" else sorted(aux_hidden_layers)) or None,
+        num_features=len(aux_hidden_layers) or (stored if stored and not rest else 3),
         **options,
     )

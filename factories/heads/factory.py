@@ -104,13 +104,13 @@ class EagleDrafterFactory(Factory):
         """Raises unless the checkpoint has every tensor that is not borrowed, in its shape, and no other."""
         if (checkpoint := self.checkpoint) is None:
             return RandomWeights(model, model.config.dtype)
-        expected = {name: outline for name, outline in model.state_dict().items() if name not in borrowed}
+        expected = {name: meta_tensor for name, meta_tensor in model.state_dict().items() if name not in borrowed}
         sources, unexpected, misfits = {}, [], []
         for key in checkpoint.entries:
             name = _renamed(model, key)
             if name in expected and name not in sources:
                 sources[name] = Source([key])
-                misfits += misfit(key, checkpoint.outline(key), expected[name])
+                misfits += misfit(key, checkpoint.meta_tensor(key), expected[name])
             elif not re.search(f"{STALE_BUFFERS}|{_FOR_TRAINING}", name):
                 unexpected.append(key)
         missing = [self._as_stored(name) for name in expected if name not in sources]

@@ -25,7 +25,7 @@ def _declare(function: Callable[..., Any], writes: Sequence[str]) -> OpOverload:
 
 
 def _in_triton(op: OpOverload, *args: Any) -> Any:
-    from autodeploy.kernels.gpu import KERNELS  # Only a CUDA build of torch comes with Triton.
+    from autodeploy.kernels.triton import KERNELS  # Only a CUDA build of torch comes with Triton.
 
     if op not in KERNELS:
         raise ValueError(f"{op._opname} runs on the host: give it CPU tensors")

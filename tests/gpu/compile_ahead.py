@@ -18,8 +18,8 @@ from autodeploy.compiler.build import open_drafter, open_target
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.core.compat import engine_config
 from autodeploy.core.step import StepInputs
-from autodeploy.kernels.gpu import KERNELS, launch
-from autodeploy.kernels.gpu.ahead import follow_on
+from autodeploy.kernels.triton import KERNELS, launch
+from autodeploy.kernels.triton.ahead import follow_on
 from autodeploy.runtime.gpu.ahead import rewritten
 from autodeploy.runtime.gpu.buckets import Buckets, Variant
 from autodeploy.runtime.gpu.program import Program
@@ -45,8 +45,10 @@ def large_step():
         model, drafting = save_configs(Path(folder), num_hidden_layers=7)
         config = engine_config(model, {"device": "cpu", "skip_loading_weights": True, "speculative_config": drafting})
         target = open_target(config)
-        drafter, placed = open_drafter(config, target, None), {"gpu": META, "is_outline": True}
-        context = Context(target.weights, torch.bfloat16, drafter.boundaries, cache_dtype=torch.bfloat16, **placed)
+        drafter, placed = open_drafter(config, target, None), {"gpu": META, "on_meta": True}
+        context = Context(
+            target.weights, torch.bfloat16, drafter.aux_hidden_layers, cache_dtype=torch.bfloat16, **placed
+        )
         graphs = Graphs(target, drafter, context, Pipeline())
         graphs.add_caches(32, 1024)
         return graphs.splice(config.speculative_config)["step"]

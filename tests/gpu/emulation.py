@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autodeploy.compiler import placement
 from autodeploy.core import device
-from autodeploy.kernels.gpu import launch
+from autodeploy.kernels.triton import launch
 from tests.gpu import interpreter  # noqa: F401
 
 _start = launch.start
@@ -46,8 +46,8 @@ class _Capturing(TorchDispatchMode):
         if op._schema.is_mutable:
             _queue(lambda: op(*args, **kwargs))
             return kwargs.get("out", args[0]) if op._schema.returns else None
-        outlines = op(*pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), args), **kwargs)
-        results = pytree.tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="cpu"), outlines)
+        meta_tensors = op(*pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), args), **kwargs)
+        results = pytree.tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="cpu"), meta_tensors)
 
         def run():
             for result, value in zip(*map(pytree.tree_leaves, (results, op(*args, **kwargs))), strict=True):
@@ -76,7 +76,7 @@ class _Link:
         pass
 
 
-class EmulatedCard:
+class EmulatedDevice:
     device, connect, stamp, active = torch.device("cpu"), _Link, _Stamp, contextlib.nullcontext
     free, peak = 2**26, 2**20
 
@@ -112,7 +112,7 @@ def emulated():
     """Within this, `device="cuda"` gives the stand-in."""
     changes = [
         (launch, "start", _launch),
-        (placement, "Card", EmulatedCard),
+        (placement, "CudaDevice", EmulatedDevice),
         (placement, "_WARMED_ROWS", ()),
         (device, "gpu_problem", lambda index: None),
     ]

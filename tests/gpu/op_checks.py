@@ -5,9 +5,9 @@ import functools
 import torch
 
 from autodeploy.kernels import ops
-from autodeploy.kernels.gpu import KERNELS
-from autodeploy.kernels.gpu.matmul import split_count
 from autodeploy.kernels.ops import packing
+from autodeploy.kernels.triton import KERNELS
+from autodeploy.kernels.triton.matmul import split_count
 from tests.kernels.cases import CASES, FLOATS, WEIGHTS, ints, randn, results
 from tests.kernels.invariance import ROWWISE, Sequence, assert_ignores_other_rows, assert_nodes_equal_their_paths
 

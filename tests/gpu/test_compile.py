@@ -26,7 +26,7 @@ def of_the_large_model(variants, kernel):
 
 
 def test_every_kernel_compiles_and_fits(variants):
-    sources = {file.stem: file.read_text() for file in (ROOT / "kernels/gpu").glob("*.py")}
+    sources = {file.stem: file.read_text() for file in (ROOT / "kernels/triton").glob("*.py")}
     declared = {f"{stem}.{name}" for stem, text in sources.items() for name in re.findall(r"@kernel\ndef (\w+)", text)}
     assert {own["kernel"] for own in variants} == declared
     assert max(own["shared"] for own in variants) <= LEAST_SHARED_MEMORY

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autodeploy.kernels import ops
-from autodeploy.kernels.gpu import KERNELS
+from autodeploy.kernels.triton import KERNELS
 from tests.gpu.emulation import emulated
 from tests.gpu.op_checks import CHECKS, ON_THE_HOST
 from tests.kernels.cases import CASES

@@ -8,14 +8,14 @@ from autodeploy import LLM, InsufficientMemoryError, SamplingParams, Unsupported
 from autodeploy.compiler.placement import check_static
 from autodeploy.core import device
 from autodeploy.kernels import ops
-from autodeploy.kernels.gpu import KERNELS
+from autodeploy.kernels.triton import KERNELS
 from autodeploy.runtime.drafting.planner import Load, Planner, Seconds
 from autodeploy.runtime.gpu.buckets import Buckets, row_buckets
 from autodeploy.train import train_head
 from autodeploy.transforms.graph import calls
 from tests.gpu.compile_ahead import large_step
 from tests.gpu.elsewhere import ELSEWHERE, Elsewhere
-from tests.gpu.emulation import EmulatedCard, emulated
+from tests.gpu.emulation import EmulatedDevice, emulated
 from tests.gpu.engine_checks import on_gpu
 from tests.llava import conversation, picture, save_llava
 from tests.models import engine_of, save_tiny, solo
@@ -32,7 +32,7 @@ def target(tmp_path_factory):
 @pytest.fixture
 def card():
     with emulated():
-        yield EmulatedCard
+        yield EmulatedDevice
 
 
 def test_a_large_step_neither_waits_nor_sizes_anything_by_data(monkeypatch):

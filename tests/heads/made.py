@@ -89,7 +89,7 @@ class Made:
 
     tensors: dict
     config: dict
-    boundaries: tuple = (2, 4, 5)
+    aux_hidden_layers: tuple = (2, 4, 5)
     renames: dict = field(default_factory=dict)
     meaning: dict = field(default_factory=dict)
 
@@ -110,7 +110,7 @@ class Made:
 
     def reference(self, target):
         kind = reference.DFlash if "hidden_norm.weight" in self.tensors else reference.Eagle
-        return kind(target, self.tensors, self.boundaries, **self.meaning)
+        return kind(target, self.tensors, self.aux_hidden_layers, **self.meaning)
 
 
 MIDLAYER = {r"^layers\.0": "midlayer"}
@@ -120,9 +120,9 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 
 
-def eagle3(config=None, extra=None, tensors=None, *, renames=MIDLAYER, boundaries=(2, 4, 5), **meaning):
+def eagle3(config=None, extra=None, tensors=None, *, renames=MIDLAYER, aux_hidden_layers=(2, 4, 5), **meaning):
     tensors = (tensors or eagle3_tensors() | T2D) | (extra or {})
-    return Made(tensors, {"draft_vocab_size": 64, **(config or {})}, boundaries, renames, meaning)
+    return Made(tensors, {"draft_vocab_size": 64, **(config or {})}, aux_hidden_layers, renames, meaning)
 
 
 def nvidia(options, extra=None, tensors=None, config=None, **rest):
@@ -130,7 +130,7 @@ def nvidia(options, extra=None, tensors=None, config=None, **rest):
     return eagle3(config, extra, tensors or eagle3_tensors(), **rest)
 
 
-def speculators(kind, tensors, layers=None, boundaries=(2, 4, 5), renames=None, meaning=None, **options):
+def speculators(kind, tensors, layers=None, aux_hidden_layers=(2, 4, 5), renames=None, meaning=None, **options):
     proposals = [{"proposal_type": "greedy", "speculative_tokens": 2}]
     config = {
         "speculators_model_type": kind,
@@ -139,7 +139,7 @@ def speculators(kind, tensors, layers=None, boundaries=(2, 4, 5), renames=None, 
         **({"draft_vocab_size": 64} if "d2t" in tensors else {}),
         **options,
     }
-    return Made(tensors, config, boundaries, renames or {}, meaning or {})
+    return Made(tensors, config, aux_hidden_layers, renames or {}, meaning or {})
 
 
 def dflash(config=None, options=None, extra=None, **meaning):
@@ -164,7 +164,7 @@ HEADS = {
     "eagle-speculators-norms": speculators(
         "eagle",
         eagle_tensors() | layer(0) | drawn({"enorm": 64, "norm": 64}),
-        boundaries=(FINAL,),
+        aux_hidden_layers=(FINAL,),
         renames=_OLD_LAYOUT | {"^norm": "pre_lm_head_layernorm"},
         meaning={"normed_feedback": True},
         layernorms=True,
@@ -173,7 +173,7 @@ HEADS = {
     "eagle3": eagle3(),
     "eagle3-embedding": eagle3({}, EMBEDDING),
     "eagle3-norm_before_fc": eagle3(
-        {"norm_before_fc": True, IDS: [0, 3, 8]}, drawn({"input_norm": 192}), boundaries=(0, 3, 8)
+        {"norm_before_fc": True, IDS: [0, 3, 8]}, drawn({"input_norm": 192}), aux_hidden_layers=(0, 3, 8)
     ),
     "eagle3-fc_norm": eagle3(
         {"fc_norm": True, "norm_output": True, "head_dim": 24, "rms_norm_eps": 0.01},
@@ -215,7 +215,7 @@ HEADS = {
             **{"architectures": ["Eagle3LlamaForCausalLM"], "target_model_type": "qwen3", "tie_word_embeddings": True},
             **{"aux_hidden_states_layer_ids": [0, 2, 3], "sliding_window": 4, "use_sliding_window": False},
         },
-        boundaries=(1, 3, 4),
+        aux_hidden_layers=(1, 3, 4),
     ),
     "eagle3-qwen3-in-name-only": eagle3({"model_type": "qwen3", "sliding_window": 4}),
     "eagle3-qwen2": eagle3({"model_type": "qwen2"}, tensors=eagle3_tensors(biases="qkv")),
@@ -235,7 +235,7 @@ HEADS = {
         without(eagle3_tensors(), "lm_head", "d2t"),
         {"num_hidden_layers": 2, "draft_vocab_size": None},
         renames={r"^layers\.1\.input_layernorm": "layers.1.hidden_norm", "^layers": "midlayer"},
-        boundaries=(1, 3, 8),
+        aux_hidden_layers=(1, 3, 8),
         normed_feedback=True,
     ),
     "eagle3-nvidia-wide-layers": nvidia(
@@ -247,7 +247,7 @@ HEADS = {
     "eagle3-nvidia-bare": nvidia(
         dict.fromkeys(["use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"], False),
         tensors=without(eagle3_tensors(), "fc", "norm", "layers.0.input_layernorm"),
-        boundaries=(FINAL,),
+        aux_hidden_layers=(FINAL,),
     ),
     "dflash": dflash(),
     "dflash-sliding": dflash(_SLIDING, windows=(6, 0), causal=(True, False)),

@@ -20,14 +20,14 @@ def load_model(folder):
     return model.requires_grad_(False)
 
 
-def target_states(model, tokens, boundaries):
+def target_states(model, tokens, aux_hidden_layers):
     """transformers gives the state after the final norm in place of the last boundary, so that is read by a hook."""
     last = []
     layers = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     with layers[-1].register_forward_hook(lambda _, __, out: last.append(out[0] if isinstance(out, tuple) else out)):
         *entering, final = model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
     states = {**dict(enumerate([*entering, *last])), FINAL: final}
-    return torch.cat([states[boundary][0] for boundary in boundaries], dim=1)
+    return torch.cat([states[boundary][0] for boundary in aux_hidden_layers], dim=1)
 
 
 class LanguageModel:
@@ -44,11 +44,11 @@ class Head:
     windows, causal = (0, 0, 0), (True, True, True)
     normed_residual = normed_feedback = False
 
-    def __init__(self, target, tensors, boundaries, **options):
+    def __init__(self, target, tensors, aux_hidden_layers, **options):
         assert all(hasattr(self, name) for name in options)
         vars(self).update(options)
         model = load_model(target)
-        self.features = functools.cache(lambda tokens: target_states(model, tokens, boundaries))
+        self.features = functools.cache(lambda tokens: target_states(model, tokens, aux_hidden_layers))
         self.passes = functools.cache(self._pass)
         lent = {"embed_tokens.weight": model.get_input_embeddings().weight}
         if "lm_head.weight" not in tensors:

@@ -86,7 +86,7 @@ def test_the_rope_base_can_be_overridden(narrow, heads):
 
 
 @pytest.mark.parametrize(
-    ("method", "layers", "boundaries"),
+    ("method", "layers", "aux_hidden_layers"),
     [
         ("eagle3", {3, 0, 2}, (1, 3, 4)),
         ("eagle3", [-1, 0, 6], (1, 7, 8)),
@@ -96,8 +96,8 @@ def test_the_rope_base_can_be_overridden(narrow, heads):
         ("dflash", {0, 1, 2, 3}, (1, 2, 3, 4)),
     ],
 )
-def test_the_captured_layers_can_be_overridden(narrow, heads, method, layers, boundaries):
-    drafter = dataclasses.replace(HEADS[method], boundaries=boundaries).reference(narrow)
+def test_the_captured_layers_can_be_overridden(narrow, heads, method, layers, aux_hidden_layers):
+    drafter = dataclasses.replace(HEADS[method], aux_hidden_layers=aux_hidden_layers).reference(narrow)
     assert_same_logits(narrow, heads[method], drafter, {"eagle3_layers_to_capture": layers})
 
 

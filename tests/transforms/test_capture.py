@@ -14,9 +14,9 @@ SEQUENCES = random_prompts(2, 9, 9)
 pytestmark = pytest.mark.filterwarnings("ignore:.*no native kernel")
 
 
-def compiled(folder, boundaries):
+def compiled(folder, aux_hidden_layers):
     factory = CausalLMFactory(folder)
-    context = Context(factory.weights, boundaries=boundaries)
+    context = Context(factory.weights, aux_hidden_layers=aux_hidden_layers)
     module, report = compile_model(factory, context, "target")
     return run_sequences(module, context, SEQUENCES), {entry.name: entry.matches for entry in report}
 
@@ -38,11 +38,11 @@ def test_every_boundary_equals_transformers(model_type, overrides, tmp_path):
     torch.testing.assert_close(outputs["features"], expected, atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("boundaries", [(1, 2, 3), (4,), (FINAL_NORM,)])
-def test_capturing_changes_neither_the_logits_nor_the_fusions(tiny, boundaries):
-    (plain, plain_matches), (captured, matches) = compiled(tiny, ()), compiled(tiny, boundaries)
+@pytest.mark.parametrize("aux_hidden_layers", [(1, 2, 3), (4,), (FINAL_NORM,)])
+def test_capturing_changes_neither_the_logits_nor_the_fusions(tiny, aux_hidden_layers):
+    (plain, plain_matches), (captured, matches) = compiled(tiny, ()), compiled(tiny, aux_hidden_layers)
     assert torch.equal(captured["logits"], plain["logits"])
-    assert (set(plain), matches["capture_boundaries"]) == ({"logits"}, len(boundaries))
+    assert (set(plain), matches["capture_boundaries"]) == ({"logits"}, len(aux_hidden_layers))
     assert all(matches[name] == count > 0 for name, count in plain_matches.items() if name.startswith("fuse"))
 
 

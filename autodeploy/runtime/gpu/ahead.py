@@ -21,7 +21,7 @@ _HISTORY = Settings._fields.index("history")
 
 
 def rewritten(step: StepInputs) -> tuple[Tensor, ...]:
-    """The inputs that `kernels/gpu/ahead.py` rewrites, in its order."""
+    """The inputs that `kernels/triton/ahead.py` rewrites, in its order."""
     target, sampler = step.target, step.sampler
     return *target[:3], target.parents, sampler.rows, sampler.settings, step.draft_plans
 

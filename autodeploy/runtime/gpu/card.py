@@ -34,7 +34,7 @@ class Nccl:
         aborting.join(_SECONDS_TO_ABORT)
 
 
-class Card:
+class CudaDevice:
     """One GPU, and a stream on it. Use it within `active`."""
 
     def __init__(self, index: int) -> None:

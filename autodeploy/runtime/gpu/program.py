@@ -19,7 +19,7 @@ class Program:
     """On the meta device it queues nothing, and fails wherever it would read a value or size a result by one."""
 
     def __init__(self, module: GraphModule, device: torch.device) -> None:
-        from autodeploy.kernels.gpu import KERNELS, SIZED  # Only a CUDA build of torch comes with Triton.
+        from autodeploy.kernels.triton import KERNELS, SIZED  # Only a CUDA build of torch comes with Triton.
 
         nodes = list(module.graph.nodes)
         self._inputs, self._output = [node for node in nodes if node.op == "placeholder"], nodes[-1].args[0]

@@ -11,7 +11,7 @@ from torch import Tensor
 from autodeploy.core.device import release_memory
 from autodeploy.core.errors import summary
 from autodeploy.core.progress import logger
-from autodeploy.runtime.gpu.card import Card
+from autodeploy.runtime.gpu.card import CudaDevice
 
 _ALIGNMENT = 16  # Triton compiles apart for pointers that are not so aligned.
 _MOST_GRAPHS = 512
@@ -48,7 +48,7 @@ class _Layout:
 class Recording:
     """The work of one bucket. Its first run is a real one, after which it is captured."""
 
-    def __init__(self, card: Card, inputs: Sequence[Tensor], work: Work, owner: "Recordings") -> None:
+    def __init__(self, card: CudaDevice, inputs: Sequence[Tensor], work: Work, owner: "Recordings") -> None:
         self._card, self._work, self._room, self._has_ranks = card, work, owner.room, owner.has_ranks
         self._layout = _Layout(inputs, _ALIGNMENT)
         self._block = self._room("inputs", self._layout.size)
@@ -101,7 +101,7 @@ class Recording:
 class Recordings:
     """All share their buffers, since a step's results are copied out before the next step starts."""
 
-    def __init__(self, card: Card, *, has_ranks: bool) -> None:
+    def __init__(self, card: CudaDevice, *, has_ranks: bool) -> None:
         self._card, self.has_ranks = card, has_ranks
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self._buffers: dict[str, Tensor] = {}

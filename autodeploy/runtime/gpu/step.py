@@ -15,7 +15,7 @@ from autodeploy.core.errors import InsufficientMemoryError
 from autodeploy.core.step import Phase, StepInputs, StepOutputs, run_halves
 from autodeploy.runtime.gpu import ahead
 from autodeploy.runtime.gpu.buckets import Variant, variant_of
-from autodeploy.runtime.gpu.card import Card
+from autodeploy.runtime.gpu.card import CudaDevice
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.replay import Recording, Recordings
 
@@ -52,7 +52,7 @@ class GpuStep:
 
     def __init__(
         self,
-        card: Card,
+        card: CudaDevice,
         programs: Sequence[Program],
         *,
         is_timed: bool,
@@ -93,7 +93,7 @@ class GpuStep:
         return pytree.tree_map_only(int, results.__getitem__, recording.note.outputs)
 
     def _queue(self, variant: Variant, guesses: bool, inputs: list[Tensor]) -> tuple[list[Tensor], _Note]:
-        from autodeploy.kernels.gpu.ahead import follow_on
+        from autodeploy.kernels.triton.ahead import follow_on
 
         step, stamps, results = StepInputs.of(inputs), [], []
 
@@ -122,7 +122,7 @@ def graph_key(step: StepInputs) -> Hashable:
 class Mirror:
     """Runs a later rank's share of a step, without waiting for it."""
 
-    def __init__(self, card: Card, program: Program) -> None:
+    def __init__(self, card: CudaDevice, program: Program) -> None:
         self._card, self._program, self._recordings = card, program, Recordings(card, has_ranks=True)
         self.input_names = program.input_names
 

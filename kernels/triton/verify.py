@@ -1,12 +1,12 @@
 """Between a packed batch and the tables of the acceptance ops, which are those of `../cuda`."""
 
-import triton.language as tl
 from torch import Tensor
-from triton.language import constexpr
 
+import triton.language as tl
 from autodeploy.kernels import ops
-from autodeploy.kernels.gpu.launch import KERNELS, Count, Value, implements, kernel, lanes, launch
-from autodeploy.kernels.gpu.spans import nodes_before, read_span, request_lanes, tree_size
+from autodeploy.kernels.triton.launch import KERNELS, Count, Value, implements, kernel, lanes, launch
+from autodeploy.kernels.triton.spans import nodes_before, read_span, request_lanes, tree_size
+from triton.language import constexpr
 
 KERNELS |= {op: op for op in ops.CUDA_FAKES}
 

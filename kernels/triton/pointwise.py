@@ -1,14 +1,14 @@
 """Functions of each element."""
 
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
+from autodeploy.kernels import ops
+from autodeploy.kernels.ops.pointwise import matrix_among
+from autodeploy.kernels.triton.launch import KERNELS, Value, cdiv, kernel, lanes, launch, stride
 from triton.language import constexpr
 from triton.language.extra import libdevice
-
-from autodeploy.kernels import ops
-from autodeploy.kernels.gpu.launch import KERNELS, Value, cdiv, kernel, lanes, launch, stride
-from autodeploy.kernels.ops.pointwise import matrix_among
 
 
 @triton.jit

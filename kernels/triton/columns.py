@@ -1,14 +1,14 @@
 """Moving, choosing and reducing columns and rows. What only copies is left to ATen."""
 
 import torch
-import triton.language as tl
 from torch import Tensor
-from triton.language import constexpr
 
+import triton.language as tl
 from autodeploy.kernels import ops
-from autodeploy.kernels.gpu.launch import KERNELS, Value, cdiv, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.gpu.ranking import HIGHEST, INF, LOWEST, index_of, key_of
 from autodeploy.kernels.ops.pointwise import matrix_among
+from autodeploy.kernels.triton.launch import KERNELS, Value, cdiv, implements, kernel, lanes, launch, stride
+from autodeploy.kernels.triton.ranking import HIGHEST, INF, LOWEST, index_of, key_of
+from triton.language import constexpr
 
 KERNELS |= {op: ops.REFERENCES[op] for op in (ops.concat, ops.as_floats, ops.as_ids)}
 KERNELS[ops.gather_rows] = lambda x, rows: x.index_select(0, rows)

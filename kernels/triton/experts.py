@@ -1,14 +1,14 @@
 """Products with the experts that each row has chosen. Slots are grouped by expert, without the host."""
 
 import torch
-import triton.language as tl
 from torch import Tensor
-from triton.language import constexpr
 
+import triton.language as tl
 from autodeploy.kernels import ops
-from autodeploy.kernels.gpu.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.gpu.matmul import PANEL, TILE, finish, product, tiling_for
 from autodeploy.kernels.ops import packing
+from autodeploy.kernels.triton.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
+from autodeploy.kernels.triton.matmul import PANEL, TILE, finish, product, tiling_for
+from triton.language import constexpr
 
 
 @kernel

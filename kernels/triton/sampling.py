@@ -1,17 +1,17 @@
 """From logits to what a request draws from."""
 
 import torch
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.language import constexpr
-
 from autodeploy.kernels import ops
-from autodeploy.kernels.gpu import tables as t
-from autodeploy.kernels.gpu.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.gpu.logits import first_key
-from autodeploy.kernels.gpu.ranking import INF, is_finite, ordered, over_vocabulary, unordered, value_of
-from autodeploy.kernels.gpu.tables import described
+from autodeploy.kernels.triton import tables as t
+from autodeploy.kernels.triton.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
+from autodeploy.kernels.triton.logits import first_key
+from autodeploy.kernels.triton.ranking import INF, is_finite, ordered, over_vocabulary, unordered, value_of
+from autodeploy.kernels.triton.tables import described
+from triton.language import constexpr
 
 _IN_PROMPT = constexpr(2**30)
 _CANDIDATES = constexpr(16)

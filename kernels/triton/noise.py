@@ -1,17 +1,17 @@
 """Gumbel sampling, with the numbers of `ops/noise.py`."""
 
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
+from autodeploy.kernels import ops
+from autodeploy.kernels.triton import tables as t
+from autodeploy.kernels.triton.launch import Value, cdiv, implements, kernel, lanes, launch, stride
+from autodeploy.kernels.triton.logits import first_key
+from autodeploy.kernels.triton.ranking import INF, index_of, is_finite, over_vocabulary, value_of
+from autodeploy.kernels.triton.tables import described
 from triton.language import constexpr
 from triton.language.extra import libdevice
-
-from autodeploy.kernels import ops
-from autodeploy.kernels.gpu import tables as t
-from autodeploy.kernels.gpu.launch import Value, cdiv, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.gpu.logits import first_key
-from autodeploy.kernels.gpu.ranking import INF, index_of, is_finite, over_vocabulary, value_of
-from autodeploy.kernels.gpu.tables import described
 
 
 @triton.jit

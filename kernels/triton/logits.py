@@ -1,14 +1,13 @@
 """Reductions over the vocabulary. A program takes one row."""
 
 import torch
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.language import constexpr
-
 from autodeploy.kernels import ops
-from autodeploy.kernels.gpu.launch import Count, Value, implements, kernel, launch, stride
-from autodeploy.kernels.gpu.ranking import (
+from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, launch, stride
+from autodeploy.kernels.triton.ranking import (
     HIGHEST,
     INF,
     best_key,
@@ -19,6 +18,7 @@ from autodeploy.kernels.gpu.ranking import (
     total_weight,
     value_of,
 )
+from triton.language import constexpr
 
 _MOST_SEARCHED = 32  # Each token that is ranked costs a pass over the row, so more are sorted.
 _SORTED_AT_ONCE = 32

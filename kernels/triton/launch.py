@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import triton
-import triton.language as tl
 from torch import Tensor
 from torch._ops import OpOverload
+
+import triton
+import triton.language as tl
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -8,15 +8,15 @@ to bfloat16 for int8, and sums are float32.
 from typing import Any
 
 import torch
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.language import constexpr
-
 from autodeploy.kernels import ops
-from autodeploy.kernels.gpu.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.gpu.pointwise import apply
 from autodeploy.kernels.ops import packing
+from autodeploy.kernels.triton.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
+from autodeploy.kernels.triton.pointwise import apply
+from triton.language import constexpr
 
 TILE = constexpr(packing.TILE)
 PANEL = constexpr(packing.PANEL)

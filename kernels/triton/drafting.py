@@ -1,14 +1,14 @@
 """The passes that start a draft. A program stages one request's rows, and a second kernel packs all the requests'."""
 
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.language import constexpr
-
 from autodeploy.kernels import ops
-from autodeploy.kernels.gpu.launch import Count, Value, implements, kernel, launch
-from autodeploy.kernels.gpu.spans import nodes_before, read_span, request_lanes, sum_before, tree_size
-from autodeploy.kernels.gpu.verify import node_lanes
+from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, launch
+from autodeploy.kernels.triton.spans import nodes_before, read_span, request_lanes, sum_before, tree_size
+from autodeploy.kernels.triton.verify import node_lanes
+from triton.language import constexpr
 
 _STEP = constexpr(128)
 _PLAN = constexpr(6)

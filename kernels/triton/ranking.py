@@ -2,9 +2,8 @@
 
 import triton
 import triton.language as tl
+from autodeploy.kernels.triton.launch import Value
 from triton.language import constexpr
-
-from autodeploy.kernels.gpu.launch import Value
 
 INF = constexpr(float("inf"))  # NaN cannot be a global: Triton would find that it differs from itself.
 LOWEST = constexpr(-(2**63) + 1)

@@ -1,17 +1,17 @@
 """Grows draft trees, with a program for each request. `ops/tree.py` describes the pool."""
 
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.language import constexpr
-
 from autodeploy.kernels import ops
-from autodeploy.kernels.gpu import tables as t
-from autodeploy.kernels.gpu.drafting import StagedPass, stage_rows, stage_span
-from autodeploy.kernels.gpu.launch import KERNELS, Count, Value, implements, kernel, lanes, launch
-from autodeploy.kernels.gpu.ranking import HIGHEST, LOWEST, key_of
-from autodeploy.kernels.gpu.spans import nodes_before, read_span, request_lanes, tree_size
-from autodeploy.kernels.gpu.verify import node_lanes
+from autodeploy.kernels.triton import tables as t
+from autodeploy.kernels.triton.drafting import StagedPass, stage_rows, stage_span
+from autodeploy.kernels.triton.launch import KERNELS, Count, Value, implements, kernel, lanes, launch
+from autodeploy.kernels.triton.ranking import HIGHEST, LOWEST, key_of
+from autodeploy.kernels.triton.spans import nodes_before, read_span, request_lanes, tree_size
+from autodeploy.kernels.triton.verify import node_lanes
+from triton.language import constexpr
 
 KERNELS[ops.plant_trees] = ops.REFERENCES[ops.plant_trees]
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-import triton.language as tl
 from torch import Tensor
-from triton.language import constexpr
 
-from autodeploy.kernels.gpu import tables as t
-from autodeploy.kernels.gpu.launch import Count, Value, kernel, launch
-from autodeploy.kernels.gpu.spans import read_span
-from autodeploy.kernels.gpu.verify import node_lanes
+import triton.language as tl
+from autodeploy.kernels.triton import tables as t
+from autodeploy.kernels.triton.launch import Count, Value, kernel, launch
+from autodeploy.kernels.triton.spans import read_span
+from autodeploy.kernels.triton.verify import node_lanes
+from triton.language import constexpr
 
 
 @kernel

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import triton
 import triton.language as tl
-from triton.language import constexpr
-
-from autodeploy.kernels.gpu.launch import Value
 from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
+from autodeploy.kernels.triton.launch import Value
+from triton.language import constexpr
 
 ROW, SETTINGS, FACTORS = (constexpr(len(table._fields)) for table in (Row, Settings, Factors))
 EXACT, RATIO_TEST = constexpr(int(Rule.EXACT)), constexpr(int(Rule.RATIO_TEST))

@@ -1,19 +1,19 @@
 """The acceptance rules that a request asks for by name. The program of a root walks its tree, and the others end."""
 
 import torch
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.language import constexpr
-
 from autodeploy.kernels import ops
-from autodeploy.kernels.gpu import tables as t
-from autodeploy.kernels.gpu.launch import Count, Value, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.gpu.logits import first_key
-from autodeploy.kernels.gpu.noise import random_words
-from autodeploy.kernels.gpu.ranking import INF, is_finite, over_vocabulary, total_weight, value_of
-from autodeploy.kernels.gpu.tables import described
 from autodeploy.kernels.ops.sampling import Rule, Settings
+from autodeploy.kernels.triton import tables as t
+from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, lanes, launch, stride
+from autodeploy.kernels.triton.logits import first_key
+from autodeploy.kernels.triton.noise import random_words
+from autodeploy.kernels.triton.ranking import INF, is_finite, over_vocabulary, total_weight, value_of
+from autodeploy.kernels.triton.tables import described
+from triton.language import constexpr
 
 
 @triton.jit

@@ -2,13 +2,13 @@
 
 import functools
 
-import triton.language as tl
 from torch import Tensor
+
+import triton.language as tl
+from autodeploy.kernels import ops
+from autodeploy.kernels.triton.launch import KERNELS, Real, Value, cdiv, implements, kernel, lanes, launch, stride
 from triton.language import constexpr
 from triton.language.extra import libdevice
-
-from autodeploy.kernels import ops
-from autodeploy.kernels.gpu.launch import KERNELS, Real, Value, cdiv, implements, kernel, lanes, launch, stride
 
 
 @kernel

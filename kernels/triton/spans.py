@@ -1,11 +1,11 @@
 """Reading `spans`, which docs/architecture.md describes. A request that is padding has no rows."""
 
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
+from autodeploy.kernels.triton.launch import Value, lanes
 from triton.language import constexpr
-
-from autodeploy.kernels.gpu.launch import Value, lanes
 
 
 def request_lanes(spans: Tensor) -> int:

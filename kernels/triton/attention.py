@@ -6,17 +6,17 @@ dealt in turn to a number of splits that depends only on the heads, so that one 
 """
 
 import torch
+from torch import Tensor
+
 import triton
 import triton.language as tl
-from torch import Tensor
+from autodeploy.kernels import ops
+from autodeploy.kernels.ops import paged
+from autodeploy.kernels.triton.launch import Count, Real, Value, cdiv, implements, kernel, lanes, launch, stride
+from autodeploy.kernels.triton.ranking import INF
+from autodeploy.kernels.triton.spans import read_span, request_lanes
 from triton.language import constexpr
 from triton.language.extra import libdevice
-
-from autodeploy.kernels import ops
-from autodeploy.kernels.gpu.launch import Count, Real, Value, cdiv, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.gpu.ranking import INF
-from autodeploy.kernels.gpu.spans import read_span, request_lanes
-from autodeploy.kernels.ops import paged
 
 KEYS = constexpr(64)
 BLOCK = constexpr(paged.BLOCK)

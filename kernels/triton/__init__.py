@@ -4,7 +4,7 @@ A launcher never reads a tensor's values, so a CUDA graph can capture it. Where 
 values, the result is padded at its end to the most that the arguments' shapes allow.
 """
 
-from autodeploy.kernels.gpu import (
+from autodeploy.kernels.triton import (
     ahead,
     attention,
     columns,
@@ -20,4 +20,4 @@ from autodeploy.kernels.gpu import (
     trees,
     verify,
 )
-from autodeploy.kernels.gpu.launch import KERNELS, SIZED
+from autodeploy.kernels.triton.launch import KERNELS, SIZED
