@@ -16,15 +16,11 @@ struct Problem {
   const Tensor &q, &out, *parents;
   const KvCache& cache;
   const Spans& spans;
-  i64 group, value_dim, window, chunk;
+  i64 group, value_dim;
+  Lookback lookback;
   float scale, softcap;
   bool causal;
   const float* sinks;
-
-  // The earliest position that a query at this one sees.
-  i64 horizon(i64 position) const {
-    return std::max<i64>(window ? std::max<i64>(position + 1 - window, 0) : 0, chunk ? position / chunk * chunk : 0);
-  }
 };
 
 template <class T>
@@ -97,14 +93,15 @@ Query describe(const Problem& problem, i64 request, i64 head, i64 number, i64* n
     direct = span.tree_start + straight;
     last = span.tree_start + length;
   }
-  const i64 first = problem.horizon(last - 1);
+  const i64 first = problem.lookback.first_visible(last - 1);
   if (!problem.causal) direct = last = span.end();
   return {place_of(problem, problem.q, span, head, number, problem.cache.key_dim()), index, first, direct, last, nodes, nullptr, nullptr, 0, 0};
 }
 
 template <class T>
 Lookahead segment_of(const Problem& problem, const Task& task, i64 head, i64 start) {
-  return Lookahead::at<T>(problem.cache, task.request, head, start, std::min(start + kSegment, task.end));
+  const i64 first = std::max(start, problem.lookback.first_visible(problem.spans[task.request]));
+  return Lookahead::at<T>(problem.cache, task.request, head, first, std::min(start + kSegment, task.end));
 }
 
 // `following` gives the lookahead for the task that this thread is likely to take next.
@@ -156,7 +153,7 @@ std::vector<Task> plan_tasks(const Problem& problem, i64& partials) {
   for (i64 b = 0; b < problem.spans.size(); ++b) {
     const Span span = problem.spans[b];
     const i64 queries = span.rows * problem.group, count = ceil_div(queries, span.end() > kSegment ? kQueriesPerTask : kQueries);
-    const i64 lowest = problem.horizon(std::min(span.first_index, span.tree_start));
+    const i64 lowest = problem.lookback.first_visible(span);
     for (i64 t = 0; t < count; ++t) {
       const i64 first = queries * t / count;
       tasks.push_back({b, first, queries * (t + 1) / count - first, lowest / kSegment * kSegment, span.end(), -1});
@@ -214,7 +211,8 @@ AD_KERNEL(write_cache) {
   const Tensor &k = args.matrix("k"), &v = args.matrix("v"), &keys = args.tensor(), &values = args.tensor();
   const Spans spans(args.table("spans"));
   const Tensor& pages = args.table("pages");
-  append_all(k, v, KvCache(keys, values, pages, args.integer(), spans), keys.dtype, spans);
+  const Lookback own_rows{1, 0};
+  append_all(k, v, KvCache(keys, values, pages, args.integer(), spans, own_rows), keys.dtype, spans);
 }
 
 AD_KERNEL(paged_attention) {
@@ -222,23 +220,25 @@ AD_KERNEL(paged_attention) {
   const Tensor &keys = args.tensor(), &values = args.tensor();
   const Spans spans(args.table("spans"));
   const Tensor *parents = args.optional("parents", DType::i64, 2), &pages = args.table("pages");
-  const KvCache cache(keys, values, pages, args.integer(), spans);
+  const i64 page_size = args.integer();
   const float scale = args.real();
-  const i64 window = args.integer(), value_dim = v.cols() / cache.heads();
+  const i64 window = args.integer();
   const bool causal = args.integer();
   const i64 chunk = args.integer();
   const float softcap = args.real();
+  const Lookback lookback{window, chunk};
+  const KvCache cache(keys, values, pages, page_size, spans, lookback);
+  const i64 value_dim = v.cols() / cache.heads();
   const float* sinks = args.optional_vector("sinks", q.cols() / cache.key_dim());
   if (parents) spans.check_trees(*parents);
   require(causal || !parents, "attention over a tree must be causal");
   require(q.rows() == spans.rows(), "q needs the rows that spans describes");
   require(q.cols() % (cache.heads() * cache.key_dim()) == 0, "the heads of q do not fit the cache");
-  require(window >= 0 && chunk >= 0, "window and chunk cannot be negative");
   append_all(k, v, cache, keys.dtype, spans);
   const i64 group = q.cols() / k.cols();
   Tensor& out = args.output();
   out.resize(DType::f32, q.rows(), group * v.cols());
-  const Problem problem{q, out, parents, cache, spans, group, value_dim, window, chunk, scale, softcap, causal, sinks};
+  const Problem problem{q, out, parents, cache, spans, group, value_dim, lookback, scale, softcap, causal, sinks};
   with_float_type(keys.dtype, [&]<class T>(T*) { attend_all<T>(problem); });
 }
 

@@ -67,6 +67,8 @@ def paged_attention(
     A `window` other than 0 keeps only that many of the latest positions, and a `chunk` only those since its last
     multiple. Without `parents` the rows form a plain sequence, in which they also see the later ones unless it is
     `causal`. A `softcap` bounds the scores, by tanh. `sinks` gives each head one more score, which has no value.
+
+    A page that lies wholly behind the window or chunk of a request's rows is never read, and may be -1 in `pages`.
     """
     REFERENCES[write_cache](k, v, k_cache, v_cache, spans, pages, page_size)
     heads, key_dim = k_cache.shape[0], k_cache.shape[2]

@@ -30,13 +30,13 @@ def case(name):
 
 
 def reference_for(name):
-    pickled, (boundaries, meaning) = DATA / name / "pytorch_model.bin", MEANINGS[name]
+    pickled, (aux_hidden_layers, meaning) = DATA / name / "pytorch_model.bin", MEANINGS[name]
     stored = (
         torch.load(pickled, weights_only=True) if pickled.exists() else load_file(DATA / name / "model.safetensors")
     )
     tensors = {key.replace("midlayer", "layers.0"): tensor for key, tensor in stored.items()}
     kind = reference.DFlash if "dflash" in name else reference.Eagle
-    return kind(TARGET, tensors, boundaries, **{"head_dim": 8, **meaning})
+    return kind(TARGET, tensors, aux_hidden_layers, **{"head_dim": 8, **meaning})
 
 
 def assert_close(actual, expected):

@@ -166,6 +166,13 @@ def _paged():
         args = q, k, v, *caches(torch.float16, heads, 8, 8, 1280), *tables, 0.5, window, True, *PLAIN
         yield f"long-{heads}-{window}", ops.paged_attention, args
         yield f"varied-{heads}-{window}", ops.paged_attention, (*args[:-3], 170, 1.5, randn(2 * heads) + 4)
+    # The pages behind a window or a chunk have been freed.
+    for window, chunk, first_visible in ((70, 0, [531, 440]), (0, 100, [600, 500])):
+        pages = page_tables(2, 16, 1280)
+        pages[torch.arange(40) < ints(first_visible)[:, None] // 16] = -1
+        inputs = randn(9, 16), randn(9, 8), randn(9, 8), *caches(torch.float16, 1, 8, 8, 1280)
+        options = 0.5, window, True, chunk, 0.0, None
+        yield f"freed-{window}-{chunk}", ops.paged_attention, (*inputs, spans, PARENTS[1:3], pages, 16, *options)
 
 
 def _verify():
