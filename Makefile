@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The tests start many interpreters, which bytecode spares from compiling the sources again.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+NATIVE_SOURCES := $(shell find kernels benchmarks tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 TARGET ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -21,6 +22,7 @@ demo: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
 
 test: lint

@@ -45,7 +45,8 @@ int main(int, char** argv) {
     for (int repeat = 0; repeat < 5; ++repeat) {
       const auto start = std::chrono::steady_clock::now();
       std::vector<std::thread> workers;
-      for (size_t t = 0; t < threads; ++t) workers.emplace_back(reader, static_cast<const Line*>(memory) + t * share, share);
+      for (size_t t = 0; t < threads; ++t)
+        workers.emplace_back(reader, static_cast<const Line*>(memory) + t * share, share);
       for (std::thread& worker : workers) worker.join();
       rates.push_back(bytes / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     }

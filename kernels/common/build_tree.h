@@ -9,7 +9,10 @@ struct BuildTree {
   Ints parents, depths, slots, first_child, next_sibling;
 
   explicit BuildTree(Args args)
-      : parents(args.tensor(), "parents", -1, -1), depths(output(args)), slots(output(args)), first_child(output(args)),
+      : parents(args.tensor(), "parents", -1, -1),
+        depths(output(args)),
+        slots(output(args)),
+        first_child(output(args)),
         next_sibling(output(args)) {}
 
   i64 requests() const { return parents.rows; }
@@ -17,7 +20,8 @@ struct BuildTree {
   AD_STAGE Fault check(Block& block, i64 b) const {
     for (i64 node = block.thread(); node < parents.cols; node += block.size()) {
       const i64 parent = parents(b, node);
-      if (parent < -1 || parent >= node || (parent >= 0 && node > 1 && parents(b, node - 1) == -1)) return Fault::parent;
+      if (parent < -1 || parent >= node || (parent >= 0 && node > 1 && parents(b, node - 1) == -1))
+        return Fault::parent;
     }
     return Fault::none;
   }

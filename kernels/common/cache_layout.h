@@ -11,8 +11,13 @@ class CacheLayout {
   static constexpr i64 kBlock = 16;
 
   CacheLayout(const Tensor& keys, const Tensor& values, i64 page_size)
-      : page_size(page_size), keys_(keys.data), values_(values.data), heads_(keys.shape[0]), slots_(keys.shape[1] * kBlock),
-        key_dim_(keys.shape[2]), value_stride_(values.shape[3]) {
+      : page_size(page_size),
+        keys_(keys.data),
+        values_(values.data),
+        heads_(keys.shape[0]),
+        slots_(keys.shape[1] * kBlock),
+        key_dim_(keys.shape[2]),
+        value_stride_(values.shape[3]) {
     require(keys.ndim == 4 && values.ndim == 4 && keys.dtype == values.dtype && keys.shape[3] == kBlock &&
                 values.shape[0] == heads_ && values.shape[1] == keys.shape[1] && values.shape[2] == kBlock &&
                 value_stride_ % kBlock == 0 && heads_ > 0 && key_dim_ > 0,
@@ -31,7 +36,9 @@ class CacheLayout {
     return static_cast<T*>(keys_) + (head * slots_ + slot / kBlock * kBlock) * key_dim_ + slot % kBlock;
   }
   template <class T>
-  AD_ANYWHERE T* value(i64 head, i64 slot) const { return static_cast<T*>(values_) + (head * slots_ + slot) * value_stride_; }
+  AD_ANYWHERE T* value(i64 head, i64 slot) const {
+    return static_cast<T*>(values_) + (head * slots_ + slot) * value_stride_;
+  }
 
   i64 page_size;
 

@@ -14,7 +14,9 @@
 #define AD_ANYWHERE
 #define AD_DEVICE
 #endif
-#define AD_STAGE template <class Block> AD_DEVICE
+#define AD_STAGE         \
+  template <class Block> \
+  AD_DEVICE
 
 namespace ad {
 
@@ -24,14 +26,23 @@ enum class Fault : int { none, parent, link, not_a_tree, slot, token, path, page
 
 inline const char* explain(Fault fault) {
   switch (fault) {
-    case Fault::parent: return "a node's parent must be an earlier node; only the root and trailing padding have -1";
-    case Fault::link: return "retrive_next_token or retrive_next_sibling holds a node index out of range";
-    case Fault::not_a_tree: return "retrive_next_token and retrive_next_sibling form no tree: there is a cycle, a node linked twice, or a sibling of the root";
-    case Fault::slot: return "retrive_index holds a slot out of range";
-    case Fault::token: return "candidates holds a token out of range of the vocabulary";
-    case Fault::path: return "a path must rise from the root of its tree";
-    case Fault::page: return "a path reaches past its page table, or to a page outside the cache";
-    default: return "";
+    case Fault::parent:
+      return "a node's parent must be an earlier node; only the root and trailing padding have -1";
+    case Fault::link:
+      return "retrive_next_token or retrive_next_sibling holds a node index out of range";
+    case Fault::not_a_tree:
+      return "retrive_next_token and retrive_next_sibling form no tree: there is a cycle, a node linked twice, or a "
+             "sibling of the root";
+    case Fault::slot:
+      return "retrive_index holds a slot out of range";
+    case Fault::token:
+      return "candidates holds a token out of range of the vocabulary";
+    case Fault::path:
+      return "a path must rise from the root of its tree";
+    case Fault::page:
+      return "a path reaches past its page table, or to a page outside the cache";
+    default:
+      return "";
   }
 }
 
@@ -41,18 +52,25 @@ class Ints {
   // `rows` and `cols` are the shape that it must have: -1 for any size, and no `cols` for a vector.
   Ints(const Tensor& tensor, const char* name, i64 rows, i64 cols = kVector)
       : rows(tensor.rows()), cols(tensor.cols()), data_(tensor.data), wide_(tensor.dtype == DType::i64) {
-    if (!wide_ && tensor.dtype != DType::i32) throw std::invalid_argument(std::string(name) + " must be int32 or int64");
-    if (cols == kVector) require_shape(tensor, name, {rows});
-    else require_shape(tensor, name, {rows, cols});
+    if (!wide_ && tensor.dtype != DType::i32)
+      throw std::invalid_argument(std::string(name) + " must be int32 or int64");
+    if (cols == kVector)
+      require_shape(tensor, name, {rows});
+    else
+      require_shape(tensor, name, {rows, cols});
   }
 
   AD_ANYWHERE i64 size() const { return rows * cols; }
-  AD_ANYWHERE i64 operator[](i64 at) const { return wide_ ? static_cast<i64*>(data_)[at] : static_cast<int32_t*>(data_)[at]; }
+  AD_ANYWHERE i64 operator[](i64 at) const {
+    return wide_ ? static_cast<i64*>(data_)[at] : static_cast<int32_t*>(data_)[at];
+  }
   AD_ANYWHERE i64 operator()(i64 row, i64 col) const { return (*this)[row * cols + col]; }
   AD_ANYWHERE void set(i64 row, i64 col, i64 value) const { set(row * cols + col, value); }
   AD_ANYWHERE void set(i64 at, i64 value) const {
-    if (wide_) static_cast<i64*>(data_)[at] = value;
-    else static_cast<int32_t*>(data_)[at] = static_cast<int32_t>(value);
+    if (wide_)
+      static_cast<i64*>(data_)[at] = value;
+    else
+      static_cast<int32_t*>(data_)[at] = static_cast<int32_t>(value);
   }
 
   i64 rows, cols;

@@ -18,8 +18,12 @@ using i64 = int64_t;
 
 enum class DType : i64 { f32, f16, bf16, i8, i64, i32 };
 
-struct Half { uint16_t bits; };
-struct BFloat { uint16_t bits; };
+struct Half {
+  uint16_t bits;
+};
+struct BFloat {
+  uint16_t bits;
+};
 
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
@@ -69,7 +73,9 @@ struct Tensor {
   i64 cols() const { return ndim == 1 ? 1 : shape[1]; }
 
   template <class T>
-  T* row(i64 index) const { return static_cast<T*>(data) + index * row_stride; }
+  T* row(i64 index) const {
+    return static_cast<T*>(data) + index * row_stride;
+  }
   float* floats(i64 index = 0) const { return row<float>(index); }
   i64* ints(i64 index = 0) const { return row<i64>(index); }
 
@@ -105,8 +111,8 @@ inline void require_shape(const Tensor& tensor, const char* name, std::initializ
     for (; size < end; ++size) text += (*size < 0 ? "any" : std::to_string(*size)) + (size + 1 < end ? ", " : "");
     return text + "]";
   };
-  throw std::invalid_argument(std::string(name) + " must have the shape " + spelled(shape.begin(), shape.end()) + ", not " +
-                              spelled(tensor.shape, tensor.shape + tensor.ndim));
+  throw std::invalid_argument(std::string(name) + " must have the shape " + spelled(shape.begin(), shape.end()) +
+                              ", not " + spelled(tensor.shape, tensor.shape + tensor.ndim));
 }
 
 union Arg {
@@ -168,10 +174,14 @@ bool register_kernel(const char* name, Kernel kernel);
 template <class Body>
 void with_float_type(DType dtype, Body body) {
   switch (dtype) {
-    case DType::f32: return body(static_cast<float*>(nullptr));
-    case DType::f16: return body(static_cast<Half*>(nullptr));
-    case DType::bf16: return body(static_cast<BFloat*>(nullptr));
-    default: throw std::invalid_argument("expected a float32, float16 or bfloat16 tensor");
+    case DType::f32:
+      return body(static_cast<float*>(nullptr));
+    case DType::f16:
+      return body(static_cast<Half*>(nullptr));
+    case DType::bf16:
+      return body(static_cast<BFloat*>(nullptr));
+    default:
+      throw std::invalid_argument("expected a float32, float16 or bfloat16 tensor");
   }
 }
 

@@ -12,9 +12,12 @@ struct LinkedTrees {
   Ints predicts, accept_index, accept_token_num, candidates, slots, first_child, next_sibling;
 
   explicit LinkedTrees(Args& args)
-      : predicts(args.tensor(), "predicts", -1), accept_index(args.tensor(), "accept_index", -1, -1),
-        accept_token_num(args.tensor(), "accept_token_num", requests()), candidates(args.tensor(), "candidates", requests(), -1),
-        slots(args.tensor(), "retrive_index", requests(), nodes()), first_child(args.tensor(), "retrive_next_token", requests(), nodes()),
+      : predicts(args.tensor(), "predicts", -1),
+        accept_index(args.tensor(), "accept_index", -1, -1),
+        accept_token_num(args.tensor(), "accept_token_num", requests()),
+        candidates(args.tensor(), "candidates", requests(), -1),
+        slots(args.tensor(), "retrive_index", requests(), nodes()),
+        first_child(args.tensor(), "retrive_next_token", requests(), nodes()),
         next_sibling(args.tensor(), "retrive_next_sibling", requests(), nodes()) {
     require(nodes() >= 1 && nodes() <= kMaxNodes, "candidates must have 1 to 4096 nodes per request");
     require(accept_index.cols >= 1, "accept_index needs a column for the root");
@@ -45,7 +48,9 @@ struct LinkedTrees {
     return Fault::none;
   }
 
-  struct End { i64 node, accepted; };
+  struct End {
+    i64 node, accepted;
+  };
 
   // `choose(node)` gives the accepted child, or -1. Every thread walks, and one writes.
   template <class Choose>
@@ -111,7 +116,8 @@ struct SampleTargetOnly : LinkedTrees {
   AD_STAGE Fault check(Block& block, i64 b) const {
     if (const Fault fault = check_links(block, b, predicts.size()); fault != Fault::none) return fault;
     for (i64 node = block.thread(); node < nodes(); node += block.size())
-      if (block.scratch()[node] >= 0 && (candidates(b, node) < 0 || candidates(b, node) >= vocabulary)) return Fault::token;
+      if (block.scratch()[node] >= 0 && (candidates(b, node) < 0 || candidates(b, node) >= vocabulary))
+        return Fault::token;
     return Fault::none;
   }
 
@@ -131,7 +137,8 @@ struct SampleTargetOnly : LinkedTrees {
     });
     block.sync();
     const i64 start = (b * nodes() + end.node) * vocabulary;
-    const i64 token = draw(block, target + start, end.accepted + 1 < accept_index.cols ? rejected + start : nullptr, final_coins[b]);
+    const i64 token =
+        draw(block, target + start, end.accepted + 1 < accept_index.cols ? rejected + start : nullptr, final_coins[b]);
     if (writes) predicts.set(slots(b, end.node), token);
   }
 
@@ -153,8 +160,10 @@ struct SampleTargetOnly : LinkedTrees {
     i64 low = 0;
     for (i64 high = vocabulary; high - low > 1;) {
       const i64 middle = (low + high) / 2, left = sum(low, middle);
-      if (left > goal) high = middle;
-      else low = middle, goal -= left;
+      if (left > goal)
+        high = middle;
+      else
+        low = middle, goal -= left;
     }
     return low;
   }

@@ -78,7 +78,8 @@ struct Task {
 
 // A query's place in `q` or `out`.
 float* place_of(const Problem& problem, const Tensor& table, const Span& span, i64 head, i64 number, i64 width) {
-  return table.floats(span.first_row + number / problem.group) + (head * problem.group + number % problem.group) * width;
+  return table.floats(span.first_row + number / problem.group) +
+         (head * problem.group + number % problem.group) * width;
 }
 
 Query describe(const Problem& problem, i64 request, i64 head, i64 number, i64* nodes) {
@@ -87,7 +88,8 @@ Query describe(const Problem& problem, i64 request, i64 head, i64 number, i64* n
   i64 direct = index + 1, last = index + 1;
   if (problem.parents && index >= span.tree_start) {
     i64 length = 0, straight = 0;
-    for (i64 node = index - span.tree_start; node >= 0; node = problem.parents->ints(request)[node]) nodes[length++] = node;
+    for (i64 node = index - span.tree_start; node >= 0; node = problem.parents->ints(request)[node])
+      nodes[length++] = node;
     std::reverse(nodes, nodes + length);
     while (straight < length && nodes[straight] == straight) ++straight;
     direct = span.tree_start + straight;
@@ -95,7 +97,16 @@ Query describe(const Problem& problem, i64 request, i64 head, i64 number, i64* n
   }
   const i64 first = problem.lookback.first_visible(last - 1);
   if (!problem.causal) direct = last = span.end();
-  return {place_of(problem, problem.q, span, head, number, problem.cache.key_dim()), index, first, direct, last, nodes, nullptr, nullptr, 0, 0};
+  return {place_of(problem, problem.q, span, head, number, problem.cache.key_dim()),
+          index,
+          first,
+          direct,
+          last,
+          nodes,
+          nullptr,
+          nullptr,
+          0,
+          0};
 }
 
 template <class T>
@@ -112,9 +123,11 @@ void attend(const Problem& problem, const Task& task, i64 head, Partial* partial
   static thread_local Scratch floats, ints, runs;
   float* memory = floats.reserve<float>(kQueries * (stride + width));
   i64* nodes = ints.reserve<i64>(task.count * span.nodes());
-  Tile<T> tile(problem.cache, task.request, head, span.tree_start, problem.scale, problem.softcap, runs.reserve<Run>(stride));
+  Tile<T> tile(problem.cache, task.request, head, span.tree_start, problem.scale, problem.softcap,
+               runs.reserve<Run>(stride));
   Query whole[kQueriesPerTask], parts[kQueries];
-  for (i64 i = 0; i < task.count; ++i) whole[i] = describe(problem, task.request, head, task.first_query + i, nodes + i * span.nodes());
+  for (i64 i = 0; i < task.count; ++i)
+    whole[i] = describe(problem, task.request, head, task.first_query + i, nodes + i * span.nodes());
 
   const i64 tiles = ceil_div(task.count, kQueries);
   for (i64 start = task.start; start < task.end; start += kSegment) {
@@ -136,7 +149,8 @@ void attend(const Problem& problem, const Task& task, i64 head, Partial* partial
 
 void finish(const Problem& problem, const Task& task, i64 head, const Partial* partials) {
   for (i64 i = 0; i < task.count; ++i) {
-    float* out = place_of(problem, problem.out, problem.spans[task.request], head, task.first_query + i, problem.value_dim);
+    float* out =
+        place_of(problem, problem.out, problem.spans[task.request], head, task.first_query + i, problem.value_dim);
     Vec total = splat(partials[i].total);
     if (problem.sinks) {
       const float sink = problem.sinks[head * problem.group + (task.first_query + i) % problem.group];
@@ -152,7 +166,8 @@ std::vector<Task> plan_tasks(const Problem& problem, i64& partials) {
   std::vector<Task> tasks, split;
   for (i64 b = 0; b < problem.spans.size(); ++b) {
     const Span span = problem.spans[b];
-    const i64 queries = span.rows * problem.group, count = ceil_div(queries, span.end() > kSegment ? kQueriesPerTask : kQueries);
+    const i64 queries = span.rows * problem.group,
+              count = ceil_div(queries, span.end() > kSegment ? kQueriesPerTask : kQueries);
     const i64 lowest = problem.lookback.first_visible(span);
     for (i64 t = 0; t < count; ++t) {
       const i64 first = queries * t / count;
@@ -161,9 +176,12 @@ std::vector<Task> plan_tasks(const Problem& problem, i64& partials) {
   }
   if (std::ssize(tasks) * problem.cache.heads() >= kEnoughTasks) return tasks;
   for (const Task& task : tasks) {
-    if (task.end - task.start <= kSegment) split.push_back(task);
-    else for (i64 start = task.start; start < task.end; start += kSegment, partials += task.count)
-      split.push_back({task.request, task.first_query, task.count, start, std::min(start + kSegment, task.end), partials});
+    if (task.end - task.start <= kSegment)
+      split.push_back(task);
+    else
+      for (i64 start = task.start; start < task.end; start += kSegment, partials += task.count)
+        split.push_back(
+            {task.request, task.first_query, task.count, start, std::min(start + kSegment, task.end), partials});
   }
   return split;
 }
@@ -198,7 +216,8 @@ void attend_all(const Problem& problem) {
     for (const Task& task : tasks) {
       if (task.first_partial < 0) continue;
       leader = leader ? leader : &task;
-      Partial *joined = kept + head * waiting + leader->first_partial, *own = kept + head * waiting + task.first_partial;
+      Partial *joined = kept + head * waiting + leader->first_partial,
+              *own = kept + head * waiting + task.first_partial;
       for (i64 i = 0; i < task.count && joined != own; ++i) joined[i].add(own[i], width);
       if (task.end == problem.spans[task.request].end()) finish(problem, task, head, joined), leader = nullptr;
     }

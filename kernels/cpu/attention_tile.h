@@ -17,18 +17,23 @@ template <int Q, int P>
 AD_INLINE void accumulate(Vec (&sums)[Q][P], auto factor, auto place) {
   if constexpr (Q < P * kParts) {
     Reg factors[Q];
-    AD_UNROLL for (int i = 0; i < Q; ++i) factors[i] = factor(i) - Reg{};
-    AD_UNROLL for (int j = 0; j < P * kParts; ++j) {
+    AD_UNROLL
+    for (int i = 0; i < Q; ++i) factors[i] = factor(i) - Reg{};
+    AD_UNROLL
+    for (int j = 0; j < P * kParts; ++j) {
       const Reg part = load_part(place(j / kParts) + j % kParts * kRegLanes);
-      AD_UNROLL for (int i = 0; i < Q; ++i) {
+      AD_UNROLL
+      for (int i = 0; i < Q; ++i) {
         Reg& sum = sums[i][j / kParts].part[j % kParts];
         sum = fused(factors[i], part, sum);
       }
     }
   } else {
-    AD_UNROLL for (int p = 0; p < P; ++p) {
+    AD_UNROLL
+    for (int p = 0; p < P; ++p) {
       const Vec vector = load(place(p));
-      AD_UNROLL for (int i = 0; i < Q; ++i) sums[i][p] = fma(splat(factor(i)), vector, sums[i][p]);
+      AD_UNROLL
+      for (int i = 0; i < Q; ++i) sums[i][p] = fma(splat(factor(i)), vector, sums[i][p]);
     }
   }
 }
@@ -53,7 +58,13 @@ class Tile {
  public:
   // `runs` needs room for one run per cache index that the queries' positions lie at.
   Tile(const KvCache& cache, i64 request, i64 head, i64 tree_start, float scale, float softcap, Run* runs)
-      : cache_(cache), request_(request), head_(head), tree_start_(tree_start), scale_(scale), softcap_(softcap), runs_(runs) {}
+      : cache_(cache),
+        request_(request),
+        head_(head),
+        tree_start_(tree_start),
+        scale_(scale),
+        softcap_(softcap),
+        runs_(runs) {}
 
   Lookahead ahead;
 
@@ -72,7 +83,8 @@ class Tile {
     const bool shared = shared_first < shared_last;
     if (shared) {
       for (i64 i = 0; i < count; ++i) mix<1>(queries + i, find_runs(queries[i].first, shared_first));
-      with_constant<kQueries>(count, [&](auto constant) { mix<constant>(queries, find_runs(shared_first, shared_last)); });
+      with_constant<kQueries>(count,
+                              [&](auto constant) { mix<constant>(queries, find_runs(shared_first, shared_last)); });
     }
     for (const Query& query : std::span(queries, count)) {
       i64 runs = find_runs(shared ? shared_last : query.first, query.direct);
@@ -101,10 +113,13 @@ class Tile {
   void score(const Query* queries, i64 first, i64 end) {
     constexpr int P = widest(Q);
     const i64 count = find_runs(first, end), dim = cache_.key_dim();
-    const auto block_of = [&](i64 run) { return cache_.key<T>(head_, runs_[std::min(run, count - 1)].slot / kLanes * kLanes); };
+    const auto block_of = [&](i64 run) {
+      return cache_.key<T>(head_, runs_[std::min(run, count - 1)].slot / kLanes * kLanes);
+    };
     for (i64 run = 0; run < count; run += P) {
       const T *blocks[P], *upcoming[P];
-      AD_UNROLL for (int p = 0; p < P; ++p) {
+      AD_UNROLL
+      for (int p = 0; p < P; ++p) {
         blocks[p] = block_of(run + p);
         upcoming[p] = block_of(run + P + p);
       }
@@ -112,15 +127,18 @@ class Tile {
       Lookahead far = ahead;
       for (i64 d = 0; d < dim; ++d) {
         far.advance<P * kLanes * sizeof(T)>();
-        AD_UNROLL for (int p = 0; p < P; ++p) __builtin_prefetch(upcoming[p] + d * kLanes);
+        AD_UNROLL
+        for (int p = 0; p < P; ++p) __builtin_prefetch(upcoming[p] + d * kLanes);
         accumulate(sums, [&](int i) { return queries[i].vector[d]; }, [&](int p) { return blocks[p] + d * kLanes; });
       }
       ahead = far;
       // Lanes past a run's end land where the next run, or nobody, will look.
-      AD_UNROLL for (int p = 0; p < P; ++p) {
+      AD_UNROLL
+      for (int p = 0; p < P; ++p) {
         if (run + p >= count) break;
         const Run& at = runs_[run + p];
-        AD_UNROLL for (int i = 0; i < Q; ++i) {
+        AD_UNROLL
+        for (int i = 0; i < Q; ++i) {
           float* to = queries[i].weights + at.index;
           store(to, sums[i][p] * splat(scale_));
           if (at.slot % kLanes) std::copy_n(to + at.slot % kLanes, at.count, to);
@@ -135,7 +153,8 @@ class Tile {
       query.weights[position] = query.weights[tree_start_ + query.nodes[position - tree_start_]];
     float* weights = query.weights + query.first;
     const i64 n = query.last - query.first;
-    for (i64 i = 0; softcap_ && i < n; i += kLanes) store(weights + i, tanh(load(weights + i) / splat(softcap_)) * splat(softcap_));
+    for (i64 i = 0; softcap_ && i < n; i += kLanes)
+      store(weights + i, tanh(load(weights + i) / splat(softcap_)) * splat(softcap_));
     store(weights + n, splat(-INFINITY));
     const Vec peak = splat(query.peak = largest(weights, round_up(n, kLanes)));
     Vec total{};
@@ -150,7 +169,8 @@ class Tile {
   // Adds the weighted values of the first `count` runs to each query's sums.
   template <int Q>
   void mix(const Query* queries, i64 count) {
-    constexpr i64 kRunsInCache = 8;  // Their values stay in the first-level cache from one slice of dimensions to the next.
+    // Their values stay in the first-level cache from one slice of dimensions to the next.
+    constexpr i64 kRunsInCache = 8;
     const i64 stride = cache_.value_stride();
     for (i64 run = 0; run < count; run += kRunsInCache) {
       for (i64 d = 0; d < stride; d += widest(Q) * kLanes) {
@@ -166,8 +186,9 @@ class Tile {
     const i64 stride = cache_.value_stride();
     Vec sums[Q][P];
     Lookahead far = ahead;
-    AD_UNROLL for (int i = 0; i < Q; ++i)
-      AD_UNROLL for (int p = 0; p < P; ++p) sums[i][p] = load(queries[i].sums + d + p * kLanes);
+    AD_UNROLL
+    for (int i = 0; i < Q; ++i) AD_UNROLL
+    for (int p = 0; p < P; ++p) sums[i][p] = load(queries[i].sums + d + p * kLanes);
     for (; run < end; ++run) {
       const T* values = cache_.value<T>(head_, runs_[run].slot) + d;
       for (i64 at = runs_[run].index, stop = at + runs_[run].count; at < stop; ++at, values += stride) {
@@ -176,8 +197,9 @@ class Tile {
       }
     }
     ahead = far;
-    AD_UNROLL for (int i = 0; i < Q; ++i)
-      AD_UNROLL for (int p = 0; p < P; ++p) store(queries[i].sums + d + p * kLanes, sums[i][p]);
+    AD_UNROLL
+    for (int i = 0; i < Q; ++i) AD_UNROLL
+    for (int p = 0; p < P; ++p) store(queries[i].sums + d + p * kLanes, sums[i][p]);
   }
 
   const KvCache& cache_;

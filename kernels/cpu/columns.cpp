@@ -24,13 +24,16 @@ AD_KERNEL(take_columns) {
   const Tensor &x = args.matrix("x"), &starts = args.indices("starts");
   const i64 length = args.integer(), count = starts.rows(), *start = starts.ints();
   require(length > 0 && length <= x.cols(), "length is out of range");
-  require(std::all_of(start, start + count, [&](i64 at) { return at >= 0 && at <= x.cols() - length; }), "a start is out of range");
+  require(std::all_of(start, start + count, [&](i64 at) { return at >= 0 && at <= x.cols() - length; }),
+          "a start is out of range");
   const Tensor& out = args.output().resize(DType::f32, x.rows(), count * length);
   for_each_row(out, [&](i64 r) {
     const float* from = x.floats(r);
     float* to = out.floats(r);
-    if (length == 1) for (i64 i = 0; i < count; ++i) to[i] = from[start[i]];
-    else for (i64 i = 0; i < count; ++i) std::copy_n(from + start[i], length, to + i * length);
+    if (length == 1)
+      for (i64 i = 0; i < count; ++i) to[i] = from[start[i]];
+    else
+      for (i64 i = 0; i < count; ++i) std::copy_n(from + start[i], length, to + i * length);
   });
 }
 
@@ -42,8 +45,10 @@ AD_KERNEL(pick_columns) {
   for_each_row(out, [&](i64 r) {
     for (i64 i = 0; i < runs.width(); ++i) {
       const i64 run = index_in(runs.row(r)[i], x.width() / length);
-      if (run < 0) std::fill_n(out.floats(r) + i * length, length, NAN);
-      else std::copy_n(x.row(r) + run * length, length, out.floats(r) + i * length);
+      if (run < 0)
+        std::fill_n(out.floats(r) + i * length, length, NAN);
+      else
+        std::copy_n(x.row(r) + run * length, length, out.floats(r) + i * length);
     }
   });
 }
@@ -87,7 +92,8 @@ AD_KERNEL(reduce_columns) {
   const i64 count = args.integer(), inner = args.integer();
   const std::string_view kind = args.text();
   require(kind == "sum" || kind == "amax", "kind must be sum or amax");
-  require(count > 0 && inner > 0 && x.cols() % count == 0 && x.cols() / count % inner == 0, "count * inner must divide the width of x");
+  require(count > 0 && inner > 0 && x.cols() % count == 0 && x.cols() / count % inner == 0,
+          "count * inner must divide the width of x");
   const Tensor& out = args.output().resize(DType::f32, x.rows(), x.cols() / count);
   const auto run = [&](auto combine, float neutral) {
     for_each_row(x, [&](i64 r) {
@@ -106,8 +112,11 @@ AD_KERNEL(reduce_columns) {
       }
     });
   };
-  if (kind == "sum") run([](Vec a, Vec b) { return a + b; }, 0);
-  else run([](Vec a, Vec b) { AD_EACH_PART((a.part[i] < b.part[i]) | (b.part[i] != b.part[i]) ? b.part[i] : a.part[i]); }, -INFINITY);
+  if (kind == "sum")
+    run([](Vec a, Vec b) { return a + b; }, 0);
+  else
+    run([](Vec a, Vec b) { AD_EACH_PART((a.part[i] < b.part[i]) | (b.part[i] != b.part[i]) ? b.part[i] : a.part[i]); },
+        -INFINITY);
 }
 
 AD_KERNEL(as_floats) {
@@ -119,7 +128,8 @@ AD_KERNEL(as_ids) {
   const Tensor& x = args.matrix("x");
   require(x.cols() == 1, "x must have one column");
   const Tensor& out = args.output().resize(DType::i64, x.rows());
-  for (i64 r = 0; r < x.rows(); ++r) *out.ints(r) = std::abs(*x.floats(r)) < 0x1p62f ? static_cast<i64>(*x.floats(r)) : 0;
+  for (i64 r = 0; r < x.rows(); ++r)
+    *out.ints(r) = std::abs(*x.floats(r)) < 0x1p62f ? static_cast<i64>(*x.floats(r)) : 0;
 }
 
 }  // namespace ad

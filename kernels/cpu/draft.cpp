@@ -6,7 +6,8 @@ namespace ad {
 AD_KERNEL(begin_draft) {
   const Tensor& tokens = args.indices("tokens");
   const Spans spans(args.table("spans"));
-  const Tensor &paths = args.table("paths"), &new_tokens = args.table("new_tokens"), &plans = args.table("plans"), &backlog = args.indices("backlog");
+  const Tensor &paths = args.table("paths"), &new_tokens = args.table("new_tokens"), &plans = args.table("plans"),
+               &backlog = args.indices("backlog");
   const i64 vocab_size = args.integer(), max_depth = args.integer(), shift = args.integer() != 0, batch = spans.size();
   require(tokens.rows() == spans.rows(), "tokens needs the rows that spans describes");
   require_shape(paths, "paths", {batch, -1});
@@ -21,7 +22,8 @@ AD_KERNEL(begin_draft) {
     const Span span = spans[b];
     const i64* plan = plans.ints(b);
     const i64 accepted = path_length(paths, b, span), missed = plan[5], limit = std::min(plan[2], plan[3]);
-    require(missed >= 0 && missed <= backlog.rows() - unread && (!missed || (!shift && plan[0] >= 0 && plan[0] <= span.first_index - missed)),
+    require(missed >= 0 && missed <= backlog.rows() - unread &&
+                (!missed || (!shift && plan[0] >= 0 && plan[0] <= span.first_index - missed)),
             "a backlog must lie before its span, and suits only a drafter that reads no states");
     const i64 first = shift ? span.first_index : plan[0] + missed;
     // The request's tokens, from the span's start: its rows up to the old root, then the new ones.
@@ -32,12 +34,16 @@ AD_KERNEL(begin_draft) {
       *depths.ints(b) = std::max<i64>(std::min({plan[1], max_depth, limit - length}), 0);
     }
     pass.open_span(first - missed, end - (*depths.ints(b) > 0));
-    for (i64 index = first - missed; index < first; ++index) pass.add(embeddable(*backlog.ints(unread++)), index, span.first_row);
+    for (i64 index = first - missed; index < first; ++index)
+      pass.add(embeddable(*backlog.ints(unread++)), index, span.first_row);
     if (length >= plan[3]) continue;
-    require(first >= span.first_index && first <= known && known > span.first_index - !accepted, "the drafter's cache must end within the span");
+    require(first >= span.first_index && first <= known && known > span.first_index - !accepted,
+            "the drafter's cache must end within the span");
     for (i64 index = first; index < end; ++index) {
       const i64 at = index + shift;
-      const i64 token = at < known ? *tokens.ints(span.row_of(at)) : at < length ? new_tokens.ints(b)[at - known] : plan[4];
+      const i64 token = at < known    ? *tokens.ints(span.row_of(at))
+                        : at < length ? new_tokens.ints(b)[at - known]
+                                      : plan[4];
       const i64 depth = std::min(index - span.tree_start, accepted - 1);
       pass.add(embeddable(token), index, span.row_of(index < known ? index : span.tree_start + paths.ints(b)[depth]));
     }
@@ -48,9 +54,11 @@ AD_KERNEL(begin_draft) {
 AD_KERNEL(begin_block) {
   const Tensor &roots = args.indices("roots"), &depths = args.indices("depths");
   const Spans spans(args.table("spans"));
-  const i64 vocab_size = args.integer(), mask_token = args.integer(), size = args.integer(), first_draft = args.integer();
+  const i64 vocab_size = args.integer(), mask_token = args.integer(), size = args.integer(),
+            first_draft = args.integer();
   require(roots.rows() == spans.size() && depths.rows() == spans.size(), "roots and depths need one entry per span");
-  require(first_draft >= 0 && first_draft < size && size <= 1024, "first_draft must lie within a block of at most 1024");
+  require(first_draft >= 0 && first_draft < size && size <= 1024,
+          "first_draft must lie within a block of at most 1024");
   PassInputs pass;
   for (i64 b = 0; b < spans.size(); ++b) {
     const i64 start = spans[b].end(), root = *roots.ints(b);

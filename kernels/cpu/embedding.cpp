@@ -35,10 +35,12 @@ AD_KERNEL(packed_embedding) {
   const Tensor& packed = args.tensor();
   const i64 count = args.integer(), width = args.integer();
   const Panels weight(packed, count, width);
-  for (i64 i = 0; i < ids.rows(); ++i) require(*ids.ints(i) >= 0 && *ids.ints(i) < count, "an id lies outside the table");
+  for (i64 i = 0; i < ids.rows(); ++i)
+    require(*ids.ints(i) >= 0 && *ids.ints(i) < count, "an id lies outside the table");
   Tensor& out = args.output();
   out.resize(DType::f32, ids.rows(), width);
-  parallel_for(ids.rows(), ids.rows() * width * kLanes, [&](i64 i) { unpack_row(weight, *ids.ints(i), out.floats(i), width); });
+  parallel_for(ids.rows(), ids.rows() * width * kLanes,
+               [&](i64 i) { unpack_row(weight, *ids.ints(i), out.floats(i), width); });
 }
 
 }  // namespace ad

@@ -44,7 +44,9 @@ AD_INLINE T read(const void* from) {
 }
 
 template <class T>
-AD_INLINE void write(void* to, T value) { std::memcpy(to, &value, sizeof value); }
+AD_INLINE void write(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
 
 // fused(a, b, c) is a * b + c. dot_pairs adds neighbouring 16-bit products into 32-bit lanes.
 #if defined(AD_AVX512)

@@ -35,11 +35,14 @@ struct KvCache : CacheLayout {
     for (i64 b = 0; b < spans.size(); ++b) {
       const i64 needed = spans[b].rows ? ceil_div(spans[b].end(), page_size) : 0;
       require(needed <= pages.cols(), "a span reaches past its page table");
-      for (i64 i = lookback.first_visible(spans[b]) / page_size; i < needed; ++i) require(holds(pages.ints(b)[i]), "a page lies outside the cache");
+      for (i64 i = lookback.first_visible(spans[b]) / page_size; i < needed; ++i)
+        require(holds(pages.ints(b)[i]), "a page lies outside the cache");
     }
   }
 
-  i64 slot(i64 request, i64 index) const { return pages.ints(request)[index / page_size] * page_size + index % page_size; }
+  i64 slot(i64 request, i64 index) const {
+    return pages.ints(request)[index / page_size] * page_size + index % page_size;
+  }
 };
 
 }  // namespace ad

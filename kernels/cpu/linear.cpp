@@ -10,7 +10,7 @@ namespace ad {
 namespace {
 
 constexpr i64 kRowsPerPass = 256;  // Bounds the staged activations, so that they stay in cache.
-constexpr i64 kAheadAlone = 3584;   // Bytes to fetch ahead in all the streams of a panel that is read alone.
+constexpr i64 kAheadAlone = 3584;  // Bytes to fetch ahead in all the streams of a panel that is read alone.
 
 // Fetches weights ahead of their use, `step` bytes further for every cache line that a stream consumes.
 struct Prefetcher {
@@ -20,8 +20,10 @@ struct Prefetcher {
   // With `Lag`, what went to the second level that many bytes ago moves on to the first.
   template <int Streams, i64 Lag = 0>
   AD_INLINE void advance(i64 stream_bytes) {
-    AD_UNROLL for (int s = 0; s < Streams; ++s) __builtin_prefetch(next + s * stream_bytes, 0, kFetchesFar ? 2 : 3);
-    AD_UNROLL for (int s = 0; s < Streams && kFetchesFar && Lag; ++s) __builtin_prefetch(next - Lag + s * stream_bytes);
+    AD_UNROLL
+    for (int s = 0; s < Streams; ++s) __builtin_prefetch(next + s * stream_bytes, 0, kFetchesFar ? 2 : 3);
+    AD_UNROLL
+    for (int s = 0; s < Streams && kFetchesFar && Lag; ++s) __builtin_prefetch(next - Lag + s * stream_bytes);
     next += step;
   }
 
@@ -38,12 +40,16 @@ template <class W>
 struct FloatFormat {
   static constexpr int kRows = kTileRows, kBlock = kFloatBlock, kStreams = 2, kRun = kBlock / kStreams;
   static constexpr i64 kAheadInPair = kFetchesFar ? 1536 : 576;  // Bytes, in each stream of two panels side by side.
-  struct Staged { float x[kStreams][kRun]; };
+  struct Staged {
+    float x[kStreams][kRun];
+  };
 
   static void stage(const float* x, i64 width, i64 block, i64 blocks, Staged& to) {
     for (i64 half = 0, k = block * kRun; half < kStreams; ++half, k += blocks * kRun) {
-      if (k + kRun <= width) std::memcpy(to.x[half], x + k, sizeof to.x[half]);
-      else for (i64 i = 0; i < kRun; ++i) to.x[half][i] = k + i < width ? x[k + i] : 0;
+      if (k + kRun <= width)
+        std::memcpy(to.x[half], x + k, sizeof to.x[half]);
+      else
+        for (i64 i = 0; i < kRun; ++i) to.x[half][i] = k + i < width ? x[k + i] : 0;
     }
   }
 
@@ -54,21 +60,26 @@ struct FloatFormat {
     Vec sums[R][P] = {};
     for (const char* end = panel + half_bytes; panel < end; panel += kRunBytes, x += R) {
       ahead.wrap<P * kStreams>(end, half_bytes, kRunBytes);
-      AD_UNROLL for (int turn = 0; turn < kBlock; ++turn) {
+      AD_UNROLL
+      for (int turn = 0; turn < kBlock; ++turn) {
         const int half = turn / 2 % 2, k = turn / 4 * 2 + turn % 2;
         if (!half && k * kLanes * sizeof(W) % 64 == 0) ahead.advance<P * kStreams>(half_bytes);
         Vec w[P];
-        AD_UNROLL for (int p = 0; p < P; ++p)
+        AD_UNROLL
+        for (int p = 0; p < P; ++p)
           w[p] = weights_at(reinterpret_cast<const W*>(panel + (p * kStreams + half) * half_bytes), k);
-        AD_UNROLL for (int r = 0; r < R; ++r) {
+        AD_UNROLL
+        for (int r = 0; r < R; ++r) {
           const Vec value = splat(x[r].x[half][k]);
-          AD_UNROLL for (int p = 0; p < P; ++p) sums[r][p] = fma(value, w[p], sums[r][p]);
+          AD_UNROLL
+          for (int p = 0; p < P; ++p) sums[r][p] = fma(value, w[p], sums[r][p]);
         }
         asm volatile("" ::: "memory");  // Stops the compiler from hoisting later loads and spilling the sums.
       }
     }
-    AD_UNROLL for (int r = 0; r < R; ++r)
-      AD_UNROLL for (int p = 0; p < P; ++p) out[r][at + p] = sums[r][p];
+    AD_UNROLL
+    for (int r = 0; r < R; ++r) AD_UNROLL
+    for (int p = 0; p < P; ++p) out[r][at + p] = sums[r][p];
   }
 };
 
@@ -109,22 +120,29 @@ struct Int8Format {
       ahead.wrap<P>(end, panel_bytes, kInt8BlockBytes);
       _Pragma("GCC unroll 1") for (int line = 0; line < kBlock; line += 4) {
         ahead.advance<P, kInt8BlockBytes>(panel_bytes);
-        AD_UNROLL for (int k = line; k < line + 4; k += 2) {
+        AD_UNROLL
+        for (int k = line; k < line + 4; k += 2) {
           ShortReg w[P * kParts];
-          AD_UNROLL for (int j = 0; j < P * kParts; ++j)
+          AD_UNROLL
+          for (int j = 0; j < P * kParts; ++j)
             w[j] = load_bytes(block + j / kParts * panel_bytes + k * kLanes + j % kParts * 2 * kRegLanes);
-          AD_UNROLL for (int r = 0; r < R; ++r) {
+          AD_UNROLL
+          for (int r = 0; r < R; ++r) {
             const ShortReg pair = (ShortReg)(IntReg{} + read<int32_t>(x[r].x + k));
-            AD_UNROLL for (int j = 0; j < P * kParts; ++j) sums[r][j] += dot_pairs(pair, w[j]);
+            AD_UNROLL
+            for (int j = 0; j < P * kParts; ++j) sums[r][j] += dot_pairs(pair, w[j]);
           }
         }
       }
       ahead.next += ahead.step / 2;  // The scales take half a line.
-      AD_UNROLL for (int p = 0; p < P; ++p) {
+      AD_UNROLL
+      for (int p = 0; p < P; ++p) {
         const Vec scales = scales_of(block + p * panel_bytes);
-        AD_UNROLL for (int r = 0; r < R; ++r) {
+        AD_UNROLL
+        for (int r = 0; r < R; ++r) {
           Vec total;
-          AD_UNROLL for (int i = 0; i < kParts; ++i) total.part[i] = __builtin_convertvector(sums[r][p * kParts + i], Reg);
+          AD_UNROLL
+          for (int i = 0; i < kParts; ++i) total.part[i] = __builtin_convertvector(sums[r][p * kParts + i], Reg);
           out[r][at + p] = fma(total, scales * splat(x[r].scale), out[r][at + p]);
         }
       }
@@ -154,7 +172,9 @@ struct Epilogue {
       store(out + col, activate(biased(sums[p], col, width - col), activation), width - col);
   }
 
-  AD_INLINE Vec biased(Vec sums, i64 at, i64 remaining) const { return bias ? sums + load(bias + at, remaining) : sums; }
+  AD_INLINE Vec biased(Vec sums, i64 at, i64 remaining) const {
+    return bias ? sums + load(bias + at, remaining) : sums;
+  }
 };
 
 template <class Format>
@@ -184,7 +204,8 @@ void multiply(const Row* row, i64 rows, i64 inputs, const Panels& weight, const 
       const Staged* from = staged + start * blocks;
       // A lone tile fetches just ahead of itself. Several share the fetching of the next pair.
       Prefetcher ahead{panel + (height <= kPairRows ? Format::kAheadInPair : kAheadAlone / Format::kStreams), 64};
-      if (tiles > 1) ahead = {panel + 2 * panel_bytes + panel_bytes / Format::kStreams * tile / tiles, ceil_div(64, tiles)};
+      if (tiles > 1)
+        ahead = {panel + 2 * panel_bytes + panel_bytes / Format::kStreams * tile / tiles, ceil_div(64, tiles)};
       Vec sums[Format::kRows][2];
       with_constant<Format::kRows>(height, [&](auto constant) {
         constexpr int R = constant;
@@ -192,7 +213,8 @@ void multiply(const Row* row, i64 rows, i64 inputs, const Panels& weight, const 
           Format::template tile<R, 2>(from, panel, weight, ahead, sums, 0);
         } else {
           Format::template tile<R, 1>(from, panel, weight, ahead, sums, 0);
-          Format::template tile<R, 1>(from, panel + panel_bytes, weight, {ahead.next + panel_bytes, ahead.step}, sums, 1);
+          Format::template tile<R, 1>(from, panel + panel_bytes, weight, {ahead.next + panel_bytes, ahead.step}, sums,
+                                      1);
         }
       });
       for (i64 r = 0; r < height; ++r) epilogue.finish(sums[r], row[start + r].out, pair);
@@ -207,7 +229,8 @@ void multiply_all(std::span<const Row> rows, i64 inputs, const Panels& weight, c
     if (weight.dtype == DType::i8) {
       multiply<Int8Format>(&rows[first], count, inputs, weight, epilogue);
     } else {
-      with_float_type(weight.dtype, [&]<class W>(W*) { multiply<FloatFormat<W>>(&rows[first], count, inputs, weight, epilogue); });
+      with_float_type(weight.dtype,
+                      [&]<class W>(W*) { multiply<FloatFormat<W>>(&rows[first], count, inputs, weight, epilogue); });
     }
   }
 }
@@ -247,10 +270,14 @@ AD_KERNEL(packed_expert_linear) {
     for (i64 slot = 0; slot < slots; ++slot) {
       const Row row{x.floats(r) + (x.cols() == inputs ? 0 : slot * inputs), out.floats(r) + slot * width};
       const i64 expert = index_in(chosen.row(r)[slot], experts);
-      if (expert < 0) std::fill_n(row.out, width, NAN);
-      else if (std::any_of(row.x, row.x + inputs, [](float value) { return value != 0; })) rows[expert].push_back(row);
-      else if (bias) std::copy_n(bias + expert * width, width, row.out);
-      else std::fill_n(row.out, width, 0.f);
+      if (expert < 0)
+        std::fill_n(row.out, width, NAN);
+      else if (std::any_of(row.x, row.x + inputs, [](float value) { return value != 0; }))
+        rows[expert].push_back(row);
+      else if (bias)
+        std::copy_n(bias + expert * width, width, row.out);
+      else
+        std::fill_n(row.out, width, 0.f);
     }
   }
   for (i64 expert = 0; expert < experts; ++expert) {

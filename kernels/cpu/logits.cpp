@@ -44,7 +44,8 @@ static void find_best(const float* row, i64 n, std::span<i64> top) {
   std::ranges::sort_heap(top, better);
 }
 
-// Writes the `count` best entries and their log-probabilities. Returns false, with nothing written, as best_index fails.
+// Writes the `count` best entries and their log-probabilities. Returns false, with nothing written, as best_index
+// fails.
 static bool rank(const float* row, i64 n, i64 count, i64* top, float* logprobs) {
   if ((top[0] = best_index(row, n)) < 0) return false;
   if (count > 1) find_best(row, n, std::span(top, count));
@@ -57,7 +58,8 @@ AD_KERNEL(argmax) {
   const Tensor& logits = args.matrix("logits");
   Tensor& out = args.output();
   out.resize(DType::i64, logits.rows());
-  parallel_for(logits.rows(), logits.rows() * logits.cols(), [&](i64 r) { *out.ints(r) = best_index(logits.floats(r), logits.cols()); });
+  parallel_for(logits.rows(), logits.rows() * logits.cols(),
+               [&](i64 r) { *out.ints(r) = best_index(logits.floats(r), logits.cols()); });
 }
 
 AD_KERNEL(top_logprobs) {
@@ -80,20 +82,24 @@ AD_KERNEL(top_logprobs) {
 }
 
 AD_KERNEL(token_logprobs) {
-  const Tensor &logits = args.matrix("logits"), &counts = args.indices("counts"), &chosen = args.indices("chosen"), &given = args.indices("given");
+  const Tensor &logits = args.matrix("logits"), &counts = args.indices("counts"), &chosen = args.indices("chosen"),
+               &given = args.indices("given");
   const i64 n = logits.cols(), rows = logits.rows();
-  require(counts.rows() == rows && chosen.rows() + given.rows() == rows, "counts and the tokens need one entry per row of logits");
+  require(counts.rows() == rows && chosen.rows() + given.rows() == rows,
+          "counts and the tokens need one entry per row of logits");
   const Tensor& logprobs = args.output().resize(DType::f32, rows).fill(-INFINITY);
   const Tensor& ranks = args.output().resize(DType::i64, rows).fill<i64>(0);
-  parallel_for(rows, std::count_if(counts.ints(), counts.ints(rows), [](i64 count) { return count > 0; }) * n, [&](i64 r) {
-    const float* row = logits.floats(r);
-    const i64 token = r < chosen.rows() ? *chosen.ints(r) : *given.ints(r - chosen.rows());
-    const i64 best = *counts.ints(r) > 0 && token >= 0 && token < n ? best_index(row, n) : -1;
-    if (best < 0) return;
-    const float own = row[token];
-    *logprobs.floats(r) = own - row[best] - log_total(row, n, row[best]);
-    *ranks.ints(r) = std::count_if(row, row + token + 1, [=](float x) { return x >= own; }) + std::count_if(row + token, row + n, [=](float x) { return x > own; });
-  });
+  parallel_for(rows, std::count_if(counts.ints(), counts.ints(rows), [](i64 count) { return count > 0; }) * n,
+               [&](i64 r) {
+                 const float* row = logits.floats(r);
+                 const i64 token = r < chosen.rows() ? *chosen.ints(r) : *given.ints(r - chosen.rows());
+                 const i64 best = *counts.ints(r) > 0 && token >= 0 && token < n ? best_index(row, n) : -1;
+                 if (best < 0) return;
+                 const float own = row[token];
+                 *logprobs.floats(r) = own - row[best] - log_total(row, n, row[best]);
+                 *ranks.ints(r) = std::count_if(row, row + token + 1, [=](float x) { return x >= own; }) +
+                                  std::count_if(row + token, row + n, [=](float x) { return x > own; });
+               });
 }
 
 AD_KERNEL(rank_drafts) {
@@ -105,8 +111,12 @@ AD_KERNEL(rank_drafts) {
   const Tensor& logprobs = args.output().resize(DType::f32, logits.rows(), width).fill(-INFINITY);
   parallel_for(logits.rows(), logits.rows() * n, [&](i64 r) {
     i64* top = ids.ints(r);
-    if (!rank(logits.floats(r), n, count, top, logprobs.floats(r))) std::fill_n(logprobs.floats(r), width, NAN);
-    else std::transform(top, top + count, top, [&](i64 id) { return logits.floats(r)[id] == -INFINITY ? -1 : token_map ? *token_map->ints(id) : id; });
+    if (!rank(logits.floats(r), n, count, top, logprobs.floats(r)))
+      std::fill_n(logprobs.floats(r), width, NAN);
+    else
+      std::transform(top, top + count, top, [&](i64 id) {
+        return logits.floats(r)[id] == -INFINITY ? -1 : token_map ? *token_map->ints(id) : id;
+      });
   });
 }
 

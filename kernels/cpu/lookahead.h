@@ -15,7 +15,8 @@ class Lookahead {
     const i64 key_bytes = cache.key_dim() * kLanes * sizeof(T), value_bytes = cache.value_stride() * kLanes * sizeof(T);
     static thread_local Scratch scratch;
     Lookahead made;
-    const char** piece = scratch.reserve<const char*>(ceil_div(end - start, kLanes) * ((key_bytes + value_bytes) / kPiece + 2));
+    const char** piece =
+        scratch.reserve<const char*>(ceil_div(end - start, kLanes) * ((key_bytes + value_bytes) / kPiece + 2));
     made.pieces_ = piece;
     for (i64 index = start; index < end; index += kLanes) {
       const i64 block = cache.slot(request, index) / kLanes * kLanes;
@@ -33,7 +34,8 @@ class Lookahead {
   AD_INLINE void advance() {
     if (done_ >= end_) return;
     const char* line = pieces_[done_ / kPiece] + done_ % kPiece;
-    AD_UNROLL for (i64 offset = 0; offset < Bytes; offset += 64) __builtin_prefetch(line + offset, 0, 2);
+    AD_UNROLL
+    for (i64 offset = 0; offset < Bytes; offset += 64) __builtin_prefetch(line + offset, 0, 2);
     done_ += std::max<i64>(Bytes, 64);
   }
 

@@ -14,8 +14,10 @@ AD_INLINE std::pair<Word, Word> threefry(std::pair<uint32_t, uint32_t> key, Word
   const uint32_t keys[3] = {key.first, key.second, key.first ^ key.second ^ 0x1BD11BDAu};
   a += keys[0];
   b += keys[1];
-  AD_UNROLL for (uint32_t group = 1; group <= 5; ++group) {
-    AD_UNROLL for (const int bits : kRotations[(group - 1) % 2]) {
+  AD_UNROLL
+  for (uint32_t group = 1; group <= 5; ++group) {
+    AD_UNROLL
+    for (const int bits : kRotations[(group - 1) % 2]) {
       a += b;
       b = (b << bits | b >> (32 - bits)) ^ a;
     }
@@ -29,9 +31,12 @@ AD_INLINE std::pair<Word, Word> threefry(std::pair<uint32_t, uint32_t> key, Word
 class Noise {
  public:
   Noise(i64 seed, i64 sample, i64 position)
-      : key_(threefry<uint32_t>({static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32)}, sample, 0)), position_(position) {}
+      : key_(threefry<uint32_t>({static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32)}, sample, 0)),
+        position_(position) {}
 
-  AD_INLINE Vec gumbel(const uint32_t* tokens) const { AD_EACH_PART(gumbel_part(read<BitReg>(tokens + i * kRegLanes))); }
+  AD_INLINE Vec gumbel(const uint32_t* tokens) const {
+    AD_EACH_PART(gumbel_part(read<BitReg>(tokens + i * kRegLanes)));
+  }
 
   std::pair<double, double> coins() const {
     const auto [first, second] = threefry<uint32_t>(key_, position_, 0xFFFFFFFFu);
@@ -54,7 +59,8 @@ class Noise {
     const Reg f = exponent == 0 ? less_one : (Reg)((IntReg)x - (exponent << 23)) - 1;
     const Reg s = f / (2 + f), square = s * s;
     Reg series = Reg{} + 2.f / 9;
-    AD_UNROLL for (float term : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series = fused(series, square, Reg{} + term);
+    AD_UNROLL
+    for (float term : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series = fused(series, square, Reg{} + term);
     return fused(__builtin_convertvector(exponent, Reg), Reg{} + 0.693147181f, series * s);
   }
 

@@ -15,11 +15,15 @@ struct Panels {
   i64 count, blocks, block_bytes;
 
   Panels(const Tensor& weight, i64 outputs, i64 inputs)
-      : data(static_cast<const char*>(weight.data)), dtype(weight.dtype), count(weight.shape[0]), blocks(weight.shape[1]) {
+      : data(static_cast<const char*>(weight.data)),
+        dtype(weight.dtype),
+        count(weight.shape[0]),
+        blocks(weight.shape[1]) {
     const bool quantised = dtype == DType::i8;
     const i64 block_size = quantised ? kInt8BlockBytes : kFloatBlock * kLanes;
     require(weight.ndim == 3 && dtype != DType::i64 && weight.shape[2] == block_size, "weight is not a packed weight");
-    require(outputs >= 0 && count == 2 * ceil_div(outputs, 2 * kLanes), "weight was packed for another number of outputs");
+    require(outputs >= 0 && count == 2 * ceil_div(outputs, 2 * kLanes),
+            "weight was packed for another number of outputs");
     require(inputs > 0 && blocks == ceil_div(inputs, quantised ? kInt8Block : kFloatBlock),
             "weight was packed for another number of inputs");
     block_bytes = block_size * (quantised ? 1 : dtype == DType::f32 ? 4 : 2);
@@ -37,6 +41,8 @@ AD_INLINE Vec weights_at(const BFloat* block, int k) {
   return k % 2 ? load_seconds(pairs) : load_firsts(pairs);
 }
 
-AD_INLINE Vec scales_of(const int8_t* block) { return load(reinterpret_cast<const BFloat*>(block + kInt8Block * kLanes)); }
+AD_INLINE Vec scales_of(const int8_t* block) {
+  return load(reinterpret_cast<const BFloat*>(block + kInt8Block * kLanes));
+}
 
 }  // namespace ad

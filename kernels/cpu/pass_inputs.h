@@ -25,8 +25,10 @@ class PassInputs {
   void write_to(Args& args) const {
     for (const std::vector<i64>* values : {&tokens_, &positions_, &spans_, &logit_rows_, &sources_}) {
       Tensor& out = args.output();
-      if (values == &spans_) out.resize(DType::i64, values->size() / 4, 4);
-      else out.resize(DType::i64, values->size());
+      if (values == &spans_)
+        out.resize(DType::i64, values->size() / 4, 4);
+      else
+        out.resize(DType::i64, values->size());
       std::copy(values->begin(), values->end(), out.ints());
     }
   }

@@ -10,7 +10,8 @@ template <class Function, class... Vectors>
 Vec by_lane(Function function, Vectors... vectors) {
   Vec result;
   for (int i = 0; i < kLanes; ++i)
-    result.part[i / kRegLanes][i % kRegLanes] = function(static_cast<double>(vectors.part[i / kRegLanes][i % kRegLanes])...);
+    result.part[i / kRegLanes][i % kRegLanes] =
+        function(static_cast<double>(vectors.part[i / kRegLanes][i % kRegLanes])...);
   return result;
 }
 

@@ -72,7 +72,8 @@ class Pool {
     }
     work(0);
     ++epoch_;
-    while (!spin_until([&] { return joined_ == 0; })) {}
+    while (!spin_until([&] { return joined_ == 0; })) {
+    }
     if (out_of_memory_.exchange(false)) throw std::bad_alloc();
   }
 

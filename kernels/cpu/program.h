@@ -10,7 +10,7 @@ namespace ad {
 struct Call {
   Kernel kernel;
   const Arg* args;
-  double seconds;  // Total time spent in this call, for profiles and plans.
+  double seconds;                 // Total time spent in this call, for profiles and plans.
   const Tensor* guard = nullptr;  // If this has no rows, `skipped` calls from this one on are left out.
   i64 skipped = 0;
 };

@@ -13,11 +13,13 @@ struct Trees {
   Records<Row> rows;
 
   explicit Trees(Args& args) : chosen(args.indices("chosen")), logits(args.matrix("logits")), rows(args, "rows") {
-    require(chosen.rows() == rows.size() && logits.rows() == rows.size(), "chosen, logits and rows need one entry per node");
+    require(chosen.rows() == rows.size() && logits.rows() == rows.size(),
+            "chosen, logits and rows need one entry per node");
     for (i64 r = 0; r < rows.size(); ++r) {
       const Row row = rows[r];
       require(row.parent >= -1 && row.parent < r, "a node's parent must be an earlier node");
-      require(choice(r) < logits.cols() && (row.parent < 0 || (row.token >= 0 && row.token < logits.cols())), "a token lies outside the vocabulary");
+      require(choice(r) < logits.cols() && (row.parent < 0 || (row.token >= 0 && row.token < logits.cols())),
+              "a token lies outside the vocabulary");
     }
   }
 
@@ -55,7 +57,9 @@ std::vector<i64> count_tested(const Records<Settings>& settings) {
 }  // namespace
 
 AD_KERNEL(relax_asd) {
-  struct Limits { float budget, ratio, mismatches; };
+  struct Limits {
+    float budget, ratio, mismatches;
+  };
   constexpr double kSlack = 1e-9;
   const Trees trees(args);
   const Records<Limits, float> all_limits(args, "limits");
@@ -69,7 +73,8 @@ AD_KERNEL(relax_asd) {
       for (const i64 child : trees.children(node)) {
         const Row row = trees.rows[child];
         const float cost = row.token == trees.choice(node) ? -1 : x[trees.choice(node)] - x[row.token];
-        if (cost < least && (cost < 0 || cost <= std::min(budget + kSlack, double{limits.ratio} * row.reach))) next = child, least = cost;
+        if (cost < least && (cost < 0 || cost <= std::min(budget + kSlack, double{limits.ratio} * row.reach)))
+          next = child, least = cost;
       }
       if (next >= 0 && least >= 0) {
         trees.choice(node) = trees.rows[next].token;
@@ -89,7 +94,8 @@ AD_KERNEL(relax_sampled) {
   const i64 n = trees.logits.cols();
   std::vector<i64> tested(trees.rows.size() + 1);  // The rows of draft_probs that come before each node's.
   for (i64 r = 0; r < trees.rows.size(); ++r)
-    tested[r + 1] = tested[r] + (trees.rows[r].parent >= 0 && requests.settings[trees.rows[r].request].rule == kRatioTest);
+    tested[r + 1] =
+        tested[r] + (trees.rows[r].parent >= 0 && requests.settings[trees.rows[r].request].rule == kRatioTest);
   if (tested.back()) require_shape(draft_probs, "draft_probs", {tested.back(), n});
 
   std::vector<float> p, left;
@@ -107,13 +113,16 @@ AD_KERNEL(relax_sampled) {
         const i64 token = trees.rows[child].token;
         const float* q = rule == kRatioTest ? draft_probs.floats(tested[child]) : nullptr;
         total += p[token];
-        if (p[token] > 0 && (q ? coin * q[token] < p[token] : coin * factors.threshold_acc <= total || p[token] >= factors.threshold_single)) {
+        if (p[token] > 0 && (q ? coin * q[token] < p[token]
+                               : coin * factors.threshold_acc <= total || p[token] >= factors.threshold_single)) {
           next = child;
           break;
         }
         left = p;
-        if (q) std::transform(p.begin(), p.end(), q, left.begin(), [](float a, float b) { return std::max(a - b, 0.f); });
-        else left[token] = 0;
+        if (q)
+          std::transform(p.begin(), p.end(), q, left.begin(), [](float a, float b) { return std::max(a - b, 0.f); });
+        else
+          left[token] = 0;
         if (largest(left.data(), n) > 0) p.swap(left);  // Only rounding can leave nothing.
       }
       trees.choice(node) = next >= 0 ? trees.rows[next].token : draw(p, last_coin);
@@ -123,7 +132,8 @@ AD_KERNEL(relax_sampled) {
 }
 
 AD_KERNEL(blank_draft_probs) {
-  const i64 tested = count_tested(Records<Settings>(args, "settings")).back(), depth = args.integer(), vocab_size = args.integer();
+  const i64 tested = count_tested(Records<Settings>(args, "settings")).back(), depth = args.integer(),
+            vocab_size = args.integer();
   require(depth >= 0, "depth cannot be negative");
   args.output().resize(DType::f32, tested * depth, vocab_size).fill(0.f);
 }

@@ -32,7 +32,8 @@ void norm(Args args, bool centre, bool add_residual) {
   const float* bias = args.optional_vector("bias", group);
   const float eps = args.real();
   require(group > 0 && x.cols() % group == 0, "the length of weight must divide the width of x");
-  require(!residual || (residual->rows() == x.rows() && residual->cols() == x.cols()), "residual must be shaped like x");
+  require(!residual || (residual->rows() == x.rows() && residual->cols() == x.cols()),
+          "residual must be shaped like x");
   Tensor& out = args.output();
   Tensor* total = residual ? &args.output() : nullptr;
   out.resize(DType::f32, x.rows(), x.cols());
@@ -41,7 +42,8 @@ void norm(Args args, bool centre, bool add_residual) {
     for (i64 i = 0, n = x.cols(); total && i < n; i += kLanes)
       store(total->floats(r) + i, load(x.floats(r) + i, n - i) + load(residual->floats(r) + i, n - i), n - i);
     const float* row = (total ? *total : x).floats(r);
-    for (i64 i = 0; i < x.cols(); i += group) normalise(row + i, weight.floats(), bias, out.floats(r) + i, group, eps, centre);
+    for (i64 i = 0; i < x.cols(); i += group)
+      normalise(row + i, weight.floats(), bias, out.floats(r) + i, group, eps, centre);
   });
 }
 
@@ -61,7 +63,8 @@ AD_KERNEL(rope_angles) {
   sin.resize(DType::f32, positions.rows(), 2 * half);
   parallel_for(positions.rows(), positions.rows() * half * 100, [&](i64 r) {
     for (i64 i = 0; i < half; ++i) {
-      const double angle = static_cast<float>(*positions.ints(r)) * *frequencies.floats(i);  // Rounded as in float32 models.
+      const double angle =
+          static_cast<float>(*positions.ints(r)) * *frequencies.floats(i);  // Rounded as in float32 models.
       cos.floats(r)[i] = cos.floats(r)[half + i] = static_cast<float>(std::cos(angle)) * scale;
       sin.floats(r)[i] = sin.floats(r)[half + i] = static_cast<float>(std::sin(angle)) * scale;
     }
@@ -71,7 +74,8 @@ AD_KERNEL(rope_angles) {
 AD_KERNEL(rope) {
   const Tensor &x = args.matrix("x"), &cos = args.matrix("cos"), &sin = args.matrix("sin");
   const i64 head = cos.cols(), half = head / 2;
-  require(cos.rows() == x.rows() && sin.rows() == x.rows() && sin.cols() == head, "cos and sin need one row per row of x");
+  require(cos.rows() == x.rows() && sin.rows() == x.rows() && sin.cols() == head,
+          "cos and sin need one row per row of x");
   require(half > 0 && head % 2 == 0 && x.cols() % head == 0, "the width of cos must be even and divide the width of x");
   Tensor& out = args.output();
   out.resize(DType::f32, x.rows(), x.cols());
@@ -92,21 +96,25 @@ AD_KERNEL(rope) {
 
 AD_KERNEL(gather_rows) {
   const Tensor &x = args.tensor(), &rows = args.indices("rows");
-  require(x.ndim <= 2 && (x.dtype == DType::f32 || x.dtype == DType::i64), "x must be a float32 or int64 vector or matrix");
+  require(x.ndim <= 2 && (x.dtype == DType::f32 || x.dtype == DType::i64),
+          "x must be a float32 or int64 vector or matrix");
   Tensor& out = args.output();
   out.resize(x.dtype, rows.rows(), x.cols());
   out.ndim = x.ndim;
   for (i64 i = 0; i < rows.rows(); ++i) {
     const i64 row = *rows.ints(i);
     require(row >= 0 && row < x.rows(), "a row index is out of range");
-    if (x.dtype == DType::f32) std::copy_n(x.floats(row), x.cols(), out.floats(i));
-    else std::copy_n(x.ints(row), x.cols(), out.ints(i));
+    if (x.dtype == DType::f32)
+      std::copy_n(x.floats(row), x.cols(), out.floats(i));
+    else
+      std::copy_n(x.ints(row), x.cols(), out.ints(i));
   }
 }
 
 AD_KERNEL(replace_rows) {
   const Tensor &x = args.matrix("x"), &rows = args.indices("rows"), &values = args.matrix("values");
-  require(values.rows() == rows.rows() && (!rows.rows() || values.cols() == x.cols()), "values needs a row like those of x for each index");
+  require(values.rows() == rows.rows() && (!rows.rows() || values.cols() == x.cols()),
+          "values needs a row like those of x for each index");
   const Tensor& out = args.output().resize(DType::f32, x.rows(), x.cols());
   for_each_row(x, [&](i64 r) { std::copy_n(x.floats(r), x.cols(), out.floats(r)); });
   for (i64 i = 0; i < rows.rows(); ++i) {

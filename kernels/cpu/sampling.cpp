@@ -27,7 +27,8 @@ void keep_allowed(const Logits& row, const uint32_t* mask) {
   for (i64 i = 0; i < row.n; ++i) row.x[i] = mask[i / 32] >> i % 32 & 1 ? row.x[i] : -INFINITY;
 }
 
-void penalise(const Logits& row, std::span<const i64> history, std::span<const i64> suffix, i64 prompt_length, const Factors& factors) {
+void penalise(const Logits& row, std::span<const i64> history, std::span<const i64> suffix, i64 prompt_length,
+              const Factors& factors) {
   static thread_local std::vector<int32_t> marks;  // 0 for an unseen token, and otherwise 1 more than its count.
   static thread_local std::vector<i64> seen;
   marks.resize(std::max<i64>(marks.size(), row.n));
@@ -45,13 +46,16 @@ void penalise(const Logits& row, std::span<const i64> history, std::span<const i
   for (const i64 column : seen) {
     float& x = row.x[column];
     x = x > 0 ? x / factors.repetition_penalty : x * factors.repetition_penalty;
-    if (const int count = std::exchange(marks[column], 0) - 1) x -= factors.frequency_penalty * count + factors.presence_penalty;
+    if (const int count = std::exchange(marks[column], 0) - 1)
+      x -= factors.frequency_penalty * count + factors.presence_penalty;
   }
 }
 
 // The least logit of the fewest best tokens that hold `top_p` of the weight.
 float nucleus_floor(const Logits& row, float peak, float floor, const Factors& factors) {
-  struct Token { float logit, weight; };
+  struct Token {
+    float logit, weight;
+  };
   static thread_local Scratch weight_memory, token_memory;
   float* weights = weight_memory.reserve<float>(row.n);
   const double total = weigh(row.x, row.n, peak, floor, factors.temperature, weights);
@@ -66,8 +70,10 @@ float nucleus_floor(const Logits& row, float peak, float floor, const Factors& f
     std::nth_element(tokens + low, tokens + middle, tokens + high, [](Token a, Token b) { return a.logit > b.logit; });
     double better = 0;
     for (i64 i = low; i < middle; ++i) better += tokens[i].weight;
-    if (better >= needed) high = middle;
-    else low = middle, needed -= better;
+    if (better >= needed)
+      high = middle;
+    else
+      low = middle, needed -= better;
   }
   return tokens[low].logit;
 }
@@ -78,7 +84,8 @@ void truncate(const Logits& row, i64 top_k, const Factors& factors) {
   const i64 best = best_index(row.x, row.n);
   if (best < 0) return;
   const float peak = row.x[best];
-  float floor = factors.min_p > 0 ? std::min<float>(peak + factors.temperature * std::log(double{factors.min_p}), peak) : -INFINITY;
+  float floor = factors.min_p > 0 ? std::min<float>(peak + factors.temperature * std::log(double{factors.min_p}), peak)
+                                  : -INFINITY;
   if (has_top_k) {
     std::vector<float> top(top_k);
     std::partial_sort_copy(row.x, row.x + row.n, top.begin(), top.end(), std::greater<>());
@@ -104,15 +111,19 @@ AD_KERNEL(process_logits) {
   const Records<Row> rows(args, "rows");
   const Tensor& suffixes = args.table("suffixes");
   const Requests requests(args, rows);
-  const Tensor &lists = args.indices("token_lists"), &biases = args.vector("biases"), *masks = args.optional("masks", DType::i32, 2);
+  const Tensor &lists = args.indices("token_lists"), &biases = args.vector("biases"),
+               *masks = args.optional("masks", DType::i32, 2);
   const i64 n = logits.cols(), *token_map = optional_ids(args, "token_map", n);
   const Tensor* columns = args.optional("columns", DType::i64, 1);
-  require(rows.size() <= logits.rows() && rows.size() == suffixes.rows(), "rows needs a row of logits and a suffix for each of its own");
+  require(rows.size() <= logits.rows() && rows.size() == suffixes.rows(),
+          "rows needs a row of logits and a suffix for each of its own");
   for (i64 r = 0; r < rows.size(); ++r) {
     const Settings own = requests.settings[rows[r].request];
-    require(lies_within(own.first_id, {own.biased, own.stops, own.history}, lists.rows()) && lies_within(own.first_bias, {own.biased}, biases.rows()),
+    require(lies_within(own.first_id, {own.biased, own.stops, own.history}, lists.rows()) &&
+                lies_within(own.first_bias, {own.biased}, biases.rows()),
             "a request's lists lie outside token_lists or biases");
-    require(rows[r].mask < 0 || (masks && rows[r].mask < masks->rows() && masks->cols() * 32 >= n), "a row's mask is missing or too short");
+    require(rows[r].mask < 0 || (masks && rows[r].mask < masks->rows() && masks->cols() * 32 >= n),
+            "a row's mask is missing or too short");
   }
 
   const Tensor& out = args.output().resize(DType::f32, rows.size(), n);
@@ -129,7 +140,9 @@ AD_KERNEL(process_logits) {
       if (const i64 column = row.column(biased[i]); column >= 0) row.x[column] += *biases.floats(own.first_bias + i);
     for (i64 i = 0; i < own.stops && own.length + described.offset < own.min_length; ++i)
       if (const i64 column = row.column(stops[i]); column >= 0) row.x[column] = -INFINITY;
-    if (own.history) penalise(row, {history, history + own.history}, {suffixes.ints(r), suffixes.ints(r) + suffixes.cols()}, own.prompt_length, factors);
+    if (own.history)
+      penalise(row, {history, history + own.history}, {suffixes.ints(r), suffixes.ints(r) + suffixes.cols()},
+               own.prompt_length, factors);
     if (factors.temperature > 0) truncate(row, own.top_k, factors);
   });
 }
@@ -140,10 +153,15 @@ AD_KERNEL(add_noise) {
   const Requests requests(args, rows);
   const i64 n = logits.cols(), *token_map = optional_ids(args, "token_map", n), drafting = args.integer();
   require(rows.size() == logits.rows(), "rows needs one entry per row of logits");
-  struct Noisy { i64 row; float peak; };
+  struct Noisy {
+    i64 row;
+    float peak;
+  };
   std::vector<Noisy> noisy;
   for (i64 r = 0; r < rows.size(); ++r) {
-    if (requests.factors[rows[r].request].temperature == 0 || !(drafting || requests.settings[rows[r].request].rule == kExact)) continue;
+    if (requests.factors[rows[r].request].temperature == 0 ||
+        !(drafting || requests.settings[rows[r].request].rule == kExact))
+      continue;
     if (const i64 best = best_index(logits.floats(r), n); best >= 0) noisy.push_back({r, logits.floats(r)[best]});
   }
 
@@ -171,10 +189,12 @@ AD_KERNEL(add_noise) {
 
 AD_KERNEL(describe_drafts) {
   const Spans spans(args.table("spans"));
-  const Tensor &new_tokens = args.table("new_tokens"), &tokens = args.table("pool_tokens"), &parents = args.table("pool_parents");
+  const Tensor &new_tokens = args.table("new_tokens"), &tokens = args.table("pool_tokens"),
+               &parents = args.table("pool_parents");
   const Tensor& fed_nodes = args.table("fed_nodes");
   const i64 levels = std::max<i64>(args.integer(), 1), batch = spans.size();
-  require(new_tokens.rows() == batch && tokens.rows() == batch && fed_nodes.rows() == batch, "every table needs one row per span");
+  require(new_tokens.rows() == batch && tokens.rows() == batch && fed_nodes.rows() == batch,
+          "every table needs one row per span");
   require_shape(parents, "pool_parents", {batch, tokens.cols()});
   std::vector<Row> rows;
   std::vector<std::vector<i64>> suffixes;
@@ -185,7 +205,8 @@ AD_KERNEL(describe_drafts) {
     for (i64 at = std::max<i64>(fed - spans[b].rows, 0); at < fed; ++at) {
       std::vector<i64> suffix(new_tokens.ints(b), new_tokens.ints(b) + accepted);
       for (i64 node = fed_nodes.ints(b)[at]; node != 0; node = parents.ints(b)[node]) {
-        require(node > 0 && node < tokens.cols() && parents.ints(b)[node] < node, "a node's parent must be an earlier node");
+        require(node > 0 && node < tokens.cols() && parents.ints(b)[node] < node,
+                "a node's parent must be an earlier node");
         suffix.insert(suffix.begin() + accepted, tokens.ints(b)[node]);
       }
       width = std::max<i64>(width, suffix.size());

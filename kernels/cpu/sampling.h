@@ -16,7 +16,8 @@ struct Settings {
 };
 
 struct Factors {
-  float temperature, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty, threshold_single, threshold_acc;
+  float temperature, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty, threshold_single,
+      threshold_acc;
 };
 
 struct Row {
@@ -27,7 +28,8 @@ struct Row {
 template <class Record, class Cell = i64>
 class Records {
  public:
-  Records(Args& args, const char* name) : table_(args.matrix(name, std::is_same_v<Cell, float> ? DType::f32 : DType::i64)) {
+  Records(Args& args, const char* name)
+      : table_(args.matrix(name, std::is_same_v<Cell, float> ? DType::f32 : DType::i64)) {
     require_shape(table_, name, {-1, sizeof(Record) / sizeof(Cell)});
   }
 
@@ -52,7 +54,8 @@ struct Requests {
     for (i64 r = 0; r < rows.size(); ++r) {
       const Settings own = settings[rows[r].request];
       const float temperature = factors[rows[r].request].temperature;
-      require(temperature > 0 || (temperature == 0 && own.rule == kExact), "a temperature is negative, or zero under a rule that samples");
+      require(temperature > 0 || (temperature == 0 && own.rule == kExact),
+              "a temperature is negative, or zero under a rule that samples");
     }
   }
 

@@ -64,7 +64,8 @@ inline i64 path_length(const Tensor& paths, i64 b, const Span& span) {
   const i64 length = used_length(paths, b);
   for (i64 i = 0; i < length; ++i) {
     const i64 node = paths.ints(b)[i];
-    require(node < span.nodes() && (i ? node > paths.ints(b)[i - 1] : node == 0), "a path must rise from the root of its tree");
+    require(node < span.nodes() && (i ? node > paths.ints(b)[i - 1] : node == 0),
+            "a path must rise from the root of its tree");
   }
   return length;
 }

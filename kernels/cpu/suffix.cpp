@@ -16,7 +16,8 @@ class Index {
   Index(const Tensor& table, const char* name) : table_(table) {
     require(table.dtype == DType::i32, "a suffix index must be an int32 tensor");
     require_shape(table, name, {-1, 1 + 2 * kOrderCount});
-    require(table.rows() >= 3 && table.rows() <= INT32_MAX && (cell(0, 0) == 0 || holds(cell(0, 0))), "a suffix index is too small, or damaged");
+    require(table.rows() >= 3 && table.rows() <= INT32_MAX && (cell(0, 0) == 0 || holds(cell(0, 0))),
+            "a suffix index is too small, or damaged");
   }
 
   bool holds(i64 slot) const { return slot > 0 && slot < table_.rows(); }
@@ -63,17 +64,20 @@ struct Match {
   double evidence() const { return trust * length; }
 };
 
-void find_matches(const Index& own, const Index& index, double trust, i64 shortest, i64 longest, std::vector<Match>& matches) {
+void find_matches(const Index& own, const Index& index, double trust, i64 shortest, i64 longest,
+                  std::vector<Match>& matches) {
   uint64_t hashes[kOrderCount];
   const i64 first = matches.size();
-  for (int order = own.hash(own.last(), hashes) - 1; order >= 0 && std::ssize(matches) - first < kEnoughMatches; --order) {
+  for (int order = own.hash(own.last(), hashes) - 1; order >= 0 && std::ssize(matches) - first < kEnoughMatches;
+       --order) {
     if (kOrders[order] > longest) continue;
     i64 slot = index.head(hashes[order], order);
     for (i64 step = 0; step < kStepsPerChain && index.holds(slot); ++step, slot = index.link(slot, order)) {
       const auto is_same = [&](const Match& match) { return match.slot == slot; };
       if (index.token(index.after(slot)) < 0 || std::any_of(matches.begin() + first, matches.end(), is_same)) continue;
       i64 length = 0;
-      for (i64 a = own.last(), b = slot; length < longest && own.token(a) >= 0 && own.token(a) == index.token(b); ++length)
+      for (i64 a = own.last(), b = slot; length < longest && own.token(a) >= 0 && own.token(a) == index.token(b);
+           ++length)
         a = own.before(a), b = index.before(b);
       if (length >= shortest) matches.push_back({&index, slot, length, trust});
     }
@@ -88,14 +92,18 @@ struct Offer {
 };
 
 std::vector<Offer> offers_after(const Offer& parent, i64 node, i64 longest) {
-  struct Tally { double weight = 0, best = 0; };
+  struct Tally {
+    double weight = 0, best = 0;
+  };
   std::vector<Offer> offers;
   std::vector<Tally> tallies;
   double total = 0;
   for (const Match& match : parent.matches) {
     const i64 slot = match.index->after(match.slot), token = match.index->token(slot);
     if (token < 0) continue;
-    const size_t at = std::find_if(offers.begin(), offers.end(), [&](const Offer& offer) { return offer.token == token; }) - offers.begin();
+    const size_t at =
+        std::find_if(offers.begin(), offers.end(), [&](const Offer& offer) { return offer.token == token; }) -
+        offers.begin();
     if (at == offers.size()) offers.push_back({token, node, parent.depth + 1, 0, 0, {}}), tallies.emplace_back();
     offers[at].matches.push_back({match.index, slot, std::min(match.length + 1, longest), match.trust});
     const double weight = match.evidence() * match.evidence();
@@ -124,7 +132,8 @@ AD_KERNEL(draft_suffixes) {
   const Tensor& limits = args.indices("limits");
   const i64 shortest = args.integer(), longest = args.integer();
   require_shape(limits, "limits", {3});
-  require(shortest >= 1 && shortest <= longest && longest <= 1024, "shortest and longest must rise from 1 to at most 1024");
+  require(shortest >= 1 && shortest <= longest && longest <= 1024,
+          "shortest and longest must rise from 1 to at most 1024");
   const i64 drafts = *limits.ints(0), depth = *limits.ints(1), is_chain = *limits.ints(2);
   require(drafts <= 1024, "a tree holds at most 1024 drafts");
 
@@ -145,7 +154,8 @@ AD_KERNEL(draft_suffixes) {
     }
   }
 
-  const Tensor &tokens = args.output().resize(DType::i64, taken.size()), &parents = args.output().resize(DType::i64, taken.size());
+  const Tensor &tokens = args.output().resize(DType::i64, taken.size()),
+               &parents = args.output().resize(DType::i64, taken.size());
   const Tensor& chances = args.output().resize(DType::f32, taken.size());
   for (i64 node = 0; node < std::ssize(taken); ++node) {
     const Offer& offer = offers[taken[node]];

@@ -10,7 +10,8 @@ namespace {
 struct Pool {
   const Tensor &tokens, &parents, &scores;
 
-  explicit Pool(Args& args) : tokens(args.table("pool_tokens")), parents(args.table("pool_parents")), scores(args.matrix("pool_scores")) {
+  explicit Pool(Args& args)
+      : tokens(args.table("pool_tokens")), parents(args.table("pool_parents")), scores(args.matrix("pool_scores")) {
     require(tokens.cols() > 0, "the pool needs room for a root");
     require_shape(parents, "pool_parents", {tokens.rows(), tokens.cols()});
     require_shape(scores, "pool_scores", {tokens.rows(), tokens.cols()});
@@ -25,7 +26,8 @@ struct Pool {
   // Ties go to the earlier node, so a parent always comes before its child.
   void sort_best_first(i64 b, std::vector<i64>& nodes) const {
     const float* score = scores.floats(b);
-    require(std::none_of(nodes.begin(), nodes.end(), [&](i64 node) { return std::isnan(score[node]); }), "a draft's score is NaN");
+    require(std::none_of(nodes.begin(), nodes.end(), [&](i64 node) { return std::isnan(score[node]); }),
+            "a draft's score is NaN");
     std::stable_sort(nodes.begin(), nodes.end(), [&](i64 x, i64 y) { return score[x] > score[y]; });
   }
 
@@ -56,13 +58,15 @@ AD_KERNEL(plant_trees) {
 
 AD_KERNEL(grow_trees) {
   const Pool pool(args);
-  const Tensor &fed_nodes = args.table("fed_nodes"), &fed_parents = args.table("fed_parents"), &depths = args.indices("depths");
+  const Tensor &fed_nodes = args.table("fed_nodes"), &fed_parents = args.table("fed_parents"),
+               &depths = args.indices("depths");
   const Tensor &limits = args.matrix("limits"), &ids = args.table("ids"), &logprobs = args.matrix("logprobs");
   const Spans spans(args.table("spans"));
   const Tensor& choices = args.table("choices");
   const i64 level = args.integer(), beam = args.integer(), keep = args.integer();
   const i64 block = args.integer(), batch = spans.size();
-  require(pool.tokens.rows() == batch && depths.rows() == batch && fed_nodes.rows() == batch, "the pool needs one row per span");
+  require(pool.tokens.rows() == batch && depths.rows() == batch && fed_nodes.rows() == batch,
+          "the pool needs one row per span");
   require_shape(fed_parents, "fed_parents", {batch, fed_nodes.cols()});
   require_shape(logprobs, "logprobs", {ids.rows(), ids.cols()});
   require_shape(limits, "limits", {batch, 2});
@@ -81,7 +85,9 @@ AD_KERNEL(grow_trees) {
     const float min_score = limits.floats(b)[0];
     const bool is_chain = limits.floats(b)[1] != 0;
 
-    struct Child { i64 fed_parent, row; };
+    struct Child {
+      i64 fed_parent, row;
+    };
     std::vector<Child> children;
     std::vector<i64> growing;
     const i64 first_child = pool.size(b);

@@ -13,9 +13,10 @@ struct Vec {
   Reg part[kParts];
 };
 
-#define AD_EACH_PART(expression)                                       \
-  Vec result;                                                          \
-  AD_UNROLL for (int i = 0; i < kParts; ++i) result.part[i] = expression; \
+#define AD_EACH_PART(expression)                                \
+  Vec result;                                                   \
+  AD_UNROLL                                                     \
+  for (int i = 0; i < kParts; ++i) result.part[i] = expression; \
   return result
 
 AD_INLINE Vec splat(float x) { AD_EACH_PART(x - Reg{}); }
@@ -37,22 +38,25 @@ AD_INLINE Reg load_part(const Half* p) { return from_half(read<NarrowReg>(p)); }
 AD_INLINE Reg load_part(const BFloat* p) { return (Reg)(__builtin_convertvector(read<NarrowReg>(p), BitReg) << 16); }
 
 template <class T>
-AD_INLINE Vec load(const T* p) { AD_EACH_PART(load_part(p + i * kRegLanes)); }
+AD_INLINE Vec load(const T* p) {
+  AD_EACH_PART(load_part(p + i * kRegLanes));
+}
 
 // The first and the second of each of sixteen bfloat16 pairs.
 AD_INLINE Vec load_firsts(const BFloat* p) { AD_EACH_PART((Reg)(read<BitReg>(p + 2 * i * kRegLanes) << 16)); }
-AD_INLINE Vec load_seconds(const BFloat* p) {
-  AD_EACH_PART((Reg)(read<BitReg>(p + 2 * i * kRegLanes) & 0xffff0000u));
-}
+AD_INLINE Vec load_seconds(const BFloat* p) { AD_EACH_PART((Reg)(read<BitReg>(p + 2 * i * kRegLanes) & 0xffff0000u)); }
 
 AD_INLINE void store(float* p, Vec v) {
-  AD_UNROLL for (int i = 0; i < kParts; ++i) write(p + i * kRegLanes, v.part[i]);
+  AD_UNROLL
+  for (int i = 0; i < kParts; ++i) write(p + i * kRegLanes, v.part[i]);
 }
 AD_INLINE void store(Half* p, Vec v) {
-  AD_UNROLL for (int i = 0; i < kParts; ++i) write(p + i * kRegLanes, to_half(v.part[i]));
+  AD_UNROLL
+  for (int i = 0; i < kParts; ++i) write(p + i * kRegLanes, to_half(v.part[i]));
 }
 AD_INLINE void store(BFloat* p, Vec v) {
-  AD_UNROLL for (int i = 0; i < kParts; ++i) {
+  AD_UNROLL
+  for (int i = 0; i < kParts; ++i) {
     const BitReg bits = (BitReg)v.part[i];
     const BitReg nearest = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
     write(p + i * kRegLanes, __builtin_convertvector(v.part[i] == v.part[i] ? nearest : BitReg{} + 0x7fc0u, NarrowReg));
@@ -78,13 +82,18 @@ template <class Combine>
 AD_INLINE float reduce(Vec v, Combine combine) {
   float lanes[kLanes];
   store(lanes, v);
-  AD_UNROLL for (int width = kLanes / 2; width > 0; width /= 2)
-    AD_UNROLL for (int i = 0; i < width; ++i) lanes[i] = combine(lanes[i], lanes[i + width]);
+  AD_UNROLL
+  for (int width = kLanes / 2; width > 0; width /= 2) AD_UNROLL
+  for (int i = 0; i < width; ++i) lanes[i] = combine(lanes[i], lanes[i + width]);
   return lanes[0];
 }
 
-AD_INLINE float sum(Vec v) { return reduce(v, [](float a, float b) { return a + b; }); }
-AD_INLINE float largest(Vec v) { return reduce(v, [](float a, float b) { return a < b ? b : a; }); }
+AD_INLINE float sum(Vec v) {
+  return reduce(v, [](float a, float b) { return a + b; });
+}
+AD_INLINE float largest(Vec v) {
+  return reduce(v, [](float a, float b) { return a < b ? b : a; });
+}
 
 // The largest of n values, passing over NaN.
 AD_INLINE float largest(const float* x, i64 n) {
@@ -105,8 +114,8 @@ AD_INLINE Vec exp(Vec x) {
   const Vec n = shifted - splat(kRoundingShift);
   const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));
   Vec series = splat(1.f / 5040);
-  AD_UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
-    series = fma(series, r, splat(term));
+  AD_UNROLL
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = fma(series, r, splat(term));
   return where_less(x, splat(-87), Vec{}, series * power_of_two(shifted));
 }
 

@@ -32,7 +32,8 @@ AD_KERNEL(accepted_paths) {
   const Tensor &predicts = args.indices("predicts"), &slots = args.table("accept_index");
   const Spans spans(args.table("spans"));
   const i64 batch = spans.size(), width = slots.cols();
-  require(slots.rows() == batch && predicts.rows() == batch * width, "predicts and accept_index need one entry per padded node");
+  require(slots.rows() == batch && predicts.rows() == batch * width,
+          "predicts and accept_index need one entry per padded node");
   const Tensor& paths = args.output().resize(DType::i64, batch, width).fill<i64>(-1);
   const Tensor& new_tokens = args.output().resize(DType::i64, batch, width).fill<i64>(-1);
   for (i64 b = 0; b < batch; ++b) {

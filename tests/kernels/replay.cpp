@@ -45,7 +45,8 @@ int main() {
     }
     Call call{ad_kernel(name.c_str()), args.data(), 0};
     if (ad_run(&call, 1, 2, nullptr) >= 0) return std::fprintf(stderr, "%s: %s\n", name.c_str(), ad_error()), 1;
-    for (const Tensor& out : outputs) std::fwrite(out.data, out.dtype == DType::f32 ? 4 : 8, out.rows() * out.cols(), stdout);
+    for (const Tensor& out : outputs)
+      std::fwrite(out.data, out.dtype == DType::f32 ? 4 : 8, out.rows() * out.cols(), stdout);
     for (const std::string* blob : written) std::fwrite(blob->data(), 1, blob->size(), stdout);
   }
 }
