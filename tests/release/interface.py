@@ -1,0 +1,124 @@
+"""The public interface as data: `python -m tests.release.interface MODEL` prints it, to pin a release."""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import re
+import sys
+from pathlib import Path
+
+import torch
+from fastapi.testclient import TestClient
+
+from autodeploy import LLM, SamplingParams
+from autodeploy.cli.main import _parser
+from autodeploy.core.compat import engine_config
+from autodeploy.core.serving import ServerConfig
+from autodeploy.serve import create_app
+from autodeploy.serve.protocol import ChatBody, CompletionBody
+
+MODULES = ["", ".factories", ".kernels.acceptance", ".scale", ".serve", ".train", ".transforms"]
+MANUAL = " ".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+REQUEST_STREAM = ["__aiter__", "__await__", "__iter__", "abort", "finished", "outputs", "request_id", "result"]
+
+
+def signature(name, function):
+    """A line for each argument, with its place if it can be given by position, and with its default."""
+    yield name
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        yield f"{name}({parameter.name})"
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            yield f"{name}({parameter.name}) at {place}"
+        if isinstance(parameter.default, bool | int | float | str | None):
+            yield f"{name}({parameter.name}={parameter.default!r})"
+
+
+def is_documented(member):
+    return not member.startswith("_") and re.search(rf"[`.]{member}\b", MANUAL)
+
+
+def members(name, kind):
+    if kind.__name__ == "Context":  # Users' passes are given one, and the manual describes two of its members.
+        yield from (f"{name}.{member}" for member in ("graph", "rank") if hasattr(kind, member))
+        return
+    if issubclass(kind, BaseException):
+        yield from (f"{name} is a {base.__name__}" for base in kind.__mro__)
+        return
+    yield from signature(name, kind.__init__)
+    for base in (base for base in kind.__mro__ if base.__module__.startswith("autodeploy")):
+        for member in (member for member in vars(base) if is_documented(member)):
+            value = getattr(kind, member)
+            yield from signature(f"{name}.{member}", value) if callable(value) else [f"{name}.{member}"]
+
+
+def exported_names():
+    for suffix in MODULES:
+        module = importlib.import_module(f"autodeploy{suffix}")
+        for short_name in module.__all__:
+            name, value = f"{module.__name__}.{short_name}", getattr(module, short_name)
+            if isinstance(value, torch._ops.OpOverload):
+                yield str(value._schema)
+            elif inspect.isclass(value):
+                yield from members(name, value)
+            elif inspect.isfunction(value):
+                yield from signature(name, value)
+            yield name
+
+
+def listed_in_refusal(options):
+    """An unknown keyword is answered with all the known ones, other engines' names included."""
+    try:
+        engine_config("model", options)
+    except ValueError as error:
+        return str(error).partition("It takes: ")[2].removesuffix(".").split(", ")
+    raise AssertionError(f"{options} was accepted")
+
+
+def engine_options():
+    yield from (f"LLM({name})" for name in listed_in_refusal({"?": 1}))
+    for source in ({"model": "drafter"}, {"method": "ngram"}):
+        names = listed_in_refusal({"speculative_config": source | {"?": 1}})
+        yield from (f"speculative_config {source} {name}" for name in names)
+    yield from signature("create_app", ServerConfig)
+
+
+def results(llm):
+    stream = llm.generate_async([1, 1, 1, 1], SamplingParams(max_tokens=40, logprobs=1, trace=True))
+    yield from (f"request.{member}" for member in REQUEST_STREAM if hasattr(stream, member))
+    result = stream.result()
+    [logprob, *_] = result.outputs[0].logprobs[0].values()
+    values = {"metrics": result.metrics, "trace": result.trace[0], "logprob": logprob, "llm.config": llm.config}
+    for name, value in values.items():
+        yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+    yield from (f"llm.{name}" for name in vars(llm) if not name.startswith("_"))
+    yield from (f"llm.graphs[{name!r}]" for name in llm.graphs)
+    yield from (f"llm.report {field}" for field in llm.report[0]._fields)
+    yield from (f"pass {entry.name}" for entry in llm.report)
+
+
+def flags():
+    commands = next(action.choices for action in _parser()._actions if action.dest == "command")
+    for command, parser in {"": _parser(), **commands}.items():
+        for action in parser._actions:
+            yield from (f"autodeploy {command} {flag}" for flag in action.option_strings or [action.dest])
+
+
+def server(llm):
+    app = create_app(llm)
+    for path, methods in app.openapi()["paths"].items():
+        yield from (f"{method.upper()} {path}" for method in methods)
+    for body in (ChatBody, CompletionBody):
+        yield from (f"{body.__name__}.{field}" for field in body.model_fields)
+    with TestClient(app) as client:
+        metrics = client.get("/metrics").text
+    yield from (f"metric {line}" for line in re.findall(r"^# TYPE ((?:vllm|autodeploy):.*)", metrics, re.MULTILINE))
+
+
+def interface(model):
+    with LLM(model, speculative_config={"method": "ngram", "max_draft_len": 2}) as llm:
+        return sorted({*exported_names(), *engine_options(), *results(llm), *flags(), *server(llm)})
+
+
+if __name__ == "__main__":
+    print(json.dumps(interface(sys.argv[1]), indent=0))

@@ -1,0 +1,22 @@
+"""What was released keeps working. The files in tests/data/release-* were written by that commit, and never change."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.release.interface import interface
+from tests.release.tokens import REAL_MODELS, TINY_MODELS, answers, token_ids
+
+RELEASE = Path(__file__).parents[1] / "data" / "release-69d4cc0"
+
+
+def test_nothing_public_has_gone(tiny):
+    released = json.loads((RELEASE / "interface.json").read_text())
+    assert sorted(set(released) - set(interface(tiny))) == []
+
+
+@pytest.mark.parametrize("name", [*TINY_MODELS, *REAL_MODELS])
+def test_greedy_and_seeded_token_ids_are_those_of_the_release(name, tmp_path):
+    released = json.loads((RELEASE / "tokens.json").read_text())
+    assert token_ids(answers(name, tmp_path, speculative_config="auto")) == released[name]
