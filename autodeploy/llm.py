@@ -11,7 +11,7 @@ from typing import Any, Self
 from torch.fx import GraphModule
 from tqdm import tqdm
 
-from autodeploy.compiler.build import Compiled, build, open_target
+from autodeploy.compiler.build import build, open_target
 from autodeploy.core.compat import engine_config
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.device import release_memory
@@ -21,10 +21,7 @@ from autodeploy.core.sampling import SamplingParams
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.tokenizer import load_tokenizer
-from autodeploy.factories.vision import Vision
-from autodeploy.runtime.intake import Intake
-from autodeploy.runtime.request import Request
-from autodeploy.runtime.stream import RequestStream
+from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.transforms.pipeline import PassReport
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -61,7 +58,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _results(streams: Iterable[RequestStream]) -> list[RequestOutput]:
-    """If any fails, the rest still finish. The first error is then raised, with all the outputs as its `results`."""
+    """Waits for all. If any failed, the first error is then raised, with all the outputs as its `results`."""
     results: list[Any] = []
     failures: list[tuple[int, Any]] = []
     for index, stream in enumerate(streams):
@@ -70,7 +67,8 @@ def _results(streams: Iterable[RequestStream]) -> list[RequestOutput]:
         except Exception as error:
             results.append(None)
             failures.append((index, error))
-    for index, failure in failures[:1]:
+    if failures:
+        index, failure = failures[0]
         failure.results = results
         failure.add_note(
             f"That was prompt {index}; {len(failures)} of {len(results)} failed. See this error's `results`."
@@ -91,27 +89,23 @@ class LLM:
         config = engine_config(model, options)
         target = open_target(config)
         self.tokenizer = _tokenizer(config, target)
-        eos_ids = target.stop_ids(self.tokenizer)
         compiled = build(config, target, self.tokenizer)
-        self._compiled: Compiled | None = compiled
         self.config = dataclasses.replace(config.for_checkpoint(target.stored_dtype), max_seq_len=compiled.max_seq_len)
         self.report: list[PassReport] = compiled.report
-        drafts = config.speculative_config is not None
-        self._intake = Intake(
-            self.tokenizer, target.vocab_size, compiled.max_seq_len, eos_ids, drafts=drafts, vision=Vision.of(target)
-        )
-        self._encoder = self._intake.encoder
+        self.engine_client = compiled.client  # For the server, the command and Ray. It is not public.
+        self._graphs = compiled.graphs
 
     @property
     def graphs(self) -> dict[str, GraphModule]:
         """The target's graph and the drafter's, and under "step" the spliced one that the engine runs."""
-        return self._open().graphs
+        self.engine_client.check_open()
+        return self._graphs
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = False
     ) -> list[RequestOutput]:
         """Completes one prompt or many, each text or token ids. If any is invalid, none is run."""
-        return self._run(split_prompts(prompts), self._encoder.encode, sampling_params, use_tqdm)
+        return self._run(split_prompts(prompts), self.engine_client.encoder.encode, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -127,7 +121,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers one conversation or many, rendered by the tokenizer's chat template."""
         encode = functools.partial(
-            self._encoder.encode_chat,
+            self.engine_client.encoder.encode_chat,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -140,15 +134,13 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
     ) -> RequestStream:
         """Starts one request, which joins those that are running, and returns at once."""
-        return self._start(self._encoder.encode(prompt), sampling_params, streaming=streaming)
+        return self.engine_client.start(self.engine_client.encoder.encode(prompt), sampling_params, streaming=streaming)
 
     def shutdown(self) -> None:
-        """Aborts the running requests and frees the weights and the cache."""
-        if (compiled := self._compiled) is not None:
-            self._compiled = None
-            compiled.engine.shutdown()
-            del compiled
-            release_memory()
+        """Aborts the running requests and frees the weights and the KV cache."""
+        self._graphs = {}
+        self.engine_client.shutdown()
+        release_memory()
 
     def __enter__(self) -> Self:
         return self
@@ -156,45 +148,29 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _open(self) -> Compiled:
-        if (compiled := self._compiled) is None:
-            raise RuntimeError("this LLM has been shut down")
-        return compiled
-
     def _run(
         self, items: list[Any], encode: Callable[[Any], Encoded], params: Params, use_tqdm: bool
     ) -> list[RequestOutput]:
         each = list(params) if isinstance(params, list | tuple) else [params] * len(items)
         if len(each) != len(items):
             raise ValueError(f"sampling_params has {len(each)} entries for {len(items)} prompts")
+        client = self.engine_client
         prepared = []
-        for index, (item, own) in enumerate(zip(items, each, strict=True)):
+        for index, (item, item_params) in enumerate(zip(items, each, strict=True)):
             try:
-                prepared.append(self._prepare(encode(item), own, streaming=False))
+                prepared.append(client.prepare(encode(item), item_params, streaming=False))
             except ValueError as error:
                 if len(items) == 1:
                     raise
                 raise ValueError(f"prompt {index}: {error}") from error
-        engine, requests = self._open().engine, [request for samples, _ in prepared for request in samples]
+        sequences = [sequence for request in prepared for sequence in request.sequences]
+        streams = [request.stream for request in prepared]
 
         def run() -> list[RequestOutput]:
             try:
-                engine.submit(requests)
-                return _results(stream for _, stream in (tqdm(prepared, "Generating") if use_tqdm else prepared))
+                client.submit(sequences)
+                return _results(tqdm(streams, "Generating") if use_tqdm else streams)
             finally:  # After Ctrl-C, nobody is waiting for the rest.
-                engine.abort(requests)
+                client.abort(sequences)
 
-        return self._open().together([request.job.prompt for request in requests], run)
-
-    def _start(self, prompt: Encoded, params: Any, *, streaming: bool) -> RequestStream:
-        if self._open().follows:
-            raise RuntimeError("only rank 0 can start a request alone: call generate or chat on every rank")
-        requests, stream = self._prepare(prompt, params, streaming=streaming)
-        self._open().engine.submit(requests)
-        return stream
-
-    def _prepare(self, prompt: Encoded, params: Any, *, streaming: bool) -> tuple[list[Request], RequestStream]:
-        engine = self._open().engine
-        requests, builder, mailbox = self._intake.prepare(prompt, params, streaming=streaming)
-        mailbox.abort = functools.partial(engine.abort, requests)
-        return requests, RequestStream(builder, mailbox)
+        return client.on_all_ranks([sequence.request.prompt for sequence in sequences], run)

@@ -17,6 +17,7 @@ from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.core.record_files import read_records
 from autodeploy.kernels import native
 from benchmarks import tables
+from benchmarks.internals import kernel_seconds
 from benchmarks.options import parser_for
 from benchmarks.peers import Answer, Side, llama_server, transformers_side
 from benchmarks.traffic import BandwidthMeter, Traffic
@@ -52,10 +53,9 @@ class _Ours:
         self.decode_steps, self.host_seconds = 0, 0.0
 
     def __call__(self, ids: list[int], max_tokens: int) -> Answer:
-        compiled = self._llm._open()
-        before = compiled.kernel_seconds().total()
+        before = kernel_seconds(self._llm).total()
         [result] = self._llm.generate(ids, SamplingParams(max_tokens=max_tokens, speculate=self._speculate))
-        in_kernels = compiled.kernel_seconds().total() - before
+        in_kernels = kernel_seconds(self._llm).total() - before
         self.host_seconds += result.metrics.prefill_seconds + result.metrics.decode_seconds - in_kernels
         self.decode_steps += result.metrics.steps - 1
         return Answer(result.outputs[0].token_ids, result.metrics.prefill_seconds, result.metrics.decode_seconds)

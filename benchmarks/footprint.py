@@ -26,18 +26,18 @@ def _measure(args: argparse.Namespace) -> dict[str, float]:
     from autodeploy.cli.options import encode_prompts
     from autodeploy.cli.prompt_files import read_prompts
     from autodeploy.factories.causal_lm import CausalLMFactory
+    from benchmarks.internals import engine_of
 
     prompt = max(encode_prompts(llm, read_prompts(args.prompts)[: args.limit]), key=len)
     llm.generate(prompt, SamplingParams(max_tokens=args.max_tokens, ignore_eos=True))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    pool = llm._open().engine.scheduler.pool
-    cache_bytes = sum(buffer.nbytes for name, buffer in llm.graphs["step"].named_buffers() if "_cache_" in name)
-    pages = -(-(len(prompt) + args.max_tokens) // pool.page_size)
+    kv_cache = engine_of(llm).kv_cache
+    slots = [(group.pool.num_touched * kv_cache.page_size, group.spec) for group in kv_cache.groups]
     files = [file for name in (args.model, args.draft) if name for file in CausalLMFactory(name).weights_key()]
     return {
         "seconds": seconds,
         "peak": peak,
-        "cache": cache_bytes * pages / pool.count,
+        "cache": sum(count * spec.bytes_per_token for count, spec in slots),
         "checkpoints": sum(f[1] for f in files),
     }
 

@@ -9,6 +9,7 @@ from autodeploy.cli.flags import positive
 from autodeploy.cli.options import encode_prompts
 from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.cli.rates import rates_of
+from benchmarks.internals import kernel_seconds
 from benchmarks.options import parser_for
 
 _ACCEPTANCE = ("argmax", "unpack_trees", "build_tree", "verify_tree_greedy", "accepted_paths", "commit_path")
@@ -22,7 +23,7 @@ def _arguments() -> argparse.Namespace:
 
 
 def _acceptance_seconds(llm: LLM) -> float:
-    seconds = llm._open().kernel_seconds()
+    seconds = kernel_seconds(llm)
     return sum(seconds[kernel] for kernel in _ACCEPTANCE)
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from autodeploy import LLM
-from autodeploy.runtime.drafting.planner import Planner
+from autodeploy.runtime.spec_decode.planner import Planner
 from tests.architectures.tiny import needs_newer_transformers
-from tests.drafting.machine import Machine
 from tests.heads.made import HEADS, save_narrow_target
 from tests.models import save_noisy_copy, save_tiny, save_tokenizer
+from tests.spec_decode.machine import Machine
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,10 +24,10 @@ def compile_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def given_costs():
     """No test depends on a clock: a planner is told the times of its `machine`, which a test may replace."""
-    real = Planner.observe
+    real = Planner.observe_step
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Planner, "machine", Machine(), raising=False)
-        patch.setattr(Planner, "observe", lambda self, load, _: real(self, load, self.machine.seconds(load)))
+        patch.setattr(Planner, "observe_step", lambda self, cost: real(self, self.machine.timed(cost)))
         yield real
 
 

@@ -131,13 +131,29 @@ def assert_matches_transformers(llm, model, tolerance=1e-4):
 
 
 def engine_of(llm):
-    return llm._open().engine
+    return llm.engine_client.engine
 
 
 def assert_all_pages_free(llm):
+    llm.engine_client.wait_until_idle()
+    kv_cache = engine_of(llm).kv_cache
+    kv_cache.check_integrity()
+    assert kv_cache.usage == 0
+
+
+def check_cache_after_every_step(llm):
+    """A failed check fails the requests that are running."""
     engine = engine_of(llm)
-    engine.wait_until_idle()
-    pool = engine.scheduler.pool
-    pages = pool.take(pool.count * pool.page_size)
-    assert sorted(pages) == list(range(pool.count))
-    pool.give_back(pages)
+    real = engine.step
+
+    def step():
+        updates = real()
+        try:
+            engine.kv_cache.check_integrity()
+        except AssertionError as error:
+            for update in updates:
+                update.error = error
+            updates += engine.abort_all(error)
+        return updates
+
+    engine.step = step

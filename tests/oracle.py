@@ -8,13 +8,13 @@ from tests.models import engine_of
 def record_steps(llm):
     """Returns a list that receives the inputs of every step."""
     engine, steps = engine_of(llm), []
-    real = engine.step
+    real = engine.runner.execute
 
-    def step(inputs, threads):
+    def step(inputs):
         steps.append(inputs)
-        return real(inputs, threads)
+        return real(inputs)
 
-    engine.step = step
+    engine.runner.execute = step
     return steps
 
 
@@ -25,22 +25,21 @@ def install_oracle(llm, sequences, grow, spare_nodes=12):
     gets a request's true next tokens, and returns the `(token, parent)` of each node after the root.
     """
     engine, by_first_token = engine_of(llm), {sequence[0]: sequence for sequence in sequences}
-    real = engine.step
-    engine.scheduler._spare_nodes = spare_nodes
+    real = engine.runner.execute
 
-    def step(inputs, threads):
-        outputs = real(inputs, threads)
-        tokens, parents = (torch.full((len(inputs.target.spans), 1 + spare_nodes), -1) for _ in range(2))
-        for row, (request, *_) in enumerate(engine._batch):
-            known = by_first_token[request.tokens[0]]
-            at = len(request.tokens) - 1 + int((outputs.accepted.paths[row] >= 0).sum())
+    def step(inputs):
+        outputs = real(inputs)
+        tokens, parents = (torch.full((len(inputs.spans), 1 + spare_nodes), -1) for _ in range(2))
+        for row, sequence in enumerate(engine.in_flight):
+            known = by_first_token[sequence.tokens[0]]
+            at = len(sequence.tokens) - 1 + int((outputs.accepted.paths[row] >= 0).sum())
             if at < len(known):
                 nodes = [(known[at], -1), *grow(known[at + 1 :])]
                 tokens[row, : len(nodes)], parents[row, : len(nodes)] = torch.tensor(nodes).T
         proposal = outputs.proposal._replace(tokens=tokens, parents=parents, scores=torch.zeros(tokens.shape))
         return outputs._replace(proposal=proposal)
 
-    engine.step = step
+    engine.runner.execute = step
 
 
 def chain(tokens):

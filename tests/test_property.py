@@ -1,9 +1,11 @@
 """Every request equals its own solo run without speculation, whatever surrounds it.
 
 A case is one batch, and ten in turn share an engine and its prefix cache. AUTODEPLOY_TEST_CASES sets their number.
+Engines take turns through every kind of drafter and of KV cache, whose self-check runs after every step.
 """
 
 import dataclasses
+import functools
 import os
 import random
 
@@ -11,12 +13,14 @@ import pytest
 import torch
 
 from autodeploy import LLM, KvCacheConfig, SamplingParams
-from tests.drafting.machine import Machine
 from tests.heads.made import FAVOURED
 from tests.heads.probe import CHAIN, DYNAMIC, STATIC
-from tests.models import assert_all_pages_free, engine_of, save_noisy_copy
+from tests.models import assert_all_pages_free, check_cache_after_every_step, engine_of, save_noisy_copy
+from tests.runtime.targets import TARGETS, save_target
+from tests.spec_decode.machine import Machine
 
 ENGINES = int(os.environ.get("AUTODEPLOY_TEST_CASES", "320")) // 10
+KINDS = ["full", *TARGETS]
 SCHEDULE = {"draft_len_schedule": {1: 4, 2: 0, 4: 1}}
 
 
@@ -56,17 +60,21 @@ def compared(result):
 
 
 @pytest.fixture(scope="module")
-def reference(narrow):
-    return LLM(narrow, kv_cache_config=KvCacheConfig(enable_block_reuse=False), disable_overlap_scheduler=True)
+def models(narrow, heads, tmp_path_factory):
+    """Gives a kind of target: its folder, its engine without speculation or prefix caching, and its drafters."""
 
+    @functools.cache
+    def of_kind(kind):
+        target = narrow if kind == "full" else save_target(tmp_path_factory.mktemp(kind), kind)
+        reference = LLM(target, kv_cache_config=KvCacheConfig(enable_block_reuse=False), disable_overlap_scheduler=True)
+        return target, reference, [*heads.values(), save_noisy_copy(target, tmp_path_factory.mktemp("noisy"), 0.02)]
 
-@pytest.fixture(scope="module")
-def drafters(narrow, heads, tmp_path_factory):
-    return [*heads.values(), save_noisy_copy(narrow, tmp_path_factory.mktemp("noisy"), 0.02)]
+    return of_kind
 
 
 @pytest.mark.parametrize("seed", range(ENGINES))
-def test_every_request_equals_its_solo_run(narrow, reference, drafters, seed, record_property):
+def test_every_request_equals_its_solo_run(models, seed, record_property):
+    target, reference, drafters = models(KINDS[(seed + seed // 5) % len(KINDS)])
     rng = random.Random(seed)
     sizes = {"dynamic_tree_max_topK": rng.randint(1, 4), "max_total_draft_tokens": rng.randint(1, 12)}
     suffixes = {"is_public_pool": rng.random() < 0.7, "max_pool_bytes": rng.choice([2**11, 2**20])}
@@ -85,7 +93,7 @@ def test_every_request_equals_its_solo_run(narrow, reference, drafters, seed, re
         "enable_block_reuse": rng.random() < 0.7,
     }
     llm = LLM(
-        narrow,
+        target,
         speculative_config=drafting,
         kv_cache_config=cache,
         max_num_tokens=rng.choice([2, 5, 16, 37, 200]),
@@ -97,12 +105,15 @@ def test_every_request_equals_its_solo_run(narrow, reference, drafters, seed, re
     torch.set_num_threads(1)
     expected = [reference.generate(*request)[0] for request in requests]
 
-    engine, doomed, totals = (
-        engine_of(llm),
-        {},
-        {"requests": 0, "aborted": 0, "accepted": 0, "preemptions": 0, "cached_tokens": 0},
-    )
-    real = engine.step
+    # A random head may never be right by luck. Under this bias it must be, unless drafting or acceptance is broken.
+    check_cache_after_every_step(llm)
+    biased = [FAVOURED[0]] * 4, SamplingParams(max_tokens=12, logit_bias={FAVOURED[0]: 100}, logprobs=1)
+    [certain] = llm.generate(*biased)
+    assert compared(certain) == compared(reference.generate(*biased)[0])
+
+    engine, doomed = engine_of(llm), {}
+    totals = {"requests": 0, "aborted": 0, "accepted": certain.metrics.accepted, "preemptions": 0, "cached_tokens": 0}
+    real = engine.runner.execute
 
     def step(*args):
         for stream in doomed:
@@ -111,13 +122,13 @@ def test_every_request_equals_its_solo_run(narrow, reference, drafters, seed, re
                 stream.abort()
         return real(*args)
 
-    engine.step = step
+    engine.runner.execute = step
     for case in range(10):
         torch.set_num_threads(rng.choice([1, 1, 2, 3]))
-        if planner := engine.drafting.planner:  # So that the drafter pauses, and catches up.
+        if planner := engine.spec_decode.planner:  # So that the drafter pauses, and catches up.
             planner.machine = Machine(knee=[40, 40, 40, 5, 1][case % 5], draft=0.05 if case == 6 else 0.0005)
         picks = rng.choices(range(16), k=rng.randint(1, 7))
-        with engine._lock:  # They arrive together.
+        with llm.engine_client._lock:  # They arrive together.
             streams = [llm.generate_async(*requests[pick], streaming=True) for pick in picks]
             doomed = {stream: rng.randint(1, 12) for stream in streams if rng.random() < 0.2}
         for pick, stream in zip(picks, streams, strict=True):
@@ -132,8 +143,6 @@ def test_every_request_equals_its_solo_run(narrow, reference, drafters, seed, re
             assert stream in doomed if was_aborted else compared(result) == compared(expected[pick])
             counts = vars(result.metrics) | {"requests": 1, "aborted": was_aborted}
             totals = {name: total + counts[name] for name, total in totals.items()}
-        engine.wait_until_idle()
-        assert engine.scheduler.pool.free == engine.scheduler.pool.count
-    assert_all_pages_free(llm)
+        assert_all_pages_free(llm)
     assert totals["accepted"] > 0
     record_property("totals", totals)

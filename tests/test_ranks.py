@@ -19,7 +19,7 @@ from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.transforms import Context, emit, outputs
 from tests.architectures.tiny import tiny_of
 from tests.architectures.trial import TREE
-from tests.models import SMALL, outcome, random_prompts, save_edited, solo, speculative
+from tests.models import SMALL, engine_of, outcome, random_prompts, save_edited, solo, speculative
 from tests.tiers import thorough
 from tests.train.runs import ROOT, torchrun
 
@@ -77,9 +77,10 @@ def test_each_rank_holds_half(tmp_path):
 @pytest.mark.parametrize("harm", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_rank_gives_an_error(tiny, monkeypatch, harm):
     with LLM(tiny, world_size=2) as llm:
-        real, steps = llm._open().lockstep._step, []
+        real, steps = engine_of(llm).runner.local.run, []
         monkeypatch.setattr(
-            "autodeploy.runtime.ranks.STEP_PATIENCE", datetime.timedelta(seconds=3 if harm == signal.SIGSTOP else 3000)
+            "autodeploy.runtime.distributed.group.STEP_TIMEOUT",
+            datetime.timedelta(seconds=3 if harm == signal.SIGSTOP else 3000),
         )
 
         def step(*inputs):
@@ -88,7 +89,7 @@ def test_a_lost_rank_gives_an_error(tiny, monkeypatch, harm):
                 other_ranks()[0].send_signal(harm)
             return real(*inputs)
 
-        llm._open().lockstep._step = step
+        engine_of(llm).runner.local.run = step
         for _ in range(2):
             with pytest.raises(RankError, match="lost another rank"):
                 llm.generate(PROMPTS, PARAMS)
@@ -97,9 +98,9 @@ def test_a_lost_rank_gives_an_error(tiny, monkeypatch, harm):
 
 def test_pings_go_on_after_the_targets_pass(tiny):
     with LLM(tiny, world_size=2) as llm:
-        leader, pinged = llm._open().lockstep, threading.Event()
-        real_step, real_send = leader._step, leader._ranks.send
-        leader._ranks.send = lambda message: (real_send(message), pinged.set())
+        runner, pinged = engine_of(llm).runner, threading.Event()
+        real_step, real_send = runner.local.run, runner._ranks.send
+        runner._ranks.send = lambda message: (real_send(message), pinged.set())
 
         def slow_step(*inputs):
             outputs = real_step(*inputs)
@@ -107,7 +108,7 @@ def test_pings_go_on_after_the_targets_pass(tiny):
             assert pinged.wait(60)
             return outputs
 
-        leader._step = slow_step
+        runner.local.run = slow_step
         assert len(llm.generate(PROMPTS[0], SamplingParams(max_tokens=2))[0].outputs[0].token_ids) == 2
 
 

@@ -43,7 +43,7 @@ def test_every_draft_length_at_every_batch_size(tiny, tiny_draft, expected, leng
         steps.clear()
         results = llm.generate(PROMPTS[:size], PARAMS[:size])
         assert list(map(outcome, results)) == expected[:size]
-        assert max(len(step.target.spans) for step in steps) == size
+        assert max(len(step.spans) for step in steps) == size
     assert 0 < sum(r.metrics.accepted for r in results) < sum(r.metrics.drafted for r in results)
     assert all(r.metrics.steps + r.metrics.accepted == len(r.outputs[0].token_ids) for r in results)
 
@@ -60,8 +60,8 @@ def test_random_settings(tiny, tiny_draft, expected, seed):
     order = rng.sample(range(16), 16)
     results = llm.generate([PROMPTS[i] for i in order], [PARAMS[i] for i in order])
     assert list(map(outcome, results)) == [expected[i] for i in order]
-    assert max(len(step.target.tokens) for step in steps) <= budget
-    assert max(len(step.target.spans) for step in steps) <= options["max_batch_size"]
+    assert max(len(step.tokens) for step in steps) <= budget
+    assert max(len(step.spans) for step in steps) <= options["max_batch_size"]
     assert_all_pages_free(llm)
 
 
@@ -108,15 +108,15 @@ def test_one_request_can_opt_out(tiny, tiny_draft):
 def test_the_step_graph_is_what_runs(tiny, tiny_draft):
     llm = speculative(tiny, tiny_draft)
     engine, compared = engine_of(llm), []
-    native = engine.step
+    native = engine.runner.execute
 
-    def both(inputs, threads):
-        outputs, through_fx = native(inputs, threads), llm.graphs["step"](*inputs.flat())
+    def both(inputs):
+        outputs, through_fx = native(inputs), llm.graphs["step"](*inputs.named().values())
         torch.testing.assert_close(through_fx, outputs[:-1], atol=0, rtol=0)
         compared.append(inputs)
         return outputs
 
-    engine.step = both
+    engine.runner.execute = both
     llm.generate(PROMPTS[:3], PARAMS[:3])
     assert len(compared) > 3
 

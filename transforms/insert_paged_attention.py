@@ -1,4 +1,4 @@
-"""Gives each attention a paged cache, and the graph the arguments that say where each row belongs."""
+"""Gives each attention a paged KV cache, and the graph the arguments that say where each row belongs."""
 
 import math
 from collections import defaultdict
@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from autodeploy.core.kv_cache_spec import KVCacheSpec
 from autodeploy.kernels import memory, ops
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import add_attribute, add_input, arguments, calls, emit, numel, replace
+
+_SAMPLE_SLOTS = 1024
 
 
 def _cache_shapes(node: Node, slots: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -17,27 +20,40 @@ def _cache_shapes(node: Node, slots: int) -> tuple[tuple[int, ...], tuple[int, .
     return ops.cache_shapes(slots, heads, numel(k) // heads, numel(v) // heads)
 
 
-def cache_bytes_per_token(module: GraphModule, dtype: torch.dtype) -> int:
-    """For a graph that this pass has not yet changed."""
-    slots = 1024
-    sizes = [math.prod(shape) for node in calls(module, ops.attention) for shape in _cache_shapes(node, slots)]
-    return sum(sizes) // slots * dtype.itemsize
+def _layer_groups(module: GraphModule, context: Context) -> dict[KVCacheSpec, list[Node]]:
+    """The attention layers that keep the same tokens, and so can share a page table."""
+    alike = defaultdict(list)
+    for node in calls(module, ops.attention):
+        window, _, _, _, chunk = arguments(node)[5:10]
+        _, value_shape = _cache_shapes(node, _SAMPLE_SLOTS)
+        alike[window, chunk, 0 in value_shape].append(node)
+    groups = {}
+    for kind, layers in alike.items():
+        elements = sum(math.prod(shape) for node in layers for shape in _cache_shapes(node, _SAMPLE_SLOTS))
+        bytes_per_token = elements // _SAMPLE_SLOTS * context.cache_dtype.itemsize
+        groups[KVCacheSpec(context.graph, len(layers), bytes_per_token, *kind)] = layers
+    return groups
 
 
-def _caches(nodes: list[Node], context: Context) -> dict[Node, tuple[list[torch.Tensor], Any]]:
+def kv_cache_specs(module: GraphModule, context: Context) -> list[KVCacheSpec]:
+    """What each group of layers needs, for a graph that this pass has not yet changed."""
+    return list(_layer_groups(module, context))
+
+
+def _allocate(layers: list[Node], slots: int, context: Context) -> dict[Node, tuple[list[torch.Tensor], Any]]:
     """Each layer's two caches. On a GPU, those of one shape are parts of a joined pair, which one launch commits."""
     alike = defaultdict(list)
-    for node in nodes:
-        alike[_cache_shapes(node, context.page_count * context.page_size)].append(node)
+    for node in layers:
+        alike[_cache_shapes(node, slots)].append(node)
     caches: dict[Node, Any] = {}
-    for shapes, layers in alike.items():
+    for shapes, nodes in alike.items():
         if context.gpu is None:
             specs = [(shape, context.cache_dtype) for shape in shapes]
-            caches |= {node: (memory.allocate(specs, on_meta=context.on_meta), None) for node in layers}
+            caches |= {node: (memory.allocate(specs, on_meta=context.on_meta), None) for node in nodes}
             continue
-        specs = [((len(layers) * heads, *rest), context.cache_dtype) for heads, *rest in shapes]
+        specs = [((len(nodes) * heads, *rest), context.cache_dtype) for heads, *rest in shapes]
         joined = memory.allocate(specs, on_meta=context.on_meta, gpu=context.gpu)
-        parts = zip(layers, *(whole.chunk(len(layers)) for whole in joined), strict=True)
+        parts = zip(nodes, *(whole.chunk(len(nodes)) for whole in joined), strict=True)
         caches |= {node: (pair, joined) for node, *pair in parts}
     return caches
 
@@ -51,12 +67,16 @@ def insert_paged_attention(module: GraphModule, context: Context) -> int:
     spans = add_input(module, "spans", 1, 4)
     context_spans = add_input(module, "context_spans", 1, 4) if has_context else None
     parents = None if has_context else add_input(module, "parents", 1, 1)
-    pages = add_input(module, "pages", 1, 1), context.page_size
-    allocated = _caches(nodes, context)
+    page_tables: dict[Node, Node] = {}
+    allocated: dict[Node, tuple[list[torch.Tensor], Any]] = {}
+    for spec, layers in _layer_groups(module, context).items():
+        page_tables |= dict.fromkeys(layers, add_input(module, spec.name, 1, 1))
+        allocated |= _allocate(layers, context.page_counts.get(spec.name, 1) * context.page_size, context)
     for layer, node in enumerate(nodes):
         q, k, v, _, scale, window, causal, *earlier, chunk, softcap, sinks = arguments(node)
         (keys, values), joined = allocated[node]
         caches = [add_attribute(module, node, f"{side}_cache_{layer}", c) for side, c in (("k", keys), ("v", values))]
+        pages = page_tables[node], context.page_size
         if has_context:
             emit(node, ops.write_cache, *earlier, *caches, context_spans, *pages)
         options = scale, window, causal, chunk, softcap, sinks
@@ -64,3 +84,8 @@ def insert_paged_attention(module: GraphModule, context: Context) -> int:
         paged.meta["joined_caches"] = joined
         replace(node, paged)
     return len(nodes)
+
+
+def page_table_names(module: GraphModule) -> list[str]:
+    """The page tables among the inputs of a graph that this pass has changed."""
+    return list(dict.fromkeys(arguments(node)[7].name for node in calls(module, ops.paged_attention)))

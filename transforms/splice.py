@@ -9,9 +9,11 @@ from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from autodeploy.core.interfaces import Drafter
-from autodeploy.core.step import Accepted, PassInputs, SamplerInputs, StepInputs
+from autodeploy.core.step import Accepted
+from autodeploy.core.step_inputs import INPUT_SPECS, StepInputs
 from autodeploy.kernels import ops
 from autodeploy.transforms.graph import arguments, calls, outputs
+from autodeploy.transforms.insert_paged_attention import page_table_names
 from autodeploy.transforms.mark_drafting import mark_drafting
 
 
@@ -21,6 +23,7 @@ class _Builder(GraphAppendingTracer):
     def __init__(self, graphs: Mapping[str, GraphModule]) -> None:
         super().__init__(Graph())
         self.graphs = graphs
+        self.page_tables: dict[str, Any] = {}
         self._attributes: dict[str, Any] = {}
         self._loaded: dict[int, Node] = {}
 
@@ -38,8 +41,14 @@ class _Builder(GraphAppendingTracer):
     def inputs(self, names: Sequence[str]) -> list[Any]:
         return [Proxy(self.graph.placeholder(name), self) for name in names]
 
+    def add_page_tables(self) -> None:
+        names = [name for module in self.graphs.values() for name in page_table_names(module)]
+        self.page_tables = dict(zip(names, self.inputs(names), strict=True))
+
     def step_inputs(self) -> StepInputs:
-        return StepInputs.of(self.inputs([*PassInputs._fields, *SamplerInputs._fields, *StepInputs._fields[2:]]))
+        declared = dict(zip(INPUT_SPECS, self.inputs(list(INPUT_SPECS)), strict=True))
+        self.add_page_tables()
+        return StepInputs(**declared, page_tables=self.page_tables)
 
     def attribute(self, graph: str, node: Node) -> Any:
         tensor = operator.attrgetter(str(node.target))(self.graphs[graph])
@@ -49,7 +58,9 @@ class _Builder(GraphAppendingTracer):
         return Proxy(self.create_arg(tensor), self)
 
     def inline(self, graph: str, /, **inputs: Any) -> dict[str, Any]:
-        module, copies = self.graphs[graph], {}
+        module = self.graphs[graph]
+        inputs |= self.page_tables
+        copies = {}
         for node in module.graph.nodes:
             if node.op == "placeholder":
                 copies[node] = inputs[node.name].node
@@ -79,27 +90,30 @@ class _Builder(GraphAppendingTracer):
         return self._loaded[id(tensor)]
 
 
-def _choose(sampler: SamplerInputs, logits: Any) -> tuple[Any, Any]:
+def _sample(step: StepInputs, logits: Any) -> tuple[Any, Any]:
     """The token to follow each tree node, and its regret."""
-    processed = ops.process_logits(logits, *sampler[:7], None, None)
-    ops.add_noise(processed, sampler.rows, sampler.settings, sampler.factors, None, False)
+    tables = step.nodes, step.settings, step.factors
+    restrictions = step.token_lists, step.biases, step.masks
+    processed = ops.process_logits(logits, step.nodes, step.node_paths, *tables[1:], *restrictions, None, None)
+    ops.add_noise(processed, *tables, None, False)
     chosen = ops.argmax(processed)
-    ops.relax_sampled(chosen, processed, sampler.rows, sampler.settings, sampler.factors, sampler.draft_probs)
-    return chosen, ops.relax_asd(chosen, processed, sampler.rows, sampler.asd_limits)
+    ops.relax_sampled(chosen, processed, *tables, step.draft_probs)
+    return chosen, ops.relax_asd(chosen, processed, step.nodes, step.asd_limits)
 
 
-def _accept(inputs: PassInputs, choices: Any) -> Accepted:
-    *results, candidates, chosen = ops.unpack_trees(inputs.tokens, choices, inputs.spans, inputs.parents)
-    _, *links = ops.build_tree(inputs.parents)
+def _accept(step: StepInputs, choices: Any) -> Accepted:
+    *results, candidates, chosen = ops.unpack_trees(step.tokens, choices, step.spans, step.parents)
+    _, *links = ops.build_tree(step.parents)
     ops.verify_tree_greedy(*results, candidates, *links, chosen)
     predicts, accept_index, _ = results
-    return Accepted(*ops.accepted_paths(predicts, accept_index, inputs.spans))
+    return Accepted(*ops.accepted_paths(predicts, accept_index, step.spans))
 
 
-def _commit(builder: _Builder, paths: Any, spans: Any, pages: Any) -> None:
+def _commit(builder: _Builder, paths: Any, spans: Any) -> None:
     committed = set()
     for layer in calls(builder.graphs["target"], ops.paged_attention):
-        _, _, _, k_cache, v_cache, _, _, _, page_size, *_ = arguments(layer)
+        _, _, _, k_cache, v_cache, _, _, table, page_size, *_ = arguments(layer)
+        pages = builder.page_tables[table.name]
         if (joined := layer.meta.get("joined_caches")) is None:
             caches = [builder.attribute("target", cache) for cache in (k_cache, v_cache)]
             ops.commit_path(*caches, paths, spans, pages, page_size)
@@ -109,42 +123,48 @@ def _commit(builder: _Builder, paths: Any, spans: Any, pages: Any) -> None:
 
 
 def _verify(builder: _Builder, step: StepInputs, *, commit: bool) -> tuple[Accepted, Any, Any, Any]:
-    """The accepted paths, the logprobs, the regrets and the captured features."""
-    images = {"image_rows": step.image_rows, "image_states": step.image_states}
-    results = builder.inline("target", **step.target._asdict(), **images)
+    """The accepted paths, the logprobs, the regrets and the captured hidden states."""
+    results = builder.inline("target", **step.named())
     if "features" in results:
         results["features"].node.meta["is_features"] = True
-    chosen, regrets = _choose(step.sampler, results["logits"])
-    accepted, ranked = _accept(step.target, chosen), (results["logits"], step.logprob_counts)
+    chosen, regrets = _sample(step, results["logits"])
+    accepted = _accept(step, chosen)
+    ranked = results["logits"], step.logprob_counts
     logprobs = *ops.top_logprobs(*ranked), *ops.token_logprobs(*ranked, chosen, step.prompt_tokens)
     if commit:
-        _commit(builder, accepted.paths, step.target.spans, step.target.pages)
+        _commit(builder, accepted.paths, step.spans)
     return accepted, logprobs, regrets, results.get("features")
 
 
 def splice(graphs: Mapping[str, GraphModule], drafter: Drafter | None, *, trees: bool) -> GraphModule:
-    """The graph from flattened `StepInputs` to the fields of `StepOutputs`. It shares weights and caches.
+    """The graph from the tensors of `StepInputs` to the fields of `StepOutputs`. It shares weights and KV caches.
 
-    Without a drafter to read them, captured features take the proposal's place. Without `trees`, nothing is committed.
+    Without a drafter, captured hidden states take the proposal's place. Without `trees`, nothing is committed.
     """
     builder = _Builder(graphs)
     step = builder.step_inputs()
-    accepted, *scores, features = _verify(builder, step, commit=trees)
-    last = tuple(drafter.propose(step, accepted, features, builder.inline)) if drafter else features
+    accepted, *scores, hidden_states = _verify(builder, step, commit=trees)
+    last = tuple(drafter.propose(step, accepted, hidden_states, builder.inline)) if drafter else hidden_states
     return builder.finish((tuple(accepted), *scores, last))
 
 
 def splice_apart(graphs: Mapping[str, GraphModule], drafter: Drafter) -> tuple[GraphModule, GraphModule]:
     """The step in two halves. The second takes the step's inputs, then what the first accepted and captured."""
-    first, second = _Builder(graphs), _Builder(graphs)
-    accepted, *scores, features = _verify(first, first.step_inputs(), commit=True)
-    verify = first.finish((tuple(accepted), *scores, features))
-    step, (paths, new_tokens, features) = second.step_inputs(), second.inputs(["paths", "new_tokens", "features"])
-    return verify, second.finish(tuple(drafter.propose(step, Accepted(paths, new_tokens), features, second.inline)))
+    first = _Builder(graphs)
+    accepted, *scores, hidden_states = _verify(first, first.step_inputs(), commit=True)
+    verify = first.finish((tuple(accepted), *scores, hidden_states))
+
+    second = _Builder(graphs)
+    step = second.step_inputs()
+    paths, new_tokens, hidden_states = second.inputs(["paths", "new_tokens", "features"])
+    proposal = drafter.propose(step, Accepted(paths, new_tokens), hidden_states, second.inline)
+    return verify, second.finish(tuple(proposal))
 
 
 def splice_commit(target: GraphModule) -> GraphModule:
     """The commit alone, for a rank that is told which paths were accepted."""
     builder = _Builder({"target": target})
-    _commit(builder, *builder.inputs(["paths", "spans", "pages"]))
+    paths, spans = builder.inputs(["paths", "spans"])
+    builder.add_page_tables()
+    _commit(builder, paths, spans)
     return builder.finish(())

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         for index, ids in enumerate(tqdm(encoded, "Timing", leave=False, disable=None)):
             for side in sorted(results, reverse=index % 2 == 1):  # Taking turns to go first evens out drift.
                 results[side] += llm.generate(ids, options.params_from(args, speculate=side != "plain", seed=index))
-        doubt = drafting.watch.doubt if (drafting := llm._open().engine.drafting) else None
+        warning = llm.engine_client.drafter_warning
 
     rates = {side: rates_of(outputs) for side, outputs in results.items()}
     speed_up = identical = None
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
             "threads": torch.get_num_threads(),
         }
         sides = {side: figures._asdict() for side, figures in rates.items()}
-        verdicts = {"speed_up": speed_up, "identical": identical, "probably_mismatched": draft and bool(doubt)}
+        verdicts = {"speed_up": speed_up, "identical": identical, "probably_mismatched": draft and bool(warning)}
         print(json.dumps({**setting, **sides, **verdicts}, indent=2))
     else:
         _print_table(rates)
@@ -60,6 +60,6 @@ def run(args: argparse.Namespace) -> int:
             shares = ", ".join(f"{share:.0%}" for share in rates["speculative"].acceptance_per_position)
             print(f"\nAccepted at each position: {shares or '-'}")
             print(f"Speed-up: {shown(speed_up, '.2f')}x. Outputs identical: {'yes' if identical else 'NO'}.")
-        if doubt:
-            print(doubt)
+        if warning:
+            print(warning)
     return 1 if identical is False and rule == "exact" else 0

@@ -65,7 +65,7 @@ def llm_options(args: argparse.Namespace, *, has_replicas: bool = False) -> dict
 def leading_llm(model: str, options: dict[str, Any]) -> LLM:
     """Under torchrun, the ranks after the first only serve it, and then exit."""
     llm = LLM(model, **options)
-    if llm._open().follows:
+    if llm.engine_client.is_follower:
         llm.shutdown()
         raise SystemExit(0)
     return llm
@@ -95,7 +95,9 @@ def params_from(args: argparse.Namespace, *, speculate: bool = True, seed: int |
 
 def encode_prompts(llm: LLM, prompts: list[str], *, raw: bool = False) -> list[list[int]]:
     """Each prompt's ids, as a user's message if the model has a chat template. All are checked before any runs."""
-    encode, encoded = llm._encoder.encode if raw else llm._encoder.encode_question, []
+    encoder = llm.engine_client.encoder
+    encode = encoder.encode if raw else encoder.encode_question
+    encoded = []
     for prompt in prompts:
         try:
             encoded.append(encode(prompt).token_ids)
@@ -107,4 +109,4 @@ def encode_prompts(llm: LLM, prompts: list[str], *, raw: bool = False) -> list[l
 
 
 def encode_chat(llm: LLM, messages: list[dict[str, str]]) -> list[int]:
-    return llm._encoder.encode_chat(messages, add_generation_prompt=True).token_ids
+    return llm.engine_client.encoder.encode_chat(messages, add_generation_prompt=True).token_ids

@@ -4,7 +4,7 @@ import re
 import sys
 
 from autodeploy import RequestOutput
-from autodeploy.runtime.stream import RequestStream
+from autodeploy.runtime.output.stream import RequestStream
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

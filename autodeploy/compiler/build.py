@@ -1,17 +1,13 @@
 """Builds an engine from its config."""
 
 import time
-import weakref
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
-from autodeploy.compiler.capacity import add_caches, agree_on_pool, check_fits, fit_length
+from autodeploy.compiler.capacity import add_caches, check_fits, fit_length, memory_of_ranks
 from autodeploy.compiler.graphs import Graphs
-from autodeploy.compiler.placement import Placement, Stepper, place
+from autodeploy.compiler.placement import Placement, place
 from autodeploy.compiler.spawn import spawn_ranks
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import Drafter
@@ -19,42 +15,39 @@ from autodeploy.core.progress import logger
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters import load_drafter
-from autodeploy.kernels.native import StopFlag
-from autodeploy.runtime.drafting.coordinator import Coordinator
-from autodeploy.runtime.engine import Engine, Step
-from autodeploy.runtime.lockstep import Follower, Leader
-from autodeploy.runtime.pages import PagePool
-from autodeploy.runtime.ranks import Ranks, join_launched
+from autodeploy.factories.vision import Vision
+from autodeploy.runtime.cache.manager import KVCacheManager
+from autodeploy.runtime.cache.sizing import CacheSizer
+from autodeploy.runtime.client import EngineClient
+from autodeploy.runtime.distributed.group import TensorParallelGroup, join_launched
+from autodeploy.runtime.distributed.lockstep import Follower, Leader
+from autodeploy.runtime.distributed.runner import TensorParallelRunner
+from autodeploy.runtime.engine import Engine
+from autodeploy.runtime.input_processor import InputProcessor
+from autodeploy.runtime.model_runner import ModelRunner
 from autodeploy.runtime.scheduler import Scheduler
+from autodeploy.runtime.spec_decode.drafter_scheduler import DrafterScheduler
+from autodeploy.runtime.spec_decode.manager import SpecDecodeManager
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.pipeline import PassReport
 from autodeploy.transforms.settings import Pipeline
 from autodeploy.transforms.splice import splice_commit
 
-T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class Compiled:
-    engine: Engine
-    executors: list[Any]
-    step: Step  # Before padding and ranks are put around it.
+class Compiled(NamedTuple):
+    client: EngineClient
     graphs: dict[str, GraphModule]
     report: list[PassReport]
     max_seq_len: int
-    lockstep: Leader | Follower | None = None
 
-    @property
-    def follows(self) -> bool:
-        return isinstance(self.lockstep, Follower)
 
-    def together(self, question: Any, work: Callable[[], T]) -> T:
-        """Runs `work` on rank 0 alone. The ranks that run the same program must ask the same, and get its result."""
-        return self.lockstep.together(question, work) if self.lockstep else work()
+class _Rank(NamedTuple):
+    """What one process has built. Only rank 0 has an engine."""
 
-    def kernel_seconds(self) -> Any:
-        """The time spent in each kind of kernel so far, as a `Counter`."""
-        return sum((Counter(executor.kernel_seconds()) for executor in self.executors), Counter())
+    engine: Engine | None
+    lockstep: Leader | Follower | None
+    steps: dict[str, GraphModule]
+    max_seq_len: int
 
 
 def _log_limits(config: EngineConfig, speculation: SpeculativeConfig, drafter: Drafter, wanted_length: int) -> None:
@@ -66,20 +59,22 @@ def _log_limits(config: EngineConfig, speculation: SpeculativeConfig, drafter: D
 
 
 def _engine(
-    config: EngineConfig, stepper: Stepper, stop: StopFlag, pool: PagePool, drafter: Drafter | None, vocab_size: int
+    config: EngineConfig, runner: ModelRunner, kv_cache: KVCacheManager, drafter: Drafter | None, vocab_size: int
 ) -> Engine:
-    speculation = config.speculative_config
+    spec_decode = None
+    if speculation := config.speculative_config:
+        drafting = None
+        if drafter:
+            drafting = DrafterScheduler(drafter, kv_cache, config.max_num_tokens, may_pause=speculation.follows_load)
+        spec_decode = SpecDecodeManager(speculation, drafting, kv_cache, runner, vocab_size)
     scheduler = Scheduler(
-        pool,
-        drafter,
+        kv_cache,
+        spec_decode,
         max_batch_size=config.max_batch_size,
         max_num_tokens=config.max_num_tokens,
-        reuse_prefixes=config.kv_cache_config.enable_block_reuse,
-        drafter_pauses=speculation is not None and speculation.follows_load,
-        headroom=stepper.headroom,
+        run_ahead_slots=runner.run_ahead_slots,
     )
-    drafting = Coordinator(speculation, drafter, scheduler, vocab_size, stepper.meter) if speculation else None
-    return Engine(stepper.outer(stepper.step), stop, scheduler, drafting, overlap=config.async_scheduling)
+    return Engine(runner, kv_cache, scheduler, spec_decode)
 
 
 def _lowered(steps: dict[str, GraphModule], report: list[PassReport], placement: Placement) -> list[Any]:
@@ -91,47 +86,55 @@ def _lowered(steps: dict[str, GraphModule], report: list[PassReport], placement:
     return executors
 
 
+def _input_names(module: GraphModule) -> list[str]:
+    return [node.name for node in module.graph.find_nodes(op="placeholder")]
+
+
 def _lead(
     config: EngineConfig,
     target: CausalLMFactory,
     drafter: Drafter | None,
     graphs: Graphs,
-    ranks: Ranks | None,
+    ranks: TensorParallelGroup | None,
     placement: Placement,
-) -> Compiled:
-    wanted_length, spare_nodes = config.max_seq_len or target.max_positions, drafter.spare_nodes if drafter else 0
-    pool = agree_on_pool(config, graphs, wanted_length + spare_nodes, ranks, placement)
-    max_seq_len = fit_length(config, wanted_length, pool, spare_nodes)
+) -> _Rank:
+    wanted_length = config.max_seq_len or target.max_positions
+    spare_nodes = drafter.spare_nodes if drafter else 0
+    sizer = CacheSizer(config, wanted_length + spare_nodes, drafter.num_lookahead_slots if drafter else 0)
+    pools = sizer.pools(memory_of_ranks(graphs, wanted_length + spare_nodes, ranks, placement))
+    max_seq_len = fit_length(config, wanted_length, sizer.max_slots(pools), spare_nodes)
+    page_size = config.kv_cache_config.tokens_per_block
+    page_counts = {spec.name: pool.num_pages for spec, pool in pools.items()}
     if ranks:
-        ranks.exchange((pool.page_size, pool.count, max_seq_len))
-    add_caches(graphs, pool.page_size, pool.count)
-    steps, stop = graphs.splice(config.speculative_config), StopFlag()
-    executors, leader = _lowered(steps, graphs.report, placement), None
-    stepper = placement.stepper(executors, drafter, None if ranks else stop)
-    engine = _engine(config, stepper, stop, pool, drafter, target.vocab_size)
+        ranks.exchange((page_size, page_counts, max_seq_len))
+    add_caches(graphs, page_size, page_counts)
+    kv_cache = KVCacheManager(
+        pools,
+        page_size,
+        enable_prefix_caching=config.kv_cache_config.enable_block_reuse,
+        draft_token_shift=drafter.token_shift if drafter else 0,
+    )
+
+    steps = graphs.splice(config.speculative_config)
+    runner = placement.runner(_lowered(steps, graphs.report, placement), drafter)
+    leader = None
     if ranks:
+        module = graphs.models["target"]
+        commit_inputs = _input_names(splice_commit(module)) if config.speculative_config else []
         ranks.exchange(None)
-        leader = Leader(ranks, stepper.step, commits=config.speculative_config is not None, graph_key=stepper.graph_key)
-        engine.step, engine.on_shutdown = stepper.outer(leader.step), weakref.finalize(engine, leader.close)
-        engine.check_ranks = ranks.check
-    return Compiled(engine, executors, stepper.step, graphs.models | steps, graphs.report, max_seq_len, leader)
+        runner = TensorParallelRunner(runner, ranks, _input_names(module), commit_inputs)
+        leader = runner.leader
+    return _Rank(_engine(config, runner, kv_cache, drafter, target.vocab_size), leader, steps, max_seq_len)
 
 
-def _follow(
-    config: EngineConfig, target: CausalLMFactory, graphs: Graphs, ranks: Ranks, placement: Placement
-) -> Compiled:
-    """Its engine is never given a request."""
-    agree_on_pool(config, graphs, 1, ranks, placement)
-    page_size, page_count, max_seq_len = ranks.exchange(None)[0]
-    add_caches(graphs, page_size, page_count)
+def _follow(graphs: Graphs, ranks: TensorParallelGroup, placement: Placement) -> _Rank:
+    memory_of_ranks(graphs, 1, ranks, placement)
+    page_size, page_counts, max_seq_len = ranks.exchange(None)[0]
+    add_caches(graphs, page_size, page_counts)
     steps = {**graphs.models, "commit": splice_commit(graphs.models["target"])}
     executors = _lowered(steps, graphs.report, placement)
     ranks.exchange(None)
-    stepper, plain = placement.stepper(executors, None, None), replace(config, speculative_config=None)
-    engine = _engine(plain, stepper, StopFlag(), PagePool(0, page_size), None, target.vocab_size)
-    follower = Follower(ranks, *map(placement.mirror, executors))
-    engine.on_shutdown = follower.close
-    return Compiled(engine, executors, stepper.step, steps, graphs.report, max_seq_len, follower)
+    return _Rank(None, Follower(ranks, *map(placement.for_follower, executors)), steps, max_seq_len)
 
 
 def open_target(config: EngineConfig) -> CausalLMFactory:
@@ -140,7 +143,8 @@ def open_target(config: EngineConfig) -> CausalLMFactory:
 
 
 def open_drafter(config: EngineConfig, target: CausalLMFactory, tokenizer: Any) -> Drafter | None:
-    wanted_length, speculation = config.max_seq_len or target.max_positions, config.speculative_config
+    wanted_length = config.max_seq_len or target.max_positions
+    speculation = config.speculative_config
     if wanted_length > target.max_positions:
         raise ValueError(f"max_seq_len is {wanted_length}, but {target.name} has only {target.max_positions} positions")
     if not isinstance(speculation, SpeculativeConfig):
@@ -155,11 +159,13 @@ def build(
     target: CausalLMFactory,
     tokenizer: Any,
     recorded: tuple[int, ...] = (),
-    ranks: Ranks | None = None,
+    ranks: TensorParallelGroup | None = None,
 ) -> Compiled:
     """An engine without a drafter gives the hidden states of the `recorded` layers to requests that ask."""
     config = config.for_checkpoint(target.stored_dtype)
-    pipeline, drafter = Pipeline(config.transforms), open_drafter(config, target, tokenizer)
+    eos_ids = target.stop_ids(tokenizer)
+    pipeline = Pipeline(config.transforms)
+    drafter = open_drafter(config, target, tokenizer)
     aux_hidden_layers = drafter.aux_hidden_layers if drafter else recorded
     if config.world_size > 1 and ranks is None:
         _ = target.weights  # A bad checkpoint is refused before any process is started.
@@ -182,9 +188,16 @@ def build(
             )
             graphs = Graphs(target, drafter, context, pipeline)
             if ranks and ranks.rank:
-                return _follow(config, target, graphs, ranks, placement)
-            return _lead(config, target, drafter, graphs, ranks, placement)
+                rank = _follow(graphs, ranks, placement)
+            else:
+                rank = _lead(config, target, drafter, graphs, ranks, placement)
     except BaseException:
         if ranks:
             ranks.close()
         raise
+    speculates = config.speculative_config is not None
+    input_processor = InputProcessor(
+        tokenizer, target.vocab_size, rank.max_seq_len, eos_ids, speculates=speculates, vision=Vision.of(target)
+    )
+    client = EngineClient(rank.engine, input_processor, overlap=config.async_scheduling, lockstep=rank.lockstep)
+    return Compiled(client, graphs.models | rank.steps, graphs.report, rank.max_seq_len)

@@ -1,6 +1,6 @@
-"""Fits weights, cache and context into the memory that there is, or says which setting to change."""
+"""Fits weights, KV cache and context into the memory that there is, or says which setting to change."""
 
-import math
+from collections.abc import Mapping
 
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.compiler.placement import Placement
@@ -9,10 +9,9 @@ from autodeploy.core.errors import InsufficientMemoryError
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.progress import logger
 from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.runtime.gpu.step import explaining_memory
-from autodeploy.runtime.pages import PagePool, size_pool
-from autodeploy.runtime.ranks import Ranks
-from autodeploy.transforms.insert_paged_attention import cache_bytes_per_token
+from autodeploy.runtime.cache.sizing import RankMemory
+from autodeploy.runtime.distributed.group import TensorParallelGroup
+from autodeploy.runtime.gpu.runner import explaining_memory
 
 
 def check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, share: float, free: int) -> None:
@@ -29,19 +28,16 @@ def check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter |
         )
 
 
-def agree_on_pool(
-    config: EngineConfig, graphs: Graphs, tokens: int, ranks: Ranks | None, placement: Placement
-) -> PagePool:
-    """Every rank has the same pages, so the one with the least room sets their number."""
-    bytes_per_token = sum(cache_bytes_per_token(module, config.cache_dtype) for module in graphs.models.values())
-    free = max(placement.cache_room(graphs, tokens), 1)
-    if ranks:
-        bytes_per_token = math.ceil(max(ranks.exchange(bytes_per_token * placement.sharers / free)) * free)
-    return size_pool(config, tokens, bytes_per_token, free)
+def memory_of_ranks(
+    graphs: Graphs, num_slots: int, ranks: TensorParallelGroup | None, placement: Placement
+) -> list[RankMemory]:
+    """What each rank caches, and has room for. The one with the least room sets the number of pages for all."""
+    memory = RankMemory(graphs.kv_cache_specs, placement.cache_room(graphs, num_slots) // placement.sharers)
+    return ranks.exchange(memory) if ranks else [memory]
 
 
-def fit_length(config: EngineConfig, wanted: int, pool: PagePool, spare_nodes: int) -> int:
-    capacity = max(pool.count * pool.page_size - spare_nodes, 0)
+def fit_length(config: EngineConfig, wanted: int, max_slots: int, spare_nodes: int) -> int:
+    capacity = max(max_slots - spare_nodes, 0)
     if capacity >= wanted:
         return wanted
     advice = "raise KvCacheConfig's free_gpu_memory_fraction or max_tokens"
@@ -52,6 +48,6 @@ def fit_length(config: EngineConfig, wanted: int, pool: PagePool, spare_nodes: i
     return capacity
 
 
-def add_caches(graphs: Graphs, page_size: int, page_count: int) -> None:
+def add_caches(graphs: Graphs, page_size: int, page_counts: Mapping[str, int]) -> None:
     with explaining_memory("for the cache", "Lower KvCacheConfig's free_gpu_memory_fraction or max_tokens"):
-        graphs.add_caches(page_size, page_count)
+        graphs.add_caches(page_size, page_counts)

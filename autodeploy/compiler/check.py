@@ -11,6 +11,7 @@ from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.runtime.executor import Executor
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.transforms.context import Context
+from autodeploy.transforms.insert_paged_attention import kv_cache_specs
 from autodeploy.transforms.pipeline import CACHE, run_passes
 
 _LENGTH = 12
@@ -29,9 +30,11 @@ def run_sequences(module: GraphModule, context: Context, sequences: list[list[in
 
     They run packed together in two chunks, so that the second reads the cache.
     """
-    count, length = len(sequences), len(sequences[0])
+    count = len(sequences)
+    length = len(sequences[0])
     probe = GraphModule(module, copy.deepcopy(module.graph))
-    paged = dataclasses.replace(context, page_size=length, page_count=count)
+    page_counts = {spec.name: count for spec in kv_cache_specs(probe, context)}
+    paged = dataclasses.replace(context, page_size=length, page_counts=page_counts)
     run_passes(CACHE, probe, paged, "check")
     executor: Any = Program(probe, context.gpu) if context.gpu else Executor(probe)
     chunks = []
@@ -39,7 +42,7 @@ def run_sequences(module: GraphModule, context: Context, sequences: list[list[in
         tokens = torch.tensor(sequences)[:, start:end].flatten()
         positions = torch.arange(start, end).repeat(count)
         spans = torch.tensor([[index * (end - start), end - start, start, length] for index in range(count)])
-        tables = torch.full((count, 1), -1), torch.arange(count)[:, None]
+        tables = torch.full((count, 1), -1), *[torch.arange(count)[:, None]] * len(page_counts)
         images = (tokens[:0], torch.empty(0, 1)) if context.image_entry else ()
         inputs = tokens, positions, *images, torch.arange(len(tokens)), spans, *tables
         chunks.append({name: x.cpu() for name, x in executor(*(x.to(context.gpu) for x in inputs)).items()})

@@ -3,15 +3,18 @@
 import copy
 import dataclasses
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from torch.fx import GraphModule
 
 from autodeploy.compiler.models import compile_model
 from autodeploy.core.interfaces import Drafter
+from autodeploy.core.kv_cache_spec import KVCacheSpec
 from autodeploy.core.speculative import DecodingConfig, SpeculativeConfig
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.transforms.context import Context
+from autodeploy.transforms.insert_paged_attention import kv_cache_specs
 from autodeploy.transforms.load_weights import packed_matrices
 from autodeploy.transforms.pipeline import PassReport
 from autodeploy.transforms.settings import Pipeline
@@ -19,32 +22,39 @@ from autodeploy.transforms.splice import splice, splice_apart
 
 
 class Graphs:
-    """`context` is the target's. Call `add_caches`, then `splice`."""
+    """The graphs of a target and its drafter. `context` is the target's. Call `add_caches`, then `splice`."""
 
     def __init__(self, target: CausalLMFactory, drafter: Drafter | None, context: Context, pipeline: Pipeline) -> None:
-        self._drafter, self._context, self._pipeline = drafter, context, pipeline
+        self._drafter = drafter
+        self._context = context
+        self._pipeline = pipeline
         context = dataclasses.replace(context, image_entry=target.image_entry)
         module, self.report = compile_model(target, context, "target", pipeline)
-        self.models, packed = {"target": module}, packed_matrices(module)
+        self.models = {"target": module}
+        packed = packed_matrices(module)
         if drafter is not None:
             shared = {name: packed[source] for name, source in drafter.borrowed.items() if source in packed}
             for role, part in drafter.parts.items():
                 placed: Any = {"gpu": context.gpu, "on_meta": context.on_meta}
-                own = Context(part.weights, drafter.weight_dtype, shared=shared, **placed)
-                self.models[role], passes = compile_model(part, own, role, pipeline)
+                draft_context = Context(part.weights, drafter.weight_dtype, shared=shared, **placed)
+                self.models[role], passes = compile_model(part, draft_context, role, pipeline)
                 self.report += passes
+        self.kv_cache_specs: list[KVCacheSpec] = []
+        for role, module in self.models.items():
+            self.kv_cache_specs += kv_cache_specs(module, dataclasses.replace(context, graph=role))
 
     def with_one_page(self, page_size: int) -> "Graphs":
-        """A copy that shares the weights, and has the smallest caches."""
+        """A copy that shares the weights, and has the smallest KV caches."""
         probe = copy.copy(self)
         probe.report = []
         probe.models = {role: GraphModule(module, copy.deepcopy(module.graph)) for role, module in self.models.items()}
-        probe.add_caches(page_size, 1)
+        probe.add_caches(page_size, {})
         return probe
 
-    def add_caches(self, page_size: int, page_count: int) -> None:
+    def add_caches(self, page_size: int, page_counts: Mapping[str, int]) -> None:
+        """`page_counts` go by the names of `kv_cache_specs`. A group without one gets a single page."""
         for role, module in self.models.items():
-            paged = dataclasses.replace(self._context, graph=role, page_size=page_size, page_count=page_count)
+            paged = dataclasses.replace(self._context, graph=role, page_size=page_size, page_counts=page_counts)
             self.report += self._pipeline.run(self._pipeline.cache, module, paged)
             module.recompile()
 

@@ -1,10 +1,8 @@
-"""What differs between building for a CPU and for a GPU: memory, and how graphs become a step."""
+"""What differs between building for a CPU and for a GPU: memory, and how graphs become a model runner."""
 
 import contextlib
 import functools
-import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,39 +15,27 @@ from autodeploy.core.errors import UnsupportedModelError, summary
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.memory import free_bytes
 from autodeploy.core.progress import logger
-from autodeploy.core.step import StepInputs, run_halves
-from autodeploy.kernels.native import StopFlag
-from autodeploy.runtime.drafting.meter import StepMeter
-from autodeploy.runtime.engine import Step
+from autodeploy.core.step_inputs import INPUT_SPECS, StepInputs
+from autodeploy.runtime.distributed.group import TensorParallelGroup
 from autodeploy.runtime.executor import Executor
-from autodeploy.runtime.gpu.buckets import Buckets, Variant, trim
-from autodeploy.runtime.gpu.card import CudaDevice
+from autodeploy.runtime.gpu.buckets import Buckets, Variant
+from autodeploy.runtime.gpu.device import CudaDevice
 from autodeploy.runtime.gpu.program import Program
-from autodeploy.runtime.gpu.step import GpuStep, Mirror, explaining_memory, graph_key, queue_step
-from autodeploy.runtime.ranks import Ranks
+from autodeploy.runtime.gpu.run_ahead import RunAhead
+from autodeploy.runtime.gpu.runner import FollowerProgram, GpuModelRunner, explaining_memory, queue_step
+from autodeploy.runtime.model_runner import CpuModelRunner, ModelRunner
 
 _WARMED_ROWS = 1, 32, 64  # With the largest, one for each tile that the kernels are compiled for.
 _NARROWEST_TABLE = 8192  # Tokens.
 _ALL_PASSES = Variant(passes=-1, ranked=64, tested=0)
 
 
-@dataclass(frozen=True)
-class Stepper:
-    """`outer` turns `step`, or what runs it on every rank, into the engine's step."""
-
-    step: Step
-    meter: StepMeter
-    outer: Callable[[Step], Step] = lambda step: step
-    graph_key: Callable[[StepInputs], Hashable] | None = None
-    headroom: int = 0  # The cache entries that requests should hold beyond what a step needs.
-
-
 class OnCpu:
-    """`OnGpu` has the same members."""
+    """Builds for a CPU. `OnGpu` has the same members."""
 
     gpu = None
 
-    def __init__(self, ranks: Ranks | None) -> None:
+    def __init__(self, ranks: TensorParallelGroup | None) -> None:
         self.sharers = ranks.neighbours if ranks else 1  # The ranks that use this memory.
 
     def building(self) -> contextlib.AbstractContextManager[Any]:
@@ -64,47 +50,44 @@ class OnCpu:
     def lower(self, module: GraphModule) -> Any:
         return Executor(module)
 
-    def stepper(self, executors: Sequence[Any], drafter: Drafter | None, stop: StopFlag | None) -> Stepper:
-        def phase_seconds() -> Any:
-            return functools.reduce(operator.add, (executor.phase_seconds() for executor in executors)).tolist()
+    def runner(self, executors: Sequence[Any], drafter: Drafter | None) -> ModelRunner:
+        return CpuModelRunner(executors)
 
-        return Stepper(
-            lambda step, threads: run_halves(executors, step, threads=threads, stop=stop), StepMeter(phase_seconds)
-        )
-
-    def mirror(self, executor: Any) -> Any:
+    def for_follower(self, executor: Any) -> Any:
         """What a later rank runs."""
         return executor
 
 
 class OnGpu:
-    def __init__(self, config: EngineConfig, ranks: Ranks | None) -> None:
-        self._config, self.sharers = config, 1
-        self._card = CudaDevice(device.gpu_index(config.device, ranks.rank if ranks and ranks.is_spawned else 0))
-        self.gpu = self._card.device
+    def __init__(self, config: EngineConfig, ranks: TensorParallelGroup | None) -> None:
+        self._config = config
+        self.sharers = 1
+        self._device = CudaDevice(device.gpu_index(config.device, ranks.rank if ranks and ranks.is_spawned else 0))
+        self.gpu = self._device.device
         if ranks:
-            with self._card.active():
-                ranks.link(self._card.connect)
+            with self._device.active():
+                ranks.link(self._device.connect)
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
         advice = "Choose a smaller model, pass quantization='int8', or raise world_size"
-        with self._card.active(), explaining_memory("while loading the weights", advice):
+        with self._device.active(), explaining_memory("while loading the weights", advice):
             yield
 
     def free_bytes(self) -> int:
-        return self._card.free_bytes()
+        return self._device.free_bytes()
 
     def cache_room(self, graphs: Graphs, max_seq_len: int) -> int:
         """What is free, once the graphs have their memory, less as much again for a bucket's first run."""
-        config, page_size = self._config, self._config.kv_cache_config.tokens_per_block
+        config = self._config
+        page_size = config.kv_cache_config.tokens_per_block
         self._buckets = Buckets(config.max_num_tokens, -(-min(max_seq_len, _NARROWEST_TABLE) // page_size))
         steps = list(graphs.with_one_page(page_size).splice(config.speculative_config).values())
         check_static(steps, self._buckets)
         programs = [self.lower(module) for module in steps]
 
-        def work(rows: int, requests: int) -> Callable[[], object]:
-            step = _moved(self._buckets.blank(rows, requests), self._card.device)
+        def work(rows: int, sequences: int) -> Callable[[], object]:
+            step = blank_step(steps[0], self._buckets, rows, sequences, self.gpu)
             return functools.partial(queue_step, programs, step, _ALL_PASSES)
 
         logger.info("Compiling kernels, and measuring the largest step")
@@ -113,42 +96,44 @@ class OnGpu:
                 if rows < config.max_num_tokens:
                     work(rows, 1)()
             largest = work(config.max_num_tokens, min(config.max_batch_size, config.max_num_tokens))
-            peak = self._card.peak_bytes(largest)
+            peak = self._device.peak_bytes(largest)
             device.release_memory()
             # It is never replayed. It gives the graphs' pool its full size in large pieces, and keeps that alive.
-            self._card.anchor = self._card.capture(largest)
-        return max(self._card.free_bytes() - peak, 0)
+            self._device.anchor = self._device.capture(largest)
+        return max(self._device.free_bytes() - peak, 0)
 
     def lower(self, module: GraphModule) -> Any:
-        return Program(module, self._card.device)
+        return Program(module, self._device.device)
 
-    def stepper(self, executors: Sequence[Any], drafter: Drafter | None, stop: StopFlag | None) -> Stepper:
-        """The planner's trees cannot be guessed, and other ranks would not follow a guess."""
-        config, buckets = self._config, self._buckets
+    def runner(self, executors: Sequence[Any], drafter: Drafter | None) -> ModelRunner:
+        config = self._config
         is_planned = config.speculative_config is not None and config.speculative_config.is_automatic
-        runs_ahead = config.async_scheduling and config.world_size == 1 and not is_planned
-        lookahead = (config.kv_cache_config.tokens_per_block, drafter.reach if drafter else 0) if runs_ahead else None
-        step = GpuStep(self._card, executors, is_timed=is_planned, lookahead=lookahead, has_ranks=config.world_size > 1)
+        has_ranks = config.world_size > 1
+        ahead = None
+        # The planner's trees cannot be guessed, and other ranks would not follow a guess.
+        if config.async_scheduling and not is_planned and not has_ranks:
+            drafting = (drafter.num_lookahead_slots, drafter.shape.depth) if drafter else (0, 0)
+            ahead = RunAhead(config.kv_cache_config.tokens_per_block, *drafting)
+        return GpuModelRunner(
+            self._device, executors, self._buckets, is_timed=is_planned, ahead=ahead, has_ranks=has_ranks
+        )
 
-        def padding(inner: Step) -> Step:
-            return lambda inputs, threads: trim(inner(buckets.pad(inputs), threads), inputs)
-
-        meter = StepMeter(step.phase_seconds.tolist, buckets.rows, lambda: step.captures)
-        return Stepper(step, meter, padding, graph_key, runs_ahead * (1 + (drafter.shape.depth if drafter else 0)))
-
-    def mirror(self, executor: Any) -> Any:
-        return Mirror(self._card, executor)
+    def for_follower(self, executor: Any) -> Any:
+        return FollowerProgram(self._device, executor)
 
 
-def _moved(step: StepInputs, to: torch.device) -> StepInputs:
-    return StepInputs.of([tensor.to(to) for tensor in step.flat()])
+def blank_step(step: GraphModule, buckets: Buckets, rows: int, sequences: int, to: torch.device) -> StepInputs:
+    """Inputs of padding alone for a step's graph, on a device."""
+    names = [node.name for node in step.graph.find_nodes(op="placeholder")]
+    blank = buckets.blank(rows, sequences, [name for name in names if name not in INPUT_SPECS])
+    return StepInputs.from_named({name: tensor.to(to) for name, tensor in blank.named().items()})
 
 
 def check_static(steps: Sequence[GraphModule], buckets: Buckets) -> None:
     """Runs the step on tensors without values, so it fails at any wait for the GPU and any shape that data decides."""
     meta = torch.device("meta")
     try:
-        queue_step([Program(module, meta) for module in steps], _moved(buckets.blank(1, 1), meta), _ALL_PASSES)
+        queue_step([Program(module, meta) for module in steps], blank_step(steps[0], buckets, 1, 1, meta), _ALL_PASSES)
     except (RuntimeError, NotImplementedError) as error:
         raise UnsupportedModelError(
             "The step cannot be captured as a CUDA graph, since an op without a kernel reads its tensors on the host "
@@ -159,5 +144,5 @@ def check_static(steps: Sequence[GraphModule], buckets: Buckets) -> None:
 Placement = OnCpu | OnGpu
 
 
-def place(config: EngineConfig, ranks: Ranks | None) -> Placement:
+def place(config: EngineConfig, ranks: TensorParallelGroup | None) -> Placement:
     return OnCpu(ranks) if config.device == "cpu" else OnGpu(config, ranks)

@@ -10,7 +10,7 @@ from torch import distributed
 from autodeploy.compiler.build import build, open_target
 from autodeploy.compiler.spawn import READY
 from autodeploy.core.errors import RankError
-from autodeploy.runtime.ranks import Ranks
+from autodeploy.runtime.distributed.group import TensorParallelGroup
 
 
 def main() -> int:
@@ -25,9 +25,9 @@ def main() -> int:
             return 1
         reply.write(READY)
     try:
-        ranks = Ranks(distributed.FileStore(meeting, -1), rank, config.world_size, is_spawned=True)
+        ranks = TensorParallelGroup(distributed.FileStore(meeting, -1), rank, config.world_size, is_spawned=True)
         ranks.exchange(None)
-        build(config, open_target(config), None, aux_hidden_layers, ranks).engine.shutdown()
+        build(config, open_target(config), None, aux_hidden_layers, ranks).client.shutdown()
     except RankError:  # Whoever is left of rank 0 says so.
         return 1
     return 0

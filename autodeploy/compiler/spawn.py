@@ -16,7 +16,7 @@ from autodeploy.core.config import EngineConfig
 from autodeploy.core.errors import RankError, summary
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.runtime.ranks import Ranks
+from autodeploy.runtime.distributed.group import TensorParallelGroup
 
 READY = b"ready\n"
 
@@ -24,16 +24,18 @@ READY = b"ready\n"
 def _orders(config: EngineConfig, target: CausalLMFactory, aux_hidden_layers: tuple[int, ...]) -> bytes:
     model = hub.Resolved(target.name, target.folder.resolve())
     trusted = target.trust_remote_code
-    own = dataclasses.replace(config, model=model, tokenizer=None, speculative_config=None, trust_remote_code=trusted)
+    plain = dataclasses.replace(config, model=model, tokenizer=None, speculative_config=None, trust_remote_code=trusted)
     try:
-        return pickle.dumps((own, aux_hidden_layers))
+        return pickle.dumps((plain, aux_hidden_layers))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise ValueError(
             f"With several ranks, the passes in transforms must be importable: {summary(error)}"
         ) from error
 
 
-def spawn_ranks(config: EngineConfig, target: CausalLMFactory, aux_hidden_layers: tuple[int, ...]) -> Ranks:
+def spawn_ranks(
+    config: EngineConfig, target: CausalLMFactory, aux_hidden_layers: tuple[int, ...]
+) -> TensorParallelGroup:
     orders, size = _orders(config, target, aux_hidden_layers), config.world_size
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)}
     if config.device != "cpu" and (problem := device.gpu_problem(device.gpu_index(config.device, size - 1))):
@@ -55,10 +57,10 @@ def spawn_ranks(config: EngineConfig, target: CausalLMFactory, aux_hidden_layers
             with child.stdout:
                 if not (reply := child.stdout.read()).endswith(READY):
                     raise RankError(f"Rank {rank} could not start: {reply.decode(errors='replace') or 'it died'}")
-        ranks = Ranks(distributed.FileStore(meeting, -1), 0, size, is_spawned=True, children=children)
+        ranks = TensorParallelGroup(distributed.FileStore(meeting, -1), 0, size, is_spawned=True, children=children)
         ranks.exchange(None)
         on_failure.pop_all()
     if config.device == "cpu":  # Only NCCL needs the store after this.
         folder.cleanup()
-    ranks.keepsake = folder
+    ranks.store_folder = folder
     return ranks

@@ -6,16 +6,17 @@ from typing import Any, Protocol
 import torch
 from torch.fx import GraphModule
 
-from autodeploy.core.step import Accepted, Proposal, StepInputs
+from autodeploy.core.step import Accepted, Proposal
+from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import TreeShape
 
 FINAL_NORM = -1
-"""As a boundary: the state after the final norm. Boundary k is the state that enters layer k, or leaves the last."""
+"""Among `aux_hidden_layers`: the hidden state after the final norm. Number k is the one that enters layer k."""
 LOGITS = -2
-"""As a boundary: the logits, which are then computed for every row."""
+"""Among `aux_hidden_layers`: the logits, which are then computed for every row."""
 
 RunPart = Callable[..., dict[str, torch.Tensor]]
-"""Takes the name of one of a drafter's graphs and its inputs by name, splices in one pass, and returns its outputs."""
+"""Splices in one pass of a drafter's graph, given by name, and returns its outputs. It supplies the page tables."""
 
 
 class WeightSource(Protocol):
@@ -32,13 +33,13 @@ class RankGroup(Protocol):
     rank: int
     size: int
 
-    def gather_columns(self, own: torch.Tensor) -> Sequence[torch.Tensor]:
+    def gather_columns(self, part: torch.Tensor) -> Sequence[torch.Tensor]:
         """Every rank's part of a result. They have one shape."""
 
     def end_pass(self) -> None:
         """Says that a pass has no more gathers."""
 
-    def exchange(self, own: Any) -> list[Any]:
+    def exchange(self, value: Any) -> list[Any]:
         """Every rank's value. It waits for ranks that are still compiling or loading."""
 
 
@@ -67,11 +68,11 @@ class Drafter(Protocol):
 
     @property
     def aux_hidden_layers(self) -> tuple[int, ...]:
-        """The target's states that it reads, in the order in which they are joined."""
+        """The target's hidden states that it reads, in the order in which they are joined."""
 
     @property
     def reads_tokens_alone(self) -> bool:
-        """If it needs no states, it can read a new root, and can sit steps out and catch up on their tokens later."""
+        """Whether it needs no hidden states. It can then read a new root, and sit steps out and catch up later."""
 
     @property
     def borrowed(self) -> Mapping[str, str]:
@@ -94,15 +95,15 @@ class Drafter(Protocol):
 
     @property
     def spare_nodes(self) -> int:
-        """The cache entries that drafting may need beyond a request's full length."""
+        """The KV cache slots that drafting may need beyond a request's full length."""
 
     @property
-    def reach(self) -> int:
-        """The cache entries that drafting one tree, or without a given length one chain, needs beyond the target's."""
+    def num_lookahead_slots(self) -> int:
+        """The KV cache slots that drafting one tree, or under the planner one chain, needs beyond the target's."""
 
     @property
-    def lookahead(self) -> int:
-        """How many later tokens a cache entry of its own depends on."""
+    def token_shift(self) -> int:
+        """How many later tokens an entry of its KV cache depends on."""
 
-    def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
-        """Traced once into the step graph. `features` holds the captured states of every row, if it asked for any."""
+    def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
+        """Drafts the next trees. It is traced once into the step graph, with every row's captured hidden states."""

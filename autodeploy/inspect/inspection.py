@@ -47,7 +47,7 @@ class Inspection:
         rounding = config.weight_dtype(config.quantization)
         context = Context(target.weights, rounding, aux_hidden_layers, cache_dtype=config.cache_dtype, on_meta=True)
         graphs = Graphs(target, drafter, context, Pipeline(config.transforms, self._keep if keep_listings else None))
-        graphs.add_caches(config.kv_cache_config.tokens_per_block, 1)
+        graphs.add_caches(config.kv_cache_config.tokens_per_block, {})
         self.steps, self.report = graphs.splice(speculation), graphs.report
         for name, module in self.steps.items() if keep_listings else ():
             self._keep(name, "splice", module)

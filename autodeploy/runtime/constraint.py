@@ -1,4 +1,4 @@
-"""Holds a request to its grammar, and gives each node of a tree the mask of its own path."""
+"""Structured output: holds a sequence to its grammar, and gives each node of a tree the mask of its own path."""
 
 import functools
 import threading
@@ -21,7 +21,9 @@ class Vocabulary:
     """A tokenizer in llguidance's form, which is made when the first request needs it."""
 
     def __init__(self, tokenizer: Any, size: int) -> None:
-        self._tokenizer, self._size, self._lock = tokenizer, size, threading.Lock()
+        self._tokenizer = tokenizer
+        self._size = size
+        self._lock = threading.Lock()
 
     def matcher(self, grammar: str) -> tuple["LLMatcher", int]:
         """A matcher at the grammar's start, and the id of its end token."""
@@ -31,7 +33,7 @@ class Vocabulary:
             tokenizer = self._converted
         return LLMatcher(tokenizer, grammar, log_level=0), tokenizer.eos_token
 
-    def spell(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character."""
         if self._tokenizer is None:
             return b"token_id:%d" % token
@@ -73,7 +75,9 @@ class Constraint:
     """
 
     def __init__(self, matcher: "LLMatcher", end: int, endings: Collection[int]) -> None:
-        self._matcher, self._end, self._endings = matcher, end, endings
+        self._matcher = matcher
+        self._end = end
+        self._endings = endings
         self._mask: np.ndarray | None = None
         self._drafted: dict[int, Constraint] = {}
 
@@ -81,18 +85,31 @@ class Constraint:
         return Constraint(self._matcher.deep_copy(), self._end, self._endings)
 
     def take(self, token: int) -> bool:
-        """Returns whether the match is now whole, and cannot go on."""
+        """Moves past a token. Returns whether the match is now whole, and cannot go on."""
         if token in self._drafted:
             vars(self).update(vars(self._drafted[token]))
         else:
             self._matcher.consume_token(token)
-            self._mask, self._drafted = None, {}
+            self._mask = None
+            self._drafted = {}
         self._raise_if_failed()
         return self._matcher.is_stopped()
 
+    def pruned(self, tree: Tree, *, keep_first_forbidden: bool) -> tuple[Tree, list[np.ndarray]]:
+        """The tree without the drafts that the grammar rules out, and each remaining node's mask.
+
+        Rejection sampling must see its chain's first forbidden draft: the token drawn in its place depends on that.
+        """
+        masks = self.masks(tree)
+        kept = sorted(masks)
+        if keep_first_forbidden and len(kept) < len(tree.tokens):
+            kept.append(len(kept))
+        return tree.only(kept), [masks.get(node, masks[0]) for node in kept]
+
     def masks(self, tree: Tree) -> dict[int, np.ndarray]:
         """The tokens allowed after each node that the grammar allows, as bits. After a last token, all are."""
-        masks, points = {0: self._allowed()}, {0: self}
+        masks = {0: self._allowed()}
+        points = {0: self}
         self._raise_if_failed()
         if not masks[0].any():
             raise ValueError("the json_schema or regex allows no token here, or only one of the stop_token_ids")
@@ -101,7 +118,8 @@ class Constraint:
                 continue
             masks[node] = np.full_like(masks[0], 0xFFFFFFFF)
             if token not in self._endings and not (point := points[parent]._after(token))._matcher.is_stopped():
-                masks[node], points[node] = point._allowed(), point
+                masks[node] = point._allowed()
+                points[node] = point
         return masks
 
     def _after(self, token: int) -> "Constraint":

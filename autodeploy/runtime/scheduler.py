@@ -1,157 +1,176 @@
 """Chooses each step's rows. It works in plain integers, and knows nothing of models or tensors."""
 
-import dataclasses
-import math
 from collections import deque
 from typing import NamedTuple
 
-from autodeploy.core.interfaces import Drafter
 from autodeploy.core.step import Tree
-from autodeploy.runtime.pages import PagePool
-from autodeploy.runtime.prefix_cache import PrefixCache
-from autodeploy.runtime.request import Request
+from autodeploy.runtime.batch import Batch, ScheduledSequence
+from autodeploy.runtime.cache.manager import KVCacheManager, Model
+from autodeploy.runtime.request import Sequence
+from autodeploy.runtime.spec_decode.manager import SpecDecodeManager
 
 
-class DraftOrder(NamedTuple):
-    """What the drafter does for a request in a step. By default, nothing."""
-
-    feeding_limit: int = 0  # It reads the step's tokens if the request stays shorter than this,
-    backlog: int = 0  # after this many that it missed.
-    depth: int = 0
-    min_score: float = -math.inf
-    is_chain: bool = False
-    reads_root: bool = False  # A head cannot read a new root, whose state the target has yet to compute.
+class SchedulerStats(NamedTuple):
+    num_running: int = 0
+    num_waiting: int = 0
+    kv_cache_usage: float = 0.0
 
 
-class Work(NamedTuple):
-    """One request's rows in a step: `chunk` known tokens, then its tree once the known tokens are all in."""
+class Schedule(NamedTuple):
+    """The next step, and the sequences whose grammar failed while it was being made."""
 
-    request: Request
-    chunk: int
-    tree: Tree
-    order: DraftOrder = DraftOrder()
-
-    @property
-    def rows(self) -> int:
-        return self.chunk + len(self.tree.tokens)
+    batch: Batch
+    failures: list[tuple[Sequence, BaseException]]
 
 
 class Scheduler:
-    """First come, first served. Requests get pages as they grow, and when none is left the youngest gives up its own.
+    """Continuous batching with chunked prefill, first come, first served.
 
-    It then waits at the head of the queue, and resumes by running its tokens again, or from the prefix cache. The
-    oldest is never preempted, and the pool holds any one request, so every request ends.
+    Sequences get pages as they grow. When none is left the youngest is preempted: it waits at the head of the queue,
+    and resumes by running its tokens again, or from the prefix cache. The oldest is never preempted, and the pools hold
+    any one sequence, so every sequence ends.
+
+    `run_ahead_slots` are held beyond a step's needs, where there is room, so that a GPU can start the next one early.
     """
 
     def __init__(
         self,
-        pool: PagePool,
-        drafter: Drafter | None = None,
+        kv_cache: KVCacheManager,
+        spec_decode: SpecDecodeManager | None = None,
         *,
         max_batch_size: int,
         max_num_tokens: int,
-        reuse_prefixes: bool = False,
-        drafter_pauses: bool = False,
-        headroom: int = 0,
+        run_ahead_slots: int = 0,
     ) -> None:
-        self.pool, self.prefixes = pool, PrefixCache(pool, drafter, enabled=reuse_prefixes, pauses=drafter_pauses)
-        self.demand = 0  # The requests that run, and those that wait only for their turn to prefill.
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
-        self._max_batch_size, self.max_num_tokens = max_batch_size, max_num_tokens
-        self._headroom = headroom  # Entries that let the GPU start a request's next step before it is scheduled.
-        self._spare_nodes, self._reach = (drafter.spare_nodes, drafter.reach) if drafter else (0, 0)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.stats = SchedulerStats()  # It is replaced and never changed, so any thread may read it.
+        self._kv_cache = kv_cache
+        self._spec_decode = spec_decode
+        self._drafter = spec_decode.drafter if spec_decode else None
+        self._max_batch_size = max_batch_size
+        self._max_num_tokens = max_num_tokens
+        self._run_ahead_slots = run_ahead_slots
 
-    def schedule(self) -> list[Work]:
-        """The next step. It is empty only when no request is left."""
-        self._retire()
-        batch: list[Work] = []
-        begun: set[bytes] = set()
-        budget, index = self.max_num_tokens, 0
+    def schedule(self) -> Schedule:
+        """The final batch, with its drafts, its grammar masks and all the pages that it writes."""
+        batch = self._pick_rows()
+        if self._spec_decode:
+            spare_rows = self._max_num_tokens - sum(scheduled.num_rows for scheduled in batch)
+            # Those that wait only for their turn to prefill will soon be decoding too.
+            expected = len(self.running) + (0 if spare_rows else len(self.waiting))
+            self._spec_decode.add_drafts(batch, spare_rows, len(self.running), min(expected, self._max_batch_size))
+        schedule = _with_grammars(batch)
+        for scheduled in schedule.batch:
+            scheduled.sequence.metrics.on_scheduled(scheduled.num_cached)
+            if self._run_ahead_slots:
+                self._allocate_ahead(scheduled)
+        self._update_stats()
+        return schedule
+
+    def remove_finished(self) -> None:
+        """Frees all that the finished sequences held."""
+        for sequence in self.running:
+            if sequence.finished:
+                self._kv_cache.free(sequence)
+        self.running = [sequence for sequence in self.running if not sequence.finished]
+        self._update_stats()
+
+    def remove_aborted(self) -> None:
+        """As `remove_finished`, for sequences that may still have been waiting."""
+        self.waiting = deque(sequence for sequence in self.waiting if not sequence.finished)
+        self.remove_finished()
+
+    def _pick_rows(self) -> Batch:
+        batch: Batch = []
+        pages_in_batch: set[bytes] = set()  # The hashes of the pages that this step prefills.
+        budget = self._max_num_tokens
+        index = 0
         while budget and (index < len(self.running) or self._admit()):
-            request, index = self.running[index], index + 1
-            if request.cached < len(request.tokens) - 1:
-                self._offer_all()
-                self.prefixes.reuse(request)
-                if self.prefixes.wanted(request) in begun:  # It is cheaper to share that page in the next step.
-                    continue
-            work = self._plan(request, budget)
-            if not work.rows or not self._grow(request):
+            sequence = self.running[index]
+            index += 1
+            if self._kv_cache.num_cached(sequence) < len(sequence.tokens) - 1:
+                self._reuse_prefix(sequence)
+                if pages_in_batch.intersection(self._next_page_hashes(sequence, 1, sequence.max_reusable_tokens)):
+                    continue  # It is cheaper to share that page in the next step.
+            scheduled = self._fit(sequence, budget)
+            if not scheduled.num_rows or not self._allocate_or_preempt(scheduled):
                 break
-            request.start()
-            batch.append(work)
-            begun.update(self.prefixes.begun(request, work.chunk) if work.chunk else ())
-            budget -= work.rows
-        for work in batch if self._headroom else ():
-            self.make_room(work.request, len(work.tree.tokens) + self._headroom)
-        self.demand = min(len(self.running) + (0 if budget else len(self.waiting)), self._max_batch_size)
+            batch.append(scheduled)
+            budget -= scheduled.num_rows
+            if scheduled.num_prefill:
+                pages_in_batch.update(self._next_page_hashes(sequence, scheduled.num_prefill, len(sequence.tokens) - 1))
         return batch
 
-    def make_room(self, request: Request, nodes: int, reach: int | None = None) -> bool:
-        """Tries for the pages of a larger tree, or of a drafter that reaches further, at nobody's expense."""
-        return self._hold(request, len(request.tokens) - 1 + nodes + (self._reach if reach is None else reach))
-
-    def prepare(self, batch: list[Work]) -> None:
-        """Does what it can of the next `schedule` while `batch` is running: hashing, lookups and admission."""
-        self._offer_all()
-        rows = sum(len(request.tokens) - request.cached for request in self.running) - sum(w.chunk for w in batch)
-        while rows < self.max_num_tokens and self._admit():
-            rows += len(self.running[-1].tokens) - self.running[-1].cached
-
-    def _offer_all(self) -> None:
-        for request in self.running:
-            self.prefixes.offer(request)
-
-    def _retire(self) -> None:
-        for request in self.running:
-            if request.finished:
-                self._release(request)
-        self.running = [request for request in self.running if not request.finished]
-
-    def _release(self, request: Request) -> None:
-        self.prefixes.offer(request)
-        self.pool.give_back(request.pages)
-        request.forget_cache()
-
     def _admit(self) -> bool:
-        while self.waiting and self.waiting[0].finished:
-            self.waiting.popleft()
         if not self.waiting or len(self.running) == self._max_batch_size:
             return False
-        self.prefixes.reuse(self.waiting[0])
-        if not self._take_pages(self.waiting[0]):
-            self._release(self.waiting[0])
-            return False
         self.running.append(self.waiting.popleft())
+        self._kv_cache.add(self.running[-1])
         return True
 
-    def _take_pages(self, request: Request) -> bool:
-        """Tries for the pages that its tokens, its tree and the drafting of its next tree need."""
-        entries = len(request.tokens) - 1 + len(request.tree.tokens) + self._reach
-        return self._hold(request, min(entries, request.job.max_length + self._spare_nodes))
+    def _reuse_prefix(self, sequence: Sequence) -> None:
+        """A drafter that cannot lag must skip with the target. One that can skips as far as its own pages go."""
+        if self._drafter and self._drafter.must_read(sequence):
+            self._kv_cache.reuse_prefix(sequence, sequence.max_reusable_tokens, [Model.TARGET, Model.DRAFTER])
+            return
+        self._kv_cache.reuse_prefix(sequence, sequence.max_reusable_tokens, [Model.TARGET])
+        if self._drafter and self._drafter.may_read(sequence):
+            self._kv_cache.reuse_prefix(sequence, self._kv_cache.num_cached(sequence), [Model.DRAFTER])
 
-    def _hold(self, request: Request, entries: int) -> bool:
-        missing = entries - len(request.pages) * self.pool.page_size
-        pages = self.pool.take(missing) if missing > 0 else []
-        request.pages += pages or []
-        return pages is not None
+    def _next_page_hashes(self, sequence: Sequence, num_tokens: int, max_tokens: int) -> list[bytes]:
+        start = self._kv_cache.num_cached(sequence)
+        return self._kv_cache.page_hashes(sequence, start, start + num_tokens, max_tokens)
 
-    def _grow(self, request: Request) -> bool:
-        """Preempts younger requests until this one has its pages. Returns False if it had to go itself."""
-        while not self._take_pages(request):
+    def _fit(self, sequence: Sequence, budget: int) -> ScheduledSequence:
+        """As many rows as fit. A tree waits for a step with room, so that its size never depends on its neighbours."""
+        num_cached = self._kv_cache.num_cached(sequence)
+        num_prefill = len(sequence.tokens) - 1 - num_cached
+        tree = self._spec_decode.fixed_tree(sequence) if self._spec_decode else None
+        tree = tree.first(self._max_num_tokens) if tree else Tree.root(sequence.tokens[-1])
+        if num_prefill + len(tree.tokens) <= budget:
+            return ScheduledSequence(sequence, num_cached, num_prefill, tree)
+        return ScheduledSequence(sequence, num_cached, min(num_prefill, budget), tree.first(0))
+
+    def _allocate_or_preempt(self, scheduled: ScheduledSequence) -> bool:
+        """Preempts younger sequences until this one has its pages. Returns False if it had to go itself."""
+        while not self._allocate(scheduled):
             youngest = self.running.pop()
-            if youngest.cached:
-                youngest.metrics = dataclasses.replace(youngest.metrics, preemptions=youngest.metrics.preemptions + 1)
-            self._release(youngest)
+            youngest.metrics.on_preempted()
+            self._kv_cache.free(youngest)
             self.waiting.appendleft(youngest)
-            if youngest is request:
+            if youngest is scheduled.sequence:
                 return False
         return True
 
-    def _plan(self, request: Request, budget: int) -> Work:
-        # A tree waits for a step with room for it, so that its size never depends on its neighbours.
-        tree = request.tree.first(self.max_num_tokens)
-        known = len(request.tokens) - 1 - request.cached
-        if known + len(tree.tokens) <= budget:
-            return Work(request, known, tree)
-        return Work(request, min(known, budget), tree.first(0))
+    def _allocate(self, scheduled: ScheduledSequence) -> bool:
+        sequence = scheduled.sequence
+        if not self._kv_cache.allocate(sequence, scheduled.num_slots):
+            return False
+        if self._drafter and self._drafter.must_read(sequence):
+            return self._kv_cache.allocate(sequence, self._drafter.num_slots(scheduled), Model.DRAFTER)
+        return True
+
+    def _allocate_ahead(self, scheduled: ScheduledSequence) -> None:
+        num_slots = scheduled.num_slots + self._run_ahead_slots
+        self._kv_cache.allocate(scheduled.sequence, num_slots)
+        if scheduled.draft_plan.max_draft_seq_len:
+            self._kv_cache.allocate(scheduled.sequence, num_slots, Model.DRAFTER)
+
+    def _update_stats(self) -> None:
+        self.stats = SchedulerStats(len(self.running), len(self.waiting), self._kv_cache.usage)
+
+
+def _with_grammars(batch: Batch) -> Schedule:
+    """Drops the drafts that a sequence's grammar rules out, and gives the remaining nodes their masks."""
+    schedule = Schedule([], [])
+    for scheduled in batch:
+        sequence = scheduled.sequence
+        try:
+            if sequence.constraint and scheduled.tree.tokens:
+                pruned = sequence.constraint.pruned(scheduled.tree, keep_first_forbidden=sequence.params.ratio_test)
+                scheduled.tree, scheduled.masks = pruned
+            schedule.batch.append(scheduled)
+        except BaseException as error:  # Even a panic in the grammar's library reaches this caller alone.
+            schedule.failures.append((sequence, error))
+    return schedule

@@ -13,7 +13,7 @@ import ray
 from autodeploy.core.outputs import record_of
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.validation import check_integer
-from autodeploy.runtime.stream import RequestStream
+from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.scale.cluster import Replica, plan_replicas
 
 _BATCH_SIZE = 64
@@ -37,7 +37,9 @@ class Generate:
     """Ray runs a batch again if its replica dies, and drops what that had given."""
 
     def __init__(self, replica: Replica, params: SamplingParams, as_chat: bool) -> None:
-        self._llm, self._params, self._as_chat = replica.open(), params, as_chat
+        self._llm = replica.open()
+        self._params = params
+        self._as_chat = as_chat
 
     def __call__(self, batch: pyarrow.Table) -> pyarrow.Table:
         inputs = [name for name in ("prompt", "messages", "sampling_params") if name in batch.column_names]
@@ -46,27 +48,27 @@ class Generate:
         if taken := [name for name in (*_COLUMNS, "details") if name in batch.column_names]:
             raise ValueError(f"the dataset already has a column {taken[0]!r}, which would be overwritten: rename it")
         started = [self._start(_set(row)) for row in batch.select(inputs).to_pylist()]
-        records = [own if isinstance(own, dict) else record_of(own.result) for own in started]
+        records = [row if isinstance(row, dict) else record_of(row.result) for row in started]
         for column, (name, kind) in _COLUMNS.items():
             batch = batch.append_column(column, pyarrow.array([record.pop(name, None) for record in records], kind))
         return batch.append_column("details", pyarrow.array(map(json.dumps, records), pyarrow.string()))
 
     def _start(self, row: dict[str, Any]) -> RequestStream | dict[str, Any]:
-        encoder = self._llm._encoder
+        encoder = self._llm.engine_client.encoder
         try:
-            own = row.get("sampling_params", {})
-            if not isinstance(own := json.loads(own) if isinstance(own, str) else own, dict):
+            fields = row.get("sampling_params", {})
+            if not isinstance(fields := json.loads(fields) if isinstance(fields, str) else fields, dict):
                 raise ValueError("a row's sampling_params must be a dict or its JSON")
-            if isinstance(row.get("sampling_params"), dict) and isinstance(own.get("json_schema"), dict):
+            if isinstance(row.get("sampling_params"), dict) and isinstance(fields.get("json_schema"), dict):
                 raise ValueError("a row's json_schema must be JSON text, since a table would merge it with the others'")
-            params = SamplingParams(**dataclasses.asdict(self._params) | own) if own else self._params
+            params = SamplingParams(**dataclasses.asdict(self._params) | fields) if fields else self._params
             if params.n != 1 or ("prompt" in row) == ("messages" in row):
                 raise ValueError("a row needs either a prompt or messages, and gets one answer, so n must be 1")
             if "messages" in row:
                 prompt = encoder.encode_chat(row["messages"], add_generation_prompt=True)
             else:
                 prompt = encoder.encode_question(row["prompt"]) if self._as_chat else encoder.encode(row["prompt"])
-            return self._llm._start(prompt, params, streaming=False)
+            return self._llm.engine_client.start(prompt, params, streaming=False)
         except (ValueError, RecursionError) as error:
             return {"error": str(error)}
 

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from autodeploy.core.errors import summary
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.progress import logger
-from autodeploy.runtime.stream import RequestStream
+from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.serve.answers import Answer, ChatAnswer
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.protocol import Body, ChatBody
@@ -56,8 +56,10 @@ class Exchange(Response):
 
     def __init__(self, service: Service, body: Body) -> None:
         super().__init__()
-        self._service, self._request, self._is_streaming = service, body, False
-        self._answer = (ChatAnswer if isinstance(body, ChatBody) else Answer)(body, service.model, service.spell)
+        self._service = service
+        self._request = body
+        self._is_streaming = False
+        self._answer = (ChatAnswer if isinstance(body, ChatBody) else Answer)(body, service.model, service.token_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tasks = asyncio.create_task(self._respond(scope, receive, send)), asyncio.create_task(_disconnect(receive))

@@ -6,15 +6,14 @@ import functools
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 from autodeploy.core.errors import summary
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.serving import ServerConfig
 from autodeploy.llm import LLM
-from autodeploy.runtime.request import Request
-from autodeploy.runtime.stream import RequestStream
+from autodeploy.runtime.input_processor import PreparedRequest
+from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.serve import translate
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.metrics import Metrics
@@ -23,30 +22,30 @@ from autodeploy.serve.protocol import Body
 _PREPARERS = 4
 
 
-class Prepared(NamedTuple):
-    requests: list[Request]
-    stream: RequestStream
-
-
 async def final(stream: RequestStream, body: Body) -> RequestOutput:
-    """Many logprobs take long to put together, which is then done beside the event loop."""
-    await stream._wait_async(lambda: stream.finished)
+    """The final output. Many logprobs take long to put together, which is then done beside the event loop."""
+    await stream.until_finished()
     return await asyncio.to_thread(stream.result) if body.has_logprobs else stream.result()
 
 
 class Service:
-    """For use from one event loop."""
+    """The server's view of the engine, for use from one event loop."""
 
     def __init__(self, llm: LLM, config: ServerConfig) -> None:
-        self._llm, self.config, self._engine = llm, config, llm._open().engine
-        self.model, self.max_seq_len = config.served_model_name or str(llm.config.model), llm.config.max_seq_len or 0
-        self.spell = functools.lru_cache(2**16)(llm._intake.vocabulary.spell)
-        self.metrics = Metrics(self.model, self._engine.census)
+        llm.engine_client.check_open()
+        self._llm = llm
+        self._engine = llm.engine_client
+        self.config = config
+        self.model = config.served_model_name or str(llm.config.model)
+        self.max_seq_len = llm.config.max_seq_len or 0
+        self.token_bytes = functools.lru_cache(2**16)(self._engine.token_bytes)
+        self.metrics = Metrics(self.model, self._engine.stats)
         self.metrics_text = self.metrics.text  # Replicas answer for each other.
-        self.capacity, self._admitted = llm.config.max_batch_size + config.max_queue, 0
+        self.capacity = llm.config.max_batch_size + config.max_queue
+        self._admitted = 0
         # Tokenising would stall every stream. A grammar can take seconds and a gigabyte, so those go one at a time.
-        self._preparers = ThreadPoolExecutor(_PREPARERS, "autodeploy-intake")
-        self._grammarian = ThreadPoolExecutor(1, "autodeploy-grammars")
+        self._preparers = ThreadPoolExecutor(_PREPARERS, "autodeploy-inputs")
+        self._grammar_compiler = ThreadPoolExecutor(1, "autodeploy-grammars")
         self._probe: RequestStream | None = None
         self._settling: set[asyncio.Task[None]] = set()
 
@@ -81,12 +80,13 @@ class Service:
         self.check_model(body.model)
         self.check_room(samples := translate.sample_count(body, self.config))
         self._admitted += samples
-        arrival, streams = time.perf_counter(), []
+        arrival = time.perf_counter()
+        streams = []
         try:
-            threads = self._grammarian if body.has_grammar else self._preparers
+            threads = self._grammar_compiler if body.has_grammar else self._preparers
             prepared = await asyncio.get_running_loop().run_in_executor(threads, self._prepare, body)
-            self._engine.submit([request for own in prepared for request in own.requests])
-            streams = [own.stream for own in prepared]
+            self._engine.submit([sequence for request in prepared for sequence in request.sequences])
+            streams = [request.stream for request in prepared]
             yield streams
         except RuntimeError:
             self.check_health()
@@ -97,15 +97,14 @@ class Service:
             self._settling.add(task := asyncio.create_task(self._settle(body, streams, samples, arrival)))
             task.add_done_callback(self._settling.discard)
 
-    def _prepare(self, body: Body) -> list[Prepared]:
-        llm = self._llm
+    def _prepare(self, body: Body) -> list[PreparedRequest]:
         try:
             params = translate.sampling_params(body, self.config)
-            prompts = translate.encode(body, llm._encoder, llm.tokenizer, self.config)
+            prompts = translate.encode(body, self._engine.encoder, self._llm.tokenizer, self.config)
             translate.check_sizes(body, params, [len(prompt.token_ids) for prompt in prompts], self.max_seq_len)
             if params.logprobs is not None or getattr(body, "echo", False):
-                self.spell(0)  # The first call is slow.
-            return [Prepared(*llm._prepare(prompt, params, streaming=body.stream)) for prompt in prompts]
+                self.token_bytes(0)  # The first call is slow.
+            return [self._engine.prepare(prompt, params, streaming=body.stream) for prompt in prompts]
         except ValueError as error:
             raise translate.refusal(error, body) from None
 
@@ -113,6 +112,6 @@ class Service:
         try:
             for stream in streams:
                 with contextlib.suppress(Exception):  # Its caller has been told, or has gone.
-                    self.metrics.count(await final(stream, body), stream._ended_at - arrival)
+                    self.metrics.count(await final(stream, body), stream.finished_at - arrival)
         finally:
             self._admitted -= samples

@@ -15,8 +15,8 @@ from autodeploy.core.interfaces import LOGITS, WeightSource
 from autodeploy.core.progress import logger
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.kernels import ops
-from autodeploy.runtime.gpu.card import Nccl
-from autodeploy.runtime.ranks import join_launched
+from autodeploy.runtime.distributed.group import join_launched
+from autodeploy.runtime.gpu.device import Nccl
 from autodeploy.train.recorder import Recorder
 from autodeploy.transforms.connect_ranks import connect_ranks
 from autodeploy.transforms.context import Context

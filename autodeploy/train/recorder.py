@@ -1,4 +1,4 @@
-"""An engine without a drafter, whose requests also return the states that the capture pass brings out."""
+"""An engine without a drafter, whose requests also return the hidden states that the capture pass brings out."""
 
 import threading
 from collections.abc import Iterable
@@ -10,21 +10,22 @@ from autodeploy.compiler.build import build
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.runtime.request import Job, Request, Update
+from autodeploy.runtime.request import Request, Sequence, SequenceUpdate
 
 
 class Recording:
-    """One running request. Its last token is never fed to the model, and so has no state."""
+    """One running request. Its last token is never fed to the model, and so has no hidden state."""
 
     def __init__(self, prompt: list[int], params: SamplingParams, stops: Iterable[int], *, record: bool) -> None:
         length = len(prompt) + (params.max_tokens or 1)
         recorder = self._record if record else None
-        job = Job(prompt, params, length, dict.fromkeys(stops), params.seed or 0, self._deliver, recorder)
-        self.request = Request(job)
+        request = Request(prompt, params, length, dict.fromkeys(stops), params.seed or 0, self._deliver, recorder)
+        self.sequence = Sequence(request)
         self._states: list[torch.Tensor] = []
-        self._rows, self._ended = 0, threading.Event()
+        self._rows = 0
+        self._ended = threading.Event()
 
-    def wait(self) -> Update:
+    def wait(self) -> SequenceUpdate:
         """What the last step gave."""
         self._ended.wait()
         if self._last.error is not None:
@@ -45,31 +46,34 @@ class Recording:
         self._states.append(new.clone())
         self._rows += len(new)
 
-    def _deliver(self, update: Update) -> None:
-        if update.finish_reason is not None:
+    def _deliver(self, update: SequenceUpdate) -> None:
+        if update.finish:
             self._last = update
             self._ended.set()
 
 
 class Recorder:
-    """Callers check their own ids, and that prompt and answer fit in `max_seq_len`."""
+    """Starts recordings. Callers check their own ids, and that prompt and answer fit in `max_seq_len`."""
 
     def __init__(self, config: EngineConfig, target: CausalLMFactory, aux_hidden_layers: tuple[int, ...]) -> None:
         compiled = build(config, target, None, aux_hidden_layers)
-        self.max_seq_len, self._engine, self.together = compiled.max_seq_len, compiled.engine, compiled.together
-        self.stopped, self._lock = False, threading.Lock()
+        self.max_seq_len = compiled.max_seq_len
+        self.together = compiled.client.on_all_ranks
+        self.stopped = False
+        self._engine = compiled.client
+        self._lock = threading.Lock()
 
     def start(self, prompt: list[int], stops: Iterable[int] = (), *, record: bool = True, **params: Any) -> Recording:
         recording = Recording(prompt, SamplingParams(**params), stops, record=record)
         with self._lock:
             if self.stopped:
-                recording.request.end()
+                recording.sequence.request.deliver(recording.sequence.abort())
             else:
-                self._engine.submit([recording.request])
+                self._engine.submit([recording.sequence])
         return recording
 
     def abort(self, recordings: Iterable[Recording]) -> None:
-        self._engine.abort(recording.request for recording in recordings)
+        self._engine.abort(recording.sequence for recording in recordings)
 
     def stop(self) -> None:
         """Aborts what is running, and whatever is started later, and frees the weights. For any thread."""

@@ -77,7 +77,7 @@ class Teacher:
     def logit_scale(self, recorder: Recorder) -> float:
         """Some models scale or cap what their output layer gives. This is the slope among the best tokens."""
         recording = recorder.start([1, 0, 1], max_tokens=1, logprobs=min(16, self.target.vocab_size))
-        [ranking], (weight, bias) = recording.wait().rankings, self.output
+        [ranking], (weight, bias) = recording.wait().logprobs, self.output
         raw = weight[list(ranking)] @ recording.states()[-1, -weight.shape[1] :] + bias[list(ranking)]
         raw, logprobs = raw - raw.mean(), torch.tensor([logprob for logprob, _ in ranking.values()])
         slope = float(raw @ (logprobs - logprobs.mean()) / (raw @ raw))

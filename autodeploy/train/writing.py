@@ -83,7 +83,7 @@ class _Author:
             ids, start = task.row.ids.tolist(), task.row.answer_start
         elif question is not None:
             question.wait()
-            start = len(ids := question.request.tokens[:-1] + self._closing)
+            start = len(ids := question.sequence.tokens[:-1] + self._closing)
         room = min(self._config.max_answer_tokens, self._teacher.max_seq_len - len(ids)) if start == len(ids) else 1
         lengths: dict[str, Any] = {"max_tokens": room, "min_tokens": min(room, 2) if len(ids) == 1 else 0}
         stops = self._teacher.stop_ids
@@ -97,7 +97,7 @@ class _Author:
         for task, recording, start in answers:
             states, width = recording.states(), self._teacher.target.layout.hidden_size
             if len(states) >= max(start, 2):
-                tokens, limit = torch.tensor(recording.request.tokens[: len(states)]), torch.finfo(torch.float16).max
+                tokens, limit = torch.tensor(recording.sequence.tokens[: len(states)]), torch.finfo(torch.float16).max
                 finals = states[:, -width:].clamp(-limit, limit).half()
                 yield task, Sample(tokens.int(), states[:, :-width].bfloat16(), finals), start
 

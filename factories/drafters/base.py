@@ -7,7 +7,8 @@ import torch
 
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.speculative import SpeculativeConfig
-from autodeploy.core.step import Accepted, DraftPass, Proposal, SamplerInputs, StepInputs
+from autodeploy.core.step import Accepted, DraftPass, Proposal
+from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import TreeShape
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.heads.factory import EagleDrafterFactory
@@ -18,6 +19,8 @@ _PLANNED_DEPTH, _PLANNED_TOP_K, _PLANNED_DRAFTS = 8, 3, 32
 
 
 class Setting(NamedTuple):
+    """All that a drafter is loaded from."""
+
     config: SpeculativeConfig
     engine: EngineConfig
     files: EagleDrafterFactory
@@ -33,14 +36,13 @@ class Vocabulary(NamedTuple):
 
 
 class Start(NamedTuple):
-    """The next trees' roots, depths and limits, the pass that brings the drafter up to date, and what drafts follow."""
+    """The next trees' roots and depths, the pass that brings the drafter up to date, and what drafts follow."""
 
     roots: Any
     depths: Any
-    limits: Any
     catch_up: DraftPass
     new_tokens: Any
-    sampler: SamplerInputs
+    step: StepInputs
 
 
 def _columns(token_map: torch.Tensor, vocab_size: int) -> torch.Tensor:
@@ -49,11 +51,14 @@ def _columns(token_map: torch.Tensor, vocab_size: int) -> torch.Tensor:
 
 
 class TreeDrafter:
-    """Implements most of `Drafter`. `deepest` is how far it can draft, and `advised` how far its makers would."""
+    """The base of all drafters, with most of `Drafter`.
+
+    `deepest` is how far it can draft, and `advised` how far its makers would.
+    """
 
     aux_hidden_layers: tuple[int, ...] = ()
     borrowed: Mapping[str, str] = {}
-    lookahead = 0
+    token_shift = 0
 
     def __init__(
         self,
@@ -73,7 +78,7 @@ class TreeDrafter:
         self.shape = given or TreeShape.dynamic(depth, _PLANNED_TOP_K, _PLANNED_DRAFTS)
         assured = given or TreeShape.chain(depth)  # The planner branches only where the cache has room.
         self.spare_nodes = 0 if assured.generated == assured.depth else max(assured.drafts, assured.fed)
-        self.reach = 1 + assured.fed
+        self.num_lookahead_slots = 1 + assured.fed
         self._target_vocab_size, token_map = setting.target.vocab_size, vocabulary.token_map
         self._columns = None if token_map is None else _columns(token_map, self._target_vocab_size)
 
@@ -82,34 +87,37 @@ class TreeDrafter:
         return not self.aux_hidden_layers
 
     def _begin(self, step: StepInputs, accepted: Accepted, *, shift: bool) -> Start:
-        inputs = step.target.tokens, step.target.spans, *accepted, step.draft_plans, step.draft_backlog
+        inputs = step.tokens, step.spans, *accepted, step.draft_plans, step.draft_backlog
         roots, depths, *rows = ops.begin_draft(*inputs, self.vocabulary.embedded, self.shape.depth, shift)
-        return Start(roots, depths, step.draft_limits, DraftPass(*rows), accepted.tokens, step.sampler)
+        return Start(roots, depths, DraftPass(*rows), accepted.tokens, step)
 
-    def _rank(self, logits: Any, described: tuple[Any, Any], sampler: SamplerInputs, probabilities: Any) -> Any:
+    def _rank(self, logits: Any, described: tuple[Any, Any], step: StepInputs, probabilities: Any) -> Any:
         """The best tokens under each request's own settings and noise, so that they are the ones the target draws."""
-        token_map, tables = self.vocabulary.token_map, (described[0], sampler.settings, sampler.factors)
+        token_map = self.vocabulary.token_map
+        tables = described[0], step.settings, step.factors
+        sampling = step.settings, step.factors, step.token_lists, step.biases
         logits = torch.ops.aten.narrow.default(logits, 1, 0, self.vocabulary.drafted)
-        logits = ops.process_logits(logits, *described, *sampler[2:6], None, token_map, self._columns)
+        logits = ops.process_logits(logits, *described, *sampling, None, token_map, self._columns)
         ops.record_draft_probs(probabilities, logits, *tables, token_map, self.shape.depth)
         ops.add_noise(logits, *tables, token_map, True)
         count = 1 + max(choice.rank for level in self.shape.levels for choice in level)
         return ops.rank_drafts(logits, token_map, count)
 
     def _grow(self, start: Start, predict: Callable[[DraftPass, Any], Any], block: int = 0) -> Proposal:
-        """`predict` takes a pass and the parents of the nodes fed so far, and returns the logits.
+        """Grows the next trees, a level at a time.
 
-        With a `block`, it is called once, for that many levels.
+        `predict` takes a pass and the parents of the nodes fed so far, and returns the logits. With a `block`, it is
+        called once, for that many levels.
         """
         shape, rows = self.shape, start.catch_up
         *pool, fed_nodes, fed_parents = ops.plant_trees(start.roots, 1 + shape.generated, 1 + shape.fed)
-        probabilities = ops.blank_draft_probs(start.sampler.settings, shape.depth, self._target_vocab_size)
+        probabilities = ops.blank_draft_probs(start.step.settings, shape.depth, self._target_vocab_size)
         for level, choices in enumerate(shape.levels, 1):
             if level == 1 or not block:
                 described = ops.describe_drafts(rows.spans, start.new_tokens, *pool[:2], fed_nodes, block)
-                ranked = self._rank(predict(rows, fed_parents), described, start.sampler, probabilities)
+                ranked = self._rank(predict(rows, fed_parents), described, start.step, probabilities)
             rule = torch.tensor(choices, dtype=torch.int64), level, shape.beam, shape.drafts, block
-            bounds = start.depths, start.limits
+            bounds = start.depths, start.step.draft_limits
             rows = DraftPass(*ops.grow_trees(*pool, fed_nodes, fed_parents, *bounds, *ranked, rows.spans, *rule))
         tokens, parents, scores = ops.select_trees(*pool, shape.drafts)
         return Proposal(tokens, parents, scores, probabilities)

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from autodeploy.core.interfaces import FINAL_NORM, RunPart, WeightSource
-from autodeploy.core.step import Accepted, DraftPass, Proposal, StepInputs
+from autodeploy.core.step import Accepted, DraftPass, Proposal
+from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import MAX_DEPTH
 from autodeploy.core.validation import check_integer, is_integer
 from autodeploy.factories import tracing
@@ -94,8 +95,9 @@ class CustomHead(TreeDrafter):
             )
             width = self._next_width(head, level, width)
 
-    def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
-        states, parts = features, iter(self.parts)
+    def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
+        states = hidden_states
+        parts = iter(self.parts)
 
         def predict(rows: DraftPass, _: Any) -> Any:
             nonlocal states

@@ -1,7 +1,7 @@
 """A DFlash head, whose one pass predicts every level. In a tree, all nodes of a level are offered the same children.
 
-The pass first caches keys and values for the target's newly kept features. The block's own entries lie beyond those,
-where the next pass overwrites them.
+The pass first caches keys and values for the target's newly kept hidden states. The block's own entries lie beyond
+those, where the next pass overwrites them.
 """
 
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from autodeploy.core.interfaces import RunPart
-from autodeploy.core.step import Accepted, DraftPass, Proposal, StepInputs
+from autodeploy.core.step import Accepted, DraftPass, Proposal
+from autodeploy.core.step_inputs import StepInputs
 from autodeploy.factories.drafters.base import Setting
 from autodeploy.factories.drafters.head import HeadDrafter
 from autodeploy.factories.heads.attached import AttachedHead
@@ -33,19 +34,20 @@ class DFlash(HeadDrafter):
         self._first_draft = 0 if head.config.sample_from_anchor else 1
         super().__init__(setting, head, deepest=self._size - self._first_draft)
         self.facts |= {"block_size": self._size, "mask_token_id": self._mask_token, "first_draft": self._first_draft}
-        self.spare_nodes, self.reach = max(self.spare_nodes, self._size), self._size
+        self.spare_nodes = max(self.spare_nodes, self._size)
+        self.num_lookahead_slots = self._size
         self.parts = {"draft": head.part(_Block, one_index(), one_index(), self._one_feature_row, one_index())}
 
-    def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
-        roots, depths, _, kept, _, _ = start = self._begin(step, accepted, shift=True)
+    def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
+        start = self._begin(step, accepted, shift=True)
+        kept = start.catch_up
         layout = self.vocabulary.embedded, self._mask_token, self._size, self._first_draft
-        block = DraftPass(*ops.begin_block(roots, depths, kept.spans, *layout))
+        block = DraftPass(*ops.begin_block(start.roots, start.depths, kept.spans, *layout))
         results = run(
             "draft",
             **block._asdict(),
-            context=ops.gather_rows(features, kept.sources),
+            context=ops.gather_rows(hidden_states, kept.sources),
             context_positions=kept.positions,
             context_spans=kept.spans,
-            pages=step.target.pages,
         )
         return self._grow(start, lambda *_: results["logits"], block=self._size - self._first_draft)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from autodeploy.core.interfaces import RunPart
-from autodeploy.core.step import Accepted, DraftPass, Proposal, StepInputs
+from autodeploy.core.step import Accepted, DraftPass, Proposal
+from autodeploy.core.step_inputs import StepInputs
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters.base import Setting, TreeDrafter, Vocabulary
@@ -44,8 +45,8 @@ class DraftModel(TreeDrafter):
             _check_tokenizer(model, target, tokenizer)
         self.parts, self.weight_bytes = {"draft": model}, model.weight_bytes(self.weight_dtype)
 
-    def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
+    def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
         def predict(rows: DraftPass, parents: Any) -> Any:
-            return run("draft", **rows._asdict(), parents=parents, pages=step.target.pages)["logits"]
+            return run("draft", **rows._asdict(), parents=parents)["logits"]
 
         return self._grow(self._begin(step, accepted, shift=False), predict)

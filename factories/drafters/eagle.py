@@ -1,7 +1,7 @@
 """An EAGLE head, which drafts one level of a tree in each pass.
 
-Its first pass reruns the accepted tokens on the target's own features, over the cache entries that came from drafted
-states. Each later pass goes on from the states of the one before.
+Its first pass reruns the accepted tokens on the target's own hidden states, over the KV cache entries that came from
+drafted ones. Each later pass goes on from the hidden states of the one before.
 """
 
 from typing import Any
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from autodeploy.core.interfaces import RunPart
-from autodeploy.core.step import Accepted, DraftPass, Proposal, StepInputs
+from autodeploy.core.step import Accepted, DraftPass, Proposal
+from autodeploy.core.step_inputs import StepInputs
 from autodeploy.factories.drafters.base import Setting
 from autodeploy.factories.drafters.head import HeadDrafter
 from autodeploy.factories.heads.attached import AttachedHead
@@ -32,7 +33,7 @@ class _Slot(Wrapper):
 
 
 class Eagle(HeadDrafter):
-    lookahead = 1
+    token_shift = 1
 
     def __init__(self, setting: Setting) -> None:
         head = AttachedHead(setting.files, setting.config, setting.target, setting.tokenizer)
@@ -41,15 +42,16 @@ class Eagle(HeadDrafter):
         if head.config.use_aux_hidden_state:
             self.parts["draft_input"] = head.part(_Projection, self._one_feature_row)
 
-    def propose(self, step: StepInputs, accepted: Accepted, features: Any, run: RunPart) -> Proposal:
-        start, states = self._begin(step, accepted, shift=True), features
+    def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
+        start = self._begin(step, accepted, shift=True)
+        states = hidden_states
 
         def predict(rows: DraftPass, parents: Any) -> Any:
             nonlocal states
             hidden = ops.gather_rows(states, rows.sources)
             if rows is start.catch_up and "draft_input" in self.parts:
                 hidden = run("draft_input", features=hidden)["hidden"]
-            results = run("draft", **rows._asdict(), hidden=hidden, parents=parents, pages=step.target.pages)
+            results = run("draft", **rows._asdict(), hidden=hidden, parents=parents)
             states = results["hidden"]
             return results["logits"]
 

@@ -1,4 +1,4 @@
-"""What the drafters that read the target's states share."""
+"""What the drafters that read the target's hidden states share."""
 
 import torch
 

@@ -16,14 +16,14 @@ from triton.backends.compiler import GPUTarget
 
 from autodeploy.compiler.build import open_drafter, open_target
 from autodeploy.compiler.graphs import Graphs
+from autodeploy.compiler.placement import blank_step
 from autodeploy.core.compat import engine_config
-from autodeploy.core.step import StepInputs
 from autodeploy.kernels.triton import KERNELS, launch
 from autodeploy.kernels.triton.ahead import follow_on
-from autodeploy.runtime.gpu.ahead import rewritten
 from autodeploy.runtime.gpu.buckets import Buckets, Variant
 from autodeploy.runtime.gpu.program import Program
-from autodeploy.runtime.gpu.step import queue_step
+from autodeploy.runtime.gpu.run_ahead import rewritten
+from autodeploy.runtime.gpu.runner import queue_step
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.settings import Pipeline
 from benchmarks.llama_8b import save_configs
@@ -50,7 +50,7 @@ def large_step():
             target.weights, torch.bfloat16, drafter.aux_hidden_layers, cache_dtype=torch.bfloat16, **placed
         )
         graphs = Graphs(target, drafter, context, Pipeline())
-        graphs.add_caches(32, 1024)
+        graphs.add_caches(32, {spec.name: 1024 for spec in graphs.kv_cache_specs})
         return graphs.splice(config.speculative_config)["step"]
 
 
@@ -83,9 +83,10 @@ def main(capability, everything):
                 print(json.dumps(describe(function, compiled, named, source)), flush=True)
 
     launch.start = compile_only
-    program, buckets = Program(large_step(), META), Buckets(512, 256)
+    module = large_step()
+    program, buckets = Program(module, META), Buckets(512, 256)
     for rows in (1, 16, 32, 64, 512) if everything else (16, 512):
-        step = StepInputs.of([tensor.to(META) for tensor in buckets.blank(rows, 1).flat()])
+        step = blank_step(module, buckets, rows, 1, META)
         outputs = queue_step([program], step, Variant(passes=-1 if rows == 16 else 0, ranked=8, tested=1))
     for trees in (outputs.proposal[:2], None):
         follow_on(rewritten(step), outputs.accepted.tokens, trees)

@@ -77,7 +77,7 @@ class _Link:
 
 
 class EmulatedDevice:
-    device, connect, stamp, active = torch.device("cpu"), _Link, _Stamp, contextlib.nullcontext
+    device, connect, record_event, active = torch.device("cpu"), _Link, _Stamp, contextlib.nullcontext
     free, peak = 2**26, 2**20
 
     def __init__(self, index):

@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from autodeploy import LLM, AutodeployWarning, KvCacheConfig, SamplingParams
-from autodeploy.runtime.gpu import ahead
+from autodeploy.runtime.gpu import run_ahead
 from autodeploy.train import Eagle3TargetModel, train_head
 from tests.architectures.tiny import tiny_of
 from tests.heads.made import HEADS, dflash, eagle3, save_narrow_target
@@ -15,6 +15,7 @@ from tests.models import (
     assert_all_pages_free,
     eager_logits,
     engine_logprobs,
+    engine_of,
     outcome,
     random_prompts,
     save_noisy_copy,
@@ -32,8 +33,8 @@ def on_gpu(model, drafting=None, **options):
     )
 
 
-def _target(folder, dtype=torch.bfloat16, layers=1):
-    return save_narrow_target(folder / "target", dtype=dtype, num_hidden_layers=layers, num_key_value_heads=1)
+def _target(folder, dtype=torch.bfloat16, layers=1, **fields):
+    return save_narrow_target(folder / "target", dtype=dtype, num_hidden_layers=layers, num_key_value_heads=1, **fields)
 
 
 def _drafter(folder, method):
@@ -106,22 +107,25 @@ def named_rules_match_the_cpu(folder, size):
 
 
 def steps_run_ahead(has_drafter, folder, size):
-    """A request that stops by surprise wastes the step that ran ahead, and its neighbour goes on unharmed."""
-    target = _target(folder, torch.float32)
+    """A request that stops by surprise wastes the step that ran ahead, and its neighbour goes on unharmed.
+
+    The drafter's case has a sliding window, so pages are freed while steps run ahead.
+    """
+    target = _target(folder, torch.float32, **({"model_type": "mistral", "sliding_window": 6} if has_drafter else {}))
     drafting = {"model": save_noisy_copy(target, folder / "noisy", 0.05), **CHAIN} if has_drafter else None
     prompts, length = random_prompts(2, 2, 3), (24 if has_drafter else 10) * size
     params = [SamplingParams(max_tokens=length, temperature=2, seed=seed) for seed in range(2)]
     cpu = LLM(target, device="cpu", dtype="float32")
     ids = cpu.generate(prompts[0], params[0])[0].outputs[0].token_ids
     params[0].stop_token_ids = [next(t for at, t in enumerate(ids) if at >= length // 2 and t not in ids[:at])]
-    trusted, ahead.TRUSTED_AFTER = ahead.TRUSTED_AFTER, min(size, 4)
+    trusted, run_ahead.TRUSTED_AFTER = run_ahead.TRUSTED_AFTER, min(size, 4)
     try:
         with on_gpu(target, drafting, kv_cache_config=KvCacheConfig(tokens_per_block=4)) as llm:
-            results, step = llm.generate(prompts, params), llm._open().step
+            results, runner = llm.generate(prompts, params), engine_of(llm).runner
     finally:
-        ahead.TRUSTED_AFTER = trusted
+        run_ahead.TRUSTED_AFTER = trusted
     assert list(map(outcome, results)) == list(map(outcome, cpu.generate(prompts, params)))
-    assert (step.overlapped > 2, step.discarded) == (True, 1)
+    assert (runner.num_overlapped > 2, runner.num_discarded) == (True, 1)
 
 
 def an_op_without_a_kernel_is_captured(folder, size):

@@ -1,16 +1,18 @@
 """Buckets, memory, ranks and refusals, on an emulated GPU."""
 
-import numpy as np
 import pytest
 import torch
 
 from autodeploy import LLM, InsufficientMemoryError, SamplingParams, UnsupportedModelError
 from autodeploy.compiler.placement import check_static
 from autodeploy.core import device
+from autodeploy.core.step_inputs import NO_NODE, StepInputs
 from autodeploy.kernels import ops
+from autodeploy.kernels.ops.sampling import Row
 from autodeploy.kernels.triton import KERNELS
-from autodeploy.runtime.drafting.planner import Load, Planner, Seconds
 from autodeploy.runtime.gpu.buckets import Buckets, row_buckets
+from autodeploy.runtime.spec_decode.planner import Planner
+from autodeploy.runtime.spec_decode.step_timer import StepCost
 from autodeploy.train import train_head
 from autodeploy.transforms.graph import calls
 from tests.gpu.compile_ahead import large_step
@@ -48,7 +50,7 @@ def test_a_large_step_neither_waits_nor_sizes_anything_by_data(monkeypatch):
 def test_the_cache_takes_its_fraction_of_what_the_profile_leaves(card, target, monkeypatch):
     monkeypatch.setattr(card, "free", card.peak + 400 * 256)  # A token takes 256 bytes.
     llm = on_gpu(target, gpu_memory_utilization=0.5, block_size=4, **SMALL)
-    assert engine_of(llm).scheduler.pool.count == 50
+    assert [group.pool.num_pages for group in engine_of(llm).kv_cache.groups] == [50]
     monkeypatch.setattr(card, "free", 1000)
     with pytest.raises(InsufficientMemoryError, match=r"GPU memory.*quantization='int8'"):
         on_gpu(target, **SMALL)
@@ -94,15 +96,23 @@ def test_two_ranks(target):
 def test_the_planner_fills_a_bucket_whose_rows_are_free(given_costs):
     buckets = row_buckets(100)
     assert buckets == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 100]
-    planner = Planner(0, 0, buckets)
-    for rows in [1, 3, 7, 9, 16, 17, 24] * 20:
-        given_costs(planner, Load(rows), Seconds(0, 0, 0.01 if rows <= 16 else 0.02))
-        given_costs(planner, Load(rows, is_cold=True), Seconds(0, 0, 3))
-    planner.revise(1)
-    seconds = planner.costs.verify(np.arange(9, 25))
-    assert set(seconds[:8]) == {seconds[0]} != set(seconds[8:]) == {seconds[8]}
-    assert seconds[0] == pytest.approx(0.01, rel=0.2)
-    assert planner.drafts([[0.2] * 18], 1, 99, is_steady=False) == [15]
+    planner = Planner(False, buckets)
+    for rows in [1, 3, 7, 9, 16, 17, 24] * 60:
+        given_costs(planner, StepCost(rows, 0.01 if rows <= 16 else 0.015))
+    planner.set_load(1)
+    assert planner.choose_drafts([[0.2] * 17], 1, 99) == [15]
+
+
+def test_padding_follows_the_declared_inputs():
+    assert Row(*NO_NODE) == Row(request=-1, offset=0, depth=0)
+    buckets = Buckets(64, 4)
+    values = {name: tensor[:0].numpy() for name, tensor in buckets.blank(1, 1, []).named().items()}
+    values |= {"tokens": [7, 8, 9], "spans": [[0, 1, 0, 0], [1, 1, 5, 5], [2, 1, 0, 9]], "pages": [[1], [2, 3], []]}
+    values |= {"nodes": [Row(0, 0, 0), Row(1, 0, 0)], "logit_rows": [0, 1, 2], "prompt_tokens": [5]}
+    padded = buckets.pad(StepInputs.from_lists(values | {"logprob_counts": [1, 2, 3]}))
+    assert (padded.tokens.tolist(), padded.spans[3].tolist()) == ([7, 8, 9, 0], [3, 0, 0, 0])
+    assert padded.page_tables["pages"].tolist() == [[1, -1, -1, -1], [2, 3, -1, -1], [-1] * 4, [-1] * 4]
+    assert (padded.logprob_counts.tolist(), padded.nodes[2].tolist()) == ([1, 2, 0, 0, 3, 0, 0, 0], list(NO_NODE))
 
 
 @pytest.mark.parametrize(

@@ -25,19 +25,19 @@ class Probe(torch.fx.Interpreter):
         super().__init__(llm.graphs["step"])
         self.features, self.logits = [], []
         engine = engine_of(llm)
-        real = engine.step
+        real = engine.runner.execute
 
-        def step(inputs, threads):
+        def step(inputs):
             caches = {cache: cache.clone() for name, cache in self.module.named_buffers() if "_cache_" in name}
             self.logits.append([])
-            seen = self.run(*inputs.flat())
+            seen = self.run(*inputs.named().values())
             for cache, before in caches.items():
                 cache.copy_(before)
-            outputs = real(inputs, threads)
+            outputs = real(inputs)
             torch.testing.assert_close(seen, outputs[:-1], atol=0, rtol=0)
             return outputs
 
-        engine.step = step
+        engine.runner.execute = step
 
     def run_node(self, node):
         if node.target is ops.process_logits and node.args[0].target is torch.ops.aten.narrow.default:

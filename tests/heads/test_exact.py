@@ -10,7 +10,7 @@ from autodeploy import LLM, AutodeployWarning, KvCacheConfig, SamplingParams
 from autodeploy.kernels import native
 from tests.heads.made import EMBEDDING, HEADS, eagle3, save_narrow_target
 from tests.heads.probe import CHAIN, DYNAMIC, SHAPES, STATIC
-from tests.models import assert_all_pages_free, outcome, random_prompts, save_edited, save_noisy_copy, solo
+from tests.models import assert_all_pages_free, engine_of, outcome, random_prompts, save_edited, save_noisy_copy, solo
 from tests.oracle import record_steps
 
 PROMPTS = random_prompts(16)
@@ -62,7 +62,7 @@ def test_random_settings(engine, expected, seed):
     steps, order = record_steps(llm), rng.sample(range(16), 16)
     params = [dataclasses.replace(PARAMS[i], speculate=i % 5 > 0) for i in order]
     assert list(map(outcome, llm.generate([PROMPTS[i] for i in order], params))) == [expected[i] for i in order]
-    assert max(len(step.target.tokens) for step in steps) <= budget
+    assert max(len(step.tokens) for step in steps) <= budget
     assert_all_pages_free(llm)
 
 
@@ -94,7 +94,7 @@ def test_aborts_with_a_tree_leak_nothing(engine, expected):
 
 def test_a_spliced_step_is_one_native_call(engine):
     for method in METHODS:
-        [executor] = engine(method, DYNAMIC)._open().executors
+        [executor] = engine_of(engine(method, DYNAMIC)).runner._executors
         assert [isinstance(stage, native.Program) for stage in executor._stages] == [True]
 
 

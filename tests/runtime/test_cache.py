@@ -5,7 +5,6 @@ import dataclasses
 import pytest
 
 from autodeploy import LLM, KvCacheConfig, SamplingParams
-from autodeploy.runtime.pages import PagePool
 from tests.heads.probe import CHAIN, DYNAMIC
 from tests.models import assert_all_pages_free, outcome, random_prompts, save_noisy_copy, solo
 from tests.oracle import record_steps
@@ -74,7 +73,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once(engine, budget)
     llm = engine(None, max_num_tokens=budget)
     steps = record_steps(llm)
     llm.generate([[*SHARED, last, 0] for last in range(5)], SamplingParams(max_tokens=1, n=2))
-    assert sum(len(step.target.tokens) for step in steps) == 16 + 10 * 2
+    assert sum(len(step.tokens) for step in steps) == 16 + 10 * 2
 
 
 @pytest.mark.parametrize("reuse", [False, True])
@@ -94,28 +93,3 @@ def test_preemption(engine, method, reuse):
     assert list(map(outcome, results)) == solo(engine(None), prompts, params)
     assert results[0].metrics.preemptions == 0 < sum(result.metrics.preemptions for result in results)
     assert_all_pages_free(llm)
-
-
-def test_idle_pages_go_oldest_and_deepest_first_and_held_ones_never():
-    pool = PagePool(5, 1)
-    for names in ("ab", "cd"):
-        pages = pool.take(2)
-        for name, page in zip(names, pages, strict=True):
-            pool.offer(name, page)
-        pool.give_back(pages)
-    assert (pool.share("c"), pool.free, pool.take(3), pool.share("a"), pool.share("d"), pool.take(1)) == (
-        2,
-        4,
-        [4, 1, 0],
-        None,
-        3,
-        None,
-    )
-
-
-def test_idle_pages_beyond_the_limit_are_overwritten_before_new_memory_is_touched():
-    pool = PagePool(100, 1, max_idle=3)
-    for key in range(20):
-        pool.offer(key, (pages := pool.take(1))[0])
-        pool.give_back(pages)
-        assert pages[0] <= 3

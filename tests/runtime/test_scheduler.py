@@ -1,26 +1,46 @@
 from autodeploy import SamplingParams
+from autodeploy.core.kv_cache_spec import KVCacheSpec
 from autodeploy.core.step import Tree
-from autodeploy.runtime.pages import PagePool
-from autodeploy.runtime.request import Job, Request, Verified
+from autodeploy.runtime.cache.manager import KVCacheManager
+from autodeploy.runtime.cache.pool import PagePool
+from autodeploy.runtime.request import Request, Sequence, Verified
 from autodeploy.runtime.scheduler import Scheduler
 
 
+class FixedDrafts:
+    """Stands in for a `SpecDecodeManager`."""
+
+    drafter = None
+
+    def __init__(self):
+        self.trees = {}
+        self.fixed_tree = self.trees.get
+
+    def add_drafts(self, *_):
+        pass
+
+
 def scheduler_with(lengths, pages=100, max_batch_size=8, max_num_tokens=16):
-    scheduler = Scheduler(PagePool(pages, 4), max_batch_size=max_batch_size, max_num_tokens=max_num_tokens)
+    kv_cache = KVCacheManager({KVCacheSpec("target", 1, 1): PagePool(pages)}, 4, enable_prefix_caching=False)
+    scheduler = Scheduler(kv_cache, FixedDrafts(), max_batch_size=max_batch_size, max_num_tokens=max_num_tokens)
     for length in lengths:
-        scheduler.waiting.append(Request(Job([1] * length, SamplingParams(), length + 8, {}, 0, id)))
+        scheduler.waiting.append(Sequence(Request([1] * length, SamplingParams(), length + 8, {}, 0, id)))
     return scheduler
 
 
 def step(scheduler, drafts=0):
-    """Rejects every draft, and returns each request's rows."""
-    batch = scheduler.schedule()
-    for request, chunk, tree, _ in batch:
-        request.cached += chunk
-        if tree.tokens:
-            request.advance(tree, Verified([0], [2], [], []))
-            request.tree = Tree([2] * (drafts + 1), list(range(-1, drafts)))
-    return [work.rows for work in batch]
+    """Rejects every draft, and returns each sequence's rows."""
+    batch = scheduler.schedule().batch
+    for scheduled in batch:
+        sequence, num_cached = scheduled.sequence, scheduled.num_cached + scheduled.num_prefill
+        if scheduled.tree.tokens:
+            sequence.accept(scheduled.tree, Verified([0], [2], [], []))
+            scheduler._spec_decode.trees[sequence] = Tree([2] * (drafts + 1), list(range(-1, drafts)))
+            num_cached += 1
+        scheduler._kv_cache.advance(sequence, num_cached)
+    scheduler.remove_finished()
+    scheduler._kv_cache.check_integrity()
+    return [scheduled.num_rows for scheduled in batch]
 
 
 def test_a_long_prompt_is_chunked_around_the_decoding_requests():
@@ -43,18 +63,12 @@ def test_the_youngest_give_up_their_pages_and_resume_in_order():
     assert [step(scheduler) for _ in range(10)] == [[4, 16, 1], *[[1, 1]] * 4, *[[1]] * 3, [21, 2], [1, 1]]
     while step(scheduler):
         pass
-    assert (scheduler.pool.free, list(scheduler.waiting)) == (7, [])
+    assert scheduler.stats == (0, 0, 0)
 
 
 def test_a_finished_request_makes_room_at_once():
     scheduler = scheduler_with([2, 3, 4], max_batch_size=2)
     assert step(scheduler) == [2, 3]
-    scheduler.running[0].end()
+    scheduler.running[0].abort()
+    scheduler.remove_aborted()
     assert step(scheduler) == [1, 4]
-
-
-def test_the_lowest_pages_are_reused_first():
-    pool = PagePool(10, 4)
-    first, second = pool.take(8), pool.take(9)
-    pool.give_back(first)
-    assert (second, pool.take(12), pool.take(17), pool.free) == ([2, 3, 4], [0, 1, 5], None, 4)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from autodeploy import LLM, KvCacheConfig, SamplingParams
-from autodeploy.runtime.detokenizer import Detokenizer
+from autodeploy.runtime.output.detokenizer import Detokenizer
 from tests.models import assert_all_pages_free, engine_of, outcome, random_prompts, save_edited, solo, speculative
 
 PROMPTS = random_prompts(6)
@@ -28,8 +28,8 @@ def llm(tiny, tiny_draft):
 def gate_steps(llm):
     """Each step then waits for one release of the returned semaphore."""
     engine, gate = engine_of(llm), threading.Semaphore(0)
-    real = engine.step
-    engine.step = lambda *args: gate.acquire(timeout=20) and real(*args)
+    real = engine.runner.execute
+    engine.runner.execute = lambda *args: gate.acquire(timeout=20) and real(*args)
     return gate
 
 
@@ -80,16 +80,16 @@ def test_a_timeout_leaves_the_request_running(llm):
 
 def test_aborts_at_any_stage_leak_nothing(llm, plain):
     prompts, rng, engine = random_prompts(200, seed=1), random.Random(0), engine_of(llm)
-    real, stages = engine.step, set()
+    real, stages = engine.runner.execute, set()
 
     def step(*args):
-        for request in (*engine.scheduler.running, *list(engine.scheduler.waiting)[:1]):
+        for sequence in (*engine.scheduler.running, *list(engine.scheduler.waiting)[:1]):
             if rng.random() < 0.03:
-                engine.abort([request])
-                stages.add((bool(request.pages), request.metrics.steps > 0))
+                llm.engine_client.abort([sequence])
+                stages.add((sequence in engine.scheduler.running, sequence.metrics.current.steps > 0))
         return real(*args)
 
-    engine.step = step
+    engine.runner.execute = step
     for result, expected in zip(llm.generate(prompts, PARAMS), plain.generate(prompts, PARAMS), strict=True):
         ids = result.outputs[0].token_ids
         assert ids == expected.outputs[0].token_ids[: len(ids)]
@@ -110,10 +110,10 @@ def test_abort_through_the_stream(llm):
 
 def test_a_failed_step_reaches_its_caller_and_the_engine_goes_on(llm, plain):
     engine = engine_of(llm)
-    real, engine.step = engine.step, lambda *_: 1 / 0
+    real, engine.runner.execute = engine.runner.execute, lambda *_: 1 / 0
     with pytest.raises(ZeroDivisionError):
         llm.generate(PROMPTS[0], PARAMS)
-    engine.step = real
+    engine.runner.execute = real
     assert solo(llm, PROMPTS, PARAMS) == solo(plain, PROMPTS, PARAMS)
     assert_all_pages_free(llm)
 
@@ -126,15 +126,15 @@ def test_a_failure_in_scheduling_or_in_a_tokenizer_leaves_nobody_waiting(llm, pl
         raise Panic
 
     for owner, name in [
-        (engine_of(llm).scheduler, "_plan"),
-        (engine_of(llm).scheduler, "prepare"),
+        (engine_of(llm).scheduler, "_fit"),
+        (engine_of(llm).kv_cache, "advance"),
         (Detokenizer, "add"),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, panic)
             with pytest.raises(Panic):
                 llm.generate(PROMPTS, PARAMS)
-            engine_of(llm).wait_until_idle()
+            llm.engine_client.wait_until_idle()
         assert solo(llm, PROMPTS[:1], PARAMS) == solo(plain, PROMPTS[:1], PARAMS)
     assert_all_pages_free(llm)
 
@@ -183,8 +183,11 @@ def test_a_split_character_is_held_back_until_it_is_whole(plain):
 def test_an_aborted_request_leaves_the_queue_from_any_place(tiny):
     with LLM(tiny, max_batch_size=1) as llm:
         engine, lengths = engine_of(llm), []
-        step, engine.step = engine.step, lambda *args: lengths.append(engine.census().waiting) or step(*args)
-        with engine._lock:
+        step, engine.runner.execute = (
+            engine.runner.execute,
+            lambda *args: lengths.append(llm.engine_client.stats().num_waiting) or step(*args),
+        )
+        with llm.engine_client._lock:
             streams = [llm.generate_async([1], SamplingParams(max_tokens=3)) for _ in range(5)]
             for stream in streams[2:]:
                 stream.abort()

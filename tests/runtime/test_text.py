@@ -3,7 +3,7 @@ import random
 import pytest
 
 from autodeploy import SamplingParams
-from autodeploy.runtime.text import Text
+from autodeploy.runtime.output.stop_strings import StopStringChecker
 
 
 class Pieces:
@@ -29,7 +29,7 @@ def test_released_pieces_join_to_the_text_before_the_first_stop(keep_stop):
         end, _, expected_stop = min(
             [(whole.find(s) + len(s), -len(s), s) for s in stops if s in whole], default=(len(whole), 0, None)
         )
-        text, released, stop = Text(Pieces(), stops, keep_stop=keep_stop), "", None
+        text, released, stop = StopStringChecker(Pieces(), stops, keep_stop=keep_stop), "", None
         while pieces and not stop:
             stop = text.add(pieces.pop(0), may_stop=True)
             released += text.release() if rng.random() < 0.7 else ""
@@ -43,7 +43,7 @@ def test_released_pieces_join_to_the_text_before_the_first_stop(keep_stop):
 
 
 def test_only_what_may_become_a_stop_is_held_back():
-    text, released = Text(Pieces(), ["END"], keep_stop=False), []
+    text, released = StopStringChecker(Pieces(), ["END"], keep_stop=False), []
     for piece in ("aE", "N", "x", "b"):
         text.add(piece, may_stop=True)
         released.append(text.release())

@@ -31,7 +31,7 @@ def hosted(llm, drain_seconds=60, **options):
 def held(llm):
     """Steps wait until this ends. A test may put an error in what it yields, which they then raise."""
     engine, released, errors = engine_of(llm), threading.Event(), []
-    step = engine.step
+    step = engine.runner.execute
 
     def waiting(*args):
         released.wait()
@@ -39,10 +39,10 @@ def held(llm):
             raise errors[0]
         return step(*args)
 
-    engine.step = waiting
+    engine.runner.execute = waiting
     try:
         yield errors
     finally:
         released.set()
         if not errors:
-            engine.step = step
+            engine.runner.execute = step

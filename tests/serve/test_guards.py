@@ -121,13 +121,13 @@ def test_bytes_that_are_no_character_do_not_hold_a_stream_back(server, plain):
 
 def test_health_returns_by_itself_after_a_passing_fault(tiny):
     with LLM(tiny) as llm, hosted(llm) as server:
-        step = engine_of(llm).step
+        step = engine_of(llm).runner.execute
         with held(llm) as errors:
             errors.append(RuntimeError("a hiccup"))
         assert server.ask(COMPLETE, LONG)[0] == 503
-        engine_of(llm).step = step
+        engine_of(llm).runner.execute = step
         assert server.ask("/health")[0] in (200, 503)
-        engine_of(llm).wait_until_idle()
+        llm.engine_client.wait_until_idle()
         assert server.ask("/health")[0] == 200
 
 
@@ -198,7 +198,7 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_it(tiny):
             status, body = server.ask(COMPLETE, LONG)
             assert (status, body["error"]["code"]) == (429, "queue_full")
             clients.close()
-            while len(engine_of(llm)._aborted) < 3:
+            while len(llm.engine_client._aborted) < 3:
                 server.ask("/health")
         server.wait_for(request_success_total=3)
         assert server.metrics()["vllm:generation_tokens_total"] <= 1
@@ -223,7 +223,7 @@ def test_open_requests_get_an_error_when_the_engine_ends(tiny, ending):
                 errors.append(RuntimeError("the device is lost"))
             else:
                 server.server.should_exit = True
-                while llm._compiled:
+                while not llm.engine_client.failure:
                     server.thread.join(0.01)
         response = whole.getresponse()
         assert (response.status, json.load(response)["error"]["type"]) == (503, "server_error")

@@ -142,7 +142,7 @@ def test_states_survive_preemption_and_shared_prefixes(teacher):
         recorder = Recorder(EngineConfig(teacher, max_seq_len=48, **options), target, (2, FINAL_NORM))
         with recorder._engine._lock:
             recordings = [recorder.start(prompt, max_tokens=24) for prompt in prompts]
-        return [own.states() for own in recordings], sum(own.request.metrics.preemptions for own in recordings)
+        return [own.states() for own in recordings], sum(own.sequence.metrics.current.preemptions for own in recordings)
 
     cramped, preemptions = states(max_num_tokens=7, kv_cache_config=KvCacheConfig(max_tokens=64, tokens_per_block=4))
     assert preemptions > 0

@@ -1,17 +1,17 @@
-"""Pads a step's inputs to one of few shapes, and cuts the padding from its results."""
+"""Pads a step's inputs to one of few shapes, each of which gets a CUDA graph, and cuts the padding from its results."""
 
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from autodeploy.core.asd import AsdLimits
-from autodeploy.core.step import Accepted, Logprobs, PassInputs, Proposal, SamplerInputs, StepInputs, StepOutputs
-from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
-
-_NO_ROW = Row(request=-1, offset=0, depth=0)
-_RULE = Settings._fields.index("rule")
+from autodeploy.core.step import Accepted, Logprobs, Proposal, StepOutputs
+from autodeploy.core.step_inputs import INPUT_SPECS, Axis, DraftLimits, DraftRow, Span, StepInputs, spec_of
+from autodeploy.kernels.ops.sampling import Factors, Rule, Settings
 
 
 def row_buckets(most: int) -> list[int]:
@@ -27,15 +27,9 @@ def _rounded(count: int, least: int = 1, factor: int = 2) -> int:
     return least if count else 0
 
 
-def _grown(tensor: Tensor, *shape: int, fill: object = 0) -> Tensor:
-    """Sizes that are not given stay."""
-    values = tensor.numpy()
-    if (shape := (*shape, *values.shape[len(shape) :])) == values.shape:
-        return tensor
-    grown = np.empty(shape, values.dtype)
-    grown[:] = fill
-    grown[tuple(map(slice, values.shape))] = values
-    return torch.from_numpy(grown)
+def _num_tested(step: StepInputs) -> int:
+    """The sequences under rejection sampling."""
+    return int((step.column("settings", Settings, "rule") == Rule.RATIO_TEST).sum())
 
 
 class Variant(NamedTuple):
@@ -47,101 +41,99 @@ class Variant(NamedTuple):
 
 
 def variant_of(step: StepInputs) -> Variant:
-    plans, tested = step.draft_plans.numpy(), int((step.sampler.settings.numpy()[:, _RULE] == Rule.RATIO_TEST).sum())
-    passes = max(int(plans[:, 1].max()), 1) if plans[:, 3].any() or len(step.draft_backlog) else 0
-    return Variant(passes, _rounded(int(step.logprob_counts.numpy().max()), 8, 4), _rounded(tested))
+    passes = 0
+    if step.column("draft_plans", DraftRow, "max_draft_seq_len").any() or len(step.draft_backlog):
+        passes = max(int(step.column("draft_plans", DraftRow, "depth").max()), 1)
+    return Variant(passes, _rounded(int(step.logprob_counts.numpy().max()), 8, 4), _rounded(_num_tested(step)))
+
+
+def _axis_sizes(step: StepInputs) -> dict[Axis | None, int]:
+    sizes: dict[Axis | None, int] = defaultdict(int)
+    for name, tensor in step.named().items():
+        for axis, size in zip(spec_of(name).axes, tensor.shape, strict=True):
+            sizes[axis] = max(sizes[axis], size)
+    return sizes
+
+
+def _padded(step: StepInputs, sizes: Mapping[Axis, int]) -> StepInputs:
+    """Rows of padding belong to no sequence, and sequences of padding have no rows."""
+    num_nodes = len(step.nodes)
+    tensors = {}
+    for name, tensor in step.named().items():
+        spec = spec_of(name)
+        values = tensor.numpy()
+        shape = tuple(sizes[axis] if axis else size for axis, size in zip(spec.axes, values.shape, strict=True))
+        if shape == values.shape:
+            tensors[name] = tensor
+            continue
+        grown = np.empty(shape, values.dtype)
+        grown[:] = Span(len(step.tokens), 0, 0, 0) if name == "spans" else spec.padding
+        if spec.axes == (Axis.LOGIT_ROWS,):  # Its two parts are padded apart.
+            grown[:num_nodes] = values[:num_nodes]
+            grown[sizes[Axis.NODES] :][: len(values) - num_nodes] = values[num_nodes:]
+        else:
+            grown[tuple(map(slice, values.shape))] = values
+        tensors[name] = torch.from_numpy(grown)
+    return StepInputs.from_named(tensors)
 
 
 class Buckets:
-    """`least_pages` is the narrowest page table."""
+    """The sizes that each axis is padded to. `least_pages` is the narrowest page table."""
 
     def __init__(self, max_rows: int, least_pages: int) -> None:
-        self.rows, self._least_pages = row_buckets(max_rows), least_pages
+        self.rows = row_buckets(max_rows)
+        # The least size, and the factor from one size to the next.
+        self._ladders = {
+            Axis.SEQUENCES: (1, 2),
+            Axis.TREE_SIZE: (16, 4),
+            Axis.TREE_DEPTH: (1, 32),
+            Axis.PAGES: (least_pages, 4),
+            Axis.LISTED_TOKENS: (1024, 4),
+            Axis.BIASES: (1024, 4),
+            Axis.TESTED_DRAFTS: (4, 4),
+            Axis.BACKLOG: (16, 4),
+            Axis.IMAGE_ROWS: (64, 4),
+        }
 
     def pad(self, step: StepInputs) -> StepInputs:
-        """Rows of padding belong to no request, and requests of padding have no rows."""
-        target, sampler = step.target, step.sampler
-        rows, requests = next(size for size in self.rows if size >= len(target.tokens)), _rounded(len(target.spans))
-        nodes, given = len(sampler.rows), len(step.prompt_tokens)
-        node_rows, given_rows = min(_rounded(nodes or 1, 16, 4), rows), rows * bool(given)
+        return _padded(step, self._bucket(_axis_sizes(step)))
 
-        def by_logits(values: Tensor) -> Tensor:
-            padded = _grown(values[:nodes], node_rows + given_rows).clone() if given else _grown(values, node_rows)
-            if given:
-                padded[node_rows : node_rows + given] = values[nodes:]
-            return padded
-
-        def listed(values: Tensor, least: int, fill: int = 0) -> Tensor:
-            return _grown(values, _rounded(len(values), least, 4), fill=fill)
-
-        target = PassInputs(
-            _grown(target.tokens, rows),
-            _grown(target.positions, rows),
-            _grown(target.spans, requests, fill=(len(target.tokens), 0, 0, 0)),
-            by_logits(target.logit_rows),
-            _grown(target.parents, requests, _rounded(target.parents.shape[1], 16, 4), fill=-1),
-            _grown(target.pages, requests, _rounded(target.pages.shape[1], self._least_pages, 4), fill=-1),
-        )
-        sampler = SamplerInputs(
-            _grown(sampler.rows, node_rows, fill=_NO_ROW),
-            _grown(sampler.suffixes, node_rows, _rounded(sampler.suffixes.shape[1], 1, 32), fill=-1),
-            _grown(sampler.settings, requests),
-            _grown(sampler.factors, requests),
-            listed(sampler.token_lists, 1024),
-            listed(sampler.biases, 1024),
-            _grown(sampler.masks, node_rows * bool(len(sampler.masks))),
-            _grown(sampler.asd_limits, requests),
-            listed(sampler.draft_probs, 4),
-        )
-        drafting = (
-            _grown(step.draft_plans, requests),
-            listed(step.draft_backlog, 16),
-            _grown(step.draft_limits, requests),
-        )
-        images = listed(step.image_rows, 64, -1), listed(step.image_states, 64)
-        return StepInputs(
-            target, sampler, by_logits(step.logprob_counts), _grown(step.prompt_tokens, given_rows), *drafting, *images
-        )
-
-    def blank(self, rows: int, requests: int) -> StepInputs:
+    def blank(self, rows: int, sequences: int, page_tables: Iterable[str]) -> StepInputs:
         """A step of padding alone. It costs as much memory as any other with these rows, and writes to no cache."""
+        row_types: dict[str, Any] = {"spans": Span, "settings": Settings, "factors": Factors, "asd_limits": AsdLimits}
+        row_types |= {"draft_plans": DraftRow, "draft_limits": DraftLimits}
+        values: dict[str, Any] = {name: [] for name in (*INPUT_SPECS, *page_tables)}
+        values |= {name: [[0] * len(row_type._fields)] for name, row_type in row_types.items()}
+        step = StepInputs.from_lists(values)
+        sizes = _axis_sizes(step)
+        sizes |= {Axis.ROWS: rows, Axis.NODES: rows, Axis.SEQUENCES: sequences, Axis.LISTED_TOKENS: 1, Axis.BIASES: 1}
+        return _padded(step, self._bucket(sizes))
 
-        def ints(*shape: int, fill: int = 0) -> Tensor:
-            return torch.full(shape, fill)
-
-        tables = ints(requests, 1, fill=-1), ints(requests, 1, fill=-1)
-        target = PassInputs(ints(rows), ints(rows), ints(requests, 4), ints(rows), *tables)
-        sampler = SamplerInputs(
-            torch.tensor([_NO_ROW] * rows),
-            ints(rows, 1, fill=-1),
-            ints(requests, len(Settings._fields)),
-            torch.zeros(requests, len(Factors._fields)),
-            ints(1),
-            torch.zeros(1),
-            torch.zeros(0, 1, dtype=torch.int32),
-            torch.zeros(requests, len(AsdLimits._fields)),
-            torch.zeros(0, 1),
-        )
-        drafting = ints(requests, 6), ints(0), torch.zeros(requests, 2)
-        step = self.pad(StepInputs(target, sampler, ints(rows), ints(0), *drafting, ints(0), torch.zeros(0, 1)))
-        step.target.spans.zero_()
-        return step
+    def _bucket(self, sizes: Mapping[Axis | None, int]) -> dict[Axis, int]:
+        bucket = {axis: _rounded(sizes[axis], *ladder) for axis, ladder in self._ladders.items()}
+        bucket[Axis.ROWS] = next(size for size in self.rows if size >= sizes[Axis.ROWS])
+        bucket[Axis.NODES] = min(_rounded(sizes[Axis.NODES] or 1, 16, 4), bucket[Axis.ROWS])
+        bucket[Axis.MASKS] = bucket[Axis.NODES] if sizes[Axis.MASKS] else 0
+        bucket[Axis.PROMPT_ROWS] = bucket[Axis.ROWS] if sizes[Axis.PROMPT_ROWS] else 0
+        bucket[Axis.LOGIT_ROWS] = bucket[Axis.NODES] + bucket[Axis.PROMPT_ROWS]
+        return bucket
 
 
-def trim(outputs: StepOutputs, step: StepInputs) -> StepOutputs:
+def unpad(outputs: StepOutputs, step: StepInputs) -> StepOutputs:
     """`step` holds the inputs before they were padded."""
-    accepted, logprobs, regrets, proposal, features = outputs
-    requests, nodes, given = len(step.target.spans), len(step.sampler.rows), len(step.prompt_tokens)
-    if given:
-        logprobs = Logprobs(*(torch.cat([x[:nodes], x[len(regrets) :][:given]]) for x in logprobs))
+    accepted, logprobs, regrets, proposal, hidden_states = outputs
+    sequences = len(step.spans)
+    nodes = len(step.nodes)
+    if prompt_rows := len(step.prompt_tokens):
+        logprobs = Logprobs(*(torch.cat([x[:nodes], x[len(regrets) :][:prompt_rows]]) for x in logprobs))
     if proposal:
+        trees: list[Tensor] = [table[:sequences] for table in proposal[:3]]
         probabilities = proposal.probabilities
         if len(probabilities):
-            tested = int((step.sampler.settings[:, _RULE] == Rule.RATIO_TEST).sum())
+            tested = _num_tested(step)
             probabilities = probabilities[: len(probabilities) // _rounded(tested) * tested]
-        proposal = Proposal(
-            proposal.tokens[:requests], proposal.parents[:requests], proposal.scores[:requests], probabilities
-        )
-    accepted = Accepted(accepted.paths[:requests], accepted.tokens[:requests])
-    features = None if features is None else features[: len(step.target.tokens)]
-    return StepOutputs(accepted, logprobs, regrets[:nodes], proposal, features)
+        proposal = Proposal(trees[0], trees[1], trees[2], probabilities)
+    accepted = Accepted(accepted.paths[:sequences], accepted.tokens[:sequences])
+    if hidden_states is not None:
+        hidden_states = hidden_states[: len(step.tokens)]
+    return StepOutputs(accepted, logprobs, regrets[:nodes], proposal, hidden_states)

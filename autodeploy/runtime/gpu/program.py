@@ -16,13 +16,17 @@ _VIEWS = torch.ops.aten.narrow.default, operator.getitem
 
 
 class Program:
-    """On the meta device it queues nothing, and fails wherever it would read a value or size a result by one."""
+    """A graph as a list of GPU kernel launches.
+
+    On the meta device it queues nothing, and fails wherever it would read a value or size a result by one.
+    """
 
     def __init__(self, module: GraphModule, device: torch.device) -> None:
         from autodeploy.kernels.triton import KERNELS, SIZED  # Only a CUDA build of torch comes with Triton.
 
         nodes = list(module.graph.nodes)
-        self._inputs, self._output = [node for node in nodes if node.op == "placeholder"], nodes[-1].args[0]
+        self._inputs = [node for node in nodes if node.op == "placeholder"]
+        self._output = nodes[-1].args[0]
         self.input_names = [node.name for node in self._inputs]
         self._sized = {node: SIZED[node.target] for node in nodes if node.target in SIZED}
         self._constants: dict[Node, torch.Tensor] = {}
@@ -50,7 +54,9 @@ class Program:
     ) -> Any:
         """`sizes` are for the ops that shapes do not size. The drafter's passes after `passes` are left out."""
         values: dict[Node, Any] = self._constants | dict(zip(self._inputs, inputs, strict=True))
-        phase, resume_at, passed = Phase.VERIFY, None, 0
+        phase = Phase.VERIFY
+        resume_at = None
+        passed = 0
         for node, call in self._calls.items():
             if resume_at not in (None, node):
                 continue
@@ -62,5 +68,6 @@ class Program:
             for source in self._ending[node]:
                 del values[source]
             if "idle" in node.meta:
-                resume_at, passed = node.meta["idle"][1] if passed == passes else None, passed + 1
+                resume_at = node.meta["idle"][1] if passed == passes else None
+                passed += 1
         return map_arg(self._output, values.__getitem__)

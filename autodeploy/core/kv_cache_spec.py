@@ -1,0 +1,45 @@
+"""What a group of layers needs of the KV cache. The compiler derives these from the graph."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class KVCacheSpec:
+    """The layers of one graph that keep the same tokens. They share a pool of pages, and a page table per sequence."""
+
+    graph: str  # "target", or the name of one of the drafter's graphs.
+    num_layers: int
+    bytes_per_token: int  # Over all of its layers.
+    window: int = 0  # If set, a token sees only this many of the latest positions, its own included.
+    chunk: int = 0  # If set, a token sees only the positions since the last multiple of this.
+    is_latent: bool = False  # Whether it holds latent attention's compressed form, in place of keys and values.
+
+    @property
+    def kind(self) -> str:
+        """Such as "full", "window128" or "latent"."""
+        parts = ["latent"] if self.is_latent else []
+        if self.window:
+            parts.append(f"window{self.window}")
+        if self.chunk:
+            parts.append(f"chunk{self.chunk}")
+        return "_".join(parts) or "full"
+
+    @property
+    def name(self) -> str:
+        """The name of its page table among the graph's inputs."""
+        return f"{self.graph}_{self.kind}_pages"
+
+    @property
+    def is_drafter(self) -> bool:
+        return self.graph != "target"
+
+    @property
+    def max_lookback(self) -> int | None:
+        """The most positions that one token sees. `None` if it sees them all."""
+        return min((limit for limit in (self.window, self.chunk) if limit), default=None)
+
+    def first_visible(self, position: int) -> int:
+        """The earliest position that the token at `position`, or any later one, attends to."""
+        window_start = position + 1 - self.window if self.window else 0
+        chunk_start = position - position % self.chunk if self.chunk else 0
+        return max(window_start, chunk_start)

@@ -1,0 +1,157 @@
+"""The step graph's inputs, each declared once with its type, axes and padding; see docs/architecture.md.
+
+The graph's arguments, the host's tensors, the GPU's buckets and the messages between ranks all follow from that.
+"""
+
+# ruff: noqa: RUF009
+import dataclasses
+import enum
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Span(NamedTuple):
+    """A row of `spans`: where one sequence's rows lie in the step, and in the KV cache."""
+
+    first_row: int
+    num_rows: int
+    first_index: int  # The cache index of its first row.
+    tree_start: int  # The cache index of its tree's root.
+
+
+class DraftRow(NamedTuple):
+    """A row of `draft_plans`, which `begin_draft` reads."""
+
+    num_cached: int  # The entries in the drafter's KV cache.
+    depth: int
+    max_draft_end: int  # No draft may take the sequence past this length.
+    max_draft_seq_len: int  # The drafter reads the step's tokens if the sequence stays shorter than this.
+    next_token: int  # The token after the rows that are prefilled.
+    num_backlog: int  # Its tokens in `draft_backlog`.
+
+
+class DraftLimits(NamedTuple):
+    """A row of `draft_limits`, which `grow_trees` reads."""
+
+    min_score: float
+    is_chain: bool
+
+
+class Axis(enum.Enum):
+    """A size that changes from step to step."""
+
+    ROWS = enum.auto()  # The tokens that the target runs on.
+    SEQUENCES = enum.auto()
+    NODES = enum.auto()  # The nodes of all trees.
+    PROMPT_ROWS = enum.auto()  # The rows that give a prompt's logprobs.
+    LOGIT_ROWS = enum.auto()  # NODES, then PROMPT_ROWS.
+    TREE_SIZE = enum.auto()
+    TREE_DEPTH = enum.auto()
+    PAGES = enum.auto()
+    LISTED_TOKENS = enum.auto()
+    BIASES = enum.auto()
+    MASKS = enum.auto()
+    TESTED_DRAFTS = enum.auto()  # The drafts under rejection sampling.
+    BACKLOG = enum.auto()
+    IMAGE_ROWS = enum.auto()
+
+
+class InputSpec(NamedTuple):
+    """An input's type, and its axes, of which `None` is one that no step changes. `padding` is a value, or a row."""
+
+    dtype: type
+    axes: tuple[Axis | None, ...]
+    padding: int | tuple[int, ...] = 0
+
+    def tensor(self, values: Any) -> Tensor:
+        """From an array, or from lists. Rows of different lengths are padded to the longest."""
+        if not len(values):
+            return _empty(self)
+        if isinstance(values, list) and self.axes[-1] and len(self.axes) == 2:
+            width = max(1, *map(len, values))
+            values = [row + [self.padding] * (width - len(row)) for row in values]
+        return torch.from_numpy(np.asarray(values, self.dtype))
+
+
+@functools.cache
+def _empty(spec: InputSpec) -> Tensor:
+    width = len(spec.padding) if isinstance(spec.padding, tuple) else 1
+    return torch.from_numpy(np.empty((0, width)[: len(spec.axes)], spec.dtype))
+
+
+def _input(dtype: type, *axes: Axis | None, padding: int | tuple[int, ...] = 0) -> Any:
+    return dataclasses.field(metadata={"spec": InputSpec(dtype, axes, padding)})
+
+
+NO_NODE = (-1, 0, 0, -1, -1, -1, 0)
+"""A row of `nodes` that belongs to no sequence."""
+_PAGE_TABLE = InputSpec(np.int64, (Axis.SEQUENCES, Axis.PAGES), padding=-1)
+
+
+@dataclass(slots=True)
+class StepInputs:
+    """One form serves prefill, decode and verify."""
+
+    tokens: Tensor = _input(np.int64, Axis.ROWS)
+    positions: Tensor = _input(np.int64, Axis.ROWS)
+    spans: Tensor = _input(np.int64, Axis.SEQUENCES, None)
+    parents: Tensor = _input(np.int64, Axis.SEQUENCES, Axis.TREE_SIZE, padding=-1)
+    logit_rows: Tensor = _input(np.int64, Axis.LOGIT_ROWS)
+    # The rows that stand for parts of images, and their hidden states.
+    image_rows: Tensor = _input(np.int64, Axis.IMAGE_ROWS, padding=-1)
+    image_states: Tensor = _input(np.float32, Axis.IMAGE_ROWS, None)
+
+    # Sampling. `kernels/ops/sampling.py` and `relaxed.py` name the columns.
+    nodes: Tensor = _input(np.int64, Axis.NODES, None, padding=NO_NODE)
+    node_paths: Tensor = _input(np.int64, Axis.NODES, Axis.TREE_DEPTH, padding=-1)
+    settings: Tensor = _input(np.int64, Axis.SEQUENCES, None)
+    factors: Tensor = _input(np.float32, Axis.SEQUENCES, None)
+    token_lists: Tensor = _input(np.int64, Axis.LISTED_TOKENS)
+    biases: Tensor = _input(np.float32, Axis.BIASES)
+    masks: Tensor = _input(np.int32, Axis.MASKS, None)
+    asd_limits: Tensor = _input(np.float32, Axis.SEQUENCES, None)
+    draft_probs: Tensor = _input(np.float32, Axis.TESTED_DRAFTS, None)
+
+    # How many of the best tokens to return for each row of logits, and the token after each prompt row.
+    logprob_counts: Tensor = _input(np.int64, Axis.LOGIT_ROWS)
+    prompt_tokens: Tensor = _input(np.int64, Axis.PROMPT_ROWS)
+
+    # What the drafter does, and the earlier tokens that it has yet to read.
+    draft_plans: Tensor = _input(np.int64, Axis.SEQUENCES, None)
+    draft_limits: Tensor = _input(np.float32, Axis.SEQUENCES, None)
+    draft_backlog: Tensor = _input(np.int64, Axis.BACKLOG)
+
+    page_tables: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # Under each `KVCacheSpec`'s name.
+
+    def named(self) -> dict[str, Tensor]:
+        """Every tensor, under the name of the graph's argument for it."""
+        return {name: getattr(self, name) for name in INPUT_SPECS} | self.page_tables
+
+    @classmethod
+    def from_named(cls, tensors: Mapping[str, Any]) -> "StepInputs":
+        page_tables = dict(tensors)
+        declared = {name: page_tables.pop(name) for name in INPUT_SPECS}
+        return cls(**declared, page_tables=page_tables)
+
+    @classmethod
+    def from_lists(cls, values: Mapping[str, Sequence[Any] | np.ndarray]) -> "StepInputs":
+        return cls.from_named({name: spec_of(name).tensor(value) for name, value in values.items()})
+
+    def column(self, table: str, columns: Any, name: str) -> np.ndarray:
+        """One column of a table on the host. `columns` is the named tuple of its rows."""
+        return getattr(self, table).numpy()[:, columns._fields.index(name)]
+
+
+INPUT_SPECS: dict[str, InputSpec] = {
+    field.name: field.metadata["spec"] for field in dataclasses.fields(StepInputs) if field.metadata
+}
+
+
+def spec_of(name: str) -> InputSpec:
+    return INPUT_SPECS.get(name, _PAGE_TABLE)

@@ -1,0 +1,121 @@
+"""The one owner of pages, page tables, cached lengths and prefix reuse."""
+
+import enum
+from collections.abc import Iterable, Mapping
+
+from autodeploy.core.kv_cache_spec import KVCacheSpec
+from autodeploy.runtime.cache.group import CacheGroup
+from autodeploy.runtime.cache.page_hashes import PageHashes
+from autodeploy.runtime.cache.pool import PagePool
+from autodeploy.runtime.request import Sequence
+
+
+class Model(enum.IntEnum):
+    """Whose KV cache is meant. The drafter's may lag behind the target's, or be one token ahead."""
+
+    TARGET = 0
+    DRAFTER = 1
+
+
+class KVCacheManager:
+    """Keeps a `CacheGroup` for each spec, and moves all of a model's groups together.
+
+    It knows nothing of what a group stores. A new kind of state needs only a class with `CacheGroup`'s methods.
+    """
+
+    def __init__(
+        self,
+        pools: Mapping[KVCacheSpec, PagePool],
+        page_size: int,
+        *,
+        enable_prefix_caching: bool,
+        draft_token_shift: int = 0,
+    ) -> None:
+        self.page_size = page_size
+        self.enable_prefix_caching = enable_prefix_caching
+        self._hashes = PageHashes(page_size) if enable_prefix_caching else None
+        self.groups = [
+            CacheGroup(spec, pool, page_size, self._hashes, draft_token_shift if spec.is_drafter else 0)
+            for spec, pool in pools.items()
+        ]
+        self._groups_of = {
+            Model.TARGET: [group for group in self.groups if not group.spec.is_drafter],
+            Model.DRAFTER: [group for group in self.groups if group.spec.is_drafter],
+        }
+        self._num_cached: dict[Model, dict[Sequence, int]] = {model: {} for model in Model}
+
+    @property
+    def usage(self) -> float:
+        """The share of the fullest pool that sequences hold."""
+        return max(group.pool.num_held / group.pool.num_pages for group in self.groups)
+
+    @property
+    def bytes_held(self) -> int:
+        return sum(group.pool.num_held * self.page_size * group.spec.bytes_per_token for group in self.groups)
+
+    def add(self, sequence: Sequence) -> None:
+        """Starts a sequence with nothing cached."""
+        for lengths in self._num_cached.values():
+            lengths[sequence] = 0
+        for group in self.groups:
+            group.add(sequence)
+
+    def free(self, sequence: Sequence) -> None:
+        """Forgets a sequence. Its full pages stay in the prefix cache until they are evicted."""
+        for lengths in self._num_cached.values():
+            del lengths[sequence]
+        for group in self.groups:
+            group.free(sequence)
+
+    def num_cached(self, sequence: Sequence, model: Model = Model.TARGET) -> int:
+        """The leading tokens of the sequence that the model need not run again."""
+        return self._num_cached[model][sequence]
+
+    def allocate(self, sequence: Sequence, num_slots: int, model: Model = Model.TARGET) -> bool:
+        """Lets the model write the sequence's first `num_slots` entries. If a pool is short, nothing changes."""
+        missing = [(group, group.num_missing(sequence, num_slots)) for group in self._groups_of[model]]
+        if any(count > group.pool.num_free for group, count in missing):
+            return False
+        for group, count in missing:
+            if count:
+                group.allocate(sequence, count)
+        return True
+
+    def advance(self, sequence: Sequence, num_cached: int, model: Model = Model.TARGET) -> None:
+        """Commits a step's entries. Those of rejected drafts lie beyond, where the next step overwrites them."""
+        self._num_cached[model][sequence] = num_cached
+        for group in self._groups_of[model]:
+            group.advance(sequence, num_cached)
+
+    def page_tables(self, sequences: list[Sequence]) -> dict[str, list[list[int]]]:
+        return {group.spec.name: [group.page_table(sequence) for sequence in sequences] for group in self.groups}
+
+    def reuse_prefix(self, sequence: Sequence, max_tokens: int, models: Iterable[Model]) -> None:
+        """Skips to the longest prefix that all `models` have cached. They must stand at the same length."""
+        if not self.enable_prefix_caching:
+            return
+        models = list(models)
+        groups = [group for model in models for group in self._groups_of[model]]
+        start = self.num_cached(sequence, models[0]) // self.page_size
+        hits = set(range(start + 1, max_tokens // self.page_size + 1))
+        for group in groups:
+            hits &= group.prefix_hits(sequence, start, max(hits, default=start))
+        if not hits:
+            return
+        for group in groups:
+            group.take_prefix(sequence, start, max(hits))
+        for model in models:
+            self._num_cached[model][sequence] = max(hits) * self.page_size
+
+    def page_hashes(self, sequence: Sequence, start: int, end: int, max_tokens: int) -> list[bytes]:
+        """The hashes of the pages that hold the tokens from `start` to `end`, and lie wholly within `max_tokens`."""
+        if self._hashes is None:
+            return []
+        end_page = min(-(-end // self.page_size), max_tokens // self.page_size)
+        return [self._hashes.of_page(sequence, index) for index in range(start // self.page_size, end_page)]
+
+    def check_integrity(self) -> None:
+        """Raises an `AssertionError` unless the tables, the pools and the cached lengths agree. For tests."""
+        for model, groups in self._groups_of.items():
+            for group in groups:
+                group.check_integrity(self._num_cached[model])

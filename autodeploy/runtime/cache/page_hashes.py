@@ -1,0 +1,25 @@
+"""The hashes under which the prefix cache keeps pages."""
+
+import array
+import hashlib
+from weakref import WeakKeyDictionary
+
+from autodeploy.runtime.request import Sequence
+
+
+class PageHashes:
+    """A page's hash covers every token and image up to the page's end. Each is computed when first needed."""
+
+    def __init__(self, page_size: int) -> None:
+        self._page_size = page_size
+        self._known: WeakKeyDictionary[Sequence, list[bytes]] = WeakKeyDictionary()
+
+    def of_page(self, sequence: Sequence, index: int) -> bytes:
+        hashes = self._known.setdefault(sequence, [])
+        while len(hashes) <= index:
+            start = len(hashes) * self._page_size
+            end = start + self._page_size
+            tokens = array.array("q", sequence.tokens[start:end]).tobytes()
+            images = [image.digest for image in sequence.request.images if start <= image.positions[0] < end]
+            hashes.append(hashlib.sha256(b"".join([*hashes[-1:], tokens, *images])).digest())
+        return hashes[index]

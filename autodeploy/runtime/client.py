@@ -1,0 +1,186 @@
+"""The engine as other threads see it, and the thread that steps it."""
+
+import atexit
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+
+from autodeploy.core.errors import RankError
+from autodeploy.core.prompts import Encoded
+from autodeploy.runtime.distributed.lockstep import Follower, Leader
+from autodeploy.runtime.engine import Engine
+from autodeploy.runtime.input_processor import InputProcessor, PreparedRequest
+from autodeploy.runtime.output import processor
+from autodeploy.runtime.output.stream import RequestStream
+from autodeploy.runtime.request import Sequence, SequenceUpdate
+from autodeploy.runtime.scheduler import SchedulerStats
+
+T = TypeVar("T")
+
+_SHUT_DOWN = "this LLM has been shut down"
+_CLIENTS: "weakref.WeakSet[EngineClient]" = weakref.WeakSet()
+
+
+@atexit.register
+def _shut_all_down() -> None:
+    """A thread that is still inside torch when the interpreter ends would abort the process."""
+    for client in list(_CLIENTS):
+        client.shutdown()
+
+
+class EngineClient:
+    """What `LLM`, the server, the command and Ray's replicas use. Any thread may call it, and no step blocks a call.
+
+    Callers leave arrivals and aborts here, and the engine's thread takes them between steps. That thread lives while
+    there are requests. With `overlap`, a second one makes and delivers the text. A follower rank has no `engine`.
+    """
+
+    def __init__(
+        self,
+        engine: Engine | None,
+        input_processor: InputProcessor,
+        *,
+        overlap: bool = True,
+        lockstep: Leader | Follower | None = None,
+    ) -> None:
+        self.engine = engine
+        self.encoder = input_processor.encoder
+        self.token_bytes = input_processor.vocabulary.token_bytes
+        self.is_follower = isinstance(lockstep, Follower)
+        self._input_processor = input_processor
+        self._overlap = overlap
+        self._lockstep = lockstep
+
+        self._lock = threading.RLock()  # Guards all that follows.
+        self._arrivals: list[Sequence] = []
+        self._aborted: set[Sequence] = set()
+        self._num_threads = 1
+        self._thread: threading.Thread | None = None
+        self._is_stepping = False
+        self._is_closed = False
+        _CLIENTS.add(self)
+
+    def prepare(self, prompt: Encoded, params: Any, *, streaming: bool) -> PreparedRequest:
+        """Checks a request. It may take seconds over a grammar."""
+        self.check_open()
+        return self._input_processor.process(prompt, params, self.abort, streaming=streaming)
+
+    def submit(self, sequences: Iterable[Sequence]) -> None:
+        """Adds sequences, which reach the scheduler together."""
+        with self._lock:
+            self.check_open()
+            if self.engine is None:
+                raise RuntimeError("only rank 0 can start a request alone: call generate or chat on every rank")
+            self._arrivals += sequences
+            self._num_threads = torch.get_num_threads()  # Read here, since torch keeps the setting per thread.
+            if not self._is_stepping:
+                arguments = self.engine, self._thread
+                thread = threading.Thread(target=self._run, args=arguments, name="autodeploy-engine", daemon=True)
+                thread.start()
+                self._thread = thread
+                self._is_stepping = True
+
+    def abort(self, sequences: Iterable[Sequence]) -> None:
+        """Ends them before the next step. The running step is interrupted if it is now of use to nobody."""
+        with self._lock:
+            self._aborted.update(sequence for sequence in sequences if not sequence.finished)
+            if self.engine and (in_flight := self.engine.in_flight) and self._aborted.issuperset(in_flight):
+                self.engine.runner.interrupt()
+
+    def start(self, prompt: Encoded, params: Any, *, streaming: bool) -> RequestStream:
+        prepared = self.prepare(prompt, params, streaming=streaming)
+        self.submit(prepared.sequences)
+        return prepared.stream
+
+    def on_all_ranks(self, question: Any, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0 alone. The ranks that run the same program must ask the same, and get its result."""
+        self.check_open()
+        return self._lockstep.together(question, work) if self._lockstep else work()
+
+    def stats(self) -> SchedulerStats:
+        with self._lock:
+            stats = self.engine.scheduler.stats if self.engine else SchedulerStats()
+            return stats._replace(num_waiting=stats.num_waiting + len(self._arrivals))
+
+    @property
+    def failure(self) -> BaseException | None:
+        """Why it cannot serve: a shutdown, a lost rank, or a fault that no step has since got past."""
+        engine = self.engine
+        if self._is_closed:
+            return RuntimeError(_SHUT_DOWN)
+        try:
+            if engine:
+                engine.runner.check_health()
+        except RankError as error:
+            return error
+        return engine.fault if engine else None
+
+    @property
+    def drafter_warning(self) -> str | None:
+        """Says so, if the acceptance rate so far suggests a drafter that does not fit its target."""
+        spec_decode = self.engine.spec_decode if self.engine else None
+        return spec_decode.monitor.warning if spec_decode else None
+
+    def check_open(self) -> None:
+        if self._is_closed:
+            raise RuntimeError(_SHUT_DOWN)
+
+    def wait_until_idle(self) -> None:
+        if (thread := self._thread) is not None:
+            thread.join()
+
+    def shutdown(self) -> None:
+        """Aborts every request, and returns once the running kernel has ended."""
+        with self._lock:
+            self._is_closed = True
+            engine = self.engine
+            if engine:
+                engine.runner.interrupt()
+        self.wait_until_idle()
+        self.engine = None  # Streams outlive the engine, and must not keep the weights.
+        if engine:
+            engine.runner.close()
+        if isinstance(follower := self._lockstep, Follower):
+            self._lockstep = None
+            follower.close()
+
+    def _run(self, engine: Engine, previous: threading.Thread | None) -> None:
+        if previous:
+            previous.join()  # It may still be delivering.
+        output_thread = None
+        deliver: Callable[[list[SequenceUpdate]], None] = processor.deliver
+        try:
+            if self._overlap:
+                output_thread = processor.OutputThread()
+                deliver = output_thread.deliver
+            while self._take_commands(engine, deliver):
+                deliver(engine.step())
+        except BaseException as error:  # Nobody may be left waiting, and the next request must start a new thread.
+            with self._lock:
+                engine.fault = error
+                engine.add(self._arrivals)
+                self._arrivals = []
+                self._is_stepping = False
+                deliver(engine.abort_all(error))
+        finally:
+            if output_thread:
+                output_thread.close()
+
+    def _take_commands(self, engine: Engine, deliver: Callable[[list[SequenceUpdate]], None]) -> bool:
+        """Passes on what callers have asked for since the last step. Returns whether another step is needed."""
+        with self._lock:
+            engine.add(self._arrivals)
+            aborted = list(self._aborted)
+            self._arrivals = []
+            self._aborted = set()
+            if self._is_closed:
+                deliver(engine.abort_all())
+            elif aborted:
+                deliver(engine.abort(aborted))
+            engine.runner.interrupt(False)
+            engine.runner.num_threads = self._num_threads
+            self._is_stepping = engine.has_unfinished
+            return self._is_stepping

@@ -1,0 +1,59 @@
+"""The model runner of rank 0, which has the other ranks run their share of each step."""
+
+import weakref
+from collections.abc import Hashable
+
+from autodeploy.core.step import StepOutputs
+from autodeploy.core.step_inputs import StepInputs
+from autodeploy.runtime.distributed.group import TensorParallelGroup
+from autodeploy.runtime.distributed.lockstep import Leader, StepMessage, as_arrays
+from autodeploy.runtime.model_runner import DrafterSeconds, ModelRunner
+
+
+class TensorParallelRunner(ModelRunner):
+    """Wraps this rank's runner. Steps cannot be interrupted, since the other ranks would be left in the middle.
+
+    `forward_inputs` and `commit_inputs` name the arguments of their two graphs. The second is empty without trees.
+    """
+
+    def __init__(
+        self, local: ModelRunner, ranks: TensorParallelGroup, forward_inputs: list[str], commit_inputs: list[str]
+    ) -> None:
+        self.local = local
+        self.leader = Leader(ranks)
+        self.row_buckets = local.row_buckets
+        self._ranks = ranks
+        self._forward_inputs = forward_inputs
+        self._commit_inputs = commit_inputs
+        self._commit: dict[str, object] = {}  # The last step's, which travels with the next.
+        self._close = weakref.finalize(self, self.leader.close)
+
+    def run(self, padded: StepInputs) -> StepOutputs:
+        # Ranks that this one has started share its cores.
+        threads = max(self.num_threads // self._ranks.size, 1) if self._ranks.is_spawned else None
+        self.local.num_threads = threads or self.num_threads
+        tensors = padded.named()
+        forward = as_arrays(tensors, self._forward_inputs)
+        with self.leader.stepping(StepMessage(self._commit, forward, threads, self.graph_key(padded))):
+            outputs = self.local.run(padded)
+        self._commit = as_arrays(tensors | {"paths": outputs.accepted.paths}, self._commit_inputs)
+        self.num_captures = self.local.num_captures
+        return outputs
+
+    def pad(self, inputs: StepInputs) -> StepInputs:
+        return self.local.pad(inputs)
+
+    def unpad(self, outputs: StepOutputs, inputs: StepInputs) -> StepOutputs:
+        return self.local.unpad(outputs, inputs)
+
+    def graph_key(self, padded: StepInputs) -> Hashable:
+        return self.local.graph_key(padded)
+
+    def drafter_seconds(self) -> DrafterSeconds:
+        return self.local.drafter_seconds()
+
+    def check_health(self) -> None:
+        self._ranks.check()
+
+    def close(self) -> None:
+        self._close()

@@ -1,0 +1,128 @@
+"""Keeps a CUDA graph for each bucket, with static buffers: one copy takes its inputs in, and one its results out."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autodeploy.core.device import release_memory
+from autodeploy.core.errors import summary
+from autodeploy.core.progress import logger
+from autodeploy.runtime.gpu.device import CudaDevice
+
+_ALIGNMENT = 16  # Triton compiles apart for pointers that are not so aligned.
+_MOST_GRAPHS = 512
+
+Work = Callable[[dict[str, Tensor]], tuple[list[Tensor], Any]]
+"""Queues kernels on the static inputs. Returns the results, and whatever else should be kept with the graph."""
+
+
+class _Layout:
+    """Tensors side by side in a block of bytes, those of the widest type first."""
+
+    def __init__(self, tensors: Sequence[Tensor], alignment: int = 1) -> None:
+        self.order = sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize)
+        self._places: list[Any] = [None] * len(tensors)
+        self.size = 0
+        for index in self.order:
+            x = tensors[index]
+            self._places[index] = (
+                self.size,
+                x.nbytes,
+                tuple(x.shape),
+                x.dtype,
+                torch.empty(0, dtype=x.dtype).numpy().dtype,
+            )
+            self.size += -(-x.nbytes // alignment) * alignment
+
+    def tensors(self, block: Tensor) -> list[Tensor]:
+        return [block[start : start + size].view(dtype).view(shape) for start, size, shape, dtype, _ in self._places]
+
+    def arrays(self, block: np.ndarray) -> list[np.ndarray]:
+        return [np.ndarray(shape, dtype, block, start) for start, _, shape, _, dtype in self._places]
+
+
+class CudaGraphRunner:
+    """The CUDA graph of one bucket. Its first run is a real one, after which it is captured."""
+
+    def __init__(self, device: CudaDevice, inputs: Mapping[str, Tensor], work: Work, cache: "CudaGraphCache") -> None:
+        self.captured: Any = None  # What `work` returned beside its results.
+        self._device = device
+        self._work = work
+        self._buffer = cache.buffer
+        self._has_ranks = cache.has_ranks
+        self._layout = _Layout(list(inputs.values()), _ALIGNMENT)
+        self._block = self._buffer("inputs", self._layout.size)
+        self._inputs = dict(zip(inputs, self._layout.tensors(self._block), strict=True))
+        self._replay: Callable[[], None] | None = None
+
+    @property
+    def is_captured(self) -> bool:
+        return self._replay is not None
+
+    def upload(self, inputs: Mapping[str, Tensor]) -> None:
+        staging = self._device.staging(self._layout.size)
+        for place, tensor in zip(self._layout.arrays(staging.numpy()), inputs.values(), strict=True):
+            place[...] = tensor.numpy()
+        self._block.copy_(staging, non_blocking=True)
+
+    def upload_some(self, inputs: Mapping[str, Tensor]) -> None:
+        for name, tensor in inputs.items():
+            staging = self._device.staging(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
+            self._inputs[name].copy_(staging.copy_(tensor), non_blocking=True)
+
+    def start(self) -> Callable[[], list[Tensor]]:
+        """Queues it on the inputs that are on the device, and returns what waits for its results."""
+        if self._replay is None:
+            self._queue()
+            self._capture()
+        else:
+            self._replay()
+        wait = self._device.download(self._results)
+        layout = self._result_layout
+        return lambda: [torch.from_numpy(array) for array in layout.arrays(wait())]
+
+    def _capture(self) -> None:
+        """The step has run, so a failure costs only speed. Ranks cannot go on, since they must capture alike."""
+        try:
+            self._replay = self._device.capture(self._queue)
+        except RuntimeError as error:
+            if self._has_ranks:
+                raise
+            logger.warning("A step stays slow, since it could not be captured as a CUDA graph: %s", summary(error))
+            release_memory()
+
+    def _queue(self) -> None:
+        results, self.captured = self._work(self._inputs)
+        self._result_layout = _Layout(results)
+        self._results = self._buffer("results", self._result_layout.size)
+        if parts := [results[i].flatten().view(torch.uint8) for i in self._result_layout.order if results[i].numel()]:
+            torch.cat(parts, out=self._results)
+
+
+class CudaGraphCache:
+    """The graphs of all buckets. They share their buffers, since a step's results are copied out before the next."""
+
+    def __init__(self, device: CudaDevice, *, has_ranks: bool) -> None:
+        self.has_ranks = has_ranks
+        self._device = device
+        self._graphs: OrderedDict[Hashable, CudaGraphRunner] = OrderedDict()
+        self._buffers: dict[str, Tensor] = {}
+
+    def get(self, inputs: Mapping[str, Tensor], variant: Hashable, work: Work) -> CudaGraphRunner:
+        key = variant, *(tensor.shape for tensor in inputs.values())
+        if key not in self._graphs:
+            self._graphs[key] = CudaGraphRunner(self._device, inputs, work, self)
+            if len(self._graphs) > _MOST_GRAPHS:
+                self._graphs.popitem(last=False)
+        self._graphs.move_to_end(key)
+        return self._graphs[key]
+
+    def buffer(self, purpose: str, size: int) -> Tensor:
+        """Static bytes on the device. A graph that was captured before a buffer grew keeps the old one."""
+        if purpose not in self._buffers or len(self._buffers[purpose]) < size:
+            self._buffers[purpose] = torch.empty(max(2 * size, 2**16), dtype=torch.uint8, device=self._device.device)
+        return self._buffers[purpose][:size]

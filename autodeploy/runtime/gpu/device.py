@@ -1,0 +1,106 @@
+"""All that the engine asks of CUDA, apart from kernels."""
+
+import contextlib
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+from autodeploy.core.device import release_memory
+
+_SECONDS_TO_ABORT = 10
+
+
+class Nccl:
+    """The NCCL group of the ranks. `graphs` are those that may have captured its gathers."""
+
+    def __init__(self, store: Any, rank: int, size: int, graphs: Iterable[Any] = ()) -> None:
+        nccl: Any = distributed.ProcessGroupNCCL
+        self._group = nccl(store, rank, size, nccl.Options())
+        self._graphs = graphs
+
+    def gather(self, everyones: Tensor, part: Tensor) -> None:
+        self._group._allgather_base(everyones, part).wait()  # The stream waits, not the host.
+
+    def abort(self) -> None:
+        """Also ends the kernels that are waiting for a rank that has died. NCCL returns once the graphs are gone."""
+        (aborting := threading.Thread(target=self._group.abort, daemon=True)).start()
+        for graph in list(self._graphs):
+            graph.reset()
+        aborting.join(_SECONDS_TO_ABORT)
+
+
+class CudaDevice:
+    """One GPU, and a stream on it. Use it within `active`."""
+
+    def __init__(self, index: int) -> None:
+        self.device = torch.device("cuda", index)
+        self._stream = torch.cuda.Stream(self.device, priority=-1)  # Other code seldom draws from this pool of streams.
+        self._pool = torch.cuda.graph_pool_handle()  # No two of its graphs run at once, so they share their memory.
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self.anchor: object = None  # A graph that keeps the pool alive.
+
+    def connect(self, store: Any, rank: int, size: int) -> Nccl:
+        return Nccl(store, rank, size, self._graphs)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
+
+    def free_bytes(self) -> int:
+        release_memory()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        """What `work` takes from the driver, the allocator's waste included."""
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        before = torch.cuda.memory_reserved(self.device)
+        work()
+        self._stream.synchronize()
+        return torch.cuda.max_memory_reserved(self.device) - before
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Records what `work` would queue, without running it, and returns what replays that."""
+        graph = torch.cuda.CUDAGraph()
+        was_collecting = gc.isenabled()
+        gc.disable()  # Freeing another graph would spoil the capture.
+        try:
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        finally:
+            if was_collecting:
+                gc.enable()
+        self._graphs.add(graph)
+        return graph.replay
+
+    def staging(self, size: int) -> Tensor:
+        """Host bytes that can be copied without waiting. torch reuses them only once that copy is done."""
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+    def download(self, source: Tensor) -> Callable[[], np.ndarray]:
+        """Queues a copy of some bytes, and returns what waits for it."""
+        copy = self.staging(len(source)).copy_(source, non_blocking=True)
+        done = torch.cuda.Event()
+        done.record(self._stream)
+
+        def wait() -> np.ndarray:
+            done.synchronize()
+            return copy.numpy()
+
+        return wait
+
+    def record_event(self) -> Any:
+        """An event at this point of the stream. Within a capture, it is recorded again at each replay."""
+        event = torch.cuda.Event(enable_timing=True, external=torch.cuda.is_current_stream_capturing())
+        event.record(self._stream)
+        return event

@@ -1,0 +1,69 @@
+"""Starts the next step before the host has seen this one's results, so that the GPU waits for neither copy nor host.
+
+A step ends by rewriting its own inputs into a guess at the next step's. The host builds the real ones as it always
+does, and uses the step that ran ahead only if the two are equal. One that was wrong has written nothing but KV cache
+entries beyond its sequences' committed tokens, so it costs only its time.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autodeploy.core.step_inputs import INPUT_SPECS, DraftRow, Span, StepInputs
+from autodeploy.kernels.ops.sampling import Settings
+
+# A wrong guess costs a whole step, and a right one saves about a sixteenth.
+TRUSTED_AFTER = 16
+REWRITTEN = "tokens", "positions", "spans", "parents", "nodes", "settings", "draft_plans"
+"""The inputs that `kernels/triton/ahead.py` rewrites, in its order."""
+
+
+class RunAhead(NamedTuple):
+    """What running ahead must know of the KV cache and the drafter."""
+
+    page_size: int
+    num_lookahead_slots: int
+    max_depth: int
+
+
+def rewritten(step: StepInputs) -> list[Tensor]:
+    return [getattr(step, name) for name in REWRITTEN]
+
+
+def is_steady(step: StepInputs) -> bool:
+    """Whether every sequence only decodes, and needs nothing from the host that depends on its tokens."""
+    spans = Span(*step.spans.numpy().T)
+    is_decoding = np.array_equal(spans.first_index, spans.tree_start) and len(step.nodes) == len(step.tokens)
+    needs_host = len(step.masks) or len(step.draft_probs) or len(step.draft_backlog)
+    return bool(is_decoding and not needs_host and not step.column("settings", Settings, "history").any())
+
+
+def nears_an_end(step: StepInputs) -> bool:
+    _, rows, first_index, _ = step.spans.numpy().T
+    ends = step.column("draft_plans", DraftRow, "max_draft_end")
+    return bool(((rows > 0) & (first_index + 2 * rows > ends)).any())
+
+
+class Guess:
+    """The inputs that the next step would run on. `tables` are what became of the `REWRITTEN` ones of `step`."""
+
+    def __init__(self, step: StepInputs, tables: Sequence[Tensor], settings: RunAhead) -> None:
+        self._inputs = step.named() | dict(zip(REWRITTEN, tables, strict=True))
+        self._settings = settings
+
+    def fits(self, step: StepInputs) -> bool:
+        pairs = ((self._inputs[name], getattr(step, name)) for name in INPUT_SPECS)
+        is_equal = all(guessed is real or torch.equal(guessed, real) for guessed, real in pairs)
+        return is_equal and all(self._has_pages(step, name) for name in step.page_tables)
+
+    def _has_pages(self, step: StepInputs, name: str) -> bool:
+        """It may lack the pages that the step does not need yet, and still have those that have since been freed."""
+        old = self._inputs[name].numpy()
+        new = step.page_tables[name].numpy()
+        _, rows, first_index, _ = step.spans.numpy().T
+        num_slots = first_index + rows + self._settings.num_lookahead_slots
+        is_needed = (np.arange(new.shape[1]) * self._settings.page_size < num_slots[:, None]) & (new >= 0)
+        return old.shape == new.shape and bool((old == new)[is_needed].all())

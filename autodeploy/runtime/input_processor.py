@@ -1,0 +1,131 @@
+"""Checks a request against the model, and makes its sequences and its stream."""
+
+import dataclasses
+import itertools
+import secrets
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from autodeploy.core.errors import AutodeployWarning
+from autodeploy.core.grammar import compile_grammar
+from autodeploy.core.prompts import Encoded, ImageReader, PromptEncoder
+from autodeploy.core.sampling import SamplingParams
+from autodeploy.core.step import Tree
+from autodeploy.runtime.constraint import Constraint, Vocabulary
+from autodeploy.runtime.output.builder import OutputBuilder
+from autodeploy.runtime.output.detokenizer import Detokenizer
+from autodeploy.runtime.output.processor import OutputProcessor
+from autodeploy.runtime.output.queue import OutputQueue
+from autodeploy.runtime.output.stop_checker import StopChecker
+from autodeploy.runtime.output.stop_strings import StopStringChecker
+from autodeploy.runtime.output.stream import RequestStream
+from autodeploy.runtime.request import Request, Sequence
+
+MAX_LOGPROBS = 2**25
+
+
+class PreparedRequest(NamedTuple):
+    """A request that has passed every check: the sequences to submit, and the stream to read them from."""
+
+    sequences: list[Sequence]
+    stream: RequestStream
+
+
+class InputProcessor:
+    """Does all that a request needs before the engine sees it, on the caller's thread."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocab_size: int,
+        max_seq_len: int,
+        eos_ids: set[int],
+        *,
+        speculates: bool,
+        vision: ImageReader | None,
+    ) -> None:
+        self.encoder = PromptEncoder(tokenizer, vocab_size, max_seq_len, vision)
+        self.vocabulary = Vocabulary(tokenizer, vocab_size)
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._max_seq_len = max_seq_len
+        self._eos_ids = sorted(token for token in eos_ids if 0 <= token < vocab_size)
+        self._speculates = speculates
+        self._request_ids = itertools.count()
+
+    def process(
+        self, prompt: Encoded, given: Any, abort: Callable[[list[Sequence]], None], *, streaming: bool
+    ) -> PreparedRequest:
+        params = self._checked(given)
+        ids = prompt.token_ids
+        max_length = min(len(ids) + (params.max_tokens or self._max_seq_len), self._max_seq_len)
+        _check_logprobs(params, len(ids), max_length)
+        stop_tokens: dict[int, int | None] = {token: token for token in params.stop_token_ids or ()}
+        if not params.ignore_eos:
+            stop_tokens |= dict.fromkeys(self._eos_ids)
+        constraint = self._constraint(params, ids, stop_tokens)
+
+        tokenizer = self._tokenizer if params.detokenize else None
+        detokenizers = []
+        if tokenizer is not None:
+            skip = params.skip_special_tokens
+            detokenizers = [Detokenizer(tokenizer, ids, skip_special_tokens=skip) for _ in range(params.n)]
+
+        sequences: list[Sequence] = []
+        queue = OutputQueue(params.n, lambda: abort(sequences), streaming=streaming)
+        output = OutputProcessor(queue, [] if params.stop else detokenizers)
+        request = Request(ids, params, max_length, stop_tokens, _seed(params), output.deliver, images=prompt.images)
+        for index in range(params.n):
+            stop_checker = StopChecker(params, len(ids), max_length, stop_tokens)
+            if params.stop and detokenizers:
+                keep_stop = params.include_stop_str_in_output
+                stop_checker.stop_strings = StopStringChecker(detokenizers[index], params.stop, keep_stop=keep_stop)
+            sequences.append(Sequence(request, index, stop_checker, constraint.copy() if constraint else None))
+        builder = OutputBuilder(str(next(self._request_ids)), prompt.text, ids, params, tokenizer)
+        return PreparedRequest(sequences, RequestStream(builder, queue))
+
+    def _constraint(
+        self, params: SamplingParams, prompt: list[int], stop_tokens: dict[int, int | None]
+    ) -> Constraint | None:
+        if not (grammar := compile_grammar(params.json_schema, params.regex)):
+            return None
+        constraint = Constraint(*self.vocabulary.matcher(grammar), stop_tokens)
+        constraint.masks(Tree.root(prompt[-1]))  # A grammar that allows no first token is refused now.
+        return constraint
+
+    def _checked(self, given: Any) -> SamplingParams:
+        """A copy, safe from later changes, in which -1 for all logprobs has become their number."""
+        if given is not None and not isinstance(given, SamplingParams):
+            raise ValueError(f"sampling_params must be a SamplingParams; got {type(given).__name__}")
+        params = dataclasses.replace(given or SamplingParams())
+        self.encoder.check_ids("stop_token_ids", params.stop_token_ids or ())
+        self.encoder.check_ids("logit_bias", params.logit_bias or ())
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name)) == -1:
+                setattr(params, name, self._vocab_size)
+            elif count is not None and count > self._vocab_size:
+                raise ValueError(f"{name} is {count}, but the vocabulary has only {self._vocab_size} tokens")
+        if params.stop and self._tokenizer is None:
+            raise ValueError("stop strings need a tokenizer, and this LLM has none: use stop_token_ids")
+        if params._rules and not self._speculates:
+            raise ValueError(f"{min(params._rules)} is a rule for accepting drafts: give the LLM a speculative_config")
+        if params.min_p and params.temperature is None and params._is_greedy:
+            warnings.warn("min_p has no effect on greedy decoding: give a temperature", AutodeployWarning, stacklevel=6)
+        return params
+
+
+def _check_logprobs(params: SamplingParams, prompt_length: int, max_length: int) -> None:
+    entries = params.n * (max_length - prompt_length) * (params.logprobs or 0)
+    entries += prompt_length * (params.prompt_logprobs or 0)
+    if entries > MAX_LOGPROBS:
+        raise ValueError(
+            f"logprobs and prompt_logprobs ask for up to {entries:,} entries, and the limit is {MAX_LOGPROBS:,}: "
+            "lower them, or max_tokens"
+        )
+
+
+def _seed(params: SamplingParams) -> int:
+    """The given seed or a random one, as a signed 64-bit integer."""
+    seed = secrets.randbits(64) if params.seed is None else int(params.seed)
+    return (seed + 2**63) % 2**64 - 2**63

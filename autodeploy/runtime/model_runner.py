@@ -1,0 +1,91 @@
+"""The interface between the engine and a device, and its implementation for a CPU."""
+
+import abc
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from autodeploy.core.step import Accepted, Logprobs, Phase, Proposal, StepOutputs
+from autodeploy.core.step_inputs import StepInputs
+from autodeploy.kernels.native import StopFlag
+from autodeploy.runtime.executor import Executor
+
+
+class DrafterSeconds(NamedTuple):
+    first_pass: float = 0.0
+    later_passes: float = 0.0
+
+
+class ModelRunner(abc.ABC):
+    """Runs the step graph. Only `interrupt` and `check_health` are for other threads than the engine's."""
+
+    num_threads = 1
+    row_buckets: Sequence[int] = ()  # The row counts that steps are padded to, if any.
+    run_ahead_slots = 0  # The KV cache slots that sequences should hold beyond a step's needs.
+    num_captures = 0  # The steps that were slow, being the first of their shape.
+
+    def execute(self, inputs: StepInputs) -> StepOutputs:
+        return self.unpad(self.run(self.pad(inputs)), inputs)
+
+    @abc.abstractmethod
+    def run(self, padded: StepInputs) -> StepOutputs:
+        """One step: the target's pass, sampling, acceptance, the commit of the KV cache and the drafter's passes."""
+
+    @abc.abstractmethod
+    def drafter_seconds(self) -> DrafterSeconds:
+        """The time spent in the drafter so far."""
+
+    def pad(self, inputs: StepInputs) -> StepInputs:
+        return inputs
+
+    def unpad(self, outputs: StepOutputs, inputs: StepInputs) -> StepOutputs:
+        return outputs
+
+    def graph_key(self, padded: StepInputs) -> Hashable:
+        """What names the CUDA graph of a step, if there is one."""
+        return None
+
+    def interrupt(self, is_wanted: bool = True) -> None:  # noqa: B027
+        """While this is wanted, `execute` may end early with an `InterruptedError`."""
+
+    def check_health(self) -> None:  # noqa: B027
+        """Raises a `RankError` if no step can run any more."""
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of other processes."""
+
+
+def run_graphs(graphs: Sequence[Callable[..., Any]], step: StepInputs, **options: Any) -> StepOutputs:
+    """Runs the step's one graph, or its two halves, of which the first gives the second its hidden states."""
+    tensors = step.named().values()
+    accepted, logprobs, regrets, last = graphs[0](*tensors, **options)
+    for propose in graphs[1:]:
+        last = propose(*tensors, *accepted, last, **options)
+    if last is None or isinstance(last, Tensor):
+        return StepOutputs(Accepted(*accepted), Logprobs(*logprobs), regrets, None, hidden_states=last)
+    return StepOutputs(Accepted(*accepted), Logprobs(*logprobs), regrets, Proposal(*last))
+
+
+class CpuModelRunner(ModelRunner):
+    def __init__(self, executors: Sequence[Executor]) -> None:
+        self._executors = executors
+        self._stop = StopFlag()
+
+    def run(self, padded: StepInputs) -> StepOutputs:
+        return run_graphs(self._executors, padded, threads=self.num_threads, stop=self._stop)
+
+    def drafter_seconds(self) -> DrafterSeconds:
+        seconds = self._executors[-1].phase_seconds()
+        return DrafterSeconds(float(seconds[Phase.FIRST_PASS]), float(seconds[Phase.LATER_PASSES]))
+
+    def interrupt(self, is_wanted: bool = True) -> None:
+        self._stop.value = is_wanted
+
+    def kernel_seconds(self) -> Any:
+        """The time spent in each kind of kernel so far, as a `Counter`."""
+        totals: Any = Counter()
+        for executor in self._executors:
+            totals.update(executor.kernel_seconds())
+        return totals

@@ -1,0 +1,1 @@
+"""From a sequence's new tokens to what its caller sees: stop rules, text, metrics and streams."""

@@ -1,0 +1,46 @@
+"""Warns, once, of a drafter that is broken or does not fit its target."""
+
+import warnings
+
+from autodeploy.core.errors import AutodeployWarning
+from autodeploy.runtime.request import Sequence
+
+_FEWEST_TREES = 20
+_ENOUGH_TREES = 100
+_MIN_ACCEPTANCE_RATE = 0.15
+_NOT_FINITE = "The drafter's logits are not finite, so its drafts are dropped. Output is unaffected."
+
+
+class DrafterMonitor:
+    """The acceptance rate of the drafter's first draft, whether or not that draft was verified."""
+
+    def __init__(self) -> None:
+        self.is_finite = True
+        self._num_trees = 0
+        self._num_right = 0
+        self._has_warned = False
+
+    def add(self, sequence: Sequence, first_draft: int, token: int) -> None:
+        # Even a good drafter is seldom right at a high temperature, or under a grammar, which it does not see.
+        if (sequence.params.temperature or 0) <= 1 and not sequence.constraint:
+            self._num_trees += 1
+            self._num_right += first_draft == token
+
+    @property
+    def warning(self) -> str | None:
+        """Verification hides a drafter's faults from the output, so this is the only sign of one."""
+        # The planner soon stops a drafter that is never right, so a clear case must not need many trees.
+        confidence = min((self._num_trees - _FEWEST_TREES) / (_ENOUGH_TREES - _FEWEST_TREES), 1)
+        if self._num_right >= _MIN_ACCEPTANCE_RATE * self._num_trees * confidence:
+            return None
+        return (
+            f"The drafter is probably mismatched: its first draft was right in {self._num_right / self._num_trees:.0%} "
+            f"of {self._num_trees} steps. Output is unaffected, but slower. Check that it was made for this very "
+            "target and chat template; for a head, check eagle3_layers_to_capture and rope_theta too, or run "
+            "`autodeploy train`."
+        )
+
+    def warn_once(self) -> None:
+        if not self._has_warned and (message := self.warning if self.is_finite else _NOT_FINITE):
+            self._has_warned = True
+            warnings.warn(message, AutodeployWarning, stacklevel=1)

@@ -1,0 +1,71 @@
+"""Suffix drafts: what followed earlier occurrences of a sequence's last tokens, in its own text or in others'."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from autodeploy.core.speculative import NGramDecodingConfig
+from autodeploy.core.step import ScoredTree, Tree
+from autodeploy.kernels import memory, native, ops
+from autodeploy.kernels.ops.suffix import INDEX_COLUMNS
+
+_SPARE_ROWS = 3
+_LONGEST_MATCH = 64
+
+
+class _SuffixIndex:
+    """An index of the latest `capacity` tokens that it was given."""
+
+    def __init__(self, capacity: int) -> None:
+        [table] = memory.allocate([((capacity + _SPARE_ROWS, INDEX_COLUMNS), torch.int32)])
+        self.slot = native.Slot().bind(table)
+        self.length = 0
+
+
+class SuffixDrafter:
+    """Keeps an index for each running sequence, and a pool for finished ones.
+
+    Its kernel calls are bound once, since going through torch's dispatcher would cost more than they do.
+    """
+
+    def __init__(self, config: NGramDecodingConfig) -> None:
+        self._indexes: dict[Hashable, _SuffixIndex] = {}
+        self._empty = _SuffixIndex(0)
+        pool_capacity = config.max_pool_bytes // (INDEX_COLUMNS * torch.int32.itemsize) - _SPARE_ROWS
+        self._pool = _SuffixIndex(pool_capacity) if config.is_public_pool else self._empty
+
+        self._index, self._shared, self._tokens, self._limits = (native.Slot() for _ in range(4))
+        self._buffers = native.Buffers(3)
+        self._outputs = [self._buffers.slot(index) for index in range(3)]
+        shortest = config.min_matching_ngram_size
+        longest = config.max_matching_ngram_size or max(shortest, _LONGEST_MATCH)
+        append = ops.index_suffixes, (self._index, self._tokens), ()
+        draft = ops.draft_suffixes, (self._index, self._shared, self._limits, shortest, longest), self._outputs
+        self._append = native.Program([append])
+        self._append_and_draft = native.Program([append, draft])
+
+    def draft(
+        self, owner: Hashable, tokens: Sequence[int], max_length: int, drafts: int, depth: int, *, alone: bool = False
+    ) -> ScoredTree:
+        """The likeliest tree after `owner`'s tokens. With `alone`, it is a chain that no other sequence bears on."""
+        if (index := self._indexes.get(owner)) is None:
+            index = self._indexes[owner] = _SuffixIndex(max_length)
+        self._index.point_at(index.slot)
+        self._shared.point_at((self._empty if alone else self._pool).slot)
+        self._tokens.hold(tokens[index.length :])
+        self._limits.hold((drafts, depth, alone))
+        index.length = len(tokens)
+        self._append_and_draft.run(1)
+        drafted, parents, probs = (slot.tolist() for slot in self._outputs)
+        return ScoredTree(Tree(drafted, parents), probs)
+
+    def finish(self, owner: Hashable, tokens: Sequence[int]) -> None:
+        """Moves a finished sequence's text to the pool, for later ones to draft from."""
+        self.forget(owner)
+        if self._pool is not self._empty:
+            self._index.point_at(self._pool.slot)
+            self._tokens.hold([*tokens, -1])
+            self._append.run(1)
+
+    def forget(self, owner: Hashable) -> None:
+        self._indexes.pop(owner, None)
