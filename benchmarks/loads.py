@@ -1,29 +1,27 @@
 """Times the planner against every fixed draft length, and against no drafter, at several batch sizes.
 
-The prompts run in waves of that many at once, and the engines take turns on each wave. Requests share no drafts, since
-a wave may repeat prompts. With llama.cpp, its server gets as many slots.
+The prompts run in waves of that many at once, and the engines take short turns within each wave. Requests share no
+drafts, since a wave may repeat prompts. With llama.cpp, its server gets as many slots, and each wave after ours.
 """
 
 import argparse
 import contextlib
 import itertools
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import torch
 
-from autodeploy import LLM, SamplingParams
+from autodeploy import LLM
 from autodeploy.cli.flags import positive
 from autodeploy.cli.options import encode_prompts
 from autodeploy.cli.prompt_files import read_prompts
-from autodeploy.core.step import StepInputs, StepOutputs
+from benchmarks import peers
 from benchmarks.options import parser_for
-from benchmarks.peers import Side, llama_server
+from benchmarks.turns import Side, run_wave
 
-Wave = Callable[[list[list[int]], int], list[list[int]]]
+_AUTOMATIC = "Automatic"
 
 
 def _arguments() -> argparse.Namespace:
@@ -38,77 +36,66 @@ def _arguments() -> argparse.Namespace:
     return args
 
 
-class _Ours:
-    """Also counts the tokens and the seconds of the steps that hold no prompt."""
-
-    def __init__(self, llm: LLM) -> None:
-        self.llm, self.decoding, self._last = llm, np.zeros(2), 0.0
-        engine = llm._open().engine
-        self._step, engine.step = engine.step, self._timed
-
-    def __call__(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
-        self._last = time.perf_counter()
-        results = self.llm.generate(prompts, SamplingParams(max_tokens=max_tokens))
-        return [result.outputs[0].token_ids for result in results]
-
-    def _timed(self, inputs: StepInputs, threads: int) -> StepOutputs:
-        outputs, before, self._last = self._step(inputs, threads), self._last, time.perf_counter()
-        if len(inputs.target.tokens) == len(inputs.target.logit_rows):
-            self.decoding += (outputs.accepted.paths.numpy() >= 0).sum(), self._last - before
-        return outputs
+def _peer_wave(peer: peers.Side, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return [answer.token_ids for answer in pool.map(peer, prompts, itertools.repeat(max_tokens))]
 
 
-def _at_once(side: Side) -> Wave:
-    def wave(prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            return [answer.token_ids for answer in pool.map(side, prompts, itertools.repeat(max_tokens))]
-
-    return wave
-
-
-def _compare(sides: dict[str, Wave], prompts: list[list[int]], size: int, max_tokens: int) -> None:
-    ours = {name: side for name, side in sides.items() if isinstance(side, _Ours)}
+def compare(
+    sides: dict[str, Side], peer: peers.Side | None, prompts: list[list[int]], size: int, max_tokens: int
+) -> None:
+    threads = torch.get_num_threads()
+    run_wave(sides, [prompts[0][:16]], 8, threads)  # Warms up.
+    for side in sides.values():
+        side.reset()
     answers: dict[str, list[list[int]]] = {name: [] for name in sides}
-    seconds, repeated = dict.fromkeys(sides, 0.0), itertools.cycle(prompts)
-    for side in ours.values():
-        side.decoding[:] = 0
-    for index in range(-(-len(prompts) // size)):
+    peer_answers: list[list[int]] = []
+    peer_seconds = 0.0
+    repeated = itertools.cycle(prompts)
+    for _ in range(-(-len(prompts) // size)):
         wave = list(itertools.islice(repeated, size))
-        for name in list(sides)[:: -1 if index % 2 else 1]:
+        run_wave(sides, wave, max_tokens, threads)
+        for name, side in sides.items():
+            answers[name] += side.answers()
+        if peer:
             start = time.perf_counter()
-            answers[name] += sides[name](wave, max_tokens)
-            seconds[name] += time.perf_counter() - start
+            peer_answers += _peer_wave(peer, wave, max_tokens)
+            peer_seconds += time.perf_counter() - start
+
+    def print_row(name: str, whole: str, decoding: str, given: list[list[int]]) -> None:
+        equal = sum(answer == plain for answer, plain in zip(given, answers["Off"], strict=True))
+        print(f"| {size} | {name} | {whole} | {decoding} | {equal} of {len(given)} |", flush=True)
+
+    whole = {name: sum(map(len, answers[name])) / side.seconds for name, side in sides.items()}
+    decoding = {name: side.decode_tokens / side.decode_seconds for name, side in sides.items()}
     for name in sides:
-        decoding = f"{np.divide(*ours[name].decoding):.1f}" if name in ours else ""
-        equal = sum(own == plain for own, plain in zip(answers[name], answers["Off"], strict=True))
-        overall = sum(map(len, answers[name])) / seconds[name]
-        print(f"| {size} | {name} | {overall:.2f} | {decoding} | {equal} of {len(answers[name])} |", flush=True)
+        print_row(name, f"{whole[name]:.2f}", f"{decoding[name]:.1f}", answers[name])
+    if peer:
+        print_row("llama.cpp", f"{sum(map(len, peer_answers)) / peer_seconds:.2f}", "", peer_answers)
+    gaps = [rates.pop(_AUTOMATIC) / max(rates.values()) - 1 for rates in (whole, decoding)]
+    print(f"| {size} | {_AUTOMATIC} against the best | {gaps[0]:+.1%} | {gaps[1]:+.1%} | |", flush=True)
 
 
 def main() -> None:
     args = _arguments()
     configs: dict[str, Any] = {
         "Off": None,
-        "Automatic": {"model": args.draft, "suffix_drafts": {"is_public_pool": False}},
+        _AUTOMATIC: {"model": args.draft, "suffix_drafts": {"is_public_pool": False}},
     }
     configs |= {f"Chain of {length}": {"model": args.draft, "max_draft_len": length} for length in args.lengths}
     options = {"enable_prefix_caching": False, "max_seq_len": 2048}
-    ours = {name: _Ours(LLM(args.model, speculative_config=config, **options)) for name, config in configs.items()}
-    prompts = encode_prompts(ours["Off"].llm, read_prompts(args.prompts)[: args.limit])
-    print(
-        "| Batch | Drafts | Tok/s, with prefill | Tok/s, in steps without | Answers equal to plain |\n"
-        + "|---" * 5
-        + "|"
-    )
+    sides = {name: Side(LLM(args.model, speculative_config=config, **options)) for name, config in configs.items()}
+    prompts = encode_prompts(sides["Off"].llm, read_prompts(args.prompts)[: args.limit])
+    print("| Batch | Drafts | Tok/s, with prefill | Tok/s, in steps without | Answers equal to plain |")
+    print("|---" * 5 + "|")
     for size in args.batches:
         with contextlib.ExitStack() as stack:
-            sides: dict[str, Wave] = dict(ours)
+            peer = None
             if args.llama_server:
                 command = [args.llama_server, "--model", args.gguf, "--threads", str(torch.get_num_threads())]
-                sides["llama.cpp"] = _at_once(stack.enter_context(llama_server(command, slots=size)))
-            for side in sides.values():
-                side([prompts[0][:16]], 8)
-            _compare(sides, prompts, size, args.max_tokens)
+                peer = stack.enter_context(peers.llama_server(command, slots=size))
+                peer(prompts[0][:16], 8)
+            compare(sides, peer, prompts, size, args.max_tokens)
 
 
 if __name__ == "__main__":

@@ -37,14 +37,17 @@ def expected(plain):
 @pytest.mark.parametrize("length", [*range(1, 9), None])
 def test_every_draft_length_at_every_batch_size(tiny, tiny_draft, expected, length):
     llm = speculative(tiny, tiny_draft, length)
-    steps = record_steps(llm)
+    steps, metrics = record_steps(llm), []
     for size in range(1, 17):
         torch.set_num_threads(1 + size % 4)
         steps.clear()
         results = llm.generate(PROMPTS[:size], PARAMS[:size])
         assert list(map(outcome, results)) == expected[:size]
         assert max(len(step.spans) for step in steps) == size
-    assert 0 < sum(r.metrics.accepted for r in results) < sum(r.metrics.drafted for r in results)
+        metrics += [result.metrics for result in results]
+    if length:  # The planner drafts nothing in the largest batch.
+        assert sum(r.metrics.accepted for r in results) > 0
+    assert 0 < sum(m.accepted for m in metrics) < sum(m.drafted for m in metrics)
     assert all(r.metrics.steps + r.metrics.accepted == len(r.outputs[0].token_ids) for r in results)
 
 

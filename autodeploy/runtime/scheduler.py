@@ -148,7 +148,7 @@ class Scheduler:
         if not self._kv_cache.allocate(sequence, scheduled.num_slots):
             return False
         if self._drafter and self._drafter.must_read(sequence):
-            return self._kv_cache.allocate(sequence, self._drafter.num_slots(scheduled), Model.DRAFTER)
+            return self._drafter.allocate(scheduled)
         return True
 
     def _allocate_ahead(self, scheduled: ScheduledSequence) -> None:

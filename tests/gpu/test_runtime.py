@@ -98,9 +98,9 @@ def test_the_planner_fills_a_bucket_whose_rows_are_free(given_costs):
     assert buckets == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 100]
     planner = Planner(False, buckets)
     for rows in [1, 3, 7, 9, 16, 17, 24] * 60:
-        given_costs(planner, StepCost(rows, 0.01 if rows <= 16 else 0.015))
+        given_costs(planner, StepCost(rows, 0.01 if rows <= 16 else 0.02))
     planner.set_load(1)
-    assert planner.choose_drafts([[0.2] * 17], 1, 99) == [15]
+    assert planner.choose_drafts([[0.1] * 18], 1, 99) == [15]
 
 
 def test_padding_follows_the_declared_inputs():

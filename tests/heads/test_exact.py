@@ -103,7 +103,7 @@ def test_a_head_with_a_shorter_context(narrow, reference, method, tmp_path, capl
     head = HEADS[method]
     folder = dataclasses.replace(head, config=head.config | {"max_position_embeddings": 32}).save(tmp_path)
     prompts, params = random_prompts(1, 48, 48) + random_prompts(1, 28, 28), PARAMS[5]
-    drafting = {"model": folder, "suffix_drafts": False}
+    drafting = {"model": folder, "max_draft_len": 2}
     beyond, crossing = LLM(narrow, speculative_config=drafting, max_num_tokens=16).generate(prompts, params)
     assert [outcome(beyond), outcome(crossing)] == solo(reference, prompts, params)
     assert beyond.metrics.drafted == 0 < crossing.metrics.drafted

@@ -28,7 +28,7 @@ def taught(machine, batch_size=1, model=None, suffix=None):
         planner.observe_step(StepCost(rows, 0, rows, 0, [rows]))
     for _ in range(32):
         fed_nodes = dict.fromkeys(range(len(model.probs) - 1), 1) if model else {}
-        planner.observe_tree(merge(0, model, suffix, planner.acceptance, 0), fed_nodes)
+        planner.observe_tree(merge(0, model, suffix, planner.acceptance), fed_nodes)
     planner.set_load(batch_size)
     return planner
 
@@ -66,7 +66,7 @@ def test_drafting_shrinks_with_the_load_down_to_nothing():
 def test_a_tokens_price_is_that_of_the_best_choice():
     policy = taught(Machine(knee=100, draft=0.01), model=chain(0.6)).policy
     assert policy.token_seconds == pytest.approx((0.101 + 0.01) / 1.6, rel=0.05)
-    assert policy.drafter_saving == pytest.approx(0.1 - policy.token_seconds, rel=0.1)
+    assert policy.drafter_saving == pytest.approx(0.1 - (0.101 + 0.01) / 1.6, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_costs_are_learnt_through_drift_noise_and_stalls():
     rng, model, speed = random.Random(0), CostModel(12), 1.0
 
     def true_seconds(rows):
-        return (0.1**3 + (rows * 0.1 / 3) ** 3) ** (1 / 3)
+        return (0.1**5 + (rows * 0.1 / 3) ** 5) ** (1 / 5)
 
     for step in range(600):
         rows = rng.choice([1, 2, 3, 4, 6, 8])
@@ -101,20 +101,20 @@ def test_a_claim_is_corrected_to_the_acceptance_rate_of_such_drafts():
     rng, stats, truth = random.Random(0), AcceptanceStats(), {0.9: 0.6, 0.3: 0.45}
     for _ in range(1500):
         claimed = rng.choice(list(truth))
-        [root, _] = merge(0, chain(claimed), None, stats, 0)
+        [root, _] = merge(0, chain(claimed), None, stats)
         root.learn([1 if rng.random() < truth[claimed] else 2])
     for claimed, rate in truth.items():
-        assert merge(0, chain(claimed), None, stats, 0)[1].accept_prob == pytest.approx(rate, abs=0.08)
+        assert merge(0, chain(claimed), None, stats)[1].accept_prob == pytest.approx(rate, abs=0.08)
 
 
 def test_shared_prefixes_are_merged_and_agreement_counts():
     model = ScoredTree(Tree([0, 1, 7, 2], [-1, 0, 0, 1]), [1, 0.5, 0.2, 0.5])
     suffix = ScoredTree(Tree([0, 1, 2, 3, 8], [-1, 0, 1, 2, 0]), [1, 0.5, 0.5, 0.5, 0.1])
-    nodes = merge(0, model, suffix, AcceptanceStats(), 0)
+    nodes = merge(0, model, suffix, AcceptanceStats())
     assert tree_of(nodes) == Tree([0, 1, 2, 3, 7, 8], [-1, 0, 1, 2, 0, 0])
     assert [node.accept_prob for node in nodes[1:3]] == pytest.approx([0.75 / 1.05, 0.75 / 1.05 * 0.75])
     assert model.tree.joined(suffix.tree) == Tree([0, 1, 7, 2, 3, 8], [-1, 0, 0, 1, 3, 0])
-    assert len(merge(0, model, suffix, AcceptanceStats(), 0.6)) == 5
+    assert len(merge(0, chain(0.3, 0.3, 0.9), None, AcceptanceStats())) == 3
 
 
 class World:
@@ -128,14 +128,14 @@ class World:
         planner, trees, unread, tokens, seconds = self.planner, [[]] * batch_size, [0] * batch_size, 0, 0
         planner.machine = machine
         for step in range(steps):
-            if step % 100 == 0:  # New prompts are prefilled.
+            if step % (100 // batch_size) == 0:  # A sequence has ended, and another is prefilled.
                 planner.observe_step(StepCost(200, 0))
             planner.set_load(batch_size)
             counts = planner.choose_drafts(
                 [[node.accept_prob for node in nodes[1:]] for nodes in trees], batch_size, 512
             )
             readers = planner.choose_readers(range(batch_size), lambda index: Reader(unread[index] % 200, 128))
-            depth, first_rows, fed_nodes = min(8, 1 + int(planner.min_score / math.log(0.7))), 0, Counter()
+            depth, first_rows, fed_nodes = min(8, 1 + int(min(planner.min_score, 0) / math.log(0.7))), 0, Counter()
             for index, (nodes, count) in enumerate(zip(trees, counts, strict=True)):
                 right = len(list(itertools.takewhile(lambda _: self.rng.random() < truth, range(8))))
                 gained = 1 + min(right, count)
@@ -144,7 +144,7 @@ class World:
                 tokens, unread[index], trees[index] = tokens + gained, unread[index] + gained, []
                 if index in readers:
                     first_rows, unread[index] = first_rows + unread[index] % 200, 0
-                    trees[index] = merge(0, chain(*[0.7] * depth), None, planner.acceptance, 0)
+                    trees[index] = merge(0, chain(*[0.7] * depth), None, planner.acceptance)
                     planner.observe_tree(trees[index], Counter(range(depth)))
                     fed_nodes.update(range(1, depth))
             cost = machine.timed(StepCost(batch_size + sum(counts), 0, first_rows, 0, list(fed_nodes.values())))
@@ -198,7 +198,7 @@ def test_merged_trees_are_freed_without_the_garbage_collector():
 
     gc.disable()
     try:
-        nodes = merge(0, chain(0.9, 0.8, first=10**9), None, AcceptanceStats(), 0)
+        nodes = merge(0, chain(0.9, 0.8, first=10**9), None, AcceptanceStats())
         assert alive() == 2
         del nodes
         assert alive() == 0

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from autodeploy.core.step import ScoredTree, Tree
 
+_MIN_PARENT_PROB = 0.1  # The children of a less likely draft are not worth following.
 _NUM_BINS = 8
 _PRIOR_COUNT = 4  # A source's claim counts as this many outcomes,
 _MAX_COUNT = 96  # and a bin remembers about this many.
@@ -83,15 +84,13 @@ def _children(scored: ScoredTree | None) -> dict[int | None, dict[int, int]]:
     return children
 
 
-def merge(
-    root: int, model: ScoredTree | None, suffix: ScoredTree | None, stats: AcceptanceStats, min_prob: float
-) -> list[Candidate]:
-    """Both sources' drafts in one tree: the root, then the likeliest first. None below `min_prob` gets children."""
+def merge(root: int, model: ScoredTree | None, suffix: ScoredTree | None, stats: AcceptanceStats) -> list[Candidate]:
+    """Both sources' drafts in one tree: the root, then the likeliest first."""
     model_children = _children(model)
     suffix_children = _children(suffix)
     nodes = [Candidate(root)]
     for parent in nodes:
-        if parent.accept_prob < min_prob:
+        if parent.accept_prob < _MIN_PARENT_PROB:
             continue
         from_model = model_children.get(parent.model_node, {})
         from_suffix = suffix_children.get(parent.suffix_node, {})

@@ -4,7 +4,7 @@ import bisect
 import math
 from collections.abc import Sequence
 
-_SHARPNESS = 3  # Of the bend from memory-bound to compute-bound.
+_SHARPNESS = 5  # Of the bend from memory-bound to compute-bound.
 # Variances of log seconds: of one timing, and of the drift in a step of the machine's speed and of the bend's place.
 _NOISE = 0.1**2
 _SPEED_DRIFT = 0.02**2
@@ -24,7 +24,11 @@ class CostModel:
         self._buckets = buckets
         self._memory_seconds = 1.0
         self._row_seconds = 1 / knee
-        # The uncertainty of their logarithms, which is mostly shared: the machine's speed is less known than its knee.
+        self.loosen()
+
+    def loosen(self) -> None:
+        """Lets the next few timings outweigh all that is known."""
+        # The two logarithms' uncertainty is mostly shared: the machine's speed is less known than its knee.
         self._memory_variance = self._row_variance = 1.25
         self._covariance = 1.0
 
@@ -34,14 +38,14 @@ class CostModel:
 
     def observe(self, rows: float, seconds: float) -> None:
         """One step of a Kalman filter. It blames each of the two times by how much that bounds this pass."""
-        expected = self.seconds(rows)
-        error = math.log(max(seconds, 1e-9) / expected)
+        error = math.log(max(seconds, 1e-9) / self.seconds(rows))
         if not self.is_measured:  # A first pass runs cold, so it sets the level but brings no certainty.
             self.is_measured = True
             self._memory_seconds *= math.exp(error)
             self._row_seconds *= math.exp(error)
             return
-        memory_share = (self._memory_seconds / expected) ** _SHARPNESS
+        # These shares bend more gently than the roofline, or a knee that was guessed far too low would never move.
+        memory_share = self._memory_seconds / (self._memory_seconds + self._row_seconds * self._padded(rows))
         row_share = 1 - memory_share
         memory_gain = self._memory_variance * memory_share + self._covariance * row_share
         row_gain = self._covariance * memory_share + self._row_variance * row_share

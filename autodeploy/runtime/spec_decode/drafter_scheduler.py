@@ -32,10 +32,11 @@ class DrafterScheduler:
         """Whether the drafter reads the sequence in every step, since it cannot catch up later."""
         return not (self._may_lag and is_exact(sequence)) and self.may_read(sequence)
 
-    def num_slots(self, scheduled: ScheduledSequence) -> int:
-        """The leading entries of the drafter's KV cache that reading a step and drafting from it may write."""
+    def allocate(self, scheduled: ScheduledSequence, more_rows: int = 0) -> bool:
+        """Tries for the pages that reading a step, with `more_rows` added, and drafting from it may write."""
         most = scheduled.sequence.request.max_length + self._drafter.spare_nodes
-        return min(scheduled.num_slots + self._drafter.num_lookahead_slots, most)
+        num_slots = min(scheduled.num_slots + more_rows + self._drafter.num_lookahead_slots, most)
+        return self._kv_cache.allocate(scheduled.sequence, num_slots, Model.DRAFTER)
 
     def add_plans(self, batch: Batch, max_depth: int, planner: Planner | None) -> None:
         readable = [scheduled for scheduled in batch if self.may_read(scheduled.sequence)]
@@ -77,7 +78,8 @@ class DrafterScheduler:
         length = len(sequence.tokens)
         num_unread = length - self._kv_cache.num_cached(sequence, Model.DRAFTER) if self._may_lag else 0
         num_generated = length - len(sequence.request.prompt)
-        return Reader(num_unread, min(sequence.request.max_length - length, max(num_generated, _USUAL_ANSWER)))
+        num_to_come = min(sequence.request.max_length - length, max(num_generated, _USUAL_ANSWER))
+        return Reader(num_unread, num_to_come, is_prefilling=not num_generated)
 
     def _plan(
         self, scheduled: ScheduledSequence, depth: int, backlog_budget: int, planner: Planner | None
@@ -89,7 +91,7 @@ class DrafterScheduler:
         if num_missed > backlog_budget:
             has_pages = self._kv_cache.allocate(sequence, num_cached + backlog_budget, Model.DRAFTER)
             return DraftPlan(num_cached, backlog_budget) if has_pages else DraftPlan()
-        if not self._kv_cache.allocate(sequence, self.num_slots(scheduled), Model.DRAFTER):
+        if not self.allocate(scheduled):
             return DraftPlan()
         plan = DraftPlan(num_cached, num_missed, self._max_draft_seq_len(sequence), depth)
         if not (planner and depth):

@@ -136,8 +136,13 @@ class SpecDecodeManager:
         accept_probs = [[node.accept_prob for node in nodes[1:]] for _, nodes in offers]
         counts = planner.choose_drafts(accept_probs, rows, spare_rows)
         for (scheduled, nodes), count in zip(offers, counts, strict=True):
-            if count and self._kv_cache.allocate(scheduled.sequence, scheduled.num_slots + count):
+            if count and self._allocate_drafts(scheduled, count):
                 scheduled.tree = tree_of(nodes[: 1 + count])
+
+    def _allocate_drafts(self, scheduled: ScheduledSequence, count: int) -> bool:
+        if self.drafter and self.drafter.must_read(scheduled.sequence) and not self.drafter.allocate(scheduled, count):
+            return False
+        return self._kv_cache.allocate(scheduled.sequence, scheduled.num_slots + count)
 
     def _candidates(
         self, planner: Planner, scheduled: ScheduledSequence, model: ScoredTree | None, num_new: int
@@ -152,7 +157,7 @@ class SpecDecodeManager:
             depths = model.tree.depths()
             fed_nodes.update(depths[parent] for parent in {0, *model.tree.parents[1:]})
             self.timer.on_drafted(num_new, fed_nodes)
-        candidates = merge(sequence.tokens[-1], model, suffix, planner.acceptance, planner.min_accept_prob)
+        candidates = merge(sequence.tokens[-1], model, suffix, planner.acceptance)
         planner.observe_tree(candidates, fed_nodes)
         return _Drafts(candidates=candidates)
 

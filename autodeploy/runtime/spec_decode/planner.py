@@ -22,6 +22,8 @@ _GPU_KNEE = 128
 _RECENT_TREES = 32
 _STEPS_PER_POLICY = 24
 _MIN_SPEED_UP = 1.03  # What speculation must promise over doing without it.
+_GROWING_SHARE = 0.3  # Of the sequences, those that take part in a later pass of the drafter and share its cost.
+_PREFILL_WEIGHT = 0.5  # Time before the first token counts for less than a stall in mid-answer.
 _TRIAL_SHARE = 0.01  # Of the time, for trying an idle drafter.
 _TRIAL_STEPS = 16
 
@@ -49,6 +51,7 @@ class Reader(NamedTuple):
 
     num_unread: int
     num_to_come: int
+    is_prefilling: bool = False
 
 
 class Planner:
@@ -61,8 +64,9 @@ class Planner:
         self._first_pass_cost = CostModel(_GPU_KNEE if buckets else _DRAFTER_KNEE)
         self._later_pass_cost = CostModel(_GPU_KNEE if buckets else _DRAFTER_KNEE)
         self._with_drafter = deque([_HOPEFUL_TREE] * _RECENT_TREES, _RECENT_TREES)
-        self._suffixes_alone = deque([RecentTree()] * _RECENT_TREES, _RECENT_TREES)
-        self._top_claim = self._top_accept_prob = 0.7  # Running means, for the drafter's first draft.
+        self._without_drafter = deque([RecentTree()] * _RECENT_TREES, _RECENT_TREES)  # The same steps' suffix drafts.
+        self._suffixes_alone = deque([RecentTree()] * _RECENT_TREES, _RECENT_TREES)  # Those of the latest steps.
+        self._top_accept_prob = 0.7  # A running mean, for the drafter's first draft.
         self._batch_size = 0
         self._num_steps = 0
         self._next_revision = 0
@@ -86,9 +90,9 @@ class Planner:
         self._suffixes_alone.append(RecentTree([draft.suffix_prob for draft in drafts if draft.suffix_prob]))
         if fed_nodes:
             self._with_drafter.append(RecentTree([draft.accept_prob for draft in drafts], fed_nodes))
-        if top := next((draft.estimates[0] for draft in drafts if draft.model_node == 1), None):
-            self._top_claim += (top.claimed - self._top_claim) / _RECENT_TREES
-            self._top_accept_prob += (top.accept_prob - self._top_accept_prob) / _RECENT_TREES
+            self._without_drafter.append(self._suffixes_alone[-1])
+            top = next((draft.accept_prob for draft in drafts if draft.model_node == 1), 0.001)
+            self._top_accept_prob += (top - self._top_accept_prob) / _RECENT_TREES
 
     def set_load(self, batch_size: int) -> None:
         """Call before each step. It chooses its policy again when the load has changed, and every so often."""
@@ -104,8 +108,9 @@ class Planner:
             free_drafts = [RecentTree(_HOPEFUL_TREE.accept_probs)]
             could_pay = plain_seconds > _MIN_SPEED_UP * self._simulate(free_drafts)[0]
             seconds_with, rows_with = self._simulate(self._with_drafter)
-            if token_seconds > _MIN_SPEED_UP * seconds_with:
-                saving = token_seconds - seconds_with
+            seconds_without, _ = self._simulate(self._without_drafter)
+            if seconds_without > _MIN_SPEED_UP * seconds_with:
+                saving = seconds_without - seconds_with
                 token_seconds = seconds_with
                 rows = rows_with
         row_seconds = (self._target_cost.seconds(rows + 1) - self._target_cost.seconds(max(rows - 1, 0))) / 2
@@ -113,17 +118,11 @@ class Planner:
         self.policy = Policy(token_seconds, row_seconds, saving, drafts_pay, could_pay)
 
     @property
-    def min_accept_prob(self) -> float:
-        """Below this, a draft's children are not worth following: half of what a row must earn."""
-        return min(max(self.policy.row_seconds / self.policy.token_seconds / 2, 0.1), 0.5)
-
-    @property
     def min_score(self) -> float:
         """The drafter's least log-probability at which a node's child repays a pass of the drafter and a row."""
-        seconds = self._later_pass_seconds(self._batch_size) / self._batch_size + self.policy.row_seconds
-        accept_prob = min(max(seconds / (self._top_accept_prob * self.policy.token_seconds), 0.1), 0.9)
-        # A drafter that is too modest, or too sure, is so at every depth.
-        return math.log(accept_prob) * math.log(min(self._top_claim, 0.99)) / math.log(self._top_accept_prob)
+        num_growing = max(_GROWING_SHARE * self._batch_size, 1)
+        seconds = self._later_pass_seconds(num_growing) / num_growing + self.policy.row_seconds
+        return math.log(max(seconds / (self._top_accept_prob * self.policy.token_seconds), 0.1))
 
     def choose_drafts(self, accept_probs: Sequence[Sequence[float]], rows: int, spare_rows: int) -> list[int]:
         """How many of each sequence's drafts, which come likeliest first, to add to a step of `rows` rows."""
@@ -134,23 +133,25 @@ class Planner:
 
     def choose_readers(self, sequences: Sequence[T], describe: Callable[[T], Reader]) -> list[T]:
         """The sequences to draft for: those whose remaining tokens repay the drafter's reading of their text."""
-        saving = self.policy.drafter_saving
-        if not sequences or not (saving or self.policy.drafter_could_pay):
+        if not sequences or not (self.policy.drafter_saving or self.policy.drafter_could_pay):
             return []
         readers = {sequence: describe(sequence) for sequence in sequences}
-        if chosen := [key for key, reader in readers.items() if self._reading(reader) < reader.num_to_come * saving]:
-            self._trial_budget = 0
+        if chosen := [key for key, reader in readers.items() if self._repays_reading(reader)]:
+            self._trial_budget = self._trial_steps_left = 0
             return chosen
         # The text or the machine may have changed since the drafter last ran, so now and then it gets a trial.
         cheapest = min(readers, key=lambda key: readers[key].num_unread)
-        trial_seconds = self._reading(readers[cheapest]) + _TRIAL_STEPS * self._first_pass_seconds(1)
-        if not self._trial_steps_left and trial_seconds <= self._trial_budget:
+        seconds = self._reading(readers[cheapest]) + self._first_pass_seconds(1)
+        if not self._trial_steps_left:
+            if seconds > self._trial_budget:
+                return []
             self._trial_steps_left = _TRIAL_STEPS
-            self._trial_budget -= trial_seconds
             self.acceptance.loosen()
-        elif self._trial_steps_left:
-            self._trial_steps_left -= 1
-        return [cheapest] if self._trial_steps_left else []
+            self._first_pass_cost.loosen()
+        self._trial_budget -= seconds
+        is_in_debt = self._trial_budget < -self._target_cost.seconds(1)
+        self._trial_steps_left = 0 if is_in_debt else self._trial_steps_left - 1
+        return [cheapest]
 
     def _num_worth_verifying(self, accept_probs: Sequence[float], rows: int, token_seconds: float) -> int:
         """Of drafts that come likeliest first. Rows do not all cost the same, so every total is weighed."""
@@ -192,6 +193,10 @@ class Planner:
         if not self._later_pass_cost.is_measured:
             return self._first_pass_seconds(rows) / 2
         return min(self._later_pass_cost.seconds(rows), self._first_pass_seconds(rows))
+
+    def _repays_reading(self, reader: Reader) -> bool:
+        weight = _PREFILL_WEIGHT if reader.is_prefilling else 1
+        return weight * self._reading(reader) < reader.num_to_come * self.policy.drafter_saving
 
     def _reading(self, reader: Reader) -> float:
         return self._first_pass_seconds(reader.num_unread + 1) - self._first_pass_seconds(1)

@@ -41,7 +41,7 @@ def test_the_counts_per_position_follow_the_trace(tiny, tiny_draft):
 def test_the_engine_warns_once_of_a_drafter_that_does_not_fit(tiny, tiny_draft, useless):
     assert warnings_of(speculative(tiny, tiny_draft)) == []
     assert warnings_of(speculative(tiny, tiny), regex="[a-f]{60}") == []
-    assert len(warnings_of(speculative(tiny, useless, None))) == 1  # Although the planner stops it.
+    assert len(warnings_of(speculative(tiny, useless, None, max_batch_size=1))) == 1  # Although the planner stops it.
     llm = speculative(tiny, useless)
     assert warnings_of(llm, temperature=1.1, top_k=2) == []
     [message] = warnings_of(llm)
