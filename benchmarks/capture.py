@@ -30,8 +30,8 @@ def _compile(
     module, _ = compile_model(target, context, "target")
     run_passes(CACHE, module, context, "target")
     if twin is not None:
-        for (name, own), theirs in zip(list(module.named_buffers()), twin.buffers(), strict=True):
-            if not torch.equal(own, theirs):
+        for (name, buffer), theirs in zip(list(module.named_buffers()), twin.buffers(), strict=True):
+            if not torch.equal(buffer, theirs):
                 raise RuntimeError(f"{name} differs between the two graphs")
             setattr(module, name, theirs)
     return module

@@ -96,7 +96,9 @@ def _our_sides(args: argparse.Namespace, llm: LLM, folder: Path) -> dict[str, _O
 
 
 def _print_reading(traffic: Traffic, prompts: list[list[int]], plain: list[Answer], bandwidths: list[float]) -> None:
-    steps = [len(ids) + done for ids, own in zip(prompts, plain, strict=True) for done in range(1, len(own.token_ids))]
+    steps = [
+        len(ids) + done for ids, answer in zip(prompts, plain, strict=True) for done in range(1, len(answer.token_ids))
+    ]
     bandwidth, read = statistics.mean(bandwidths), traffic.per_step(statistics.mean(steps))
     print(f"Read bandwidth: {bandwidth / 1e9:.1f} GB/s ({min(bandwidths) / 1e9:.1f} to {max(bandwidths) / 1e9:.1f})")
     for what, size in (("weights", traffic.weights), ("weights and cache", read)):
@@ -118,8 +120,8 @@ def main() -> None:
         encoded = encode_prompts(llm, prompts)
         for side in sides.values():
             side(encoded[0][:16], 8)
-        for own in ours.values():
-            own.decode_steps, own.host_seconds = 0, 0.0
+        for side in ours.values():
+            side.decode_steps, side.host_seconds = 0, 0.0
         answers: tables.Answers = {name: [] for name in sides}
         bandwidths = []
         for index, ids in enumerate(tqdm(encoded, "Timing")):
@@ -134,9 +136,9 @@ def main() -> None:
     tables.print_tasks(answers, tasks)
     print()
     _print_reading(traffic, encoded, answers[OURS], bandwidths)
-    for name, own in ours.items():
-        per_step = sum(len(answer.token_ids) - 1 for answer in answers[name]) / own.decode_steps
-        outside = own.host_seconds / sum(answer.decode_seconds for answer in answers[name])
+    for name, side in ours.items():
+        per_step = sum(len(answer.token_ids) - 1 for answer in answers[name]) / side.decode_steps
+        outside = side.host_seconds / sum(answer.decode_seconds for answer in answers[name])
         print(f"{name}: {per_step:.2f} tokens per step, {outside:.1%} of decode time outside kernels")
     if args.plot:
         tables.plot_tasks(answers, tasks, args.plot)

@@ -55,7 +55,7 @@ def step_bytes(llm: LLM, context: float) -> float:
     """The matrices and the cache that a plain step must read."""
     graph: Any = llm.graphs["target"]
     matrices = sum(graph.get_buffer(node.args[1].target).nbytes for node in calls(graph, ops.packed_linear))  # type: ignore[union-attr]
-    caches = [graph.get_buffer(own.target) for node in calls(graph, ops.paged_attention) for own in node.args[3:5]]  # type: ignore[union-attr]
+    caches = [graph.get_buffer(cache.target) for node in calls(graph, ops.paged_attention) for cache in node.args[3:5]]  # type: ignore[union-attr]
     return matrices + context * sum(cache[:, 0].nbytes / 16 for cache in caches)
 
 
@@ -132,9 +132,12 @@ def main(folder: Path, *, emulate: bool) -> None:
     with going_on("Compiled transformers"):
         theirs = transformers_side(model, device, prompt[:short], tokens)
         pairs = [(theirs(), step_seconds(plain.generate(prompt[:short], params)[0])) for _ in range(rounds)]
-        their, own = map(statistics.median, zip(*pairs, strict=True))
+        their, ours = map(statistics.median, zip(*pairs, strict=True))
         report(
-            "Compiled transformers' step", f"{their * 1e3:.2f} ms, {their / own:.2f}x ours", "over 1x", met=their > own
+            "Compiled transformers' step",
+            f"{their * 1e3:.2f} ms, {their / ours:.2f}x ours",
+            "over 1x",
+            met=their > ours,
         )
 
 

@@ -62,10 +62,12 @@ def main() -> None:
     print(
         "| Decoding | Correct | Equal to plain | Decode, tok/s | Tokens per step | Mean regret |\n" + "|---" * 6 + "|"
     )
-    for name, own in results.items():
-        correct = sum(_number(r.outputs[0].text) == _number(row["answer"]) for r, row in zip(own, rows, strict=True))
-        equal = sum(a.outputs[0] == b.outputs[0] for a, b in zip(own, results["Plain"], strict=True))
-        rates, regret = rates_of(own), sum(result.metrics.asd_regret for result in own) / len(own)
+    for name, outputs in results.items():
+        correct = sum(
+            _number(r.outputs[0].text) == _number(row["answer"]) for r, row in zip(outputs, rows, strict=True)
+        )
+        equal = sum(a.outputs[0] == b.outputs[0] for a, b in zip(outputs, results["Plain"], strict=True))
+        rates, regret = rates_of(outputs), sum(result.metrics.asd_regret for result in outputs) / len(outputs)
         speed = f"{shown(rates.decode_tokens_per_second, '.2f')} | {shown(rates.tokens_per_step, '.2f')}"
         print(f"| {name} | {correct} of {len(rows)} | {equal} of {len(rows)} | {speed} | {regret:.2f} |")
 

@@ -18,7 +18,7 @@ from benchmarks.options import parser_for
 
 
 def _weight_bytes(target: CausalLMFactory, rank: int, size: int) -> int:
-    ranks: Any = SimpleNamespace(rank=rank, size=size, exchange=lambda own: [own]) if size > 1 else None
+    ranks: Any = SimpleNamespace(rank=rank, size=size, exchange=lambda value: [value]) if size > 1 else None
     module: GraphModule = compile_model(target, Context(target.weights, ranks=ranks, on_meta=True), "target")[0]
     return sum(buffer.nbytes for buffer in module.buffers())
 
@@ -31,7 +31,7 @@ def main() -> None:
     with LLM(args.model, world_size=args.world_size, **options) as shared:
         print(
             "Resident, GB:",
-            *(f"{own.memory_info().rss / 1e9:.2f}" for own in [psutil.Process(), *psutil.Process().children()]),
+            *(f"{process.memory_info().rss / 1e9:.2f}" for process in [psutil.Process(), *psutil.Process().children()]),
         )
         target, engines = CausalLMFactory(args.model), {1: LLM(args.model, **options), args.world_size: shared}
         shares = (
@@ -43,15 +43,17 @@ def main() -> None:
             (size, drafts): [] for size in engines for drafts in (False, True)
         }
         for ids in encode_prompts(shared, read_prompts(args.prompts)[: args.limit]):
-            for (size, drafts), own in results.items():
-                own += engines[size].generate(
+            for (size, drafts), outputs in results.items():
+                outputs += engines[size].generate(
                     ids, SamplingParams(max_tokens=args.max_tokens, logprobs=1, speculate=drafts)
                 )
     print("| Ranks | Drafts | Decode, tok/s | Same bits as plain on one |\n" + "|---" * 4 + "|")
-    for (size, drafts), own in results.items():
-        equal = sum(a.outputs[0].logprobs == b.outputs[0].logprobs for a, b in zip(own, results[1, False], strict=True))
-        rate = rates_of(own).decode_tokens_per_second
-        print(f"| {size} | {'yes' if drafts else 'no'} | {rate:.1f} | {equal} of {len(own)} |")
+    for (size, drafts), outputs in results.items():
+        equal = sum(
+            a.outputs[0].logprobs == b.outputs[0].logprobs for a, b in zip(outputs, results[1, False], strict=True)
+        )
+        rate = rates_of(outputs).decode_tokens_per_second
+        print(f"| {size} | {'yes' if drafts else 'no'} | {rate:.1f} | {equal} of {len(outputs)} |")
 
 
 if __name__ == "__main__":

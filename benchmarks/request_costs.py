@@ -34,9 +34,9 @@ def _steps(model: str, turns: int) -> None:
             [result] = (serial if "overlap" in name else usual).generate(ids, params)
             seconds[name].append(result.metrics.decode_seconds / 16)
     print("| Decode step | ms | Against greedy |\n|---|---|---|")
-    for name, own in seconds.items():
-        added = statistics.median(a / b for a, b in zip(own, seconds["Greedy"], strict=True)) - 1
-        print(f"| {name} | {statistics.median(own) * 1e3:.2f} | {added:+.1%} |", flush=True)
+    for name, times in seconds.items():
+        added = statistics.median(a / b for a, b in zip(times, seconds["Greedy"], strict=True)) - 1
+        print(f"| {name} | {statistics.median(times) * 1e3:.2f} | {added:+.1%} |", flush=True)
 
 
 def _repeated_prompt(model: str, draft: str | None) -> None:

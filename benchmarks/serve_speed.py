@@ -44,16 +44,16 @@ def compare(llm: LLM, server: Endpoint, waves: list[list[Any]], max_tokens: int)
                 start = time.perf_counter()
                 if side == "direct":
                     expected += [
-                        own.outputs[0].token_ids for own in llm.chat(wave, SamplingParams(max_tokens=max_tokens))
+                        result.outputs[0].token_ids for result in llm.chat(wave, SamplingParams(max_tokens=max_tokens))
                     ]
                 else:
                     answers += clients.map(functools.partial(stream, server, max_tokens), wave)
                 seconds[side] += time.perf_counter() - start
     if [answer.token_ids for answer in answers] != expected:
         sys.exit("The server's tokens differ from the engine's")
-    direct, through = (sum(map(len, expected)) / own for own in seconds.values())
+    direct, through = (sum(map(len, expected)) / total for total in seconds.values())
     times = (np.percentile([answer[column] for answer in answers], [50, 99]) * 1000 for column in (1, 2))
-    latencies = " | ".join("{:,.0f} / {:,.0f}".format(*own) for own in times)
+    latencies = " | ".join("{:,.0f} / {:,.0f}".format(*pair) for pair in times)
     return f"| {len(waves[0])} | {direct:.1f} | {through:.1f} | {through / direct:.0%} | {latencies} |"
 
 

@@ -49,9 +49,9 @@ def main() -> None:
             totals[budget].update(overlap=difflib.SequenceMatcher(None, answers[0], tokens, autojunk=False).ratio())
 
     print("| Budget | Tok/s, with prefill | Drafts accepted | Tokens shared with strict |\n" + "|---" * 4 + "|")
-    for budget, own in totals.items():
-        accepted, overlap = (own["tokens"] - own["passes"]) / own["drafted"], own["overlap"] / len(prompts)
-        print(f"| {budget:g} | {own['tokens'] / own['seconds']:.2f} | {accepted:.0%} | {overlap:.0%} |")
+    for budget, total in totals.items():
+        accepted, overlap = (total["tokens"] - total["passes"]) / total["drafted"], total["overlap"] / len(prompts)
+        print(f"| {budget:g} | {total['tokens'] / total['seconds']:.2f} | {accepted:.0%} | {overlap:.0%} |")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,9 @@ def _acceptance_seconds(llm: LLM) -> float:
 def _compare(args: argparse.Namespace, drafts: int) -> None:
     tree = {"use_dynamic_tree": True, "dynamic_tree_max_topK": args.top_k, "max_total_draft_tokens": drafts}
     shapes: dict[str, dict[str, Any]] = {"Chain": {"max_draft_len": drafts}, "Tree": tree}
-    engines = {name: LLM(args.model, speculative_config={"model": args.draft, **own}) for name, own in shapes.items()}
+    engines = {
+        name: LLM(args.model, speculative_config={"model": args.draft, **shape}) for name, shape in shapes.items()
+    }
     results: dict[str, list[RequestOutput]] = {name: [] for name in (*engines, "Plain")}
     accepting: Any = Counter()
     for index, ids in enumerate(encode_prompts(engines["Tree"], read_prompts(args.prompts)[: args.limit])):
@@ -44,7 +46,7 @@ def _compare(args: argparse.Namespace, drafts: int) -> None:
     for name, llm in engines.items():
         llm.shutdown()
         rates, pairs = rates_of(results[name]), zip(results[name], results["Plain"], strict=True)
-        equal = sum(own.outputs[0].token_ids == plain.outputs[0].token_ids for own, plain in pairs)
+        equal = sum(drafted.outputs[0].token_ids == plain.outputs[0].token_ids for drafted, plain in pairs)
         per_step = accepting[name] / sum(result.metrics.steps for result in results[name])
         print(
             f"| {name} of {drafts} | {rates.tokens_per_step:.2f} | "

@@ -161,7 +161,10 @@ def build(
     recorded: tuple[int, ...] = (),
     ranks: TensorParallelGroup | None = None,
 ) -> Compiled:
-    """An engine without a drafter gives the hidden states of the `recorded` layers to requests that ask."""
+    """Compiles, loads and starts an engine.
+
+    One without a drafter gives the hidden states of the `recorded` layers to the requests that ask for them.
+    """
     config = config.for_checkpoint(target.stored_dtype)
     eos_ids = target.stop_ids(tokenizer)
     pipeline = Pipeline(config.transforms)

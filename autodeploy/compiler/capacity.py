@@ -15,7 +15,7 @@ from autodeploy.runtime.gpu.runner import explaining_memory
 
 
 def check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, share: float, free: int) -> None:
-    """`share` is how much of the target the device holds."""
+    """Raises unless the weights fit in `free` bytes. `share` is how much of the target the device holds."""
     needed = share * target.weight_bytes(config.weight_dtype(config.quantization))
     needed += drafter.weight_bytes if drafter else 0
     if needed > free:
@@ -43,11 +43,11 @@ def fit_length(config: EngineConfig, wanted: int, max_slots: int, spare_nodes: i
     advice = "raise KvCacheConfig's free_gpu_memory_fraction or max_tokens"
     held = f"{capacity} tokens" + (f" beside {spare_nodes} drafts" if spare_nodes else "")
     if config.max_seq_len is not None or capacity < 2:
-        raise InsufficientMemoryError(f"max_seq_len is {wanted}, but the cache holds {held}: lower it, or {advice}")
-    logger.warning("The cache holds %s, so that is max_seq_len. For the model's %d, %s.", held, wanted, advice)
+        raise InsufficientMemoryError(f"max_seq_len is {wanted}, but the KV cache holds {held}: lower it, or {advice}")
+    logger.warning("The KV cache holds %s, so that is max_seq_len. For the model's %d, %s.", held, wanted, advice)
     return capacity
 
 
 def add_caches(graphs: Graphs, page_size: int, page_counts: Mapping[str, int]) -> None:
-    with explaining_memory("for the cache", "Lower KvCacheConfig's free_gpu_memory_fraction or max_tokens"):
+    with explaining_memory("for the KV cache", "Lower KvCacheConfig's free_gpu_memory_fraction or max_tokens"):
         graphs.add_caches(page_size, page_counts)

@@ -1,4 +1,4 @@
-"""Takes one model, or one part of a drafter, to a graph that has its weights but as yet no cache."""
+"""Takes one model, or one part of a drafter, to a graph that has its weights but as yet no KV cache."""
 
 import dataclasses
 import time
@@ -78,8 +78,12 @@ def _load_and_check(
 def compile_model(
     model: Exportable, context: Context, role: str, pipeline: Pipeline | None = None
 ) -> tuple[GraphModule, list[PassReport]]:
-    """Transformers' modules may do anything, so their graphs are checked. A head could only cost speed."""
-    context, pipeline = dataclasses.replace(context, graph=role), pipeline or Pipeline()
+    """A model's graph with its weights, and a report of each pass.
+
+    Transformers' modules may do anything, so their graphs are checked. A fault in a head could only cost speed.
+    """
+    context = dataclasses.replace(context, graph=role)
+    pipeline = pipeline or Pipeline()
     module, report = structure(model, context, pipeline)
     if isinstance(model, CausalLMFactory) and pipeline.checks and not context.on_meta:
         report += _load_and_check(model, module, context, pipeline)

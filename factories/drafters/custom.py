@@ -79,14 +79,15 @@ class CustomHead(TreeDrafter):
         head = self._build()
         check_integer(f"{kind.__name__}.depth", head.depth, 1, MAX_DEPTH)
         layers, count = head.layers, target.layout.layers
-        if layers is not None and not (layers and all(is_integer(own) and 0 <= own < count for own in layers)):
+        if layers is not None and not (layers and all(is_integer(layer) and 0 <= layer < count for layer in layers)):
             raise ValueError(f"{kind.__name__}.layers must be None, or numbers from 0 to {count - 1}; got {layers!r}")
         vocabulary = Vocabulary(target.vocab_size, target.vocab_size)
         super().__init__(setting, vocabulary, target.max_positions, deepest=head.depth)
         self.aux_hidden_layers = (FINAL_NORM,) if layers is None else tuple(layer + 1 for layer in layers)
         weights, width = self._weights(head), len(self.aux_hidden_layers) * target.layout.hidden_size
         sizes = (
-            own.numel() * (self.weight_dtype or weights.dtype(name)).itemsize for name, own in head.named_parameters()
+            weight.numel() * (self.weight_dtype or weights.dtype(name)).itemsize
+            for name, weight in head.named_parameters()
         )
         self.weight_bytes, self.parts = sum(sizes), {}
         for level in range(self.shape.depth):
@@ -101,7 +102,7 @@ class CustomHead(TreeDrafter):
 
         def predict(rows: DraftPass, _: Any) -> Any:
             nonlocal states
-            sources, tokens = (ops.gather_rows(own, rows.logit_rows) for own in (rows.sources, rows.tokens))
+            sources, tokens = (ops.gather_rows(column, rows.logit_rows) for column in (rows.sources, rows.tokens))
             results = run(next(parts), state=ops.gather_rows(states, sources), token=tokens)
             states = results["hidden"]
             return results["logits"]
@@ -127,7 +128,7 @@ class CustomHead(TreeDrafter):
             if stored := [sources[name] for name in group if name in sources]:
                 sources[group[0]] = stored[0]
         require_fit(
-            head, checkpoint, [own[0] for own in tied_groups(head) if own[0] not in sources], unexpected, misfits
+            head, checkpoint, [group[0] for group in tied_groups(head) if group[0] not in sources], unexpected, misfits
         )
         return MappedWeights(checkpoint, sources, lambda: head)
 

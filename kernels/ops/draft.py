@@ -1,7 +1,7 @@
 """Ops that start a draft within the step graph.
 
 A pass is returned as its `tokens, positions, spans, logit_rows, sources`. A row's source is the row of the previous
-pass whose state it goes on from.
+pass whose hidden state it goes on from.
 """
 
 import itertools
@@ -66,10 +66,9 @@ def begin_draft(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The next trees' roots and depths, then the pass that brings the drafter up to date with the accepted tokens.
 
-    A request's plan holds the entries in its draft cache, the depth wanted, the length not to draft past, the length
-    from which the drafter does not read the span, the token that follows the span, and its number of tokens in
-    `backlog`: earlier ones that the drafter missed, and reads first. With `shift`, entry t pairs the target's row t
-    with token t + 1, so there is one for each row that the target keeps.
+    A row of `plans` is a `DraftRow` of `core/step_inputs.py`. `backlog` holds the earlier tokens that the drafter
+    missed, and reads first. With `shift`, entry t pairs the target's row t with token t + 1, so there is one for each
+    row that the target keeps.
     """
     roots, depths, requests, unread = [], [], [], iter(backlog.tolist())
     for request, (first_row, count, first_index, tree_start) in enumerate(spans.tolist()):

@@ -35,12 +35,12 @@ def _follow_on(
         above = count - 1 - node
         reach = tl.where(nodes == above, tl.max(tl.where((parent == above) & (nodes < count), reach, 0)) + 1, reach)
 
-    plan, own, is_node = plans + request * 6, settings + request * t.SETTINGS, nodes < count
-    seen, length = tl.load(plan) + tl.where(tl.load(plan + 3) > 0, accepted, 0), tl.load(own + t.LENGTH) + accepted
+    plan, setting, is_node = plans + request * 6, settings + request * t.SETTINGS, nodes < count
+    seen, length = tl.load(plan) + tl.where(tl.load(plan + 3) > 0, accepted, 0), tl.load(setting + t.LENGTH) + accepted
     tl.debug_barrier()
     tl.store(plan, seen)
     tl.store(plan + 4, root)
-    tl.store(own + t.LENGTH, length)
+    tl.store(setting + t.LENGTH, length)
     tl.store(spans + request * 4 + 2 + tl.arange(0, 2), first_index + accepted)
     tl.store(tokens + first_row + nodes, token, is_node)
     tl.store(positions + first_row + nodes, first_index + accepted + depth, is_node)

@@ -16,10 +16,10 @@ _PLAN = constexpr(6)
 
 @triton.jit
 def stage_span(spans: Value, rows: Value, first_index: Value, tree_start: Value) -> None:
-    own = spans + tl.program_id(0) * 4
-    tl.store(own + 1, rows)
-    tl.store(own + 2, first_index)
-    tl.store(own + 3, tree_start)
+    span = spans + tl.program_id(0) * 4
+    tl.store(span + 1, rows)
+    tl.store(span + 2, first_index)
+    tl.store(span + 3, tree_start)
 
 
 @triton.jit

@@ -36,13 +36,13 @@ def _route(
 def _group(groups: Value, routes: Value, count: Count, BLOCK: constexpr) -> None:
     """An expert's row holds the number of its slots, then those."""
     expert, found = tl.program_id(0), 0
-    own = groups + expert * (count + 1)
+    group = groups + expert * (count + 1)
     for start in range(0, count, BLOCK):
         at = start + tl.arange(0, BLOCK)
         is_own = (tl.load(routes + at, at < count, -1) == expert).to(tl.int32)
-        tl.store(own + found + tl.cumsum(is_own, 0), at, is_own != 0)
+        tl.store(group + found + tl.cumsum(is_own, 0), at, is_own != 0)
         found += tl.sum(is_own)
-    tl.store(own, found)
+    tl.store(group, found)
 
 
 @kernel
@@ -52,14 +52,14 @@ def _experts(
 ) -> None:  # fmt: skip
     STACKED: constexpr = (WIDTH + 2 * PANEL - 1) // (2 * PANEL) * (2 * PANEL)
     tile, expert = tl.program_id(0), tl.program_id(1)
-    own = groups + expert * (count + 1)
+    group = groups + expert * (count + 1)
     outputs = expert * STACKED + tl.minimum(tile * TILE + tl.arange(0, TILE), STACKED - 1)
     if bias is not None:
         bias += expert * WIDTH
-    found = tl.load(own)
+    found = tl.load(group)
     for start in range(0, found, ROWS):
         at = start + tl.arange(0, ROWS)
-        slots = tl.load(own + 1 + at, at < found, 0).to(tl.int64)
+        slots = tl.load(group + 1 + at, at < found, 0).to(tl.int64)
         x_rows = x + slots // SLOTS * X_STRIDE + slots % SLOTS * SLOT_STRIDE
         total = product(x_rows, at < found, weight, outputs, 0, (INPUTS + TILE - 1) // TILE, INPUTS, ROWS, STAGES)
         finish(out + slots * WIDTH, at < found, total, bias, tile, WIDTH, False, "none", ROWS)

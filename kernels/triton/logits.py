@@ -99,8 +99,8 @@ def top_logprobs(logits: Tensor, counts: Tensor, ranked: int | None = None) -> t
     if width <= _MOST_SEARCHED:
         return _ranked(logits, width, counts, None, None)
     parts = [  # Adding zero turns -0 into 0, which the sort would tell apart.
-        _ranked(rows, width, own, None, (rows + 0).argsort(dim=1, descending=True, stable=True))
-        for rows, own in zip(logits.split(_SORTED_AT_ONCE), counts.split(_SORTED_AT_ONCE), strict=True)
+        _ranked(rows, width, part, None, (rows + 0).argsort(dim=1, descending=True, stable=True))
+        for rows, part in zip(logits.split(_SORTED_AT_ONCE), counts.split(_SORTED_AT_ONCE), strict=True)
     ]
     return torch.cat([ids for ids, _ in parts]), torch.cat([logprobs for _, logprobs in parts])
 
@@ -119,12 +119,12 @@ def _token_logprobs(
     token = tl.load(chosen + row, row < nodes, 0) + tl.load(given + row - nodes, row >= nodes, 0)
     if (tl.load(counts + row) > 0) & (token >= 0) & (token < WIDTH):
         x = logits + row * STRIDE
-        peak, own = value_of(first_key(x, WIDTH, BLOCK)), tl.load(x + token)
+        peak, logit = value_of(first_key(x, WIDTH, BLOCK)), tl.load(x + token)
         if is_finite(peak):
-            logprob = own - peak - tl.log(total_weight(x, peak, 1.0, WIDTH, BLOCK))
+            logprob = logit - peak - tl.log(total_weight(x, peak, 1.0, WIDTH, BLOCK))
             for start in range(0, WIDTH, BLOCK):
                 at = start + tl.arange(0, BLOCK)
-                rank += tl.sum((key_of(tl.load(x + at, at < WIDTH, -INF), at) >= key_of(own, token)).to(tl.int32))
+                rank += tl.sum((key_of(tl.load(x + at, at < WIDTH, -INF), at) >= key_of(logit, token)).to(tl.int32))
     tl.store(logprobs + row, logprob)
     tl.store(ranks + row, rank)
 

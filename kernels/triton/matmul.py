@@ -96,11 +96,11 @@ def _linear(
             first, last = split * BLOCKS // SPLITS, (split + 1) * BLOCKS // SPLITS
             total += product(x_rows, is_row, weight, outputs, first, last, INPUTS, ROWS, STAGES)
     else:
-        own = tl.program_id(2)
-        first, last = own * BLOCKS // SPLITS, (own + 1) * BLOCKS // SPLITS
+        split = tl.program_id(2)
+        first, last = split * BLOCKS // SPLITS, (split + 1) * BLOCKS // SPLITS
         part = product(x_rows, is_row, weight, outputs, first, last, INPUTS, ROWS, STAGES)
         cells = parts + (tile * SPLITS * ROWS + tl.arange(0, ROWS))[None, :] * TILE + tl.arange(0, TILE)[:, None]
-        tl.store(cells + own * ROWS * TILE, part, is_row[None, :])
+        tl.store(cells + split * ROWS * TILE, part, is_row[None, :])
         tl.debug_barrier()  # One thread takes the ticket, for the stores of all.
         if tl.atomic_add(tickets + tile, 1, sem="acq_rel") < SPLITS - 1:
             return

@@ -36,11 +36,11 @@ def _threefry(first: Value, second: Value, a: Value, b: Value) -> tuple[Value, V
 
 
 @triton.jit
-def random_words(record: Value, own: Value, tokens: Value) -> tuple[Value, Value]:
+def random_words(record: Value, setting: Value, tokens: Value) -> tuple[Value, Value]:
     """For the position of the row that `record` describes."""
-    seed, sample = tl.load(own + t.SEED), tl.load(own + t.SAMPLE).to(tl.uint32)
+    seed, sample = tl.load(setting + t.SEED), tl.load(setting + t.SAMPLE).to(tl.uint32)
     first, second = _threefry(seed.to(tl.uint32), (seed >> 32).to(tl.uint32), sample, sample * 0)
-    position = tl.load(own + t.LENGTH) + tl.load(record + t.OFFSET)
+    position = tl.load(setting + t.LENGTH) + tl.load(record + t.OFFSET)
     return _threefry(first, second, position.to(tl.uint32), tokens.to(tl.uint32))
 
 
@@ -51,8 +51,8 @@ def _peaks(
 ) -> None:  # fmt: skip
     """Each row's largest logit, or NaN if it gets no noise."""
     row, peak = tl.program_id(0).to(tl.int64), float("nan")
-    _, own, _, temperature = described(rows, settings, factors, row)
-    if (temperature > 0) & ((tl.load(own + t.RULE) == t.EXACT) | DRAFTING):
+    _, setting, _, temperature = described(rows, settings, factors, row)
+    if (temperature > 0) & ((tl.load(setting + t.RULE) == t.EXACT) | DRAFTING):
         peak = value_of(first_key(logits + row * STRIDE, WIDTH, BLOCK))
     tl.store(peaks + row, peak)
 
@@ -65,8 +65,8 @@ def _add_noise(
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     peak = tl.load(peaks + row)
     if is_finite(peak):
-        record, own, _, temperature = described(rows, settings, factors, row)
-        bits, _ = random_words(record, own, at if token_map is None else tl.load(token_map + at, at < WIDTH))
+        record, setting, _, temperature = described(rows, settings, factors, row)
+        bits, _ = random_words(record, setting, at if token_map is None else tl.load(token_map + at, at < WIDTH))
         uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
         x, gumbel = logits + row * STRIDE + at, -libdevice.log(-libdevice.log1p(-uniform))
         tl.store(x, tl.load(x, at < WIDTH) - peak + temperature * gumbel, at < WIDTH)
@@ -78,8 +78,8 @@ def _keep_drawn(
     BLOCK: constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    _, own, _, _ = described(rows, settings, factors, row)
-    if is_finite(tl.load(peaks + row)) & (tl.load(own + t.RULE) == t.RATIO_TEST):
+    _, setting, _, _ = described(rows, settings, factors, row)
+    if is_finite(tl.load(peaks + row)) & (tl.load(setting + t.RULE) == t.RATIO_TEST):
         drawn = index_of(first_key(logits + row * STRIDE, WIDTH, BLOCK))
         tl.debug_barrier()
         for start in range(0, WIDTH, BLOCK):

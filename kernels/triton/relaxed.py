@@ -118,8 +118,8 @@ def _relax_sampled(
     count: Count, STRIDE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     node = tl.program_id(0).to(tl.int64)
-    root, own, numbers, temperature = described(rows, settings, factors, node)
-    rule = tl.load(own + t.RULE)
+    root, setting, numbers, temperature = described(rows, settings, factors, node)
+    rule = tl.load(setting + t.RULE)
     if (temperature == 0) | (rule == t.EXACT) | (tl.load(root + t.PARENT) >= 0):
         return
     p, is_tested = weights + tl.load(root + t.REQUEST) * WIDTH, rule == t.RATIO_TEST
@@ -134,7 +134,7 @@ def _relax_sampled(
                 at = start + tl.arange(0, BLOCK)
                 tl.store(p + at, tl.exp((tl.load(x + at, at < WIDTH) - peak) / temperature) / total, at < WIDTH)
             tl.debug_barrier()
-            first, second = random_words(rows + node * t.ROW, own, tl.full((), -1, tl.int32))
+            first, second = random_words(rows + node * t.ROW, setting, tl.full((), -1, tl.int32))
             coin, last_coin = (first.to(tl.float64) + 0.5) * 2.0**-32, (second.to(tl.float64) + 0.5) * 2.0**-32
             child, summed = _next_child(rows, count, node, node), tl.zeros((), tl.float64)
             while (child >= 0) & (accepted < 0):
@@ -177,9 +177,9 @@ def _record(
 ) -> None:  # fmt: skip
     """The ratio test drafts chains, so no two rows write to the same one."""
     row, earlier = tl.program_id(0).to(tl.int64), tl.arange(0, REQUESTS)
-    record, own, _, temperature = described(rows, settings, factors, row)
+    record, setting, _, temperature = described(rows, settings, factors, row)
     x, depth = logits + row * STRIDE, tl.load(record + t.DEPTH)
-    if (temperature > 0) & (tl.load(own + t.RULE) == t.RATIO_TEST) & (depth < LEVELS):
+    if (temperature > 0) & (tl.load(setting + t.RULE) == t.RATIO_TEST) & (depth < LEVELS):
         rules = tl.load(settings + earlier * t.SETTINGS + t.RULE, earlier < tl.load(record + t.REQUEST), -1)
         kept += (tl.sum((rules == t.RATIO_TEST).to(tl.int32)) * LEVELS + depth) * VOCABULARY
         peak = value_of(first_key(x, WIDTH, BLOCK))

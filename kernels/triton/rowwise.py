@@ -69,11 +69,13 @@ def _rope(
     WIDTH: constexpr, HEAD: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    own, lane = x + row * X_STRIDE + at, at % HEAD
-    partner = tl.load(own + tl.where(lane < HEAD // 2, HEAD // 2, -(HEAD // 2)), at < WIDTH)
+    source, lane = x + row * X_STRIDE + at, at % HEAD
+    partner = tl.load(source + tl.where(lane < HEAD // 2, HEAD // 2, -(HEAD // 2)), at < WIDTH)
     turned = tl.where(lane < HEAD // 2, -partner, partner) * tl.load(sin + row * SIN_STRIDE + lane)
     tl.store(
-        out + row * WIDTH + at, tl.load(own, at < WIDTH) * tl.load(cos + row * COS_STRIDE + lane) + turned, at < WIDTH
+        out + row * WIDTH + at,
+        tl.load(source, at < WIDTH) * tl.load(cos + row * COS_STRIDE + lane) + turned,
+        at < WIDTH,
     )
 
 

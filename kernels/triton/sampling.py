@@ -65,19 +65,19 @@ def _adjust(
 ) -> None:  # fmt: skip
     """Biases, the minimum length and penalties."""
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    record, own, numbers, _ = described(rows, settings, factors, row)
+    record, setting, numbers, _ = described(rows, settings, factors, row)
     if tl.load(record + t.REQUEST) < 0:
         return
-    x, marks, tokens = out + row * WIDTH, marks + row * WIDTH, token_lists + tl.load(own + t.FIRST_ID)
-    biased, stops, history = tl.load(own + t.BIASED), tl.load(own + t.STOPS), tl.load(own + t.HISTORY)
+    x, marks, tokens = out + row * WIDTH, marks + row * WIDTH, token_lists + tl.load(setting + t.FIRST_ID)
+    biased, stops, history = tl.load(setting + t.BIASED), tl.load(setting + t.STOPS), tl.load(setting + t.HISTORY)
     for start in range(0, biased, BLOCK):
         found, is_found = _columns_of(tokens + start + lane, start + lane < biased, columns, KNOWN, WIDTH)
-        bias = tl.load(biases + tl.load(own + t.FIRST_BIAS) + start + lane, is_found)
+        bias = tl.load(biases + tl.load(setting + t.FIRST_BIAS) + start + lane, is_found)
         raised = tl.load(x + found, is_found) + bias
         tl.debug_barrier()
         tl.store(x + found, raised, is_found)
     tl.debug_barrier()
-    if tl.load(own + t.LENGTH) + tl.load(record + t.OFFSET) < tl.load(own + t.MIN_LENGTH):
+    if tl.load(setting + t.LENGTH) + tl.load(record + t.OFFSET) < tl.load(setting + t.MIN_LENGTH):
         for start in range(0, stops, BLOCK):
             found, is_found = _columns_of(tokens + biased + start + lane, start + lane < stops, columns, KNOWN, WIDTH)
             tl.store(x + found, -INF, is_found)
@@ -85,7 +85,7 @@ def _adjust(
         for first in range(0, WIDTH, BLOCK):
             tl.store(marks + first + lane, 0, first + lane < WIDTH)
         tl.debug_barrier()
-        prompt = tl.load(own + t.PROMPT_LENGTH)
+        prompt = tl.load(setting + t.PROMPT_LENGTH)
         _mark(marks, tokens + biased + stops, history, prompt, columns, KNOWN, WIDTH, BLOCK)
         _mark(marks, suffixes + row * suffix_length, suffix_length, prompt - history, columns, KNOWN, WIDTH, BLOCK)
         tl.debug_barrier()
@@ -130,8 +130,8 @@ def _threshold(
 @kernel
 def _truncate(out: Value, rows: Value, settings: Value, factors: Value, WIDTH: constexpr, BLOCK: constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
-    _, own, numbers, temperature = described(rows, settings, factors, row)
-    top_k, top_p, min_p = tl.load(own + t.TOP_K), tl.load(numbers + t.TOP_P), tl.load(numbers + t.MIN_P)
+    _, setting, numbers, temperature = described(rows, settings, factors, row)
+    top_k, top_p, min_p = tl.load(setting + t.TOP_K), tl.load(numbers + t.TOP_P), tl.load(numbers + t.MIN_P)
     has_top_k = (top_k > 0) & (top_k < WIDTH)
     if (temperature > 0) & (has_top_k | (top_p < 1) | (min_p > 0)):
         x = out + row * WIDTH

@@ -48,7 +48,7 @@ class CacheSizer:
             page_bytes = sum(spec.bytes_per_token for spec in ranks[0].specs) * self._cache.tokens_per_block
             raise InsufficientMemoryError(
                 f"free_gpu_memory_fraction={self._cache.free_gpu_memory_fraction} of the free memory does not hold one "
-                f"cache page of {page_bytes:,} bytes: raise it, or lower tokens_per_block"
+                f"KV cache page of {page_bytes:,} bytes: raise it, or lower tokens_per_block"
             )
         return {spec: self._pool(spec, self._num_pages(spec, limit, num_windows)) for spec in ranks[0].specs}
 
