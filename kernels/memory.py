@@ -17,7 +17,7 @@ def allocate(
     on_meta: bool = False,
     gpu: torch.device | None = None,
 ) -> list[torch.Tensor]:
-    """Zeroed tensors of the given shapes and types, side by side in one mapping, or only their `on_meta`.
+    """Zeroed tensors of the given shapes and types, side by side in one mapping, or on the meta device or a GPU.
 
     Huge pages speed up the streaming of weights, but would make a sparsely used cache resident.
     """
@@ -29,6 +29,9 @@ def allocate(
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     tensors, offset = [], 0
     for (shape, dtype), size in zip(specs, sizes, strict=True):
-        tensors.append(torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).view(*shape))
+        if size:
+            tensors.append(torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).view(*shape))
+        else:  # frombuffer refuses a count of zero.
+            tensors.append(torch.empty(shape, dtype=dtype))
         offset += size
     return tensors

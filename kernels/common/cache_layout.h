@@ -1,5 +1,6 @@
-// One layer's paged cache. Slots come in blocks of 16: keys as [head, block, dim, 16], so that one
+// One layer's paged KV cache. Slots come in blocks of 16: keys as [head, block, dim, 16], so that one
 // vector holds one dimension of 16 keys, and values as [head, block, 16, dim padded to 16].
+// A latent cache has values of no width: each value is the leading dimensions of its key.
 #pragma once
 
 #include "portable.h"
@@ -28,6 +29,7 @@ class CacheLayout {
   AD_ANYWHERE i64 heads() const { return heads_; }
   AD_ANYWHERE i64 key_dim() const { return key_dim_; }
   AD_ANYWHERE i64 value_stride() const { return value_stride_; }
+  AD_ANYWHERE bool is_latent() const { return value_stride_ == 0; }
   AD_ANYWHERE bool holds(i64 page) const { return page >= 0 && page < slots_ / page_size; }
 
   // A key's dimensions lie kBlock apart.

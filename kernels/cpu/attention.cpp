@@ -1,5 +1,6 @@
 // Paged attention over a prefix and a tree. A score is one chain along the head's dimensions. The softmax and the sum
 // of values go in order of logical position, wherever the entries lie: within fixed segments, then segment by segment.
+#include <optional>
 #include <vector>
 
 #include "attention_tile.h"
@@ -11,6 +12,8 @@ namespace {
 // A segment's keys and values stay in cache for all the queries of a task, and threads can share out one long context.
 constexpr i64 kSegment = 256;
 constexpr i64 kQueriesPerTask = 16 * kQueries, kEnoughTasks = 32;
+// Each task transposes a latent cache's values, which would cost as much as one tile's arithmetic.
+constexpr i64 kQueriesPerShortLatentTask = 4 * kQueries;
 
 struct Problem {
   const Tensor &q, &out, *parents;
@@ -21,11 +24,13 @@ struct Problem {
   float scale, softcap;
   bool causal;
   const float* sinks;
+
+  i64 padded_value_dim() const { return round_up(value_dim, kLanes); }
 };
 
 template <class T>
 void append(const Tensor& k, const Tensor& v, const KvCache& cache, i64 request, const Span& span, i64 head) {
-  const i64 key_dim = cache.key_dim(), value_dim = v.cols() / cache.heads();
+  const i64 key_dim = cache.key_dim(), value_dim = cache.is_latent() ? 0 : v.cols() / cache.heads();
   for (i64 index = span.first_index; index < span.end(); ++index) {
     const i64 slot = cache.slot(request, index), row = span.row_of(index);
     T* key = cache.key<T>(head, slot);
@@ -41,8 +46,10 @@ void append(const Tensor& k, const Tensor& v, const KvCache& cache, i64 request,
 
 void append_all(const Tensor& k, const Tensor& v, const KvCache& cache, DType dtype, const Spans& spans) {
   require(k.rows() == spans.rows() && v.rows() == spans.rows(), "k and v need the rows that spans describes");
-  require(k.cols() == cache.heads() * cache.key_dim() && v.cols() % cache.heads() == 0 &&
-              round_up(v.cols() / cache.heads(), kLanes) == cache.value_stride(),
+  const i64 value_dim = v.cols() / cache.heads();
+  const bool values_fit =
+      cache.is_latent() ? value_dim <= cache.key_dim() : round_up(value_dim, kLanes) == cache.value_stride();
+  require(k.cols() == cache.heads() * cache.key_dim() && v.cols() % cache.heads() == 0 && values_fit,
           "the widths of k and v do not fit the cache");
   with_float_type(dtype, [&]<class T>(T*) {
     parallel_for(cache.heads(), k.rows() * k.cols() * 32, [&](i64 head) {
@@ -64,9 +71,12 @@ struct Partial {
       return;
     }
     const float highest = std::max(peak, later.peak);
-    const Vec own = exp(splat(peak - highest)), other = exp(splat(later.peak - highest));
-    for (i64 d = 0; d < width; d += kLanes) store(sums + d, fma(load(later.sums + d), other, load(sums + d) * own));
-    peak = highest, total = fma(splat(later.total), other, splat(total) * own).part[0][0];
+    const Vec rescale = exp(splat(peak - highest));
+    const Vec later_rescale = exp(splat(later.peak - highest));
+    for (i64 d = 0; d < width; d += kLanes)
+      store(sums + d, fma(load(later.sums + d), later_rescale, load(sums + d) * rescale));
+    peak = highest;
+    total = fma(splat(later.total), later_rescale, splat(total) * rescale).part[0][0];
   }
 };
 
@@ -115,16 +125,31 @@ Lookahead segment_of(const Problem& problem, const Task& task, i64 head, i64 sta
   return Lookahead::at<T>(problem.cache, task.request, head, first, std::min(start + kSegment, task.end));
 }
 
+// The cache indices that these queries read for the positions of one segment. A tree node lies past its position.
+std::pair<i64, i64> indices_read(std::span<const Query> queries, const Span& span, i64 start) {
+  i64 first = INT64_MAX;
+  i64 end = 0;
+  for (const Query& query : queries) {
+    first = std::min(first, query.first);
+    end = std::max(end, query.end_index());
+  }
+  const i64 nodes = start + kSegment > span.tree_start ? span.nodes() : 0;
+  return {std::max(first, start), std::min(end, start + kSegment + nodes)};
+}
+
 // `following` gives the lookahead for the task that this thread is likely to take next.
 template <class T>
 void attend(const Problem& problem, const Task& task, i64 head, Partial* partials, const auto& following) {
   const Span span = problem.spans[task.request];
-  const i64 width = problem.cache.value_stride(), stride = round_up(kSegment + span.nodes(), kLanes) + kLanes;
+  const i64 width = problem.padded_value_dim(), stride = round_up(kSegment + span.nodes(), kLanes) + kLanes;
   static thread_local Scratch floats, ints, runs;
   float* memory = floats.reserve<float>(kQueries * (stride + width));
   i64* nodes = ints.reserve<i64>(task.count * span.nodes());
-  Tile<T> tile(problem.cache, task.request, head, span.tree_start, problem.scale, problem.softcap,
-               runs.reserve<Run>(stride));
+  std::optional<LatentValues<T>> latent;
+  if (problem.cache.is_latent())
+    latent.emplace(problem.cache, task.request, head, problem.value_dim, kSegment + span.nodes());
+  Tile<T> tile(problem.cache, latent ? &*latent : nullptr, width, task.request, head, span.tree_start, problem.scale,
+               problem.softcap, runs.reserve<Run>(stride));
   Query whole[kQueriesPerTask], parts[kQueries];
   for (i64 i = 0; i < task.count; ++i)
     whole[i] = describe(problem, task.request, head, task.first_query + i, nodes + i * span.nodes());
@@ -132,6 +157,10 @@ void attend(const Problem& problem, const Task& task, i64 head, Partial* partial
   const i64 tiles = ceil_div(task.count, kQueries);
   for (i64 start = task.start; start < task.end; start += kSegment) {
     tile.ahead = start + kSegment < task.end ? segment_of<T>(problem, task, head, start + kSegment) : following();
+    if (latent) {
+      const auto [first, end] = indices_read(std::span(whole, task.count), span, start);
+      latent->gather(first, end);
+    }
     for (i64 t = 0; t < tiles; ++t) {
       i64 count = 0, owners[kQueries];
       for (i64 i = task.count * t / tiles; i < task.count * (t + 1) / tiles; ++i) {
@@ -166,8 +195,9 @@ std::vector<Task> plan_tasks(const Problem& problem, i64& partials) {
   std::vector<Task> tasks, split;
   for (i64 b = 0; b < problem.spans.size(); ++b) {
     const Span span = problem.spans[b];
-    const i64 queries = span.rows * problem.group,
-              count = ceil_div(queries, span.end() > kSegment ? kQueriesPerTask : kQueries);
+    const i64 queries = span.rows * problem.group;
+    const i64 per_short_task = problem.cache.is_latent() ? kQueriesPerShortLatentTask : kQueries;
+    const i64 count = ceil_div(queries, span.end() > kSegment ? kQueriesPerTask : per_short_task);
     const i64 lowest = problem.lookback.first_visible(span);
     for (i64 t = 0; t < count; ++t) {
       const i64 first = queries * t / count;
@@ -190,7 +220,7 @@ template <class T>
 void attend_all(const Problem& problem) {
   i64 waiting = 0, work = 0;
   const std::vector<Task> tasks = plan_tasks(problem, waiting);
-  const i64 heads = problem.cache.heads(), per_head = tasks.size(), width = problem.cache.value_stride();
+  const i64 heads = problem.cache.heads(), per_head = tasks.size(), width = problem.padded_value_dim();
   for (const Task& task : tasks) work += task.count * (task.end - task.start) * heads * width * 2;
   static thread_local Scratch kept_partials, kept_sums;
   Partial* kept = kept_partials.reserve<Partial>(heads * waiting);
@@ -200,9 +230,9 @@ void attend_all(const Problem& problem) {
     const Task& task = tasks[i % per_head];
     const i64 head = i / per_head, first = head * waiting + task.first_partial;
     const bool is_whole = task.first_partial < 0;
-    static thread_local Scratch own_partials, own_sums;
-    Partial* partials = is_whole ? own_partials.reserve<Partial>(task.count) : kept + first;
-    float* memory = is_whole ? own_sums.reserve<float>(task.count * width) : sums + first * width;
+    static thread_local Scratch task_partials, task_sums;
+    Partial* partials = is_whole ? task_partials.reserve<Partial>(task.count) : kept + first;
+    float* memory = is_whole ? task_sums.reserve<float>(task.count * width) : sums + first * width;
     for (i64 query = 0; query < task.count; ++query) partials[query] = {memory + query * width};
     attend<T>(problem, task, head, partials, [&] {
       const Task& next = tasks[(i + 1) % per_head];
@@ -216,9 +246,9 @@ void attend_all(const Problem& problem) {
     for (const Task& task : tasks) {
       if (task.first_partial < 0) continue;
       leader = leader ? leader : &task;
-      Partial *joined = kept + head * waiting + leader->first_partial,
-              *own = kept + head * waiting + task.first_partial;
-      for (i64 i = 0; i < task.count && joined != own; ++i) joined[i].add(own[i], width);
+      Partial* joined = kept + head * waiting + leader->first_partial;
+      const Partial* segment = kept + head * waiting + task.first_partial;
+      for (i64 i = 0; i < task.count && joined != segment; ++i) joined[i].add(segment[i], width);
       if (task.end == problem.spans[task.request].end()) finish(problem, task, head, joined), leader = nullptr;
     }
   });
@@ -230,8 +260,8 @@ AD_KERNEL(write_cache) {
   const Tensor &k = args.matrix("k"), &v = args.matrix("v"), &keys = args.tensor(), &values = args.tensor();
   const Spans spans(args.table("spans"));
   const Tensor& pages = args.table("pages");
-  const Lookback own_rows{1, 0};
-  append_all(k, v, KvCache(keys, values, pages, args.integer(), spans, own_rows), keys.dtype, spans);
+  const Lookback new_rows_only{1, 0};
+  append_all(k, v, KvCache(keys, values, pages, args.integer(), spans, new_rows_only), keys.dtype, spans);
 }
 
 AD_KERNEL(paged_attention) {

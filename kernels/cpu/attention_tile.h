@@ -4,6 +4,7 @@
 #include <span>
 
 #include "activation.h"
+#include "attention_latent.h"
 #include "lookahead.h"
 
 namespace ad {
@@ -38,9 +39,9 @@ AD_INLINE void accumulate(Vec (&sums)[Q][P], auto factor, auto place) {
   }
 }
 
-// Cache indices that lie side by side in one block.
+// Cache indices that lie side by side in one block. Only for a tree node does the position differ from the index.
 struct Run {
-  i64 index, slot, count;
+  i64 index, position, slot, count;
 };
 
 // One head of one row. It sees positions [first, last); from `direct` on they are tree nodes off the straight line.
@@ -51,14 +52,21 @@ struct Query {
   float* weights;    // By cache index while scoring, then by position.
   float* sums;       // Of the values, each times exp(its score - peak).
   float peak, total;
+
+  // Past the last cache index that it reads.
+  i64 end_index() const { return direct < last ? index + 1 : last; }
 };
 
 template <class T>
 class Tile {
  public:
   // `runs` needs room for one run per cache index that the queries' positions lie at.
-  Tile(const KvCache& cache, i64 request, i64 head, i64 tree_start, float scale, float softcap, Run* runs)
+  // `latent` is null unless the cache is latent. `width` is that of a value, in whole vectors.
+  Tile(const KvCache& cache, const LatentValues<T>* latent, i64 width, i64 request, i64 head, i64 tree_start,
+       float scale, float softcap, Run* runs)
       : cache_(cache),
+        latent_(latent),
+        width_(width),
         request_(request),
         head_(head),
         tree_start_(tree_start),
@@ -72,13 +80,13 @@ class Tile {
     i64 lowest = INT64_MAX, end = 0, shared_first = 0, shared_last = INT64_MAX;
     for (const Query& query : std::span(queries, count)) {
       lowest = std::min(lowest, query.first);
-      end = std::max(end, query.direct < query.last ? query.index + 1 : query.last);
+      end = std::max(end, query.end_index());
       shared_first = std::max(shared_first, query.first);
       shared_last = std::min(shared_last, query.direct);
-      std::fill_n(query.sums, cache_.value_stride(), 0.f);
+      std::fill_n(query.sums, width_, 0.f);
     }
     with_constant<kQueries>(count, [&](auto constant) { score<constant>(queries, lowest, end); });
-    for (Query& query : std::span(queries, count)) soften(query);
+    for (Query& query : std::span(queries, count)) softmax(query);
 
     const bool shared = shared_first < shared_last;
     if (shared) {
@@ -88,8 +96,10 @@ class Tile {
     }
     for (const Query& query : std::span(queries, count)) {
       i64 runs = find_runs(shared ? shared_last : query.first, query.direct);
-      for (i64 position = std::max(query.first, query.direct); position < query.last; ++position)
-        runs_[runs++] = {position, cache_.slot(request_, tree_start_ + query.nodes[position - tree_start_]), 1};
+      for (i64 position = std::max(query.first, query.direct); position < query.last; ++position) {
+        const i64 index = tree_start_ + query.nodes[position - tree_start_];
+        runs_[runs++] = {index, position, cache_.slot(request_, index), 1};
+      }
       mix<1>(&query, runs);
     }
   }
@@ -101,7 +111,7 @@ class Tile {
       const i64 page_end = std::min(end, (index / cache_.page_size + 1) * cache_.page_size);
       for (i64 slot = cache_.slot(request_, index); index < page_end;) {
         const i64 length = std::min(page_end - index, kLanes - slot % kLanes);
-        runs_[count++] = {index, slot, length};
+        runs_[count++] = {index, index, slot, length};
         index += length;
         slot += length;
       }
@@ -148,7 +158,7 @@ class Tile {
   }
 
   // Moves the scores of a query's ancestors to their positions, and exponentiates.
-  void soften(Query& query) const {
+  void softmax(Query& query) const {
     for (i64 position = std::max(query.first, query.direct); position < query.last; ++position)
       query.weights[position] = query.weights[tree_start_ + query.nodes[position - tree_start_]];
     float* weights = query.weights + query.first;
@@ -171,10 +181,9 @@ class Tile {
   void mix(const Query* queries, i64 count) {
     // Their values stay in the first-level cache from one slice of dimensions to the next.
     constexpr i64 kRunsInCache = 8;
-    const i64 stride = cache_.value_stride();
     for (i64 run = 0; run < count; run += kRunsInCache) {
-      for (i64 d = 0; d < stride; d += widest(Q) * kLanes) {
-        with_constant<widest(Q)>((stride - d) / kLanes, [&](auto width) {
+      for (i64 d = 0; d < width_; d += widest(Q) * kLanes) {
+        with_constant<widest(Q)>((width_ - d) / kLanes, [&](auto width) {
           mix_slice<Q, width>(queries, run, std::min(run + kRunsInCache, count), d);
         });
       }
@@ -183,15 +192,15 @@ class Tile {
 
   template <int Q, int P>
   void mix_slice(const Query* queries, i64 run, i64 end, i64 d) {
-    const i64 stride = cache_.value_stride();
+    const i64 stride = latent_ ? latent_->stride() : width_;
     Vec sums[Q][P];
     Lookahead far = ahead;
     AD_UNROLL
     for (int i = 0; i < Q; ++i) AD_UNROLL
     for (int p = 0; p < P; ++p) sums[i][p] = load(queries[i].sums + d + p * kLanes);
     for (; run < end; ++run) {
-      const T* values = cache_.value<T>(head_, runs_[run].slot) + d;
-      for (i64 at = runs_[run].index, stop = at + runs_[run].count; at < stop; ++at, values += stride) {
+      const T* values = (latent_ ? latent_->row(runs_[run].index) : cache_.value<T>(head_, runs_[run].slot)) + d;
+      for (i64 at = runs_[run].position, stop = at + runs_[run].count; at < stop; ++at, values += stride) {
         far.advance<P * kLanes * sizeof(T)>();
         accumulate(sums, [&](int i) { return queries[i].weights[at]; }, [&](int p) { return values + p * kLanes; });
       }
@@ -203,7 +212,8 @@ class Tile {
   }
 
   const KvCache& cache_;
-  const i64 request_, head_, tree_start_;
+  const LatentValues<T>* const latent_;
+  const i64 width_, request_, head_, tree_start_;
   const float scale_, softcap_;
   Run* const runs_;
 };

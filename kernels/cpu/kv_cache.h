@@ -1,4 +1,4 @@
-// A layer's cache, with the page tables of a batch.
+// A layer's KV cache, with the page tables of a batch.
 #pragma once
 
 #include "../common/cache_layout.h"

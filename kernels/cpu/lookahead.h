@@ -1,4 +1,4 @@
-// Fetches the keys and values that attention will need next, a cache line at a time, while it computes on others.
+// A prefetcher for the keys and values that attention needs next: a cache line at a time, while it computes on others.
 #pragma once
 
 #include "kv_cache.h"
@@ -6,6 +6,7 @@
 namespace ad {
 
 // Keys and values take turns, since memory gives more to two streams than to one. Loops work on a copy, in registers.
+// A latent cache has only the stream of keys.
 class Lookahead {
  public:
   Lookahead() = default;

@@ -1,4 +1,4 @@
-"""The paged cache, and tree attention over it. docs/architecture.md describes `spans` and `parents`."""
+"""The paged KV cache, and tree attention over it. docs/architecture.md describes `spans` and `parents`."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,10 @@ BLOCK = 16
 
 
 def cache_shapes(slots: int, heads: int, key_dim: int, value_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shapes of one layer's key and value caches. Keys are transposed within each block of 16 slots."""
+    """The shapes of one layer's key and value caches. Keys are transposed within each block of 16 slots.
+
+    A `value_dim` of 0 gives a latent cache, in which each value is the leading columns of its key and is stored once.
+    """
     blocks = -(-slots // BLOCK)
     return (heads, blocks, key_dim, BLOCK), (heads, blocks, BLOCK, -(-value_dim // BLOCK) * BLOCK)
 
@@ -33,13 +36,14 @@ def _visible(index: int, tree_start: int, parents: Tensor | None) -> list[int]:
 def write_cache(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, spans: Tensor, pages: Tensor, page_size: int
 ) -> None:
-    """Caches each row's key and value."""
+    """Caches each row's key and value. A latent cache takes only the key."""
     heads = k_cache.shape[0]
     for request, (first_row, rows, first_index, _) in enumerate(spans.tolist()):
         for row, index in enumerate(range(first_index, first_index + rows), first_row):
             key, value = _entry(k_cache, v_cache, pages[request], page_size, index)
             key.copy_(k[row].view(heads, -1))
-            value.zero_()[:, : v.shape[1] // heads] = v[row].view(heads, -1)
+            if value.numel():
+                value.zero_()[:, : v.shape[1] // heads] = v[row].view(heads, -1)
 
 
 @define(
@@ -69,6 +73,7 @@ def paged_attention(
     `causal`. A `softcap` bounds the scores, by tanh. `sinks` gives each head one more score, which has no value.
 
     A page that lies wholly behind the window or chunk of a request's rows is never read, and may be -1 in `pages`.
+    With a latent cache (see `cache_shapes`), `v` gives only the width of the values.
     """
     REFERENCES[write_cache](k, v, k_cache, v_cache, spans, pages, page_size)
     heads, key_dim = k_cache.shape[0], k_cache.shape[2]
@@ -81,6 +86,7 @@ def paged_attention(
             visible += [] if causal else range(index + 1, first_index + rows)
             entries = [_entry(k_cache, v_cache, pages[request], page_size, seen) for seen in visible]
             keys, values = (torch.stack(side, dim=1).float() for side in zip(*entries, strict=True))
+            values = values if v_cache.numel() else keys
             scores = q[row].view(heads, -1, key_dim) @ keys.mT * scale
             weights = weigh(scores.flatten(0, 1)[:, None], None, softcap, sinks).reshape(scores.shape)
             out[row] = (weights @ values[..., :value_dim]).flatten()

@@ -3,6 +3,9 @@
 A row's last 64 keys, which hold all of its ancestors in a tree, are *near*: it gathers them for itself. The earlier
 ones are *far*, and the same for a request's rows, which read them together. Far keys come in tiles of 64 positions,
 dealt in turn to a number of splits that depends only on the heads, so that one row fills the chip at a long context.
+
+A *wide* head, such as that of latent attention, does not fit in shared memory. Its scores are summed over slices of the
+key, and programs share out its query heads and the dimensions of its value.
 """
 
 import torch
@@ -22,7 +25,12 @@ KEYS = constexpr(64)
 BLOCK = constexpr(paged.BLOCK)
 _FLOOR = constexpr(-1e30)  # Below every score, but finite, so that a row that has seen nothing yields no NaN.
 _NEVER = constexpr(2**30)
-_PROGRAMS, _MOST_SPLITS = 256, 32
+_PROGRAMS = 256
+_MOST_SPLITS = 32
+_MOST_DIMS = 256  # A head with a longer key or value is wide.
+_WIDE_KEY_DIMS = 64
+_WIDE_MEMBERS = 16
+_MOST_WIDE_SPLITS = 8  # Each split holds a partial result for every row and query head.
 
 
 @triton.jit
@@ -58,9 +66,10 @@ def _write(
     if (row < first_row + rows) & (page >= 0) & (index < columns * PAGE):
         slot = head * blocks * BLOCK + page * PAGE + index % PAGE
         key = tl.load(k + row * K_STRIDE + head * KEY + dims, dims < KEY)
-        value = tl.load(v + row * V_STRIDE + head * VALUE + dims, dims < VALUE, 0.0)
         tl.store(k_cache + _key_start(slot, KEY) + dims * BLOCK, key, dims < KEY)
-        tl.store(v_cache + slot * PADDED + dims, value, dims < PADDED)
+        if PADDED > 0:
+            value = tl.load(v + row * V_STRIDE + head * VALUE + dims, dims < VALUE, 0.0)
+            tl.store(v_cache + slot * PADDED + dims, value, dims < PADDED)
 
 
 @implements(ops.write_cache)
@@ -70,7 +79,8 @@ def write_cache(
     (heads, blocks, key_dim, _), padded = k_cache.shape, v_cache.shape[3]
     sizes = stride(k), stride(v), page_size, key_dim, v.shape[1] // heads, padded, lanes(max(key_dim, padded))
     tables = spans, pages, len(spans), pages.shape[1], blocks
-    launch(_write, (len(k), heads), k_cache, v_cache, k, v, *tables, *sizes, request_lanes(spans), num_warps=1)
+    caches = k_cache, v_cache if padded else k_cache
+    launch(_write, (len(k), heads), *caches, k, v, *tables, *sizes, request_lanes(spans), num_warps=1)
 
 
 @triton.jit
@@ -96,20 +106,32 @@ def _seen(
 
 @triton.jit
 def _attend(
-    query: Value, keys: Value, values: Value, is_read: Value, visible: Value, state: tl.tuple, scale: Value,
-    SOFTCAP: constexpr, KEY: constexpr, PADDED: constexpr,
+    query: Value, queries: Value, keys: Value, values: Value, value_dims: Value, is_read: Value, visible: Value,
+    state: tl.tuple, scale: Value, SOFTCAP: constexpr, KEY: constexpr, PADDED: constexpr, LATENT: constexpr,
 ) -> tuple[Value, Value, Value]:  # fmt: skip
-    """Takes a tile of entries, given by pointers, into a running softmax. A row that sees none is left as it was."""
+    """Takes a tile of entries, given by pointers, into a running softmax. A row that sees none is left as it was.
+
+    `query` holds the first slice of the vectors that `queries` points to, which is all of them unless the head is wide.
+    """
     peak, total, out = state
-    key_dims, value_dims = tl.arange(0, query.shape[1])[:, None], tl.arange(0, out.shape[1])[None, :]
+    KEY_DIMS: constexpr = query.shape[1]
+    key_dims = tl.arange(0, KEY_DIMS)[:, None]
     key_tile = tl.load(keys[None, :] + key_dims * BLOCK, key_dims < KEY, 0.0)
-    scores = tl.dot(query, key_tile, input_precision="ieee") * scale
+    scores = tl.dot(query, key_tile, input_precision="ieee")
+    if KEY_DIMS < KEY:
+        for first_dim in range(KEY_DIMS, KEY, KEY_DIMS):
+            dims = first_dim + tl.arange(0, KEY_DIMS)
+            query_slice = tl.load(queries + dims[None, :], dims[None, :] < KEY, 0.0).to(query.dtype)
+            key_slice = tl.load(keys[None, :] + dims[:, None] * BLOCK, dims[:, None] < KEY, 0.0)
+            scores = tl.dot(query_slice, key_slice, scores, input_precision="ieee")
+    scores *= scale
     if SOFTCAP != 0:
         scores = libdevice.tanh(scores / SOFTCAP) * SOFTCAP
     scores = tl.where(visible, scores, -INF)
     higher = tl.maximum(peak, tl.max(scores, 1))
     weights, kept = tl.exp(scores - higher[:, None]), tl.where(higher == peak, 1.0, tl.exp(peak - higher))
-    value_tile = tl.load(values[:, None] + value_dims, is_read[:, None] & (value_dims < PADDED), 0.0)
+    elements = keys[:, None] + value_dims * BLOCK if LATENT else values[:, None] + value_dims
+    value_tile = tl.load(elements, is_read[:, None] & (value_dims < PADDED), 0.0)
     out = tl.dot(weights.to(value_tile.dtype), value_tile, out * kept[:, None], input_precision="ieee")
     return higher, total * kept + tl.sum(weights, 1), out
 
@@ -126,16 +148,23 @@ def _attend_far(
     requests: Count, nodes: Count, columns: Count, blocks: Count, used: Count, scale: Real, STRIDE: constexpr,
     PAGE: constexpr, WINDOW: constexpr, CHUNK: constexpr, CAUSAL: constexpr, SOFTCAP: constexpr, HEADS: constexpr,
     GROUP: constexpr, KEY: constexpr, PADDED: constexpr, SPLITS: constexpr, KEY_DIMS: constexpr, VALUE_DIMS: constexpr,
-    REQUESTS: constexpr, MEMBERS: constexpr, ROWS: constexpr,
+    REQUESTS: constexpr, LATENT: constexpr, SLICES: constexpr, MEMBERS: constexpr, ROWS: constexpr,
 ) -> None:  # fmt: skip
-    tile, head, split = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2)
+    """Takes one split of the far keys, for `MEMBERS` query heads of `ROWS` rows and one of the value's `SLICES`."""
+    TEAMS: constexpr = (GROUP + MEMBERS - 1) // MEMBERS
+    tile = tl.program_id(0)
+    head = (tl.program_id(1) // (TEAMS * SLICES)).to(tl.int64)
+    first_member = tl.program_id(1) // SLICES % TEAMS * MEMBERS
+    value_slice = tl.program_id(1) % SLICES
+    split = tl.program_id(2)
     request = _request_of(spans, requests, tile, ROWS, REQUESTS)
     first_row, count, first_index, tree_start = read_span(spans, request)
     start = (tile - first_row // ROWS - request * (ROWS > 1)) * ROWS
     if (start >= count) | (split * KEYS >= first_index + count - KEYS):
         return
     lane = tl.arange(0, ROWS * MEMBERS)
-    offsets, members = tl.minimum(start + lane // MEMBERS, count - 1), lane % MEMBERS
+    offsets = tl.minimum(start + lane // MEMBERS, count - 1)
+    members = first_member + lane % MEMBERS
     is_live = (start + lane // MEMBERS < count) & (members < GROUP)
     if parents is not None:
         parents += request * nodes
@@ -146,9 +175,12 @@ def _attend_far(
     if first * KEYS >= end:
         return
 
-    rows, q_heads = (first_row + offsets).to(tl.int64), head * GROUP + members
-    key_dims, value_dims = tl.arange(0, KEY_DIMS)[None, :], tl.arange(0, VALUE_DIMS)[None, :]
-    query = tl.load(q + (rows * STRIDE + q_heads * KEY)[:, None] + key_dims, is_live[:, None] & (key_dims < KEY), 0.0)
+    rows = (first_row + offsets).to(tl.int64)
+    q_heads = head * GROUP + tl.minimum(members, GROUP - 1)
+    key_dims = tl.arange(0, KEY_DIMS)[None, :]
+    value_dims = value_slice * VALUE_DIMS + tl.arange(0, VALUE_DIMS)[None, :]
+    queries = q + (rows * STRIDE + q_heads * KEY)[:, None]
+    query = tl.load(queries + key_dims, is_live[:, None] & (key_dims < KEY), 0.0)
     query = query.to(k_cache.dtype.element_ty)
     k_head, v_head = k_cache + head * blocks * (BLOCK * KEY), v_cache + head * blocks * (BLOCK * PADDED)
     state = _blank(ROWS * MEMBERS, VALUE_DIMS)
@@ -160,21 +192,25 @@ def _attend_far(
         if PAGE // BLOCK * BLOCK == PAGE:
             starts = tl.max_contiguous(tl.multiple_of(starts, BLOCK), BLOCK)
         is_read, visible = (at >= begin) & (at < end), (at[None, :] >= low[:, None]) & (at[None, :] < high[:, None])
-        state = _attend(query, k_head + starts, values, is_read, visible, state, scale, SOFTCAP, KEY, PADDED)
+        keys = k_head + starts
+        state = _attend(
+            query, queries, keys, values, value_dims, is_read, visible, state, scale, SOFTCAP, KEY, PADDED, LATENT
+        )
     peak, total, out = state
     cells = (rows * (HEADS * GROUP) + q_heads) * used + split
-    tl.store(stats + cells * 2, peak, is_live)
-    tl.store(stats + cells * 2 + 1, total, is_live)
+    tl.store(stats + cells * 2, peak, is_live & (value_slice == 0))
+    tl.store(stats + cells * 2 + 1, total, is_live & (value_slice == 0))
     tl.store(parts + cells[:, None] * PADDED + value_dims, out, is_live[:, None] & (value_dims < PADDED))
 
 
 @triton.jit
 def _join_splits(
-    parts: Value, stats: Value, cells: Value, low: Value, high: Value, used: Value, SPLITS: constexpr,
-    PADDED: constexpr, VALUE_DIMS: constexpr,
+    parts: Value, stats: Value, cells: Value, low: Value, high: Value, used: Value, value_dims: Value,
+    SPLITS: constexpr, PADDED: constexpr,
 ) -> tuple[Value, Value, Value]:  # fmt: skip
     """The softmax over the far keys from `low` up to `high`, for a few heads of one row."""
-    splits, dims = tl.arange(0, SPLITS), tl.arange(0, VALUE_DIMS)[None, None, :]
+    splits = tl.arange(0, SPLITS)
+    dims = value_dims[:, None, :]
     has_keys = ((splits + SPLITS - low // KEYS % SPLITS) % SPLITS < tl.cdiv(high, KEYS) - low // KEYS) & (splits < used)
     cells = cells[:, None] * used + splits[None, :]
     peaks = tl.load(stats + cells * 2, has_keys[None, :], _FLOOR)
@@ -191,11 +227,14 @@ def _attend_near(
     parents: Value, pages: Value, requests: Count, nodes: Count, columns: Count, blocks: Count, used: Count,
     scale: Real, STRIDE: constexpr, PAGE: constexpr, WINDOW: constexpr, CHUNK: constexpr, CAUSAL: constexpr,
     SOFTCAP: constexpr, HEADS: constexpr, GROUP: constexpr, KEY: constexpr, PADDED: constexpr, SPLITS: constexpr,
-    KEY_DIMS: constexpr, VALUE_DIMS: constexpr, REQUESTS: constexpr, VALUE: constexpr, MEMBERS: constexpr,
+    KEY_DIMS: constexpr, VALUE_DIMS: constexpr, REQUESTS: constexpr, LATENT: constexpr, SLICES: constexpr,
+    VALUE: constexpr, MEMBERS: constexpr,
 ) -> None:  # fmt: skip
     """Finishes `MEMBERS` of the heads that share a key head. The tensor cores need 16, so they are repeated."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    members, value_dims = tl.program_id(2) * MEMBERS + tl.arange(0, MEMBERS), tl.arange(0, VALUE_DIMS)[None, :]
+    first_member = tl.program_id(2) // SLICES * MEMBERS
+    members = first_member + tl.arange(0, MEMBERS)
+    value_dims = tl.program_id(2) % SLICES * VALUE_DIMS + tl.arange(0, VALUE_DIMS)[None, :]
     q_heads = head * GROUP + tl.minimum(members, GROUP - 1)
     cells, is_stored = row * (HEADS * GROUP) + q_heads, (members < GROUP)[:, None] & (value_dims < VALUE)
     request = _request_of(spans, requests, row, 1, REQUESTS)
@@ -219,17 +258,21 @@ def _attend_near(
             node = tl.load(parents + node).to(tl.int32)
     slots = tl.maximum(_pages(pages + request * columns, columns, indices, PAGE), 0) * PAGE + indices % PAGE
 
-    repeated = tl.minimum(tl.program_id(2) * MEMBERS + tl.arange(0, 16) % MEMBERS, GROUP - 1)[:, None]
+    repeated = tl.minimum(first_member + tl.arange(0, 16) % MEMBERS, GROUP - 1)[:, None]
     key_dims, first_slot = tl.arange(0, KEY_DIMS)[None, :], head * blocks * BLOCK
-    query = tl.load(q + row * STRIDE + (head * GROUP + repeated) * KEY + key_dims, key_dims < KEY, 0.0)
+    queries = q + row * STRIDE + (head * GROUP + repeated) * KEY
+    query = tl.load(queries + key_dims, key_dims < KEY, 0.0)
     query = query.to(k_cache.dtype.element_ty)
     keys, values = k_cache + _key_start(first_slot + slots, KEY), v_cache + (first_slot + slots) * PADDED
-    state = _attend(query, keys, values, visible, visible[None, :], _blank(16, VALUE_DIMS), scale, SOFTCAP, KEY, PADDED)
+    state = _blank(16, VALUE_DIMS)
+    state = _attend(
+        query, queries, keys, values, value_dims, visible, visible[None, :], state, scale, SOFTCAP, KEY, PADDED, LATENT
+    )
     peak = tl.max(tl.reshape(state[0], (16 // MEMBERS, MEMBERS)), 0)
     total = tl.max(tl.reshape(state[1], (16 // MEMBERS, MEMBERS)), 0)
     out = tl.max(tl.reshape(state[2], (16 // MEMBERS, MEMBERS, VALUE_DIMS)), 0)
     if low < high - KEYS:
-        far_peak, far_total, far = _join_splits(parts, stats, cells, low, high - KEYS, used, SPLITS, PADDED, VALUE_DIMS)
+        far_peak, far_total, far = _join_splits(parts, stats, cells, low, high - KEYS, used, value_dims, SPLITS, PADDED)
         higher = tl.maximum(peak, far_peak)
         near_share, far_share = tl.exp(peak - higher), tl.exp(far_peak - higher)
         peak, total = higher, total * near_share + far_total * far_share
@@ -259,20 +302,31 @@ def paged_attention(
 ) -> Tensor:
     """A tree may be up to 64 nodes deep. Rows that no span covers give zeros."""
     write_cache(k, v, k_cache, v_cache, spans, pages, page_size)
-    (heads, blocks, key_dim, _), padded, value_dim = k_cache.shape, v_cache.shape[3], v.shape[1] // len(k_cache)
-    group, splits = q.shape[1] // key_dim // heads, min(lanes(cdiv(_PROGRAMS, heads), 4), _MOST_SPLITS)
+    heads, blocks, key_dim, _ = k_cache.shape
+    value_dim = v.shape[1] // heads
+    group = q.shape[1] // key_dim // heads
+    is_latent = v_cache.shape[3] == 0
+    v_cache = k_cache if is_latent else v_cache
+    padded = value_dim if is_latent else v_cache.shape[3]
+    is_wide = max(key_dim, padded) > _MOST_DIMS
+    key_dims = _WIDE_KEY_DIMS if is_wide else lanes(key_dim)
+    value_dims = min(lanes(padded), _MOST_DIMS)
+    slices = cdiv(padded, value_dims)
+    splits = min(lanes(cdiv(_PROGRAMS, heads), 4), _MOST_WIDE_SPLITS if is_wide else _MOST_SPLITS)
     used = min(splits, cdiv(pages.shape[1] * page_size, KEYS.value) - 1)  # No context is long enough for the others.
     out, cells = q.new_empty(len(q), heads * group * value_dim), (len(q), heads * group, max(used, 1))
     tensors = q.new_empty(*cells, padded), q.new_empty(*cells, 2), q, k_cache, v_cache, spans, parents, pages
     counts = len(spans), 0 if parents is None else parents.shape[1], pages.shape[1], blocks, used, scale
     options = stride(q), page_size, window, chunk, causal, softcap, heads, group, key_dim, padded, splits
-    shared = *tensors, *counts, *options, lanes(key_dim), lanes(padded), request_lanes(spans)
+    shared = *tensors, *counts, *options, key_dims, value_dims, request_lanes(spans), is_latent, slices
 
     tile_bytes = KEYS.value * (lanes(key_dim) + lanes(padded)) * k_cache.element_size()
-    members = lanes(group, 1)
+    members = min(lanes(group, 1), _WIDE_MEMBERS) if is_wide else lanes(group, 1)
     rows = max((16 if k_cache.dtype == torch.float32 or tile_bytes > 2**15 else 64) // members, 1)
     tiles = len(q) // rows + len(spans) * (rows > 1)
-    launch(_attend_far, (tiles, heads, used), *shared, members, rows, num_stages=3 if tile_bytes <= 2**15 else 1)
+    grid = tiles, heads * cdiv(group, members) * slices, used
+    launch(_attend_far, grid, *shared, members, rows, num_stages=3 if tile_bytes <= 2**15 else 1)
     members = min(members, 4)
-    launch(_attend_near, (len(q), heads, cdiv(group, members)), out, sinks, *shared, value_dim, members, num_stages=1)
+    grid = len(q), heads, cdiv(group, members) * slices
+    launch(_attend_near, grid, out, sinks, *shared, value_dim, members, num_stages=1)
     return out

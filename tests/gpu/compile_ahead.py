@@ -1,7 +1,8 @@
 """Compiles the kernels for a GPU that is not there: `python -m tests.gpu.compile_ahead 90 [--all]`.
 
-It compiles what an EAGLE-3 step of Llama-3.1-8B launches, at 16 and 512 rows, then the other kernels at the shapes of
-the op cases; with `--all`, at every shape of those. It prints a line of JSON for each variant.
+It compiles what an EAGLE-3 step of Llama-3.1-8B launches, at 16 and 512 rows, and DeepSeek-V3's latent attention.
+Then come the other kernels at the shapes of the op cases; with `--all`, at every shape of those. It prints a line of
+JSON for each variant.
 """
 
 import json
@@ -18,6 +19,7 @@ from autodeploy.compiler.build import open_drafter, open_target
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.core.compat import engine_config
 from autodeploy.core.step import StepInputs
+from autodeploy.kernels import ops
 from autodeploy.kernels.triton import KERNELS, launch
 from autodeploy.kernels.triton.ahead import follow_on
 from autodeploy.runtime.gpu.ahead import rewritten
@@ -54,6 +56,14 @@ def large_step():
         return graphs.splice(config.speculative_config)["step"]
 
 
+def launch_latent_attention(dtype):
+    """At DeepSeek-V3's shape. The check that ends compiling uses a cache of float32."""
+    q, k, v = (torch.empty(16, width, device=META) for width in (128 * 576, 576, 512))
+    caches = [torch.empty(shape, dtype=dtype, device=META) for shape in ops.cache_shapes(4096, 1, 576, 0)]
+    tables = [torch.empty(1, columns, dtype=torch.int64, device=META) for columns in (4, 16, 128)]
+    KERNELS[ops.paged_attention](q, k, v, *caches, *tables, 32, 0.1, 0, True)
+
+
 def describe(function, compiled, arguments, source):
     ptx, ir = compiled.asm["ptx"], compiled.asm["ttgir"]
     return {
@@ -74,7 +84,7 @@ def main(capability, everything):
     seen, kernels, source = set(), set(), "8B"
 
     def compile_only(function, grid, args, options):
-        if source == "8B" or everything or function not in kernels:
+        if source in ("8B", "latent") or everything or function not in kernels:
             kernels.add(function)
             compiled = function.warmup(*args, grid=grid, **options)
             if compiled.hash not in seen:
@@ -89,6 +99,9 @@ def main(capability, everything):
         outputs = queue_step([program], step, Variant(passes=-1 if rows == 16 else 0, ranked=8, tested=1))
     for trees in (outputs.proposal[:2], None):
         follow_on(rewritten(step), outputs.accepted.tokens, trees)
+    source = "latent"
+    for dtype in (torch.bfloat16, torch.float32):
+        launch_latent_attention(dtype)
     for source, (op, args) in CASES.items():  # noqa: B007
         if op not in ON_THE_HOST:
             KERNELS[op](*for_a_gpu(op, args, META), **({launch.SIZED[op]: 40} if op in launch.SIZED else {}))

@@ -83,12 +83,12 @@ def experts_ignore_the_other_rows(dtype, device):
     assert not run(x[:2] * 0, torch.tensor([4.0])).any()
 
 
-def _attention(device):
-    return functools.partial(Sequence, attend=KERNELS[ops.paged_attention], device=device)
+def _attention(device, latent):
+    return functools.partial(Sequence, attend=KERNELS[ops.paged_attention], device=device, latent=latent)
 
 
-def attention_ignores_chunks_and_pages(dtype, window, device):
-    rows, sequence = randn(212, 400), _attention(device)
+def attention_ignores_chunks_and_pages(dtype, window, device, latent=False):
+    rows, sequence = randn(212, 400), _attention(device, latent)
     whole = sequence(dtype, 16, window)
     whole.write(rows[:186], KERNELS[ops.write_cache])
     expected = whole.run(rows[186:], 186)
@@ -100,8 +100,14 @@ def attention_ignores_chunks_and_pages(dtype, window, device):
         assert torch.equal(torch.cat(chunks), expected[:14])
 
 
-def a_tree_node_equals_the_end_of_its_own_path(window, prefix, device):
-    assert_nodes_equal_their_paths(_attention(device), KERNELS[ops.write_cache], window, prefix, nodes=(0, 2, 10, 12))
+def a_tree_node_equals_the_end_of_its_own_path(window, prefix, device, latent=False):
+    sequence = _attention(device, latent)
+    assert_nodes_equal_their_paths(sequence, KERNELS[ops.write_cache], window, prefix, nodes=(0, 2, 10, 12))
+
+
+def latent_attention_is_invariant(device):
+    attention_ignores_chunks_and_pages(torch.bfloat16, 0, device, latent=True)
+    a_tree_node_equals_the_end_of_its_own_path(0, 125, device, latent=True)
 
 
 def splits_take_several_tiles(device):
@@ -143,6 +149,7 @@ CHECKS = {
     **_named(attention_ignores_chunks_and_pages, *zip(FLOATS, (100, -95, 0), strict=True)),
     **_named(a_tree_node_equals_the_end_of_its_own_path, (0, 0), (0, 61), (0, 189), (2, 30), (66, 126), (-16, 13)),
     **_named(rowwise_ops_ignore_the_other_rows, *[(name,) for name in ROWWISE]),
+    **_named(latent_attention_is_invariant),
     **_named(splits_take_several_tiles),
     **_named(wide_rows_match_the_cpu),
 }

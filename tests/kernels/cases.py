@@ -301,6 +301,32 @@ def _sampling():
     )
 
 
+def _latent():
+    """Values that are the leading columns of the keys. `v` holds other numbers, which no kernel may read."""
+
+    def attention(dtype, rows, heads, group, key_dim, value_dim, slots=256):
+        q = randn(rows, heads * group * key_dim)
+        k = randn(rows, heads * key_dim)
+        return q, k, randn(rows, heads * value_dim), *caches(dtype, heads, key_dim, 0, slots)
+
+    for dtype, page_size in zip(FLOATS, (16, 7, 1), strict=True):
+        tables = SPANS, PARENTS, page_tables(4, page_size), page_size
+        args = *attention(dtype, 26, 1, 5, 27, 21), *tables, 0.2, 0, True, *PLAIN
+        yield f"latent-{dtype}", ops.paged_attention, args
+    tables = SPANS, None, page_tables(4, 4), 4
+    args = *attention(torch.float32, 26, 2, 2, 32, 32), *tables, 0.2, 7, False, *PLAIN
+    yield "latent-block", ops.paged_attention, args
+    # A head too wide for one tile of a GPU, with a tree across the edge of a segment and the first pages freed.
+    pages = page_tables(1, 16, 640)
+    pages[:, :12] = -1
+    tables = ints([[0, 6, 509, 509]]), PARENTS[2:3], pages, 16
+    args = *attention(torch.float32, 6, 1, 18, 296, 264, 640), *tables, 0.05, 300, True, 0, 4.0, randn(18)
+    yield "latent-wide", ops.paged_attention, args
+    _, k, v, *latent_cache = attention(torch.float16, 26, 1, 1, 27, 21)
+    yield "latent", ops.write_cache, (k, v, *latent_cache, SPANS, page_tables(4, 4), 4)
+    yield "latent", ops.commit_path, (*latent_cache, PATHS, SPANS, page_tables(4, 4), 4)
+
+
 CASES = {
     f"{op._opname}-{name}".replace("torch.", "").rstrip("-"): (op, args)
     for family in (
@@ -315,6 +341,7 @@ CASES = {
         _trees,
         _suffixes,
         _sampling,
+        _latent,
     )
     for name, op, args in family()
 }

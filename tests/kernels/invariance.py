@@ -22,11 +22,11 @@ def assert_ignores_other_rows(function, args, copies):
 class Sequence:
     """Attention for one request, in a cache whose unused slots hold NaN."""
 
-    def __init__(self, dtype, page_size, window, attend=ops.paged_attention, device="cpu"):
-        """A negative window stands for chunks, with a soft cap and sinks."""
+    def __init__(self, dtype, page_size, window, attend=ops.paged_attention, device="cpu", *, latent=False):
+        """A negative window stands for chunks, with a soft cap and sinks. With `latent`, values lead their keys."""
         sinks = torch.arange(6.0, device=device)
         self.options = 0.2, max(window, 0), True, *((-window, 2.0, sinks) if window < 0 else ())
-        shapes = ops.cache_shapes(768, 2, 40, 40)
+        shapes = ops.cache_shapes(768, 2, 40, 0 if latent else 40)
         self.caches = [torch.full(shape, torch.nan, dtype=dtype, device=device) for shape in shapes]
         self.pages = page_tables(1, page_size, 768).to(device), page_size
         self.attend, self.device = attend, device
@@ -47,8 +47,8 @@ def assert_nodes_equal_their_paths(sequence, write_cache, window, prefix, nodes=
     earlier, rows = randn(prefix, 400), randn(len(_PARENTS), 400)
     rows[_POISONED] = torch.nan
     branched, straight = sequence(torch.float16, 4, window), sequence(torch.float16, 16, window)
-    for own in (branched, straight):
-        own.write(earlier, write_cache)
+    for cached in (branched, straight):
+        cached.write(earlier, write_cache)
     tree = branched.run(rows, prefix, _PARENTS)
     for node in nodes or set(range(len(_PARENTS))) - {_POISONED}:
         path = [node]

@@ -47,6 +47,7 @@ ATTENTION = "paged_attention-float32-64"
         (ATTENTION, "spans", edited(SPANS, (1, 2), -1), "out of range"),
         (ATTENTION, "pages", torch.full((4, 4), 16), "outside the cache"),
         (ATTENTION, "k", randn(26, 100), "do not fit the cache"),
+        ("paged_attention-latent-float32", "v", randn(26, 28), "do not fit the cache"),
         (ATTENTION, "q", randn(25, 128), "rows that spans describes"),
         (ATTENTION, "page_size", 0, "positive page size"),
         ("commit_path-float32", "paths", edited(PATHS, (2, 3), 6), "must rise from the root"),

@@ -1,5 +1,7 @@
 """A row's bits depend on nothing but the row."""
 
+import functools
+
 import pytest
 import torch
 
@@ -58,18 +60,27 @@ def test_the_callers_denormal_mode_does_not_reach_the_kernels():
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("window", [0, 3, 21, 300, -200])
-def test_attention_ignores_chunks_pages_and_threads(dtype, window, isa):
+@pytest.mark.parametrize("latent", [False, True])
+def test_attention_ignores_chunks_pages_and_threads(dtype, window, latent, isa):
     rows = randn(570, 400)
-    expected = Sequence(dtype, 16, window).run(rows, 0)
+    expected = Sequence(dtype, 16, window, latent=latent).run(rows, 0)
     assert expected.isfinite().all()
     for chunk, page_size, threads in [(1, 32, 1), (2, 1, 2), (5, 7, 3), (17, 4, 2), (64, 48, 5)]:
         torch.set_num_threads(threads)
-        sequence = Sequence(dtype, page_size, window)
+        sequence = Sequence(dtype, page_size, window, latent=latent)
         chunks = [sequence.run(rows[start : start + chunk], start) for start in range(0, 570, chunk)]
         assert torch.equal(torch.cat(chunks), expected)
 
 
 @pytest.mark.parametrize("window", [0, 2, 8, -16])
 @pytest.mark.parametrize("prefix", [0, 13, 30, 249, 253, 255, 510])
-def test_a_tree_node_equals_the_end_of_its_own_path(window, prefix, isa):
-    assert_nodes_equal_their_paths(Sequence, ops.write_cache, window, prefix)
+@pytest.mark.parametrize("latent", [False, True])
+def test_a_tree_node_equals_the_end_of_its_own_path(window, prefix, latent, isa):
+    assert_nodes_equal_their_paths(functools.partial(Sequence, latent=latent), ops.write_cache, window, prefix)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_latent_cache_gives_the_bits_of_values_stored_apart(dtype, isa):
+    rows = randn(300, 400)
+    rows[:, 320:] = rows[:, 240:320]
+    assert torch.equal(Sequence(dtype, 7, 0, latent=True).run(rows, 0), Sequence(dtype, 7, 0).run(rows, 0))
