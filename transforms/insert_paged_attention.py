@@ -8,13 +8,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from autodeploy.kernels import memory, ops
+from autodeploy.transforms.absorb_latent_attention import is_latent
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import add_attribute, add_input, arguments, calls, emit, numel, replace
 
 
 def _cache_shapes(node: Node, slots: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     _, k, v, heads, *_ = arguments(node)
-    return ops.cache_shapes(slots, heads, numel(k) // heads, numel(v) // heads)
+    return ops.cache_shapes(slots, heads, numel(k) // heads, 0 if is_latent(node) else numel(v) // heads)
 
 
 def cache_bytes_per_token(module: GraphModule, dtype: torch.dtype) -> int:

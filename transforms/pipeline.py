@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch.fx import GraphModule
 
 from autodeploy.core.errors import UnsupportedModelError
+from autodeploy.transforms.absorb_latent_attention import absorb_latent_attention
 from autodeploy.transforms.capture_boundaries import capture_boundaries
 from autodeploy.transforms.connect_ranks import connect_ranks
 from autodeploy.transforms.context import Context
@@ -50,6 +51,7 @@ STRUCTURE: tuple[Pass, ...] = (
     recognise_norms,
     recognise_rope,
     recognise_activations,
+    absorb_latent_attention,
     split_complex,
     decompose,
     lower_to_rows,
@@ -64,10 +66,10 @@ STRUCTURE: tuple[Pass, ...] = (
 WEIGHTS: tuple[Pass, ...] = (pack_weights, load_weights, connect_ranks)
 CACHE: tuple[Pass, ...] = (insert_paged_attention,)
 
-# Without one of these a model is only slower.
+# Without one of these a model is only slower, or needs a larger KV cache.
 OPTIONAL = (
     *("recognise_norms", "recognise_rope", "recognise_activations", "split_complex", "decompose", "lower_to_rows"),
-    *("fuse_activation", "fuse_gate_up", "fuse_qkv", "fuse_residual_norm"),
+    *("absorb_latent_attention", "fuse_activation", "fuse_gate_up", "fuse_qkv", "fuse_residual_norm"),
 )
 # The passes that must match in a language model, and what it means when one does not.
 REQUIRED = {

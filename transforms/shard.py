@@ -1,4 +1,4 @@
-"""Gives each rank its share of every matrix's outputs, and of every attention's heads, and then joins the results.
+"""Tensor parallelism: each rank computes its share of every GEMM's outputs and attention's heads, and all gather.
 
 No sum is ever split, so every rank holds the bits that a single process would compute.
 """
@@ -12,6 +12,7 @@ from autodeploy.core.interfaces import RankGroup
 from autodeploy.core.progress import logger
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops.packing import PANEL
+from autodeploy.transforms.absorb_latent_attention import AbsorbedAttention, find_absorbed
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import arguments, aten, calls, emit, emit_filled, is_static, numel, replace, shape
 
@@ -32,7 +33,8 @@ class _Sharder:
             [min(units * r // self._size * unit, count) for r in range(self._size + 1)] if units >= self._size else None
         )
 
-    def own(self, cuts: list[int], scale: int = 1) -> tuple[int, int]:
+    def share(self, cuts: list[int], scale: int = 1) -> tuple[int, int]:
+        """The start and length of this rank's share."""
         return cuts[self._rank] * scale, (cuts[self._rank + 1] - cuts[self._rank]) * scale
 
     def join(self, node: Node, part: Node, cuts: list[int], groups: int = 1) -> None:
@@ -49,8 +51,8 @@ class _Sharder:
     def columns(self, before: Node, node: Node, start: int, length: int) -> Node:
         """Computes only these columns, as far back as they do not depend on the others."""
         if (node, -1, start, length) not in self._known:
-            own = self._pushed(before, node, start, length)
-            self._known[node, -1, start, length] = own or self.narrow(before, node, 1, start, length)
+            pushed = self._pushed(before, node, start, length)
+            self._known[node, -1, start, length] = pushed or self.narrow(before, node, 1, start, length)
         return self._known[node, -1, start, length]
 
     def _pushed(self, before: Node, node: Node, start: int, length: int) -> Node | None:
@@ -76,21 +78,42 @@ class _Sharder:
         if node.target in (ops.rope, ops.rms_norm, ops.layer_norm) and width % numel(node.all_input_nodes[1]) == 0:
             x, *rest = arguments(node)
             return emit(before, node.target, self.heads(before, x, cuts), *rest)
-        return self.columns(before, node, *self.own(cuts, width))
+        return self.columns(before, node, *self.share(cuts, width))
 
 
-def _shard_attention(sharder: _Sharder, node: Node, cuts: list[int]) -> None:
+def _shard_latent_attention(sharder: _Sharder, whole: AbsorbedAttention, result: Node) -> bool:
+    """Splits the query heads, with their up projections. Every rank computes and caches the whole latent."""
+    if not (cuts := sharder.split(shape(whole.key_up)[0])):
+        return False
+    local = whole._replace(
+        q_nope=sharder.heads(result, whole.q_nope, cuts),
+        q_rope=sharder.heads(result, whole.q_rope, cuts),
+        key_up=sharder.narrow(result, whole.key_up, 0, *sharder.share(cuts)),
+        value_up=sharder.narrow(result, whole.value_up, 0, *sharder.share(cuts)),
+        sinks=sharder.narrow(result, whole.sinks, 0, *sharder.share(cuts)),
+    )
+    sharder.join(result, local.emit(result), cuts)
+    return True
+
+
+def _shard_attention(sharder: _Sharder, node: Node) -> bool:
+    """Returns whether there were enough heads for all ranks."""
+    if absorbed := find_absorbed(node):
+        return _shard_latent_attention(sharder, *absorbed)
     *inputs, heads = arguments(node)[:4]
     *options, sinks = arguments(node)[4:]
-    sinks = sinks and sharder.narrow(node, sinks, 0, *sharder.own(cuts, numel(sinks) // heads))
-    own = [sharder.heads(node, x, cuts) for x in inputs]
-    sharder.join(node, emit(node, ops.attention, *own, sharder.own(cuts)[1], *options, sinks), cuts)
+    if not (cuts := sharder.split(heads)):
+        return False
+    sinks = sinks and sharder.narrow(node, sinks, 0, *sharder.share(cuts, numel(sinks) // heads))
+    local_inputs = [sharder.heads(node, x, cuts) for x in inputs]
+    sharder.join(node, emit(node, ops.attention, *local_inputs, sharder.share(cuts)[1], *options, sinks), cuts)
+    return True
 
 
 def _shard_experts(sharder: _Sharder, node: Node, cuts: list[int]) -> None:
     x, chosen, *parameters = arguments(node)
-    own = (sharder.narrow(node, parameter, 1, *sharder.own(cuts)) for parameter in parameters)
-    sharder.join(node, emit(node, ops.expert_linear, x, chosen, *own), cuts, groups=numel(chosen))
+    local_parameters = (sharder.narrow(node, parameter, 1, *sharder.share(cuts)) for parameter in parameters)
+    sharder.join(node, emit(node, ops.expert_linear, x, chosen, *local_parameters), cuts, groups=numel(chosen))
 
 
 def _shard_lookup(sharder: _Sharder, node: Node, cuts: list[int]) -> None:
@@ -99,7 +122,8 @@ def _shard_lookup(sharder: _Sharder, node: Node, cuts: list[int]) -> None:
     def apply(x: Node, kind: str, number: int) -> Node:
         return emit(node, ops.binary, x, emit_filled(node, 1, number), kind)
 
-    (ids, table), (start, length) = arguments(node), sharder.own(cuts)
+    ids, table = arguments(node)
+    start, length = sharder.share(cuts)
     ids = emit(node, ops.as_floats, ids)
     nearest = apply(apply(apply(ids, "sub", start), "maximum", 0), "minimum", length - 1)
     row = emit(node, ops.embedding, emit(node, ops.as_ids, nearest), sharder.narrow(node, table, 0, start, length))
@@ -113,16 +137,11 @@ def _shard_lookup(sharder: _Sharder, node: Node, cuts: list[int]) -> None:
 def shard(module: GraphModule, context: Context) -> int:
     if context.ranks is None:
         return 0
-    sharder, matrices = (
-        _Sharder(context.ranks),
-        calls(module, ops.embedding, ops.linear, ops.gated_linear, ops.expert_linear),
-    )
-    attentions = {node: sharder.split(arguments(node)[3]) for node in calls(module, ops.attention)}
-    if not all(attentions.values()):
+    sharder = _Sharder(context.ranks)
+    matrices = calls(module, ops.embedding, ops.linear, ops.gated_linear, ops.expert_linear)
+    were_split = [_shard_attention(sharder, node) for node in calls(module, ops.attention)]
+    if not all(were_split):
         logger.warning("There are more ranks than key heads, so each rank computes all of the attention.")
-    for node, cuts in attentions.items():
-        if cuts:
-            _shard_attention(sharder, node, cuts)
     module.graph.eliminate_dead_code()
     for node in (node for node in matrices if node.users):
         is_experts = node.target is ops.expert_linear
@@ -133,5 +152,5 @@ def shard(module: GraphModule, context: Context) -> int:
         elif node.target is ops.embedding:
             _shard_lookup(sharder, node, cuts)
         else:
-            sharder.join(node, sharder.columns(node, node, *sharder.own(cuts)), cuts)
+            sharder.join(node, sharder.columns(node, node, *sharder.share(cuts)), cuts)
     return len(calls(module, ops.all_gather))

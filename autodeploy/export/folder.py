@@ -26,6 +26,8 @@ from autodeploy.transforms.settings import Pipeline
 FORMAT = 1
 # Runtimes fuse for themselves, and without these the weights keep their names.
 _UNFUSED = {"fuse_qkv": False, "fuse_residual_norm": False}
+# In this format, the KV cache's inputs and outputs hold each head's keys and values.
+_EXPANDED = {"absorb_latent_attention": False}
 
 
 def _logits(sequence: list[int], session: Any) -> np.ndarray:
@@ -80,7 +82,7 @@ def _write(config: EngineConfig, folder: Path) -> None:
     for role, model in models.items():
         is_target = role == "target"
         context = Context(model.weights, aux_hidden_layers=aux_hidden_layers if is_target else (), graph=role)
-        module, _ = structure(model, context, Pipeline(_UNFUSED))
+        module, _ = structure(model, context, Pipeline(_UNFUSED | _EXPANDED))
         logger.info("Writing %s.onnx", role)
         write_graph(
             model.name, module, context, folder / f"{role}.onnx", None if is_target else _token_ids(drafter, module)
