@@ -78,8 +78,10 @@ struct FloatFormat {
       }
     }
     AD_UNROLL
-    for (int r = 0; r < R; ++r) AD_UNROLL
-    for (int p = 0; p < P; ++p) out[r][at + p] = sums[r][p];
+    for (int r = 0; r < R; ++r) {
+      AD_UNROLL
+      for (int p = 0; p < P; ++p) out[r][at + p] = sums[r][p];
+    }
   }
 };
 

@@ -83,8 +83,10 @@ AD_INLINE float reduce(Vec v, Combine combine) {
   float lanes[kLanes];
   store(lanes, v);
   AD_UNROLL
-  for (int width = kLanes / 2; width > 0; width /= 2) AD_UNROLL
-  for (int i = 0; i < width; ++i) lanes[i] = combine(lanes[i], lanes[i + width]);
+  for (int width = kLanes / 2; width > 0; width /= 2) {
+    AD_UNROLL
+    for (int i = 0; i < width; ++i) lanes[i] = combine(lanes[i], lanes[i + width]);
+  }
   return lanes[0];
 }
 
