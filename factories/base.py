@@ -1,4 +1,4 @@
-"""What all factories share: a folder, its JSON files and its checkpoint."""
+"""The base class of model factories, which gives access to a model's folder, JSON files and checkpoint."""
 
 import contextlib
 import functools
@@ -13,7 +13,10 @@ from autodeploy.factories.checkpoint import Checkpoint
 
 
 class Factory:
-    """`model` is a Hub id or a folder. With `skip_loading_weights`, only its config is needed."""
+    """Base class for building a model from a Hub id or a folder.
+
+    With `skip_loading_weights`, only the config is needed.
+    """
 
     def __init__(
         self,
@@ -24,7 +27,8 @@ class Factory:
         trust_remote_code: bool = False,
     ) -> None:
         self.name = str(model)
-        self.skip_loading_weights, self.trust_remote_code = bool(skip_loading_weights), bool(trust_remote_code)
+        self.skip_loading_weights = bool(skip_loading_weights)
+        self.trust_remote_code = bool(trust_remote_code)
         self.folder = hub.resolve(model, revision=revision, weights=not skip_loading_weights, code=trust_remote_code)
 
     @functools.cached_property
@@ -45,6 +49,7 @@ class Factory:
 
     @contextlib.contextmanager
     def _refusing(self, action: str) -> Iterator[None]:
+        """Turns an unexpected error into an `UnsupportedModelError` that says the model cannot do `action`."""
         try:
             yield
         except (CheckpointError, OSError, MemoryError):

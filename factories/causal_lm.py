@@ -21,11 +21,11 @@ from autodeploy.factories.keymap import KeyMap, Remapping, Source, fit, remappin
 from autodeploy.factories.rotary import fix_rotary_length, short_lengths
 from autodeploy.factories.weights import MappedWeights, RandomWeights
 
-_LENGTH_WHEN_UNSTATED = 2048
+_DEFAULT_MAX_POSITIONS = 2048
 
 
 class Layout(NamedTuple):
-    """What a head needs to know of its target. Weights go by the names that they have in its graph."""
+    """The target's sizes and weight names that a draft head needs. The names are those in the target's graph."""
 
     hidden_size: int
     layers: int
@@ -35,9 +35,9 @@ class Layout(NamedTuple):
 
 
 class CausalLMFactory(Factory):
-    """Gives a model's config, its graph and its weights, without ever holding the whole model in memory.
+    """Provides a causal LM's config, graph and weights, without ever holding the whole model in memory.
 
-    `max_seq_len` settles the frequencies of a model that would choose them by each sequence's length.
+    `max_seq_len` fixes the RoPE frequencies of a model that would choose them by each sequence's length.
     """
 
     def __init__(
@@ -49,10 +49,10 @@ class CausalLMFactory(Factory):
         **options: Any,
     ) -> None:
         super().__init__(model, skip_loading_weights, **options)
-        # Remembering what is needed of the config spares a second start the import of transformers' model code.
+        # Caching these fields on disk saves later starts from importing transformers' model code.
         facts = remembered(["config", self._definition], self._config_facts)
         self.vocab_size: int = facts["vocab_size"]
-        self.max_positions: int = facts["max_position_embeddings"] or _LENGTH_WHEN_UNSTATED
+        self.max_positions: int = facts["max_position_embeddings"] or _DEFAULT_MAX_POSITIONS
         self.eos_token_ids = self._eos_token_ids(facts["eos_token_id"])
         self.image_token: int | None = facts["image_token"]
         self._has_vision, self._length = facts["has_vision"], min(max_seq_len or self.max_positions, self.max_positions)
@@ -71,7 +71,7 @@ class CausalLMFactory(Factory):
 
     @functools.cached_property
     def image_entry(self) -> str | None:
-        """The module in the graph whose output an image's states replace."""
+        """The path in the graph of the module whose output is replaced by image embeddings."""
         if self.image_token is None:
             return None
         return tracing.traced_path(remembered(["entry", self._definition], self._embedding_path))
@@ -82,39 +82,46 @@ class CausalLMFactory(Factory):
 
     @property
     def stored_dtype(self) -> torch.dtype:
+        """The dtype of the checkpoint's largest tensor, or the config's dtype if no weights are loaded."""
         if self.checkpoint is None or not self.checkpoint.entries:
             return self._stated_dtype
         return max(self.checkpoint.entries.values(), key=lambda entry: torch.Size(entry.shape).numel()).dtype
 
     def stop_ids(self, tokenizer: Any) -> set[int]:
-        """The tokens that end a sequence, by the model's config or the tokenizer's."""
+        """The EOS token ids, from the model's config and the tokenizer."""
         stated = getattr(tokenizer, "eos_token_id", None)
         return self.eos_token_ids | (set() if stated is None else {stated})
 
     def weight_bytes(self, dtype: torch.dtype | None) -> int:
-        """The size of the weights in that type, or as stored."""
+        """The size of the weights in `dtype`, or as stored if that is `None`."""
         count = remembered(["size", self._definition], lambda: sum(p.numel() for p in self._meta_model.parameters()))
         return count * (dtype or self.stored_dtype).itemsize
 
     def structure_key(self) -> list[Any]:
+        """The compile cache key for everything that determines the exported graph."""
         return [self._definition, self._is_long, [group for group in self._key_map.groups if len(group) > 1]]
 
     def weights_key(self) -> list[Any]:
+        """The compile cache key for the checkpoint's files."""
         files = self.checkpoint.files if self.checkpoint else []
         return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
     def build_model(self, implementation: str = "eager") -> Any:
         """The model in float32 on the meta device, in eval mode."""
-        config = self._read_config()  # Building writes to it.
+        config = self._read_config()  # A fresh copy, since building the model modifies it.
         chosen = {"attn_implementation": implementation, "experts_implementation": implementation}
-        with self._refusing("be built as a causal language model"), implementations.explaining(), torch.device("meta"):
+        with (
+            self._refusing("be built as a causal language model"),
+            implementations.explain_errors(),
+            torch.device("meta"),
+        ):
             model = self.auto_class.from_config(
                 config, dtype=torch.float32, trust_remote_code=self.trust_remote_code, **chosen
             )
         return model.eval()
 
     def hollow_model(self, implementation: str = "eager") -> tuple[Any, dict[torch.Tensor, str]]:
-        """The model with stand-ins for its weights, and their names."""
+        """The model with placeholder weights that take no memory, and the name of each placeholder."""
         model = self.build_model(implementation)
         with self._refusing("be built as a causal language model"):
             names = hollow_out(model, self._key_map.groups)
@@ -125,19 +132,19 @@ class CausalLMFactory(Factory):
         fix_rotary_length(model, self._length)
 
     def export(self) -> GraphModule:
-        """The graph that takes one token and its position to its logits."""
+        """Exports the graph that maps one token and its position to its logits."""
         model, names = self.hollow_model(implementations.register())
-        with self._refusing("be exported"), implementations.explaining():
+        with self._refusing("be exported"), implementations.explain_errors():
             return tracing.export(model, names)
 
     def eager_logits(self, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
-        """What transformers computes in float32 for sequences of one length, with one weight in memory at a time."""
+        """Transformers' float32 logits for sequences of equal length, with one weight in memory at a time."""
         model, names = self.hollow_model()
         with self._refusing("be run by transformers"), torch.no_grad(), StreamWeights(names, self.weights):
             return model(input_ids=torch.tensor(sequences), use_cache=False).logits
 
     def remapping(self) -> Remapping:
-        """How the checkpoint's keys become the model's names, as far as its files are at hand."""
+        """The mapping from checkpoint keys to the model's names, for the files that are available locally."""
         return remapping(self._meta_model, stored_keys(self.folder))
 
     @functools.cached_property
@@ -177,10 +184,12 @@ class CausalLMFactory(Factory):
             return next(path for path, module in self._meta_model.named_modules() if module is embedding)
 
     def _layout(self) -> Layout:
-        model, in_graph = self._meta_model, {name: group[0] for group in self._key_map.groups for name in group}
+        model = self._meta_model
+        in_graph = {name: group[0] for group in self._key_map.groups for name in group}
         paths = {module: path for path, module in model.named_modules()}
         with self._refusing("take a draft head"):
-            embedding, output = paths[model.get_input_embeddings()], paths[model.get_output_embeddings()]
+            embedding = paths[model.get_input_embeddings()]
+            output = paths[model.get_output_embeddings()]
             names = in_graph[f"{embedding}.weight"], in_graph[f"{output}.weight"], in_graph.get(f"{output}.bias")
             config = model.config.get_text_config()
             return Layout(config.hidden_size, config.num_hidden_layers, *names)

@@ -28,6 +28,8 @@ _SAFETENSORS_TYPES = {
 
 
 class Entry(NamedTuple):
+    """Where a tensor is stored, with its shape and dtype."""
+
     file: Path
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -35,6 +37,7 @@ class Entry(NamedTuple):
 
 @contextlib.contextmanager
 def _reading(file: Path) -> Iterator[None]:
+    """Turns an error in reading `file` into one that names the file and says what to do."""
     if not file.is_file():
         raise FileNotFoundError(f"the checkpoint file {file} is missing")
     try:
@@ -69,7 +72,10 @@ def _files(folder: Path) -> list[Path]:
 
 
 def stored_keys(folder: Path) -> list[str]:
-    """From the index if there is one, so the shards need not be there. Empty if the folder has only a config."""
+    """The checkpoint's keys; empty if the folder has only a config.
+
+    They come from the index if there is one, so the shards need not be present.
+    """
     for name in _NAMES:
         if (folder / name).exists():
             return list(Checkpoint(folder).entries)
@@ -84,7 +90,10 @@ def has_all_weights(folder: Path) -> bool:
 
 
 class Checkpoint:
-    """A file is mapped only while one of its tensors is alive, so that reading does not double the memory in use."""
+    """A lazy reader of a checkpoint's tensors.
+
+    A file is memory-mapped only while one of its tensors is alive, so reading does not double the memory in use.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.files = _files(folder)

@@ -1,4 +1,4 @@
-"""Models that look as if they were on the CPU, but whose weights take no memory."""
+"""Hollow models: models that appear to be on the CPU, but whose weights are placeholders that take no memory."""
 
 import functools
 from collections.abc import Callable
@@ -12,9 +12,10 @@ from autodeploy.core.interfaces import WeightSource
 
 
 def hollow_out(model: Any, groups: list[list[str]]) -> dict[torch.Tensor, str]:
-    """Readies a meta model for tracing, and returns the name of each stand-in for a stored tensor.
+    """Prepares a meta-device model for tracing, and returns the weight name of each placeholder.
 
-    Buffers that are not stored get their real values. Stand-ins repeat one NaN, so reading one is never silent.
+    Buffers that are not in the checkpoint get their real values. A placeholder is one NaN broadcast to the weight's
+    shape, so reading one by mistake shows in the result.
     """
     stored = {name for group in groups for name in group}
     _restore_buffers(model, model, "", stored)
@@ -22,28 +23,33 @@ def hollow_out(model: Any, groups: list[list[str]]) -> dict[torch.Tensor, str]:
     meta_tensors = model.state_dict(keep_vars=True)
     for group in groups:
         meta_tensor = meta_tensors[group[0]]
-        stand_in = torch.full((), torch.nan if meta_tensor.is_floating_point() else 0, dtype=meta_tensor.dtype)
-        stand_in = stand_in.expand(meta_tensor.shape)
+        placeholder = torch.full((), torch.nan if meta_tensor.is_floating_point() else 0, dtype=meta_tensor.dtype)
+        placeholder = placeholder.expand(meta_tensor.shape)
         if isinstance(meta_tensor, torch.nn.Parameter):
-            stand_in = torch.nn.Parameter(stand_in, requires_grad=False)
+            placeholder = torch.nn.Parameter(placeholder, requires_grad=False)
         for name in group:
             owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, stand_in)
-        names[stand_in] = group[0]
+            setattr(model.get_submodule(owner), attribute, placeholder)
+        names[placeholder] = group[0]
     return names
 
 
 def _restore_buffers(module: torch.nn.Module, initialiser: Any, prefix: str, stored: set[str]) -> None:
-    """Has the nearest model's `_init_weights` fill them. One that it leaves alone stays on the meta device."""
+    """Fills the buffers that are not in the checkpoint, with the nearest enclosing model's `_init_weights`.
+
+    It runs twice, on zeros and on ones. A buffer whose results differ was not initialised, and stays on the meta
+    device.
+    """
     initialiser = module if hasattr(module, "_init_weights") else initialiser
     empty = {name: b for name, b in module.named_buffers(recurse=False) if b.is_meta and prefix + name not in stored}
     attempts = []
-    for fill in (0, 1) if empty else ():
-        for name, meta_tensor in empty.items():
-            setattr(module, name, torch.full(meta_tensor.shape, fill, dtype=meta_tensor.dtype))
-        with torch.no_grad():
-            initialiser._init_weights(module)
-        attempts.append({name: getattr(module, name) for name in empty})
+    if empty:
+        for fill in (0, 1):
+            for name, meta_tensor in empty.items():
+                setattr(module, name, torch.full(meta_tensor.shape, fill, dtype=meta_tensor.dtype))
+            with torch.no_grad():
+                initialiser._init_weights(module)
+            attempts.append({name: getattr(module, name) for name in empty})
     for name, meta_tensor in empty.items():
         if not torch.equal(attempts[0][name], attempts[1][name]):
             setattr(module, name, meta_tensor)
@@ -58,7 +64,8 @@ class StreamWeights(TorchFunctionMode):
 
     def __init__(self, names: dict[torch.Tensor, str], weights: WeightSource) -> None:
         super().__init__()
-        self._names, self._weights = names, weights
+        self._names = names
+        self._weights = weights
         self._read_stack = functools.lru_cache(4)(weights.read)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -15,7 +15,7 @@ _WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
 
 @dataclass(frozen=True)
 class Resolved(os.PathLike[str]):
-    """A folder that has been found already, and still goes by the name that it was given as."""
+    """A model folder that is already resolved. It acts as the folder's path, and prints as the user's name for it."""
 
     name: str
     folder: Path
@@ -41,8 +41,9 @@ def resolve(
     if not isinstance(name, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise FileNotFoundError(f"the model folder {name} does not exist")
 
-    small = _SMALL_FILES + ["*.py"] * code
-    for patterns in _WEIGHT_FILES if weights else ([],):
+    small = [*_SMALL_FILES, "*.py"] if code else _SMALL_FILES
+    weight_formats = _WEIGHT_FILES if weights else ([],)
+    for patterns in weight_formats:
         try:
             found = snapshot_download(
                 name, revision=revision, cache_dir=cache_dir, allow_patterns=small + patterns, ignore_patterns="*/*"

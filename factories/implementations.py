@@ -1,4 +1,4 @@
-"""Our attention, masks and experts, which transformers' models call in place of their own while they are traced."""
+"""The attention, mask and MoE implementations that we register with transformers, for models to call while traced."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,7 +20,10 @@ _BOOKKEEPING = frozenset(
 
 @dataclass(frozen=True)
 class _Mask:
-    """Reaches each layer in place of its mask. Some models state their window nowhere else."""
+    """A description of the attention mask, passed to each layer in place of the mask tensor.
+
+    Some models state their sliding window nowhere else.
+    """
 
     window: int = 0
     chunk: int = 0
@@ -28,7 +31,7 @@ class _Mask:
 
 
 def _mask(*, config: Any = None, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Mask:
-    """Transformers asks for `use_vmap` when a model lays a function of its own over the mask."""
+    """The mask function. Transformers sets `use_vmap` when a model overlays a custom function on the mask."""
     if not local_size or local_size != getattr(config, "attention_chunk_size", None):
         return _Mask(window=local_size or 0, is_custom=use_vmap)
     if local_size == getattr(config, "sliding_window", None):
@@ -51,6 +54,7 @@ def _attention(
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    """The attention function: one `traced_attention` op, or an error for a variant that it cannot express."""
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise ValueError("its attention is not causal")
     mask = _Mask(sliding_window or 0) if attention_mask is None else attention_mask
@@ -66,29 +70,31 @@ def _attention(
     return ops.traced_attention(query, key, value, scale, mask.window, True, None, None, *variations), None
 
 
-def _experts(module: Any, states: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    if len(states) != 1:
+def _experts(module: Any, hidden_states: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
+    """The MoE function: runs the chosen experts on one token, and sums their outputs by routing weight."""
+    if len(hidden_states) != 1:
         raise ValueError("it sends its experts more than one vector for each token")
     slots = chosen.shape[-1]
 
     def project(x: Tensor, name: str) -> Tensor:
-        weights, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+        weights = getattr(module, name)
+        bias = getattr(module, f"{name}_bias") if module.has_bias else None
         weights = weights.transpose(1, 2) if module.is_transposed else weights
         return ops.expert_linear(x.reshape(1, -1), chosen.float().reshape(1, -1), weights, bias).view(slots, -1)
 
     if getattr(module, "has_gate", True):
-        inner = module._apply_gate(project(states, "gate_up_proj"))
+        inner = module._apply_gate(project(hidden_states, "gate_up_proj"))
     else:
-        inner = module.act_fn(project(states, "up_proj"))
+        inner = module.act_fn(project(hidden_states, "up_proj"))
     results = project(inner, "down_proj")
     if getattr(module, "has_post_expert_norm", False):
         results = module._apply_post_expert_norm(results, chosen.reshape(-1))
-    return (results * shares.reshape(-1, 1)).sum(0, keepdim=True)
+    return (results * routing_weights.reshape(-1, 1)).sum(0, keepdim=True)
 
 
 @contextlib.contextmanager
-def explaining() -> Iterator[None]:
-    """Says what it means when a model trips over our mask, or over our name."""
+def explain_errors() -> Iterator[None]:
+    """Rewrites the error of a model that fails on `_Mask` or on our implementation's name, to give the cause."""
     try:
         yield
     except (AttributeError, TypeError, KeyError) as error:
@@ -98,7 +104,7 @@ def explaining() -> Iterator[None]:
 
 
 def register() -> str:
-    """Returns the name of the implementation to build a model with."""
+    """Registers our implementations with transformers, and returns the name to build a model with."""
     from transformers.integrations.moe import ExpertsInterface
 
     transformers.AttentionInterface.register(_NAME, _attention)

@@ -1,4 +1,4 @@
-"""Fits a checkpoint's keys to a model through transformers' conversion rules, strictly."""
+"""Maps a checkpoint's keys to a model's tensors through transformers' conversion rules, with strict checking."""
 
 import copy
 import functools
@@ -17,10 +17,10 @@ STALE_BUFFERS = r"(^|\.)(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(bi
 
 
 class Source(NamedTuple):
-    """Where one of a model's tensors comes from.
+    """The checkpoint keys that one of a model's tensors is loaded from.
 
-    Usually that is one key. A tensor that a rule splits from or stacks out of stored ones, such as a layer's
-    experts, also has the pattern that each key matched, and the name under which the rule is applied.
+    Usually that is one key. A tensor that a rule splits from or stacks out of stored ones, such as a layer's experts,
+    also has the pattern that each key matched, and the name under which the rule is applied.
     """
 
     keys: list[str]
@@ -29,14 +29,17 @@ class Source(NamedTuple):
 
 
 class KeyMap(NamedTuple):
-    """`groups` lists the names of each distinct tensor. The first of a group stands for it in graphs."""
+    """The source of each of a model's tensors, and which of them are tied.
+
+    `groups` lists the names of each distinct tensor. Graphs use the first name of a group.
+    """
 
     sources: dict[str, Source]
     groups: list[list[str]]
 
 
 class Remapping(NamedTuple):
-    """For people to read. `names` gives each stored key's name in the model, or `None` if it has no place there."""
+    """A key map for display. `names` gives each stored key's name in the model, or `None` if it is not loaded."""
 
     rules: list[tuple[str, str]]
     names: dict[str, str | None]
@@ -44,6 +47,7 @@ class Remapping(NamedTuple):
 
 
 def tied_groups(model: torch.nn.Module) -> list[list[str]]:
+    """The names of each distinct tensor of the model. Tied weights share a group."""
     groups = defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
         groups[id(tensor)].append(name)
@@ -56,7 +60,7 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def _rules(model: Any) -> tuple[list[Any], list[Any]]:
-    """The renamings, and the rules that also change tensors."""
+    """Transformers' conversion rules for the model: those that only rename, and those that also change tensors."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter
 
@@ -78,18 +82,20 @@ def convert(model: Any, source: Source, read: Callable[[str], torch.Tensor]) -> 
     return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
-def _place_keys(model: Any, stored: Iterable[str]) -> tuple[dict[str, Source], list[str]]:
-    """The sources, each under the first name that it yields, and the keys that have no place in the model."""
+def _match_keys(model: Any, stored: Iterable[str]) -> tuple[dict[str, Source], list[str]]:
+    """Returns the sources, each under the first name that it yields, and the keys that the model does not expect."""
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
-    expected, rules = model.state_dict(), _rules(model)
+    expected = model.state_dict()
+    rules = _rules(model)
     ignored = [STALE_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
     sources: dict[str, Source] = {}
     unexpected = []
     for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, *rules, model.base_model_prefix, expected)
         if name not in expected and key in expected:
-            name, pattern = key, None
+            name = key
+            pattern = None
         keys, patterns, _ = sources.get(name, Source([], []))
         if name not in expected:
             if not any(re.search(rule, name) for rule in ignored):
@@ -103,15 +109,15 @@ def _place_keys(model: Any, stored: Iterable[str]) -> tuple[dict[str, Source], l
     return sources, unexpected
 
 
-def _distinct(group: list[str], sources: dict[str, Source], checkpoint: Checkpoint) -> list[list[str]]:
+def _untie(group: list[str], sources: dict[str, Source], checkpoint: Checkpoint) -> list[list[str]]:
     """Unties a stored tensor that differs from the one it should be tied to, as transformers does."""
     first, *others = [name for name in group if name in sources]
-    own = [name for name in others if not torch.equal(*(checkpoint.read(sources[n].keys[0]) for n in (first, name)))]
-    return [[first, *(name for name in group if name not in (first, *own))], *([name] for name in own)]
+    untied = [name for name in others if not torch.equal(*(checkpoint.read(sources[n].keys[0]) for n in (first, name)))]
+    return [[first, *(name for name in group if name not in (first, *untied))], *([name] for name in untied)]
 
 
 def misfit(name: str, found: torch.Tensor, expected: torch.Tensor) -> list[str]:
-    """What is wrong with a stored tensor, if anything."""
+    """Describes a stored tensor's shape or dtype mismatch; empty if there is none."""
     if found.shape != expected.shape:
         return [f"{name} has shape {list(found.shape)}, not {list(expected.shape)}"]
     if expected.is_floating_point() and not found.is_floating_point():
@@ -122,6 +128,7 @@ def misfit(name: str, found: torch.Tensor, expected: torch.Tensor) -> list[str]:
 def require_fit(
     model: Any, checkpoint: Checkpoint, missing: list[str], unexpected: list[str], misfits: list[str]
 ) -> None:
+    """Raises a `CheckpointError` that lists the missing, unexpected and misshapen tensors, if there are any."""
     kinds = {"missing tensors": missing, "unexpected tensors": unexpected, "misshapen tensors": misfits}
     if problems := [f"{kind}: {_listed(names)}" for kind, names in kinds.items() if names]:
         raise CheckpointError(
@@ -131,10 +138,11 @@ def require_fit(
 
 
 def fit(model: Any, checkpoint: Checkpoint) -> KeyMap:
-    """Raises unless the checkpoint has every tensor of the model, in its shape, and no other."""
-    placed, unexpected = _place_keys(model, checkpoint.entries)
+    """Builds the key map. Raises unless the checkpoint has exactly the model's tensors, in the right shapes."""
+    placed, unexpected = _match_keys(model, checkpoint.entries)
     expected = model.state_dict()
-    sources, misfits = {}, []
+    sources = {}
+    misfits = []
     for name, source in placed.items():
         plain = source.patterns is None
         meta_tensors = (
@@ -147,12 +155,13 @@ def fit(model: Any, checkpoint: Checkpoint) -> KeyMap:
     groups = tied_groups(model)
     missing = [group[0] for group in groups if not any(name in sources for name in group)]
     require_fit(model, checkpoint, missing, unexpected, misfits)
-    return KeyMap(sources, [part for group in groups for part in _distinct(group, sources, checkpoint)])
+    return KeyMap(sources, [part for group in groups for part in _untie(group, sources, checkpoint)])
 
 
 def remapping(model: Any, keys: list[str]) -> Remapping:
     rules = [
-        (", ".join(rule.source_patterns), ", ".join(rule.target_patterns)) for own in _rules(model) for rule in own
+        (", ".join(rule.source_patterns), ", ".join(rule.target_patterns)) for group in _rules(model) for rule in group
     ]
-    placed = {key: name for name, source in _place_keys(model, keys)[0].items() for key in source.keys}
-    return Remapping(rules, {key: placed.get(key) for key in keys}, [own for own in tied_groups(model) if len(own) > 1])
+    placed = {key: name for name, source in _match_keys(model, keys)[0].items() for key in source.keys}
+    tied = [group for group in tied_groups(model) if len(group) > 1]
+    return Remapping(rules, {key: placed.get(key) for key in keys}, tied)

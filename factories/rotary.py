@@ -1,4 +1,4 @@
-"""Fixes the rotary embeddings that transformers would choose by the longest sequence in each batch."""
+"""Pins the RoPE frequencies that transformers would otherwise choose by the longest sequence in each batch."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,16 +8,18 @@ from torch.overrides import TorchFunctionMode
 
 
 def short_lengths(config: Any) -> list[int]:
-    """The lengths beyond which a model changes to its frequencies or scales for long sequences."""
+    """The lengths beyond which a model switches to its long-context RoPE frequencies or scales."""
     given = getattr(config, "rope_parameters", None) or {}
-    sets = [own for own in (given, *given.values()) if isinstance(own, Mapping)]
+    parameter_sets = [rope for rope in (given, *given.values()) if isinstance(rope, Mapping)]
     return [
-        own.get("original_max_position_embeddings", 0) for own in sets if own.keys() & {"long_factor", "long_mscale"}
+        rope.get("original_max_position_embeddings", 0)
+        for rope in parameter_sets
+        if rope.keys() & {"long_factor", "long_mscale"}
     ]
 
 
 class _LastPosition(TorchFunctionMode):
-    """Answers for the largest position of a batch."""
+    """Makes `torch.max` of the position ids return a fixed position, whatever the batch holds."""
 
     def __init__(self, position: int) -> None:
         super().__init__()
@@ -38,7 +40,10 @@ def _at_length(forward: Callable[..., Any], length: int) -> Callable[..., Any]:
 
 
 def fix_rotary_length(model: torch.nn.Module, length: int) -> None:
-    """Every sequence gets the frequencies of one this long. Dynamic RoPE changes none within the model's length."""
+    """Makes every sequence use the RoPE frequencies of one of `length` tokens.
+
+    Dynamic RoPE changes no frequency within the model's context length.
+    """
     module: Any
     for module in model.modules():
         stated = getattr(module, "rope_type", "default")
@@ -49,5 +54,5 @@ def fix_rotary_length(model: torch.nn.Module, length: int) -> None:
             if kind == "longrope":
                 last = torch.tensor([[length - 1]], device=next(module.buffers()).device)
                 module(last.float(), last, *filter(None, [layer_type]))
-        kinds = {own: "default" if kind in ("longrope", "dynamic") else kind for own, kind in kinds.items()}
+        kinds = {key: "default" if kind in ("longrope", "dynamic") else kind for key, kind in kinds.items()}
         module.rope_type, module.forward = kinds.get(None, kinds), _at_length(module.forward, length)

@@ -1,4 +1,4 @@
-"""Loads tokenizers, and tells whether two give ids the same meaning."""
+"""Loads tokenizers, and compares a target's vocabulary with a drafter's."""
 
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,11 @@ _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiec
 
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
-    """`None` if the folder has no tokenizer."""
+    """Loads the folder's tokenizer; `None` if it has none."""
     if not any((folder / name).exists() for name in _FILES):
         return None
     try:
-        # Choosing the class takes a second of imports, so the choice is remembered.
+        # Choosing the class takes a second of imports, so the choice is cached on disk.
         settings = [(folder / name).read_text("utf-8") for name in _SETTINGS if (folder / name).exists()]
         key = ["tokenizer class", str(folder), settings, trust_remote_code]
         if chosen := disk_cache.read(key):
@@ -31,10 +31,12 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
 
 
 def first_difference(target: Any, drafter: Any) -> str | None:
-    """Describes the lowest id that the two read differently. Ids that only one of them has do no harm."""
-    theirs = {index: token for token, index in drafter.get_vocab().items()}
-    differing = [(index, token) for token, index in target.get_vocab().items() if theirs.get(index, token) != token]
+    """Describes the lowest id that the two map to different tokens. Ids that only one of them has are ignored."""
+    draft_tokens = {index: token for token, index in drafter.get_vocab().items()}
+    differing = [
+        (index, token) for token, index in target.get_vocab().items() if draft_tokens.get(index, token) != token
+    ]
     if not differing:
         return None
     index, token = min(differing)
-    return f"id {index} is {token!r} to the target and {theirs[index]!r} to the drafter ({len(differing)} ids differ)"
+    return f"id {index} is {token!r} to the target and {draft_tokens[index]!r} to the drafter ({len(differing)} ids differ)"

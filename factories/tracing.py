@@ -17,7 +17,7 @@ def traced_path(path: str) -> str:
 
 
 class Wrapper(torch.nn.Module):
-    """Gives a model the `forward` that is exported. Its parameters' names become those of the graph's inputs."""
+    """Base class that gives a model the `forward` to export, whose argument names become the graph's input names."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -35,6 +35,7 @@ def export(model: torch.nn.Module, names: dict[torch.Tensor, str]) -> GraphModul
 
 
 def one_index() -> torch.Tensor:
+    """An example input for export: one token id or position."""
     return torch.zeros(1, dtype=torch.int64)
 
 
@@ -49,7 +50,8 @@ def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str], *exam
 
     tensors = {**module.state_dict(keep_vars=True), **program.constants}
     sources = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs if spec.target}
-    graph, attributes = Graph(), {}
+    graph = Graph()
+    attributes = {}
     copies: dict[Node, Node] = {}
     loaded: dict[str, Node] = {}
     for node in program.graph.nodes:

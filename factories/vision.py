@@ -1,4 +1,4 @@
-"""Runs a model's own processor and vision tower, in transformers, as far as the entrance of its decoder."""
+"""Computes image embeddings by running a model's processor and vision tower in transformers, up to the decoder."""
 
 import functools
 import hashlib
@@ -16,10 +16,12 @@ from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.hollow import StreamWeights
 
 _SETTINGS = ("processor_config.json", "preprocessor_config.json")
-_REMEMBERED_IMAGES = 8  # Each turn of a conversation brings the earlier ones again.
+_MAX_CACHED_IMAGES = 8  # Each turn of a conversation brings the earlier ones again.
 
 
 class _DecoderReached(Exception):
+    """Stops the forward pass at the decoder, and carries the decoder's arguments."""
+
     pass
 
 
@@ -28,7 +30,7 @@ def _stop(_: torch.nn.Module, args: Any, kwargs: Any) -> None:
 
 
 def _is_plain(name: str, given: Any, length: int) -> bool:
-    """Whether an argument of the decoder says no more than that the tokens form a causal sequence."""
+    """Whether a decoder argument describes nothing but a plain causal sequence."""
     if not isinstance(given, torch.Tensor | dict | list | tuple):
         return True
     if name == "position_ids":
@@ -37,10 +39,14 @@ def _is_plain(name: str, given: Any, length: int) -> bool:
 
 
 class Vision:
-    """Implements `ImageReader`. Each image is run alone and on one thread, so its states depend on nothing else."""
+    """The `ImageReader` of a vision-language model.
+
+    Each image is run alone and on one thread, so its embeddings depend on nothing else.
+    """
 
     def __init__(self, target: CausalLMFactory) -> None:
-        self._target, self._lock = target, threading.Lock()
+        self._target = target
+        self._lock = threading.Lock()
         self._recent: OrderedDict[bytes, torch.Tensor] = OrderedDict()
 
     @classmethod
@@ -53,6 +59,7 @@ class Vision:
         return self._processor.chat_template
 
     def expand(self, text: str, images: Sequence[Any], *, add_special_tokens: bool) -> list[int]:
+        """Tokenizes the prompt, with each image's marker expanded into that image's placeholder tokens."""
         if (marks := text.count(mark := str(self._processor.image_token))) != len(images):
             raise ValueError(
                 f"the prompt has {len(images)} images, and {marks} times the text {mark!r}, which marks an image's "
@@ -61,13 +68,15 @@ class Vision:
         return self._inputs(text, images, add_special_tokens=add_special_tokens)["input_ids"][0].tolist()
 
     def place(self, ids: Sequence[int], images: Sequence[Any]) -> tuple[PromptImage, ...]:
-        positions, placed = [at for at, token in enumerate(ids) if token == self._target.image_token], []
+        """Pairs each image's embeddings with the positions of its placeholder tokens."""
+        positions = [at for at, token in enumerate(ids) if token == self._target.image_token]
+        placed = []
         for image in images:
             digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
-            states = self._remembered(digest, image)
+            states = self._cached_embeddings(digest, image)
             placed.append(PromptImage(positions[: len(states)], states, digest))
             del positions[: len(states)]
-        if positions or any(len(own.positions) != len(own.states) for own in placed):
+        if positions or any(len(item.positions) != len(item.states) for item in placed):
             raise UnsupportedModelError(f"{self._target.name} gives an image other tokens beside others than alone")
         return tuple(placed)
 
@@ -81,7 +90,10 @@ class Vision:
 
     @functools.cached_property
     def _model(self) -> tuple[Any, dict[torch.Tensor, str]]:
-        """Its weights are read for each use. Text is embedded as zeros, which shows whether anything touches it."""
+        """The hollow model, whose weights are read at each use, and their names.
+
+        Text is embedded as zeros, which shows whether anything modifies it before the decoder.
+        """
         model, names = self._target.hollow_model()
         embedding = model.get_input_embeddings()
         embedding.forward = lambda ids: torch.zeros(*ids.shape, embedding.embedding_dim)
@@ -96,23 +108,26 @@ class Vision:
         except Exception as error:
             raise ValueError(f"the processor of {self._target.name} refused an image: {summary(error)}") from error
 
-    def _remembered(self, digest: bytes, image: Any) -> torch.Tensor:
+    def _cached_embeddings(self, digest: bytes, image: Any) -> torch.Tensor:
         with self._lock:
             if digest not in self._recent:
                 threads = torch.get_num_threads()
                 torch.set_num_threads(1)
                 try:
-                    self._recent[digest] = self._states(image)
+                    self._recent[digest] = self._embeddings(image)
                 finally:
                     torch.set_num_threads(threads)
             self._recent.move_to_end(digest)
-            if len(self._recent) > _REMEMBERED_IMAGES:
+            if len(self._recent) > _MAX_CACHED_IMAGES:
                 self._recent.popitem(last=False)
             return self._recent[digest]
 
-    def _states(self, image: Any) -> torch.Tensor:
-        (model, names), inputs = self._model, self._inputs(str(self._processor.image_token), [image])
-        is_image, args, kwargs = inputs["input_ids"][0] == self._target.image_token, (), {}
+    def _embeddings(self, image: Any) -> torch.Tensor:
+        model, names = self._model
+        inputs = self._inputs(str(self._processor.image_token), [image])
+        is_image = inputs["input_ids"][0] == self._target.image_token
+        args = ()
+        kwargs = {}
         with self._target._refusing("take images"):
             try:
                 with torch.no_grad(), StreamWeights(names, self._target.weights):

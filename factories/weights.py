@@ -12,14 +12,19 @@ from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.keymap import Source, convert
 
-_DRAWN_AT_ONCE = 2**20
+_CHUNK_SIZE = 2**20
 
 
 class MappedWeights:
-    """`model` builds the meta model, which only conversions of tensors need."""
+    """A checkpoint's tensors under the model's names.
+
+    `model` builds the meta-device model, which is needed only to convert tensors.
+    """
 
     def __init__(self, checkpoint: Checkpoint, sources: dict[str, Source], model: Callable[[], Any]) -> None:
-        self._checkpoint, self._sources, self._model = checkpoint, sources, model
+        self._checkpoint = checkpoint
+        self._sources = sources
+        self._model = model
 
     def dtype(self, name: str) -> torch.dtype:
         return self._checkpoint.entries[self._sources[name].keys[0]].dtype
@@ -32,23 +37,26 @@ class MappedWeights:
 
 
 class BorrowingWeights:
-    """`borrowed` gives the lender's name for each tensor that comes from it."""
+    """A draft head's weights, some of which come from the target. `borrowed` gives the target's name for each."""
 
-    def __init__(self, own: WeightSource, lender: WeightSource, borrowed: Mapping[str, str]) -> None:
-        self._own, self._lender, self._borrowed = own, lender, borrowed
+    def __init__(self, head: WeightSource, target: WeightSource, borrowed: Mapping[str, str]) -> None:
+        self._head = head
+        self._target = target
+        self._borrowed = borrowed
 
     def dtype(self, name: str) -> torch.dtype:
-        return self._lender.dtype(self._borrowed[name]) if name in self._borrowed else self._own.dtype(name)
+        return self._target.dtype(self._borrowed[name]) if name in self._borrowed else self._head.dtype(name)
 
     def read(self, name: str) -> torch.Tensor:
-        return self._lender.read(self._borrowed[name]) if name in self._borrowed else self._own.read(name)
+        return self._target.read(self._borrowed[name]) if name in self._borrowed else self._head.read(name)
 
 
 class RandomWeights:
-    """For `skip_loading_weights`: values that depend only on a tensor's name, so every read agrees."""
+    """Random weights for `skip_loading_weights`. They are seeded by the tensor's name, so every read agrees."""
 
     def __init__(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
-        self._meta_tensors, self._dtype = model.state_dict(), dtype
+        self._meta_tensors = model.state_dict()
+        self._dtype = dtype
 
     def dtype(self, name: str) -> torch.dtype:
         return self._dtype if self._meta_tensors[name].is_floating_point() else self._meta_tensors[name].dtype
@@ -64,6 +72,6 @@ class RandomWeights:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()) + number)
             part.copy_(torch.empty(len(part)).normal_(float(is_norm_scale), 0.02, generator=generator))
 
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # A generator works on one.
-            list(threads.map(fill, itertools.count(), values.view(-1).split(_DRAWN_AT_ONCE)))
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # One generator uses only one thread.
+            list(threads.map(fill, itertools.count(), values.view(-1).split(_CHUNK_SIZE)))
         return values

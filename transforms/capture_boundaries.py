@@ -1,4 +1,4 @@
-"""Finds the states between layers, and returns those that the context names, joined, as the output "features"."""
+"""Adds the output "features": the hidden states at the layer boundaries that the context names, concatenated."""
 
 import re
 
@@ -14,13 +14,13 @@ _NUMBERED = re.compile(r"(.*?)\.(\d+)(?:\.|$)")
 
 
 def _layer(node: Node) -> tuple[str, int] | None:
-    """The list of modules that the node belongs to, and its number there."""
+    """The path of the module list that the node was traced in, and its layer index there."""
     found = next(filter(None, map(_NUMBERED.match, modules_of(node))), None)
     return (found[1], int(found[2])) if found else None
 
 
 def _token_states(module: GraphModule) -> list[Node]:
-    """The values that depend on the token, in order. That leaves out what layers share, such as rotary angles."""
+    """The activations that depend on the token, in order. That excludes what layers share, such as RoPE angles."""
     reached = {module.graph.find_nodes(op="placeholder")[0]: None}
     for node in module.graph.nodes:
         if not reached.keys().isdisjoint(node.all_input_nodes):
@@ -29,14 +29,19 @@ def _token_states(module: GraphModule) -> list[Node]:
 
 
 def find_boundaries(module: GraphModule) -> dict[int, Node]:
-    """Layers are the numbered modules that attention is called in. A boundary is the last state to cross one's edge."""
+    """The node that holds the hidden state at each layer boundary.
+
+    Layers are the numbered modules that call attention. A boundary is the last activation to cross a layer's edge.
+    """
     stacks = {layer[0] for layer in map(_layer, calls(module, ops.traced_attention)) if layer}
     if len(stacks) != 1:
         raise UnsupportedModelError("its states cannot be captured, since its layers do not form one numbered list")
     [stack] = stacks
-    owner, aux_hidden_layers = stack.rpartition(".")[0], {}
+    owner = stack.rpartition(".")[0]
+    aux_hidden_layers = {}
     for node in _token_states(module):
-        own, others = _layer(node), {_layer(user) for user in node.users}
+        own = _layer(node)
+        others = {_layer(user) for user in node.users}
         if own is not None and own[0] == stack:
             if others - {own}:
                 aux_hidden_layers[own[1] + 1] = node
@@ -50,7 +55,8 @@ def find_boundaries(module: GraphModule) -> dict[int, Node]:
 def capture_boundaries(module: GraphModule, context: Context) -> int:
     if not context.aux_hidden_layers:
         return 0
-    found, output = find_boundaries(module) | {LOGITS: outputs(module)["logits"]}, module.graph.output_node()
+    found = find_boundaries(module) | {LOGITS: outputs(module)["logits"]}
+    output = module.graph.output_node()
     if missing := [boundary for boundary in context.aux_hidden_layers if boundary not in found]:
         wanted = "final norm" if missing[0] == FINAL_NORM else f"boundary {missing[0]}"
         raise UnsupportedModelError(f"its graph has {max(found)} layers, and no {wanted} to capture")

@@ -1,4 +1,4 @@
-"""Gives each `all_gather` the ranks to gather from."""
+"""Binds each `all_gather` marker to the tensor parallel group."""
 
 import torch
 from torch.fx import GraphModule
@@ -11,19 +11,25 @@ from autodeploy.transforms.graph import arguments, calls
 
 
 class AllGather(torch.nn.Module):
+    """Concatenates the column shards of all tensor parallel ranks. `widths` gives each rank's shard width."""
+
     def __init__(self, ranks: RankGroup, widths: list[int], groups: int, *, is_last: bool) -> None:
         super().__init__()
-        self._ranks, self._widths, self._groups, self._is_last = ranks, list(widths), groups, is_last
+        self._ranks = ranks
+        self._widths = list(widths)
+        self._groups = groups
+        self._is_last = is_last
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        joined = self._joined(x) if len(x) and not x.is_meta else x.new_empty(len(x), sum(self._widths) * self._groups)
+        joined = self._gather(x) if len(x) and not x.is_meta else x.new_empty(len(x), sum(self._widths) * self._groups)
         if self._is_last:
             self._ranks.end_pass()
         return joined
 
-    def _joined(self, x: torch.Tensor) -> torch.Tensor:
-        widths, own = self._widths, self._widths[self._ranks.rank]
-        parts = self._ranks.gather_columns(functional.pad(x.reshape(-1, own), (0, max(widths) - own)))
+    def _gather(self, x: torch.Tensor) -> torch.Tensor:
+        widths = self._widths
+        local_width = self._widths[self._ranks.rank]
+        parts = self._ranks.gather_columns(functional.pad(x.reshape(-1, local_width), (0, max(widths) - local_width)))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1).view(len(x), -1)
 
 

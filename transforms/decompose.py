@@ -1,4 +1,4 @@
-"""Spells the ops that have no kernel with simpler ones, where all of those have."""
+"""Decomposes an op that has no kernel into simpler ops, if all of those can be lowered to kernels."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""ATen ops, spelled with those that `lower_to_rows` knows. `NotImplemented` keeps an op as it is."""
+"""Decompositions of ATen ops into those that `lower_to_rows` supports. `NotImplemented` keeps an op as it is."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from autodeploy.kernels import ops
 
 aten: Any = torch.ops.aten
 
-_EXACT = 2**24  # Indices are floats.
+_MAX_EXACT_INDEX = 2**24  # Indices are held as float32, which is exact up to here.
 _SMALL_PRODUCT = 2**16  # Multiply-adds.
 
 
@@ -71,7 +71,7 @@ def _log_softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
     return shifted - shifted.exp().sum(dim, True).log()
 
 
-def _product(a: Tensor, b: Tensor) -> Any:
+def _small_matmul(a: Tensor, b: Tensor) -> Any:
     return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2) if a.numel() * b.shape[-1] <= _SMALL_PRODUCT else NotImplemented
 
 
@@ -85,13 +85,13 @@ def _columns(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def _gather(x: Tensor, dim: int, index: Tensor, **_: Any) -> Any:
-    if x.numel() > _EXACT:
+    if x.numel() > _MAX_EXACT_INDEX:
         return NotImplemented
     return ops.pick_columns(_flat(x), _columns(x, dim, index), 1).view(index.shape).to(x.dtype)
 
 
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, accumulate: bool = False) -> Any:
-    if x.numel() > _EXACT:
+    if x.numel() > _MAX_EXACT_INDEX:
         return NotImplemented
     values = _corner(source, index.shape) if isinstance(source, Tensor) else _filled(x, index.shape, source)
     return ops.put_columns(_flat(x), _columns(x, dim, index), _flat(values), accumulate).view(x.shape).to(x.dtype)
@@ -99,9 +99,10 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, accumulate: boo
 
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    first, end = min(given), max(given) + 1
+    first = min(given)
+    end = max(given) + 1
     is_plain = len(given) == end - first and all(index.dtype != torch.bool for index in given.values())
-    if not is_plain or math.prod(x.shape[first:end]) > _EXACT:
+    if not is_plain or math.prod(x.shape[first:end]) > _MAX_EXACT_INDEX:
         return NotImplemented
     runs = torch.zeros(())
     for dim, index in given.items():
@@ -132,7 +133,7 @@ def _pad(x: Tensor, padding: Sequence[int], fill: Any = 0) -> Any:
     return x.clone()
 
 
-_OURS: dict[Any, Callable[..., Any]] = {
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.full_like: lambda x, fill, **options: _filled(x, x.shape, fill, **options),
     aten.zeros_like: lambda x, **options: _filled(x, x.shape, 0, **options),
     aten.empty_like: lambda x, **options: _filled(x, x.shape, 0, **options),
@@ -180,8 +181,8 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.amin.default: lambda x, *where: -(-x).amax(*where),
     aten._softmax.default: _softmax,
     aten._log_softmax.default: _log_softmax,
-    aten.mm.default: _product,
-    aten.bmm.default: _product,
+    aten.mm.default: _small_matmul,
+    aten.bmm.default: _small_matmul,
     aten.gather.default: _gather,
     aten.scatter.src: _scatter,
     aten.scatter.value: _scatter,
@@ -202,11 +203,11 @@ _OURS: dict[Any, Callable[..., Any]] = {
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Ours, and torch's own for the rest."""
+    """The decomposition table: ours, and torch's core ATen decompositions for the rest."""
     from torch._decomp import core_aten_decompositions
 
     table = dict(core_aten_decompositions().items())
-    for op, spelling in _OURS.items():
+    for op, decomposition in _DECOMPOSITIONS.items():
         overloads = [getattr(op, name) for name in op.overloads()] if hasattr(op, "overloads") else [op]
-        table |= dict.fromkeys(overloads, spelling)
+        table |= dict.fromkeys(overloads, decomposition)
     return table

@@ -1,4 +1,4 @@
-"""Applies an activation while its matmul's sums are still in registers."""
+"""Fuses an activation into the epilogue of the GEMM before it, while the sums are still in registers."""
 
 from torch.fx import GraphModule
 

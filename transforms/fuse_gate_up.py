@@ -1,10 +1,10 @@
-"""Computes `activation(gate(x)) * up(x)` in one matmul."""
+"""Fuses `activation(gate(x)) * up(x)` into one GEMM."""
 
 from torch.fx import GraphModule
 
 from autodeploy.kernels import ops
 from autodeploy.transforms.context import Context
-from autodeploy.transforms.fuse_qkv import joined_bias
+from autodeploy.transforms.fuse_qkv import fused_bias
 from autodeploy.transforms.graph import arguments, calls, emit, replace
 
 
@@ -17,7 +17,7 @@ def fuse_gate_up(module: GraphModule, context: Context) -> int:
         gate, up = sorted(factors, key=lambda factor: factor.args[3] == "none")
         x, gate_weight, _, activation = arguments(gate)
         if up.args[0] is x and up.args[3] == "none":
-            bias = joined_bias(node, [gate, up])
+            bias = fused_bias(node, [gate, up])
             replace(node, emit(node, ops.gated_linear, x, gate_weight, up.args[1], bias, activation))
             matches += 1
     return matches

@@ -1,4 +1,4 @@
-"""Joins the projections of one input, such as query, key and value, into one matmul."""
+"""Fuses the projections of one input, such as query, key and value, into one GEMM."""
 
 from collections import defaultdict
 
@@ -9,7 +9,8 @@ from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import arguments, aten, calls, emit, emit_filled, is_static, numel, replace
 
 
-def joined_bias(before: Node, linears: list[Node]) -> Node | None:
+def fused_bias(before: Node, linears: list[Node]) -> Node | None:
+    """The concatenated biases of `linears`, with zeros for a missing one; `None` if none has a bias."""
     if all(linear.args[2] is None for linear in linears):
         return None
     biases = [linear.args[2] or emit_filled(before, numel(linear), 0) for linear in linears]
@@ -17,7 +18,7 @@ def joined_bias(before: Node, linears: list[Node]) -> Node | None:
 
 
 def _hoist_weights(module: GraphModule) -> None:
-    """Moves everything computed from weights to the top, so that a later projection's are at hand for the first."""
+    """Moves all that is computed from weights to the top, so that the first projection can use the later ones'."""
     first_use = next(node for node in module.graph.nodes if node.op != "placeholder" and not is_static(node))
     for node in [node for node in module.graph.nodes if is_static(node)]:
         first_use.prepend(node)
@@ -34,9 +35,9 @@ def fuse_qkv(module: GraphModule, context: Context) -> int:
     for group in groups:
         first = group[0]
         weight = emit(first, aten.cat.default, [linear.args[1] for linear in group])
-        joined = emit(first, ops.linear, first.args[0], weight, joined_bias(first, group), "none")
+        fused = emit(first, ops.linear, first.args[0], weight, fused_bias(first, group), "none")
         start = 0
         for linear in group:
-            replace(linear, emit(linear, aten.narrow.default, joined, 1, start, numel(linear)))
+            replace(linear, emit(linear, aten.narrow.default, fused, 1, start, numel(linear)))
             start += numel(linear)
     return len(groups)

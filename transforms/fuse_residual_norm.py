@@ -1,4 +1,4 @@
-"""Adds to the residual stream and normalises the sum in one op, which returns both."""
+"""Fuses a residual add with the norm after it, into one op that returns both results."""
 
 from torch.fx import GraphModule
 

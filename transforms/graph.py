@@ -16,6 +16,7 @@ aten = torch.ops.aten
 
 
 def value(node: Node) -> Any:
+    """The node's example value on the meta device."""
     return node.meta["val"]
 
 
@@ -28,6 +29,7 @@ def numel(node: Node) -> int:
 
 
 def calls(module: GraphModule, *targets: Any) -> list[Node]:
+    """The nodes that call any of `targets`, in graph order."""
     return [node for node in module.graph.nodes if node.target in targets]
 
 
@@ -44,11 +46,12 @@ def arguments(node: Node) -> list[Any]:
 
 
 def is_static(node: Any) -> bool:
-    """Whether it is computed from weights alone, and so only once, while loading."""
+    """Whether the node is computed from weights alone, and so only once, at load time."""
     return isinstance(node, Node) and node.meta["static"]
 
 
 def is_float_activation(node: Any) -> bool:
+    """Whether the node is a float32 tensor that depends on the graph's inputs."""
     return isinstance(node, Node) and not is_static(node) and getattr(value(node), "dtype", None) == torch.float32
 
 
@@ -62,12 +65,13 @@ def _on_meta(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def mark_static(node: Node) -> None:
+    """Sets the flag that `is_static` reads, from the node's inputs."""
     inputs_static = all(source.meta["static"] for source in node.all_input_nodes)
     node.meta["static"] = node.op in ("get_attr", "call_function") and inputs_static
 
 
 def emit(before: Node, op: Any, *args: Any, val: Any = None, **kwargs: Any) -> Node:
-    """Inserts a call. Its value is found by running it on the meta device, unless given."""
+    """Inserts a call in front of `before`. Its example value is `val`, or else computed on the meta device."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, args, kwargs)
     node.meta["val"] = _on_meta(op, args, kwargs) if val is None else val
@@ -77,10 +81,12 @@ def emit(before: Node, op: Any, *args: Any, val: Any = None, **kwargs: Any) -> N
 
 
 def emit_filled(before: Node, length: int, fill: float) -> Node:
+    """Inserts a constant vector."""
     return emit(before, aten.full.default, [length], float(fill), val=torch.empty(length, device="meta"))
 
 
 def outputs_of(before: Node, call: Node) -> list[Node]:
+    """Inserts a `getitem` for each result of a call that returns a tuple."""
     return [emit(before, operator.getitem, call, index) for index in range(len(value(call)))]
 
 
@@ -92,11 +98,13 @@ def unshaped(node: Node) -> Node:
 
 
 def reshaped(before: Node, node: Node, sizes: Iterable[int]) -> Node:
-    source, sizes = unshaped(node), tuple(sizes)
+    source = unshaped(node)
+    sizes = tuple(sizes)
     return source if shape(source) == sizes else emit(before, aten.reshape.default, source, list(sizes))
 
 
 def as_row(before: Node, node: Node) -> Node:
+    """The node reshaped to `[1, width]`."""
     return reshaped(before, node, (1, numel(node)))
 
 
@@ -119,6 +127,7 @@ def add_input(module: GraphModule, name: str, *sizes: int, dtype: torch.dtype = 
 
 
 def add_attribute(module: GraphModule, before: Node, name: str, tensor: torch.Tensor) -> Node:
+    """Registers a tensor on the module, and inserts a node that reads it."""
     if hasattr(module, name):
         raise RuntimeError(f"the graph already has an attribute {name}")
     module.register_buffer(name, tensor)
@@ -129,7 +138,7 @@ def add_attribute(module: GraphModule, before: Node, name: str, tensor: torch.Te
 
 
 def tidy(module: GraphModule) -> None:
-    """Joins chains of reshapes and drops dead nodes, which brings neighbouring row ops together."""
+    """Collapses chains of reshapes and removes dead nodes, which makes consecutive row ops adjacent."""
     for node in module.graph.nodes:
         if node.op == "call_function" and "val" not in node.meta:
             node.meta["val"] = _on_meta(node.target, node.args, node.kwargs)

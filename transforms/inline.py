@@ -1,4 +1,4 @@
-"""Traces a function of tensors into a graph."""
+"""Traces a function of tensors, and inlines the result into another graph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +26,7 @@ def _to_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def inline(before: Node, traced: Graph, inputs: Sequence[Node]) -> tuple[Any, list[Node]]:
-    """What the function returns, and all the new nodes."""
+    """Copies `traced` in front of `before`. Returns the nodes of its results, and all the new nodes."""
     copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
     for node in traced.nodes:
         if node.op == "call_function":

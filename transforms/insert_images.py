@@ -1,4 +1,4 @@
-"""Lets the states of an image take the place of its tokens' embeddings."""
+"""Replaces the embeddings of image placeholder tokens with the image's embeddings."""
 
 import torch
 from torch.fx import GraphModule
@@ -18,7 +18,8 @@ def insert_images(module: GraphModule, context: Context) -> int:
     if not inside:
         raise UnsupportedModelError("its graph never calls its input embedding, where images would enter")
     embedded = inside[-1]
-    before, users = embedded.next, list(embedded.users)
+    before = embedded.next
+    users = list(embedded.users)
     rows = add_input(module, "image_rows", 0)
     states = add_input(module, "image_states", 0, numel(embedded), dtype=torch.float32)
     merged = reshaped(before, emit(before, ops.replace_rows, as_row(before, embedded), rows, states), shape(embedded))

@@ -12,11 +12,12 @@ from autodeploy.transforms.graph import arguments, aten, is_float_activation, is
 
 
 class _OnDevice(Interpreter):
-    """The graph was traced for a CPU, which some of its nodes name."""
+    """Runs a graph that was traced on the CPU on another device, by overriding each node's `device` argument."""
 
     def __init__(self, module: GraphModule, device: torch.device) -> None:
         super().__init__(module)
-        self._device, self.extra_traceback = device, False
+        self._device = device
+        self.extra_traceback = False
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         return target(*args, **{**kwargs, "device": self._device} if "device" in kwargs else kwargs)
@@ -70,7 +71,10 @@ def _as_rows(graph: Graph, node: Node, meta_tensor: torch.Tensor) -> tuple[Node,
 
 
 def _extract(module: GraphModule, island: list[Node], before: Node, name: str, shapes: dict[Node, list[int]]) -> None:
-    """Replaces `island` by a call. `shapes` records what earlier islands had to flatten into rows."""
+    """Replaces `island`, a group of fallback ops, with one `PerRow` call.
+
+    `shapes` records the original shapes of the results that earlier islands flattened into rows.
+    """
     members = set(island)
     inputs = list(dict.fromkeys(source for node in island for source in node.all_input_nodes if source not in members))
     results = [node for node in island if not members.issuperset(node.users)]

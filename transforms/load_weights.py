@@ -1,4 +1,4 @@
-"""Computes everything that depends only on weights, streaming them from their source one result at a time."""
+"""Loads the weights, and constant-folds all that depends only on them, one result at a time."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from autodeploy.transforms.pack_weights import LAYOUT_OPS
 
 
 def evaluate(node: Node, module: GraphModule, context: Context, *, widen: bool) -> Any:
-    """Without `widen`, a result may stay in its stored type."""
+    """Computes a static node. With `widen` the result has the graph's dtype; otherwise it may keep its stored one."""
     if node.op == "get_attr":
         result = module.get_buffer(str(node.target))
         result = context.weights.read(str(node.target)) if result.is_meta else result
@@ -27,7 +27,7 @@ def evaluate(node: Node, module: GraphModule, context: Context, *, widen: bool) 
 
 
 def _matrix(node: Node, module: GraphModule, context: Context) -> Any:
-    """Stored tensors go to a GPU as they are, and are joined there."""
+    """Computes a matrix to pack. Stored tensors go to a GPU unchanged, and are concatenated there."""
     if node.target in LAYOUT_OPS:
         args, kwargs = map_arg((node.args, node.kwargs), lambda source: _matrix(source, module, context))
         return node.target(*args, **kwargs)
@@ -44,19 +44,19 @@ def _label(node: Node) -> str:
 
 
 def _packed_name(node: Node) -> str:
-    """The stored matrix of which the node is the packed form, if there is one."""
+    """The name of the stored matrix that the node packs unchanged, or "" if there is none."""
     is_whole = node.target is packing.pack and node.all_input_nodes[0].op == "get_attr"
     return str(node.all_input_nodes[0].target) if is_whole else ""
 
 
 def packed_matrices(module: GraphModule) -> dict[str, torch.Tensor]:
-    """What a loaded graph can share with another: the matrices that it packed unchanged, under their stored names."""
+    """The matrices that a loaded graph packed unchanged, by stored name. Another graph can share these."""
     nodes = [node for node in module.graph.find_nodes(op="get_attr") if node.meta.get("packs")]
     return {node.meta["packs"]: module.get_buffer(node.target) for node in nodes}
 
 
 def static_inputs(module: GraphModule) -> list[Node]:
-    """What the ops that run for each token need of the weights."""
+    """The static nodes that the per-token ops read."""
     return [node for node in module.graph.nodes if is_static(node) and not all(map(is_static, node.users))]
 
 
@@ -78,7 +78,7 @@ def load_weights(module: GraphModule, context: Context) -> int:
             loaded[node] = packing.pack(_matrix(weight, module, context), *form, out=destinations[node])
         elif node.target is packing.pack:
             loaded[node] = context.shared[_packed_name(node)]
-        else:  # A copy lets go of the file's mapping.
+        else:  # Copying releases the file's memory map.
             loaded[node] = evaluate(node, module, context, widen=True).to(
                 context.gpu, copy=True, memory_format=torch.contiguous_format
             )

@@ -1,4 +1,4 @@
-"""Gives each matmul and lookup its weight in the kernels' layout and storage type. Tied weights stay shared."""
+"""Repacks each GEMM and embedding weight into the kernels' layout and storage dtype. Tied weights stay shared."""
 
 import functools
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ LAYOUT_OPS = (
 
 
 def _exact_dtype(node: Node, module: GraphModule, context: Context) -> torch.dtype:
+    """The dtype that holds a static node without rounding: its stored 16-bit one where possible, else float32."""
     if node.op == "get_attr" and module.get_buffer(str(node.target)).is_meta:
         stored = context.weights.dtype(str(node.target))
         return stored if stored in (torch.float16, torch.bfloat16) else torch.float32
@@ -35,7 +36,10 @@ def _is_named(node: Node, patterns: Sequence[str]) -> bool:
 
 
 def pack_weights(module: GraphModule, context: Context, *, unrounded: Sequence[str] = ()) -> int:
-    """The target's matrices whose names fit a pattern in `unrounded` stay as stored, with any joined to them."""
+    """Inserts the packing ops, and switches GEMMs and embeddings to their packed forms.
+
+    The target's weights whose names match a pattern in `unrounded` keep their stored dtype, as do any fused with them.
+    """
     if not isinstance(unrounded, list | tuple) or not all(isinstance(pattern, str) for pattern in unrounded):
         raise ValueError(f"unrounded must be a list of patterns, such as ['*.down_proj.weight']; got {unrounded!r:.80}")
     unrounded = unrounded if context.graph == "target" else ()

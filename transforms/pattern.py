@@ -1,4 +1,4 @@
-"""Patterns over graph nodes, written as nested calls."""
+"""A small pattern matcher for graph nodes. Patterns are written as nested calls."""
 
 from typing import Any
 
@@ -19,7 +19,8 @@ class Call:
     """
 
     def __init__(self, op: Any, *args: Any) -> None:
-        self.op, self.args = op, args
+        self.op = op
+        self.args = args
 
 
 def match(pattern: Any, found: Any, bound: Bindings | None = None) -> Bindings | None:

@@ -1,4 +1,4 @@
-"""Finds activation functions by what they compute, since models spell each of them in several ways."""
+"""Recognises activation functions by evaluating them on probe values, since models write each in several ways."""
 
 import torch
 from torch.fx import GraphModule, Node
@@ -8,7 +8,7 @@ from autodeploy.kernels import ops
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import as_row, emit, is_float_activation, replace
 
-# Compositions of these have no corner, apart from relu's at zero, that could hide between the probes.
+# Compositions of these have no kink, apart from relu's at zero, that could hide between the probes.
 _POINTWISE = {"add", "sub", "mul", "div", "pow", "neg", "tanh", "sigmoid", "erf", "silu", "gelu", "relu"}
 _POSITIVE = torch.cat([torch.linspace(0.01, 8, 64), torch.logspace(1, 4, 8)]).double()
 _PROBES = torch.cat([-_POSITIVE, _POSITIVE])

@@ -1,4 +1,4 @@
-"""Turns each traced attention call into attention over rows."""
+"""Rewrites each traced attention call as the `attention` op on rows."""
 
 from torch.fx import GraphModule
 

@@ -1,4 +1,4 @@
-"""Finds products with a weight matrix, however spelled, and lookups in one."""
+"""Recognises linear layers, however they are written, MoE expert GEMMs and embedding lookups."""
 
 import torch
 from torch.fx import GraphModule, Node
@@ -27,7 +27,7 @@ def _is_matrix(node: Node) -> bool:
     return is_static(node) and len(shape(node)) == 2 and value(node).dtype == torch.float32
 
 
-def _rewrite_product(node: Node) -> bool:
+def _rewrite_gemm(node: Node) -> bool:
     if node.target is aten.linear.default:
         x, weight, bias = arguments(node)
     elif node.target is aten.addmm.default:
@@ -35,7 +35,8 @@ def _rewrite_product(node: Node) -> bool:
         if scales != [1, 1]:
             return False
     else:
-        (x, weight), bias = arguments(node), None
+        x, weight = arguments(node)
+        bias = None
     if not (is_float_activation(x) and _is_matrix(weight) and numel(x)):
         return False
     if bias is not None and not (is_static(bias) and numel(bias) == shape(node)[-1]):
@@ -44,14 +45,14 @@ def _rewrite_product(node: Node) -> bool:
         weight = emit(node, aten.t.default, weight)
     if (count := numel(x) // shape(x)[-1]) == 1:
         replace(node, emit(node, ops.linear, as_row(node, x), weight, as_vector(node, bias), "none"))
-    else:  # Several vectors of one token are so many slots of a single expert.
+    else:  # Several vectors per token are treated as that many slots of a single expert.
         expert = reshaped(node, weight, (1, *shape(weight))), bias and as_row(node, bias)
         replace(node, emit(node, ops.expert_linear, as_row(node, x), emit_filled(node, count, 0), *expert))
     return True
 
 
 def _rewrite_experts(node: Node) -> bool:
-    """A product with every expert. A router gives zeros to those that it did not choose, which the kernel skips."""
+    """Rewrites a batched GEMM over all experts. The router zeroes the unchosen ones, which the kernel skips."""
     x, weights = arguments(node)
     if not (is_float_activation(x) and is_static(weights) and len(shape(weights)) == 3):
         return False
@@ -66,7 +67,7 @@ def _rewrite_experts(node: Node) -> bool:
     return True
 
 
-def _rewrite_lookup(node: Node) -> bool:
+def _rewrite_embedding(node: Node) -> bool:
     weight, ids, *_ = arguments(node)
     if not _is_matrix(weight) or is_static(ids) or numel(ids) != 1 or value(ids).dtype != torch.int64:
         return False
@@ -76,6 +77,6 @@ def _rewrite_lookup(node: Node) -> bool:
 
 def recognise_linear(module: GraphModule, context: Context) -> int:
     experts = sum(map(_rewrite_experts, calls(module, aten.bmm.default, aten.matmul.default)))
-    products = calls(module, aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
-    lookups = sum(map(_rewrite_lookup, calls(module, aten.embedding.default)))
-    return experts + sum(map(_rewrite_product, products)) + lookups
+    gemms = calls(module, aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
+    embeddings = sum(map(_rewrite_embedding, calls(module, aten.embedding.default)))
+    return experts + sum(map(_rewrite_gemm, gemms)) + embeddings

@@ -1,4 +1,4 @@
-"""Finds RMS and layer norms over a tensor's last dimension."""
+"""Recognises RMSNorm and LayerNorm over a tensor's last dimension."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def _rewrite(node: Node, op: Any, x: Node, weight: Node | None, bias: Node | Non
     return True
 
 
-def _rewrite_spelled_out(node: Node) -> bool:
+def _rewrite_handwritten(node: Node) -> bool:
     found = match(_RMS[0], node) or match(_RMS[1], node)
     if not found:
         return False
@@ -48,7 +48,8 @@ def _rewrite_spelled_out(node: Node) -> bool:
     if len(node.users) == 1 and (user := next(iter(node.users))).target is aten.mul.Tensor:
         other = next((factor for factor in user.args if factor is not node), None)
         if isinstance(other, Node) and _fits(node, other) and is_float_activation(user):
-            node, weight = user, other
+            node = user
+            weight = other
     return _rewrite(node, ops.rms_norm, found["x"], weight, None, found["eps"])
 
 
@@ -63,4 +64,4 @@ def _rewrite_builtin(node: Node) -> bool:
 
 def recognise_norms(module: GraphModule, context: Context) -> int:
     builtin = sum(map(_rewrite_builtin, calls(module, aten.layer_norm.default, aten.rms_norm.default)))
-    return builtin + sum(_rewrite_spelled_out(node) for node in calls(module, aten.mul.Tensor) if node.users)
+    return builtin + sum(_rewrite_handwritten(node) for node in calls(module, aten.mul.Tensor) if node.users)

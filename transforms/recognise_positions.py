@@ -1,4 +1,7 @@
-"""Gives the token's position to a model that counts its tokens itself. In a graph of one token, that count is 0."""
+"""Substitutes the `positions` input where a model derives positions with `arange`.
+
+In a graph of one token, that `arange` would always give 0.
+"""
 
 from torch.fx import GraphModule, Node
 
@@ -9,7 +12,7 @@ _INDEXING = ("index", "gather", "scatter")
 
 
 def _selects_the_token(node: Node) -> bool:
-    """Whether it indexes activations, as a number within the batch does."""
+    """Whether the `arange` indexes activations, and so is an index within the batch rather than a position."""
     for user in node.users:
         if user.target is aten.reshape.default and _selects_the_token(user):
             return True

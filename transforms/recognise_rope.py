@@ -1,4 +1,4 @@
-"""Finds rotary position embeddings in the rotate-half style, and the angles that they use."""
+"""Recognises RoPE in the rotate-half (NeoX) style, and the cosines and sines that it uses."""
 
 import torch
 from torch.fx import GraphModule, Node
@@ -34,7 +34,10 @@ def _rewrite_rotation(node: Node) -> bool:
     found = match(_ROTATION, node)
     if not found:
         return False
-    x, cos, sin, head = found["x"], found["cos"], found["sin"], 2 * found["half"]
+    x = found["x"]
+    cos = found["cos"]
+    sin = found["sin"]
+    head = 2 * found["half"]
     if found["dim"] != len(shape(x)) - 1 or not all(map(is_float_activation, (x, cos, sin))):
         return False
     if not all(shape(n)[-1] == head for n in (x, cos, sin)) or not numel(cos) == numel(sin) == head:
@@ -64,7 +67,8 @@ def _rewrite_angles(module: GraphModule) -> None:
         [doubled] = arguments(node)
         if not (sources := _position_and_frequencies(doubled)):
             continue
-        result, scale = node, 1.0
+        result = node
+        scale = 1.0
         if len(node.users) == 1 and (user := next(iter(node.users))).target is aten.mul.Tensor:
             factor = arguments(user)[1]
             result, scale = (user, factor) if isinstance(factor, float) else (node, scale)

@@ -1,4 +1,4 @@
-"""Gives any of a token's values as a float32 row, in any arrangement. Integers below 2**24 are exact there."""
+"""Converts a token's tensors to float32 rows, in any arrangement. Integers below 2**24 are exact in float32."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ from autodeploy.transforms.graph import (
 )
 
 
-def numbering(node: Node, start: int = 0) -> torch.Tensor:
+def column_indices(node: Node, start: int = 0) -> torch.Tensor:
     """Each element's column in the node's row."""
     return torch.arange(start, start + numel(node)).view(shape(node))
 
@@ -32,8 +32,8 @@ def _is_one_id(node: Node) -> bool:
     return value(node).dtype == torch.int64 and numel(node) == 1
 
 
-class Rows:
-    """For use while walking a graph in order. New nodes go in front of `before`."""
+class RowBuilder:
+    """Emits and reuses row conversions while a pass walks a graph in order. New nodes go in front of `before`."""
 
     def __init__(self, module: GraphModule) -> None:
         self._module = module
@@ -42,7 +42,7 @@ class Rows:
         self._tables: dict[bytes, Node] = {}
 
     def row(self, before: Node, node: Node) -> Node:
-        """A vector, if the node is static."""
+        """The node as a float32 row, or as a vector if it is static."""
         source = unshaped(node)
         if value(source).dtype != torch.float32 and source not in self._floats:
             if _is_one_id(source) and not is_static(source):
@@ -60,10 +60,10 @@ class Rows:
             return self.row(before, given)
         if is_static(given):
             return self.row(before, emit(before, aten.expand.default, given, list(shape(before))))
-        return self.take(before, self.row(before, given), numbering(given).expand(shape(before)))
+        return self.take(before, self.row(before, given), column_indices(given).expand(shape(before)))
 
     def take(self, before: Node, row: Node, columns: torch.Tensor) -> Node:
-        """One copy at most, however many rearrangements follow each other."""
+        """Selects `columns` of a row. Consecutive rearrangements are composed, so they cost one copy at most."""
         columns = columns.flatten()
         if row in self._origins:
             row, earlier = self._origins[row]
@@ -79,7 +79,7 @@ class Rows:
         return taken
 
     def replace(self, node: Node, row: Node) -> None:
-        """The cast back to the node's type is left only if something other than a kernel needs it."""
+        """Replaces `node` with `row`. The cast back to its dtype survives only if a fallback op or output needs it."""
         result = row
         if (dtype := value(node).dtype) != torch.float32:
             result = emit(node, ops.as_ids, row) if _is_one_id(node) else emit(node, aten.to.dtype, row, dtype)

@@ -1,4 +1,4 @@
-"""Drops the rows whose logits nobody needs, as soon as the last attention has seen them."""
+"""Drops the rows that need no logits, right after the last attention, so that the LM head runs on the rest."""
 
 from torch.fx import GraphModule, Node
 
@@ -10,7 +10,8 @@ from autodeploy.transforms.graph import add_input, calls, emit, is_static, outpu
 def select_logit_rows(module: GraphModule, context: Context) -> int:
     if not calls(module, ops.attention):
         return 0
-    rows, features = add_input(module, "logit_rows", 1), outputs(module).get("features")
+    rows = add_input(module, "logit_rows", 1)
+    features = outputs(module).get("features")
     # Every node that feeds an attention or the features runs on all rows. What is left runs on the chosen ones.
     on_all_rows = {*calls(module, ops.attention), *module.graph.find_nodes(op="placeholder"), features}
     for node in reversed(module.graph.nodes):

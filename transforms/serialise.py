@@ -1,4 +1,4 @@
-"""Turns a graph into JSON and tensors, and back. Reading one can name ops, but never run code."""
+"""Serialises a graph as JSON and tensors, and reads it back. A stored graph can name ops, but never run code."""
 
 import operator
 from typing import Any
@@ -60,7 +60,7 @@ def _decode(item: Any, nodes: dict[str, Node]) -> Any:
 
 
 def dump(module: GraphModule) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """A description fit for JSON, and the constants. Weights that are yet to be loaded appear only as meta tensors."""
+    """Returns the graph as JSON data, and its constants. Weights not yet loaded appear only as meta tensors."""
     nodes = []
     for node in module.graph.nodes:
         meta = {key: node.meta[key] for key in ("val", "static") if key in node.meta}
@@ -74,6 +74,7 @@ def dump(module: GraphModule) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
 
 
 def load(description: dict[str, Any], constants: dict[str, torch.Tensor]) -> GraphModule:
+    """Rebuilds a graph from what `dump` returned."""
     graph = Graph()
     nodes: dict[str, Node] = {}
     attributes: dict[str, Any] = {name: PerRow(load(body, {})) for name, body in description["bodies"].items()}

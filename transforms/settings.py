@@ -37,8 +37,11 @@ def _configured(name: str, function: Any, options: Mapping[str, Any]) -> Pass:
 
 
 def _place(passes: list[Pass], name: str, options: dict[str, Any]) -> int:
-    """Users' passes come before `isolate_fallbacks`, so that whatever they add is computed exactly."""
-    names = [own.__name__ for own in passes]
+    """The index at which to insert a user's pass.
+
+    It must come before `isolate_fallbacks`, so that the ops it adds stay batch-invariant.
+    """
+    names = [transform.__name__ for transform in passes]
     names = names[: names.index("isolate_fallbacks") + 1]
     if "before" in options and "after" in options:
         raise ValueError(f"transforms[{name!r}] has both 'before' and 'after': give only one")
@@ -51,16 +54,20 @@ def _place(passes: list[Pass], name: str, options: dict[str, Any]) -> int:
 
 
 class Pipeline:
-    """The passes of one engine."""
+    """The passes of one engine, after the user's `transforms` settings."""
 
     def __init__(self, settings: Any = None, watch: Watch | None = None) -> None:
         if not isinstance(settings, Mapping | None):
             raise ValueError(
                 f"transforms must be a dict from the names of passes to their settings; got {settings!r:.80}"
             )
-        self.structure, self.weights, self.cache = list(STRUCTURE), list(WEIGHTS), list(CACHE)
-        self.watch, self._off = watch, set[str]()
-        self._settings, self.has_own_passes = settings or {}, False
+        self.structure = list(STRUCTURE)
+        self.weights = list(WEIGHTS)
+        self.cache = list(CACHE)
+        self.watch = watch
+        self._disabled = set[str]()
+        self._settings = settings or {}
+        self.has_own_passes = False
         for name, given in (settings or {}).items():
             if not isinstance(name, str) or not (isinstance(given, bool | Mapping) or callable(given)):
                 raise ValueError(f"transforms[{name!r}] must be True, False, a function or a dict; got {given!r:.80}")
@@ -70,33 +77,42 @@ class Pipeline:
 
     @property
     def key(self) -> str | None:
-        """Tells its results apart in the compile cache. `None` if they must be computed afresh."""
+        """The compile cache key of these settings, or `None` if the results must not come from the cache."""
         return None if self.watch or self.has_own_passes else repr(self._settings)
 
     @property
     def checks(self) -> bool:
-        return _CHECK not in self._off
+        return _CHECK not in self._disabled
 
     def run(
         self, passes: list[Pass], module: GraphModule, context: Context, required: Mapping[str, str] = REQUIRED
     ) -> list[PassReport]:
-        wanted = [own for own in passes if own.__name__ not in self._off]
+        wanted = [transform for transform in passes if transform.__name__ not in self._disabled]
         return run_passes(wanted, module, context, context.graph, required=required, watch=self.watch)
 
     def _apply(self, name: str, options: dict[str, Any]) -> None:
-        stages = {own.__name__: stage for stage in (self.structure, self.weights, self.cache) for own in stage}
+        stages = {
+            transform.__name__: stage for stage in (self.structure, self.weights, self.cache) for transform in stage
+        }
         if not isinstance(enabled := options.pop("enabled", True), bool):
             raise ValueError(f"transforms[{name!r}]['enabled'] must be True or False; got {enabled!r:.80}")
-        self._off |= set() if enabled else {name}
+        if not enabled:
+            self._disabled.add(name)
         if "run" in options:
             if name in (*stages, _CHECK):
                 raise ValueError(f"there is already a pass named {name!r}: give yours another name")
-            place, function, self.has_own_passes = _place(self.structure, name, options), options.pop("run"), True
-            return self.structure.insert(place, _configured(name, function, options))
+            place = _place(self.structure, name, options)
+            function = options.pop("run")
+            self.has_own_passes = True
+            self.structure.insert(place, _configured(name, function, options))
+            return
         check_names([name], [*stages, _CHECK], "transforms")
         if name == _CHECK:
-            return check_names(options, ["enabled"], f"transforms[{name!r}]")
+            check_names(options, ["enabled"], f"transforms[{name!r}]")
+            return
         if not enabled and name not in OPTIONAL:
             raise ValueError(f"the engine cannot run without {name}. These can be switched off: {', '.join(OPTIONAL)}")
-        stages[name][:] = [_configured(name, own, options) if own.__name__ == name else own for own in stages[name]]
-        return None
+        stages[name][:] = [
+            _configured(name, transform, options) if transform.__name__ == name else transform
+            for transform in stages[name]
+        ]

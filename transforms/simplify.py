@@ -1,4 +1,4 @@
-"""Leaves one spelling for each way of rearranging a tensor, `reshape` and `narrow`, and for a constant, `full`."""
+"""Canonicalises the graph: tensor rearrangements become `reshape` and `narrow`, and constants become `full`."""
 
 import operator
 

@@ -1,4 +1,4 @@
-"""Computes complex rotations on pairs of real numbers."""
+"""Rewrites complex-valued RoPE as arithmetic on pairs of real numbers."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""A head fitted to one target: the states that it reads, the weights that it borrows, and its graphs."""
+"""A draft head bound to one target: the hidden states that it reads, the weights that it shares, and its graphs."""
 
 import dataclasses
 from collections.abc import Callable, Set
@@ -24,6 +24,7 @@ _MAX_PADDING = 1024
 
 
 def _check_made_for(name: str, config: HeadConfig, target: CausalLMFactory, tokenizer: object) -> None:
+    """Raises unless the head's hidden size, vocabulary and layer count match the target's."""
     layout = target.layout
     is_padding = abs(config.vocab_size - target.vocab_size) <= min(target.vocab_size // 8, _MAX_PADDING)
     is_padding &= config.vocab_size >= min(getattr(tokenizer, "vocab_size", 0), target.vocab_size)
@@ -40,17 +41,22 @@ def _check_made_for(name: str, config: HeadConfig, target: CausalLMFactory, toke
 def _aux_hidden_layers(
     name: str, config: HeadConfig, settings: SpeculativeConfig, target: CausalLMFactory
 ) -> tuple[int, ...]:
-    layers, advice = target.layout.layers, "Name the layers whose outputs it reads in eagle3_layers_to_capture."
+    """The layer boundaries to capture: from the user's settings, the head's config or EAGLE-3's default."""
+    layers = target.layout.layers
+    advice = "Name the layers whose outputs it reads in eagle3_layers_to_capture."
     if (chosen := settings.eagle3_layers_to_capture) is not None:
         last = layers if config.use_aux_hidden_state else FINAL_NORM
         aux_hidden_layers = tuple(dict.fromkeys(last if layer == -1 else int(layer) + 1 for layer in chosen))
         if config.method != "dflash" or isinstance(chosen, Set):
             aux_hidden_layers = tuple(sorted(aux_hidden_layers))
-        origin, advice = f"eagle3_layers_to_capture={sorted(chosen)}", "Layers count from 0, and -1 is the last."
+        origin = f"eagle3_layers_to_capture={sorted(chosen)}"
+        advice = "Layers count from 0, and -1 is the last."
     elif config.aux_hidden_layers is not None:
-        aux_hidden_layers, origin = config.aux_hidden_layers, f"The config of {name}"
+        aux_hidden_layers = config.aux_hidden_layers
+        origin = f"The config of {name}"
     elif config.method == "eagle3" and layers > 6:
-        aux_hidden_layers, origin = (2, layers // 2, layers - 3), "The default"
+        aux_hidden_layers = (2, layers // 2, layers - 3)
+        origin = "The default"
     else:
         raise ValueError(f"{name} names no layers to capture, and has no default for a target of {layers}. {advice}")
     if max(aux_hidden_layers) > layers:
@@ -66,12 +72,16 @@ def _aux_hidden_layers(
 
 
 class AttachedHead:
-    """`model` lies on the meta device. `config` has the target's sizes for what is borrowed."""
+    """A draft head bound to its target.
+
+    Its module is built on the meta device. `config` has the target's sizes for the weights borrowed from it.
+    """
 
     def __init__(
         self, factory: EagleDrafterFactory, settings: SpeculativeConfig, target: CausalLMFactory, tokenizer: object
     ) -> None:
-        self.name, self.factory = factory.name, factory
+        self.name = factory.name
+        self.factory = factory
         config = factory.read_config(settings.method)
         _check_made_for(self.name, config, target, tokenizer)
         self.aux_hidden_layers = _aux_hidden_layers(self.name, config, settings, target)
@@ -79,39 +89,42 @@ class AttachedHead:
             rope = {**config.rope_parameters, "rope_theta": float(settings.rope_theta)}
             config = dataclasses.replace(config, rope_parameters=rope)
 
-        lacking, layout = factory.borrowed(config), target.layout
-        own = factory.weights(factory.build_model("meta", config), lacking)
-        token_map = factory.token_map(config, own)
-        self.borrowed = {name: layout.embedding if name == EMBEDDING else layout.output for name in lacking}
-        if OUTPUT in lacking:
+        missing = factory.borrowed(config)
+        layout = target.layout
+        stored = factory.weights(factory.build_model("meta", config), missing)
+        token_map = factory.token_map(config, stored)
+        self.borrowed = {name: layout.embedding if name == EMBEDDING else layout.output for name in missing}
+        if OUTPUT in missing:
             if token_map is not None and not torch.equal(token_map, torch.arange(len(token_map))):
                 raise ValueError(f"{self.name} has a d2t that renumbers tokens, but no lm_head.weight to go with it")
-            biased, token_map = layout.output_bias is not None, None
+            biased = layout.output_bias is not None
+            token_map = None
             config = dataclasses.replace(config, draft_vocab_size=target.vocab_size, has_d2t=False, lm_head_bias=biased)
-            self.borrowed |= {"lm_head.bias": layout.output_bias} if layout.output_bias else {}
-        if EMBEDDING in lacking:
+            if layout.output_bias:
+                self.borrowed["lm_head.bias"] = layout.output_bias
+        if EMBEDDING in missing:
             config = dataclasses.replace(config, vocab_size=target.vocab_size)
-        if lacking:
-            logger.info("%s has no %s, and shares the target's.", self.name, " or ".join(lacking))
+        if missing:
+            logger.info("%s has no %s, and shares the target's.", self.name, " or ".join(missing))
 
-        self.config, self.weights = config, BorrowingWeights(own, target.weights, self.borrowed)
+        self.config, self.weights = config, BorrowingWeights(stored, target.weights, self.borrowed)
         # Only ids that both have can be drafted: either vocabulary may be padded.
         self.shared_vocab_size = min(config.vocab_size, target.vocab_size)
         self.token_map = None if token_map is None else token_map.where(token_map < self.shared_vocab_size, -1)
 
     def weight_bytes(self, dtype: torch.dtype | None) -> int:
         meta_tensors = self.factory.build_model("meta", self.config).named_parameters()
-        own = [(name, meta_tensor) for name, meta_tensor in meta_tensors if name not in self.borrowed]
-        return sum(meta_tensor.numel() * (dtype or self.weights.dtype(name)).itemsize for name, meta_tensor in own)
+        stored = [(name, meta_tensor) for name, meta_tensor in meta_tensors if name not in self.borrowed]
+        return sum(meta_tensor.numel() * (dtype or self.weights.dtype(name)).itemsize for name, meta_tensor in stored)
 
     def part(self, wrapper: Callable[[Any], torch.nn.Module], *example: torch.Tensor) -> "HeadPart":
-        """One graph: that of the module which `wrapper` makes of the head, for one row of each input."""
+        """One of the head's graphs: that of `wrapper(head)`, traced with one row of each input."""
         return HeadPart(self.name, self.weights, self, wrapper, example)
 
 
 @dataclass(frozen=True)
 class HeadPart:
-    """Implements `Exportable`."""
+    """One of a head's graphs, as an `Exportable`."""
 
     name: str
     weights: WeightSource

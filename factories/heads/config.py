@@ -1,4 +1,4 @@
-"""A draft head's architecture, in one form for every dialect."""
+"""A draft head's architecture, normalised across checkpoint formats."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 
 @dataclass(frozen=True, kw_only=True)
 class HeadConfig:
-    """Fields keep the names that transformers and the trainers give them."""
+    """The architecture of a draft head. Fields keep the names that transformers and the trainers give them."""
 
     method: str
     dtype: torch.dtype

@@ -1,4 +1,4 @@
-"""Tells what kind of drafter a checkpoint holds."""
+"""Detects which kind of drafter a checkpoint holds."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ NAMES = {
     "dflash": "a DFlash head",
 }
 
-# Each kind that cannot be run, with what gives it away among a config's names or a checkpoint's keys.
+# Each unsupported kind, with a pattern that identifies it among a config's names or a checkpoint's keys.
 _UNSUPPORTED = {
     "DSpark": r"dspark|markov_(head|rank)",
     "P-EAGLE": r"peagle|mask_hidden",
@@ -33,7 +33,10 @@ def _labels(fields: Fields) -> list[str]:
 
 
 def _by_tensors(shapes: Shapes) -> str | None:
-    """The first layer's query reads the embedding and the feature side by side in EAGLE-3 alone."""
+    """Detects the method from tensor names and shapes.
+
+    Only in EAGLE-3 does the first layer's `q_proj` take the embedding and the hidden state concatenated.
+    """
     if "hidden_norm.weight" in shapes:
         return "dflash"
     if not any(re.match(r"(fc|fusion_fc|midlayer|layers\.0\.hidden_norm)\.|d2t$", key) for key in shapes):
@@ -46,7 +49,10 @@ def _by_tensors(shapes: Shapes) -> str | None:
 
 
 def detect_method(config: Mapping[str, Any], shapes: Shapes) -> str | None:
-    """`None` if nothing marks it as a head. Without tensors it may still be one: some have a plain model's config."""
+    """The head's method, or `None` if nothing marks the checkpoint as a head.
+
+    Without tensors, `None` is not conclusive: some heads have a plain model's config.
+    """
     fields = Fields(config)
     labels = _labels(fields)
     clues = [

@@ -22,9 +22,10 @@ class DFlashDrafterForCausalLM(Head):
         context_position_ids: Tensor,
         attend: Attend = attend_eagerly,
     ) -> Tensor:
-        """The logits of each slot of the block `input_ids`, which follows the target's captured states."""
+        """The logits at each position of the block `input_ids`, which follows the target's hidden states `features`."""
         context = self.model.hidden_norm(self.model.fc(features)), self.rotary(context_position_ids)
-        state, angles = self.model.embed_tokens(input_ids), self.rotary(position_ids)
+        hidden_states = self.model.embed_tokens(input_ids)
+        angles = self.rotary(position_ids)
         for layer in self.model.layers:
-            state = layer(state, state, angles, attend, context)
-        return self.lm_head(self.norm(state))
+            hidden_states = layer(hidden_states, hidden_states, angles, attend, context)
+        return self.lm_head(self.norm(hidden_states))

@@ -1,4 +1,7 @@
-"""Reads the configs that the trainers write. An option is honoured or refused; docs/drafters.md lists them."""
+"""Parses each trainer's config format into a `HeadConfig`.
+
+An option is either honoured or refused; docs/drafters.md lists them.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -86,6 +89,7 @@ def _rope(fields: Fields) -> dict[str, Any]:
 
 
 def _windows(fields: Fields, layers: int) -> tuple[int, ...]:
+    """Each layer's sliding window, or 0 for full attention."""
     if kinds := fields.items("layer_types", str):
         if len(kinds) < layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
             raise ValueError(f"layer_types must be full_attention or sliding_attention for each of its {layers} layers")
@@ -97,8 +101,12 @@ def _windows(fields: Fields, layers: int) -> tuple[int, ...]:
 
 
 def _stated_aux_hidden_layers(config: Mapping[str, Any], fields: Fields) -> list[int]:
-    """An id names a layer's input in the fields that speculators and vLLM use, and its output in the others."""
-    top, nested = Fields(config), Fields(*map(fields.section, _NESTED))
+    """The layer boundaries that the config asks to capture.
+
+    An id names a layer's input in the fields that speculators and vLLM use, and its output in the others.
+    """
+    top = Fields(config)
+    nested = Fields(*map(fields.section, _NESTED))
     conventions = [(top, _IDS, 0), (top, "aux_hidden_state_layer_ids", 0), (nested, _IDS, 1)]
     conventions += [(fields, "aux_hidden_states_layer_ids", 1), (fields, "target_layer_ids", 1)]
     stated = [(name, ids, offset) for source, name, offset in conventions if (ids := source.items(name, int))]
@@ -119,33 +127,34 @@ def _speculative_tokens(fields: Fields) -> int | None:
 
 
 def _eagle_options(fields: Fields, method: str, shapes: Shapes) -> dict[str, Any]:
-    is_third, is_speculators = method == "eagle3", bool(fields.get("transformer_layer_config"))
+    is_eagle3 = method == "eagle3"
+    is_speculators = bool(fields.get("transformer_layer_config"))
     if fields.flag("norm_before_fc") and fields.flag("fc_norm"):
         raise ValueError("norm_before_fc and fc_norm exclude each other")
     # The first layout of speculators has three optional norms, which one flag may announce.
-    is_old = not is_third and (is_speculators or "fusion_fc.weight" in shapes)
+    is_old_layout = not is_eagle3 and (is_speculators or "fusion_fc.weight" in shapes)
 
     def has_optional(module: str) -> bool:
-        return is_old and (f"{module}.weight" in shapes if shapes else fields.flag("layernorms"))
+        return is_old_layout and (f"{module}.weight" in shapes if shapes else fields.flag("layernorms"))
 
-    if is_old and shapes and fields.flag("layernorms") and not has_optional("embedding_layernorm"):
+    if is_old_layout and shapes and fields.flag("layernorms") and not has_optional("embedding_layernorm"):
         raise ValueError("its config sets layernorms, but it has no embedding_layernorm.weight")
     last_norm = has_optional("pre_lm_head_layernorm")
     options = {
-        "use_input_layernorm_in_first_layer": is_third or has_optional("transformer.input_layernorm"),
-        "use_last_layernorm": is_third or last_norm,
-        "norm_before_residual": is_third and is_speculators,
+        "use_input_layernorm_in_first_layer": is_eagle3 or has_optional("transformer.input_layernorm"),
+        "use_last_layernorm": is_eagle3 or last_norm,
+        "norm_before_residual": is_eagle3 and is_speculators,
         "norm_output": fields.flag("return_hidden_post_norm", last_norm),
         **{"norm_before_fc": False, "fc_norm": False, "next_layer_regular": True},
     }
     options = {name: fields.flag(name, default) for name, default in options.items()}
-    options["use_aux_hidden_state"] = is_third and fields.flag("use_aux_hidden_state", True)
+    options["use_aux_hidden_state"] = is_eagle3 and fields.flag("use_aux_hidden_state", True)
     if not options["use_aux_hidden_state"] and (options["norm_before_fc"] or options["fc_norm"]):
         raise ValueError("norm_before_fc and fc_norm need use_aux_hidden_state, without which there is no fc")
     return options | {
         "fc_bias": fields.flag("fusion_bias", "fusion_fc.bias" in shapes)
-        if is_old
-        else fields.flag("bias", not is_third),
+        if is_old_layout
+        else fields.flag("bias", not is_eagle3),
         "embedding_layernorm": fields.flag("use_mtp_layernorm") or has_optional("embedding_layernorm"),
         "feature_layernorm": fields.flag("use_mtp_layernorm"),
     }
@@ -164,7 +173,8 @@ def _dflash_options(fields: Fields, windows: tuple[int, ...]) -> dict[str, Any]:
 
 
 def _layer_options(fields: Fields, method: str, shapes: Shapes) -> dict[str, Any]:
-    heads, activation = fields.integer("num_attention_heads"), fields.text("hidden_act", "silu")
+    heads = fields.integer("num_attention_heads")
+    activation = fields.text("hidden_act", "silu")
     kv_heads = fields.integer("num_key_value_heads", heads)
     head_dim = fields.integer("head_dim", fields.integer("hidden_size") // heads)
     if heads % kv_heads or head_dim % 2 or not head_dim:
@@ -174,7 +184,10 @@ def _layer_options(fields: Fields, method: str, shapes: Shapes) -> dict[str, Any
     layers = fields.integer("num_hidden_layers", 1, high=_MAX_LAYERS)
 
     def implied(model_type: str, *endings: str) -> bool:
-        """A flat config may have copied its target's model_type, although its layers are Llama's."""
+        """Whether the head's layers are of `model_type`.
+
+        A flat config may have copied its target's `model_type`, although its layers are Llama's.
+        """
         is_stated = bool(fields.get("transformer_layer_config"))
         return fields.get("model_type") == model_type and (is_stated or any(key.endswith(endings) for key in shapes))
 
@@ -199,7 +212,8 @@ def read_config(config: Mapping[str, Any], method: str, shapes: Shapes) -> HeadC
     top = Fields(config)
     fields = Fields(*map(top.section, (*_NESTED, "transformer_layer_config")), config)
     _refuse_unsupported(config, fields, method)
-    vocab_size, hidden_size = fields.integer("vocab_size"), fields.integer("hidden_size")
+    vocab_size = fields.integer("vocab_size")
+    hidden_size = fields.integer("hidden_size")
     draft_vocab_size = fields.integer("draft_vocab_size", vocab_size, high=vocab_size)
     target_hidden_size = fields.integer("target_hidden_size", hidden_size)
     options = _layer_options(fields, method, shapes)

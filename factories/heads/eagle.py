@@ -1,4 +1,4 @@
-"""EAGLE heads. Slot t pairs the target's feature t with token t + 1, and predicts token t + 2."""
+"""EAGLE heads. Position t pairs the target's hidden state t with token t + 1, and predicts token t + 2."""
 
 from typing import ClassVar, NamedTuple
 
@@ -11,7 +11,7 @@ from autodeploy.factories.heads.layers import Attend, DecoderLayer, Head, attend
 
 class DraftOutput(NamedTuple):
     logits: Tensor  # Over the draft vocabulary.
-    last_hidden_state: Tensor  # What stands in for the target's feature in the next slot.
+    last_hidden_state: Tensor  # Replaces the target's hidden state at the next position.
 
 
 class _Eagle(Head):
@@ -38,10 +38,11 @@ class _Eagle(Head):
         hidden_states: Tensor,
         attend: Attend = attend_eagerly,
     ) -> DraftOutput:
-        """One uncached pass. For EAGLE-3, `hidden_states` are features that have been through `project`."""
+        """One forward pass without a KV cache. For EAGLE-3, `hidden_states` have already been through `project`."""
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
-        angles, embedding = self.rotary(position_ids), self.model.enorm(self.model.embed_tokens(input_ids))
+        angles = self.rotary(position_ids)
+        embedding = self.model.enorm(self.model.embed_tokens(input_ids))
         state = self._first_state(embedding, self.model.hnorm(hidden_states))
         for layer in self.model.layers:
             state = layer(state, embedding, angles, attend)
@@ -64,6 +65,8 @@ class EagleDrafterForCausalLM(_Eagle):
 
 
 class Eagle3DrafterForCausalLM(_Eagle):
+    """EAGLE-3, which reads the hidden states of several target layers."""
+
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config, [True] + [not config.next_layer_regular] * (config.num_hidden_layers - 1))
         if config.next_layer_regular:  # TensorRT-LLM has its own name for a later layer's one norm.
@@ -76,10 +79,12 @@ class Eagle3DrafterForCausalLM(_Eagle):
             self.model.fc = nn.Linear(width, config.hidden_size, bias=config.fc_bias)
 
     def project(self, features: Tensor) -> Tensor:
-        """From the target's captured states, side by side, to `hidden_states`."""
+        """Projects the target's concatenated auxiliary hidden states to the head's `hidden_states`."""
         if not self.config.use_aux_hidden_state:
             return features
         if self.config.fc_norm:
             states = features.split(self.config.target_hidden_size, dim=-1)
-            features = torch.cat([own(state) for own, state in zip(self.model.fc_norm, states, strict=True)], dim=-1)
+            features = torch.cat(
+                [fc_norm(state) for fc_norm, state in zip(self.model.fc_norm, states, strict=True)], dim=-1
+            )
         return self.model.fc(self.model.input_norm(features))

@@ -21,14 +21,16 @@ from autodeploy.factories.heads.layers import Head
 from autodeploy.factories.keymap import STALE_BUFFERS, Remapping, Source, misfit, require_fit
 from autodeploy.factories.weights import MappedWeights, RandomWeights
 
-EMBEDDING, OUTPUT, TOKEN_OFFSETS = "model.embed_tokens.weight", "lm_head.weight", "model.d2t"
+EMBEDDING = "model.embed_tokens.weight"
+OUTPUT = "lm_head.weight"
+TOKEN_OFFSETS = "model.d2t"
 
 _MODULES = {"eagle": EagleDrafterForCausalLM, "eagle3": Eagle3DrafterForCausalLM, "dflash": DFlashDrafterForCausalLM}
 _FOR_TRAINING = r"^model\.(t2d|verifier_(lm_head|norm)\.weight)$"
 
 
 class _Absent(torch.nn.Module):
-    """Takes the place of a layer that a head borrows from its target, so that it is never left random."""
+    """A placeholder for a layer that a head borrows from its target. It raises, so the layer is never left random."""
 
     def __init__(self, problem: str) -> None:
         super().__init__()
@@ -51,7 +53,7 @@ def head_remapping(model: Head, keys: list[str]) -> Remapping:
 
 
 class EagleDrafterFactory(Factory):
-    """Builds and loads an EAGLE-1, EAGLE-2, EAGLE-3 or DFlash head, in any trainer's dialect."""
+    """Builds and loads an EAGLE-1, EAGLE-2, EAGLE-3 or DFlash head, in any trainer's format."""
 
     @functools.cached_property
     def shapes(self) -> Shapes:
@@ -60,16 +62,17 @@ class EagleDrafterFactory(Factory):
 
     @functools.cached_property
     def method(self) -> str | None:
-        """`None` if nothing marks the checkpoint as a head."""
+        """The detected method, or `None` if nothing marks the checkpoint as a head."""
         fields = self.read_json("config.json")
         with self._refusing("be used as a drafter"):
             return detect_method(fields, self.shapes)
 
     def read_config(self, method: str | None = None) -> HeadConfig:
-        """`method` settles what a config without tensors leaves open."""
+        """Parses the head's config. `method` is used when a config without tensors does not show the method."""
         if self.method is None and self.shapes:
             raise CheckpointError(f"{self.name} is not a draft head: it has neither fc.weight nor a head's layers")
-        method, fields = self.method or method or "eagle", self.read_json("config.json")
+        method = self.method or method or "eagle"
+        fields = self.read_json("config.json")
         with self._refusing("be used as a drafter"):
             return read_config(fields, method, self.shapes)
 
@@ -94,18 +97,20 @@ class EagleDrafterFactory(Factory):
         model.load_state_dict(state, assign=True)
 
     def borrowed(self, config: HeadConfig) -> list[str]:
-        """The matrices that the checkpoint lacks, and for which the target's can stand."""
+        """The embedding and LM head weights that the checkpoint lacks, and that the target can supply."""
         if config.hidden_size != config.target_hidden_size:
             return []
         usable = [EMBEDDING, OUTPUT] if config.draft_vocab_size == config.vocab_size else [EMBEDDING]
         return [name for name in usable if name.removeprefix("model.") not in self.shapes]
 
     def weights(self, model: Head, borrowed: Collection[str]) -> WeightSource:
-        """Raises unless the checkpoint has every tensor that is not borrowed, in its shape, and no other."""
+        """The head's weights. Raises unless the checkpoint has exactly the tensors not borrowed, in their shapes."""
         if (checkpoint := self.checkpoint) is None:
             return RandomWeights(model, model.config.dtype)
         expected = {name: meta_tensor for name, meta_tensor in model.state_dict().items() if name not in borrowed}
-        sources, unexpected, misfits = {}, [], []
+        sources = {}
+        unexpected = []
+        misfits = []
         for key in checkpoint.entries:
             name = _renamed(model, key)
             if name in expected and name not in sources:
@@ -118,7 +123,7 @@ class EagleDrafterFactory(Factory):
         return MappedWeights(checkpoint, sources, lambda: model)
 
     def token_map(self, config: HeadConfig, weights: WeightSource) -> torch.Tensor | None:
-        """The target's id for each of the draft vocabulary's. `d2t` holds the differences."""
+        """The target's token id for each draft token id. `d2t` holds the differences."""
         if not config.has_d2t:
             return None
         offsets = weights.read(TOKEN_OFFSETS)

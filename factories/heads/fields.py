@@ -10,7 +10,10 @@ _LARGEST = 2**31
 
 
 class Fields:
-    """A name is looked up in each section in turn. Null counts as absent, and `...` for a default means required."""
+    """A typed reader of config fields, which looks a name up in each section in turn.
+
+    Null counts as absent, and a default of `...` makes the field required.
+    """
 
     def __init__(self, *sections: Mapping[str, Any]) -> None:
         self._sections = sections

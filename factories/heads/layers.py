@@ -1,4 +1,4 @@
-"""The layers that heads are made of. States are `[batch, tokens, width]`."""
+"""The layers of draft heads. Hidden states are `[batch, tokens, width]`."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -14,14 +14,15 @@ from autodeploy.kernels.ops.markers import visibility
 
 Angles = tuple[Tensor, Tensor]
 Attend = Callable[..., Tensor]
-"""Takes and returns what `ops.traced_attention` does."""
+"""An attention function with the signature of `ops.traced_attention`."""
 
 
 def attend_eagerly(
     q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, causal: bool, *context: Tensor
 ) -> Tensor:
     if context:
-        k, v = torch.cat([context[0], k], dim=2), torch.cat([context[1], v], dim=2)
+        k = torch.cat([context[0], k], dim=2)
+        v = torch.cat([context[1], v], dim=2)
     mask = visibility(q.shape[2], k.shape[2], window, causal, q.device)
     return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
@@ -39,7 +40,10 @@ def _llama_rope(settings: dict[str, Any]) -> tuple[list[float], float]:
 
 
 class Rotary:
-    """Gives the cosines and sines for positions. It is no module, so it is whole in a model on the meta device."""
+    """Computes RoPE cosines and sines for positions.
+
+    It is not a module, so it keeps its real frequencies in a model on the meta device.
+    """
 
     def __init__(self, config: HeadConfig) -> None:
         settings = {name: getattr(config, name) for name in ("head_dim", "max_position_embeddings")}
@@ -53,7 +57,7 @@ class Rotary:
         return doubled.cos() * self.scale, doubled.sin() * self.scale
 
 
-def _rotated(x: Tensor, angles: Angles) -> Tensor:
+def _apply_rope(x: Tensor, angles: Angles) -> Tensor:
     first, second = x.chunk(2, dim=-1)
     return (x * angles[0] + torch.cat([-second, first], dim=-1) * angles[1]).to(x.dtype)
 
@@ -61,9 +65,11 @@ def _rotated(x: Tensor, angles: Angles) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, config: HeadConfig, layer: int, inputs: int) -> None:
         super().__init__()
-        self.head_dim, self.window = config.head_dim, config.windows[layer]
+        self.head_dim = config.head_dim
+        self.window = config.windows[layer]
         self.causal = config.causal[layer] if config.causal else True
-        queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+        queries = config.num_attention_heads * config.head_dim
+        keys = config.num_key_value_heads * config.head_dim
         self.q_proj = nn.Linear(inputs, queries, bias=config.qkv_bias)
         self.k_proj = nn.Linear(inputs, keys, bias=config.qkv_bias)
         self.v_proj = nn.Linear(inputs, keys, bias=config.qkv_bias)
@@ -73,14 +79,14 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, angles: Angles, attend: Attend, context: tuple[Tensor, Angles] | None = None
     ) -> Tensor:
-        """The rows of a `context` come before those of `x`, and give only keys and values."""
-        q = _rotated(self.q_norm(self._heads(self.q_proj(x))), angles)
-        earlier = self._entries(*context) if context else ()
-        out = attend(q, *self._entries(x, angles), self.head_dim**-0.5, self.window, self.causal, *earlier)
+        """Self-attention over `x`. The tokens of `context` come before `x`, and supply only keys and values."""
+        q = _apply_rope(self.q_norm(self._heads(self.q_proj(x))), angles)
+        earlier = self._keys_and_values(*context) if context else ()
+        out = attend(q, *self._keys_and_values(x, angles), self.head_dim**-0.5, self.window, self.causal, *earlier)
         return self.o_proj(out.flatten(2))
 
-    def _entries(self, x: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
-        return _rotated(self.k_norm(self._heads(self.k_proj(x))), angles), self._heads(self.v_proj(x))
+    def _keys_and_values(self, x: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
+        return _apply_rope(self.k_norm(self._heads(self.k_proj(x))), angles), self._heads(self.v_proj(x))
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(2, (-1, self.head_dim)).transpose(1, 2)
@@ -99,11 +105,16 @@ class MLP(nn.Module):
 
 
 class DecoderLayer(nn.Module):
-    """A layer that `takes_embedding` attends from the embedding and the state side by side, as EAGLE-3's first does."""
+    """A Llama-style decoder layer.
+
+    With `takes_embedding`, attention reads the embedding and the hidden state concatenated, as in EAGLE-3's first
+    layer.
+    """
 
     def __init__(self, config: HeadConfig, layer: int, *, takes_embedding: bool = False) -> None:
         super().__init__()
-        self.takes_embedding, self.norm_before_residual = takes_embedding, config.norm_before_residual
+        self.takes_embedding = takes_embedding
+        self.norm_before_residual = config.norm_before_residual
         self.input_layernorm = norm(config, layer > 0 or config.use_input_layernorm_in_first_layer)
         self.hidden_norm = norm(config, takes_embedding)
         self.self_attn = Attention(config, layer, config.hidden_size * (2 if takes_embedding else 1))
@@ -122,7 +133,7 @@ class DecoderLayer(nn.Module):
 
 
 class Head(nn.Module):
-    """What every head has. All but the last norm and the output layer lie under `model`.
+    """Base class of draft heads. Everything but the final norm and the LM head is under `model`.
 
     `_checkpoint_conversion_mapping` turns a checkpoint's keys into the module's, by `re.sub` with each rule in order.
     """
@@ -131,7 +142,8 @@ class Head(nn.Module):
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
-        self.config, self.rotary = config, Rotary(config)
+        self.config = config
+        self.rotary = Rotary(config)
         self._checkpoint_conversion_mapping = {r"^(?!lm_head|norm|model\.)": "model.", **self.RULES}
         self.model: Any = nn.Module()
         # An empty table spares a meta model the random initialisation, which would import torch's compiler.
