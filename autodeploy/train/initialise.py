@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from autodeploy.train.data.packing import Pack
 from autodeploy.train.moments import regression, second_moment, typical, whitener
-from autodeploy.train.packs import Pack
 from autodeploy.train.student import Student
 
 _READ_SHARPNESS, _COPY_SHARPNESS = 10.0, 8.0  # About the attention score of a match.

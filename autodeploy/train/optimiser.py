@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autodeploy.train.data_parallel import Ranks
 from autodeploy.train.moments import second_moment, whitener
-from autodeploy.train.ranks import Ranks
 from autodeploy.train.student import Student
 
 _RATE, _SCALE_RATE = 0.011, 0.004

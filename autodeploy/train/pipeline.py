@@ -14,26 +14,27 @@ from autodeploy.core.outputs import rates_per_position
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.factories.hub import Resolved
 from autodeploy.llm import LLM
-from autodeploy.train import report, rows
+from autodeploy.train import report
 from autodeploy.train.config import TrainConfig
-from autodeploy.train.fitting import Progress, Trainer
-from autodeploy.train.ranks import Ranks, joined_ranks
+from autodeploy.train.data import dataset
+from autodeploy.train.data.generation import write_data
+from autodeploy.train.data.shards import Entry, can_train_on, read_entries
+from autodeploy.train.data_parallel import Ranks, joined_ranks
 from autodeploy.train.report import TrainingResult
 from autodeploy.train.run import Run, check_output
-from autodeploy.train.shards import Entry, can_train_on, read_entries
 from autodeploy.train.student import Student
-from autodeploy.train.teacher import Teacher
-from autodeploy.train.writing import write_data
+from autodeploy.train.target.teacher import Teacher
+from autodeploy.train.trainer import Progress, Trainer
 
 
 def _can_plot() -> bool:
     return importlib.util.find_spec("matplotlib") is not None
 
 
-def _identity(teacher: Teacher, given: list[rows.Row], config: TrainConfig) -> dict[str, Any]:
+def _identity(teacher: Teacher, given: list[dataset.Row], config: TrainConfig) -> dict[str, Any]:
     return {
         "model": teacher.fingerprint(),
-        "prompts": rows.fingerprint(given),
+        "prompts": dataset.fingerprint(given),
         "own_prompts": config.own_share,
         **{name: getattr(teacher, name) for name in ("layers", "max_seq_len", "draft_vocab_size")},
         **{name: getattr(config, name) for name in ("max_answer_tokens", "max_data_tokens", "unroll", "seed")},
@@ -98,7 +99,7 @@ def train_head(model: str | os.PathLike[str], output: str | os.PathLike[str], **
         message = "No plot will be saved, since matplotlib is missing. It comes with autodeploy[train]."
         warnings.warn(message, AutodeployWarning, stacklevel=2)
     teacher = Teacher(model, config)
-    given = rows.read_rows(config, teacher)
+    given = dataset.read_rows(config, teacher)
     with joined_ranks() as ranks, Run(folder, _identity(teacher, given, config), config, ranks) as run:
         if run.data_seconds is None:
             write_data(run, teacher, given, config, ranks)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autodeploy.train.config import TrainConfig
-from autodeploy.train.fitting import Progress
-from autodeploy.train.teacher import Teacher
+from autodeploy.train.target.teacher import Teacher
+from autodeploy.train.trainer import Progress
 
 # They change where the head goes or what is shown, and not what it learns.
 _INCIDENTAL = ("overwrite", "keep_data", "progress")

@@ -20,8 +20,8 @@ from tqdm import tqdm
 
 from autodeploy.core.errors import CheckpointError, summary
 from autodeploy.train.config import TrainConfig
+from autodeploy.train.data_parallel import Ranks
 from autodeploy.train.files import PARTIAL, move, write_whole
-from autodeploy.train.ranks import Ranks
 from autodeploy.train.student import ARCHITECTURE
 
 FORMAT = 1

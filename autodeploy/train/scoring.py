@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from autodeploy.train.packs import slots_of
-from autodeploy.train.shards import Entry
+from autodeploy.train.data.packing import slots_of
+from autodeploy.train.data.shards import Entry
 from autodeploy.train.student import Student
 from autodeploy.train.unroll import unroll
 

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from autodeploy.factories.heads.dialects import read_config
 from autodeploy.factories.heads.eagle import Eagle3DrafterForCausalLM
-from autodeploy.train.shards import Entry
-from autodeploy.train.teacher import Teacher
+from autodeploy.train.data.shards import Entry
+from autodeploy.train.target.teacher import Teacher
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
 # A high base leaves half of each head's dimensions almost unrotated, to match tokens at any distance.

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from autodeploy.factories.heads.eagle import Eagle3DrafterForCausalLM
-from autodeploy.train.packs import Pack
+from autodeploy.train.data.packing import Pack
 from autodeploy.train.student import Student
 
 _FOLLOWED = 0.4  # The share of a step's slots that training takes on to the next.

@@ -13,7 +13,8 @@ import pytest
 from safetensors.torch import load_file
 
 from autodeploy import CheckpointError
-from autodeploy.train import run, shards, train_head
+from autodeploy.train import run, train_head
+from autodeploy.train.data import shards
 from tests.models import save_noisy_copy
 from tests.train.runs import ROOT, SHORT, contents, weights
 

@@ -7,10 +7,10 @@ from safetensors.torch import load_file
 from autodeploy import LLM, AutodeployWarning, Eagle3DecodingConfig, KvCacheConfig, SamplingParams
 from autodeploy.cli.rates import rates_of
 from autodeploy.train.config import TrainConfig
+from autodeploy.train.data.shards import Sample, ShardWriter, read_entries
 from autodeploy.train.scoring import Scorer
-from autodeploy.train.shards import Sample, ShardWriter, read_entries
 from autodeploy.train.student import Student
-from autodeploy.train.teacher import Teacher
+from autodeploy.train.target.teacher import Teacher
 from tests.models import SMALL, outcome
 from tests.test_real_models import QUESTIONS
 from tests.train.runs import ROOT

@@ -8,10 +8,11 @@ from safetensors.torch import load_file
 from autodeploy import SamplingParams
 from autodeploy.cli.main import main
 from autodeploy.factories import EagleDrafterFactory
-from autodeploy.train import run, train_head, writing
+from autodeploy.train import run, train_head
+from autodeploy.train.data import generation
+from autodeploy.train.data.packing import Pack
+from autodeploy.train.data.shards import ShardWriter, read_entries
 from autodeploy.train.optimiser import Optimiser
-from autodeploy.train.packs import Pack
-from autodeploy.train.shards import ShardWriter, read_entries
 from autodeploy.train.unroll import unroll
 from tests.heads.probe import CHAIN, unrounded
 from tests.heads.reference import Eagle, assert_same_drafts
@@ -95,7 +96,7 @@ def test_two_processes_train_the_head_that_one_would(teacher, tmp_path, monkeypa
     together = load_file(tmp_path / "model.safetensors")
 
     def distance_from_one_process(packs):
-        monkeypatch.setattr("autodeploy.train.fitting._PACKS_PER_STEP", packs)
+        monkeypatch.setattr("autodeploy.train.trainer._PACKS_PER_STEP", packs)
         train_head(teacher, tmp_path, overwrite=True, keep_data=True, **options)
         name = "midlayer.mlp.down_proj.weight"
         return (load_file(tmp_path / "model.safetensors")[name] - together[name]).norm() / together[name].norm()
@@ -128,12 +129,12 @@ def test_the_time_limit_ends_both_phases(teacher, tmp_path, monkeypatch):
         return lambda *args, **options: (tick(seconds), real(*args, **options))[1]
 
     monkeypatch.setattr(run, "time", clock)
-    monkeypatch.setattr(writing, "threading", SimpleNamespace(Timer=set_alarm))
+    monkeypatch.setattr(generation, "threading", SimpleNamespace(Timer=set_alarm))
     monkeypatch.setattr(ShardWriter, "add", taking(1, ShardWriter.add))
     monkeypatch.setattr(Optimiser, "step", taking(10, Optimiser.step))
     options = {"minutes": 3, "epochs": 1e6, "max_answer_tokens": 24, "max_seq_len": 64, "keep_data": True}
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="too short for the target to write any data"):
-        patch.setattr(writing, "_SHARE_OF_TIME", 0)
+        patch.setattr(generation, "_SHARE_OF_TIME", 0)
         train_head(teacher, tmp_path, **options)
     result = train_head(teacher, tmp_path, **options)
     assert 81 <= len(read_entries(tmp_path / "training/shards")) <= 81 + 81  # Those that were running are kept.

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from autodeploy.train.rows import Row
+from autodeploy.train.data.dataset import Row
 
 _HELD_OUT_EVERY, _HELD_OUT = 7, 48
 # Labels are the target's whole distributions, so sampling only decides how varied the text is.

@@ -9,13 +9,13 @@ import torch
 from tqdm import tqdm
 
 from autodeploy.train.config import TrainConfig
+from autodeploy.train.data.packing import Pack, groups, joined
+from autodeploy.train.data.shards import Entry
+from autodeploy.train.data_parallel import Ranks
 from autodeploy.train.initialise import initialise
 from autodeploy.train.optimiser import Optimiser
-from autodeploy.train.packs import Pack, groups, joined
-from autodeploy.train.ranks import Ranks
 from autodeploy.train.run import Run
 from autodeploy.train.scoring import Scorer
-from autodeploy.train.shards import Entry
 from autodeploy.train.student import Student, frequent_tokens
 from autodeploy.train.unroll import losses
 

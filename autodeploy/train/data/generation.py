@@ -13,13 +13,13 @@ from tqdm import tqdm
 from autodeploy.core.progress import logger
 from autodeploy.core.prompts import PromptEncoder
 from autodeploy.train.config import TrainConfig
-from autodeploy.train.plan import Task, plan
-from autodeploy.train.ranks import Ranks
+from autodeploy.train.data.dataset import Row
+from autodeploy.train.data.plan import Task, plan
+from autodeploy.train.data.shards import Sample, ShardWriter, can_train_on, read_entries
+from autodeploy.train.data_parallel import Ranks
 from autodeploy.train.recorder import Recorder, Recording
-from autodeploy.train.rows import Row
 from autodeploy.train.run import Run
-from autodeploy.train.shards import Sample, ShardWriter, can_train_on, read_entries
-from autodeploy.train.teacher import Teacher
+from autodeploy.train.target.teacher import Teacher
 
 T = TypeVar("T")
 

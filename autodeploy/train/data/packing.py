@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autodeploy.train.shards import Entry
+from autodeploy.train.data.shards import Entry
 
 _PACK_TOKENS = 448
 _WIDEST_GAP = 1024

@@ -15,7 +15,7 @@ from autodeploy.core.progress import logger
 from autodeploy.core.prompts import PromptEncoder
 from autodeploy.core.record_files import Record, read_records
 from autodeploy.train.config import TrainConfig
-from autodeploy.train.teacher import Teacher
+from autodeploy.train.target.teacher import Teacher
 
 _SHAREGPT_ROLES = {
     "human": "user",

@@ -14,8 +14,8 @@ from autodeploy.core.errors import summary
 from autodeploy.core.validation import check_choice, check_integer, check_names
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.train.backends import BACKENDS, Backend
 from autodeploy.train.config import captured_layers
+from autodeploy.train.target.backends import BACKENDS, Backend
 
 _OPTIONS = ("torch_dtype", "device", "cache_dir", "backend", "tp_size", "revision", "trust_remote_code")
 
