@@ -55,7 +55,8 @@ class CausalLMFactory(Factory):
         self.max_positions: int = facts["max_position_embeddings"] or _DEFAULT_MAX_POSITIONS
         self.eos_token_ids = self._eos_token_ids(facts["eos_token_id"])
         self.image_token: int | None = facts["image_token"]
-        self._has_vision, self._length = facts["has_vision"], min(max_seq_len or self.max_positions, self.max_positions)
+        self._has_vision = facts["has_vision"]
+        self._length = min(max_seq_len or self.max_positions, self.max_positions)
         self._is_long = [self._length > short for short in facts["short_lengths"]]
         self._stated_dtype = DTYPES.get(facts["dtype"], torch.float32)
 

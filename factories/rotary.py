@@ -55,4 +55,5 @@ def fix_rotary_length(model: torch.nn.Module, length: int) -> None:
                 last = torch.tensor([[length - 1]], device=next(module.buffers()).device)
                 module(last.float(), last, *filter(None, [layer_type]))
         kinds = {key: "default" if kind in ("longrope", "dynamic") else kind for key, kind in kinds.items()}
-        module.rope_type, module.forward = kinds.get(None, kinds), _at_length(module.forward, length)
+        module.rope_type = kinds.get(None, kinds)
+        module.forward = _at_length(module.forward, length)

@@ -39,4 +39,5 @@ def first_difference(target: Any, drafter: Any) -> str | None:
     if not differing:
         return None
     index, token = min(differing)
-    return f"id {index} is {token!r} to the target and {draft_tokens[index]!r} to the drafter ({len(differing)} ids differ)"
+    draft_token = draft_tokens[index]
+    return f"id {index} is {token!r} to the target and {draft_token!r} to the drafter ({len(differing)} ids differ)"

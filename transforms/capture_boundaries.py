@@ -33,23 +33,23 @@ def find_boundaries(module: GraphModule) -> dict[int, Node]:
 
     Layers are the numbered modules that call attention. A boundary is the last activation to cross a layer's edge.
     """
-    stacks = {layer[0] for layer in map(_layer, calls(module, ops.traced_attention)) if layer}
+    stacks = {found[0] for found in map(_layer, calls(module, ops.traced_attention)) if found}
     if len(stacks) != 1:
         raise UnsupportedModelError("its states cannot be captured, since its layers do not form one numbered list")
     [stack] = stacks
     owner = stack.rpartition(".")[0]
-    aux_hidden_layers = {}
+    boundaries = {}
     for node in _token_states(module):
-        own = _layer(node)
-        others = {_layer(user) for user in node.users}
-        if own is not None and own[0] == stack:
-            if others - {own}:
-                aux_hidden_layers[own[1] + 1] = node
-        elif (stack, 0) in others:
-            aux_hidden_layers[0] = node
+        layer = _layer(node)
+        user_layers = {_layer(user) for user in node.users}
+        if layer is not None and layer[0] == stack:
+            if user_layers - {layer}:
+                boundaries[layer[1] + 1] = node
+        elif (stack, 0) in user_layers:
+            boundaries[0] = node
         elif owner in modules_of(node):
-            aux_hidden_layers[FINAL_NORM] = node
-    return aux_hidden_layers
+            boundaries[FINAL_NORM] = node
+    return boundaries
 
 
 def capture_boundaries(module: GraphModule, context: Context) -> int:

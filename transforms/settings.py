@@ -112,7 +112,7 @@ class Pipeline:
             return
         if not enabled and name not in OPTIONAL:
             raise ValueError(f"the engine cannot run without {name}. These can be switched off: {', '.join(OPTIONAL)}")
-        stages[name][:] = [
-            _configured(name, transform, options) if transform.__name__ == name else transform
-            for transform in stages[name]
-        ]
+        stage = stages[name]
+        for index, transform in enumerate(stage):
+            if transform.__name__ == name:
+                stage[index] = _configured(name, transform, options)

@@ -107,7 +107,8 @@ class AttachedHead:
         if missing:
             logger.info("%s has no %s, and shares the target's.", self.name, " or ".join(missing))
 
-        self.config, self.weights = config, BorrowingWeights(stored, target.weights, self.borrowed)
+        self.config = config
+        self.weights = BorrowingWeights(stored, target.weights, self.borrowed)
         # Only ids that both have can be drafted: either vocabulary may be padded.
         self.shared_vocab_size = min(config.vocab_size, target.vocab_size)
         self.token_map = None if token_map is None else token_map.where(token_map < self.shared_vocab_size, -1)
