@@ -49,19 +49,21 @@ class TrainConfig(KnownKeywords):
         check_integer("unroll", self.unroll, 1, 16)
         check_integer("seed", self.seed, 0, 2**63 - 1)
         check_flags(self, "skip_bad_rows", "overwrite", "keep_data", "progress", "trust_remote_code")
-        if self.prompts is None and self.own_share < 1:
+        if self.prompts is None and self.synthetic_fraction < 1:
             raise ValueError("own_prompts below 1 needs prompts, from which the rest would come")
-        if self.prompts is not None and self.own_share == 1:
+        if self.prompts is not None and self.synthetic_fraction == 1:
             raise ValueError("own_prompts=1 would leave prompts unused: lower it, or drop prompts")
 
     @property
-    def own_share(self) -> float:
-        """How many of the prompts the target writes itself."""
-        return float(self.prompts is None if self.own_prompts is None else self.own_prompts)
+    def synthetic_fraction(self) -> float:
+        """The fraction of the prompts that the target generates itself."""
+        if self.own_prompts is not None:
+            return float(self.own_prompts)
+        return 1.0 if self.prompts is None else 0.0
 
 
 def captured_layers(name: str, given: Any, depth: int) -> list[int]:
-    """The three layers whose outputs a head reads, counted from 0. `name` is the argument's."""
+    """Validates the three layers whose outputs a head reads, counted from 0. `name` is the argument's, for errors."""
     if given is None and depth < 7:
         raise ValueError(f"a model of {depth} layers has no default layers to capture: name three in {name}")
     layers = [1, depth // 2 - 1, depth - 4] if given is None else given

@@ -1,4 +1,4 @@
-"""The processes of a run: one, those that torchrun started, or the caller's process group."""
+"""Data parallel training: over one process, those that torchrun started, or the caller's process group."""
 
 import contextlib
 import datetime
@@ -14,63 +14,72 @@ from autodeploy.core.progress import logger
 T = TypeVar("T")
 
 # A process that has finished its share of the data waits for the others, however long they take.
-_PATIENCE = datetime.timedelta(days=30)
+_TIMEOUT = datetime.timedelta(days=30)
 
 
-class Ranks:
+class DataParallelGroup:
+    """The collectives of a training run. Without a process group, they act on this process alone."""
+
     def __init__(self, group: Any = None) -> None:
         self._group = group
-        self.rank, self.count = (distributed.get_rank(group), distributed.get_world_size(group)) if group else (0, 1)
+        self.rank = distributed.get_rank(group) if group else 0
+        self.world_size = distributed.get_world_size(group) if group else 1
 
     def owns(self, number: int) -> bool:
-        return number % self.count == self.rank
+        return number % self.world_size == self.rank
 
-    def each(self, work: Callable[[], T]) -> T:
-        """Runs `work` in every process, and gives all of them the first one's result, or any one's error."""
+    def run_on_all(self, work: Callable[[], T]) -> T:
+        """Runs `work` on every rank. All return rank 0's result, or raise if any rank failed."""
         if self._group is None:
             return work()
-        outcomes: list[Any] = [None] * self.count
+        outcomes: list[Any] = [None] * self.world_size
         try:
-            result, own_error = work(), None
+            result = work()
+            local_error = None
         except Exception as error:
             logger.warning("Process %d has failed, and waits for the others: %s", self.rank, error)
-            result, own_error = None, error
-        distributed.all_gather_object(outcomes, (result if self.rank == 0 else None, own_error), self._group)
-        if failure := own_error or next((error for _, error in outcomes if error), None):
+            result = None
+            local_error = error
+        distributed.all_gather_object(outcomes, (result if self.rank == 0 else None, local_error), self._group)
+        if failure := local_error or next((error for _, error in outcomes if error), None):
             raise failure
         return outcomes[0][0]
 
-    def first(self, work: Callable[[], T]) -> T:
-        """As `each`, for work that only the first process does."""
-        result: Any = self.each(lambda: work() if self.rank == 0 else None)
+    def run_on_rank0(self, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0 only. All ranks return its result, or raise its error."""
+        result: Any = self.run_on_all(lambda: work() if self.rank == 0 else None)
         return result
 
-    def largest(self, value: float) -> float:
+    def all_reduce_max(self, value: float) -> float:
         shared = torch.tensor(value, dtype=torch.float64)
         if self._group is not None:
             distributed.all_reduce(shared, distributed.ReduceOp.MAX, self._group)
         return float(shared)
 
-    def add_up(self, tensors: Sequence[torch.Tensor]) -> None:
-        for tensor in tensors if self._group is not None else ():
+    def all_reduce_sum(self, tensors: Sequence[torch.Tensor]) -> None:
+        if self._group is None:
+            return
+        for tensor in tensors:
             distributed.all_reduce(tensor, group=self._group)
 
-    def copy_from_first(self, tensors: Sequence[torch.Tensor]) -> None:
-        for tensor in tensors if self._group is not None else ():
+    def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
+        if self._group is None:
+            return
+        for tensor in tensors:
             distributed.broadcast(tensor, 0, self._group)
 
 
 @contextlib.contextmanager
-def joined_ranks() -> Iterator[Ranks]:
+def data_parallel_group() -> Iterator[DataParallelGroup]:
     if distributed.is_available() and distributed.is_initialized():
-        group = distributed.new_group(backend="gloo", timeout=_PATIENCE)  # The caller's may not take CPU tensors.
+        group = distributed.new_group(backend="gloo", timeout=_TIMEOUT)  # The caller's may not take CPU tensors.
     elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        distributed.init_process_group("gloo", timeout=_PATIENCE)
+        distributed.init_process_group("gloo", timeout=_TIMEOUT)
         group = distributed.group.WORLD
     else:
         group = None
     try:
-        yield Ranks(group)
+        yield DataParallelGroup(group)
     finally:
         if group is not None:
             distributed.destroy_process_group(group)

@@ -1,4 +1,4 @@
-"""Writes files whole or not at all."""
+"""Atomic file writes."""
 
 import os
 from pathlib import Path
@@ -19,8 +19,8 @@ def move(source: Path, destination: Path) -> None:
     _sync(destination.parent)
 
 
-def write_whole(path: Path, payload: bytes) -> None:
-    """A kill, a power cut or a full disk leaves what was at `path` before."""
+def write_atomic(path: Path, payload: bytes) -> None:
+    """Writes a file atomically: a kill, a power cut or a full disk leaves what was at `path` before."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         with partial.open("wb") as file:

@@ -1,8 +1,8 @@
-"""Starting weights that spare a short run the slowest part of learning.
+"""Weight initialisation that spares a short run the slowest part of learning.
 
-An EAGLE-3 head sees the newest token only through attention, and from random weights it takes long to find that.
-Here half of its heads start by reading that token. The others start by finding where the token came before, and
-copying what followed it.
+An EAGLE-3 head sees the newest token only through attention, and from random weights it takes long to learn that. Here
+half of its attention heads start by reading that token. The others start as induction heads: they find where the token
+came before, and copy what followed it.
 """
 
 import torch
@@ -10,11 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from autodeploy.train.data.packing import Pack
-from autodeploy.train.moments import regression, second_moment, typical, whitener
+from autodeploy.train.moments import outlier_weights, regression, second_moment, whitener
 from autodeploy.train.student import Student
 
-_READ_SHARPNESS, _COPY_SHARPNESS = 10.0, 8.0  # About the attention score of a match.
-_READ_GAIN, _COPY_GAIN = 0.7, 0.5
+# A sharpness is about the attention score of a match.
+_READ_SHARPNESS = 10.0
+_COPY_SHARPNESS = 8.0
+_READ_GAIN = 0.7
+_COPY_GAIN = 0.5
 _COPY_SHARE = 0.5
 
 
@@ -23,7 +26,7 @@ def _unit(rows: Tensor) -> Tensor:
 
 
 def _rms(rows: Tensor) -> Tensor:
-    return (rows * typical(rows)).square().mean(0).sqrt().clamp_min(1e-12)
+    return (rows * outlier_weights(rows)).square().mean(0).sqrt().clamp_min(1e-12)
 
 
 def _components(rows: Tensor) -> Tensor:
@@ -34,13 +37,15 @@ def _components(rows: Tensor) -> Tensor:
 
 @torch.no_grad()
 def initialise(student: Student, pack: Pack, seed: int) -> None:
-    """`pack` is a few thousand slots of the data."""
+    """Initialises the head's weights from the statistics of `pack`, a few thousand tokens of the data."""
     generator = torch.Generator().manual_seed(seed)
 
     def noise(outputs: int, inputs: int) -> Tensor:
         return torch.randn(outputs, inputs, generator=generator).to(student.device) / inputs**0.5
 
-    head, width, size = student.head, student.config["hidden_size"], student.config["head_dim"]
+    head = student.head
+    width = student.config["hidden_size"]
+    size = student.config["head_dim"]
     for tensor in student.trained.values():
         tensor.copy_(noise(*tensor.shape) if tensor.ndim == 2 else torch.ones_like(tensor))
     layer = head.model.layers[0]
@@ -51,11 +56,11 @@ def initialise(student: Student, pack: Pack, seed: int) -> None:
     vocabulary = _unit(head.model.embed_tokens(student.token_ids))
     to_code = _components(vocabulary)
     # A slot's features are those of the token that the slot before it holds.
-    own_codes = _unit(head.model.embed_tokens(pack.tokens.roll(1))) @ to_code.T
+    token_codes = _unit(head.model.embed_tokens(pack.tokens.roll(1))) @ to_code.T
     projection = regression(pack.features, pack.finals / head.norm.weight)
-    projection += 0.5 * noise(width, width) @ regression(pack.features, own_codes)
+    projection += 0.5 * noise(width, width) @ regression(pack.features, token_codes)
     head.model.fc.weight.copy_(projection)
-    to_own_code = regression(_unit(head.project(pack.features)), own_codes)
+    to_token_code = regression(_unit(head.project(pack.features)), token_codes)
 
     attention = layer.self_attn
     q, k, v = (
@@ -65,11 +70,11 @@ def initialise(student: Student, pack: Pack, seed: int) -> None:
     o = attention.o_proj.weight.view(width, -1, size)
     # The direction in which the state raises a token's logit most, for the least change to the other logits.
     outputs = head.lm_head.weight * head.norm.weight
-    raising = regression(vocabulary @ to_code.T, outputs @ (white := whitener(second_moment(outputs))).T @ white)
+    white = whitener(second_moment(outputs))
+    raising = regression(vocabulary @ to_code.T, outputs @ white.T @ white)
     raising *= _COPY_GAIN * (width / raising.square().sum()).sqrt()
-    slow = (
-        torch.arange(size, device=student.device) % (size // 2) >= size // 4
-    )  # The dimensions that RoPE hardly turns.
+    # The low-frequency dimensions, which RoPE hardly rotates.
+    slow = torch.arange(size, device=student.device) % (size // 2) >= size // 4
     copying = int(len(q) * _COPY_SHARE)
     for index in range(len(q)):
         copies = index < copying
@@ -78,7 +83,7 @@ def initialise(student: Student, pack: Pack, seed: int) -> None:
         if copies:
             probe = noise(int(slow.sum()), width) * (_COPY_SHARPNESS * size**0.5 / slow.sum()) ** 0.5
             q[index, slow, 0] += probe @ to_code
-            k[index, slow, 1] += probe @ to_own_code
+            k[index, slow, 1] += probe @ to_token_code
             o[:, index] = raising[:, first : first + size]
         else:
             probe = noise(size, width) @ to_code * (_READ_SHARPNESS / size**0.5) ** 0.5

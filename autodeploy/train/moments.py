@@ -6,14 +6,14 @@ from torch import Tensor
 _DAMPING = 0.1
 
 
-def typical(rows: Tensor) -> Tensor:
-    """Weights that tame outliers: a sequence's first token can have states thousands of times the usual size."""
+def outlier_weights(rows: Tensor) -> Tensor:
+    """Row weights that scale outliers down: a first token's hidden state can be thousands of times the usual size."""
     sizes = rows.norm(dim=1, keepdim=True).clamp_min(1e-20)
     return (2 * sizes.median() / sizes).clamp_max(1)
 
 
 def second_moment(rows: Tensor) -> Tensor:
-    rows = rows * typical(rows)
+    rows = rows * outlier_weights(rows)
     return rows.T @ rows / len(rows)
 
 
@@ -26,6 +26,6 @@ def whitener(moment: Tensor) -> Tensor:
 
 
 def regression(inputs: Tensor, outputs: Tensor) -> Tensor:
-    """The weight of the linear layer that best gives the outputs."""
+    """The least-squares weight of a linear layer from `inputs` to `outputs`."""
     white = whitener(second_moment(inputs))
-    return outputs.T @ (inputs * typical(inputs).square()) / len(inputs) @ white.T @ white
+    return outputs.T @ (inputs * outlier_weights(inputs).square()) / len(inputs) @ white.T @ white

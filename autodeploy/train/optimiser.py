@@ -1,7 +1,8 @@
-"""Muon on whitened inputs for the matrices, and Adam for the norms' scales.
+"""The optimiser: Muon on whitened inputs for the matrices, and Adam for the norms' scales.
 
-A target's states lie mostly along a few directions. Whitening makes a step change a layer's outputs equally in all
-of them, which a short run needs. torch's own Muon does not whiten, and computes in bfloat16, which most CPUs emulate.
+A target's hidden states lie mostly along a few directions. Whitening makes a step change a layer's outputs equally in
+all of them, which a short run needs. torch's own Muon does not whiten, and computes in bfloat16, which most CPUs
+emulate.
 """
 
 import contextlib
@@ -11,17 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autodeploy.train.data_parallel import Ranks
+from autodeploy.train.data_parallel import DataParallelGroup
 from autodeploy.train.moments import second_moment, whitener
 from autodeploy.train.student import Student
 
-_RATE, _SCALE_RATE = 0.011, 0.004
-_MOMENTUM, _SQUARES, _DECAY = 0.9, 0.99, 0.1
-_MEASURE_EVERY, _MEMORY = 16, 0.75
+_MATRIX_LR = 0.011
+_NORM_LR = 0.004
+_MOMENTUM = 0.9
+_BETA2 = 0.99
+_WEIGHT_DECAY = 0.1
+_MEASURE_EVERY = 16
+_MOMENT_DECAY = 0.75
 
 
 def _orthogonal(matrix: Tensor) -> Tensor:
-    """The same singular vectors, with singular values of about 1."""
+    """Orthogonalises a matrix: the same singular vectors, with singular values of about 1."""
     wide = matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
     wide = wide / wide.norm().clamp_min(1e-30)
     sizes, directions = torch.linalg.eigh(wide @ wide.T)
@@ -30,11 +35,15 @@ def _orthogonal(matrix: Tensor) -> Tensor:
 
 
 class Optimiser:
-    def __init__(self, student: Student, ranks: Ranks) -> None:
-        self._head, self._trained, self._ranks = student.head, student.trained, ranks
+    def __init__(self, student: Student, ranks: DataParallelGroup) -> None:
+        self._head = student.head
+        self._trained = student.trained
+        self._ranks = ranks
         self._momenta = {name: torch.zeros_like(tensor) for name, tensor in self._trained.items()}
-        # For a matrix, of its inputs. For a vector, of its gradients.
-        self._moments = {name: own.new_zeros([own.shape[-1]] * own.ndim) for name, own in self._trained.items()}
+        # Second moments: of a matrix's inputs, and of a vector's gradients.
+        self._moments = {
+            name: weight.new_zeros([weight.shape[-1]] * weight.ndim) for name, weight in self._trained.items()
+        }
         self._whiteners: dict[str, Tensor] = {}
 
     def state(self) -> dict[str, Tensor]:
@@ -43,7 +52,7 @@ class Optimiser:
 
     @contextlib.contextmanager
     def measuring(self, step: int) -> Iterator[None]:
-        """Goes around a step's forward passes. Now and then, it measures the inputs of each matrix."""
+        """Wraps a step's forward passes. Every few steps, it updates the second moment of each matrix's inputs."""
         names = [name for name, tensor in self._trained.items() if tensor.ndim == 2 and step % _MEASURE_EVERY == 0]
         inputs: dict[str, list[Tensor]] = {name: [] for name in names}
         with contextlib.ExitStack() as hooks:
@@ -57,26 +66,28 @@ class Optimiser:
                 )
             yield
         for name, seen in inputs.items():
-            self._ranks.add_up([moment := second_moment(torch.cat(seen)) / self._ranks.count])
-            self._moments[name].lerp_(moment, max(1 - _MEMORY, 1 / (1 + step // _MEASURE_EVERY)))
+            moment = second_moment(torch.cat(seen)) / self._ranks.world_size
+            self._ranks.all_reduce_sum([moment])
+            self._moments[name].lerp_(moment, max(1 - _MOMENT_DECAY, 1 / (1 + step // _MEASURE_EVERY)))
             self._whiteners.pop(name, None)
 
     @torch.no_grad()
-    def step(self, step: int, pace: float) -> None:
-        """Uses and clears the gradients. `pace` scales the learning rate."""
+    def step(self, step: int, lr_scale: float) -> None:
+        """Updates the weights and clears the gradients. `lr_scale` multiplies the learning rate."""
         gradients: list[Any] = [tensor.grad for tensor in self._trained.values()]
-        self._ranks.add_up(gradients)
+        self._ranks.all_reduce_sum(gradients)
         if not torch.nn.utils.get_total_norm(gradients).isfinite():
             raise FloatingPointError("the gradients are not finite: the target's states probably are not either")
         for (name, tensor), gradient in zip(self._trained.items(), gradients, strict=True):
             direction = gradient.lerp(self._momenta[name].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
             if tensor.ndim == 1:
-                squares = self._moments[name].lerp_(gradient.square(), 1 - _SQUARES) / (1 - _SQUARES ** (step + 1))
-                tensor.sub_(pace * _SCALE_RATE * tensor.abs().mean() * direction / (squares.sqrt() + 1e-12))
+                squares = self._moments[name].lerp_(gradient.square(), 1 - _BETA2) / (1 - _BETA2 ** (step + 1))
+                tensor.sub_(lr_scale * _NORM_LR * tensor.abs().mean() * direction / (squares.sqrt() + 1e-12))
             else:
                 if name not in self._whiteners:
                     self._whiteners[name] = whitener(self._moments[name])
-                white, rate = self._whiteners[name], pace * _RATE
+                white = self._whiteners[name]
+                lr = lr_scale * _MATRIX_LR
                 gain = max(tensor.shape[0] / tensor.shape[1], 1) ** 0.5
-                tensor.addmm_(_orthogonal(direction @ white.T), white, beta=1 - rate * _DECAY, alpha=-rate * gain)
+                tensor.addmm_(_orthogonal(direction @ white.T), white, beta=1 - lr * _WEIGHT_DECAY, alpha=-lr * gain)
             tensor.grad = None

@@ -1,4 +1,4 @@
-"""From a target to its trained head: write data, train, check in the engine, publish."""
+"""`train_head`, end to end: generate data, train, measure in the engine, publish."""
 
 import importlib.util
 import os
@@ -17,9 +17,9 @@ from autodeploy.llm import LLM
 from autodeploy.train import report
 from autodeploy.train.config import TrainConfig
 from autodeploy.train.data import dataset
-from autodeploy.train.data.generation import write_data
+from autodeploy.train.data.generation import generate_data
 from autodeploy.train.data.shards import Entry, can_train_on, read_entries
-from autodeploy.train.data_parallel import Ranks, joined_ranks
+from autodeploy.train.data_parallel import DataParallelGroup, data_parallel_group
 from autodeploy.train.report import TrainingResult
 from autodeploy.train.run import Run, check_output
 from autodeploy.train.student import Student
@@ -32,27 +32,31 @@ def _can_plot() -> bool:
 
 
 def _identity(teacher: Teacher, given: list[dataset.Row], config: TrainConfig) -> dict[str, Any]:
+    """The settings and fingerprints that a resumed run must match."""
     return {
         "model": teacher.fingerprint(),
         "prompts": dataset.fingerprint(given),
-        "own_prompts": config.own_share,
+        "own_prompts": config.synthetic_fraction,
         **{name: getattr(teacher, name) for name in ("layers", "max_seq_len", "draft_vocab_size")},
         **{name: getattr(config, name) for name in ("max_answer_tokens", "max_data_tokens", "unroll", "seed")},
     }
 
 
 @torch.enable_grad()
-def _train_and_stage(run: Run, teacher: Teacher, config: TrainConfig, entries: list[Entry], ranks: Ranks) -> Progress:
+def _train_and_stage(
+    run: Run, teacher: Teacher, config: TrainConfig, entries: list[Entry], ranks: DataParallelGroup
+) -> Progress:
     student = Student(teacher, run.logit_scale)
     trainer = Trainer(student, entries, run, config, ranks)
     trainer.train()
-    ranks.first(lambda: run.stage(student.files()))
+    ranks.run_on_rank0(lambda: run.stage(student.files()))
     return trainer.progress
 
 
 def _engine_acceptance(head: Path, teacher: Teacher, config: TrainConfig, entries: list[Entry]) -> list[float]:
-    """What the exported files achieve on the held-out prompts."""
-    held_out, target = [entry for entry in entries if entry.held_out], teacher.target
+    """The exported head's acceptance rate per position, measured in the engine on the held-out prompts."""
+    held_out = [entry for entry in entries if entry.held_out]
+    target = teacher.target
     prompts = [entry.tokens()[: entry.answer_start].tolist() for entry in held_out]
     lengths = [min(entry.length + 1 - entry.answer_start, config.max_answer_tokens) for entry in held_out]
     options = {
@@ -70,7 +74,7 @@ def _finish(
     run: Run, teacher: Teacher, config: TrainConfig, entries: list[Entry], progress: Progress, processes: int
 ) -> TrainingResult:
     minutes = run.seconds / 60
-    run.say("Checking the head in the engine")
+    run.log("Checking the head in the engine")
     try:
         measured = _engine_acceptance(run.staging, teacher, config, entries)
     except MemoryError as error:
@@ -100,15 +104,15 @@ def train_head(model: str | os.PathLike[str], output: str | os.PathLike[str], **
         warnings.warn(message, AutodeployWarning, stacklevel=2)
     teacher = Teacher(model, config)
     given = dataset.read_rows(config, teacher)
-    with joined_ranks() as ranks, Run(folder, _identity(teacher, given, config), config, ranks) as run:
+    with data_parallel_group() as ranks, Run(folder, _identity(teacher, given, config), config, ranks) as run:
         if run.data_seconds is None:
-            write_data(run, teacher, given, config, ranks)
+            generate_data(run, teacher, given, config, ranks)
         entries = read_entries(run.shards)
         if not can_train_on(entries):
             raise CheckpointError(f"{run.shards} has lost its data. Delete {run.shards.parent} to start again")
         device.release_memory()
-        run.say(f"Training on {sum(entry.length for entry in entries):,} tokens of {len(entries):,} conversations")
+        run.log(f"Training on {sum(entry.length for entry in entries):,} tokens of {len(entries):,} conversations")
         progress = _train_and_stage(run, teacher, config, entries, ranks)
-        teacher.forget_weights()
+        teacher.free_weights()
         device.release_memory()
-        return ranks.first(lambda: _finish(run, teacher, config, entries, progress, ranks.count))
+        return ranks.run_on_rank0(lambda: _finish(run, teacher, config, entries, progress, ranks.world_size))

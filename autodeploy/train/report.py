@@ -1,4 +1,4 @@
-"""What a finished run tells its user: the result, the model card and the plot."""
+"""The reports of a finished run: the result, the model card and the plot."""
 
 import dataclasses
 import io
@@ -42,7 +42,10 @@ _PLOT = "\n![Loss and held-out acceptance during training](training.png)\n"
 
 @dataclass(frozen=True)
 class TrainingResult:
-    """Acceptance is per position of a chain, on held-out text: the share of chains that are accepted that far."""
+    """The result of `train_head`.
+
+    Acceptance rates are per position of a chain, on held-out text: the fraction of chains accepted up to there.
+    """
 
     output: Path
     acceptance: list[float]
@@ -53,7 +56,7 @@ class TrainingResult:
 
 
 def _word(value: object) -> str:
-    """One word of a command, on one line."""
+    """Quotes a value as one shell word, on one line."""
     return shlex.quote("".join(char if char.isprintable() else "?" for char in str(value)))
 
 
@@ -71,20 +74,25 @@ def _command(teacher: Teacher, config: TrainConfig, processes: int) -> str:
         if field.name == "prompts" and value is not None:
             value = Path(value).name if isinstance(value, str | os.PathLike) else "FILE"
         if value != field.default and field.name not in _INCIDENTAL:
-            values = [] if value is True else value if field.name == "layers" else [value]
             words.append(f"--{field.name.replace('_', '-')}")
-            words += [f"{item:g}" if isinstance(item, float) else _word(item) for item in values]
+            if value is not True:
+                values = value if field.name == "layers" else [value]
+                words += [f"{item:g}" if isinstance(item, float) else _word(item) for item in values]
     return " ".join(words)
 
 
 def card(result: TrainingResult, teacher: Teacher, config: TrainConfig, processes: int, *, plotted: bool) -> bytes:
-    name, layers = _public_name(teacher), ", ".join(map(str, teacher.layers))
+    name = _public_name(teacher)
+    layers = ", ".join(map(str, teacher.layers))
     positions = range(len(result.acceptance))
     figures = {"Trainer": result.acceptance, "Engine, with int8 drafter weights": result.engine_acceptance}
     table = [
         ["Accepted up to position", *(str(at + 1) for at in positions)],
         ["---"] * (len(positions) + 1),
-        *([who, *(f"{own[at]:.1%}" if at < len(own) else "-" for at in positions)] for who, own in figures.items()),
+        *(
+            [label, *(f"{rates[at]:.1%}" if at < len(rates) else "-" for at in positions)]
+            for label, rates in figures.items()
+        ),
     ]
     text = _CARD.format(
         quoted_name=json.dumps(name),
@@ -95,7 +103,9 @@ def card(result: TrainingResult, teacher: Teacher, config: TrainConfig, processe
         result=result,
         table="\n".join(f"| {' | '.join(row)} |" for row in table),
     )
-    return (text + _PLOT * plotted).encode()
+    if plotted:
+        text += _PLOT
+    return text.encode()
 
 
 def plot(progress: Progress) -> bytes:
@@ -106,8 +116,8 @@ def plot(progress: Progress) -> bytes:
     left.plot(range(1, len(progress.losses) + 1), progress.losses, linewidth=0.6)
     left.set(xlabel="Step", title="Cross-entropy of the first draft")
     steps = [check["step"] for check in progress.checks]
-    for at, shares in enumerate(zip(*(check["acceptance"] for check in progress.checks), strict=False), 1):
-        right.plot(steps, [100 * share for share in shares], marker=".", label=f"Position {at}")
+    for at, rates in enumerate(zip(*(check["acceptance"] for check in progress.checks), strict=False), 1):
+        right.plot(steps, [100 * rate for rate in rates], marker=".", label=f"Position {at}")
     right.set(xlabel="Step", title="Held-out acceptance, %", ylim=(0, None))
     right.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
     figure.savefig(image := io.BytesIO(), format="png", dpi=90)

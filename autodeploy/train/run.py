@@ -20,20 +20,24 @@ from tqdm import tqdm
 
 from autodeploy.core.errors import CheckpointError, summary
 from autodeploy.train.config import TrainConfig
-from autodeploy.train.data_parallel import Ranks
-from autodeploy.train.files import PARTIAL, move, write_whole
+from autodeploy.train.data_parallel import DataParallelGroup
+from autodeploy.train.files import PARTIAL, move, write_atomic
 from autodeploy.train.student import ARCHITECTURE
 
 FORMAT = 1
 # In the order in which they are put in place. Without its config, a folder does not load as a head.
 HEAD_FILES = ("model.safetensors", "training.png", "README.md", "config.json")
-_FOLDER, _SHARDS, _STAGING = "training", "shards", "head"
-_RECORD, _STATE, _LOCK = "run.json", "state.safetensors", "lock"
+_FOLDER = "training"
+_SHARDS = "shards"
+_STAGING = "head"
+_RECORD = "run.json"
+_STATE = "state.safetensors"
+_LOCK = "lock"
 _ONLY_IN_STATE = {"unroll", "draft_vocab_size"}  # The rest of a run's identity shapes its data too.
 
 
 class _Clock(NamedTuple):
-    """How far a run has come, as its record says."""
+    """The progress fields of `run.json`."""
 
     logit_scale: float
     data_seconds: float | None
@@ -53,12 +57,13 @@ def _holds_another_model(output: Path) -> bool:
 
 
 def check_output(output: Path, *, overwrite: bool) -> None:
+    """Raises if training into `output` would overwrite something that it must not."""
     if output.exists() and not output.is_dir():
         raise NotADirectoryError(f"{output} is a file: give a folder for the head")
     if _holds_another_model(output):
         raise FileExistsError(f"{output} holds a model that is no EAGLE-3 head in this layout: choose another folder")
-    own = {_RECORD, _RECORD + PARTIAL, _LOCK}
-    if not (output / _FOLDER / _RECORD).exists() and {file.name for file in (output / _FOLDER).glob("*")} - own:
+    run_files = {_RECORD, _RECORD + PARTIAL, _LOCK}
+    if not (output / _FOLDER / _RECORD).exists() and {file.name for file in (output / _FOLDER).glob("*")} - run_files:
         raise FileExistsError(f"{output / _FOLDER} exists and is no training run: move it, or choose another folder")
     was_publishing = (output / _FOLDER / _STAGING / "ready").exists() and not (output / "config.json").exists()
     found = [name for name in reversed(HEAD_FILES) if (output / name).exists()]
@@ -84,27 +89,35 @@ def _reading(file: Path) -> Iterator[None]:
 
 
 class Run:
-    """`identity` is what must be the same for a run to resume. Only the first process writes anything but shards."""
+    """A resumable training run on disk.
 
-    def __init__(self, output: Path, identity: dict[str, Any], config: TrainConfig, ranks: Ranks) -> None:
-        self.output, self._folder = output, output / _FOLDER
-        self.shards, self.staging = self._folder / _SHARDS, self._folder / _STAGING
-        self._identity, self._config, self._ranks, self._began = identity, config, ranks, time.monotonic()
+    `identity` holds what must be the same for a run to resume. Only rank 0 writes anything but shards.
+    """
+
+    def __init__(self, output: Path, identity: dict[str, Any], config: TrainConfig, ranks: DataParallelGroup) -> None:
+        self.output = output
+        self._folder = output / _FOLDER
+        self.shards = self._folder / _SHARDS
+        self.staging = self._folder / _STAGING
+        self._identity = identity
+        self._config = config
+        self._ranks = ranks
+        self._began = time.monotonic()
         self.shows_progress = config.progress and ranks.rank == 0
         self.logit_scale = 1.0
         self.data_seconds: float | None = None  # Set once the data is complete.
-        self.reused_seconds = 0.0  # What data that an earlier run kept took. It does not count against the time.
+        self.reused_seconds = 0.0  # Spent on data kept from an earlier run; not counted against `minutes`.
         self._lock: Any = None
 
     def __enter__(self) -> "Run":
         try:
-            record = self._ranks.first(self._open)
+            record = self._ranks.run_on_rank0(self._open)
         except BaseException:
             self.__exit__()
             raise
         if record is not None:
-            self._take(record)
-            self.say(f"Resuming the run in {self._folder}")
+            self._restore(record)
+            self.log(f"Resuming the run in {self._folder}")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -120,7 +133,7 @@ class Run:
     def seconds(self, value: float) -> None:
         self._began = time.monotonic() - value
 
-    def say(self, line: str) -> None:
+    def log(self, line: str) -> None:
         if self.shows_progress:
             tqdm.write(line, file=sys.stderr)
 
@@ -131,15 +144,17 @@ class Run:
                 "identity": self._identity,
                 **{name: getattr(self, name) for name in _Clock._fields},
             }
-            write_whole(self._folder / _RECORD, json.dumps(record, indent=2).encode())
+            write_atomic(self._folder / _RECORD, json.dumps(record, indent=2).encode())
 
     def save_state(self, tensors: dict[str, torch.Tensor], progress: dict[str, Any]) -> None:
         metadata = {"progress": json.dumps({"format": FORMAT, "seconds": self.seconds, **progress})}
 
-        def on_the_host() -> dict[str, torch.Tensor]:
+        def on_cpu() -> dict[str, torch.Tensor]:
             return {name: tensor.cpu() for name, tensor in tensors.items()}
 
-        self._ranks.first(lambda: write_whole(self._folder / _STATE, safetensors.torch.save(on_the_host(), metadata)))
+        self._ranks.run_on_rank0(
+            lambda: write_atomic(self._folder / _STATE, safetensors.torch.save(on_cpu(), metadata))
+        )
 
     def load_state(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any] | None:
         """Fills the tensors, and returns the progress that was saved with them, if a state was saved."""
@@ -155,7 +170,7 @@ class Run:
     def stage(self, files: dict[str, bytes]) -> None:
         self.staging.mkdir(exist_ok=True)
         for name, payload in files.items():
-            write_whole(self.staging / name, payload)
+            write_atomic(self.staging / name, payload)
 
     def publish(self) -> None:
         """Moves the staged head into the output folder, and removes the run. A kill here leaves no mixed head."""
@@ -170,7 +185,7 @@ class Run:
         if self._config.keep_data:
             self.seconds = self.reused_seconds = self.data_seconds or 0
             self.save()
-            self._forget_training()
+            self._delete_checkpoint()
             return
         self._discard()
         for name in (_RECORD, _LOCK):
@@ -190,12 +205,12 @@ class Run:
         if (clock := self._resumable()) is None:
             self._discard()
         else:
-            self._take(clock)
+            self._restore(clock)
         self.save()
         self.shards.mkdir(exist_ok=True)
         return clock
 
-    def _take(self, clock: _Clock) -> None:
+    def _restore(self, clock: _Clock) -> None:
         self.logit_scale, self.data_seconds, self.reused_seconds, self.seconds = clock
 
     def _resumable(self) -> _Clock | None:
@@ -213,18 +228,18 @@ class Run:
             found = f"{self._folder} holds a run that differs in {', '.join(sorted(changed))}"
             if not self._config.overwrite:
                 raise FileExistsError(f"{found}: repeat its settings to resume it, or set overwrite to discard it")
-            self.say(f"{found}. Discarding {'all but its data' if changed <= _ONLY_IN_STATE else 'it'}.")
-            self._forget_training()
+            self.log(f"{found}. Discarding {'all but its data' if changed <= _ONLY_IN_STATE else 'it'}.")
+            self._delete_checkpoint()
         return clock if changed <= _ONLY_IN_STATE else None
 
-    def _forget_training(self) -> None:
+    def _delete_checkpoint(self) -> None:
         (self._folder / _STATE).unlink(missing_ok=True)
         if self.staging.exists():
             shutil.rmtree(self.staging)
 
     def _discard(self) -> None:
-        """Marks the run as void first, so that what a kill leaves of it is never resumed."""
-        write_whole(self._folder / _RECORD, json.dumps({"format": FORMAT, "identity": None}).encode())
-        self._forget_training()
+        """Deletes the run's data and checkpoint. It voids the record first, so a partial deletion is never resumed."""
+        write_atomic(self._folder / _RECORD, json.dumps({"format": FORMAT, "identity": None}).encode())
+        self._delete_checkpoint()
         if self.shards.exists():
             shutil.rmtree(self.shards)

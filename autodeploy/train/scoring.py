@@ -1,10 +1,10 @@
-"""Acceptance on held-out conversations, counted as the engine would count it."""
+"""The acceptance rate on held-out conversations, counted as the engine would count it."""
 
 from collections.abc import Sequence
 
 import torch
 
-from autodeploy.train.data.packing import slots_of
+from autodeploy.train.data.packing import pack_one
 from autodeploy.train.data.shards import Entry
 from autodeploy.train.student import Student
 from autodeploy.train.unroll import unroll
@@ -13,25 +13,29 @@ from autodeploy.train.unroll import unroll
 class Scorer:
     """Replays greedy speculation with a chain over each answer.
 
-    Drafts start only where a step of the engine would: after a miss, which is harder than an average place.
+    Drafts start only where a step of the engine would: after a rejection, which is harder than an average position.
     """
 
     def __init__(self, student: Student, entries: Sequence[Entry], depth: int) -> None:
-        self._student, self._entries, self._depth = student, entries, depth
-        self._expected = [student.greedy_tokens(slots_of(entry).finals.to(student.device)) for entry in entries]
+        self._student = student
+        self._entries = entries
+        self._depth = depth
+        self._expected = [student.greedy_tokens(pack_one(entry).finals.to(student.device)) for entry in entries]
 
     @torch.no_grad()
     def counts(self) -> torch.Tensor:
         """`[2, depth]`: the chains that reached each position, and those that were accepted that far."""
         counts = torch.zeros(2, self._depth, dtype=torch.int64)
         for entry, expected in zip(self._entries, self._expected, strict=True):
-            right, pack = expected.new_zeros(len(expected), self._depth), slots_of(entry).to(expected.device)
+            matches = expected.new_zeros(len(expected), self._depth)
+            pack = pack_one(entry).to(expected.device)
             for level, step in enumerate(unroll(self._student.head, pack, self._depth)):
                 drafts = self._student.token_ids[step.logits.argmax(1)]
-                right[step.slots - level, level] = (drafts == expected[step.slots]).long()
-            runs, slot = right.cumprod(1).sum(1).tolist(), min(entry.answer_start, len(expected)) - 1
-            while slot < len(runs):
-                counts[0, : len(runs) - slot] += 1
-                counts[1, : runs[slot]] += 1
-                slot += runs[slot] + 1
+                matches[step.slots - level, level] = (drafts == expected[step.slots]).long()
+            accepted_lengths = matches.cumprod(1).sum(1).tolist()
+            slot = min(entry.answer_start, len(expected)) - 1
+            while slot < len(accepted_lengths):
+                counts[0, : len(accepted_lengths) - slot] += 1
+                counts[1, : accepted_lengths[slot]] += 1
+                slot += accepted_lengths[slot] + 1
         return counts

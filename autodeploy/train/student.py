@@ -21,12 +21,16 @@ _COUNTED_TOKENS = 2**22
 
 
 def head_config(teacher: Teacher) -> dict[str, Any]:
-    """The `config.json` of SpecForge's layout.
+    """The head's `config.json`, in SpecForge's layout.
 
-    Every attention head has its own keys and values, since only they carry the newest token into the state.
+    It does not use GQA, since only the keys and values carry the newest token into the hidden state.
     """
-    target, width = teacher.target, teacher.target.layout.hidden_size
-    sizes = (size for size in (*[128] * (width >= 2048), 64, 32, 16, 8, 4, 2) if width % size == 0 and width > size)
+    target = teacher.target
+    width = teacher.target.layout.hidden_size
+    candidates = [64, 32, 16, 8, 4, 2]
+    if width >= 2048:
+        candidates.insert(0, 128)
+    sizes = (size for size in candidates if width % size == 0 and width > size)
     if (head_dim := next(sizes, None)) is None:
         raise ValueError(f"a head cannot be made for the hidden size {width} of {target.name}")
     return {
@@ -58,8 +62,12 @@ def head_config(teacher: Teacher) -> dict[str, Any]:
 
 
 def frequent_tokens(entries: Sequence[Entry], vocab_size: int, count: int) -> Tensor:
-    """In rising order. Tokenizers number tokens roughly by frequency, which decides among those seldom seen."""
-    scores, total = torch.zeros(vocab_size, dtype=torch.float64), 0
+    """The ids of the `count` most frequent tokens, in ascending order: the draft vocabulary.
+
+    Tokenizers number tokens roughly by frequency, so the id decides among those seldom seen.
+    """
+    scores = torch.zeros(vocab_size, dtype=torch.float64)
+    total = 0
     for entry in entries:
         # A word that one conversation keeps repeating says little about the next.
         scores += torch.bincount(entry.tokens().long(), minlength=vocab_size).sqrt()
@@ -70,32 +78,36 @@ def frequent_tokens(entries: Sequence[Entry], vocab_size: int, count: int) -> Te
 
 
 class Student:
-    """The embedding and the output layer are the target's, and stay as they are.
+    """The draft head being trained. Its embedding and LM head are the target's, and frozen.
 
-    So the head can aim at the target's final state, and a token that the data lacks is still predicted.
+    So the head can aim at the target's final hidden state, and a token that the data lacks is still predicted.
     """
 
     def __init__(self, teacher: Teacher, logit_scale: float) -> None:
-        self._scale, self.config = logit_scale, head_config(teacher)
+        self._scale = logit_scale
+        self.config = head_config(teacher)
         self.device = teacher.device
         with torch.device("meta"):
             self.head: Any = Eagle3DrafterForCausalLM(read_config(self.config, "eagle3", {}))
         self.head.model.embed_tokens = None
         self.head.to_empty(device=self.device).lm_head.requires_grad_(False)
         self.head.model.embed_tokens = torch.nn.Embedding.from_pretrained(teacher.embedding.to(self.device))
-        self._output = [part.to(self.device) for part in teacher.output]
+        self._target_lm_head = [part.to(self.device) for part in teacher.lm_head]
         self.trained = {name: tensor for name, tensor in self.head.named_parameters() if tensor.requires_grad}
         self.token_ids = torch.zeros(teacher.draft_vocab_size, dtype=torch.int64, device=self.device)
-        self.spread = torch.ones(self.config["hidden_size"], device=self.device)  # Of the target's final states.
+        self.spread = torch.ones(self.config["hidden_size"], device=self.device)  # Std of the final hidden states.
 
     def state(self) -> dict[str, Tensor]:
         trained = {name: tensor.detach() for name, tensor in self.trained.items()}
         return trained | {"token_ids": self.token_ids, "spread": self.spread}
 
     @torch.no_grad()
-    def take_output_layer(self) -> None:
-        """Once `token_ids` is set. Removing the mean row changes no probability, and leaves less to round."""
-        weight, bias = (part[self.token_ids] * self._scale for part in self._output)
+    def load_lm_head(self) -> None:
+        """Copies the draft vocabulary's rows of the target's LM head. Call it once `token_ids` is set.
+
+        Subtracting the mean row changes no probability, and reduces rounding error.
+        """
+        weight, bias = (part[self.token_ids] * self._scale for part in self._target_lm_head)
         self.head.lm_head.weight.copy_(weight - weight.mean(0))
         self._bias = bias
         self.columns = torch.full((self.config["vocab_size"],), -1, device=self.device)
@@ -106,8 +118,8 @@ class Student:
         return functional.linear(finals, self.head.lm_head.weight, self._bias).softmax(1)
 
     def greedy_tokens(self, finals: Tensor) -> Tensor:
-        """The target's choices among all its tokens."""
-        return torch.cat([functional.linear(rows, *self._output).argmax(1) for rows in finals.split(256)])
+        """The target's greedy tokens, over its full vocabulary."""
+        return torch.cat([functional.linear(rows, *self._target_lm_head).argmax(1) for rows in finals.split(256)])
 
     def files(self) -> dict[str, bytes]:
         tensors = {

@@ -1,4 +1,4 @@
-"""The training loop: its schedule, its checks on held-out text, and its saved state."""
+"""The training loop: its learning rate schedule, its evaluation on held-out text, and its checkpoints."""
 
 import dataclasses
 import itertools
@@ -9,9 +9,9 @@ import torch
 from tqdm import tqdm
 
 from autodeploy.train.config import TrainConfig
-from autodeploy.train.data.packing import Pack, groups, joined
+from autodeploy.train.data.packing import Pack, pack_groups, pack_many
 from autodeploy.train.data.shards import Entry
-from autodeploy.train.data_parallel import Ranks
+from autodeploy.train.data_parallel import DataParallelGroup
 from autodeploy.train.initialise import initialise
 from autodeploy.train.optimiser import Optimiser
 from autodeploy.train.run import Run
@@ -19,15 +19,20 @@ from autodeploy.train.scoring import Scorer
 from autodeploy.train.student import Student, frequent_tokens
 from autodeploy.train.unroll import losses
 
-_PACKS_PER_STEP, _PACKS_TO_START_FROM = 5, 24
-_WARM_UP_STEPS, _STEADY_SHARE = 10, 0.2
-_CHECKS = 8
+_PACKS_PER_STEP = 5
+_PACKS_FOR_INIT = 24
+_WARM_UP_STEPS = 10
+_CONSTANT_LR_FRACTION = 0.2
+_EVALUATIONS = 8
 _SECONDS_BETWEEN_SAVES = 120
 
 
 @dataclass
 class Progress:
-    """Saved with the weights. `done` runs from 0 to 1, by the time or by the epochs, whichever ends first."""
+    """Training progress, saved with the weights.
+
+    `done` runs from 0 to 1, by the time or by the epochs, whichever ends first.
+    """
 
     packs: int = 0
     tokens: int = 0
@@ -37,9 +42,17 @@ class Progress:
 
 
 class Trainer:
-    def __init__(self, student: Student, entries: list[Entry], run: Run, config: TrainConfig, ranks: Ranks) -> None:
-        self._student, self._run, self._config, self._ranks = student, run, config, ranks
-        self._start_time, self._end_time = run.data_seconds or 0, run.reused_seconds + 60 * config.minutes
+    """Trains the head on stored conversations, resuming from the run's checkpoint if it has one."""
+
+    def __init__(
+        self, student: Student, entries: list[Entry], run: Run, config: TrainConfig, ranks: DataParallelGroup
+    ) -> None:
+        self._student = student
+        self._run = run
+        self._config = config
+        self._ranks = ranks
+        self._start_time = run.data_seconds or 0
+        self._end_time = run.reused_seconds + 60 * config.minutes
         if self._start_time >= self._end_time:
             spent = f"the data has taken {self._start_time / 60:.2f}"
             raise ValueError(f"minutes={config.minutes:g} leaves no time for training, since {spent}: raise it")
@@ -49,61 +62,72 @@ class Trainer:
         saved = run.load_state(self._state)
         self.progress = Progress(**saved or {})
         if saved is None:
-            self._start()
-        student.take_output_layer()
+            self._initialise()
+        student.load_lm_head()
         held_out = [entry for entry in entries if entry.held_out]
-        self._scorer = Scorer(student, held_out[ranks.rank :: ranks.count], config.unroll)
-        self._groups = itertools.islice(groups(self._data, config.seed), self.progress.packs, None)
+        self._scorer = Scorer(student, held_out[ranks.rank :: ranks.world_size], config.unroll)
+        self._groups = itertools.islice(pack_groups(self._data, config.seed), self.progress.packs, None)
         self._all_tokens = config.epochs * sum(entry.length for entry in self._data)
 
     def train(self) -> None:
-        progress, run, saved_at = self.progress, self._run, self._run.seconds
-        form, hidden = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}", None if run.shows_progress else True
+        progress = self.progress
+        run = self._run
+        saved_at = run.seconds
+        form = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
+        hidden = None if run.shows_progress else True
         with tqdm(desc="Training", total=1, initial=progress.done, bar_format=form, disable=hidden) as bar:
             while progress.done < 1:
-                before, seconds = progress.done, self._ranks.largest(run.seconds)
+                before = progress.done
+                seconds = self._ranks.all_reduce_max(run.seconds)
                 self._step(seconds)
                 bar.set_postfix_str(f"loss {progress.losses[-1]:.3f}", refresh=False)
                 bar.update(progress.done - before)
-                if is_checked := int(progress.done * _CHECKS) > int(before * _CHECKS):
-                    self._check()
-                if is_checked or self._ranks.largest(seconds - saved_at) > _SECONDS_BETWEEN_SAVES:
+                if is_evaluated := int(progress.done * _EVALUATIONS) > int(before * _EVALUATIONS):
+                    self._evaluate()
+                if is_evaluated or self._ranks.all_reduce_max(seconds - saved_at) > _SECONDS_BETWEEN_SAVES:
                     run.save_state(self._state, dataclasses.asdict(progress))
                     saved_at = run.seconds
 
-    def _start(self) -> None:
-        student, config = self._student, self._config
+    def _initialise(self) -> None:
+        student = self._student
+        config = self._config
         student.token_ids.copy_(frequent_tokens(self._data, student.config["vocab_size"], len(student.token_ids)))
-        student.take_output_layer()
-        packs = [joined(*group) for group in itertools.islice(groups(self._data, config.seed), _PACKS_TO_START_FROM)]
+        student.load_lm_head()
+        packs = [pack_many(*group) for group in itertools.islice(pack_groups(self._data, config.seed), _PACKS_FOR_INIT)]
         initialise(student, Pack(*map(torch.cat, zip(*packs, strict=True))).to(student.device), config.seed)
-        self._ranks.copy_from_first(list(student.state().values()))
+        self._ranks.broadcast(list(student.state().values()))
 
     def _step(self, seconds: float) -> None:
-        progress, ranks, step = self.progress, self._ranks, len(self.progress.losses)
-        chosen = list(itertools.islice(self._groups, -(-_PACKS_PER_STEP // ranks.count) * ranks.count))
+        progress = self.progress
+        ranks = self._ranks
+        step = len(self.progress.losses)
+        chosen = list(itertools.islice(self._groups, -(-_PACKS_PER_STEP // ranks.world_size) * ranks.world_size))
         tokens = sum(entry.length for group, _ in chosen for entry in group)
         totals = torch.zeros(2)
         with self._optimiser.measuring(step):
-            for group in chosen[ranks.rank :: ranks.count]:
-                pack = joined(*group)
+            for group in chosen[ranks.rank :: ranks.world_size]:
+                pack = pack_many(*group)
                 loss, entropy = losses(self._student, pack.to(self._student.device), self._config.unroll)
                 (loss / tokens).backward()
                 totals += torch.tensor([entropy, pack.weights.sum()])
-        self._optimiser.step(step, min((step + 1) / _WARM_UP_STEPS, 1, (1 - progress.done) / (1 - _STEADY_SHARE)))
-        ranks.add_up([totals])
-        progress.packs, progress.tokens = progress.packs + len(chosen), progress.tokens + tokens
+        warm_up = (step + 1) / _WARM_UP_STEPS
+        decay = (1 - progress.done) / (1 - _CONSTANT_LR_FRACTION)
+        self._optimiser.step(step, min(warm_up, 1, decay))
+        ranks.all_reduce_sum([totals])
+        progress.packs += len(chosen)
+        progress.tokens += tokens
         progress.losses.append(round(float(totals[0] / totals[1]), 4))
         by_time = (seconds - self._start_time) / (self._end_time - self._start_time)
         progress.done = min(max(progress.done, by_time, progress.tokens / self._all_tokens), 1)
 
-    def _check(self) -> None:
+    def _evaluate(self) -> None:
         progress = self.progress
-        self._ranks.add_up([counts := self._scorer.counts()])
+        counts = self._scorer.counts()
+        self._ranks.all_reduce_sum([counts])
         acceptance = [accepted / chains for chains, accepted in counts.T.tolist() if chains]
         recent = progress.losses[progress.checks[-1]["step"] if progress.checks else 0 :]
         progress.checks.append({"step": len(progress.losses), "acceptance": acceptance})
-        self._run.say(
+        self._run.log(
             f"{self._run.seconds / 60:.1f} min: step {len(progress.losses)}, loss {sum(recent) / len(recent):.3f}, "
             f"held-out acceptance per position {', '.join(f'{share:.1%}' for share in acceptance)}"
         )

@@ -70,9 +70,9 @@ def test_a_run_resumes_from_any_phase(teacher, short_run, tmp_path, monkeypatch,
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(teacher, short_run, tmp_path, monkeypatch):
-    real, saved = run.write_whole, []
+    real, saved = run.write_atomic, []
 
-    def write_whole(path, payload):
+    def write_atomic(path, payload):
         if path.match(STATE) and path.exists():
             saved.append(path.read_bytes())
             (tmp_path / f"{STATE}.partial").symlink_to("/dev/full")
@@ -82,7 +82,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(teacher, short_run, tmp_pa
         monkeypatch.context() as patch,
         pytest.raises(OSError, match=r"state\.safetensors cannot be written") as failure,
     ):
-        patch.setattr(run, "write_whole", write_whole)
+        patch.setattr(run, "write_atomic", write_atomic)
         train_head(teacher, tmp_path, **SHORT)
     assert (failure.value.errno, saved) == (errno.ENOSPC, [(tmp_path / STATE).read_bytes()])
     train_head(teacher, tmp_path, **SHORT)

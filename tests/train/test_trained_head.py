@@ -56,7 +56,7 @@ def test_the_engine_accepts_what_the_trainer_counts(llm, tmp_path):
     writer.flush()
     student, stored = Student(teacher, 1.0), load_file(HEAD / "model.safetensors")
     student.token_ids.copy_(stored["t2d"].nonzero()[:, 0])
-    student.take_output_layer()
+    student.load_lm_head()
     for name, tensor in student.trained.items():
         tensor.detach().copy_(stored[name.removeprefix("model.").replace("layers.0.", "midlayer.")])
     chains, accepted = Scorer(student, read_entries(tmp_path), 3).counts()

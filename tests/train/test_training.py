@@ -134,7 +134,7 @@ def test_the_time_limit_ends_both_phases(teacher, tmp_path, monkeypatch):
     monkeypatch.setattr(Optimiser, "step", taking(10, Optimiser.step))
     options = {"minutes": 3, "epochs": 1e6, "max_answer_tokens": 24, "max_seq_len": 64, "keep_data": True}
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="too short for the target to write any data"):
-        patch.setattr(generation, "_SHARE_OF_TIME", 0)
+        patch.setattr(generation, "_TIME_FRACTION", 0)
         train_head(teacher, tmp_path, **options)
     result = train_head(teacher, tmp_path, **options)
     assert 81 <= len(read_entries(tmp_path / "training/shards")) <= 81 + 81  # Those that were running are kept.

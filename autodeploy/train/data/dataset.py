@@ -1,4 +1,4 @@
-"""Turns the user's prompts and conversations into token ids. All are checked before any work begins."""
+"""Tokenizes the user's prompts and conversations. All are validated before any work begins."""
 
 import contextlib
 import hashlib
@@ -26,8 +26,10 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Row(NamedTuple):
+    """A tokenized prompt or conversation."""
+
     ids: np.ndarray
-    answer_start: int  # Where the last answer begins. At the end, it is left for the target to write.
+    answer_start: int  # Where the last answer begins. `len(ids)` if the target is to generate it.
 
     @property
     def is_prompt(self) -> bool:
@@ -38,7 +40,8 @@ def _message(turn: Any, number: int) -> dict[str, Any]:
     if not isinstance(turn, Mapping):
         raise ValueError(f"message {number} must be an object with role and content, or from and value")
     message = dict(turn) if "role" in turn else {"role": turn.get("from"), "content": turn.get("value")}
-    role, content = _SHAREGPT_ROLES.get(str(message["role"]), message["role"]), message.get("content")
+    role = _SHAREGPT_ROLES.get(str(message["role"]), message["role"])
+    content = message.get("content")
     if role not in _ROLES:
         raise ValueError(f"message {number} has the role {role!r:.40}, which is none of {', '.join(_ROLES)}")
     is_blank = not (content.strip() if isinstance(content, str) else content)
@@ -48,7 +51,7 @@ def _message(turn: Any, number: int) -> dict[str, Any]:
 
 
 def _tools(given: Any) -> dict[str, Any]:
-    """ShareGPT files hold them as JSON in a string."""
+    """The `tools` option for the chat template. ShareGPT files hold it as a JSON string."""
     with contextlib.suppress(ValueError, RecursionError):
         given = json.loads(given) if isinstance(given, str) else given
     if given and not isinstance(given, list):
@@ -75,20 +78,25 @@ def _conversation(turns: Any, fields: Mapping[str, Any], encoder: PromptEncoder)
 
 def _row(record: Record, teacher: Teacher, encoder: PromptEncoder) -> Row:
     value = record.value()
-    fields = {"messages": value} if isinstance(value, list | tuple) else value if isinstance(value, Mapping) else {}
+    fields: Mapping[str, Any] = {}
+    if isinstance(value, list | tuple):
+        fields = {"messages": value}
+    elif isinstance(value, Mapping):
+        fields = value
     key = next((key for key in ("messages", "conversations", "conversation") if key in fields), None)
     try:
         prompt = "" if key else record.prompt()
     except ValueError as error:
         raise ValueError(f"{error}. A conversation goes under messages or conversations") from error
     try:
-        if teacher.chats:
+        if teacher.has_chat_template:
             turns = fields[key] if key else [{"role": "user", "content": prompt}]
             ids, answer_start = _conversation(turns, fields, encoder)
         elif key:
             raise ValueError(f"this is a conversation, and {teacher.target.name} has no chat template: give plain text")
         else:
-            answer_start = len(ids := encoder.encode(prompt).token_ids)
+            ids = encoder.encode(prompt).token_ids
+            answer_start = len(ids)
     except ValueError as error:
         raise ValueError(f"{record.place}: {error}") from error
     return Row(np.array(ids, dtype=np.int32), answer_start)
@@ -107,7 +115,8 @@ def read_rows(config: TrainConfig, teacher: Teacher) -> list[Row]:
         return []
     if teacher.tokenizer is None:
         raise ValueError(f"{teacher.target.name} has no tokenizer, so it cannot read prompts")
-    encoder, rows = PromptEncoder(teacher.tokenizer, teacher.target.vocab_size, teacher.max_seq_len), []
+    encoder = PromptEncoder(teacher.tokenizer, teacher.target.vocab_size, teacher.max_seq_len)
+    rows = []
     for record in tqdm(_records(config.prompts), "Reading rows", delay=2, disable=None if config.progress else True):
         try:
             rows.append(_row(record, teacher, encoder))
@@ -115,7 +124,7 @@ def read_rows(config: TrainConfig, teacher: Teacher) -> list[Row]:
             if not config.skip_bad_rows:
                 raise ValueError(f"{error}. To leave such rows out, set skip_bad_rows") from error
             logger.warning("Skipping %s", error)
-    if len(rows) < (1 if config.own_share else 2):
+    if len(rows) < (1 if config.synthetic_fraction else 2):
         source = config.prompts if isinstance(config.prompts, str | os.PathLike) else "prompts"
         raise ValueError(f"{source} holds {len(rows)} usable rows, and training needs two: one is held out")
     return rows

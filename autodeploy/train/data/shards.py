@@ -1,4 +1,4 @@
-"""Keeps the target's states on disk, and reads them back one conversation at a time."""
+"""Stores the target's hidden states on disk, and reads them back one conversation at a time."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autodeploy.core.errors import summary
 from autodeploy.core.progress import logger
-from autodeploy.train.files import write_whole
+from autodeploy.train.files import write_atomic
 
 _SHARD_BYTES = 64 * 2**20
 
@@ -20,12 +20,12 @@ class Sample(NamedTuple):
     """One conversation, with a row for each token."""
 
     tokens: Tensor  # int32
-    features: Tensor  # bfloat16, since the states between layers can exceed float16's range
-    finals: Tensor  # float16
+    features: Tensor  # Auxiliary hidden states, in bfloat16 since they can exceed float16's range
+    finals: Tensor  # Hidden states after the final norm, in float16
 
 
 class Entry(NamedTuple):
-    """Where a conversation lies. `number` is its place in the run's plan."""
+    """The location of a conversation in a shard. `number` is its index in the run's plan."""
 
     number: int
     start: int
@@ -46,7 +46,7 @@ class Entry(NamedTuple):
 
 
 def read_entries(folder: Path) -> list[Entry]:
-    """All that is stored, in the plan's order. A damaged shard is left out, as the target can write another."""
+    """Lists all stored conversations, in plan order. A damaged shard is skipped: the target can regenerate it."""
     entries = []
     for file in sorted(folder.glob("*.safetensors")):
         try:
@@ -58,11 +58,13 @@ def read_entries(folder: Path) -> list[Entry]:
 
 
 def can_train_on(entries: list[Entry]) -> bool:
-    """Training needs a conversation to learn from, and one to hold out."""
+    """Whether there is at least one conversation to train on, and one held out."""
     return {entry.held_out for entry in entries} == {True, False}
 
 
 class ShardWriter:
+    """Buffers conversations, and writes them as one safetensors file at each `flush`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._samples: list[Sample] = []
@@ -82,8 +84,12 @@ class ShardWriter:
     def flush(self) -> None:
         if self._samples:
             columns = map(torch.cat, zip(*self._samples, strict=True))
-            tensors, metadata = dict(zip(Sample._fields, columns, strict=True)), {"entries": json.dumps(self._entries)}
-            write_whole(
+            tensors = dict(zip(Sample._fields, columns, strict=True))
+            metadata = {"entries": json.dumps(self._entries)}
+            write_atomic(
                 self._folder / f"{self._entries[0][0]:09}.safetensors", safetensors.torch.save(tensors, metadata)
             )
-        self._samples, self._entries, self._rows, self._bytes = [], [], 0, 0
+        self._samples = []
+        self._entries = []
+        self._rows = 0
+        self._bytes = 0

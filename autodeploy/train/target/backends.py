@@ -1,4 +1,4 @@
-"""Three ways to compute a target's captured states and logits for a padded batch."""
+"""Three backends that compute a target's auxiliary hidden states and logits for a padded batch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ from autodeploy.transforms.pipeline import run_passes
 from autodeploy.transforms.settings import Pipeline
 
 Backend = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-"""Takes ids and a boolean mask, `[batch, tokens]`, and gives the features and logits of the unmasked tokens as rows."""
+"""Maps ids and a boolean mask, `[batch, tokens]`, to the hidden states and logits of the unmasked tokens, as rows."""
 
 
 def _sequences(ids: Tensor, mask: Tensor) -> list[list[int]]:
@@ -33,6 +33,8 @@ def _sequences(ids: Tensor, mask: Tensor) -> list[list[int]]:
 
 
 class Eager:
+    """The backend "hf": transformers' eager model, which is the reference."""
+
     def __init__(
         self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, device: Any, size: int
     ) -> None:
@@ -49,7 +51,7 @@ class Eager:
         self._layers = [stack[layer] for layer in layers]
 
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        # Hooks, since transformers' own list of states gives the last layer's only after the final norm.
+        # Hooks, since transformers' own `hidden_states` gives the last layer's only after the final norm.
         states: dict[torch.nn.Module, Tensor] = {}
 
         def keep(layer: torch.nn.Module, _: Any, output: Any) -> None:
@@ -68,8 +70,11 @@ class Eager:
 
 
 class _Rounded:
+    """A `WeightSource` that casts another's floating-point weights to `dtype`."""
+
     def __init__(self, weights: WeightSource, dtype: torch.dtype) -> None:
-        self._weights, self._dtype = weights, dtype
+        self._weights = weights
+        self._dtype = dtype
 
     def dtype(self, name: str) -> torch.dtype:
         return self._dtype if (stored := self._weights.dtype(name)).is_floating_point else stored
@@ -79,11 +84,15 @@ class _Rounded:
 
 
 class _OnAten(Interpreter):
+    """Runs a graph with each of our ops replaced by its PyTorch reference."""
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         return ops.REFERENCES.get(target, target)(*args, **kwargs)
 
 
 class Graph:
+    """The backend "graph": the exported graph with its hidden states captured, run on ATen."""
+
     def __init__(
         self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, device: Any, size: int
     ) -> None:
@@ -112,7 +121,9 @@ class Graph:
         if self._ranks and any(other != sequences for other in self._ranks.exchange(sequences)):
             raise ValueError("The ranks were given different batches. They share one target, so give all the same")
         results = [self._run(sequence) for sequence in sequences]
-        return torch.cat([own["features"] for own in results]), torch.cat([own["logits"] for own in results])
+        features = torch.cat([result["features"] for result in results])
+        logits = torch.cat([result["logits"] for result in results])
+        return features, logits
 
     def _run(self, sequence: list[int]) -> dict[str, Tensor]:
         rows = torch.arange(len(sequence), device=self._device)
@@ -120,6 +131,8 @@ class Graph:
 
 
 class Native:
+    """The backend "engine": prefill in the engine, on its native kernels."""
+
     def __init__(
         self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, device: Any, size: int
     ) -> None:

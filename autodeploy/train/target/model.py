@@ -1,4 +1,4 @@
-"""The target as SpecForge's trainers use it: a batch in, features and shifted labels out."""
+"""The target with SpecForge's interface: it maps a batch to auxiliary hidden states and shifted labels."""
 
 import os
 from collections.abc import Sequence
@@ -22,9 +22,9 @@ _OPTIONS = ("torch_dtype", "device", "cache_dir", "backend", "tp_size", "revisio
 
 @dataclass(frozen=True)
 class Eagle3TargetOutput:
-    """For B rows of T tokens. The features and logits of padding are zero."""
+    """Training data for B sequences of T tokens. The hidden states and logits of padding are zero."""
 
-    hidden_states: Tensor  # [B, T, 3 * hidden size]: at t, the captured states of token t
+    hidden_states: Tensor  # [B, T, 3 * hidden size]: at t, the auxiliary hidden states of token t
     target: Tensor  # [B, T, vocabulary]: at t, the logits of token t + 1
     loss_mask: Tensor  # [B, T, 1], not shifted
     input_ids: Tensor  # [B, T]: at t, token t + 1
@@ -33,12 +33,18 @@ class Eagle3TargetOutput:
 
 
 class Eagle3TargetModel:
-    """Make one with `from_pretrained`. The weights are loaded once the layers are known."""
+    """A target model for EAGLE-3 trainers. Create it with `from_pretrained`.
+
+    The weights are loaded once the layers to capture are known.
+    """
 
     def __init__(
         self, target: CausalLMFactory, backend: str, dtype: torch.dtype, device: torch.device, tp_size: int
     ) -> None:
-        self._target, self._backend, self._dtype, self._device = target, backend, dtype, device
+        self._target = target
+        self._backend = backend
+        self._dtype = dtype
+        self._device = device
         self._tp_size = tp_size
         self._compute: Backend | None = None
         self.aux_hidden_states_layers: list[int] | None = None
@@ -57,7 +63,10 @@ class Eagle3TargetModel:
         trust_remote_code: bool = False,
         **unknown: Any,
     ) -> Self:
-        """`torch_dtype` defaults to the checkpoint's, and `device` to a GPU if there is one."""
+        """Opens a Hub id or a folder.
+
+        `torch_dtype` defaults to the checkpoint's, and `device` to a GPU if there is one.
+        """
         check_names(unknown, _OPTIONS, "from_pretrained")
         check_choice("backend", backend, BACKENDS)
         dtype = "auto" if torch_dtype is None else str(torch_dtype).removeprefix("torch.")
@@ -71,13 +80,17 @@ class Eagle3TargetModel:
             raise ValueError(f"device={device!r} cannot be used: {summary(error)}") from error
         if backend != "hf":
             check_device(str(place))
-        name, cache = pretrained_model_name_or_path, None if cache_dir is None else os.fspath(cache_dir)
+        name = pretrained_model_name_or_path
+        cache = None if cache_dir is None else os.fspath(cache_dir)
         folder = hub.resolve(name, revision=revision, weights=True, code=trust_remote_code, cache_dir=cache)
         target = CausalLMFactory(hub.Resolved(str(name), folder), trust_remote_code=trust_remote_code)
         return cls(target, backend, DTYPES.get(dtype, target.stored_dtype), place, tp_size or 1)
 
     def set_aux_hidden_states_layers(self, aux_hidden_states_layers: Sequence[int] | None = None) -> None:
-        """Three layers, from 0, whose outputs are joined in this order. The default is 1, L // 2 - 1 and L - 4."""
+        """Sets the three layers, from 0, whose outputs are concatenated in this order.
+
+        The default is 1, L // 2 - 1 and L - 4.
+        """
         layers = captured_layers("aux_hidden_states_layers", aux_hidden_states_layers, self._target.layout.layers)
         if layers != self.aux_hidden_states_layers:
             self._compute = self.aux_hidden_states_layers = None  # Frees the weights before they are loaded again.
@@ -86,7 +99,10 @@ class Eagle3TargetModel:
 
     @torch.no_grad()
     def generate_eagle3_data(self, input_ids: Tensor, attention_mask: Tensor, loss_mask: Tensor) -> Eagle3TargetOutput:
-        """All are `[B, T]`. Padding may lie on either side: a row's tokens get the values that they have alone."""
+        """Runs the target on a batch. All arguments are `[B, T]`.
+
+        Padding may lie on either side: a row's tokens get the values that they have alone.
+        """
         ids, mask = self._checked(input_ids, attention_mask, loss_mask)
         if self._compute is None:
             self.set_aux_hidden_states_layers()
@@ -112,7 +128,9 @@ class Eagle3TargetModel:
             raise ValueError(f"input_ids must be int32 or int64; got {input_ids.dtype}")
         if not ((attention_mask == 0) | (attention_mask == 1)).all():
             raise ValueError("attention_mask must hold only 0 and 1")
-        ids, mask, target = input_ids.cpu().long(), attention_mask.cpu().bool(), self._target
+        ids = input_ids.cpu().long()
+        mask = attention_mask.cpu().bool()
+        target = self._target
         if outside := ids[mask & ((ids < 0) | (ids >= target.vocab_size))][:1].tolist():
             raise ValueError(f"input_ids has the id {outside[0]}, outside the vocabulary of {target.vocab_size}")
         if (longest := int(mask.sum(1).max())) > target.max_positions:
