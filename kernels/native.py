@@ -22,7 +22,7 @@ _MAX_DIMS = 4
 _ERRORS = {"out of memory": MemoryError, "interrupted": InterruptedError}
 
 StopFlag = ctypes.c_int64
-"""While its `value` is set, from any thread, a program that was given it ends before its next call."""
+"""A flag that stops a running program before its next call. Any thread may set its `value`."""
 
 
 class Buffer(ctypes.Structure):
@@ -44,7 +44,8 @@ class Slot(ctypes.Structure):
     )
 
     def bind(self, tensor: torch.Tensor, *, written: bool = False, device: torch.device = _CPU) -> "Slot":
-        shape, dtype = tuple(tensor.shape), _DTYPE_CODES.get(tensor.dtype)
+        shape = tuple(tensor.shape)
+        dtype = _DTYPE_CODES.get(tensor.dtype)
         if dtype is None or not 1 <= len(shape) <= _MAX_DIMS or tensor.device != device:
             raise ValueError(f"no {device} kernel takes a {tensor.ndim}-D {tensor.dtype} tensor on {tensor.device}")
         if not tensor.is_contiguous():
@@ -52,23 +53,29 @@ class Slot(ctypes.Structure):
                 raise ValueError("a tensor that a kernel writes to must be contiguous")
             tensor = tensor.contiguous()
         self.tensor = tensor  # Keeps the memory alive.
-        self.data, self.dtype, self.ndim, self.row_stride = tensor.data_ptr(), dtype, len(shape), math.prod(shape[1:])
+        self.data = tensor.data_ptr()
+        self.dtype = dtype
+        self.ndim = len(shape)
+        self.row_stride = math.prod(shape[1:])
         self.shape[: len(shape)] = shape
         return self
 
     def hold(self, values: Sequence[int]) -> None:
-        """Binds it to a vector of these integers, without torch."""
+        """Binds the slot to an int64 vector of these values, without torch."""
         self.values = array.array("q", values)
         self.data, self.shape[0] = self.values.buffer_info()
-        self.dtype, self.ndim, self.row_stride = _DTYPE_CODES[torch.int64], 1, 1
+        self.dtype = _DTYPE_CODES[torch.int64]
+        self.ndim = 1
+        self.row_stride = 1
 
     def point_at(self, other: "Slot") -> None:
         """Binds it to what `other` is bound to, for as long as `other` lives."""
         ctypes.memmove(ctypes.byref(self), ctypes.byref(other), ctypes.sizeof(Slot))
 
     def view(self) -> torch.Tensor:
-        """What a kernel wrote here, valid until the memory's next use."""
-        dtype, shape = _DTYPES[self.dtype], self.shape[: self.ndim]
+        """A tensor view of what a kernel wrote here, valid until the memory's next use."""
+        dtype = _DTYPES[self.dtype]
+        shape = self.shape[: self.ndim]
         if 0 in shape:
             return torch.empty(shape, dtype=dtype)
         size = (shape[0] - 1) * self.row_stride + (shape[1] if self.ndim == 2 else 1)
@@ -171,7 +178,7 @@ def encode_call(op: torch._ops.OpOverload, args: Sequence[Any], outputs: Sequenc
 
 
 def _refuse_overlap(op: torch._ops.OpOverload, bound: Sequence[Any]) -> None:
-    """A kernel trusts what it has checked, so its writes must not reach its other arguments."""
+    """Raises if a written argument overlaps another, since the kernel's writes could undo its own checks."""
     slots = [(spec, slot) for spec, slot in zip(op._schema.arguments, bound, strict=True) if isinstance(slot, Slot)]
     extents = [(spec, slot.data, slot.data + slot.tensor.nbytes) for spec, slot in slots if slot.tensor.numel()]
     for (first, start, end), (second, other_start, other_end) in itertools.permutations(extents, 2):
@@ -197,7 +204,7 @@ KernelCall = tuple[torch._ops.OpOverload, Sequence[Any], Sequence[Slot]]
 
 
 class Program:
-    """Kernel calls that run back to back in native code, without the interpreter lock."""
+    """Kernel calls that run back to back in native code, without the GIL."""
 
     def __init__(self, calls: Sequence[KernelCall]) -> None:
         self._library = _open(active_isa())
@@ -209,13 +216,13 @@ class Program:
                 raise ValueError(f"the op {name} has no native kernel")
             call.args = encode_call(op, args, outputs)
         stride = ctypes.sizeof(_Call) // 8
-        self.seconds = np.frombuffer(memoryview(self._calls), np.float64)[
-            _Call.seconds.offset // 8 :: stride
-        ]  # Per call, so far.
+        first = _Call.seconds.offset // 8
+        self.seconds = np.frombuffer(memoryview(self._calls), np.float64)[first::stride]  # Per call, so far.
 
     def skip_if_empty(self, guard: Slot, calls: range) -> None:
         """Leaves these calls out whenever `guard` has no rows."""
-        self._calls[calls.start].guard, self._calls[calls.start].skipped = ctypes.pointer(guard), len(calls)
+        self._calls[calls.start].guard = ctypes.pointer(guard)
+        self._calls[calls.start].skipped = len(calls)
 
     def run(self, threads: int, stop: StopFlag | None = None) -> None:
         failed = self._library.ad_run(

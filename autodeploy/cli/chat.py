@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _converse(llm: LLM, history: list[dict[str, str]], text: str, args: argparse.Namespace) -> None:
-    """Adds the exchange to `history` only once it is complete."""
+    """Streams the answer to one message, and adds both to `history` once the answer is complete."""
     message = {"role": "user", "content": text}
     stream = llm.generate_async(
         options.encode_chat(llm, [*history, message]), options.params_from(args), streaming=True

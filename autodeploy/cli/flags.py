@@ -29,7 +29,7 @@ def json_object(text: str) -> dict[str, Any]:
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
     parser.add_argument(
-        "--max-seq-len", "--max-model-len", type=positive, metavar="N", help="prompt and answer together"
+        "--max-seq-len", "--max-model-len", type=positive, metavar="N", help="prompt plus output tokens"
     )
     parser.add_argument("--threads", type=positive, metavar="N", help="default: torch's thread count")
     parser.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
@@ -63,19 +63,22 @@ def add_llm_options(parser: argparse.ArgumentParser) -> None:
     add_precision_options(parser)
     add_device_option(parser)
     parser.add_argument(
-        "--world-size", "--tensor-parallel-size", type=positive, metavar="N", help="processes that share the target"
+        "--world-size", "--tensor-parallel-size", type=positive, metavar="N", help="tensor parallel size"
     )
 
 
 def add_capacity_options(parser: argparse.ArgumentParser) -> None:
     for names, text in {
-        ("--max-batch-size", "--max-num-seqs"): "samples that run at once",
-        ("--max-num-tokens", "--max-num-batched-tokens"): "rows in one step",
-        ("--kv-cache-tokens",): "the most tokens that the cache holds",
+        ("--max-batch-size", "--max-num-seqs"): "the most sequences in a batch",
+        (
+            "--max-num-tokens",
+            "--max-num-batched-tokens",
+        ): "the most tokens in one step; longer prompts use chunked prefill",
+        ("--kv-cache-tokens",): "the most tokens that the KV cache holds",
     }.items():
         parser.add_argument(*names, type=positive, metavar="N", help=text)
     parser.add_argument(
-        "--free-gpu-memory-fraction", "--gpu-memory-utilization", type=float, metavar="SHARE", help="for the cache"
+        "--free-gpu-memory-fraction", "--gpu-memory-utilization", type=float, metavar="SHARE", help="for the KV cache"
     )
     parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="(default: on)")
 

@@ -63,8 +63,9 @@ def _print_records(prompts: list[str], records: Iterable[dict[str, Any]], out: T
 def _answer_on_ray(prompts: list[str], args: argparse.Namespace) -> int:
     from autodeploy.scale import batches, connect
 
-    params, given = options.params_from(args), options.llm_options(args, has_replicas=True)
-    out = sys.stdout  # Ray prints its news there, such as a replica's death.
+    params = options.params_from(args)
+    given = options.llm_options(args, has_replicas=True)
+    out = sys.stdout  # Ray prints its notices there, such as a replica's death.
     with contextlib.redirect_stdout(sys.stderr), connect(args.ray_address, replicas=args.replicas):
         given |= {"replicas": args.replicas, "threads": args.threads, "as_chat": not args.raw}
         return _print_records(prompts, batches.records_in_order(prompts, args.model, params, **given), out)

@@ -23,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shown = parser.add_mutually_exclusive_group()
     shown.add_argument("--after", metavar="PASS", help="print the graph after this pass")
     shown.add_argument("--diff", metavar="PASS", help="print what this pass changed")
-    parser.add_argument("--graph", metavar="NAME", help="for those two (default: the first graph that has the pass)")
+    parser.add_argument(
+        "--graph", metavar="NAME", help="for --after and --diff (default: the first graph that has the pass)"
+    )
     parser.add_argument("--html", type=Path, metavar="FILE", help="write a page with the step graph and every diff")
     parser.add_argument("--prompt", metavar="TEXT", help="answer this, and add each step's tree to the page")
     parser.add_argument(
@@ -44,10 +46,12 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _one_pass(inspection: Inspection, args: argparse.Namespace) -> list[str]:
-    name, listings = args.after or args.diff, inspection.listings
+    name = args.after or args.diff
+    listings = inspection.listings
     check_choice("--graph", args.graph or "target", listings)
     graphs = [listings[args.graph]] if args.graph else list(listings.values())
-    check_choice("--after" if args.after else "--diff", name, dict.fromkeys(own for graph in graphs for own in graph))
+    pass_names = dict.fromkeys(pass_name for graph in graphs for pass_name in graph)
+    check_choice("--after" if args.after else "--diff", name, pass_names)
     graph = next(graph for graph in graphs if name in graph)
     earlier = [[], *graph.values()][list(graph).index(name)]
     return graph[name] if args.after else difference(earlier, graph[name]) or [f"{name} changed nothing."]

@@ -12,7 +12,8 @@ import autodeploy
 from autodeploy.cli import bench, chat, export, generate, inspect, serve, train
 from autodeploy.core.progress import logger
 
-_COMMANDS = {own.__name__.rpartition(".")[2]: own for own in (generate, chat, serve, bench, inspect, export, train)}
+_MODULES = (generate, chat, serve, bench, inspect, export, train)
+_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -28,7 +29,8 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextlib.contextmanager
 def _progress_on_stderr() -> Iterator[None]:
-    handler, level = logging.StreamHandler(), logger.level
+    handler = logging.StreamHandler()
+    level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
@@ -45,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _progress_on_stderr():
             return _COMMANDS[args.command].run(args)
-    except BrokenPipeError:  # Whoever was reading has left. Python would complain when it flushes on exit.
+    except BrokenPipeError:  # The reader closed the pipe. Python would complain when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, MemoryError, FloatingPointError, ModuleNotFoundError) as error:

@@ -6,7 +6,7 @@ from autodeploy.core.record_files import read_records
 
 
 class FilePrompt(str):
-    """A prompt that knows its `place`, for errors that come later."""
+    """A prompt with its `place` in the file, for later error messages."""
 
     place: str
 

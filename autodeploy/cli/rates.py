@@ -1,4 +1,4 @@
-"""Speeds over a set of requests."""
+"""Throughput and acceptance rates over a set of requests."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,9 +8,9 @@ from autodeploy.core.outputs import rates_per_position
 
 
 class Rates(NamedTuple):
-    """Totals divided by totals; `None` where there is nothing to divide by.
+    """Aggregate rates: totals divided by totals, or `None` where there is nothing to divide by.
 
-    Prefill gives a request's first token, so that token counts in neither decode rate nor tokens per step.
+    Prefill gives a request's first token, so that token counts in neither the decode rate nor tokens per step.
     """
 
     decode_tokens_per_second: float | None

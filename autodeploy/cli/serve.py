@@ -14,15 +14,15 @@ from autodeploy.core.serving import ServerConfig
 from autodeploy.core.speculative import SpeculativeConfig
 
 _LIMITS = {
-    "max_body_bytes": "in a request",
+    "max_body_bytes": "bytes in a request",
     "max_n": "samples for one prompt",
-    "max_logprobs": "tokens that are ranked at a position",
-    "max_schema_bytes": "in a JSON schema or a regular expression",
-    "max_queue": "samples that may wait beside a full batch",
+    "max_logprobs": "top logprobs per position",
+    "max_schema_bytes": "bytes in a JSON schema or a regular expression",
+    "max_queue": "sequences that may queue behind a full batch",
 }
 
 
-def _whole(high: int) -> Any:
+def _integer_up_to(high: int) -> Any:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) > high:
             raise argparse.ArgumentTypeError(f"must be an integer from 0 to {high}; got {text!r}")
@@ -33,15 +33,21 @@ def _whole(high: int) -> Any:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
-    parser.add_argument("--port", type=_whole(65535), default=8000, help="0 takes a free one (default: %(default)s)")
+    parser.add_argument(
+        "--port", type=_integer_up_to(65535), default=8000, help="0 takes a free one (default: %(default)s)"
+    )
     parser.add_argument("--api-key", metavar="KEY", help="what /v1 requires (default: $AUTODEPLOY_API_KEY, or none)")
     parser.add_argument("--served-model-name", metavar="NAME", help="what requests call it (default: MODEL)")
     parser.add_argument("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's")
     parser.add_argument(
-        "--drain-seconds", type=_whole(86400), default=60, metavar="N", help="after SIGTERM (default: %(default)s)"
+        "--drain-seconds",
+        type=_integer_up_to(86400),
+        default=60,
+        metavar="N",
+        help="after SIGTERM (default: %(default)s)",
     )
     for name, text in _LIMITS.items():
-        text = f"the most {'bytes ' * name.endswith('bytes')}{text} (default: {getattr(ServerConfig, name)})"
+        text = f"the most {text} (default: {getattr(ServerConfig, name)})"
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=text)
     flags.add_llm_options(parser)
     flags.add_capacity_options(parser)
@@ -58,16 +64,19 @@ def _server_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _llm_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Clients must not learn each other's text from their drafts, so the pool is private unless it is asked for."""
+    """The engine's options, with the suffix pool private unless the user asked for a public one.
+
+    Otherwise clients could learn each other's text from their drafts.
+    """
     given = options.llm_options(args, has_replicas=args.replicas is not None)
     speculation = engine_config(args.model, given | {"device": "cpu"}).speculative_config
     if speculation and speculation.suffixes:
-        is_beside = isinstance(speculation, SpeculativeConfig)
-        stated = given["speculative_config"].get("suffix_drafts") if is_beside else given["speculative_config"]
+        has_drafter = isinstance(speculation, SpeculativeConfig)
+        stated = given["speculative_config"].get("suffix_drafts") if has_drafter else given["speculative_config"]
         is_public = isinstance(stated, dict) and bool(stated.get("is_public_pool"))
         suffixes = dataclasses.replace(speculation.suffixes, is_public_pool=is_public)
         given["speculative_config"] = (
-            given["speculative_config"] | {"suffix_drafts": suffixes} if is_beside else suffixes
+            given["speculative_config"] | {"suffix_drafts": suffixes} if has_drafter else suffixes
         )
     return given
 
@@ -75,7 +84,8 @@ def _llm_options(args: argparse.Namespace) -> dict[str, Any]:
 def run(args: argparse.Namespace) -> int:
     from autodeploy.serve import create_app, gate, process  # The other commands start sooner without FastAPI.
 
-    settings, given = _server_options(args), _llm_options(args)
+    settings = _server_options(args)
+    given = _llm_options(args)
     if not gate.is_loopback(args.host) and settings["api_key"] is None:
         message = f"Anyone who can reach {args.host} can use this server, since it has no --api-key."
         warnings.warn(message, AutodeployWarning, stacklevel=1)
@@ -92,6 +102,7 @@ def run(args: argparse.Namespace) -> int:
             serve_replicas(replica, args.replicas, settings, args.host, port, args.drain_seconds)
         return 0
     is_first_rank = os.environ.get("RANK", "0") == "0" or (args.world_size or 1) == 1
-    with process.bind(args.host, args.port * is_first_rank) as bound, options.leading_llm(args.model, given) as llm:
+    port = args.port if is_first_rank else 0
+    with process.bind(args.host, port) as bound, options.leading_llm(args.model, given) as llm:
         process.Server(create_app(llm, **settings), args.drain_seconds, llm.shutdown).serve_on(bound)
     return 0

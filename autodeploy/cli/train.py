@@ -14,29 +14,30 @@ from autodeploy.train.config import TrainConfig
 
 _NUMBERS = {
     "minutes": (float, "for data and training together"),
-    "own_prompts": (float, "the share of prompts, from 0 to 1, that the model writes itself beside --prompts"),
-    "max_data_tokens": (int, "stop writing data at this many tokens"),
-    "max_answer_tokens": (int, "per answer that the model writes"),
+    "own_prompts": (float, "the fraction of prompts, from 0 to 1, that the model generates itself beside --prompts"),
+    "max_data_tokens": (int, "stop generating data at this many tokens"),
+    "max_answer_tokens": (int, "per answer that the model generates"),
     "epochs": (float, "end after this many passes over the data, if time is left"),
     "draft_vocab_size": (int, "the tokens that the head can draft (default: an eighth, and at least 6144)"),
-    "unroll": (int, "the depth of the drafts that it learns"),
+    "unroll": (int, "the draft depth that it is trained for"),
     "seed": (int, "for the data and the starting weights"),
 }
 _FLAGS = {
     "skip_bad_rows": "name and leave out empty, malformed and over-long rows, instead of stopping",
     "overwrite": "replace a head, or a run with other settings, in the output folder",
-    "keep_data": "keep the stored features, to train on them again",
+    "keep_data": "keep the stored hidden states, to train on them again",
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="the head's folder")
     parser.add_argument(
-        "--prompts", type=Path, metavar="FILE", help="prompts or conversations (default: the model writes its own)"
+        "--prompts", type=Path, metavar="FILE", help="prompts or conversations (default: the model generates its own)"
     )
     for name, (kind, text) in _NUMBERS.items():
         default = getattr(TrainConfig, name)
-        text += "" if default is None else f" (default: {default})"
+        if default is not None:
+            text += f" (default: {default})"
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=text)
     parser.add_argument("--layers", type=int, nargs=3, metavar="N", help="the layers whose outputs it reads, from 0")
     for name, text in _FLAGS.items():
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     settings = {field.name: vars(args).get(field.name) for field in dataclasses.fields(TrainConfig)}
     result = train_head(args.model, args.output, **settings)
     if os.environ.get("RANK", "0") == "0":
-        for who, shares in (("trainer", result.acceptance), ("engine", result.engine_acceptance)):
-            print(f"Held-out acceptance per position, {who}: {', '.join(f'{share:.1%}' for share in shares) or '-'}")
+        for source, rates in (("trainer", result.acceptance), ("engine", result.engine_acceptance)):
+            print(f"Held-out acceptance per position, {source}: {', '.join(f'{rate:.1%}' for rate in rates) or '-'}")
         print(f"Try it: {shlex.join(['autodeploy', 'chat', args.model, '--draft', str(result.output)])}")
     return 0

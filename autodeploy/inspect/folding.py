@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Repeat(NamedTuple):
-    """`body` is the first of `times` copies, each `period` long, from `start`."""
+    """A run that repeats: `times` copies, each `period` long, from `start`. `body` is the first copy, folded."""
 
     start: int
     period: int
@@ -28,7 +28,7 @@ def _best(codes: np.ndarray) -> tuple[int, int, int]:
 
 
 def fold(labels: Sequence[Hashable]) -> list[int | Repeat]:
-    """The indices to show, in order."""
+    """Folds the repeated runs of `labels`. Returns the indices and repeats to show, in order."""
     numbers: dict[Hashable, int] = {}
     codes = np.array([numbers.setdefault(label, len(numbers)) for label in labels])
 

@@ -31,13 +31,13 @@ def _line(node: Node) -> str:
         return f"{start} = stored({node.target!r})"
     if node.target is operator.getitem:
         return f"{start} = {node.args[0]}[{node.args[1]}]"
-    given = ", ".join([*map(repr, node.args), *(f"{name}={own!r}" for name, own in node.kwargs.items())])
+    given = ", ".join([*map(repr, node.args), *(f"{name}={value!r}" for name, value in node.kwargs.items())])
     namespace = getattr(node.target, "namespace", None)
     return f"{start} = {f'{namespace}.' if namespace else ''}{op_name(node)}({given})"
 
 
 def listing(module: GraphModule) -> list[str]:
-    """Shapes are those for one token."""
+    """The graph as one line per node. Shapes are those for one token."""
     lines = []
     for node in module.graph.nodes:
         lines.append(_line(node))

@@ -1,4 +1,4 @@
-"""An inspection as one page, which loads nothing and runs no script."""
+"""Renders an inspection as one HTML page, which loads nothing and runs no script."""
 
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ def render_page(inspection: Inspection, result: RequestOutput | None = None, tok
         box_width=step_picture.WIDTH,
         box_height=step_picture.HEIGHT,
         differences={graph: inspection.differences(graph) for graph in inspection.listings},
-        remappings={role: list(remapping_lines(own)) for role, own in inspection.remappings.items()},
+        remappings={role: list(remapping_lines(remapping)) for role, remapping in inspection.remappings.items()},
         result=result,
         prompt=result and tokenizer.decode(result.prompt_token_ids),
         trees=result and draw_trees(result, tokenizer),

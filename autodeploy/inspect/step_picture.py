@@ -14,8 +14,12 @@ from autodeploy.inspect.listing import op_name
 from autodeploy.kernels import ops
 
 PARTS = ("target", "capture", "accept", "draft")
-WIDTH, HEIGHT = 200, 18
-_ROW, _COLUMN, _TOP, _MARGIN = 24, 305, 44, 30
+WIDTH = 200
+HEIGHT = 18
+_ROW = 24
+_COLUMN = 305
+_TOP = 44
+_MARGIN = 30
 _VIEWS = (operator.getitem, torch.ops.aten.narrow.default)
 
 
@@ -66,20 +70,27 @@ def _part(node: Node) -> str:
 
 def _path(source: Box, user: Box) -> str:
     if source.x != user.x:
-        start, end, y, other = source.x + WIDTH, user.x, source.y + HEIGHT // 2, user.y + HEIGHT // 2
+        start = source.x + WIDTH
+        end = user.x
+        y = source.y + HEIGHT // 2
+        other = user.y + HEIGHT // 2
         return f"M{start} {y}C{start + 70} {y} {end - 70} {other} {end} {other}"
     if 0 < user.y - source.y <= 2 * _ROW - 2:
         return f"M{source.x + WIDTH // 2} {source.y + HEIGHT}V{user.y}"
-    x, bulge = source.x + WIDTH, min(10 + abs(user.y - source.y) // 8, 45)
+    x = source.x + WIDTH
+    bulge = min(10 + abs(user.y - source.y) // 8, 45)
     return f"M{x} {source.y + HEIGHT // 2}c{bulge} 0 {bulge} {user.y - source.y} 0 {user.y - source.y}"
 
 
 class _Column:
-    """`boxes` gives each node's own box, or that of the node which stands for it in a folded run."""
+    """One column of the picture. `boxes` gives each node's box; in a folded run, that of its first copy."""
 
     def __init__(self, picture: Picture, part: str, keys: Sequence[Any], labels: list[str]) -> None:
         picture.columns[part] = self._x = _MARGIN + len(picture.columns) * _COLUMN
-        self._picture, self._part, self._labels, self._y = picture, part, labels, _TOP
+        self._picture = picture
+        self._part = part
+        self._labels = labels
+        self._y = _TOP
         self._by_index: dict[int, Box] = {}
         self._shown: list[int] = []
         self._place(fold(labels), 0)
@@ -94,7 +105,9 @@ class _Column:
                 self._shown.append(item)
                 self._y += _ROW
                 continue
-            top, self._y, inset = self._y, self._y + 16, max(20 - 6 * depth, 3)
+            top = self._y
+            self._y = self._y + 16
+            inset = max(20 - 6 * depth, 3)
             self._place(item.body, depth + 1)
             self._picture.frames.append(Frame(self._x - inset, top, WIDTH + 2 * inset, self._y - top, item.times))
             self._y += 6
@@ -103,9 +116,10 @@ class _Column:
 
 
 def _captures(nodes: list[Node], count: int) -> tuple[Node | None, list[Node], list[Node]]:
-    """The features, the states that they are joined from, and the joins."""
+    """The `features` node, the hidden states that it concatenates, and the concat nodes."""
     features = joined = next((node for node in nodes if node.meta.get("is_features")), None)
-    states, joins = list[Node](), []
+    states = list[Node]()
+    joins = []
     while joined and len(states) < count - 1 and joined.target is ops.concat:
         joins.append(joined)
         joined, last = joined.args  # type: ignore[assignment]
@@ -117,12 +131,15 @@ def draw_step(steps: Sequence[GraphModule], captured: list[str]) -> Picture:
     nodes = [node for module in steps for node in module.graph.nodes]
     features, states, joins = _captures(nodes, len(captured))
     shown = [node for node in nodes if node.op.startswith("call") and node.target not in _VIEWS and node not in joins]
-    picture, boxes, users, taps = Picture(), dict[Node, Box](), [], []
+    picture = Picture()
+    boxes = dict[Node, Box]()
+    users = []
+    taps = []
     for part in PARTS:
         if part == "capture" and states:
             taps = list(_Column(picture, part, range(len(captured) + 1), [*captured, "features"]).boxes.values())
-        elif own := [node for node in shown if _part(node) == part]:
-            column = _Column(picture, part, own, list(map(_label, own)))
+        elif members := [node for node in shown if _part(node) == part]:
+            column = _Column(picture, part, members, list(map(_label, members)))
             boxes |= column.boxes
             users += column.shown
     pairs = [(boxes.get(_producer(state)), tap) for state, tap in zip(states, taps, strict=False)]

@@ -26,19 +26,19 @@ def remapping_lines(remapping: Remapping) -> Iterator[str]:
 
 
 def _escaped(line: str) -> str:
-    """A checkpoint's keys must not steer the terminal."""
+    """Escapes control characters, so that a checkpoint's keys cannot control the terminal."""
     return line if line.isprintable() else line.encode("unicode_escape").decode()
 
 
 def summary_lines(inspection: Inspection) -> list[str]:
     lines = [inspection.title, "", f"{'Graph':<13}{'Pass':<25}{'Matches':>8}{'ms':>9}"]
     for graph, name, matches, seconds, is_cached in inspection.report:
-        lines.append(f"{graph:<13}{name:<25}{matches:>8}{seconds * 1e3:>9.1f}" + "  (cached)" * is_cached)
+        note = "  (cached)" if is_cached else ""
+        lines.append(f"{graph:<13}{name:<25}{matches:>8}{seconds * 1e3:>9.1f}{note}")
     lines += ["", f"Captured: {', '.join(inspection.captured) or 'nothing'}"]
     for role, remapping in inspection.remappings.items():
         lines += ["", f"Keys of the {role}:", *(f"  {line}" for line in remapping_lines(remapping))]
-    lines += [
-        "",
-        *(f"Left on ATen in {name}: {', '.join(own) or 'nothing'}" for name, own in inspection.fallbacks.items()),
-    ]
+    lines.append("")
+    for name, op_names in inspection.fallbacks.items():
+        lines.append(f"Left on ATen in {name}: {', '.join(op_names) or 'nothing'}")
     return list(map(_escaped, lines))

@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 from autodeploy.core.outputs import RequestOutput, TraceEntry
 from autodeploy.core.step import Tree
 
-_CHARACTER, _PADDING, _GAP, _ROW = 7.3, 12, 22, 26
+_CHARACTER = 7.3
+_PADDING = 12
+_GAP = 22
+_ROW = 26
 
 
 class Token(NamedTuple):
@@ -30,19 +33,21 @@ def _visible(text: str) -> str:
 
 def _draw(entry: TraceEntry, tokenizer: Any) -> TreePicture:
     texts = [_visible(tokenizer.decode([token])) for token in entry.tokens]
-    depths, sizes = Tree(entry.tokens, entry.parents).depths(), [len(text) * _CHARACTER + _PADDING for text in texts]
+    depths = Tree(entry.tokens, entry.parents).depths()
+    sizes = [len(text) * _CHARACTER + _PADDING for text in texts]
     widths = [
-        max(size for size, own in zip(sizes, depths, strict=True) if own == depth) for depth in range(max(depths) + 1)
+        max(size for size, depth in zip(sizes, depths, strict=True) if depth == level)
+        for level in range(max(depths) + 1)
     ]
     tokens: list[Token] = []
 
     def place(node: int, y: float, parent: Token | None) -> float:
-        """Returns where the next branch may start. The accepted path runs along the top."""
+        """Places a subtree, with the accepted path along the top. Returns the y at which the next branch may start."""
         x = 1 + sum(widths[: depths[node]]) + _GAP * depths[node]
         kind = "accepted" if node in entry.accepted else "rejected" if node else "root"
         edge = f"M{parent.x + parent.width:.0f} {parent.y + 10}H{x - _GAP / 2:.0f}V{y + 10}H{x:.0f}" if parent else ""
         tokens.append(token := Token(round(x), y, round(sizes[node]), texts[node], kind, edge))
-        children = [child for child, own in enumerate(entry.parents) if own == node]
+        children = [child for child, its_parent in enumerate(entry.parents) if its_parent == node]
         for child in sorted(children, key=lambda child: child not in entry.accepted):
             y = place(child, y, token)
         return y if children else y + _ROW

@@ -18,14 +18,20 @@ class _Families:
 
 
 class MetricsBoard:
-    def __init__(self, name: str, replica: str, own_text: Callable[[], bytes]) -> None:
-        self._prefix, self._replica, self._own_text = f"autodeploy/{name}/".encode(), replica, own_text
+    """Publishes one replica's Prometheus metrics, and merges those of all replicas."""
+
+    def __init__(self, name: str, replica: str, local_text: Callable[[], bytes]) -> None:
+        self._prefix = f"autodeploy/{name}/".encode()
+        self._replica = replica
+        self._local_text = local_text
 
     def post(self) -> None:
-        internal_kv._internal_kv_put(self._prefix + self._replica.encode(), b"%f\n%b" % (time.time(), self._own_text()))
+        internal_kv._internal_kv_put(
+            self._prefix + self._replica.encode(), b"%f\n%b" % (time.time(), self._local_text())
+        )
 
     def merged(self) -> bytes:
-        """Each sample gains the label `replica`. The other replicas' are as they last posted them."""
+        """All replicas' metrics, each sample with the label `replica`. The others' are as they last posted them."""
         self.post()
         families: dict[str, Any] = {}
         for key in internal_kv._internal_kv_list(self._prefix):
@@ -35,8 +41,9 @@ class MetricsBoard:
                 continue
             label = {"replica": key.removeprefix(self._prefix).decode()}
             for family in text_string_to_metric_families(text):
-                samples, family.samples = family.samples, []
+                samples = family.samples
+                family.samples = []
                 families.setdefault(family.name, family).samples += [
-                    own._replace(labels=own.labels | label) for own in samples
+                    sample._replace(labels=sample.labels | label) for sample in samples
                 ]
         return generate_latest(_Families(families.values))

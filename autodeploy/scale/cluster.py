@@ -1,4 +1,4 @@
-"""Starts or joins a Ray, and shares its cores and GPUs among replicas."""
+"""Starts or joins a Ray cluster, and divides its cores and GPUs among replicas."""
 
 import contextlib
 import logging
@@ -26,7 +26,7 @@ _SECONDS_TO_ANSWER = 10
 
 
 def _start_locally(replicas: int) -> None:
-    """There is one core more than the machine has, for the tasks that read and write a dataset."""
+    """Starts a local Ray, with one core more than the machine has for the tasks that read and write a dataset."""
     cores = max(torch.get_num_threads(), replicas) + 1
     options: Any = {"num_cpus": cores, "object_store_memory": _OBJECT_STORE_BYTES, "logging_level": logging.WARNING}
     # Ray has no options for these. It has read its variable for loopback already. Its dashboard asks the clouds'
@@ -39,8 +39,8 @@ def _start_locally(replicas: int) -> None:
         ray.init("local", include_dashboard=False, log_to_driver=False, **options)
 
 
-def _knock(address: str) -> None:
-    """Ray would try a wrong address for many minutes."""
+def _check_reachable(address: str) -> None:
+    """Fails fast on a wrong address, which Ray would retry for many minutes."""
     if (place := urlsplit(address if "://" in address else f"//{address}")).port:
         socket.create_connection((place.hostname, place.port), _SECONDS_TO_ANSWER).close()
 
@@ -56,7 +56,7 @@ def connect(address: str | None = None, *, replicas: int = 1) -> Iterator[None]:
             if address is None:
                 _start_locally(replicas)
             else:
-                _knock(address)
+                _check_reachable(address)
                 ray.init(address, log_to_driver=False, logging_level=logging.WARNING)
         except (OSError, RuntimeError, ValueError) as error:
             raise ConnectionError(f"Ray at {address or 'this machine'} cannot be reached: {summary(error)}") from error
@@ -67,7 +67,7 @@ def connect(address: str | None = None, *, replicas: int = 1) -> Iterator[None]:
 
 
 class Replica(NamedTuple):
-    """How each replica makes its engine."""
+    """The model, options and resources with which each replica builds its engine."""
 
     model: str
     options: dict[str, Any]
@@ -84,7 +84,7 @@ class Replica(NamedTuple):
 
 
 def plan_replicas(model: Any, options: Mapping[str, Any], replicas: int, threads: int | None) -> Replica:
-    """Refuses what the cluster cannot hold, for which Ray would wait without end."""
+    """Chooses each replica's cores and GPUs. Raises if the cluster is too small, where Ray would wait forever."""
     check_integer("replicas", replicas, 1)
     check_integer("threads", threads, 1)
     config = engine_config(model, {**options, "device": "cpu"})  # This machine need not have what the cluster has.
@@ -93,12 +93,14 @@ def plan_replicas(model: Any, options: Mapping[str, Any], replicas: int, threads
     device = str(options.get("device") or "auto")
     if device not in ("auto", "cpu", "cuda"):
         raise ValueError(f"Ray gives each replica its GPUs, so device must be 'cpu' or 'cuda'; got {device!r}")
-    gpus = config.world_size * (device == "cuda" or (device == "auto" and any(node.get("GPU") for node in nodes)))
+    uses_gpus = device == "cuda" or (device == "auto" and any(node.get("GPU") for node in nodes))
+    gpus = config.world_size if uses_gpus else 0
 
     def room(each: int) -> list[int]:
+        """How many replicas fit on each node, with `each` cores per replica."""
         return [
-            min(own // each, int(node.get("GPU", 0)) // gpus if gpus else own)
-            for own, node in zip(cores, nodes, strict=True)
+            min(node_cores // each, int(node.get("GPU", 0)) // gpus if gpus else node_cores)
+            for node_cores, node in zip(cores, nodes, strict=True)
         ]
 
     fitting = (

@@ -29,22 +29,27 @@ _SPARE_PLACES = 64  # Ray would queue without limit what the app should answer w
 
 
 class _Forwarded(Response):
+    """A response that hands its request on to an ASGI app."""
+
     def __init__(self, app: Any, request: Request) -> None:
         super().__init__()
-        self._app, self._request = app, request
+        self._app = app
+        self._request = request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(self._request.scope, self._request.receive, send)
 
 
 def _keep_to_loopback() -> None:
-    """A replica is about to open a port for other replicas on every interface, even if its Ray is on loopback."""
+    """Keeps the replica's gRPC port on loopback if its Ray is. Ray would open it on every interface."""
     if gate.is_loopback(host := ray.util.get_node_ip_address()):
         add_port = ray_replica.add_port_to_grpc_server
         ray_replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", host))
 
 
 class Engine:
+    """One replica: an engine and its FastAPI app."""
+
     def __init__(self, replica: Replica, options: dict[str, Any], board: str) -> None:
         _keep_to_loopback()
         self._app = create_app(replica.open(), **options)
@@ -56,7 +61,7 @@ class Engine:
         return _Forwarded(self._app, request)
 
     async def check_health(self) -> None:
-        """Ray replaces a replica whose engine has failed."""
+        """Raises if the engine has failed, so that Ray replaces the replica. Otherwise posts its metrics."""
         if (failure := self._service.failure) is not None:
             raise RuntimeError(summary(failure))
         await asyncio.to_thread(self._board.post)
@@ -65,7 +70,7 @@ class Engine:
 def serve_replicas(
     replica: Replica, count: int, options: dict[str, Any], host: str, port: int, drain_seconds: int
 ) -> None:
-    """Returns after a signal, once the replicas have drained."""
+    """Serves `count` replicas until a signal arrives, and returns once they have drained."""
     quiet: Any = {"log_level": logging.WARNING, "enable_access_log": False}
     if serve.status().proxies:
         raise ValueError("Ray Serve is already running on this cluster, on an address of its own: shut it down first")

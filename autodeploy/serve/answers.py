@@ -1,4 +1,4 @@
-"""Puts outputs into OpenAI's responses, whole or as the chunks of a stream."""
+"""Formats engine outputs as OpenAI responses, whole or as the chunks of a stream."""
 
 import dataclasses
 import json
@@ -43,12 +43,18 @@ def usage(results: Sequence[RequestOutput]) -> Json:
 
 
 class Answer:
-    """`spell` gives a token's bytes. A choice's index counts through the samples of one prompt after another."""
+    """The response to one completion request.
 
-    PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+    `spell` gives a token's bytes. Choices are numbered through the samples of one prompt after another.
+    """
+
+    PREFIX = "cmpl"
+    WHOLE = "text_completion"
+    CHUNK = "text_completion"
 
     def __init__(self, body: Body, model: str, spell: Callable[[int], bytes]) -> None:
-        self._body, self._spell = body, spell
+        self._body = body
+        self._spell = spell
         self._head = {"id": f"{self.PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._shown: dict[int, tuple[int, int]] = {}
@@ -56,7 +62,7 @@ class Answer:
         self._offsets: Counter[int] = Counter()
 
     def whole(self, results: Sequence[RequestOutput]) -> str:
-        """As JSON, made a choice at a time, since no other thread runs during one call of the encoder."""
+        """The non-streaming response as JSON. It is encoded a choice at a time, since the encoder holds the GIL."""
         choices = (json.dumps(choice) for numbered in enumerate(results) for choice in self._choices(*numbered))
         rest = json.dumps(self._head | {"object": self.WHOLE, "usage": usage(list(map(self._asked_for, results)))})
         return f'{rest[:-1]}, "choices": [{", ".join(choices)}]}}'
@@ -65,7 +71,7 @@ class Answer:
         return []
 
     def chunks(self, number: int, result: RequestOutput) -> list[Json]:
-        """For what is new in the output of that prompt."""
+        """The stream chunks for what is new in the output of prompt `number`."""
         return [self._chunk(choice) for choice in self._choices(number, result)]
 
     def closing(self, results: Sequence[RequestOutput]) -> list[Json]:
@@ -75,22 +81,24 @@ class Answer:
         return self._head | {"object": self.CHUNK, "choices": choices} | ({"usage": None} if self._wants_usage else {})
 
     def _asked_for(self, result: RequestOutput) -> RequestOutput:
-        """The engine makes one token even where none was wanted."""
+        """The result without its token if `max_tokens` is 0: the engine always generates at least one."""
         if self._body.max_tokens != 0:
             return result
         blank: Json = {"text": "", "token_ids": [], "finish_reason": "length", "stop_reason": None}
-        outputs = [dataclasses.replace(own, **blank) if own.token_ids else own for own in result.outputs]
+        outputs = [dataclasses.replace(output, **blank) if output.token_ids else output for output in result.outputs]
         return dataclasses.replace(result, outputs=outputs)
 
     def _choices(self, number: int, result: RequestOutput) -> Iterator[Json]:
         if getattr(self._body, "echo", False) and result.outputs[0].logprobs == []:
             return  # The prompt's logprobs come with the first sample, which need not be the first to arrive.
         for index, output in enumerate(self._asked_for(result).outputs, number * len(result.outputs)):
-            is_first, (characters, tokens) = index not in self._shown, self._shown.get(index, (0, 0))
+            is_first = index not in self._shown
+            characters, tokens = self._shown.get(index, (0, 0))
             if index in self._ended or not (len(output.token_ids) > tokens or output.finish_reason):
                 continue
             self._shown[index] = len(output.text), len(output.token_ids)
-            self._ended.update([index] if output.finish_reason else ())
+            if output.finish_reason:
+                self._ended.add(index)
             output = dataclasses.replace(
                 output, text_diff=output.text[characters:], token_ids_diff=output.token_ids[tokens:]
             )
@@ -98,11 +106,12 @@ class Answer:
             choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
             if self._body.return_token_ids:
                 choice["token_ids"] = output.token_ids_diff
-                choice |= {"prompt_token_ids": result.prompt_token_ids} if is_first else {}
+                if is_first:
+                    choice["prompt_token_ids"] = result.prompt_token_ids
             yield choice | self._extras(result, output)
 
     def _extras(self, result: RequestOutput, output: CompletionOutput) -> Json:
-        """What describes a whole prompt comes once, with the last chunk of its last sample to end."""
+        """The per-prompt fields. They are sent once, with the last chunk of the prompt's last sample to end."""
         if not (result.finished and (self._body.stream or output.index == 0)):
             return {}
         extras: Json = {} if result.acceptance_rule == "exact" else {"acceptance_rule": result.acceptance_rule}
@@ -117,7 +126,8 @@ class Answer:
 
     def _content(self, index: int, result: RequestOutput, output: CompletionOutput, *, is_first: bool) -> Json:
         assert isinstance(self._body, CompletionBody)
-        text, ranks = output.text_diff, _new_ranks(output)
+        text = output.text_diff
+        ranks = _new_ranks(output)
         if self._body.echo and is_first:
             spelt = b"".join(map(self._spell, result.prompt_token_ids)) if result.prompt is None else None
             text = (result.prompt or (spelt or b"").decode(errors="replace")) + text
@@ -129,14 +139,14 @@ class Answer:
         for token, ranked in ranks:
             table["tokens"].append(self._name(token))
             table["token_logprobs"].append(ranked and _finite(ranked[token]))
-            best = {self._name(own): _finite(entry) for own, entry in (ranked or {}).items()}
+            best = {self._name(candidate): _finite(entry) for candidate, entry in (ranked or {}).items()}
             table["top_logprobs"].append(best or None)
             table["text_offset"].append(self._offsets[index])
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._spell(token))
         return table
 
     def _name(self, token: int) -> str:
-        """As OpenAI spells it, also where it is part of a character."""
+        """A token's text as OpenAI writes it, including for a token that is only part of a UTF-8 character."""
         try:
             return self._spell(token).decode()
         except UnicodeDecodeError:
@@ -149,7 +159,11 @@ def _new_ranks(output: CompletionOutput) -> list[tuple[int, Any]]:
 
 
 class ChatAnswer(Answer):
-    PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    """The response to one chat completion request."""
+
+    PREFIX = "chatcmpl"
+    WHOLE = "chat.completion"
+    CHUNK = "chat.completion.chunk"
 
     def opening(self) -> list[Json]:
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -159,7 +173,7 @@ class ChatAnswer(Answer):
         assert isinstance(self._body, ChatBody)
         count = self._body.top_logprobs or 0
         entries = [
-            self._entry(token, ranked[token]) | {"top_logprobs": [self._entry(*own) for own in _best(ranked, count)]}
+            self._entry(token, ranked[token]) | {"top_logprobs": [self._entry(*pair) for pair in _best(ranked, count)]}
             for token, ranked in _new_ranks(output)
         ]
         logprobs = {"logprobs": None if output.logprobs is None else {"content": entries, "refusal": None}}

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's format."""
 
 import json
 from typing import Any
@@ -11,14 +11,16 @@ _LONGEST_MESSAGE = 1000
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, so that no text that a message quotes can fail to be encoded."""
+    """A JSON response in ASCII, so that no text that a message quotes can fail to be encoded."""
     return Response(json.dumps(body, separators=(",", ":")), status, headers, "application/json")
 
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message[:_LONGEST_MESSAGE])
-        self.status, self.param, self.code = status, param and param[:_LONGEST_MESSAGE], code
+        self.status = status
+        self.param = param and param[:_LONGEST_MESSAGE]
+        self.code = code
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")

@@ -1,4 +1,4 @@
-"""What a request must pass before it is parsed: its key, its origin and its size."""
+"""The checks that a request must pass before it is parsed: its API key, its origin and its size."""
 
 import asyncio
 import hmac
@@ -20,7 +20,10 @@ def is_loopback(host: str) -> bool:
 
 
 def check_caller(request: Request, api_key: str | None) -> None:
-    """Without a key, any web page that the user has open could reach a server on loopback."""
+    """Checks the API key, or the `Origin` header if the server has no key.
+
+    Without that, any web page that the user has open could reach a server on loopback.
+    """
     if api_key is None:
         origin = request.headers.get("origin")
         if origin is not None and not is_loopback(re.sub(r"^https?://|:\d+$", "", origin)):
@@ -32,7 +35,7 @@ def check_caller(request: Request, api_key: str | None) -> None:
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    """Stops at the limit, whatever length was declared."""
+    """Reads the body, and stops at `limit` bytes whatever length was declared."""
     too_large = ApiError(413, f"The request's body is over the limit of {limit:,} bytes", code="request_too_large")
     declared = request.headers.get("content-length", "").lstrip("0")
     if declared.isdecimal() and (len(declared) > 18 or int(declared) > limit):

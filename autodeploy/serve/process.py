@@ -11,11 +11,11 @@ import uvicorn
 
 from autodeploy.core.progress import logger
 
-_SECONDS_TO_SAY_SO = 5
+_SECONDS_TO_SEND_ERRORS = 5
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """It does not listen yet, so connections are refused while the model loads."""
+    """Binds a socket without listening, so that connections are refused while the model loads."""
     with contextlib.ExitStack() as on_failure:
         try:
             family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -43,12 +43,18 @@ def handling_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
 
 
 class Server(uvicorn.Server):
-    """After a signal, open requests have `drain_seconds` to finish. `give_up` then ends the rest with an error."""
+    """A uvicorn server that drains on a signal.
+
+    After a signal, open requests have `drain_seconds` to finish. `give_up` then ends the rest with an error.
+    """
 
     def __init__(self, app: Any, drain_seconds: int, give_up: Callable[[], None]) -> None:
         options: Any = {"lifespan": "off", "ws": "none", "log_level": "warning", "server_header": False}
-        super().__init__(uvicorn.Config(app, timeout_graceful_shutdown=drain_seconds + _SECONDS_TO_SAY_SO, **options))
-        self._drain_seconds, self._give_up = drain_seconds, give_up
+        super().__init__(
+            uvicorn.Config(app, timeout_graceful_shutdown=drain_seconds + _SECONDS_TO_SEND_ERRORS, **options)
+        )
+        self._drain_seconds = drain_seconds
+        self._give_up = give_up
 
     def serve_on(self, bound: socket.socket) -> None:
         bound.listen(self.config.backlog)

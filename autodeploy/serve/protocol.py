@@ -1,4 +1,4 @@
-"""The bodies of requests. A field that is not here is refused by name, unless it is null."""
+"""The schemas of request bodies. A field that is not here is refused by name, unless it is null."""
 
 import difflib
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from autodeploy.serve.errors import ApiError
 
-# What we do not support, with the values that ask for nothing.
+# Unsupported fields, with the values that have no effect and so are accepted.
 _NEUTRAL: dict[str, list[Any]] = {
     "best_of": [1],
     "functions": [[]],
@@ -21,20 +21,22 @@ _NEUTRAL: dict[str, list[Any]] = {
     "tool_choice": ["none", "auto"],
     "tools": [[]],
 }
-_MOST_PROMPTS, _MOST_FIELDS = 256, 256
+_MAX_PROMPTS = 256
+_MAX_FIELDS = 256
 # One fault is enough. Listing a million would take long.
 Ids = Annotated[list[int], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 
 
-def _refuse_crowds(given: dict[str, Any]) -> None:
-    """Pydantic would copy every prompt and list every unknown field, while nobody else is served."""
-    prompt, wanted = given.get("prompt"), given.get("response_format")
-    if isinstance(prompt, list) and len(prompt) > _MOST_PROMPTS and not isinstance(prompt[0], int):
-        raise ApiError(400, f"prompt is over this server's limit of {_MOST_PROMPTS} prompts", param="prompt")
+def _check_counts(given: dict[str, Any]) -> None:
+    """Refuses too many prompts or fields before pydantic, which would block the server while it lists them all."""
+    prompt = given.get("prompt")
+    wanted = given.get("response_format")
+    if isinstance(prompt, list) and len(prompt) > _MAX_PROMPTS and not isinstance(prompt[0], int):
+        raise ApiError(400, f"prompt is over this server's limit of {_MAX_PROMPTS} prompts", param="prompt")
     nested = given.get("stream_options"), wanted, wanted.get("json_schema") if isinstance(wanted, dict) else None
-    if any(isinstance(own, dict) and len(own) > _MOST_FIELDS for own in (given, *nested)):
-        raise ApiError(400, f"An object in the body has more than {_MOST_FIELDS} fields")
+    if any(isinstance(part, dict) and len(part) > _MAX_FIELDS for part in (given, *nested)):
+        raise ApiError(400, f"An object in the body has more than {_MAX_FIELDS} fields")
 
 
 class _Strict(BaseModel):
@@ -47,7 +49,10 @@ class StreamOptions(_Strict):
 
 
 class Schema(_Strict):
-    """The schema is always enforced. Its name and description are not shown to the model."""
+    """The `json_schema` of a `response_format`.
+
+    The schema is always enforced. Its name and description are not shown to the model.
+    """
 
     name: str | None = None
     description: str | None = None
@@ -112,7 +117,7 @@ class Body(Sampling):
 
     @property
     def has_logprobs(self) -> bool:
-        return any(own is not None and own is not False for own in (vars(self)["logprobs"], self.prompt_logprobs))
+        return any(count is not None and count is not False for count in (vars(self)["logprobs"], self.prompt_logprobs))
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -124,13 +129,13 @@ class Body(Sampling):
             raise ApiError(400, f"The body is not valid JSON: {error}") from None
         if not isinstance(given, dict):
             raise ApiError(400, "The body must be a JSON object")
-        _refuse_crowds(given)
+        _check_counts(given)
         given = {name: value for name, value in given.items() if value not in (None, *_NEUTRAL.get(name, ()))}
         for name in (name for name in given if name not in cls.model_fields):
             nearest = [] if name in _NEUTRAL else difflib.get_close_matches(name[:80], cls.model_fields, 1, 0.8)
-            message = f"The field {name!r:.80} is not supported." + "".join(
-                f" Did you mean {own!r}?" for own in nearest
-            )
+            message = f"The field {name!r:.80} is not supported."
+            if nearest:
+                message += f" Did you mean {nearest[0]!r}?"
             raise ApiError(400, message, param=name[:80], code="unsupported_parameter")
         try:
             return cls.model_validate(given)
@@ -138,7 +143,7 @@ class Body(Sampling):
             faults = error.errors(include_input=False, include_url=False)
             place = ".".join(str(part)[:80] for part in faults[0]["loc"][: 1 if len(faults) > 1 else None])
             reasons = ", or ".join(
-                dict.fromkeys(own["msg"] for own in faults[:4] if own["loc"][0] == faults[0]["loc"][0])
+                dict.fromkeys(fault["msg"] for fault in faults[:4] if fault["loc"][0] == faults[0]["loc"][0])
             )
             raise ApiError(400, f"{place}: {reasons}", param=str(faults[0]["loc"][0])) from None
 

@@ -14,13 +14,14 @@ from autodeploy.serve.protocol import Body, ChatBody, CompletionBody, Sampling
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _MESSAGE_FIELDS = "role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"
-_MOST_LISTED_IDS = 1024
-_MOST_LOGPROBS = 2**19
+_MAX_LISTED_IDS = 1024
+_MAX_LOGPROBS = 2**19
 
 
 def refusal(error: ValueError, body: Body) -> ApiError:
-    """The engine's errors name their argument, and most start with it."""
-    prompt, first_word = "messages" if isinstance(body, ChatBody) else "prompt", re.split(r"\W", str(error))[0]
+    """Turns an engine error into a 400. Most such errors start with their argument's name, which gives `param`."""
+    prompt = "messages" if isinstance(body, ChatBody) else "prompt"
+    first_word = re.split(r"\W", str(error))[0]
     if isinstance(error, PromptTooLongError):
         return ApiError(400, str(error), param=prompt, code="context_length_exceeded")
     if first_word == "json_schema" and body.response_format:
@@ -42,13 +43,15 @@ def sample_count(body: Body, config: ServerConfig) -> int:
 
 
 def _schema(body: Body, config: ServerConfig) -> Any:
-    name, schema = "json_schema", body.json_schema
+    name = "json_schema"
+    schema = body.json_schema
     if (wanted := body.response_format) and (wanted.type == "json_schema") != (wanted.json_schema is not None):
         raise ApiError(400, "response_format has a json_schema exactly when that is its type", param="response_format")
     if wanted and wanted.type != "text":
         if schema is not None or body.regex is not None:
             raise ApiError(400, "response_format excludes json_schema and regex", param="response_format")
-        name, schema = "response_format", wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
+        name = "response_format"
+        schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
     text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
     _limit(name, None if schema is None else len(text.encode()), config.max_schema_bytes, " bytes")
     _limit("regex", len((body.regex or "").encode()), config.max_schema_bytes, " bytes")
@@ -78,8 +81,9 @@ def sampling_params(body: Body, config: ServerConfig) -> SamplingParams:
     if body.stream_options and not body.stream:
         raise ApiError(400, "stream_options needs stream to be true", param="stream_options")
     for name in ("logit_bias", "stop_token_ids"):
-        _limit(name, len(getattr(body, name) or ()), _MOST_LISTED_IDS, " tokens")
-    fields, wanted = {name: getattr(body, name) for name in Sampling.model_fields}, wanted_tokens(body)
+        _limit(name, len(getattr(body, name) or ()), _MAX_LISTED_IDS, " tokens")
+    fields = {name: getattr(body, name) for name in Sampling.model_fields}
+    wanted = wanted_tokens(body)
     fields |= {"json_schema": _schema(body, config), "logprobs": _logprobs(body, config)}
     if getattr(body, "echo", False) and fields["logprobs"] is not None:
         fields["prompt_logprobs"] = max(fields["logprobs"], body.prompt_logprobs or 0)
@@ -89,14 +93,16 @@ def sampling_params(body: Body, config: ServerConfig) -> SamplingParams:
 
 
 def check_sizes(body: Body, params: SamplingParams, lengths: list[int], max_seq_len: int) -> None:
-    """`lengths` are those of the prompts."""
+    """Checks the context length and the number of logprobs that a request could return. `lengths` are the prompts'."""
     if (wanted := wanted_tokens(body)) and max(lengths) + wanted > max_seq_len:
         message = f"The prompt has {max(lengths)} tokens and max_tokens is {wanted}, but the context holds only "
         raise ApiError(400, message + str(max_seq_len), param="max_tokens", code="context_length_exceeded")
     answer, prompt = (0 if count is None else count + 1 for count in (params.logprobs, params.prompt_logprobs))
-    entries = params.n * sum(own * prompt + (params.max_tokens or max_seq_len - own) * answer for own in lengths)
-    if entries > _MOST_LOGPROBS:
-        message = f"The request could return {entries:,} logprobs, and the limit is {_MOST_LOGPROBS:,}: "
+    entries = params.n * sum(
+        length * prompt + (params.max_tokens or max_seq_len - length) * answer for length in lengths
+    )
+    if entries > _MAX_LOGPROBS:
+        message = f"The request could return {entries:,} logprobs, and the limit is {_MAX_LOGPROBS:,}: "
         raise ApiError(400, message + "ask for fewer, or lower n or max_tokens", param="logprobs")
 
 
@@ -105,9 +111,10 @@ def _checked_message(message: dict[str, Any], template: str) -> dict[str, Any]:
         raise ApiError(400, f"A message's role must be one of {', '.join(_ROLES)}", param="messages")
     for name in (name for name, value in message.items() if name not in _MESSAGE_FIELDS and value not in (None, [])):
         raise ApiError(400, f"A message's field {name!r:.80} is not supported", param="messages")
-    for part in message["content"] if isinstance(message.get("content"), list) else ():
-        if isinstance(part, dict) and part.get("type") == "text" and not isinstance(part.get("text"), str):
-            raise ApiError(400, "A message's text part must have a string as its text", param="messages")
+    if isinstance(message.get("content"), list):
+        for part in message["content"]:
+            if isinstance(part, dict) and part.get("type") == "text" and not isinstance(part.get("text"), str):
+                raise ApiError(400, "A message's text part must have a string as its text", param="messages")
     role = "system" if message["role"] == "developer" and "developer" not in template else message["role"]
     return {name: value for name, value in message.items() if value not in (None, [])} | {"role": role}
 

@@ -19,19 +19,24 @@ _DRAFT_SOURCES = ("assistant_model", "prompt_lookup_num_tokens", "assistant_earl
 
 
 class _Rule:
-    """Wraps a source of drafts, and is the logits processor that judges them."""
+    """The ASD acceptance rule as a logits processor. It hooks a candidate generator to see its drafts."""
 
     def __init__(self, source: Any, limits: AsdLimits) -> None:
-        self._propose, self._learn = source.get_candidates, source.update_candidate_strategy
-        source.get_candidates, source.update_candidate_strategy = self._get_candidates, self._update
+        self._propose = source.get_candidates
+        self._learn = source.update_candidate_strategy
+        source.get_candidates = self._get_candidates
+        source.update_candidate_strategy = self._update
         self._limits = limits
-        self._start, self._is_open = 0, False
+        self._start = 0
+        self._is_open = False
         self._drafts: list[int] = []
         self._lifted: list[tuple[int, float, float]] = []  # Each relaxed draft's place, score and regret.
 
     def _get_candidates(self, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         candidates, logits = self._propose(input_ids, *args, **kwargs)
-        self._start, self._is_open, self._lifted = input_ids.shape[1], True, []
+        self._start = input_ids.shape[1]
+        self._is_open = True
+        self._lifted = []
         self._drafts = candidates[0, self._start :].tolist()
         return candidates, logits
 
@@ -39,14 +44,15 @@ class _Rule:
         place = input_ids.shape[1] - self._start
         if not self._is_open or place == len(self._drafts) or (draft := self._drafts[place]) == int(scores.argmax()):
             return scores
-        own = scores.float().cpu().repeat(2, 1)
+        logits = scores.float().cpu().repeat(2, 1)
         rows = torch.tensor([Row(0, 0, 0), Row(0, 1, 1, parent=0, token=draft, reach=len(self._drafts) - place)])
         limits = self._limits.after(sum(regret for _, _, regret in self._lifted), len(self._lifted))
-        regrets = ops.relax_asd(chosen := own.argmax(1), own, rows, torch.tensor([limits], dtype=torch.float32))
+        chosen = logits.argmax(1)
+        regrets = ops.relax_asd(chosen, logits, rows, torch.tensor([limits], dtype=torch.float32))
         self._is_open = int(chosen[0]) == draft
         if not self._is_open:
             return scores
-        self._lifted.append((place, float(own[0, draft]), float(regrets[0])))
+        self._lifted.append((place, float(logits[0, draft]), float(regrets[0])))
         return scores.index_fill(1, torch.tensor([draft], device=scores.device), torch.inf)
 
     def _update(self, input_ids: torch.Tensor, scores: torch.Tensor, matches: Any) -> None:
@@ -58,7 +64,7 @@ class _Rule:
 
 
 def generate(model: Any, **arguments: Any) -> Any:
-    """Takes what `model.generate` does, and the three knobs."""
+    """`model.generate` with ASD. It takes the same arguments, and the three `assistant_asd_` options."""
 
     def setting(name: str) -> Any:
         configs = arguments.get("generation_config"), model.generation_config

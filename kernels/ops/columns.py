@@ -71,5 +71,5 @@ def as_floats(ids: Tensor) -> Tensor:
 
 @define(lambda x: x.new_empty(x.shape[0], dtype=torch.int64))
 def as_ids(x: Tensor) -> Tensor:
-    """What int64 cannot hold gives 0."""
+    """Converts a column of floats to int64 ids. A value that int64 cannot hold gives 0."""
     return x.where(x.abs() < 2**62, 0)[:, 0].long()

@@ -1,4 +1,4 @@
-"""Ops on packed weights. Like every op here, they take float32 matrices with one row per token."""
+"""GEMM and embedding ops on packed weights. Like every op here, they take float32 matrices with one row per token."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from autodeploy.kernels.ops.registry import REFERENCES, define
 
 
 def _rounded_to_16_bits(x: Tensor) -> Tensor:
-    """Activations as int8 weights meet them: integers, with one scale per block."""
+    """Activations as the int8 GEMM sees them: quantised to 16-bit integers, with one scale per block."""
     blocks = functional.pad(x, (0, -x.shape[1] % INT8_BLOCK)).unflatten(1, (-1, INT8_BLOCK))
     scales = blocks.abs().amax(2, keepdim=True).clamp_min(1e-30) / 32767
     return ((blocks * scales.reciprocal()).round() * scales).flatten(1)[:, : x.shape[1]]

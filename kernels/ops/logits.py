@@ -45,7 +45,8 @@ def rank_drafts(logits: Tensor, token_map: Tensor | None, count: int) -> tuple[T
     """Each row's best possible tokens, as the target's ids, and their logprobs: NaN where `argmax` gives -1."""
     ranked = min(count, logits.shape[1])
     ids, logprobs = REFERENCES[top_logprobs](logits, torch.full((len(logits),), ranked))
-    ids, logprobs = ids.view(-1, ranked), logprobs.view(-1, ranked)
+    ids = ids.view(-1, ranked)
+    logprobs = logprobs.view(-1, ranked)
     ids = (ids if token_map is None else token_map[ids]).where(logprobs > -torch.inf, -1)
     logprobs = functional.pad(logprobs, (0, count - ranked), value=-torch.inf)
     finite = REFERENCES[argmax](logits)[:, None] >= 0

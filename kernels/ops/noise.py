@@ -12,12 +12,14 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 def threefry(key: tuple[int, int], first: Any, second: Any) -> tuple[Any, Any]:
     """Two 32-bit words for a counter of two, which may be integers or int64 tensors."""
     keys = *key, key[0] ^ key[1] ^ 0x1BD11BDA
-    a, b = (first + keys[0]) & _WORD, (second + keys[1]) & _WORD
+    a = (first + keys[0]) & _WORD
+    b = (second + keys[1]) & _WORD
     for group in range(1, 6):
         for bits in _ROTATIONS[(group - 1) % 2]:
             a = (a + b) & _WORD
             b = ((b << bits | b >> 32 - bits) & _WORD) ^ a
-        a, b = (a + keys[group % 3]) & _WORD, (b + keys[(group + 1) % 3] + group) & _WORD
+        a = (a + keys[group % 3]) & _WORD
+        b = (b + keys[(group + 1) % 3] + group) & _WORD
     return a, b
 
 
@@ -26,12 +28,13 @@ def _key(seed: int, sample: int) -> tuple[int, int]:
 
 
 def gumbel(seed: int, sample: int, position: int, tokens: Tensor) -> Tensor:
+    """Gumbel noise for these token ids at one position."""
     bits, _ = threefry(_key(seed, sample), position, tokens & _WORD)
     uniform = (((bits >> 1).float() + 0.5) * 2**-31).clamp_max(1 - 2**-24)
     return -torch.log(-torch.log1p(-uniform.double())).float()
 
 
 def coins(seed: int, sample: int, position: int) -> tuple[float, float]:
-    """Two numbers between 0 and 1 for the rules that toss coins. Their counter is no token's."""
+    """Two uniform numbers in (0, 1), for rejection sampling and the thresholds. No token's noise uses their counter."""
     first, second = threefry(_key(seed, sample), position, _WORD)
     return (first + 0.5) * 2**-32, (second + 0.5) * 2**-32

@@ -21,7 +21,8 @@ _ROWS_AT_ONCE = 1024  # Bounds the temporary copies that conversion makes.
 
 def packed_shape(outputs: int, inputs: int, dtype: torch.dtype, tiled: bool) -> tuple[int, int, int]:
     if tiled:
-        return -(-outputs // TILE), -(-inputs // TILE), TILE * (TILE + 4 * (dtype == torch.int8))
+        scale_bytes = 4 if dtype == torch.int8 else 0
+        return -(-outputs // TILE), -(-inputs // TILE), TILE * (TILE + scale_bytes)
     panels = 2 * -(-outputs // (2 * PANEL))
     if dtype == torch.int8:
         return panels, -(-inputs // INT8_BLOCK), _INT8_VALUES + 2 * PANEL
@@ -43,7 +44,7 @@ def _copy_transposed(panels: Tensor, rows: Tensor) -> None:
 
 
 def _quantised(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The integers, and the scales as `[outputs, blocks]`."""
+    """Quantises a matrix to int8. Returns the integers, and the scales as `[outputs, blocks]`."""
     groups = matrix.view(len(matrix), -1, INT8_BLOCK)
     scales = (groups.abs().amax(2, keepdim=True) / 127).bfloat16()
     integers = (groups / scales.float().clamp_min(1e-37)).round_().clamp_(-127, 127).to(torch.int8)

@@ -1,4 +1,4 @@
-"""Functions of each element. An operand is a matrix, or a vector for all rows. Truth values are 0 and 1."""
+"""Elementwise ops. An operand is a matrix, or a vector broadcast to all rows. Booleans are 0 and 1."""
 
 from collections.abc import Callable
 from typing import Any
@@ -61,7 +61,7 @@ def mul(a: Tensor, b: Tensor) -> Tensor:
 
 @define(like_first)
 def unary(x: Tensor, kind: str) -> Tensor:
-    """The kernel's `exp` is 0 below -87, and grows no further past 88."""
+    """The elementwise function `kind`. The kernel's `exp` is 0 below -87, and grows no further past 88."""
     return getattr(torch, kind)(x)
 
 

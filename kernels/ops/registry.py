@@ -48,7 +48,8 @@ def define(
     """
 
     def register(reference: Callable[..., Any]) -> OpOverload:
-        op, signature = _declare(reference, writes), inspect.signature(reference)
+        op = _declare(reference, writes)
+        signature = inspect.signature(reference)
 
         def run(kernel: Callable[..., Any], *args: Any) -> Any:
             bound = signature.bind(*args)

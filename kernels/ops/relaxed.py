@@ -20,15 +20,18 @@ def _children(rows: list[Row], node: int) -> list[int]:
 
 @define(lambda chosen, logits, *_: logits.new_empty(chosen.shape), writes=("chosen",))
 def relax_asd(chosen: Tensor, logits: Tensor, rows: Tensor, limits: Tensor) -> Tensor:
-    """Where no child matches, accepts the one of least regret within the limits. Returns the regret of each choice.
+    """Applies ASD: where no child matches, accepts the one of least regret within the limits.
 
-    A request's `limits` are the budget that it has left, the local ratio, and the mismatches allowed in a step.
+    Returns the regret of each choice. A request's `limits` are the budget that it has left, the local ratio, and the
+    mismatches allowed in a step.
     """
-    named, regrets = [Row(*row) for row in rows.tolist()], torch.zeros(len(chosen))
+    named = [Row(*row) for row in rows.tolist()]
+    regrets = torch.zeros(len(chosen))
     for node in _children(named, -1):
         budget, ratio, mismatches = limits[named[node].request].tolist()
         while mismatches >= 1 and chosen[node] >= 0:
-            children, x = _children(named, node), logits[node]
+            children = _children(named, node)
+            x = logits[node]
             if matching := [child for child in children if named[child].token == chosen[node]]:
                 node = matching[0]
                 continue
@@ -39,8 +42,11 @@ def relax_asd(chosen: Tensor, logits: Tensor, rows: Tensor, limits: Tensor) -> T
             if not allowed:
                 break
             child = min(allowed, key=costs.__getitem__)
-            chosen[node], regrets[node] = named[child].token, costs[child]
-            node, budget, mismatches = child, budget - costs[child], mismatches - 1
+            chosen[node] = named[child].token
+            regrets[node] = costs[child]
+            node = child
+            budget = budget - costs[child]
+            mismatches = mismatches - 1
     return regrets
 
 
@@ -52,39 +58,46 @@ def _draw(weights: Tensor, coin: float) -> int:
 def relax_sampled(
     chosen: Tensor, logits: Tensor, rows: Tensor, settings: Tensor, factors: Tensor, draft_probs: Tensor
 ) -> None:
-    """The ratio test and the thresholds. `draft_probs` has a row for each draft under the ratio test, in order."""
+    """Applies rejection sampling (the ratio test) or the thresholds.
+
+    `draft_probs` has a row for each draft under rejection sampling, in order.
+    """
     everything = described(rows, settings, factors)
     named = [row for row, _, _ in everything]
-    tested = [index for index, (row, own, _) in enumerate(everything) if own.rule == Rule.RATIO_TEST and row.depth]
+    tested = [index for index, (row, ints, _) in enumerate(everything) if ints.rule == Rule.RATIO_TEST and row.depth]
     for node in _children(named, -1):
-        _, own, numbers = everything[node]
-        while own.rule != Rule.EXACT and chosen[node] >= 0:
-            p, total = probabilities(logits[node], numbers.temperature), 0.0
-            coin, last_coin = noise.coins(own.seed, own.sample, own.length + named[node].offset)
+        _, ints, floats = everything[node]
+        while ints.rule != Rule.EXACT and chosen[node] >= 0:
+            p = probabilities(logits[node], floats.temperature)
+            total = 0.0
+            coin, last_coin = noise.coins(ints.seed, ints.sample, ints.length + named[node].offset)
             for child in _children(named, node):
-                chance = float(p[token := named[child].token])
-                if own.rule == Rule.RATIO_TEST:
+                target_prob = float(p[token := named[child].token])
+                if ints.rule == Rule.RATIO_TEST:
                     q = draft_probs[tested.index(child)]
-                    is_accepted, left = coin * float(q[token]) < chance, (p - q).clamp_min(0)
+                    is_accepted = coin * float(q[token]) < target_prob
+                    residual = (p - q).clamp_min(0)
                 else:
-                    total, left = total + chance, p.index_fill(0, torch.tensor(token), 0)
-                    is_accepted = coin * numbers.threshold_acc <= total or chance >= numbers.threshold_single
-                if is_accepted and chance > 0:
-                    chosen[node], node = token, child
+                    total = total + target_prob
+                    residual = p.index_fill(0, torch.tensor(token), 0)
+                    is_accepted = coin * floats.threshold_acc <= total or target_prob >= floats.threshold_single
+                if is_accepted and target_prob > 0:
+                    chosen[node] = token
+                    node = child
                     break
-                p = left if left.sum() > 0 else p
+                p = residual if residual.sum() > 0 else p
             else:
                 chosen[node] = _draw(p, last_coin)
                 break
 
 
 def _tested(settings: Tensor) -> list[int]:
-    return [request for request, own in enumerate(settings.tolist()) if Settings(*own).rule == Rule.RATIO_TEST]
+    return [request for request, values in enumerate(settings.tolist()) if Settings(*values).rule == Rule.RATIO_TEST]
 
 
 @define(lambda settings, depth, vocab_size: settings.new_empty(unknown_size(), vocab_size, dtype=torch.float32))
 def blank_draft_probs(settings: Tensor, depth: int, vocab_size: int) -> Tensor:
-    """`depth` rows of zeros for each request under the ratio test."""
+    """`depth` rows of zeros for each request that uses rejection sampling."""
     return torch.zeros(len(_tested(settings)) * depth, vocab_size)
 
 
@@ -98,9 +111,9 @@ def record_draft_probs(
     token_map: Tensor | None,
     depth: int,
 ) -> None:
-    """Keeps the distribution that each draft under the ratio test is drawn from, over the target's ids."""
+    """Stores the drafter's distribution, over the target's ids, for each draft under rejection sampling."""
     tokens = torch.arange(logits.shape[1]) if token_map is None else token_map
-    for x, (row, own, numbers) in zip(logits, described(rows, settings, factors), strict=True):
-        if own.rule == Rule.RATIO_TEST and row.depth < depth and x.max().isfinite():
+    for x, (row, ints, floats) in zip(logits, described(rows, settings, factors), strict=True):
+        if ints.rule == Rule.RATIO_TEST and row.depth < depth and x.max().isfinite():
             kept = draft_probs[_tested(settings).index(row.request) * depth + row.depth]
-            kept.index_add_(0, tokens[tokens >= 0], probabilities(x, numbers.temperature)[tokens >= 0].float())
+            kept.index_add_(0, tokens[tokens >= 0], probabilities(x, floats.temperature)[tokens >= 0].float())

@@ -64,5 +64,5 @@ def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
 
 @define(like_first)
 def replace_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    """Without any `rows`, `values` may have any width."""
+    """A copy of `x` with these rows replaced by `values`. Without any `rows`, `values` may have any width."""
     return x.index_copy(0, rows, values) if len(rows) else x.clone()

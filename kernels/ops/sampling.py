@@ -1,4 +1,4 @@
-"""Ops that turn logits into what a request draws from. Target and drafter go through the same ones.
+"""Logits processing and sampling ops. The target and the drafter go through the same ones.
 
 The tuples name the columns of their tables; `cpu/sampling.h` mirrors them. A drafter with a vocabulary of its own
 gives `token_map`, the target's id for each of its columns, and `columns`, the reverse; both hold -1 for none.
@@ -25,7 +25,10 @@ class Rule(enum.IntEnum):
 
 
 class Settings(NamedTuple):
-    """A request's integers. From `first_id`, `token_lists` holds its biased ids, its stop ids, then its history."""
+    """A request's integer sampling settings.
+
+    From `first_id`, `token_lists` holds its biased ids, its stop ids, then its history.
+    """
 
     seed: int
     sample: int
@@ -42,7 +45,7 @@ class Settings(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """A request's floats. A temperature of 0 is greedy."""
+    """A request's float sampling settings. A temperature of 0 is greedy."""
 
     temperature: float = 0
     top_p: float = 1
@@ -55,7 +58,7 @@ class Factors(NamedTuple):
 
 
 class Row(NamedTuple):
-    """What a row of logits follows: its request's committed tokens, then `offset` more, known as its suffix."""
+    """The context of a row of logits: its request's committed tokens, then `offset` more, known as its suffix."""
 
     request: int
     offset: int
@@ -112,24 +115,27 @@ def process_logits(
 
     The last three weigh tokens at the temperature, and keep all that tie at the edge. The result is not divided by it.
     """
-    out, width = logits[: len(rows)].clone(), logits.shape[1]
+    out = logits[: len(rows)].clone()
+    width = logits.shape[1]
     places = list(range(width)) if columns is None else columns.tolist()
-    for x, suffix, (row, own, numbers) in zip(out, suffixes.tolist(), described(rows, settings, factors), strict=True):
-        ids = token_lists[own.first_id :][: own.biased + own.stops + own.history].tolist()
-        ids += [token for token in suffix if token >= 0 and own.history]
+    for x, suffix, (row, ints, floats) in zip(out, suffixes.tolist(), described(rows, settings, factors), strict=True):
+        ids = token_lists[ints.first_id :][: ints.biased + ints.stops + ints.history].tolist()
+        ids += [token for token in suffix if token >= 0 and ints.history]
         found = [places[token] if token < len(places) else -1 for token in ids]
-        biased, stops, seen = found[: own.biased], found[own.biased :][: own.stops], found[own.biased + own.stops :]
+        biased = found[: ints.biased]
+        stops = found[ints.biased :][: ints.stops]
+        seen = found[ints.biased + ints.stops :]
         if token_map is not None:
             x[token_map < 0] = -math.inf
         if masks is not None and row.mask >= 0:
             x[(masks[row.mask, torch.arange(width) // 32] >> torch.arange(width) % 32) & 1 == 0] = -math.inf
-        for column, bias in zip(biased, biases[own.first_bias :], strict=False):
+        for column, bias in zip(biased, biases[ints.first_bias :], strict=False):
             x[column] += bias if column >= 0 else 0
-        if own.length + row.offset < own.min_length:
+        if ints.length + row.offset < ints.min_length:
             x[[column for column in stops if column >= 0]] = -math.inf
-        _penalise(x, seen, seen[own.prompt_length :], numbers)
-        if numbers.temperature and x.max().isfinite():
-            _truncate(x, own.top_k, numbers)
+        _penalise(x, seen, seen[ints.prompt_length :], floats)
+        if floats.temperature and x.max().isfinite():
+            _truncate(x, ints.top_k, floats)
     return out
 
 
@@ -139,13 +145,13 @@ def add_noise(
 ) -> None:
     """Makes each sampled row's argmax a draw from it, with Gumbel noise keyed by seed, sample, position and token.
 
-    The target's rows are left alone under another rule. For the ratio test, a drafter keeps only the token drawn.
+    The target's rows are left alone under another rule. For rejection sampling, a drafter keeps only the token drawn.
     """
     tokens = torch.arange(logits.shape[1]) if token_map is None else token_map
-    for x, (row, own, numbers) in zip(logits, described(rows, settings, factors), strict=True):
-        if numbers.temperature and (drafting or own.rule == Rule.EXACT) and x.max().isfinite():
-            x += numbers.temperature * noise.gumbel(own.seed, own.sample, own.length + row.offset, tokens) - x.max()
-            if own.rule == Rule.RATIO_TEST:
+    for x, (row, ints, floats) in zip(logits, described(rows, settings, factors), strict=True):
+        if floats.temperature and (drafting or ints.rule == Rule.EXACT) and x.max().isfinite():
+            x += floats.temperature * noise.gumbel(ints.seed, ints.sample, ints.length + row.offset, tokens) - x.max()
+            if ints.rule == Rule.RATIO_TEST:
                 x[torch.arange(len(x)) != x.argmax()] = -math.inf
 
 
@@ -159,7 +165,8 @@ def describe_drafts(
     spans: Tensor, new_tokens: Tensor, pool_tokens: Tensor, pool_parents: Tensor, fed_nodes: Tensor, block: int
 ) -> tuple[Tensor, Tensor]:
     """The `rows` and `suffixes` of the logits of a drafter's pass, or of each of the `block` levels that it gives."""
-    rows, suffixes = [], []
+    rows = []
+    suffixes = []
     for request, (_, count, first_index, tree_start) in enumerate(spans.tolist()):
         fed = max(first_index + count - tree_start, 0) if count else 0
         accepted = new_tokens[request, new_tokens[request] >= 0].tolist()

@@ -66,7 +66,8 @@ def build_tree_kernel_efficient(
     tree_mask_mode: int = _FULL_MASK,
 ) -> None:
     """Node i is the candidate `selected_index[i - 1]`, a child of the candidate `parent_list[candidate // topk]`."""
-    outputs, requests = (positions, retrive_index, retrive_next_token, retrive_next_sibling), verified_seq_len.numel()
+    outputs = (positions, retrive_index, retrive_next_token, retrive_next_sibling)
+    requests = verified_seq_len.numel()
     indices = (parent_list, selected_index, verified_seq_len, *outputs)
     _require(all(x.dtype in (torch.int32, torch.int64) for x in indices if x.numel()), "indices must be int32 or int64")
     _require(topk >= 1 and depth >= 0 and tree_mask_mode in range(3), "topk, depth or tree_mask_mode is out of range")
@@ -78,11 +79,14 @@ def build_tree_kernel_efficient(
     )
     _require(tree_mask.numel() or not requests, "tree_mask is too short")
 
-    parents, lengths = _parents(parent_list.long(), selected_index.long(), topk), verified_seq_len.flatten().long()
+    parents = _parents(parent_list.long(), selected_index.long(), topk)
+    lengths = verified_seq_len.flatten().long()
     depths, *links = build_tree(parents)
-    flat, visible = tree_mask.view(-1), _visible(parents, min(depth, draft_token_num - 1))
+    flat = tree_mask.view(-1)
+    visible = _visible(parents, min(depth, draft_token_num - 1))
     places, values = _mask_entries(tree_mask, visible, lengths, tree_mask_mode)
-    is_tree, fits = ((depths >= 0) & (depths <= depth)).all(), (lengths >= 0).all() & (places < len(flat)).all()
+    is_tree = ((depths >= 0) & (depths <= depth)).all()
+    fits = (lengths >= 0).all() & (places < len(flat)).all()
     if not (tree_mask.is_cuda and torch.cuda.is_current_stream_capturing()):
         _require(is_tree, "a node lies deeper than depth")
         _require(fits, "tree_mask is too short")

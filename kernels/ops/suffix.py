@@ -1,4 +1,4 @@
-"""Ops that draft from text alone: what followed earlier occurrences of the text's end is likely to follow again.
+"""Ops for suffix (n-gram) drafts: what followed earlier occurrences of the text's end is likely to follow again.
 
 An index is an int32 table that starts as zeros. Its rows from 1 on form a ring of slots, and `index[0, 0]` is the slot
 last written. A slot holds its token plus 1, or 0 between texts; then, for each of `ORDERS`, the previous slot at which
@@ -25,7 +25,8 @@ _LEAST_CHANCE = 0.024
 
 class _Index:
     def __init__(self, table: Tensor) -> None:
-        self.cells, self.slots = table.numpy(), len(table) - 1
+        self.cells = table.numpy()
+        self.slots = len(table) - 1
 
     @property
     def last(self) -> int:
@@ -53,9 +54,11 @@ def index_suffixes(index: Tensor, tokens: Tensor) -> None:
     ring = _Index(index)
     for token in tokens.tolist():
         ring.cells[0, 0] = slot = ring.moved(ring.last, 1)
-        ring.cells[slot, 0], ring.cells[ring.moved(slot, 1), 0] = max(token, -1) + 1, 0
+        ring.cells[slot, 0] = max(token, -1) + 1
+        ring.cells[ring.moved(slot, 1), 0] = 0
         for order, state in enumerate(ring.hashes(slot)):
-            ring.cells[slot, 1 + order], ring.cells[ring.head(state, order)] = ring.cells[ring.head(state, order)], slot
+            ring.cells[slot, 1 + order] = ring.cells[ring.head(state, order)]
+            ring.cells[ring.head(state, order)] = slot
 
 
 class _Match(NamedTuple):
@@ -65,15 +68,17 @@ class _Match(NamedTuple):
     trust: float
 
 
-def _matches(own: _Index, ring: _Index, trust: float, shortest: int, longest: int) -> list[_Match]:
+def _matches(text: _Index, ring: _Index, trust: float, shortest: int, longest: int) -> list[_Match]:
     found: dict[int, _Match] = {}
-    for order, state in reversed(list(enumerate(own.hashes(own.last)))):
+    for order, state in reversed(list(enumerate(text.hashes(text.last)))):
         slot = int(ring.cells[ring.head(state, order)])
-        for _ in range(_STEPS_PER_CHAIN if ORDERS[order] <= longest and len(found) < _ENOUGH_MATCHES else 0):
+        if ORDERS[order] > longest or len(found) >= _ENOUGH_MATCHES:
+            continue
+        for _ in range(_STEPS_PER_CHAIN):
             if not 0 < slot <= ring.slots:
                 break
             length = 0
-            while length < longest and 0 <= own.token(own.last, -length) == ring.token(slot, -length):
+            while length < longest and 0 <= text.token(text.last, -length) == ring.token(slot, -length):
                 length += 1
             if length >= shortest and ring.token(slot, 1) >= 0:
                 found[slot] = _Match(ring, slot, length, trust)
@@ -104,23 +109,29 @@ def _fake_tree(own: Tensor, shared: Tensor, limits: Tensor, *_: Any) -> tuple[Te
 def draft_suffixes(
     own: Tensor, shared: Tensor, limits: Tensor, shortest: int, longest: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The likeliest tree after the last token of `own`: tokens, parents, and each node's chance given its parent.
+    """Drafts the likeliest tree after the last token of `own`, the request's index.
 
-    `limits` are the most drafts, the greatest depth, and whether the tree must be a chain. A match counts from
-    `shortest` tokens, and for no more than `longest`; one in `shared` counts half. Matches vote with the square of
-    that, and a token's share of the votes is discounted the more, the shorter and fewer its own matches are.
+    Returns tokens, parents, and each node's acceptance probability given its parent. `limits` are the most drafts, the
+    greatest depth, and whether the tree must be a chain. A match counts from `shortest` tokens, and for no more than
+    `longest`; one in `shared` counts half. Matches vote with the square of that, and a token's share of the votes is
+    discounted the more, the shorter and fewer its own matches are.
     """
-    (drafts, deepest, is_chain), text = limits.tolist(), _Index(own)
+    drafts, deepest, is_chain = limits.tolist()
+    text = _Index(own)
     matches = _matches(text, text, 1, shortest, longest) + _matches(text, _Index(shared), 0.5, shortest, longest)
-    waiting, offered = [(-1.0, 0, text.token(text.last), -1, 1.0, 0, matches)], 0
+    waiting = [(-1.0, 0, text.token(text.last), -1, 1.0, 0, matches)]
+    offered = 0
     nodes: list[tuple[int, int, float]] = []
     while waiting and len(nodes) <= max(drafts, 0):
-        rank, _, token, parent, chance, depth, matches = heapq.heappop(waiting)
-        nodes.append((token, parent, chance))
-        waiting = [] if is_chain else waiting
-        for token, chance, longer in _offers(matches, longest) if depth < deepest else ():
-            if -rank * chance >= _LEAST_CHANCE:
+        rank, _, token, parent, prob, depth, matches = heapq.heappop(waiting)
+        nodes.append((token, parent, prob))
+        if is_chain:
+            waiting = []
+        if depth >= deepest:
+            continue
+        for token, prob, longer in _offers(matches, longest):
+            if -rank * prob >= _LEAST_CHANCE:
                 offered += 1
-                heapq.heappush(waiting, (rank * chance, offered, token, len(nodes) - 1, chance, depth + 1, longer))
-    tokens, parents, chances = zip(*nodes, strict=True)
-    return torch.tensor(tokens), torch.tensor(parents), torch.tensor(chances, dtype=torch.float32)
+                heapq.heappush(waiting, (rank * prob, offered, token, len(nodes) - 1, prob, depth + 1, longer))
+    tokens, parents, probs = zip(*nodes, strict=True)
+    return torch.tensor(tokens), torch.tensor(parents), torch.tensor(probs, dtype=torch.float32)

@@ -69,20 +69,25 @@ def grow_trees(
     second, if set, leaves it only the best token of each node. With a `beam`, only that many grow, best first, and only
     those whose children could be among the best `keep`. NaN makes the root's score NaN.
     """
-    requests, first_row = [], 0
+    requests = []
+    first_row = 0
     for request, (_, rows, first_index, tree_start) in enumerate(spans.tolist()):
-        scores, fed = pool_scores[request], max(first_index + rows - tree_start, 0) if rows else 0
+        scores = pool_scores[request]
+        fed = max(first_index + rows - tree_start, 0) if rows else 0
         frontier = range(max(fed - rows, 0), fed)
-        origins, (min_score, is_chain) = {}, limits[request].tolist()
+        origins = {}
+        min_score, is_chain = limits[request].tolist()
         for place, rank, may_grow in choices[choices[:, 0] < len(frontier)].tolist():
             if is_chain and rank:
                 continue
-            row, node = first_row + (level - 1 if block else place), len(_drafts(pool_parents[request])) + 1
+            row = first_row + (level - 1 if block else place)
+            node = len(_drafts(pool_parents[request])) + 1
             if logprobs[row, rank].isnan():
                 scores[0] = math.nan
             elif ids[row, rank] >= 0:
                 parent = int(fed_nodes[request, frontier[place]])
-                pool_tokens[request, node], pool_parents[request, node] = ids[row, rank], parent
+                pool_tokens[request, node] = ids[row, rank]
+                pool_parents[request, node] = parent
                 scores[node] = (scores[parent] if parent else 0) + logprobs[row, rank].clamp_max(0)
                 if may_grow and level < depths[request] and scores[node] >= min_score:
                     origins[node] = frontier[place], row
@@ -91,8 +96,10 @@ def grow_trees(
             hopeful = _best_first(_drafts(pool_parents[request]), scores)[: max(keep - 1, 0)]
             growing = [node for node in hopeful if node in origins][:beam]
         for at, node in enumerate(growing, fed):
-            fed_nodes[request, at], fed_parents[request, at] = node, origins[node][0]
-        tokens, sources = pool_tokens[request, growing].tolist(), [origins[node][1] for node in growing]
+            fed_nodes[request, at] = node
+            fed_parents[request, at] = origins[node][0]
+        tokens = pool_tokens[request, growing].tolist()
+        sources = [origins[node][1] for node in growing]
         requests.append(Rows(first_index + rows, tree_start, tokens, [tree_start + level] * len(tokens), sources))
         first_row += block * int(depths[request] > 0) if block else len(frontier)
     return pack_pass(requests)
@@ -104,9 +111,10 @@ def select_trees(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The tokens, parents and scores of each root and its best `keep` drafts, in the pool's order."""
     tokens, parents, scores = _blank_trees(pool_tokens, keep + 1)
-    for request, own in enumerate(pool_scores):
-        kept = [0, *sorted(_best_first(_drafts(pool_parents[request]), own)[:keep])]
+    for request, node_scores in enumerate(pool_scores):
+        kept = [0, *sorted(_best_first(_drafts(pool_parents[request]), node_scores)[:keep])]
         for at, node in enumerate(kept):
-            tokens[request, at], scores[request, at] = pool_tokens[request, node], own[node]
+            tokens[request, at] = pool_tokens[request, node]
+            scores[request, at] = node_scores[node]
             parents[request, at] = kept.index(int(pool_parents[request, node])) if node else -1
     return tokens, parents, scores

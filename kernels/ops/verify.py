@@ -35,7 +35,7 @@ def build_tree(parents: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def _walk(trees: tuple[Tensor, ...], request: int, choose: Callable[[int, Iterator[int]], int | None]) -> int:
-    """Writes all of one request's results but its last token, and returns the node that this is drawn at."""
+    """Walks one request's accepted path, and writes all results but the last token. Returns the path's last node."""
     predicts, accept_index, accept_token_num, candidates, slots, first_child, next_sibling = trees
 
     def children(parent: int) -> Iterator[int]:
@@ -84,9 +84,9 @@ def _draw_final_coins(arguments: dict[str, Any]) -> None:
     arguments[name] = _final_coins(arguments[name], arguments["uniform_samples"])
 
 
-def _draw(weights: Tensor, share: float) -> int:
+def _draw(weights: Tensor, coin: float) -> int:
     running = (weights.nan_to_num(0).clamp(0, 1).double() * 2**38).ceil().long().cumsum(0)
-    return min(int((running <= int(share * int(running[-1]))).sum()), len(weights) - 1)
+    return min(int((running <= int(coin * int(running[-1]))).sum()), len(weights) - 1)
 
 
 @define(nothing, writes=(*_RESULTS, "draft_probs"), cuda=True, complete=_draw_final_coins)
@@ -113,7 +113,7 @@ def tree_speculative_sampling_target_only(
     """
     trees = predicts, accept_index, accept_token_num, candidates, retrive_index, retrive_next_token
     single, summed = torch.tensor([threshold_single, max(threshold_acc, 1e-9)])
-    for request, share in enumerate(_final_coins(uniform_samples_for_final_sampling, uniform_samples).tolist()):
+    for request, final_coin in enumerate(_final_coins(uniform_samples_for_final_sampling, uniform_samples).tolist()):
 
         def choose(node: int, children: Iterator[int], request: int = request) -> int | None:
             total = torch.zeros(())
@@ -128,7 +128,7 @@ def tree_speculative_sampling_target_only(
         last = _walk((*trees, retrive_next_sibling), request, choose)
         is_full = accept_token_num[request] + 1 == accept_index.shape[1]
         weights = target_probs[request, last] - (0 if is_full else draft_probs[request, last])
-        predicts[retrive_index[request, last]] = _draw(weights, share)
+        predicts[retrive_index[request, last]] = _draw(weights, final_coin)
 
 
 def _fake_unpack(tokens: Tensor, chosen: Tensor, spans: Tensor, parents: Tensor) -> tuple[Tensor, ...]:
