@@ -35,7 +35,7 @@ def find_boundaries(module: GraphModule) -> dict[int, Node]:
     """
     stacks = {found[0] for found in map(_layer, calls(module, ops.traced_attention)) if found}
     if len(stacks) != 1:
-        raise UnsupportedModelError("its states cannot be captured, since its layers do not form one numbered list")
+        raise UnsupportedModelError("its hidden states cannot be captured: its layers do not form one numbered list")
     [stack] = stacks
     owner = stack.rpartition(".")[0]
     boundaries = {}

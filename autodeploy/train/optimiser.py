@@ -77,7 +77,7 @@ class Optimiser:
         gradients: list[Any] = [tensor.grad for tensor in self._trained.values()]
         self._ranks.all_reduce_sum(gradients)
         if not torch.nn.utils.get_total_norm(gradients).isfinite():
-            raise FloatingPointError("the gradients are not finite: the target's states probably are not either")
+            raise FloatingPointError("the gradients are not finite: the target's hidden states probably are not either")
         for (name, tensor), gradient in zip(self._trained.items(), gradients, strict=True):
             direction = gradient.lerp(self._momenta[name].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
             if tensor.ndim == 1:

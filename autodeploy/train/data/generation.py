@@ -144,7 +144,7 @@ def _generate_on_rank(
     run.logit_scale = teacher.logit_scale(recorder)
     max_seconds = _TIME_FRACTION * 60 * config.minutes
     timer = threading.Timer(max_seconds - run.seconds, recorder.stop)
-    bar = tqdm(desc="Writing data", unit=" tokens", initial=tokens, disable=None if run.shows_progress else True)
+    bar = tqdm(desc="Generating data", unit=" tokens", initial=tokens, disable=None if run.shows_progress else True)
     try:
         timer.start()
         written = _Generator(teacher, recorder, config).generate(task for task in tasks if task.number not in done)
@@ -159,7 +159,7 @@ def _generate_on_rank(
                 writer.flush()
                 run.save()
                 if bar.disable:
-                    run.log(f"{run.seconds / 60:.1f} min: {tokens:,} tokens written")
+                    run.log(f"{run.seconds / 60:.1f} min: {tokens:,} tokens generated")
                 if not _has_disk_space(run, teacher):
                     break
         writer.flush()

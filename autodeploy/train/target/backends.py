@@ -39,7 +39,7 @@ class Eager:
         self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, device: Any, size: int
     ) -> None:
         if size > 1:
-            logger.warning("The back end 'hf' is the reference, so each of the %d ranks runs the whole target.", size)
+            logger.warning("The backend 'hf' is the reference, so each of the %d ranks runs the whole target.", size)
         _ = target.weights  # Refuses a checkpoint for which transformers would leave weights random.
         self._model = target.auto_class.from_pretrained(
             target.folder, dtype=dtype, attn_implementation="eager", trust_remote_code=target.trust_remote_code
@@ -150,7 +150,7 @@ class Native:
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         sequences = _sequences(ids, mask)
         if (longest := max(map(len, sequences))) > (room := self._recorder.max_seq_len):
-            raise ValueError(f"input_ids has a row of {longest} tokens, and the free memory holds a cache for {room}")
+            raise ValueError(f"input_ids has a row of {longest} tokens, and the KV cache has room for only {room}")
         states = self._recorder.together(sequences, lambda: self._states(sequences))
         return states[:, : self._width], states[:, self._width :]
 
