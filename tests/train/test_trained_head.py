@@ -7,10 +7,10 @@ from safetensors.torch import load_file
 from autodeploy import LLM, AutodeployWarning, Eagle3DecodingConfig, KvCacheConfig, SamplingParams
 from autodeploy.cli.rates import rates_of
 from autodeploy.train.config import TrainConfig
+from autodeploy.train.data.shards import Sample, ShardWriter, read_entries
 from autodeploy.train.scoring import Scorer
-from autodeploy.train.shards import Sample, ShardWriter, read_entries
 from autodeploy.train.student import Student
-from autodeploy.train.teacher import Teacher
+from autodeploy.train.target.teacher import Teacher
 from tests.models import SMALL, outcome
 from tests.test_real_models import QUESTIONS
 from tests.train.runs import ROOT
@@ -56,7 +56,7 @@ def test_the_engine_accepts_what_the_trainer_counts(llm, tmp_path):
     writer.flush()
     student, stored = Student(teacher, 1.0), load_file(HEAD / "model.safetensors")
     student.token_ids.copy_(stored["t2d"].nonzero()[:, 0])
-    student.take_output_layer()
+    student.load_lm_head()
     for name, tensor in student.trained.items():
         tensor.detach().copy_(stored[name.removeprefix("model.").replace("layers.0.", "midlayer.")])
     chains, accepted = Scorer(student, read_entries(tmp_path), 3).counts()
