@@ -5,6 +5,11 @@
 
 #include "../common/tensor.h"
 
+// The least work that is worth sharing between threads. `make sanitize` sets it to 0.
+#ifndef AD_MIN_SHARED_WORK
+#define AD_MIN_SHARED_WORK (1 << 15)
+#endif
+
 namespace ad {
 
 // Holds the pool for one caller, at a thread count, with default rounding and denormal handling.
@@ -24,8 +29,7 @@ void run_tasks(i64 count, void (*task)(const void* context, i64 index), const vo
 // helps with the others'. `work`, in rough multiply-adds, keeps small jobs on the calling thread.
 template <class Body>
 void parallel_for(i64 count, i64 work, const Body& body) {
-  constexpr i64 kWorthSharing = 1 << 15;
-  if (count < 2 || work < kWorthSharing) {
+  if (count < 2 || work < AD_MIN_SHARED_WORK) {
     for (i64 i = 0; i < count; ++i) body(i);
     return;
   }

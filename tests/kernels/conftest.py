@@ -44,7 +44,10 @@ def _on_the_gpu(op, *args):
     return returned and tuple(tensor.cpu() for tensor in returned)
 
 
-@pytest.fixture(params=["cpu", "cuda-on-host-rising", "cuda-on-host-falling", "cuda"])
+ON_THE_HOST = [pytest.param(f"cuda-on-host-{order}", marks=pytest.mark.emulated) for order in ("rising", "falling")]
+
+
+@pytest.fixture(params=["cpu", *ON_THE_HOST, "cuda"])
 def run(request):
     """Runs an op that has a CUDA version, on CPU tensors: `run(op, *args)`."""
     if request.param == "cpu":

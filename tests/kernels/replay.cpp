@@ -1,5 +1,5 @@
-// Runs kernel calls read from standard input, and writes what they produce. `test_other_isas.py` builds it
-// for instruction sets that Python cannot load here, and describes the format.
+// Runs kernel calls read from standard input, and writes what they produce; `replay.py` describes the format.
+// It is for builds that Python cannot load: other instruction sets, and sanitizers.
 #include <cstdio>
 #include <cstring>
 #include <deque>
@@ -14,23 +14,35 @@ static i64 next_integer() {
   return std::fread(&value, sizeof value, 1, stdin) ? value : 0;
 }
 
-static std::string next_bytes() {
-  std::string bytes(next_integer(), '\0');
-  if (std::fread(bytes.data(), 1, bytes.size(), stdin) != bytes.size()) std::exit(2);
+// An allocation of exactly its size, so that ASan sees an access one byte past it.
+using Bytes = std::vector<char>;
+
+static Bytes next_bytes() {
+  Bytes bytes(next_integer());
+  if (!bytes.empty() && !std::fread(bytes.data(), bytes.size(), 1, stdin)) std::exit(2);
   return bytes;
 }
 
+static std::string next_name() {
+  const Bytes bytes = next_bytes();
+  return {bytes.begin(), bytes.end()};
+}
+
+static void write_bytes(const void* data, i64 size) {
+  if (size && !std::fwrite(data, size, 1, stdout)) std::exit(2);
+}
+
 int main() {
-  for (std::string name; !(name = next_bytes()).empty();) {
-    std::deque<std::string> blobs;
+  for (std::string name; !(name = next_name()).empty();) {
+    std::deque<Bytes> blobs;
     std::deque<Tensor> tensors;
-    std::vector<const std::string*> written;
+    std::vector<const Bytes*> written;
     std::vector<Arg> args(next_integer());
     for (Arg& arg : args) {
       const i64 kind = next_integer();
-      std::string& blob = blobs.emplace_back(next_bytes());
+      Bytes& blob = blobs.emplace_back(next_bytes());
       if (kind == 'n') std::memcpy(&arg, blob.data(), sizeof arg);
-      if (kind == 's') arg.text = blob.c_str();
+      if (kind == 's') arg.text = blob.data();
       if (kind == 'w') written.push_back(&blob);
       if (kind != 'r' && kind != 'w') continue;
       arg.tensor = &tensors.emplace_back(Tensor{blob.data(), DType{next_integer()}, next_integer(), {}, 0, nullptr});
@@ -46,7 +58,7 @@ int main() {
     Call call{ad_kernel(name.c_str()), args.data(), 0};
     if (ad_run(&call, 1, 2, nullptr) >= 0) return std::fprintf(stderr, "%s: %s\n", name.c_str(), ad_error()), 1;
     for (const Tensor& out : outputs)
-      std::fwrite(out.data, out.dtype == DType::f32 ? 4 : 8, out.rows() * out.cols(), stdout);
-    for (const std::string* blob : written) std::fwrite(blob->data(), 1, blob->size(), stdout);
+      write_bytes(out.data, (out.dtype == DType::f32 ? 4 : 8) * out.rows() * out.cols());
+    for (const Bytes* blob : written) write_bytes(blob->data(), blob->size());
   }
 }
