@@ -1,3 +1,5 @@
+import logging
+import shutil
 import subprocess
 import sys
 
@@ -41,6 +43,35 @@ def test_other_code_does_not_reuse_the_graph(tiny, cache, monkeypatch):
     start(tiny)
     monkeypatch.setattr(disk_cache, "_code_version", lambda: ["other"])
     assert not start(tiny)[0]
+
+
+@pytest.fixture
+def reread_code(monkeypatch):
+    """The code's version is worked out at each use, not once for the process."""
+    monkeypatch.setattr(disk_cache, "_code_version", disk_cache._code_version.__wrapped__)
+
+
+def test_another_native_library_is_checked_again(tiny, cache, tmp_path, monkeypatch, caplog, reread_code):
+    def is_checked():
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "autodeploy"):
+            LLM(tiny).shutdown()
+        return "to check against" in caplog.text
+
+    libraries = shutil.copytree(disk_cache._library_folder(), tmp_path / "lib")
+    monkeypatch.setattr(disk_cache, "_library_folder", lambda: libraries)
+    assert is_checked()
+    assert not is_checked()
+    (libraries / "libautodeploy_portable.so").write_bytes(b"another build")
+    assert is_checked()
+
+
+def test_a_missing_source_folder_is_an_error(cache, tmp_path, monkeypatch, reread_code):
+    for folder in ("compiler", "core", "factories", "kernels"):
+        (tmp_path / folder).symlink_to(disk_cache._PACKAGE / folder)
+    monkeypatch.setattr(disk_cache, "_PACKAGE", tmp_path)
+    with pytest.raises(FileNotFoundError, match="transforms is missing"):
+        disk_cache.read("key")
 
 
 def test_a_changed_model_is_not_served_from_the_cache(tmp_path, cache):

@@ -6,22 +6,36 @@ import json
 import os
 import tempfile
 from collections.abc import Callable
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
 from autodeploy.core.progress import logger
 
 _DIGEST_BYTES = 32
+_PACKAGE = Path(__file__).parent.parent
+_SOURCE_FOLDERS = ("compiler", "core", "factories", "kernels", "transforms")
+
+
+def _library_folder() -> Path:
+    """Where the native libraries are. An editable install keeps them apart from the sources."""
+    return Path(str(distribution("autodeploy").locate_file("autodeploy/kernels/lib")))
+
+
+def _files(folder: Path, pattern: str) -> list[Path]:
+    files = sorted(folder.rglob(pattern))
+    if not files:
+        raise FileNotFoundError(f"{folder} is missing, or holds no {pattern} files: install autodeploy again")
+    return files
 
 
 @functools.cache
 def _code_version() -> list[str]:
-    """Identifies all the code that shapes a graph."""
-    package, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for folder in ("compiler", "core", "factories", "kernels", "transforms"):
-        for file in sorted((package / folder).rglob("*.py")):
-            digest.update(file.read_bytes())
+    """Identifies all the code that shapes a graph, and the native libraries that the compile check runs it on."""
+    sources = [file for folder in _SOURCE_FOLDERS for file in _files(_PACKAGE / folder, "*.py")]
+    digest = hashlib.sha256()
+    for file in sources + _files(_library_folder(), "*.so"):
+        digest.update(file.read_bytes())
     return [digest.hexdigest(), version("torch"), version("transformers")]
 
 
@@ -37,20 +51,22 @@ def _warn_unwritable(folder: Path, reason: str) -> None:
 
 
 def write(key: Any, payload: bytes) -> None:
-    """`key` is anything that JSON can hold."""
+    """Stores an entry atomically. `key` is anything that JSON can hold."""
     path = _path(key)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-            (staged := Path(staging) / path.name).write_bytes(hashlib.sha256(payload).digest() + payload)
+            staged = Path(staging) / path.name
+            staged.write_bytes(hashlib.sha256(payload).digest() + payload)
             staged.replace(path)
     except OSError as error:
         _warn_unwritable(path.parent, error.strerror)
 
 
 def read(key: Any) -> bytes | None:
+    path = _path(key)
     try:
-        stored = _path(key).read_bytes()
+        stored = path.read_bytes()
     except OSError:
         return None
     payload = stored[_DIGEST_BYTES:]
@@ -59,6 +75,8 @@ def read(key: Any) -> bytes | None:
 
 def remembered(key: Any, compute: Callable[[], Any]) -> Any:
     """The JSON value stored under `key`, computed and stored first if there is none."""
-    if (payload := read(key)) is None:
-        write(key, payload := json.dumps(compute()).encode())
+    payload = read(key)
+    if payload is None:
+        payload = json.dumps(compute()).encode()
+        write(key, payload)
     return json.loads(payload)
