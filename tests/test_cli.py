@@ -140,7 +140,7 @@ def test_text_that_the_output_cannot_encode_is_spelled_out(monkeypatch):
     assert stdout.buffer.getvalue() == b"\\xe9!"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -163,7 +163,7 @@ def test_prompt_files(tmp_path, name, text, encoding):
         (b'"a"\n' + b"1" * 5000, "line 2: .* number is too long"),
         (b'{"prompt": " "}\n', "line 1: the prompt is empty"),
         (b'"a"\n"caf\xe9"\n', "line 2: not valid UTF-8"),
-        ('"a"'.encode("utf-16-le"), "byte order mark"),
+        ("中文\n".encode("utf-16-le"), "byte order mark"),
         (b"\n\n", "holds no prompts"),
     ],
 )

@@ -1,6 +1,5 @@
 """Reads the records of a file of JSON Lines, JSON or plain text, each with its place there."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -8,12 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 MAX_FILE_BYTES = 256 * 2**20
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _FIELDS = ("prompt", "question", "text", "turns")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
@@ -49,9 +42,8 @@ def _text(path: Path) -> str:
         raise ValueError(
             f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB that a prompt file may be: use a part of it"
         )
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: not valid {error.encoding.upper()}. Save the file as UTF-8") from error
@@ -81,12 +73,16 @@ def _is_json(text: str) -> bool:
 
 def _items(text: str, path: Path) -> Iterator[Record]:
     """The items of a JSON document."""
-    document, at, line, counted = _parsed(text, path, 1), len(text) - len(text.lstrip()), 1, 0
-    is_list, decoder = isinstance(document, list), json.JSONDecoder()
-    at += is_list
+    document = _parsed(text, path, 1)
+    is_list = isinstance(document, list)
+    decoder = json.JSONDecoder()
+    at = len(text) - len(text.lstrip()) + is_list
+    line = 1
+    counted = 0
     for number, item in enumerate(document if is_list else [document], 1):
         at = _BETWEEN_ITEMS.match(text, at).end()  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
+        line += text.count("\n", counted, at)
+        counted = at
         yield Record(f"{path}, line {line}, item {number}", item)
         _, at = decoder.raw_decode(text, at)
 
@@ -104,7 +100,8 @@ def read_records(path: Path) -> Iterator[Record]:
     # Not splitlines(), which would also break at the Unicode separators that a prompt may contain.
     # Joining two files leaves the second's byte order mark at the start of a line.
     numbered = enumerate((line.lstrip("\ufeff").rstrip() for line in re.split(r"\r\n|\r|\n", text)), 1)
-    lines, suffix = [(number, line) for number, line in numbered if line], path.suffix.lower()
+    lines = [(number, line) for number, line in numbered if line]
+    suffix = path.suffix.lower()
     if not lines:
         return iter(())
     first = lines[0][1].lstrip()
