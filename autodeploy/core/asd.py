@@ -1,4 +1,4 @@
-"""The knobs of approximate speculative decoding, for the engine and for transformers."""
+"""The parameters of approximate speculative decoding (ASD), for the engine and for transformers."""
 
 import math
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class AsdLimits(NamedTuple):
 
 
 def asd_limits(budget: Any, local_ratio: Any, max_mismatches: Any, prefix: str = "asd_") -> AsdLimits | None:
-    """Checks the knobs, which go by names that start with `prefix`, and fills in the defaults."""
+    """Checks the parameters, whose names start with `prefix`, and fills in the defaults."""
     check_number(f"{prefix}budget", budget, 0, math.inf)
     check_number(f"{prefix}local_ratio", local_ratio, 0, math.inf)
     check_integer(f"{prefix}max_mismatches", max_mismatches, 0, 2**31)
@@ -28,6 +28,7 @@ def asd_limits(budget: Any, local_ratio: Any, max_mismatches: Any, prefix: str =
         if local_ratio is not None or max_mismatches is not None:
             raise ValueError(f"{prefix}local_ratio and {prefix}max_mismatches need {prefix}budget")
         return None
-    ratio, mismatches = 0.25 if local_ratio is None else local_ratio, 2 if max_mismatches is None else max_mismatches
+    ratio = 0.25 if local_ratio is None else local_ratio
+    mismatches = 2 if max_mismatches is None else max_mismatches
     limits = AsdLimits(float(min(budget, _LARGEST)), float(min(ratio, _LARGEST)), int(mismatches))
     return limits if all(limits) else AsdLimits()

@@ -15,7 +15,7 @@ _MAX_RANKS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class KvCacheConfig(KnownKeywords):
-    """The cache holds the smaller of the two limits. On a CPU the fraction applies to free RAM."""
+    """The KV cache's settings. It holds the smaller of the two limits; on a CPU the fraction applies to free RAM."""
 
     free_gpu_memory_fraction: float = 0.9
     max_tokens: int | None = None
@@ -34,7 +34,7 @@ class KvCacheConfig(KnownKeywords):
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """`LLM`'s arguments under their own names; docs/api.md describes them."""
+    """An engine's settings, named as `LLM`'s arguments; docs/api.md describes them."""
 
     model: str | os.PathLike[str]
     _: KW_ONLY
@@ -73,7 +73,7 @@ class EngineConfig:
 
     @property
     def async_scheduling(self) -> bool:
-        """Whether the host's work overlaps the running step."""
+        """Whether scheduling and detokenising overlap the running step."""
         return not self.disable_overlap_scheduler
 
     @property
@@ -81,7 +81,7 @@ class EngineConfig:
         return DTYPES.get(self.dtype, torch.float16)
 
     def weight_dtype(self, quantization: str | None) -> torch.dtype | None:
-        """What matrices are stored as. `None` keeps the checkpoint's type, which a CPU widens exactly."""
+        """The storage type of GEMM weights. `None` keeps the checkpoint's type, which a CPU widens exactly."""
         if quantization is not None:
             return torch.int8
         if self.dtype == "float32" and self.device == "cpu":
@@ -89,7 +89,7 @@ class EngineConfig:
         return DTYPES.get(self.dtype)
 
     def for_checkpoint(self, stored: torch.dtype) -> "EngineConfig":
-        """On a GPU, which computes in its weights' type, "auto" is the checkpoint's."""
+        """The config with dtype "auto" resolved. A GPU computes in its weights' type, so takes the checkpoint's."""
         if self.device == "cpu" or self.dtype != "auto":
             return self
         return replace(self, dtype=next((name for name, dtype in DTYPES.items() if dtype == stored), "float32"))

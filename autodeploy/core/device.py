@@ -11,7 +11,7 @@ _LEAST_CAPABILITY = 8, 0
 
 
 def chosen_device(given: object) -> str:
-    """By default, a GPU where there is one."""
+    """The device to run on: by default, a GPU where there is one."""
     if given is None or given == "auto":
         given = "cuda" if torch.cuda.is_available() else "cpu"
     check_device(name := str(given))

@@ -10,7 +10,7 @@ class UnsupportedModelError(ValueError):
 
 
 class InsufficientMemoryError(ValueError, MemoryError):
-    """A model or its cache does not fit in memory."""
+    """A model or its KV cache does not fit in memory."""
 
 
 class PromptTooLongError(ValueError):
@@ -18,7 +18,7 @@ class PromptTooLongError(ValueError):
 
 
 class RankError(ConnectionError):
-    """One of the processes that share a model has died, or does not answer."""
+    """A tensor-parallel rank has died, or does not answer."""
 
 
 class AutodeployWarning(UserWarning):

@@ -20,7 +20,7 @@ PART_TYPES = ("image", "image_url", "image_pil")
 
 
 class PromptImage(NamedTuple):
-    """The positions of an image's tokens in the prompt, and the state that stands in for the embedding of each."""
+    """The positions of an image's tokens in the prompt, and the embedding that replaces each one's."""
 
     positions: list[int]
     states: torch.Tensor

@@ -29,8 +29,9 @@ class TraceEntry:
 
 @dataclass(frozen=True)
 class RequestMetrics:
-    """`steps` counts target passes that gave tokens, and `accepted` the drafts that were returned.
+    """A request's counts and timings.
 
+    `steps` counts target forward passes that gave tokens, and `accepted` the draft tokens that were returned.
     Entry k of the counts per position is the trees that reached k + 1 drafts deep, and were accepted that deep.
     Prefill runs from the request's first pass to its first token, and decode from there to its latest.
     """
@@ -48,15 +49,15 @@ class RequestMetrics:
 
 
 def rates_per_position(metrics: Sequence[RequestMetrics]) -> list[float]:
-    """Of the trees that reached each depth, the share that was accepted that deep."""
-    drafted = add_counts(*(own.drafted_per_position for own in metrics))
-    accepted = add_counts(*(own.accepted_per_position for own in metrics))
+    """The acceptance rate per draft position: of the trees that reached each depth, the share accepted that deep."""
+    drafted = add_counts(*(request.drafted_per_position for request in metrics))
+    accepted = add_counts(*(request.accepted_per_position for request in metrics))
     return [hits / trees for hits, trees in zip(accepted, drafted, strict=True)]
 
 
 @dataclass(frozen=True)
 class CompletionOutput:
-    """Everything generated so far. The two diffs hold what is new since the previous yield."""
+    """One completion, as generated so far. The two diffs hold what is new since the previous yield."""
 
     index: int
     text: str

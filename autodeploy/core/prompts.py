@@ -118,7 +118,7 @@ class PromptEncoder:
         return self.encode_chat([{"role": "user", "content": text}], add_generation_prompt=True)
 
     def chat_templates(self) -> list[Any]:
-        return [getattr(own, "chat_template", None) for own in (self._tokenizer, self._vision)]
+        return [getattr(source, "chat_template", None) for source in (self._tokenizer, self._vision)]
 
     def check_ids(self, name: str, ids: Iterable[Any]) -> None:
         for token in ids:

@@ -18,7 +18,7 @@ _LARGE = 1e6
 
 @dataclass(kw_only=True)
 class SamplingParams(KnownKeywords):
-    """vLLM's field names, with `None` for unset; docs/sampling.md describes them.
+    """A request's sampling parameters: vLLM's field names, with `None` for unset; docs/sampling.md describes them.
 
     Decoding is greedy unless `temperature`, `top_p` or `top_k` is given. Only the last six fields, which ask for an
     acceptance rule by name, let the drafts affect the output.
@@ -119,7 +119,7 @@ class SamplingParams(KnownKeywords):
             check_integer(name, getattr(self, name), -1)
 
     def _settle_types(self) -> None:
-        """NumPy's small integers would overflow in the engine's arithmetic."""
+        """Converts NumPy's scalars, whose small integers would overflow in the engine's arithmetic."""
         for field in dataclasses.fields(self):
             kind = next((kind for kind in (bool, int, float) if field.type in (kind, kind | None)), None)
             if kind and (value := getattr(self, field.name)) is not None and not field.name.startswith("asd_"):
@@ -155,7 +155,8 @@ class SamplingParams(KnownKeywords):
         self.logit_bias = {int(token): float(bias) for token, bias in given.items()}
 
     def _check_rule(self) -> None:
-        rules, is_asd = self._rules, self._asd is not None
+        rules = self._rules
+        is_asd = self._asd is not None
         if len(set(rules.values())) > 1:
             raise ValueError(f"{' and '.join(rules)} ask for different acceptance rules: choose one")
         for name in rules:

@@ -19,12 +19,13 @@ class ServerConfig(KnownKeywords):
     max_queue: int = 256
 
     def __post_init__(self) -> None:
-        for own in fields(self):
-            if getattr(self, own.name) is None:
-                object.__setattr__(self, own.name, own.default)
-            elif own.type is int:
-                check_integer(own.name, getattr(self, own.name), 0 if own.name in ("max_queue", "max_logprobs") else 1)
-            elif not isinstance(text := getattr(self, own.name), str) or not text.strip():
-                raise ValueError(f"{own.name} must be a string that is not empty")
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if value is None:
+                object.__setattr__(self, option.name, option.default)
+            elif option.type is int:
+                check_integer(option.name, value, 0 if option.name in ("max_queue", "max_logprobs") else 1)
+            elif not isinstance(value, str) or not value.strip():
+                raise ValueError(f"{option.name} must be a string that is not empty")
         if self.api_key and not all("!" <= character <= "~" for character in self.api_key):
             raise ValueError("api_key travels in a header, so it must be printable ASCII without spaces")

@@ -1,4 +1,4 @@
-"""The settings of speculation. None of them changes a request's output."""
+"""The speculative decoding configs. None of them changes a request's output."""
 
 import math
 import os
@@ -81,7 +81,7 @@ class DecodingConfig(KnownKeywords):
 
 @dataclass(frozen=True, kw_only=True)
 class NGramDecodingConfig(DecodingConfig):
-    """Speculation without a model: it drafts what followed earlier occurrences of the text's end."""
+    """N-gram (prompt lookup) speculation: it drafts what followed earlier occurrences of the text's suffix."""
 
     method = "ngram"
 
@@ -161,7 +161,7 @@ class SpeculativeConfig(DecodingConfig):
         return _PLAIN_SUFFIXES if (self.is_automatic if self.suffix_drafts is None else self.suffix_drafts) else None
 
     def tree_shape(self, deepest: int | None = None) -> TreeShape | None:
-        """`None` leaves the tree to the planner. `deepest` is the drafter's limit, if it has one."""
+        """The draft tree's shape, or `None` to leave it to the planner. `deepest` is the drafter's limit, if any."""
         if deepest is not None and (self.max_draft_len or 0) > deepest:
             raise ValueError(
                 f"max_draft_len is {self.max_draft_len}, but {self.speculative_model} drafts at most {deepest} tokens"
@@ -217,13 +217,13 @@ class DraftTargetDecodingConfig(SpeculativeConfig):
 
 
 class EagleDecodingConfig(SpeculativeConfig):
-    """Speculation with an EAGLE-1 or EAGLE-2 head, which reads the target's final state."""
+    """Speculation with an EAGLE-1 or EAGLE-2 head, which reads the target's last hidden state."""
 
     method = "eagle"
 
 
 class Eagle3DecodingConfig(EagleDecodingConfig):
-    """Speculation with an EAGLE-3 head, which reads the states of several of the target's layers."""
+    """Speculation with an EAGLE-3 head, which reads the hidden states of several of the target's layers."""
 
     method = "eagle3"
 

@@ -1,4 +1,4 @@
-"""The shapes that draft trees grow in."""
+"""The shapes of draft trees: chains, static trees and dynamic trees."""
 
 import ast
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _MAX_TEXT = 2**16
 
 
 class Choice(NamedTuple):
-    """A draft: its parent's place among the nodes of the level above that grow, and its token's rank there."""
+    """A draft node: its parent's place among the expanded nodes of the level above, and its token's top-k rank."""
 
     place: int
     rank: int
@@ -22,7 +22,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class TreeShape:
-    """Each level's choices. With a `beam`, only that many of a level grow. The best `drafts` of all are verified."""
+    """A draft tree's choices per level. Only a level's best `beam` are expanded, if set; the best `drafts` verified."""
 
     levels: list[list[Choice]]
     drafts: int
@@ -34,8 +34,9 @@ class TreeShape:
 
     @classmethod
     def static(cls, paths: list[list[int]]) -> Self:
-        """`paths` are as `sorted_paths` returns them."""
-        parents, levels = [path[:-1] for path in paths], []
+        """A static tree, from `paths` as `sorted_paths` returns them."""
+        parents = [path[:-1] for path in paths]
+        levels = []
         growing: list[list[int]] = [[]]
         while level := [path for path in paths if path[:-1] in growing]:
             levels.append([Choice(growing.index(path[:-1]), path[-1], path in parents) for path in level])

@@ -1,4 +1,7 @@
-"""Argument checks whose errors name the argument."""
+"""Argument checks whose errors name the argument.
+
+Neither of pydantic's modes fits: the strict one refuses NumPy's integers, and the lax one takes "8" for 8.
+"""
 
 import difflib
 import inspect
@@ -32,14 +35,14 @@ def is_integer(value: Any) -> bool:
 
 
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> None:
-    """Accepts `None`, which means unset."""
+    """Refuses all but an integer in range, or `None`, which means unset."""
     if value is not None and not (is_integer(value) and value >= low and (high is None or value <= high)):
         bounds = f"at least {low}" if high is None else f"from {low} to {high}"
         raise ValueError(f"{name} must be an integer, {bounds}; got {value!r}")
 
 
 def plain_number(number: Any) -> float:
-    """As Python's own type. An integer stays one, since it may be too large to become a float."""
+    """A Python int or float. An integer stays one, since it may be too large to become a float."""
     return int(number) if is_integer(number) else float(number)
 
 
