@@ -33,11 +33,14 @@ if __name__ == "__main__":
         for batch in answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             rows += batch.to_pylist()
             if victim is None and (busy := [own for own in replicas() if ".submit" in " ".join(own.cmdline())]):
-                assert len(replicas()) == 2
-                (victim := busy[0]).kill()
-        assert victim is not None
+                assert len(replicas()) == 2, "the second replica had not started when the first was at work"
+                victim = busy[0]
+                victim.kill()
+                print(f"Killed a replica after {len(rows)} rows.", file=sys.stderr, flush=True)
+        assert victim is not None, "the batch ended before a replica was seen at work"
 
+        print("The batch is done. Running the command.", file=sys.stderr, flush=True)
         print(*(f"Line {n}" for n in range(5)), sep="\n", file=file, flush=True)
         command = [sys.executable, "-m", "autodeploy", "generate", model, "--prompts", file.name, "--max-tokens=8"]
         command += ["--replicas=1", "--threads=1", "--ray-address", ray.get_runtime_context().gcs_address]
-        print(json.dumps([rows, subprocess.check_output(command, text=True, timeout=100).splitlines()]))
+        print(json.dumps([rows, subprocess.check_output(command, text=True).splitlines()]))

@@ -1,14 +1,11 @@
 """Two replicas on a real local Ray."""
 
 import json
-import os
 import signal
-import subprocess
 import sys
-from pathlib import Path
+import time
 
 import psutil
-import pytest
 
 from autodeploy import SamplingParams
 from autodeploy.cli.main import main
@@ -16,20 +13,23 @@ from autodeploy.serve.process import bind
 from benchmarks import serve_load
 from benchmarks.served import events, served
 from tests.serve.hosting import COMPLETE
+from tests.serve.ray_processes import SECONDS_TO_EXIT, ray_environment, ray_timeout, run_with_ray
 from tests.train.runs import ROOT
 
-
-@pytest.fixture
-def confined(tmp_path):
-    """An environment for processes that must keep to loopback."""
-    attempts = tmp_path / "attempts"
-    yield os.environ | {"PYTHONPATH": str(Path(__file__).with_name("loopback_only")), "ATTEMPTS": str(attempts)}
-    assert not attempts.exists(), attempts.read_text()
+pytestmark = ray_timeout
 
 
-def test_served_replicas(tiny, tiny_draft, plain, confined):
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_served_replicas(tiny, tiny_draft, plain, tmp_path):
     jobs = serve_load.make_jobs(plain, 60, 12)
-    with served(tiny, "--draft", tiny_draft, "--draft-len=3", "--replicas=2", env=confined) as server:
+    arguments = [tiny, "--draft", tiny_draft, "--draft-len=3", "--replicas=2"]
+    with ray_environment(tmp_path) as environment, served(*arguments, env=environment) as server:
         assert serve_load.run_jobs(server, jobs, 8) == {"finished": 42, "dropped": 12, "malformed": 6}
         with server.sent("/metrics") as connection:
             counts = [
@@ -46,8 +46,11 @@ def test_served_replicas(tiny, tiny_draft, plain, confined):
             response = connection.getresponse()
             server.process.send_signal(signal.SIGTERM)
             assert sum(chunk["choices"][0]["finish_reason"] == "length" for chunk in events(response)) == 16
-        assert server.process.wait(90) == 0
-        assert not [own for own in psutil.wait_procs(family, 30)[1] if own.status() != psutil.STATUS_ZOMBIE]
+        assert server.process.wait(SECONDS_TO_EXIT) == 0
+        deadline = time.monotonic() + SECONDS_TO_EXIT
+        while running := [process for process in family if is_running(process)]:
+            assert time.monotonic() < deadline, f"these outlived the server: {running}"
+            time.sleep(0.1)
 
 
 def test_a_cluster_that_is_not_there_is_named(capsys):
@@ -57,12 +60,12 @@ def test_a_cluster_that_is_not_there_is_named(capsys):
     assert f"Ray at {address} cannot be reached" in capsys.readouterr().err
 
 
-def test_a_batch_survives_a_killed_replica(tiny, tiny_draft, plain, confined):
+def test_a_batch_survives_a_killed_replica(tiny, tiny_draft, plain, tmp_path):
     """`killed_replica` also runs the command against its Ray, by address."""
     command = [sys.executable, "-m", "tests.serve.killed_replica", tiny, tiny_draft]
-    done = subprocess.run(command, cwd=ROOT, env=confined, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr[-4000:]
-    rows, lines = next(json.loads(line) for line in done.stdout.splitlines() if line.startswith("[["))
+    with ray_environment(tmp_path) as environment:
+        output = run_with_ray(command, cwd=ROOT, env=environment)
+    rows, lines = next(json.loads(line) for line in output.splitlines() if line.startswith("[["))
 
     assert sorted(row["number"] for row in rows) == list(range(240))
     [bad] = [row for row in rows if row["error"]]
