@@ -6,7 +6,7 @@ NATIVE_SOURCES := $(shell find kernels benchmarks tests -name '*.cpp' -o -name '
 TARGET ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup demo lint test test-all
+.PHONY: setup demo format lint test-fast test test-all sanitize
 
 setup: .venv/installed
 
@@ -19,14 +19,25 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/autodeploy generate $(TARGET) --draft $(DRAFT) --compare --max-tokens 96 --prompt "Why is the sky blue?"
 
+format: setup
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
 
+test-fast: setup
+	HF_HUB_OFFLINE=1 $(PYTEST) --fast
+
 test: lint
 	$(PYTEST) -m 'not thorough'
 
 test-all: lint
 	$(PYTEST)
+
+sanitize: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/kernels/test_sanitizers.py

@@ -6,17 +6,46 @@ import pytest
 import torch
 
 from autodeploy import LLM
+from autodeploy.kernels import native
 from autodeploy.runtime.drafting.planner import Planner
+from tests import tiers
 from tests.architectures.tiny import needs_newer_transformers
 from tests.drafting.machine import Machine
 from tests.heads.made import HEADS, save_narrow_target
 from tests.models import save_noisy_copy, save_tiny, save_tokenizer
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="run only the selection of `make test-fast`")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Under --fast, the other files are not even imported."""
+    if config.getoption("fast") and collection_path.match("test_*.py"):
+        name = collection_path.relative_to(config.rootpath / "tests").as_posix()
+        if name not in map(tiers.file_of, tiers.FAST):
+            return True
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m reads the markers.
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        for marker, entries in tiers.MARKED.items():
+            if tiers.is_among(item, entries):
+                item.add_marker(marker)
+    if config.getoption("fast"):
+        items[:] = [item for item in items if tiers.is_fast(item, native.supported_isas()[0])]
+
+
 @pytest.fixture(scope="session", autouse=True)
-def compile_cache(tmp_path_factory):
+def compile_cache(request, tmp_path_factory):
+    """One cache for the run, which starts empty. Each xdist worker's temporary folder lies in the run's."""
+    folder = tmp_path_factory.getbasetemp()
+    if hasattr(request.config, "workerinput"):
+        folder = folder.parent
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AUTODEPLOY_CACHE", str(tmp_path_factory.mktemp("compile-cache")))
+        patch.setenv("AUTODEPLOY_CACHE", str(folder / "compile-cache"))
         patch.setattr(torch.cuda, "is_available", lambda: False)
         yield
 
