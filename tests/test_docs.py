@@ -17,9 +17,11 @@ from benchmarks.served import served
 from tests.heads.made import EMBEDDING, eagle3
 from tests.llava import picture, save_llava
 from tests.models import save_noisy_copy
+from tests.serve.ray_processes import ray_environment, ray_timeout, run_with_ray
 from tests.train.runs import ROOT, save_teacher
 
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+MANUAL = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = MANUAL | {"CONTRIBUTING.md": ROOT / "CONTRIBUTING.md"}
 
 
 def blocks(name, *languages):
@@ -51,7 +53,8 @@ def free_names(page, target, head):
     return names
 
 
-@pytest.mark.parametrize("page", [name for name in PAGES if blocks(name, "python", "sh")])
+@ray_timeout
+@pytest.mark.parametrize("page", [name for name in MANUAL if blocks(name, "python", "sh")])
 def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "prompts.jsonl").write_text("".join(f'"Question {number}"\n' for number in range(40)))
@@ -64,7 +67,8 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
             for old, new in swaps.items():
                 code = code.replace(old, new)
             if "import ray" in code:  # Ray takes over the process that starts it.
-                subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
+                with ray_environment(tmp_path) as environment:
+                    run_with_ray([sys.executable, "-c", code], env=environment)
             elif language == "python":
                 exec(compile(code, page, "exec"), names)
             for words in (shlex.split(line, comments=True) for line in code.splitlines() if language == "sh"):
@@ -78,13 +82,24 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
         engine.shutdown()
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_flags_of_a_synopsis_exist(page):
+def test_every_command_has_a_synopsis_whose_flags_exist():
     commands = next(action.choices for action in _parser()._actions if action.dest == "command")
-    for _, code in blocks(page, ""):
-        for command, rest in re.findall(r"autodeploy (\w+) +MODEL(.*)", code):
-            assert set(re.findall(r"--[a-z-]+", rest)) <= commands[command]._option_string_actions.keys()
-    for module in re.findall(r"python -m (benchmarks[\w.]+)", PAGES[page].read_text()):
+    flags = {}
+    for page in PAGES:
+        for _, code in blocks(page, ""):
+            for command, rest in re.findall(r"autodeploy (\w+) +MODEL(.*)", code):
+                flags.setdefault(command, set()).update(re.findall(r"--[a-z-]+", rest))
+    assert flags.keys() == commands.keys()
+    for command, named in flags.items():
+        assert named, command
+        assert named <= commands[command]._option_string_actions.keys(), command
+
+
+def test_the_modules_that_are_run_exist():
+    manual = "\n".join(page.read_text() for page in PAGES.values())
+    modules = re.findall(r"python -m ((?:benchmarks|tests)[\w.]+)", manual)
+    assert modules
+    for module in modules:
         assert (ROOT / f"{module.replace('.', os.sep)}.py").exists()
 
 
