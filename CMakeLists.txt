@@ -16,6 +16,11 @@ function(add_kernels isa)
   target_compile_definitions(${isa} PRIVATE AD_${macro})
   # The compiler must not fuse multiplies and adds by itself: it would do so differently in each tile shape.
   target_compile_options(${isa} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi ${ARGN})
+  # Parsing these takes longer than compiling most of the sources does.
+  target_precompile_headers(${isa} PRIVATE <algorithm> <cmath> <mutex> <numeric> <span> <stdexcept> <string> <vector>)
+  if(isa MATCHES "^avx")
+    target_precompile_headers(${isa} PRIVATE <immintrin.h>)
+  endif()
   target_link_libraries(${isa} PRIVATE Threads::Threads)
   set_target_properties(${isa} PROPERTIES
     PREFIX libautodeploy_ SUFFIX .so CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
