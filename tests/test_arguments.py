@@ -25,7 +25,7 @@ OUT_OF_RANGE = [
         ({"max_num_tokens": "8"}, "max_num_tokens must be an integer"),
         ({"max_seq_len": 129}, "has only 128 positions"),
         ({"max_seq_len": 64, "max_model_len": 32}, "disagree"),
-        ({"max_seq_len": 100, "kv_cache_config": {"max_tokens": 64}}, "the cache holds 64 tokens"),
+        ({"max_seq_len": 100, "kv_cache_config": {"max_tokens": 64}}, "the KV cache holds 64 tokens"),
         ({"kv_cache_config": KvCacheConfig(free_gpu_memory_fraction=1e-12)}, "does not hold one cache page"),
         ({"kv_cache_config": {"max_token": 5}}, "Did you mean 'max_tokens'"),
         ({"kv_cache_config": 5}, "must be a KvCacheConfig"),
@@ -154,7 +154,7 @@ def test_without_a_tokenizer_only_ids_work(tiny):
 
 def test_max_tokens_none_runs_to_a_limit_that_the_cache_may_lower(tiny, caplog):
     llm = LLM(tiny, kv_cache_config=KvCacheConfig(max_tokens=64))
-    assert "The cache holds 64 tokens" in caplog.text
+    assert "The KV cache holds 64 tokens" in caplog.text
     assert len(llm.generate([1] * 4, SamplingParams(max_tokens=None))[0].outputs[0].token_ids) == 60
 
 

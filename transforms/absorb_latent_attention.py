@@ -27,7 +27,7 @@ from autodeploy.transforms.graph import (
     reshaped,
     shape,
 )
-from autodeploy.transforms.rows import numbering
+from autodeploy.transforms.rows import column_indices
 
 # The ops that only copy elements.
 _COPIES = {
@@ -107,7 +107,7 @@ class _Provenance:
             args, kwargs = map_arg((node.args, node.kwargs), self.numbers)
             self._numbers[node] = op(*args, **kwargs)
         else:
-            self._numbers[node] = numbering(node, self._count)
+            self._numbers[node] = column_indices(node, self._count)
             self._first_numbers[node] = self._count
             self._count += numel(node)
         return self._numbers[node]
