@@ -26,7 +26,7 @@ OUT_OF_RANGE = [
         ({"max_seq_len": 129}, "has only 128 positions"),
         ({"max_seq_len": 64, "max_model_len": 32}, "disagree"),
         ({"max_seq_len": 100, "kv_cache_config": {"max_tokens": 64}}, "the KV cache holds 64 tokens"),
-        ({"kv_cache_config": KvCacheConfig(free_gpu_memory_fraction=1e-12)}, "does not hold one cache page"),
+        ({"kv_cache_config": KvCacheConfig(free_gpu_memory_fraction=1e-12)}, "does not hold one KV cache page"),
         ({"kv_cache_config": {"max_token": 5}}, "Did you mean 'max_tokens'"),
         ({"kv_cache_config": 5}, "must be a KvCacheConfig"),
         ({"device": "cuda"}, "device='cuda' cannot be used: .*no .*GPU.* Pass device='cpu'"),

@@ -163,7 +163,8 @@ def test_prompt_files(tmp_path, name, text, encoding):
         (b'"a"\n' + b"1" * 5000, "line 2: .* number is too long"),
         (b'{"prompt": " "}\n', "line 1: the prompt is empty"),
         (b'"a"\n"caf\xe9"\n', "line 2: not valid UTF-8"),
-        ("中文\n".encode("utf-16-le"), "byte order mark"),
+        ("中文\n".encode("utf-16-le"), "line 1: not valid UTF-8"),
+        (b"ab\0c\n", "byte order mark"),
         (b"\n\n", "holds no prompts"),
     ],
 )

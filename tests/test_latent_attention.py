@@ -67,7 +67,7 @@ def with_caches(folder, transforms=None):
     target = CausalLMFactory(folder, skip_loading_weights=True)
     context = Context(target.weights, cache_dtype=torch.bfloat16, on_meta=True)
     graphs = Graphs(target, None, context, Pipeline(transforms))
-    graphs.add_caches(16, 4)
+    graphs.add_caches(16, {spec.name: 4 for spec in graphs.kv_cache_specs})
     return graphs.models["target"]
 
 

@@ -51,7 +51,7 @@ def test_the_engine_accepts_what_the_trainer_counts(llm, tmp_path):
     recordings = [recorder.start(prompt, teacher.stop_ids, max_tokens=96) for prompt in prompts]
     for number, (prompt, recording) in enumerate(zip(prompts, recordings, strict=True)):
         features, finals = recording.states().split([3 * 576, 576], dim=1)
-        tokens = torch.tensor(recording.request.tokens[:-1], dtype=torch.int32)
+        tokens = torch.tensor(recording.sequence.tokens[:-1], dtype=torch.int32)
         writer.add(number, Sample(tokens, features.bfloat16(), finals.half()), len(prompt), held_out=True)
     writer.flush()
     student, stored = Student(teacher, 1.0), load_file(HEAD / "model.safetensors")
@@ -63,7 +63,7 @@ def test_the_engine_accepts_what_the_trainer_counts(llm, tmp_path):
 
     results = llm.generate(prompts, SamplingParams(max_tokens=96))
     assert [own.prompt_token_ids + own.outputs[0].token_ids for own in results] == [
-        own.request.tokens for own in recordings
+        own.sequence.tokens for own in recordings
     ]
     rates = rates_of(results)
     assert rates.acceptance_per_position == pytest.approx((accepted / chains).tolist(), abs=0.02)

@@ -9,7 +9,7 @@ from autodeploy import UnsupportedModelError
 from autodeploy.kernels import ops
 from autodeploy.runtime.executor import Executor
 from autodeploy.transforms import serialise
-from autodeploy.transforms.insert_paged_attention import cache_bytes_per_token
+from autodeploy.transforms.insert_paged_attention import kv_cache_specs
 from autodeploy.transforms.isolate_fallbacks import fallback_ops, isolate_fallbacks
 from autodeploy.transforms.pipeline import CACHE, WEIGHTS, run_passes
 from autodeploy.transforms.recognise_attention import recognise_attention
@@ -76,7 +76,7 @@ def test_a_computed_weight_is_not_rounded_to_the_checkpoints_type():
 def test_paged_attention_equals_plain_attention():
     case = Case(select_logit_rows, layer, a=(16, 16))
     expected = case(TOKENS, POSITIONS, ROWS)
-    assert cache_bytes_per_token(case.module, torch.float32) == 2 * (8 + 16) * 4
+    assert [spec.bytes_per_token for spec in kv_cache_specs(case.module, case.context)] == [2 * (8 + 16) * 4]
     assert case.run(WEIGHTS + CACHE) == 1
     inputs = TOKENS, POSITIONS, ROWS, torch.tensor([[0, 5, 0, 5]]), torch.tensor([[-1]]), torch.tensor([[0]])
     torch.testing.assert_close(case(*inputs), expected, atol=1e-4, rtol=1e-5)

@@ -72,6 +72,7 @@ class Planner:
         self._next_revision = 0
         self._trial_budget = 0.0
         self._trial_steps_left = 0
+        self._trial_unread = 0
         self.set_load(1)
 
     def observe_step(self, cost: StepCost) -> None:
@@ -139,19 +140,26 @@ class Planner:
         if chosen := [key for key, reader in readers.items() if self._repays_reading(reader)]:
             self._trial_budget = self._trial_steps_left = 0
             return chosen
-        # The text or the machine may have changed since the drafter last ran, so now and then it gets a trial.
         cheapest = min(readers, key=lambda key: readers[key].num_unread)
-        seconds = self._reading(readers[cheapest]) + self._first_pass_seconds(1)
+        return [cheapest] if self._takes_trial_step(readers[cheapest]) else []
+
+    def _takes_trial_step(self, reader: Reader) -> bool:
+        """The text or the machine may have changed since the drafter last ran, so now and then it gets a trial."""
+        # Reading a long text takes several steps, and is paid for in the first.
+        is_paid_for = self._trial_steps_left and reader.num_unread <= self._trial_unread
+        seconds = self._first_pass_seconds(1) + (0 if is_paid_for else self._reading(reader))
+        if seconds > self._trial_budget + (self._target_cost.seconds(1) if self._trial_steps_left else 0):
+            self._trial_steps_left = 0
+            return False
         if not self._trial_steps_left:
-            if seconds > self._trial_budget:
-                return []
             self._trial_steps_left = _TRIAL_STEPS
             self.acceptance.loosen()
             self._first_pass_cost.loosen()
         self._trial_budget -= seconds
-        is_in_debt = self._trial_budget < -self._target_cost.seconds(1)
-        self._trial_steps_left = 0 if is_in_debt else self._trial_steps_left - 1
-        return [cheapest]
+        self._trial_unread = reader.num_unread
+        if not (reader.is_prefilling or reader.num_unread):
+            self._trial_steps_left -= 1
+        return True
 
     def _num_worth_verifying(self, accept_probs: Sequence[float], rows: int, token_seconds: float) -> int:
         """Of drafts that come likeliest first. Rows do not all cost the same, so every total is weighed."""
