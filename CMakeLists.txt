@@ -8,29 +8,51 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS kernels/cpu/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/gemm_[a-z]+\\.cpp$")
 
-function(add_kernels isa)
-  string(TOUPPER ${isa} macro)
-  add_library(${isa} MODULE ${sources})
-  target_compile_features(${isa} PRIVATE cxx_std_20)
-  target_compile_definitions(${isa} PRIVATE AD_${macro})
+# Compiles `files` with the given flags, as the objects `name`.
+function(add_objects name files)
+  add_library(${name} OBJECT ${files})
+  target_compile_features(${name} PRIVATE cxx_std_20)
   # The compiler must not fuse multiplies and adds by itself: it would do so differently in each tile shape.
-  target_compile_options(${isa} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi ${ARGN})
-  # Parsing these takes longer than compiling most of the sources does.
-  target_precompile_headers(${isa} PRIVATE <algorithm> <cmath> <mutex> <numeric> <span> <stdexcept> <string> <vector>)
-  if(isa MATCHES "^avx")
-    target_precompile_headers(${isa} PRIVATE <immintrin.h>)
-  endif()
-  target_link_libraries(${isa} PRIVATE Threads::Threads)
-  set_target_properties(${isa} PROPERTIES
-    PREFIX libautodeploy_ SUFFIX .so CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_compile_options(${name} PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi ${ARGN})
+  set_target_properties(${name} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+endfunction()
+
+function(link_kernels isa)
+  add_library(${isa} MODULE)
+  target_link_libraries(${isa} PRIVATE Threads::Threads ${ARGN})
+  set_target_properties(${isa} PROPERTIES PREFIX libautodeploy_ SUFFIX .so)
   install(TARGETS ${isa} LIBRARY DESTINATION autodeploy/kernels/lib)
+endfunction()
+
+# The GEMMs are objects of their own, since an extension of an instruction set changes only one of them.
+function(add_kernels isa)
+  add_objects(${isa}_common "${sources}" ${ARGN})
+  # Parsing these takes longer than compiling most of the sources does.
+  target_precompile_headers(${isa}_common PRIVATE
+    <algorithm> <cmath> <mutex> <numeric> <span> <stdexcept> <string> <vector>)
+  if(isa MATCHES "^avx")
+    target_precompile_headers(${isa}_common PRIVATE <immintrin.h>)
+  endif()
+  add_objects(${isa}_float kernels/cpu/gemm_float.cpp ${ARGN})
+  add_objects(${isa}_quantized kernels/cpu/gemm_quantized.cpp ${ARGN})
+  link_kernels(${isa} ${isa}_common ${isa}_float ${isa}_quantized)
 endfunction()
 
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_kernels(avx512 -mavx512f -mavx512bw -mfma -mf16c)
+  add_kernels(avx2 -DAD_AVX2 -mavx2 -mfma -mf16c)
+  # GCC 12 takes the undefined registers in its own AVX-512 headers for uninitialised ones.
+  set(avx512 -DAD_AVX512 -mavx512f -mavx512bw -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_kernels(avx512 ${avx512})
+  add_objects(vnni_quantized kernels/cpu/gemm_quantized.cpp ${avx512} -DAD_VNNI -mavx512vnni)
+  add_objects(bf16_float kernels/cpu/gemm_float.cpp ${avx512} -DAD_BF16 -mavx512bf16)
+  link_kernels(avx512_vnni avx512_common avx512_float vnni_quantized)
+  link_kernels(avx512_bf16 avx512_common bf16_float vnni_quantized)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernels(neon)
+  add_kernels(neon -DAD_NEON)
+  add_objects(dotprod_quantized kernels/cpu/gemm_quantized.cpp -DAD_NEON -DAD_DOTPROD -march=armv8.2-a+dotprod)
+  link_kernels(neon_dotprod neon_common neon_float dotprod_quantized)
 endif()

@@ -18,8 +18,10 @@ from autodeploy.core.device import release_memory
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.prompts import Conversation, Encoded, Prompt, split_conversations, split_prompts
 from autodeploy.core.sampling import SamplingParams
+from autodeploy.core.threads import limit_default_threads
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.models import open_model
 from autodeploy.factories.tokenizer import load_tokenizer
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.transforms.pipeline import PassReport
@@ -32,7 +34,7 @@ def _tokenizer(config: EngineConfig, target: CausalLMFactory) -> Any:
         return None
     trusted = target.trust_remote_code
     if config.tokenizer is None:
-        return load_tokenizer(target.folder, trust_remote_code=trusted)
+        return target.load_tokenizer()
     if not isinstance(config.tokenizer, str | os.PathLike):
         if not hasattr(config.tokenizer, "apply_chat_template"):
             raise ValueError(
@@ -40,7 +42,10 @@ def _tokenizer(config: EngineConfig, target: CausalLMFactory) -> Any:
             )
         return config.tokenizer
     folder = hub.resolve(config.tokenizer, revision=None, weights=False, code=trusted)
-    if (tokenizer := load_tokenizer(folder, trust_remote_code=trusted)) is None:
+    tokenizer = (
+        open_model(folder).load_tokenizer() if folder.is_file() else load_tokenizer(folder, trust_remote_code=trusted)
+    )
+    if tokenizer is None:
         raise FileNotFoundError(f"tokenizer={config.tokenizer!r} holds no tokenizer files")
     return tokenizer
 
@@ -80,13 +85,14 @@ def _results(streams: Iterable[RequestStream]) -> list[RequestOutput]:
 class LLM:
     """Compiles a Hugging Face causal language model, and optionally a drafter, into an engine.
 
-    `model` is a Hub id or a folder. The options are the fields of `EngineConfig`, or vLLM's names for them.
+    `model` is a Hub id, a folder or a GGUF file. The options are the fields of `EngineConfig`, or vLLM's names for them.
     A request's ids and logprobs do not depend on the drafter, the batch, the cache or the thread count.
     """
 
     @_collector_paused()
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = engine_config(model, options)
+        limit_default_threads()
         target = open_target(config)
         self.tokenizer = _tokenizer(config, target)
         compiled = build(config, target, self.tokenizer)

@@ -11,6 +11,7 @@ from autodeploy.cli.flags import positive
 from autodeploy.compiler.models import compile_model
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.models import open_model
 from autodeploy.runtime.executor import Executor
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.pipeline import CACHE, run_passes
@@ -48,7 +49,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--seconds", type=positive, default=60, help="for each kind of pass")
     args = parser.parse_args()
-    target = CausalLMFactory(args.model)
+    target = open_model(args.model)
     layers, plain = target.layout.layers, _compile(target, ())
     captures = {"EAGLE-3's three states": (2, layers // 2, layers - 3), "The final state": (FINAL_NORM,)}
     modules = {"plain": plain} | {

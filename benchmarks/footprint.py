@@ -26,6 +26,7 @@ def _measure(args: argparse.Namespace) -> dict[str, float]:
     from autodeploy.cli.options import encode_prompts
     from autodeploy.cli.prompt_files import read_prompts
     from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.models import open_model
     from benchmarks.internals import engine_of
 
     prompt = max(encode_prompts(llm, read_prompts(args.prompts)[: args.limit]), key=len)
@@ -33,7 +34,7 @@ def _measure(args: argparse.Namespace) -> dict[str, float]:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     kv_cache = engine_of(llm).kv_cache
     slots = [(group.pool.num_touched * kv_cache.page_size, group.spec) for group in kv_cache.groups]
-    files = [file for name in (args.model, args.draft) if name for file in CausalLMFactory(name).weights_key()]
+    files = [file for name in (args.model, args.draft) if name for file in open_model(name).weights_key()]
     return {
         "seconds": seconds,
         "peak": peak,

@@ -13,6 +13,7 @@ from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.cli.rates import rates_of
 from autodeploy.compiler.models import compile_model
 from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.models import open_model
 from autodeploy.transforms.context import Context
 from benchmarks.options import parser_for
 
@@ -33,7 +34,7 @@ def main() -> None:
             "Resident, GB:",
             *(f"{process.memory_info().rss / 1e9:.2f}" for process in [psutil.Process(), *psutil.Process().children()]),
         )
-        target, engines = CausalLMFactory(args.model), {1: LLM(args.model, **options), args.world_size: shared}
+        target, engines = open_model(args.model), {1: LLM(args.model, **options), args.world_size: shared}
         shares = (
             _weight_bytes(target, rank, args.world_size) / _weight_bytes(target, 0, 1)
             for rank in range(args.world_size)

@@ -9,13 +9,19 @@ from typing import Any
 
 from autodeploy.core.errors import CheckpointError, UnsupportedModelError, summary
 from autodeploy.factories import hub
-from autodeploy.factories.checkpoint import Checkpoint
+from autodeploy.factories.checkpoint import Checkpoint, stored_keys
+from autodeploy.factories.quantized.checkpoint import QuantizedCheckpoint
+from autodeploy.factories.quantized.schemes import layouts_of
+
+# Where older folders describe their quantisation, and with which method.
+_QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 class Factory:
-    """Base class for building a model from a Hub id or a folder.
+    """Base class for building a model from a Hub id, a folder or a GGUF file.
 
-    With `skip_loading_weights`, only the config is needed.
+    The weights are at `location`. The config and the tokenizer are in `folder`, which is the same unless
+    `hf_config_path` is given. With `skip_loading_weights`, only the config is needed.
     """
 
     def __init__(
@@ -25,20 +31,49 @@ class Factory:
         *,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        hf_config_path: str | os.PathLike[str] | None = None,
     ) -> None:
         self.name = str(model)
         self.skip_loading_weights = bool(skip_loading_weights)
         self.trust_remote_code = bool(trust_remote_code)
-        self.folder = hub.resolve(model, revision=revision, weights=not skip_loading_weights, code=trust_remote_code)
+        self.location = hub.resolve(model, revision=revision, weights=not skip_loading_weights, code=trust_remote_code)
+        self.folder = self.location
+        if hf_config_path is not None:
+            self.folder = hub.resolve(hf_config_path, revision=None, weights=False, code=trust_remote_code)
 
     @functools.cached_property
     def checkpoint(self) -> Checkpoint | None:
-        return None if self.skip_loading_weights else Checkpoint(self.folder)
+        if self.skip_loading_weights:
+            return None
+        if not (config := self.quantization_config):
+            return Checkpoint(self.location)
+        layouts = layouts_of(config, self.name)
+        return QuantizedCheckpoint(Checkpoint(self.location), layouts, config)
+
+    @functools.cached_property
+    def quantization_config(self) -> dict[str, Any] | None:
+        fields = self.read_json("config.json")
+        if stated := fields.get("quantization_config") or fields.get("compression_config"):
+            return stated
+        for name, method in _QUANTIZATION_FILES.items():
+            if self.has_file(name):
+                return {"quant_method": method} | self.read_json(name)
+        return None
+
+    def stored_keys(self) -> list[str]:
+        """The checkpoint's keys, for the files that are available locally."""
+        return list(self.checkpoint.entries) if self.checkpoint else stored_keys(self.location)
+
+    def has_file(self, name: str) -> bool:
+        return (self.folder / name).is_file()
 
     def read_json(self, name: str) -> dict[str, Any]:
+        if not self.has_file(name):
+            raise FileNotFoundError(
+                f"{self.folder} has no {name}: give a model in the Hugging Face layout, or one GGUF file "
+                "by its path or as in org/repo:Q4_K_M"
+            )
         file = self.folder / name
-        if not file.is_file():
-            raise FileNotFoundError(f"{self.folder} has no {name}: give a model in the Hugging Face layout")
         try:
             fields = json.loads(file.read_text("utf-8"))
         except (ValueError, RecursionError) as error:

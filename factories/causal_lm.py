@@ -1,6 +1,7 @@
 """The factory for any causal language model that transformers defines."""
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,16 +11,18 @@ import transformers
 from torch.fx import GraphModule
 
 from autodeploy.core.config import DTYPES
-from autodeploy.core.disk_cache import remembered
+from autodeploy.core.disk_cache import file_identities, remembered
 from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories import implementations, tracing
 from autodeploy.factories.base import Factory
-from autodeploy.factories.checkpoint import stored_keys
 from autodeploy.factories.hollow import StreamWeights, hollow_out
 from autodeploy.factories.keymap import KeyMap, Remapping, Source, fit, remapping, tied_groups
+from autodeploy.factories.quantized.schemes import layouts_of
 from autodeploy.factories.rotary import fix_rotary_length, short_lengths
+from autodeploy.factories.tokenizer import load_tokenizer
 from autodeploy.factories.weights import MappedWeights, RandomWeights
+from autodeploy.kernels.weight_format import WeightFormat
 
 _DEFAULT_MAX_POSITIONS = 2048
 
@@ -83,20 +86,37 @@ class CausalLMFactory(Factory):
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        """The dtype of the checkpoint's largest tensor, or the config's dtype if no weights are loaded."""
-        if self.checkpoint is None or not self.checkpoint.entries:
+        """The dtype of the checkpoint's largest tensor, or the config's if it is quantised or no weights are loaded."""
+        if self.checkpoint is None or not self.checkpoint.entries or self.is_quantized:
             return self._stated_dtype
         return max(self.checkpoint.entries.values(), key=lambda entry: torch.Size(entry.shape).numel()).dtype
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.checkpoint is not None and any(entry.quantized_as for entry in self.checkpoint.entries.values())
+
+    def load_tokenizer(self) -> Any:
+        """The model's own tokenizer; `None` if it has none."""
+        return load_tokenizer(self.folder, trust_remote_code=self.trust_remote_code)
+
+    def vocabulary(self) -> dict[str, int]:
+        """The id of each of its tokenizer's tokens; empty if it has no tokenizer."""
+        tokenizer = self.load_tokenizer()
+        return {} if tokenizer is None else tokenizer.get_vocab()
 
     def stop_ids(self, tokenizer: Any) -> set[int]:
         """The EOS token ids, from the model's config and the tokenizer."""
         stated = getattr(tokenizer, "eos_token_id", None)
         return self.eos_token_ids | (set() if stated is None else {stated})
 
-    def weight_bytes(self, dtype: torch.dtype | None) -> int:
-        """The size of the weights in `dtype`, or as stored if that is `None`."""
-        count = remembered(["size", self._definition], lambda: sum(p.numel() for p in self._meta_model.parameters()))
-        return count * (dtype or self.stored_dtype).itemsize
+    def weight_bytes(self, rounding: WeightFormat | None) -> int:
+        """The size of the weights, with floating-point ones in the format `rounding`, or as stored."""
+        if self.checkpoint and self.is_quantized:
+            sizes = [(entry.format, math.prod(entry.shape)) for entry in self.checkpoint.entries.values()]
+        else:
+            count = remembered(["size", self._definition], lambda: self._meta_model.num_parameters())
+            sizes = [(WeightFormat.of(self.stored_dtype), count)]
+        return int(sum(stored.rounded_to(rounding).bytes_per_weight * count for stored, count in sizes))
 
     def structure_key(self) -> list[Any]:
         """The compile cache key for everything that determines the exported graph."""
@@ -105,7 +125,7 @@ class CausalLMFactory(Factory):
     def weights_key(self) -> list[Any]:
         """The compile cache key for the checkpoint's files."""
         files = self.checkpoint.files if self.checkpoint else []
-        return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        return file_identities(files)
 
     def build_model(self, implementation: str = "eager") -> Any:
         """The model in float32 on the meta device, in eval mode."""
@@ -138,15 +158,15 @@ class CausalLMFactory(Factory):
         with self._refusing("be exported"), implementations.explain_errors():
             return tracing.export(model, names)
 
-    def eager_logits(self, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
+    def eager_logits(self, sequences: Sequence[Sequence[int]], weights: WeightSource | None = None) -> torch.Tensor:
         """Transformers' float32 logits for sequences of equal length, with one weight in memory at a time."""
         model, names = self.hollow_model()
-        with self._refusing("be run by transformers"), torch.no_grad(), StreamWeights(names, self.weights):
+        with self._refusing("be run by transformers"), torch.no_grad(), StreamWeights(names, weights or self.weights):
             return model(input_ids=torch.tensor(sequences), use_cache=False).logits
 
     def remapping(self) -> Remapping:
         """The mapping from checkpoint keys to the model's names, for the files that are available locally."""
-        return remapping(self._meta_model, stored_keys(self.folder))
+        return remapping(self._meta_model, self.stored_keys())
 
     @functools.cached_property
     def _meta_model(self) -> Any:
@@ -159,11 +179,15 @@ class CausalLMFactory(Factory):
 
     @functools.cached_property
     def _key_map(self) -> KeyMap:
-        if (checkpoint := self.checkpoint) is None:
+        if self.checkpoint is None:
             return KeyMap({}, tied_groups(self._meta_model))
         key = ["keys", self._definition, self.weights_key()]
-        sources, groups = remembered(key, lambda: fit(self._meta_model, checkpoint))
+        sources, groups = remembered(key, self._fit)
         return KeyMap({name: Source(*source) for name, source in sources.items()}, groups)
+
+    def _fit(self) -> KeyMap:
+        assert self.checkpoint
+        return fit(self._meta_model, self.checkpoint)
 
     def _config_facts(self) -> dict[str, Any]:
         config = self._read_config()
@@ -196,7 +220,7 @@ class CausalLMFactory(Factory):
             return Layout(config.hidden_size, config.num_hidden_layers, *names)
 
     def _eos_token_ids(self, ids: Any) -> set[int]:
-        if (self.folder / "generation_config.json").exists():
+        if self.has_file("generation_config.json"):
             stated = self.read_json("generation_config.json").get("eos_token_id")
             ids = ids if stated is None else stated
         return {ids} if isinstance(ids, int) else set(ids or ())
@@ -207,10 +231,8 @@ class CausalLMFactory(Factory):
             raise UnsupportedModelError(
                 f"{self.name} is a draft head. Give its target as the model, and the head in speculative_config"
             )
-        if fields.get("quantization_config"):
-            raise UnsupportedModelError(
-                f"{self.name} is stored quantised. Give the original model, with quantization='int8' if you wish"
-            )
+        if self.quantization_config:
+            layouts_of(self.quantization_config, self.name)  # Refuses a scheme even where no weights are loaded.
         with self._refusing("be loaded"):
             try:
                 return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)

@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 
 from autodeploy.core.errors import CheckpointError, summary
+from autodeploy.kernels.weight_format import WeightFormat
 
 _NAMES = ("model.safetensors", "pytorch_model.bin")
 _SAFETENSORS_TYPES = {
@@ -24,15 +25,23 @@ _SAFETENSORS_TYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
     "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
 }
 
 
 class Entry(NamedTuple):
-    """Where a tensor is stored, with its shape and dtype."""
+    """Where a tensor is stored, with its shape and dtype. A quantised one stands for float32 values."""
 
     file: Path
     shape: tuple[int, ...]
     dtype: torch.dtype
+    quantized_as: WeightFormat | None = None
+
+    @property
+    def format(self) -> WeightFormat:
+        return self.quantized_as or WeightFormat.of(self.dtype)
 
 
 @contextlib.contextmanager
@@ -86,7 +95,8 @@ def stored_keys(folder: Path) -> list[str]:
 
 
 def has_all_weights(folder: Path) -> bool:
-    return has_weights(folder) and all(file.exists() for file in _files(folder))
+    """A GGUF file has its own."""
+    return folder.is_file() or (has_weights(folder) and all(file.exists() for file in _files(folder)))
 
 
 class Checkpoint:
@@ -96,6 +106,7 @@ class Checkpoint:
     """
 
     def __init__(self, folder: Path) -> None:
+        self.location = folder
         self.files = _files(folder)
         self.entries: dict[str, Entry] = {}
         self._unmappable: tuple[Path, dict[str, torch.Tensor]] | None = None
@@ -108,6 +119,14 @@ class Checkpoint:
 
     def meta_tensor(self, key: str) -> torch.Tensor:
         return torch.empty(self.entries[key].shape, dtype=self.entries[key].dtype, device="meta")
+
+    def format_of(self, keys: list[str]) -> WeightFormat:
+        """The narrowest of these tensors' formats."""
+        return min((self.entries[key].format for key in keys), key=lambda weight_format: weight_format.bits)
+
+    def is_filler(self, key: str) -> bool:
+        """Whether a tensor that the model does not have can be left out without changing any result."""
+        return False
 
     def read(self, key: str) -> torch.Tensor:
         file = self.entries[key].file

@@ -1,13 +1,17 @@
-"""Finds a model's folder, downloading what is needed from the Hugging Face Hub."""
+"""Finds a model's folder or GGUF file, downloading what is needed from the Hugging Face Hub."""
 
+import glob
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 
 from autodeploy.core.errors import summary
 
+SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # Safetensors are preferred. Subfolders and other names hold further copies of the weights, in other formats.
 _WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
@@ -15,45 +19,102 @@ _WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
 
 @dataclass(frozen=True)
 class Resolved(os.PathLike[str]):
-    """A model folder that is already resolved. It acts as the folder's path, and prints as the user's name for it."""
+    """A model's folder or file that is already resolved. It acts as that path, and prints as the user's name for it."""
 
     name: str
-    folder: Path
+    location: Path
 
     def __fspath__(self) -> str:
-        return str(self.folder)
+        return str(self.location)
 
     def __str__(self) -> str:
         return self.name
 
 
+def is_gguf(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return opened.read(4) == b"GGUF"
+
+
+def _download(name: str, **options: Any) -> Path:
+    try:
+        return Path(snapshot_download(name, **options))
+    except Exception as error:  # The Hub client raises its own errors and those of its HTTP library.
+        raise _unreachable(name, error) from error
+
+
+def _unreachable(name: str, error: Exception) -> OSError:
+    return OSError(
+        f"{name!r} is not a local folder, and could not be fetched from the Hugging Face Hub. "
+        f"Check the name, the revision and your access to it. ({summary(error)})"
+    )
+
+
+def _gguf_files_in(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf")]
+
+
+def _tagged_files(repository: str, tag: str, files: list[str]) -> list[str]:
+    """The parts of the one model whose name is `tag` or ends in it. Of Q4_K_M and UD-Q4_K_M, the shorter is taken."""
+    models: dict[str, list[str]] = {}
+    for file in sorted(files):
+        if file.endswith(".gguf") and "mmproj" not in file.lower():  # That is a vision tower.
+            split = SPLIT_NAME.fullmatch(file)
+            models.setdefault(split["stem"] if split else file.removesuffix(".gguf"), []).append(file)
+    ending = re.compile(rf"(^|[-./_]){re.escape(tag.removesuffix('.gguf'))}$", re.IGNORECASE)
+    found = [stem for stem in models if ending.search(stem)]
+    bases = [ending.sub("", Path(stem).name) for stem in found]
+    shortest = [stem for stem, base in zip(found, bases, strict=True) if all(b.startswith(base) for b in bases)]
+    if len(shortest) != 1:
+        problem = f"{len(found)} GGUF files that match" if found else "no GGUF file that matches"
+        names = ", ".join(f"{stem}.gguf" for stem in found or models) or "none"
+        raise FileNotFoundError(f"{repository} has {problem} {tag!r}. Give a type or a file's name, of these: {names}")
+    return models[shortest[0]]
+
+
+def _resolve_tagged(repository: str, tag: str, **options: Any) -> Path:
+    if (folder := Path(repository).expanduser()).is_dir():
+        return folder / _tagged_files(repository, tag, _gguf_files_in(folder))[0]
+    try:
+        files = list_repo_files(repository, revision=options["revision"])
+    except Exception as error:  # Without the network, the files of an earlier download serve.
+        try:
+            folder = Path(snapshot_download(repository, local_files_only=True, allow_patterns=[], **options))
+        except OSError:
+            raise _unreachable(repository, error) from error
+        return _resolve_tagged(str(folder), tag)
+    parts = _tagged_files(repository, tag, files)
+    return _download(repository, allow_patterns=list(map(glob.escape, parts)), **options) / parts[0]
+
+
 def resolve(
     name: str | os.PathLike[str], *, revision: str | None, weights: bool, code: bool, cache_dir: str | None = None
 ) -> Path:
-    """The local folder of a Hub id or folder; `weights` and `code` say whether to fetch those too."""
+    """The local folder of a Hub id or folder, or the GGUF file of a path or of `org/repo:Q4_K_M`.
+
+    `weights` and `code` say whether to fetch those too. A GGUF file is always fetched whole.
+    """
     if not isinstance(name, str | os.PathLike) or not str(name):
-        raise ValueError(f"a model must be given as a Hub id or a folder; got {name!r}")
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists():
-        raise NotADirectoryError(f"{name} is a file: give the folder that holds config.json and the weights")
-    if not isinstance(name, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise ValueError(f"a model must be given as a Hub id, a folder or a GGUF file; got {name!r}")
+    path = Path(name).expanduser()
+    if path.is_dir() or (path.is_file() and (path.suffix.lower() == ".gguf" or is_gguf(path))):
+        return path
+    if path.exists():
+        raise NotADirectoryError(f"{name} is a file, but not GGUF: give the folder with config.json and the weights")
+    repository, _, tag = str(name).partition(":")
+    is_path = not isinstance(name, str) or repository.startswith(("/", ".", "~")) or repository.count("/") > 1
+    if tag and (not is_path or Path(repository).expanduser().is_dir()):
+        return _resolve_tagged(repository, tag, revision=revision, cache_dir=cache_dir)
+    if path.suffix.lower() == ".gguf":
+        raise FileNotFoundError(f"the file {name} does not exist. One on the Hub is named as in org/repo:Q4_K_M")
+    if is_path:
         raise FileNotFoundError(f"the model folder {name} does not exist")
 
     small = [*_SMALL_FILES, "*.py"] if code else _SMALL_FILES
     weight_formats = _WEIGHT_FILES if weights else ([],)
     for patterns in weight_formats:
-        try:
-            found = snapshot_download(
-                name, revision=revision, cache_dir=cache_dir, allow_patterns=small + patterns, ignore_patterns="*/*"
-            )
-        except Exception as error:  # The Hub client raises its own errors and those of its HTTP library.
-            raise OSError(
-                f"{name!r} is not a local folder, and could not be fetched from the Hugging Face Hub. "
-                f"Check the name, the revision and your access to it. ({summary(error)})"
-            ) from error
-        folder = Path(found)
+        options = {"revision": revision, "cache_dir": cache_dir, "ignore_patterns": "*/*"}
+        folder = _download(str(name), allow_patterns=small + patterns, **options)
         if any(any(folder.glob(pattern)) for pattern in patterns):
             break
     return folder

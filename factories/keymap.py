@@ -122,6 +122,8 @@ def misfit(name: str, found: torch.Tensor, expected: torch.Tensor) -> list[str]:
         return [f"{name} has shape {list(found.shape)}, not {list(expected.shape)}"]
     if expected.is_floating_point() and not found.is_floating_point():
         return [f"{name} is {found.dtype}, not floating-point"]
+    if expected.is_floating_point() and found.itemsize == 1:
+        return [f"{name} is {found.dtype}, and no quantization_config gives its scales"]
     return []
 
 
@@ -129,11 +131,12 @@ def require_fit(
     model: Any, checkpoint: Checkpoint, missing: list[str], unexpected: list[str], misfits: list[str]
 ) -> None:
     """Raises a `CheckpointError` that lists the missing, unexpected and misshapen tensors, if there are any."""
+    unexpected = [key for key in unexpected if not checkpoint.is_filler(key)]
     kinds = {"missing tensors": missing, "unexpected tensors": unexpected, "misshapen tensors": misfits}
     if problems := [f"{kind}: {_listed(names)}" for kind, names in kinds.items() if names]:
         raise CheckpointError(
-            f"The checkpoint in {checkpoint.files[0].parent} does not fit the {type(model).__name__} that its "
-            f"config.json describes; {'; '.join(problems)}. Check that config and weights belong together."
+            f"The checkpoint in {checkpoint.location} does not fit the {type(model).__name__} that its "
+            f"config describes; {'; '.join(problems)}. Check that config and weights belong together."
         )
 
 

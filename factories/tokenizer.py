@@ -1,5 +1,6 @@
 """Loads tokenizers, and compares a target's vocabulary with a drafter's."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,17 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
         raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {summary(error)}") from error
 
 
-def first_difference(target: Any, drafter: Any) -> str | None:
-    """Describes the lowest id that the two map to different tokens. Ids that only one of them has are ignored."""
-    draft_tokens = {index: token for token, index in drafter.get_vocab().items()}
+def first_difference(target: Mapping[str, int], drafter: Mapping[str, int]) -> str | None:
+    """Describes the lowest id that two vocabularies give to different tokens. Ids that only one has are ignored."""
+
+    def spelled(token: str) -> str:
+        return token.replace(" ", "\N{LOWER ONE EIGHTH BLOCK}")  # GGUF spells some of SentencePiece's spaces out.
+
+    draft_tokens = {index: token for token, index in drafter.items()}
     differing = [
-        (index, token) for token, index in target.get_vocab().items() if draft_tokens.get(index, token) != token
+        (index, token)
+        for token, index in target.items()
+        if (other := draft_tokens.get(index, token)) != token and spelled(other) != spelled(token)
     ]
     if not differing:
         return None

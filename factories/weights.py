@@ -11,6 +11,7 @@ import torch
 from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.keymap import Source, convert
+from autodeploy.kernels.weight_format import WeightFormat
 
 _CHUNK_SIZE = 2**20
 
@@ -26,8 +27,8 @@ class MappedWeights:
         self._sources = sources
         self._model = model
 
-    def dtype(self, name: str) -> torch.dtype:
-        return self._checkpoint.entries[self._sources[name].keys[0]].dtype
+    def format(self, name: str) -> WeightFormat:
+        return self._checkpoint.format_of(self._sources[name].keys)
 
     def read(self, name: str) -> torch.Tensor:
         source = self._sources[name]
@@ -44,8 +45,8 @@ class BorrowingWeights:
         self._target = target
         self._borrowed = borrowed
 
-    def dtype(self, name: str) -> torch.dtype:
-        return self._target.dtype(self._borrowed[name]) if name in self._borrowed else self._head.dtype(name)
+    def format(self, name: str) -> WeightFormat:
+        return self._target.format(self._borrowed[name]) if name in self._borrowed else self._head.format(name)
 
     def read(self, name: str) -> torch.Tensor:
         return self._target.read(self._borrowed[name]) if name in self._borrowed else self._head.read(name)
@@ -58,13 +59,13 @@ class RandomWeights:
         self._meta_tensors = model.state_dict()
         self._dtype = dtype
 
-    def dtype(self, name: str) -> torch.dtype:
-        return self._dtype if self._meta_tensors[name].is_floating_point() else self._meta_tensors[name].dtype
+    def format(self, name: str) -> WeightFormat:
+        return WeightFormat.of(self._dtype)
 
     def read(self, name: str) -> torch.Tensor:
         shape = self._meta_tensors[name].shape
         if not self._meta_tensors[name].is_floating_point():
-            return torch.zeros(shape, dtype=self.dtype(name))
+            return torch.zeros(shape, dtype=self._meta_tensors[name].dtype)
         is_norm_scale = len(shape) == 1 and name.endswith("weight")
         values = torch.empty(shape, dtype=self._dtype)
 

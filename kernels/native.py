@@ -145,6 +145,10 @@ def active_isa() -> str:
     return isa
 
 
+def has_bfloat16_products() -> bool:
+    return active_isa() == "avx512_bf16"
+
+
 def _release(library: ctypes.CDLL, buffers: "ctypes.Array[Buffer]") -> None:
     for buffer in buffers:
         library.ad_release(ctypes.byref(buffer))

@@ -8,7 +8,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SIBLINGS = "kernels", "factories", "transforms"
 LAYERS = [
-    {"core", "kernels"},
+    {"kernels"},
+    {"core"},
     {"factories", "transforms", "runtime"},
     {"compiler"},
     {"llm"},

@@ -18,6 +18,7 @@ from autodeploy import (
 from autodeploy.compiler.check import run_sequences
 from autodeploy.compiler.models import compile_model
 from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.kernels.weight_format import INT8
 from autodeploy.transforms.context import Context
 from tests.heads.made import Made, eagle3_tensors
 from tests.models import GPT2, MEDIUM, SMALL, outcome, solo, speculative
@@ -65,7 +66,7 @@ def test_against_transformers(name):
     assert our_error.max() <= their_error.max()
     assert our_error.mean() <= their_error.mean()
 
-    quantised = compiled_logits(name, ids, weight_dtype=torch.int8).log_softmax(2)
+    quantised = compiled_logits(name, ids, weight_format=INT8).log_softmax(2)
     divergence = (exact.softmax(2) * (exact.log_softmax(2) - quantised)).sum(2).mean()
     assert 0 < divergence < 0.02
 

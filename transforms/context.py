@@ -2,23 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from autodeploy.core.interfaces import RankGroup, WeightSource
+from autodeploy.kernels.weight_format import WeightFormat
+
+
+class PackedMatrix(NamedTuple):
+    tensor: torch.Tensor
+    format: WeightFormat
 
 
 @dataclass(frozen=True)
 class Context:
     """The settings and weights of the graph that a pass runs on.
 
-    `weight_dtype=None` keeps each matrix in its stored type. `shared` holds those that another graph has packed.
+    Matrices that are stored as floats are converted or rounded to `weight_format`, if there is one. `shared` holds
+    those that another graph has packed.
     """
 
     weights: WeightSource
-    weight_dtype: torch.dtype | None = None
+    weight_format: WeightFormat | None = None
     aux_hidden_layers: tuple[int, ...] = ()
-    shared: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    shared: Mapping[str, PackedMatrix] = field(default_factory=dict)
     cache_dtype: torch.dtype = torch.float32
     page_size: int = 16
     page_counts: Mapping[str, int] = field(default_factory=dict)  # Under each `KVCacheSpec`'s name; 1 if absent.

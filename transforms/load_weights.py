@@ -9,25 +9,16 @@ from torch.fx.node import map_arg
 from autodeploy.core.progress import track
 from autodeploy.kernels import memory
 from autodeploy.kernels.ops import packing
-from autodeploy.transforms.context import Context
+from autodeploy.kernels.weight_format import WeightFormat
+from autodeploy.transforms.context import Context, PackedMatrix
 from autodeploy.transforms.graph import add_attribute, arguments, is_static, numel, shape, value
-from autodeploy.transforms.pack_weights import LAYOUT_OPS
-
-
-def evaluate(node: Node, module: GraphModule, context: Context, *, widen: bool) -> Any:
-    """Computes a static node. With `widen` the result has the graph's dtype; otherwise it may keep its stored one."""
-    if node.op == "get_attr":
-        result = module.get_buffer(str(node.target))
-        result = context.weights.read(str(node.target)) if result.is_meta else result
-    else:
-        computes = node.target not in LAYOUT_OPS
-        args, kwargs = map_arg((node.args, node.kwargs), lambda n: evaluate(n, module, context, widen=computes))
-        result = node.target(*args, **kwargs)  # type: ignore[operator]
-    return result.to(value(node).dtype) if widen and isinstance(result, torch.Tensor) else result
+from autodeploy.transforms.stored_weights import LAYOUT_OPS, evaluate, is_from_quantized
 
 
 def _matrix(node: Node, module: GraphModule, context: Context) -> Any:
-    """Computes a matrix to pack. Stored tensors go to a GPU unchanged, and are concatenated there."""
+    """Computes a matrix to pack. Stored floats go to a GPU unchanged, and are concatenated there."""
+    if is_from_quantized(node, module, context):
+        return evaluate(node, module, context, widen=False)
     if node.target in LAYOUT_OPS:
         args, kwargs = map_arg((node.args, node.kwargs), lambda source: _matrix(source, module, context))
         return node.target(*args, **kwargs)
@@ -49,10 +40,10 @@ def _packed_name(node: Node) -> str:
     return str(node.all_input_nodes[0].target) if is_whole else ""
 
 
-def packed_matrices(module: GraphModule) -> dict[str, torch.Tensor]:
+def packed_matrices(module: GraphModule) -> dict[str, PackedMatrix]:
     """The matrices that a loaded graph packed unchanged, by stored name. Another graph can share these."""
     nodes = [node for node in module.graph.find_nodes(op="get_attr") if node.meta.get("packs")]
-    return {node.meta["packs"]: module.get_buffer(node.target) for node in nodes}
+    return {node.meta["packs"]: PackedMatrix(module.get_buffer(node.target), node.meta["format"]) for node in nodes}
 
 
 def static_inputs(module: GraphModule) -> list[Node]:
@@ -77,7 +68,7 @@ def load_weights(module: GraphModule, context: Context) -> int:
             weight, *form = arguments(node)
             loaded[node] = packing.pack(_matrix(weight, module, context), *form, out=destinations[node])
         elif node.target is packing.pack:
-            loaded[node] = context.shared[_packed_name(node)]
+            loaded[node] = context.shared[_packed_name(node)].tensor
         else:  # Copying releases the file's memory map.
             loaded[node] = evaluate(node, module, context, widen=True).to(
                 context.gpu, copy=True, memory_format=torch.contiguous_format
@@ -86,6 +77,8 @@ def load_weights(module: GraphModule, context: Context) -> int:
         first_use = min(user for user in node.users if not is_static(user))
         attribute = add_attribute(module, first_use, _label(node), loaded[node])
         attribute.meta["packs"] = _packed_name(node)
+        if node.target is packing.pack:
+            attribute.meta["format"] = WeightFormat.of(arguments(node)[1])
         node.replace_all_uses_with(attribute, delete_user_cb=lambda user: not is_static(user))
     module.graph.eliminate_dead_code()
     for name in originals:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from autodeploy.core.config import DTYPES
+from autodeploy.kernels.weight_format import QUANTIZATIONS
 
 SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "seed": int, "asd_budget": float}
 
@@ -27,12 +28,13 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a Hub id, a folder, a GGUF file, or org/repo:Q4_K_M")
     parser.add_argument(
         "--max-seq-len", "--max-model-len", type=positive, metavar="N", help="prompt plus output tokens"
     )
-    parser.add_argument("--threads", type=positive, metavar="N", help="default: torch's thread count")
+    parser.add_argument("--threads", type=positive, metavar="N", help="default: one for each usable core")
     parser.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
+    parser.add_argument("--hf-config-path", metavar="ORIGINAL", help="the config and tokenizer for a GGUF file")
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
 
 
@@ -54,7 +56,10 @@ def add_device_option(parser: argparse.ArgumentParser) -> None:
 
 def add_precision_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto")
-    parser.add_argument("--quantization", choices=["int8"], help="quantise the target, which changes its output")
+    parser.add_argument(
+        "--quantization", choices=list(QUANTIZATIONS), help="quantise the target, which changes its output"
+    )
+    parser.add_argument("--kv-cache-dtype", choices=["auto", *DTYPES], default="auto")
 
 
 def add_llm_options(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,16 @@ from autodeploy.cli.prompt_files import FilePrompt, read_prompts
 from autodeploy.core.speculative import NGRAM_METHODS
 
 _LLM_FLAGS = (
-    *("device", "dtype", "quantization", "revision", "trust_remote_code", "world_size"),
+    *(
+        "device",
+        "dtype",
+        "kv_cache_dtype",
+        "quantization",
+        "hf_config_path",
+        "revision",
+        "trust_remote_code",
+        "world_size",
+    ),
     *("max_seq_len", "max_batch_size", "max_num_tokens"),
 )
 _CACHE_FLAGS = {

@@ -15,6 +15,7 @@ from autodeploy.core.progress import logger
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters import load_drafter
+from autodeploy.factories.models import open_model
 from autodeploy.factories.vision import Vision
 from autodeploy.runtime.cache.manager import KVCacheManager
 from autodeploy.runtime.cache.sizing import CacheSizer
@@ -138,8 +139,8 @@ def _follow(graphs: Graphs, ranks: TensorParallelGroup, placement: Placement) ->
 
 
 def open_target(config: EngineConfig) -> CausalLMFactory:
-    passed_on = ("skip_loading_weights", "revision", "trust_remote_code", "max_seq_len")
-    return CausalLMFactory(config.model, **{name: getattr(config, name) for name in passed_on})
+    passed_on = ("skip_loading_weights", "revision", "trust_remote_code", "max_seq_len", "hf_config_path")
+    return open_model(config.model, **{name: getattr(config, name) for name in passed_on})
 
 
 def open_drafter(config: EngineConfig, target: CausalLMFactory, tokenizer: Any) -> Drafter | None:
@@ -180,7 +181,7 @@ def build(
             check_fits(
                 config, target, drafter, placement.sharers / (ranks.size if ranks else 1), placement.free_bytes()
             )
-            rounding = config.weight_dtype(config.quantization)
+            rounding = config.weight_format(config.quantization)
             context = Context(
                 target.weights,
                 rounding,

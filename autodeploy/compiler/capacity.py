@@ -16,7 +16,7 @@ from autodeploy.runtime.gpu.runner import explaining_memory
 
 def check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, share: float, free: int) -> None:
     """Raises unless the weights fit in `free` bytes. `share` is how much of the target the device holds."""
-    needed = share * target.weight_bytes(config.weight_dtype(config.quantization))
+    needed = share * target.weight_bytes(config.weight_format(config.quantization))
     needed += drafter.weight_bytes if drafter else 0
     if needed > free:
         speculation = config.speculative_config
@@ -24,7 +24,7 @@ def check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter |
         memory = "memory" if config.device == "cpu" else "GPU memory"
         raise InsufficientMemoryError(
             f"The weights of {names} need {needed / 1e9:.1f} GB of {memory}, and {free / 1e9:.1f} GB is free. "
-            "Choose a smaller model, or pass quantization='int8'."
+            "Choose a smaller or a quantised model, or pass quantization='int8' or 'int4'."
         )
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from autodeploy.core.errors import UnsupportedModelError
+from autodeploy.kernels.weight_format import FLOAT32
 from autodeploy.runtime.executor import Executor
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.transforms.context import Context
@@ -49,8 +50,15 @@ def run_sequences(module: GraphModule, context: Context, sequences: list[list[in
     return {name: torch.cat([chunk[name].unflatten(0, (count, -1)) for chunk in chunks], dim=1) for name in chunks[0]}
 
 
+def rounds_in_kernels(context: Context, is_quantized: bool) -> bool:
+    """Whether weights or activations are rounded. A GPU rounds activations to the weights' type, even as stored."""
+    if context.gpu:
+        return is_quantized or context.weight_format != FLOAT32
+    return is_quantized or context.weight_format is not None
+
+
 def check_against_eager(
-    name: str, context: Context, actual: torch.Tensor, expected: torch.Tensor, *, has_own_passes: bool = False
+    name: str, actual: torch.Tensor, expected: torch.Tensor, *, is_rounded: bool = False, has_own_passes: bool = False
 ) -> None:
     # Weights that hold NaN are no fault of the compiler's, and are reported when a request meets them.
     finite = expected.isfinite()
@@ -58,10 +66,8 @@ def check_against_eager(
         return
     error = (actual - expected)[finite].square().mean().sqrt()
     spread = expected[finite].std()
-    # A GPU rounds activations to the type of the weights, even where those are as stored.
-    is_rounded = context.weight_dtype != torch.float32 if context.gpu else context.weight_dtype is not None
     if not error <= (_ROUNDED_TOLERANCE if is_rounded else _TOLERANCE) * spread:
-        rounding = f", or does not survive rounding to {context.weight_dtype or 'its own type'}" * is_rounded
+        rounding = ", or does not survive rounding to its dtype or quantization" * is_rounded
         advice = " If a pass of yours is meant to change them, add 'check': False to transforms." * has_own_passes
         raise UnsupportedModelError(
             f"{name} would be wrong: its compiled logits differ from transformers' by {error / spread:.2%} of their "

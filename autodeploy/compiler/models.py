@@ -7,8 +7,9 @@ import warnings
 import torch
 from torch.fx import GraphModule
 
-from autodeploy.compiler.check import check_against_eager, probe_sequences, run_sequences
+from autodeploy.compiler.check import check_against_eager, probe_sequences, rounds_in_kernels, run_sequences
 from autodeploy.compiler.graph_cache import load_graph, store_graph
+from autodeploy.compiler.rounded_weights import weights_to_check_with
 from autodeploy.core import disk_cache
 from autodeploy.core.errors import AutodeployWarning, UnsupportedModelError
 from autodeploy.core.interfaces import Exportable
@@ -58,18 +59,19 @@ def _load_and_check(
     model: CausalLMFactory, module: GraphModule, context: Context, pipeline: Pipeline
 ) -> list[PassReport]:
     graph_key = _cache_key(model, context, pipeline)
-    key = ["checked", graph_key, model.weights_key(), str(context.weight_dtype), context.gpu is not None]
+    key = ["checked", graph_key, model.weights_key(), str(context.weight_format), context.gpu is not None]
     is_checked = graph_key is not None and disk_cache.read(key) is not None
     if context.ranks.exchange(is_checked)[0] if context.ranks else is_checked:
         return _load(model, module, context, pipeline)
     logger.info("Running %s in transformers, to check against", model.name)
     sequences = probe_sequences(model.vocab_size, model.max_positions)
     # Before loading, so that the two never share the memory.
-    expected = None if context.rank else model.eager_logits(sequences)
+    expected = None if context.rank else model.eager_logits(sequences, weights_to_check_with(module, context, pipeline))
     report = _load(model, module, context, pipeline)
     actual = run_sequences(module, dataclasses.replace(context, cache_dtype=torch.float32), sequences)["logits"]
     if expected is not None:
-        check_against_eager(model.name, context, actual, expected, has_own_passes=pipeline.has_own_passes)
+        is_rounded = rounds_in_kernels(context, model.is_quantized)
+        check_against_eager(model.name, actual, expected, is_rounded=is_rounded, has_own_passes=pipeline.has_own_passes)
         if graph_key:
             disk_cache.write(key, b"")
     return report

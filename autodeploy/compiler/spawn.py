@@ -22,9 +22,14 @@ READY = b"ready\n"
 
 
 def _orders(config: EngineConfig, target: CausalLMFactory, aux_hidden_layers: tuple[int, ...]) -> bytes:
-    model = hub.Resolved(target.name, target.folder.resolve())
-    trusted = target.trust_remote_code
-    plain = dataclasses.replace(config, model=model, tokenizer=None, speculative_config=None, trust_remote_code=trusted)
+    plain = dataclasses.replace(
+        config,
+        model=hub.Resolved(target.name, target.location.absolute()),
+        hf_config_path=config.hf_config_path and target.folder.absolute(),
+        tokenizer=None,
+        speculative_config=None,
+        trust_remote_code=target.trust_remote_code,
+    )
     try:
         return pickle.dumps((plain, aux_hidden_layers))
     except (pickle.PicklingError, AttributeError, TypeError) as error:

@@ -125,8 +125,9 @@ def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
             _set_once(options, name, meanings[options.pop(alias)], alias)
     options["kv_cache_config"] = _cache_config(options)
     options["speculative_config"] = _speculative_config(options.get("speculative_config"), unused)
-    dtype = str(options.get("dtype", "auto")).removeprefix("torch.")
-    options["dtype"] = _DTYPE_NAMES.get(dtype, dtype)
+    for name in ("dtype", "kv_cache_dtype"):
+        dtype = str(options.get(name, "auto")).removeprefix("torch.")
+        options[name] = _DTYPE_NAMES.get(dtype, dtype)
     config = EngineConfig(model, device=chosen_device(options.pop("device", None)), **options)
 
     if unused:

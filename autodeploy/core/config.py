@@ -8,8 +8,10 @@ import torch
 from autodeploy.core.device import check_device
 from autodeploy.core.speculative import DecodingConfig
 from autodeploy.core.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number
+from autodeploy.kernels import native
+from autodeploy.kernels.weight_format import FLOAT_TYPES, QUANTIZATIONS, WeightFormat
 
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+DTYPES = FLOAT_TYPES
 _MAX_RANKS = 64
 
 
@@ -42,6 +44,8 @@ class EngineConfig:
     dtype: str = "auto"
     device: str = "cpu"
     quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    hf_config_path: str | os.PathLike[str] | None = None
     tokenizer: object = None
     skip_tokenizer_init: bool = False
     skip_loading_weights: bool = False
@@ -57,7 +61,8 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, ("auto", *DTYPES))
-        check_choice("quantization", self.quantization, ("int8", None))
+        check_choice("quantization", self.quantization, (*QUANTIZATIONS, None))
+        check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", *DTYPES))
         check_integer("max_seq_len", self.max_seq_len, 2)
         for name in ("max_batch_size", "max_num_tokens"):
             check_integer(name, getattr(self, name), 1)
@@ -78,15 +83,16 @@ class EngineConfig:
 
     @property
     def cache_dtype(self) -> torch.dtype:
-        return DTYPES.get(self.dtype, torch.float16)
+        return DTYPES.get(self.kv_cache_dtype) or DTYPES.get(self.dtype, torch.float16)
 
-    def weight_dtype(self, quantization: str | None) -> torch.dtype | None:
-        """The storage type of GEMM weights. `None` keeps the checkpoint's type, which a CPU widens exactly."""
+    def weight_format(self, quantization: str | None) -> WeightFormat | None:
+        """What floating-point matrices run in. `None` keeps the checkpoint's type, which a CPU widens exactly."""
         if quantization is not None:
-            return torch.int8
-        if self.dtype == "float32" and self.device == "cpu":
+            return QUANTIZATIONS[quantization]
+        if self.dtype == "auto" or (self.dtype == "float32" and self.device == "cpu"):
             return None
-        return DTYPES.get(self.dtype)
+        on_dot_products = self.dtype == "bfloat16" and self.device == "cpu" and native.has_bfloat16_products()
+        return WeightFormat(self.dtype, bfloat16_products=on_dot_products)
 
     def for_checkpoint(self, stored: torch.dtype) -> "EngineConfig":
         """The config with dtype "auto" resolved. A GPU computes in its weights' type, so takes the checkpoint's."""

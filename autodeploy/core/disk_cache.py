@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,11 @@ def _path(key: Any) -> Path:
 @functools.cache
 def _warn_unwritable(folder: Path, reason: str) -> None:
     logger.warning("The compile cache %s cannot be written (%s), so the next start will compile again.", folder, reason)
+
+
+def file_identities(files: Iterable[Path]) -> list[Any]:
+    """The part of a key that changes when these files do."""
+    return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
 def write(key: Any, payload: bytes) -> None:

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 from autodeploy.core.step import Accepted, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import TreeShape
+from autodeploy.kernels.weight_format import WeightFormat
 
 FINAL_NORM = -1
 """Among `aux_hidden_layers`: the hidden state after the final norm. Number k is the one that enters layer k."""
@@ -20,9 +21,11 @@ RunPart = Callable[..., dict[str, torch.Tensor]]
 
 
 class WeightSource(Protocol):
-    """A model's tensors under the model's own names, read one at a time in their stored type."""
+    """A model's tensors under the model's own names, read one at a time: in their stored dtype, or as a
+    `QuantizedTensor`."""
 
-    def dtype(self, name: str) -> torch.dtype: ...
+    def format(self, name: str) -> WeightFormat:
+        """Of a tensor that is joined from several stored ones, a quantised one's if there is any."""
 
     def read(self, name: str) -> torch.Tensor: ...
 
@@ -79,8 +82,8 @@ class Drafter(Protocol):
         """The target's name for each of its weights that is the target's."""
 
     @property
-    def weight_dtype(self) -> torch.dtype | None:
-        """What its own matrices are stored as. `None` keeps the checkpoint's type."""
+    def weight_format(self) -> WeightFormat | None:
+        """What its own floating-point matrices are rounded to. `None` keeps the checkpoint's type."""
 
     @property
     def weight_bytes(self) -> int: ...

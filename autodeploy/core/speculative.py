@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from autodeploy.core.errors import AutodeployWarning
 from autodeploy.core.tree import MAX_DEPTH, MAX_DRAFTS, MAX_TOP_K, TreeShape, sorted_paths
 from autodeploy.core.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number, is_integer
+from autodeploy.kernels.weight_format import QUANTIZATIONS
 
 NGRAM_METHODS = ("ngram", "suffix", "auto")
 _DYNAMIC_DEPTH = 8
@@ -121,6 +122,7 @@ class SpeculativeConfig(DecodingConfig):
     suffix_drafts: bool | NGramDecodingConfig | Mapping[str, Any] | None = None
     quantization: str | None = "auto"
     revision: str | None = None
+    hf_config_path: str | os.PathLike[str] | None = None
     max_model_len: int | None = None
     allow_tokenizer_mismatch: bool = False
     eagle_choices: Sequence[Sequence[int]] | str | None = None
@@ -142,7 +144,7 @@ class SpeculativeConfig(DecodingConfig):
         check_integer("dynamic_tree_max_topK", self.dynamic_tree_max_topK, 1, MAX_TOP_K)
         check_integer("the drafter's max_model_len", self.max_model_len, 2)
         check_number("rope_theta", self.rope_theta, 1, sys.float_info.max)
-        check_choice("the drafter's quantization", self.quantization, ("auto", "int8", None))
+        check_choice("the drafter's quantization", self.quantization, ("auto", *QUANTIZATIONS, None))
         check_flags(self, "allow_tokenizer_mismatch", "use_dynamic_tree", "eagle3_one_model")
         self._set(eagle3_one_model=self.eagle3_one_model in (True, None))
         self._check_layers()

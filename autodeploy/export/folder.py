@@ -18,7 +18,6 @@ from autodeploy.core.config import EngineConfig
 from autodeploy.core.progress import logger
 from autodeploy.export.graph import write_graph
 from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.tokenizer import load_tokenizer
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import outputs, shape
 from autodeploy.transforms.settings import Pipeline
@@ -48,7 +47,7 @@ def _logits(sequence: list[int], session: Any) -> np.ndarray:
     return np.concatenate(chunks)
 
 
-def _check(model: CausalLMFactory, context: Context, path: Path) -> None:
+def _check(model: CausalLMFactory, path: Path) -> None:
     logger.info("Checking %s in onnxruntime against transformers", path.name)
     sequences = probe_sequences(model.vocab_size, model.max_positions)
     expected, options = model.eager_logits(sequences), onnxruntime.SessionOptions()
@@ -56,7 +55,7 @@ def _check(model: CausalLMFactory, context: Context, path: Path) -> None:
     options.add_session_config_entry("session.disable_prepacking", "1")  # The weights then stay mapped, not copied.
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     actual = np.stack([_logits(sequence, session) for sequence in sequences])
-    check_against_eager(model.name, context, torch.from_numpy(actual), expected)
+    check_against_eager(model.name, torch.from_numpy(actual), expected)
 
 
 def _token_ids(drafter: Any, module: GraphModule) -> torch.Tensor | None:
@@ -69,7 +68,9 @@ def _token_ids(drafter: Any, module: GraphModule) -> torch.Tensor | None:
 
 def _write(config: EngineConfig, folder: Path) -> None:
     target = open_target(config)
-    tokenizer = load_tokenizer(target.folder, trust_remote_code=target.trust_remote_code)
+    tokenizer = target.load_tokenizer()
+    if target.is_quantized:
+        logger.warning("An export holds float32 weights, so those of %s are dequantised.", target.name)
     drafter: Any = open_drafter(config, target, tokenizer)
     if config.speculative_config and not drafter:
         raise ValueError(
@@ -88,7 +89,7 @@ def _write(config: EngineConfig, folder: Path) -> None:
             model.name, module, context, folder / f"{role}.onnx", None if is_target else _token_ids(drafter, module)
         )
         if isinstance(model, CausalLMFactory):
-            _check(model, context, folder / f"{role}.onnx")
+            _check(model, folder / f"{role}.onnx")
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     manifest = {

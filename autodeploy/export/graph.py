@@ -17,7 +17,8 @@ from autodeploy.kernels import ops
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import arguments, calls, is_static, outputs, shape, value
 from autodeploy.transforms.isolate_fallbacks import fallback_ops
-from autodeploy.transforms.load_weights import evaluate, static_inputs
+from autodeploy.transforms.load_weights import static_inputs
+from autodeploy.transforms.stored_weights import evaluate
 
 LARGE = 2**30  # Bytes of weights. One file cannot pass 2 GiB.
 _ROWS = {"logit_rows": "chosen", "context": "context", "context_positions": "context"}

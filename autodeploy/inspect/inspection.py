@@ -44,7 +44,7 @@ class Inspection:
             config = dataclasses.replace(config, speculative_config=own, skip_loading_weights=is_bare)
         drafter = open_drafter(config, target, None)
         aux_hidden_layers = drafter.aux_hidden_layers if drafter else ()
-        rounding = config.weight_dtype(config.quantization)
+        rounding = config.weight_format(config.quantization)
         context = Context(target.weights, rounding, aux_hidden_layers, cache_dtype=config.cache_dtype, on_meta=True)
         graphs = Graphs(target, drafter, context, Pipeline(config.transforms, self._keep if keep_listings else None))
         graphs.add_caches(config.kv_cache_config.tokens_per_block, {})

@@ -65,7 +65,7 @@ def _engine_acceptance(head: Path, teacher: Teacher, config: TrainConfig, entrie
         "device": config.device,
     }
     drafting = {"model": head, "max_draft_len": config.unroll}
-    with LLM(Resolved(target.name, target.folder), speculative_config=drafting, **options) as llm:
+    with LLM(Resolved(target.name, target.location), speculative_config=drafting, **options) as llm:
         results = llm.generate(prompts, [SamplingParams(max_tokens=length, detokenize=False) for length in lengths])
     return rates_per_position([result.metrics for result in results])
 

@@ -63,7 +63,7 @@ def _word(value: object) -> str:
 def _public_name(teacher: Teacher) -> str:
     """A Hub id, or a folder's name without the path to it."""
     name = teacher.target.name
-    return teacher.target.folder.resolve().name if Path(name).expanduser().is_dir() else name
+    return Path(name).expanduser().resolve().name if Path(name).expanduser().exists() else name
 
 
 def _command(teacher: Teacher, config: TrainConfig, processes: int) -> str:

@@ -43,12 +43,16 @@ def load_drafter(
         engine.skip_loading_weights,
         revision=config.revision,
         trust_remote_code=engine.trust_remote_code,
+        hf_config_path=config.hf_config_path,
     )
     registered = None if config.method in NAMES else config.method
-    method = registered or files.method or (None if files.shapes else config.method) or "draft_model"
+    if files.location.is_file():  # Only language models are read from GGUF files.
+        method = "draft_model"
+    else:
+        method = registered or files.method or (None if files.shapes else config.method) or "draft_model"
     if config.method not in (None, method):
         raise ValueError(
-            f"{files.name} is {NAMES[method]}, not {NAMES[str(config.method)]}: use {CONFIGS[method].__name__}, "
+            f"{files.name} is {NAMES[method]}, not {NAMES.get(config.method, config.method)}: use {CONFIGS[method].__name__}, "
             f"or a dict with the method {method!r} or with none"
         )
     return _DRAFTERS[method](Setting(config, engine, files, target, tokenizer, method))

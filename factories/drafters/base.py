@@ -13,6 +13,7 @@ from autodeploy.core.tree import TreeShape
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.heads.factory import EagleDrafterFactory
 from autodeploy.kernels import ops
+from autodeploy.kernels.weight_format import INT8, QUANTIZATIONS
 
 # The bounds within which the planner chooses, if no length is given.
 _PLANNED_DEPTH, _PLANNED_TOP_K, _PLANNED_DRAFTS = 8, 3, 32
@@ -70,7 +71,7 @@ class TreeDrafter:
         advised: int | None = None,
     ) -> None:
         config, self.vocabulary = setting.config, vocabulary
-        self.weight_dtype = setting.engine.weight_dtype(config.quantization) if config.quantization else None
+        self.weight_format = (QUANTIZATIONS | {"auto": INT8}).get(config.quantization or "")
         self.facts: dict[str, Any] = {"method": setting.method}  # For those who run its graphs themselves.
         self.max_seq_len = config.max_model_len or positions
         given = config.tree_shape(deepest)

@@ -86,10 +86,10 @@ class CustomHead(TreeDrafter):
         self.aux_hidden_layers = (FINAL_NORM,) if layers is None else tuple(layer + 1 for layer in layers)
         weights, width = self._weights(head), len(self.aux_hidden_layers) * target.layout.hidden_size
         sizes = (
-            weight.numel() * (self.weight_dtype or weights.dtype(name)).itemsize
+            weight.numel() * weights.format(name).rounded_to(self.weight_format).bytes_per_weight
             for name, weight in head.named_parameters()
         )
-        self.weight_bytes, self.parts = sum(sizes), {}
+        self.weight_bytes, self.parts = int(sum(sizes)), {}
         for level in range(self.shape.depth):
             self.parts[f"draft_{level}"] = _Part(
                 self._files.name, weights, functools.partial(self._export, level, width)

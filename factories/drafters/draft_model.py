@@ -8,14 +8,13 @@ from autodeploy.core.step_inputs import StepInputs
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters.base import Setting, TreeDrafter, Vocabulary
-from autodeploy.factories.tokenizer import first_difference, load_tokenizer
+from autodeploy.factories.models import open_model
+from autodeploy.factories.tokenizer import first_difference
 
 
-def _check_tokenizer(model: CausalLMFactory, target: CausalLMFactory, tokenizer: object) -> None:
-    trusted = target.trust_remote_code
-    ours = load_tokenizer(model.folder, trust_remote_code=trusted)
-    theirs = load_tokenizer(target.folder, trust_remote_code=trusted) if tokenizer is None else tokenizer
-    if ours is not None and theirs is not None and (difference := first_difference(theirs, ours)):
+def _check_tokenizer(model: CausalLMFactory, target: CausalLMFactory, tokenizer: Any) -> None:
+    vocabulary = target.vocabulary() if tokenizer is None else tokenizer.get_vocab()
+    if difference := first_difference(vocabulary, model.vocabulary()):
         raise ValueError(
             f"The drafter {model.name} has another tokenizer than {target.name}: {difference}. Its drafts "
             "would be rejected. Choose a drafter of the same family, or set allow_tokenizer_mismatch=True."
@@ -28,12 +27,13 @@ class DraftModel(TreeDrafter):
         for option in ("eagle3_layers_to_capture", "rope_theta"):
             if getattr(config, option) is not None:
                 raise ValueError(f"{option} applies to draft heads, and {files.name} is a language model")
-        location = hub.Resolved(files.name, files.folder)
+        location = hub.Resolved(files.name, files.location)
         options: dict[str, Any] = {
             "max_seq_len": setting.engine.max_seq_len,
             "trust_remote_code": files.trust_remote_code,
+            "hf_config_path": config.hf_config_path,
         }
-        model = CausalLMFactory(location, files.skip_loading_weights, **options)
+        model = open_model(location, files.skip_loading_weights, **options)
         vocabulary = Vocabulary(model.vocab_size, min(model.vocab_size, target.vocab_size))
         super().__init__(setting, vocabulary, model.max_positions)
         if self.max_seq_len > model.max_positions:
@@ -43,7 +43,7 @@ class DraftModel(TreeDrafter):
             )
         if not config.allow_tokenizer_mismatch:
             _check_tokenizer(model, target, tokenizer)
-        self.parts, self.weight_bytes = {"draft": model}, model.weight_bytes(self.weight_dtype)
+        self.parts, self.weight_bytes = {"draft": model}, model.weight_bytes(self.weight_format)
 
     def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
         def predict(rows: DraftPass, parents: Any) -> Any:

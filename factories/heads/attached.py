@@ -13,12 +13,12 @@ from autodeploy.core.progress import logger
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories import tracing
 from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.checkpoint import stored_keys
 from autodeploy.factories.heads.config import HeadConfig
 from autodeploy.factories.heads.factory import EMBEDDING, OUTPUT, EagleDrafterFactory, head_remapping
 from autodeploy.factories.hollow import hollow_out
 from autodeploy.factories.keymap import Remapping, tied_groups
 from autodeploy.factories.weights import BorrowingWeights
+from autodeploy.kernels.weight_format import WeightFormat
 
 _MAX_PADDING = 1024
 
@@ -113,10 +113,11 @@ class AttachedHead:
         self.shared_vocab_size = min(config.vocab_size, target.vocab_size)
         self.token_map = None if token_map is None else token_map.where(token_map < self.shared_vocab_size, -1)
 
-    def weight_bytes(self, dtype: torch.dtype | None) -> int:
+    def weight_bytes(self, rounding: WeightFormat | None) -> int:
         meta_tensors = self.factory.build_model("meta", self.config).named_parameters()
         stored = [(name, meta_tensor) for name, meta_tensor in meta_tensors if name not in self.borrowed]
-        return sum(meta_tensor.numel() * (dtype or self.weights.dtype(name)).itemsize for name, meta_tensor in stored)
+        formats = [(self.weights.format(name).rounded_to(rounding), meta_tensor) for name, meta_tensor in stored]
+        return int(sum(own.bytes_per_weight * meta_tensor.numel() for own, meta_tensor in formats))
 
     def part(self, wrapper: Callable[[Any], torch.nn.Module], *example: torch.Tensor) -> "HeadPart":
         """One of the head's graphs: that of `wrapper(head)`, traced with one row of each input."""
@@ -138,7 +139,7 @@ class HeadPart:
 
     def remapping(self) -> Remapping:
         factory = self.head.factory
-        return head_remapping(factory.build_model("meta", self.head.config), stored_keys(factory.folder))
+        return head_remapping(factory.build_model("meta", self.head.config), factory.stored_keys())
 
     def export(self) -> GraphModule:
         model = self.head.factory.build_model("meta", self.head.config)

@@ -60,8 +60,6 @@ def _refuse_unsupported(config: Mapping[str, Any], fields: Fields, method: str) 
         raise ValueError("latent attention is not supported in a head")
     if fields.integer("parallel_draft_step", 1) > 1:
         raise ValueError("parallel_draft_step above 1 is not supported")
-    if fields.get("quantization_config"):
-        raise ValueError("it is stored quantised. Give the original head, which is quantised as it loads")
     layers = Fields(Fields(config).section("transformer_layer_config")).text("model_type", "llama")
     if layers not in ("llama", "mistral", "qwen2", "qwen3"):
         raise ValueError(f"its layers are of the type {layers!r}, which is not supported in a head")

@@ -57,7 +57,7 @@ class EagleDrafterFactory(Factory):
 
     @functools.cached_property
     def shapes(self) -> Shapes:
-        entries = self.checkpoint.entries if has_weights(self.folder) and self.checkpoint else {}
+        entries = self.checkpoint.entries if has_weights(self.location) and self.checkpoint else {}
         return {key.removeprefix("model."): entry.shape for key, entry in entries.items()}
 
     @functools.cached_property

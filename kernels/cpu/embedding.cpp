@@ -1,44 +1,62 @@
 // Looks rows up in a packed weight, so that a tied output layer needs no second copy.
-#include "panels.h"
+#include "decode.h"
 #include "pool.h"
 
 namespace ad {
+namespace {
 
-static float lane_of(Vec v, i64 lane) {
-  float lanes[kLanes];
-  store(lanes, v);
-  return lanes[lane];
-}
-
-static void unpack_row(const Panels& weight, i64 id, float* out, i64 width) {
-  const char* panel = weight.panel(id / kLanes);
-  const i64 lane = id % kLanes;
-  if (weight.dtype == DType::i8) {
-    for (i64 start = 0; start < width; start += kInt8Block, panel += kInt8BlockBytes) {
-      const int8_t* block = reinterpret_cast<const int8_t*>(panel);
-      const float scale = lane_of(scales_of(block), lane);
-      for (i64 k = 0; k < std::min(kInt8Block, width - start); ++k)
-        out[start + k] = scale * block[(k / 2 * kLanes + lane) * 2 + k % 2];
-    }
-    return;
+template <class W>
+void unpack_floats(const Panels& weight, i64 id, float* out, i64 width) {
+  const W* panel = reinterpret_cast<const W*>(weight.panel(id / kPanel));
+  for (i64 k = 0; k < width; ++k) {
+    const Vec column = weights_at(panel + k / kFloatBlock * kFloatBlock * kPanel, k % kFloatBlock);
+    out[k] = column.part[id % kPanel / kRegLanes][id % kRegLanes];
   }
-  with_float_type(weight.dtype, [&]<class W>(W*) {
-    for (i64 k = 0; k < width; ++k) {
-      const W* block = reinterpret_cast<const W*>(panel + k / kFloatBlock * weight.block_bytes);
-      out[k] = lane_of(weights_at(block, k % kFloatBlock), lane);
-    }
-  });
 }
+
+// What the code of input k stands for, before any scale.
+template <Codes C>
+Reg values_at(const WeightFormat& format, const char* chunk, int k) {
+  if constexpr (!has_integer_values(C)) return floats_at<C>(chunk, k);
+  return to_floats((IntReg)(bytes_at<C>(chunk, k / 4) >> k % 4 * 8 & 255) - byte_zero(format)) * byte_step(C);
+}
+
+template <Codes C>
+void dequantize(const Panels& weight, i64 id, float* out, i64 width) {
+  const WeightFormat& format = weight.format;
+  const int first_lane = id % kPanel / kRegLanes * kRegLanes, group_size = format.group;
+  const char* block = weight.panel(id / kPanel);
+  for (i64 start = 0; start < width; start += format.block, block += format.block_bytes) {
+    const BlockScales scales(format, block, first_lane);
+    for (int k = 0; k < std::min(format.block, width - start); ++k) {
+      const char* chunk = block + format.header_bytes + k / kChunk * bits_of(C) * kLineBytes + 4 * first_lane;
+      Reg values = values_at<C>(format, chunk, k % kChunk);
+      if (format.has_zero_points) values -= scales.offset(format, k / group_size);
+      values *= scales.scale(format, k / group_size);
+      if (format.offset && !format.has_zero_points) values += scales.offset(format, k / group_size);
+      out[start + k] = values[id % kRegLanes];
+    }
+  }
+}
+
+}  // namespace
 
 AD_KERNEL(packed_embedding) {
   const Tensor& ids = args.indices("ids");
   const Tensor& packed = args.tensor();
+  const char* format = args.text();
   const i64 count = args.integer(), width = args.integer();
-  const Panels weight(packed, count, width);
+  const Panels weight(packed, format, count, width);
   for (i64 i = 0; i < ids.rows(); ++i)
     require(*ids.ints(i) >= 0 && *ids.ints(i) < count, "an id lies outside the table");
   Tensor& out = args.output();
   out.resize(DType::f32, ids.rows(), width);
+
+  void (*unpack_row)(const Panels&, i64, float*, i64) = nullptr;
+  if (weight.format.is_quantized())
+    with_codes(weight.format.codes, [&](auto codes) { unpack_row = dequantize<decltype(codes)::value>; });
+  else
+    with_float_type(packed.dtype, [&]<class W>(W*) { unpack_row = unpack_floats<W>; });
   parallel_for(ids.rows(), ids.rows() * width * kLanes,
                [&](i64 i) { unpack_row(weight, *ids.ints(i), out.floats(i), width); });
 }

@@ -16,13 +16,13 @@ namespace ad {
 
 // kTileRows rows of one 16-wide panel fit in registers, as do kPairRows rows of two panels.
 #if defined(AD_AVX512)
-constexpr int kRegBytes = 64, kTileRows = 12, kPairRows = 12, kIntTileRows = 8;
+constexpr int kRegBytes = 64, kTileRows = 12, kPairRows = 12, kVectorRegisters = 32;
 #elif defined(AD_AVX2)
-constexpr int kRegBytes = 32, kTileRows = 6, kPairRows = 2, kIntTileRows = 5;
+constexpr int kRegBytes = 32, kTileRows = 6, kPairRows = 2, kVectorRegisters = 16;
 #elif defined(AD_NEON)
-constexpr int kRegBytes = 16, kTileRows = 5, kPairRows = 2, kIntTileRows = 4;
+constexpr int kRegBytes = 16, kTileRows = 5, kPairRows = 2, kVectorRegisters = 32;
 #else
-constexpr int kRegBytes = 16, kTileRows = 2, kPairRows = 1, kIntTileRows = 2;
+constexpr int kRegBytes = 16, kTileRows = 2, kPairRows = 1, kVectorRegisters = 16;
 #endif
 
 // Whether matmuls fetch weights far ahead into the second-level cache, as suits Zen 4, or just ahead into the first,
@@ -48,13 +48,11 @@ AD_INLINE void write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-// fused(a, b, c) is a * b + c. dot_pairs adds neighbouring 16-bit products into 32-bit lanes.
+// fused(a, b, c) is a * b + c.
 #if defined(AD_AVX512)
 AD_INLINE Reg fused(Reg a, Reg b, Reg c) { return _mm512_fmadd_ps(a, b, c); }
 AD_INLINE Reg from_half(NarrowReg h) { return _mm512_cvtph_ps((__m256i)h); }
 AD_INLINE NarrowReg to_half(Reg x) { return (NarrowReg)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
-AD_INLINE ShortReg load_bytes(const int8_t* p) { return (ShortReg)_mm512_cvtepi8_epi16(read<__m256i>(p)); }
-AD_INLINE IntReg dot_pairs(ShortReg a, ShortReg b) { return (IntReg)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 #elif defined(AD_AVX2)
 AD_INLINE Reg fused(Reg a, Reg b, Reg c) { return _mm256_fmadd_ps(a, b, c); }
 AD_INLINE Reg from_half(NarrowReg h) {
@@ -62,17 +60,10 @@ AD_INLINE Reg from_half(NarrowReg h) {
   return _mm256_cvtph_ps((__m128i)h);
 }
 AD_INLINE NarrowReg to_half(Reg x) { return (NarrowReg)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
-AD_INLINE ShortReg load_bytes(const int8_t* p) { return (ShortReg)_mm256_cvtepi8_epi16(read<__m128i>(p)); }
-AD_INLINE IntReg dot_pairs(ShortReg a, ShortReg b) { return (IntReg)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 #elif defined(AD_NEON)
 AD_INLINE Reg fused(Reg a, Reg b, Reg c) { return (Reg)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
 AD_INLINE Reg from_half(NarrowReg h) { return (Reg)vcvt_f32_f16((float16x4_t)h); }
 AD_INLINE NarrowReg to_half(Reg x) { return (NarrowReg)vcvt_f16_f32((float32x4_t)x); }
-AD_INLINE ShortReg load_bytes(const int8_t* p) { return (ShortReg)vmovl_s8(vld1_s8(p)); }
-AD_INLINE IntReg dot_pairs(ShortReg a, ShortReg b) {
-  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
-  return (IntReg)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
-}
 #else
 AD_INLINE Reg fused(Reg a, Reg b, Reg c) { return a * b + c; }
 
@@ -91,17 +82,6 @@ AD_INLINE NarrowReg to_half(Reg x) {
   half = size >= 0x47800000u ? BitReg{} + 0x7c00u : half;
   half = size > 0x7f800000u ? BitReg{} + 0x7e00u : half;
   return __builtin_convertvector(half | (bits >> 16 & 0x8000u), NarrowReg);
-}
-
-AD_INLINE ShortReg load_bytes(const int8_t* p) {
-  typedef int8_t Bytes __attribute__((vector_size(kRegBytes / 2)));
-  return __builtin_convertvector(read<Bytes>(p), ShortReg);
-}
-
-AD_INLINE IntReg dot_pairs(ShortReg a, ShortReg b) {
-  IntReg sums{};
-  for (int i = 0; i < kRegLanes; ++i) sums[i] = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
-  return sums;
 }
 #endif
 

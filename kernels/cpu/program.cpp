@@ -5,6 +5,10 @@
 
 #include "pool.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace ad {
 
 static std::map<std::string, Kernel>& kernels() {
@@ -52,13 +56,23 @@ const char* ad_error() { return ad::last_error.c_str(); }
 
 void ad_release(ad::Buffer* buffer) { buffer->release(); }
 
+#if defined(__aarch64__) && defined(__linux__)
+static bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(__aarch64__) && defined(__APPLE__)
+static bool has_dot_product() { return true; }
+#elif defined(__aarch64__)
+static bool has_dot_product() { return false; }
+#endif
+
 const char* ad_supported_isas() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "portable";
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) return "avx512 avx2 portable";
-  return "avx2 portable";
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return "avx2 portable";
+  if (!__builtin_cpu_supports("avx512vnni")) return "avx512 avx2 portable";
+  if (!__builtin_cpu_supports("avx512bf16")) return "avx512_vnni avx512 avx2 portable";
+  return "avx512_bf16 avx512_vnni avx512 avx2 portable";
 #elif defined(__aarch64__)
-  return "neon portable";
+  return has_dot_product() ? "neon_dotprod neon portable" : "neon portable";
 #else
   return "portable";
 #endif

@@ -1,31 +1,32 @@
 """The packed layout of a weight matrix.
 
 Outputs are grouped in panels of 16 (an even number of them), each contiguous along the inputs, in blocks:
-`[panels, blocks, values]`. A floating-point block holds 16 inputs. An int8 block holds 64, then one bfloat16
-scale per output. Bfloat16 and int8 keep neighbouring inputs of one output side by side, as kernels load them.
+`[panels, blocks, values]`. A floating-point block holds 16 inputs, and in bfloat16 keeps neighbouring inputs of one
+output side by side, as kernels load them. `quantized_packing` has the quantised blocks.
 
-A GPU takes tiles instead: panels of 64 outputs, in blocks of 64 inputs, with each output's inputs side by side. An int8
-tile holds the same values, and ends with its scales as float32.
+A GPU takes floats as tiles instead: panels of 64 outputs, in blocks of 64 inputs, with each output's inputs side by side.
 """
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-PANEL = 16
+from autodeploy.kernels.ops.quantized_packing import PANEL, block_bytes, fill_panels, read_panels
+from autodeploy.kernels.quantized_rows import QuantizedRows, quantize
+from autodeploy.kernels.quantized_tensor import QuantizedTensor
+from autodeploy.kernels.weight_format import SCALE_TYPES, WeightFormat
+
 FLOAT_BLOCK = 16
-INT8_BLOCK = TILE = 64
-_INT8_VALUES = INT8_BLOCK * PANEL
-_ROWS_AT_ONCE = 1024  # Bounds the temporary copies that conversion makes.
+TILE = 64
+_WEIGHTS_AT_ONCE = 2**21  # Bounds the temporary copies that conversion makes.
 
 
-def packed_shape(outputs: int, inputs: int, dtype: torch.dtype, tiled: bool) -> tuple[int, int, int]:
-    if tiled:
-        scale_bytes = 4 if dtype == torch.int8 else 0
-        return -(-outputs // TILE), -(-inputs // TILE), TILE * (TILE + scale_bytes)
+def packed_shape(outputs: int, inputs: int, weight_format: WeightFormat, tiled: bool) -> tuple[int, int, int]:
     panels = 2 * -(-outputs // (2 * PANEL))
-    if dtype == torch.int8:
-        return panels, -(-inputs // INT8_BLOCK), _INT8_VALUES + 2 * PANEL
+    if weight_format.is_quantized:
+        return panels, -(-inputs // weight_format.block), block_bytes(weight_format)
+    if tiled:
+        return -(-outputs // TILE), -(-inputs // TILE), TILE * TILE
     return panels, -(-inputs // FLOAT_BLOCK), FLOAT_BLOCK * PANEL
 
 
@@ -35,62 +36,78 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
     return functional.pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0])).contiguous()
 
 
-def _copy_transposed(panels: Tensor, rows: Tensor) -> None:
-    """Copies `[panels * 16, inputs]` to `[panels, blocks, values]`, moving a pair as one element where it is one."""
-    unit = {torch.bfloat16: torch.int32, torch.int8: torch.int16}.get(rows.dtype, rows.dtype)
+def _fill_float_panels(panels: Tensor, rows: Tensor) -> None:
+    """Moves a pair of bfloat16 values as one element."""
     count, blocks, _ = panels.shape
+    rows = _padded(rows.to(panels.dtype), count * PANEL, blocks * FLOAT_BLOCK)
+    unit = torch.int32 if rows.dtype == torch.bfloat16 else rows.dtype
     source = rows.view(unit).view(count, PANEL, blocks, -1).permute(0, 2, 3, 1)
     panels.view(unit).unflatten(2, (-1, PANEL)).copy_(source)
-
-
-def _quantised(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantises a matrix to int8. Returns the integers, and the scales as `[outputs, blocks]`."""
-    groups = matrix.view(len(matrix), -1, INT8_BLOCK)
-    scales = (groups.abs().amax(2, keepdim=True) / 127).bfloat16()
-    integers = (groups / scales.float().clamp_min(1e-37)).round_().clamp_(-127, 127).to(torch.int8)
-    return integers.flatten(1), scales[..., 0]
-
-
-def _fill_panels(panels: Tensor, rows: Tensor) -> None:
-    count, blocks, _ = panels.shape
-    if panels.dtype != torch.int8:
-        return _copy_transposed(panels, _padded(rows.to(panels.dtype), count * PANEL, blocks * FLOAT_BLOCK))
-    integers, scales = _quantised(_padded(rows.float(), count * PANEL, blocks * INT8_BLOCK))
-    _copy_transposed(panels[..., :_INT8_VALUES], integers)
-    panels[..., _INT8_VALUES:].view(torch.bfloat16).copy_(scales.view(count, PANEL, blocks).transpose(1, 2))
 
 
 def _fill_tiles(tiles: Tensor, rows: Tensor) -> None:
     count, blocks, _ = tiles.shape
     values = _padded(rows, count * TILE, blocks * TILE)
-    if tiles.dtype == torch.int8:
-        values, scales = _quantised(values.float())
-        tiles[..., TILE**2 :].view(torch.float32).copy_(scales.view(count, TILE, blocks).transpose(1, 2))
-    tiles[..., : TILE**2].unflatten(2, (TILE, TILE)).copy_(values.view(count, TILE, blocks, TILE).transpose(1, 2))
+    tiles.unflatten(2, (TILE, TILE)).copy_(values.view(count, TILE, blocks, TILE).transpose(1, 2))
+
+
+def _stored_rows(weight: QuantizedTensor, start: int, panels: Tensor, weight_format: WeightFormat) -> QuantizedRows:
+    """The rows for these panels, with their codes and scales as the checkpoint has them."""
+    count = len(panels) * PANEL
+    blocks = panels.shape[1]
+    pieces = list(weight.read_rows(start, start + count))
+    if weight.input_dim != 1 or any(piece.format != weight_format for _, piece in pieces):
+        raise ValueError(f"{weight} cannot be packed as {weight_format}, which would round it again")
+    if pieces and len(pieces[0][0]) == count:
+        return pieces[0][1]
+    codes = torch.zeros(count, blocks * weight_format.block, dtype=torch.uint8)
+    fields = {  # A row of padding has scales of 0, and nothing to divide by 0.
+        name: torch.full((count, blocks * size), name == "block_scales", dtype=SCALE_TYPES[kind])
+        for name, (kind, size) in weight_format.scale_fields.items()
+    }
+    for places, piece in pieces:
+        codes.index_copy_(0, places, piece.codes)
+        for name, field in fields.items():
+            field.index_copy_(0, places, piece.fields[name])
+    return QuantizedRows(weight_format, codes, fields)
 
 
 def is_tiled(packed: Tensor) -> bool:
-    return packed.shape[2] >= TILE**2
+    return packed.is_floating_point() and packed.shape[2] == TILE**2
 
 
-def pack(weight: Tensor, dtype: torch.dtype, tiled: bool = False, *, out: Tensor | None = None) -> Tensor:
-    """Packs `[outputs, inputs]`, converting it to a floating-point type or quantising it to int8."""
+def pack(
+    weight: Tensor, weight_format: WeightFormat | str, tiled: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """Packs `[outputs, inputs]`. Floats are converted or rounded to the format, and codes are kept as they are."""
+    form = WeightFormat.of(weight_format)
+    outputs, inputs = weight.shape
     if out is None:
-        out = weight.new_empty(packed_shape(weight.shape[0], weight.shape[1], dtype, tiled), dtype=dtype)
+        out = torch.empty(packed_shape(outputs, inputs, form, tiled), dtype=form.dtype, device=weight.device)
     if weight.is_meta:
         return out
-    fill, height = (_fill_tiles, TILE) if tiled else (_fill_panels, PANEL)
-    for rows, panels in zip(weight.split(_ROWS_AT_ONCE), out.split(_ROWS_AT_ONCE // height), strict=True):
-        fill(panels, rows)
+    height = TILE if is_tiled(out) else PANEL
+    step = max(_WEIGHTS_AT_ONCE // (inputs * TILE), 1) * TILE
+    for start, panels in zip(range(0, outputs, step), out.split(step // height), strict=True):
+        if form.is_quantized and isinstance(weight, QuantizedTensor):
+            on_host = panels if panels.is_cpu else torch.empty_like(panels, device="cpu")
+            fill_panels(on_host, _stored_rows(weight, start, panels, form))
+            panels.copy_(on_host)
+            continue
+        rows = weight[start : start + step]
+        rows = (rows.dequantize() if isinstance(rows, QuantizedTensor) else rows).to(out.device)
+        if form.is_quantized:
+            fill_panels(panels, quantize(_padded(rows, len(panels) * PANEL, inputs), form))
+        else:
+            (_fill_tiles if tiled else _fill_float_panels)(panels, rows)
     return out
 
 
-def unpack(packed: Tensor, outputs: int, inputs: int) -> Tensor:
+def unpack(packed: Tensor, weight_format: WeightFormat | str, outputs: int, inputs: int) -> Tensor:
     """The float32 `[outputs, inputs]` matrix that panels stand for."""
-    paired = packed.dtype in (torch.bfloat16, torch.int8)
-    values = packed[..., :_INT8_VALUES].float().unflatten(2, (-1, PANEL, 2 if paired else 1))
-    if packed.dtype == torch.int8:
-        values = values * packed[..., _INT8_VALUES:].view(torch.bfloat16).float()[:, :, None, :, None]
+    if (form := WeightFormat.of(weight_format)).is_quantized:
+        return read_panels(packed, form).dequantize()[:outputs, :inputs]
+    values = packed.float().unflatten(2, (-1, PANEL, 2 if packed.dtype == torch.bfloat16 else 1))
     return values.permute(0, 3, 1, 2, 4).flatten(2).flatten(0, 1)[:outputs, :inputs]
 
 

@@ -49,8 +49,10 @@ def _group(groups: Value, routes: Value, count: Count, BLOCK: constexpr) -> None
 def _experts(
     out: Value, x: Value, weight: Value, bias: Value, groups: Value, count: Count, X_STRIDE: constexpr,
     SLOT_STRIDE: constexpr, SLOTS: constexpr, INPUTS: constexpr, WIDTH: constexpr, ROWS: constexpr, STAGES: constexpr,
+    LAYOUT: constexpr,
 ) -> None:  # fmt: skip
     STACKED: constexpr = (WIDTH + 2 * PANEL - 1) // (2 * PANEL) * (2 * PANEL)
+    BLOCKS: constexpr = (INPUTS + TILE - 1) // TILE
     tile, expert = tl.program_id(0), tl.program_id(1)
     group = groups + expert * (count + 1)
     outputs = expert * STACKED + tl.minimum(tile * TILE + tl.arange(0, TILE), STACKED - 1)
@@ -61,13 +63,20 @@ def _experts(
         at = start + tl.arange(0, ROWS)
         slots = tl.load(group + 1 + at, at < found, 0).to(tl.int64)
         x_rows = x + slots // SLOTS * X_STRIDE + slots % SLOTS * SLOT_STRIDE
-        total = product(x_rows, at < found, weight, outputs, 0, (INPUTS + TILE - 1) // TILE, INPUTS, ROWS, STAGES)
+        total = product(x_rows, at < found, weight, outputs, 0, BLOCKS, INPUTS, ROWS, STAGES, LAYOUT)
         finish(out + slots * WIDTH, at < found, total, bias, tile, WIDTH, False, "none", ROWS)
 
 
 @implements(ops.packed_expert_linear)
 def packed_expert_linear(
-    x: Tensor, chosen: Tensor, weight: Tensor, experts: int, width: int, inputs: int, bias: Tensor | None
+    x: Tensor,
+    chosen: Tensor,
+    weight: Tensor,
+    weight_format: str,
+    experts: int,
+    width: int,
+    inputs: int,
+    bias: Tensor | None,
 ) -> Tensor:
     rows, slots, slot_stride = len(x), chosen.shape[-1], inputs * (x.shape[1] > inputs)
     out, count = x.new_empty(rows, slots * width), rows * slots
@@ -75,7 +84,7 @@ def packed_expert_linear(
     sizes = stride(x), slot_stride, stride(chosen), slots, experts, inputs, width, lanes(max(inputs, width))
     launch(_route, (rows, slots), out, routes, x, chosen, bias, *sizes)
     launch(_group, (experts,), groups, routes, count, 512)
-    x, tiling = tiling_for(x, min(2 * count // experts + 1, rows), weight)
+    x, tiling = tiling_for(x, min(2 * count // experts + 1, rows), weight, weight_format)
     grid, shapes = (cdiv(width, packing.TILE), experts), (stride(x), slot_stride, slots, inputs, width)
     launch(_experts, grid, out, x, weight, bias, groups, count, *shapes, **tiling)
     return out

@@ -8,21 +8,25 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.triton import KERNELS
 from autodeploy.kernels.triton.matmul import split_count
-from tests.kernels.cases import CASES, FLOATS, WEIGHTS, ints, randn, results
+from tests.kernels.cases import CASES, FLOATS, ints, randn, results, weight_in
 from tests.kernels.invariance import ROWWISE, Sequence, assert_ignores_other_rows, assert_nodes_equal_their_paths
+from tests.kernels.weights import FORMATS
 
 ON_THE_HOST = ops.index_suffixes, ops.draft_suffixes
 PACKED_AT = {ops.packed_linear: 1, ops.packed_embedding: 1, ops.packed_expert_linear: 2}
+_WEIGHTS = "float32", "float16", "bfloat16", "int8"
 PADDING = {ops.begin_draft: 0, ops.begin_block: 0, ops.grow_trees: 0, ops.describe_drafts: -1}
+
+
+def _unpacked(packed, weight_format):
+    return packing.unpack(packed, weight_format, len(packed) * packing.PANEL, 2**20)
 
 
 def for_a_gpu(op, args, device):
     """A case's arguments on the device, with panels as tiles."""
     args = list(args)
-    if (at := PACKED_AT.get(op)) is not None:
-        panels, blocks, _ = args[at].shape
-        inputs = blocks * (packing.INT8_BLOCK if args[at].dtype == torch.int8 else packing.FLOAT_BLOCK)
-        args[at] = packing.pack(packing.unpack(args[at], panels * packing.PANEL, inputs), args[at].dtype, True)
+    if (at := PACKED_AT.get(op)) is not None and args[at].is_floating_point():
+        args[at] = packing.pack(_unpacked(*args[at : at + 2]), args[at + 1], True)
     return [arg.to(device) if isinstance(arg, torch.Tensor) else arg for arg in args]
 
 
@@ -30,10 +34,9 @@ def _expected(op, args):
     """A product rounds its activations to 16 bits, so the reference is given those, and weights of float32."""
     args = list(args)
     if op in (ops.packed_linear, ops.packed_expert_linear):
-        packed = args[PACKED_AT[op]]
-        args[0] = args[0].to(torch.bfloat16 if packed.dtype == torch.int8 else packed.dtype).float()
-        whole = packing.unpack(packed, len(packed) * packing.PANEL, 2**20)
-        args[PACKED_AT[op]] = packing.pack(whole, torch.float32)
+        at = PACKED_AT[op]
+        args[0] = args[0].to(args[at].dtype if args[at].is_floating_point() else torch.bfloat16).float()
+        args[at : at + 2] = packing.pack(_unpacked(*args[at : at + 2]), "float32"), "float32"
     return results(ops.REFERENCES[op], op, args)
 
 
@@ -53,29 +56,32 @@ def matches_its_reference(name, device):
         torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol, equal_nan=True)
 
 
-def linear_ignores_the_row_count(dtype, gated, device):
+def linear_ignores_the_row_count(name, gated, device):
     """Few rows share their splits among programs, and many do not."""
-    x, weight = randn(130, 1600), packing.interleave(randn(40, 1600), randn(40, 1600)) if gated else randn(70, 1600)
-    packed = packing.pack(weight / 40, dtype, True).to(device)
-    assert split_count(*packed.shape[:2]) == 3
+    form, width = FORMATS[name], 40 if gated else 70
+    x, weight = randn(130, 1600), weight_in(form, width, 1600)
+    weight = packing.interleave(weight, weight_in(form, width, 1600)) if gated else weight
+    packed = packing.pack(weight, form, True).to(device)
+    assert split_count(2, 1600 // packing.TILE) == 3
 
     def run(rows):
-        return KERNELS[ops.packed_linear](rows.to(device), packed, 40 if gated else 70, gated, None, "silu").cpu()
+        return KERNELS[ops.packed_linear](rows.to(device), packed, form, width, gated, None, "silu").cpu()
 
     together = run(x)
     for rows in (1, 2, 17, 64):
         assert torch.equal(run(x[-rows:]), together[-rows:])
-    expected = ops.packed_linear(x, packing.pack(weight / 40, dtype), 40 if gated else 70, gated, None, "silu")
-    torch.testing.assert_close(together, expected, atol=1e-4 if dtype == torch.float32 else 0.05, rtol=0)
+    expected = ops.packed_linear(x, packing.pack(weight, form), form, width, gated, None, "silu")
+    torch.testing.assert_close(together, expected, atol=1e-4 if name == "float32" else 0.05, rtol=0)
 
 
-def experts_ignore_the_other_rows(dtype, device):
+def experts_ignore_the_other_rows(name, device):
     x, weights, chosen = randn(90, 150), randn(5, 40, 150), randn(90, 4).argsort(1)[:, :2].float()
     weights[4] = torch.nan
-    packed = packing.pack(packing.stack_experts(weights), dtype, True).to(device)
+    form = FORMATS[name]
+    packed = packing.pack(packing.stack_experts(weights), form, True).to(device)
 
     def run(rows, slots):
-        return KERNELS[ops.packed_expert_linear](rows.to(device), slots.to(device), packed, 5, 40, 150, None)
+        return KERNELS[ops.packed_expert_linear](rows.to(device), slots.to(device), packed, form, 5, 40, 150, None)
 
     together = run(x, chosen)
     for rows in (1, 20):
@@ -144,8 +150,8 @@ def _named(check, *settings):
 
 CHECKS = {
     **_named(matches_its_reference, *[(name,) for name, (op, _) in CASES.items() if op not in ON_THE_HOST]),
-    **_named(linear_ignores_the_row_count, *[(dtype, False) for dtype in WEIGHTS], (torch.bfloat16, True)),
-    **_named(experts_ignore_the_other_rows, *[(dtype,) for dtype in WEIGHTS]),
+    **_named(linear_ignores_the_row_count, *[(name, False) for name in (*_WEIGHTS, "Q4_K")], ("bfloat16", True)),
+    **_named(experts_ignore_the_other_rows, *[(name,) for name in _WEIGHTS]),
     **_named(attention_ignores_chunks_and_pages, *zip(FLOATS, (100, -95, 0), strict=True)),
     **_named(a_tree_node_equals_the_end_of_its_own_path, (0, 0), (0, 61), (0, 189), (2, 30), (66, 126), (-16, 13)),
     **_named(rowwise_ops_ignore_the_other_rows, *[(name,) for name in ROWWISE]),

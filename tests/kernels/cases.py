@@ -8,14 +8,18 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.ops.packing import interleave, pack, stack_experts
 from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
 from autodeploy.kernels.ops.suffix import INDEX_COLUMNS
+from tests.kernels.weights import FORMATS, QUANTIZED, random_weight
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-WEIGHTS = (*FLOATS, torch.int8)
 _GENERATOR = torch.Generator().manual_seed(0)
 
 
 def randn(*shape):
     return torch.randn(shape, generator=_GENERATOR)
+
+
+def weight_in(weight_format, *shape):
+    return random_weight(weight_format, *shape, generator=_GENERATOR)
 
 
 def ints(values):
@@ -52,26 +56,24 @@ PATHS = ints([[0, -1, -1, -1, -1, -1], [0, -1, -1, -1, -1, -1], [0, 2, 3, 5, -1,
 
 
 def _dense():
-    for dtype in WEIGHTS:
-        for rows, outputs, inputs, kind in [
-            (1, 96, 128, "none"),
-            (5, 37, 75, "gelu_tanh"),
-            (29, 50, 200, "relu"),
-            (0, 8, 8, "none"),
-        ]:
-            weight = pack(randn(outputs, inputs) / math.sqrt(inputs), dtype)
+    """The formats share all but their decoding, so most take only the cases with several blocks."""
+    for name, form in FORMATS.items():
+        takes_all = name not in QUANTIZED or name in ("int8", "Q4_K", "fp8")
+        sizes = [(1, 96, 128, "none"), (29, 50, 200, "relu"), (0, 8, 8, "none")] * takes_all
+        for rows, outputs, inputs, kind in [*sizes, (5, 37, 299, "gelu_tanh")]:
+            weight = pack(weight_in(form, outputs, inputs), form), form
             bias = None if kind == "none" else randn(outputs)
-            yield f"{dtype}-{rows}", ops.packed_linear, (randn(rows, inputs), weight, outputs, False, bias, kind)
-        gated = pack(interleave(randn(41, 70) / 8, randn(41, 70) / 8), dtype)
-        yield f"{dtype}-gated", ops.packed_linear, (randn(7, 70), gated, 41, True, randn(82), "silu")
-        yield str(dtype), ops.packed_embedding, (ints([0, 44, 17, 17]), pack(randn(45, 83), dtype), 45, 83)
-        experts, chosen = (
-            pack(stack_experts(randn(4, 21, 70) / 8), dtype),
-            torch.tensor([[0.0, 3], [3, 3], [math.nan, 4]]),
-        )
-        yield f"{dtype}-shared", ops.packed_expert_linear, (randn(3, 70), chosen, experts, 4, 21, 70, None)
+            yield f"{name}-{rows}", ops.packed_linear, (randn(rows, inputs), *weight, outputs, False, bias, kind)
+        yield name, ops.packed_embedding, (ints([0, 44, 17]), pack(weight_in(form, 45, 283), form), form, 45, 283)
+        if not (takes_all or name == "MXFP4"):
+            continue
+        gated = pack(interleave(weight_in(form, 41, 70), weight_in(form, 41, 70)), form), form
+        yield f"{name}-gated", ops.packed_linear, (randn(7, 70), *gated, 41, True, randn(82), "silu")
+        experts = pack(stack_experts(weight_in(form, 4, 21, 70)), form), form, 4, 21, 70
+        chosen = torch.tensor([[0.0, 3], [3, 3], [math.nan, 4]])
+        yield f"{name}-shared", ops.packed_expert_linear, (randn(3, 70), chosen, *experts, None)
         sparse = randn(3, 140) * (torch.arange(140) < torch.tensor([[140], [70], [0]]))
-        yield f"{dtype}-own", ops.packed_expert_linear, (sparse, torch.tensor([2.0, 1]), experts, 4, 21, 70, randn(84))
+        yield f"{name}-own", ops.packed_expert_linear, (sparse, torch.tensor([2.0, 1]), *experts, randn(84))
 
 
 def _pointwise():

@@ -7,20 +7,21 @@ import torch
 
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops.packing import interleave, pack, stack_experts
-from tests.kernels.cases import CASES, FLOATS, WEIGHTS, randn
+from tests.kernels.cases import CASES, FLOATS, randn, weight_in
 from tests.kernels.invariance import ROWWISE, Sequence, assert_ignores_other_rows, assert_nodes_equal_their_paths
+from tests.kernels.weights import FORMATS
 
 
-@pytest.mark.parametrize("dtype", WEIGHTS)
-@pytest.mark.parametrize("gated", [False, True])
-def test_linear_ignores_row_count_and_threads(dtype, gated, isa):
-    x, weight = randn(300, 150), interleave(randn(70, 150), randn(70, 150)) if gated else randn(70, 150)
-    rest = pack(weight, dtype), 70, gated, None, "silu"
+@pytest.mark.parametrize(("name", "gated"), [*((name, False) for name in FORMATS), ("bfloat16", True), ("Q4_K", True)])
+def test_linear_ignores_row_count_and_threads(name, gated, isa):
+    form = FORMATS[name]
+    x, weight = randn(300, 150), weight_in(form, 70, 150)
+    rest = pack(interleave(weight, weight_in(form, 70, 150)) if gated else weight, form), form, 70, gated, None, "silu"
     torch.set_num_threads(1)
     alone = torch.cat([ops.packed_linear(row, *rest) for row in x.split(1)])
     for threads in (1, 2, 3, 7):
         torch.set_num_threads(threads)
-        for rows in (*range(2, 27), 300):
+        for rows in (*range(2, 27), 300) if form == name else (2, 17, 300):  # Only floats have tiles of rows.
             assert torch.equal(ops.packed_linear(x[-rows:], *rest), alone[-rows:])
 
 
@@ -29,11 +30,11 @@ def test_rowwise_ops_ignore_the_other_rows(name, isa):
     assert_ignores_other_rows(*CASES[name], copies=400)
 
 
-@pytest.mark.parametrize("dtype", WEIGHTS)
-def test_experts_ignore_the_other_rows_and_only_the_chosen_are_read(dtype, isa):
+@pytest.mark.parametrize("name", ["float32", "float16", "bfloat16", "int8", "int4"])
+def test_experts_ignore_the_other_rows_and_only_the_chosen_are_read(name, isa):
     x, weights, chosen = randn(300, 150), randn(5, 40, 150), randn(300, 4).argsort(1)[:, :2].float()
     weights[4] = torch.nan
-    rest = pack(stack_experts(weights), dtype), 5, 40, 150, None
+    rest = pack(stack_experts(weights), FORMATS[name]), FORMATS[name], 5, 40, 150, None
     together = ops.packed_expert_linear(x, chosen, *rest)
     assert torch.equal(
         together,

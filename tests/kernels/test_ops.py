@@ -3,7 +3,10 @@ import torch
 
 from autodeploy.kernels import native, ops
 from autodeploy.kernels.ops.packing import interleave, pack, unpack
-from tests.kernels.cases import CASES, FLOATS, WEIGHTS, cloned, ints, randn, results
+from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
+from autodeploy.kernels.weight_format import INT4, INT8, WeightFormat
+from tests.kernels.cases import CASES, FLOATS, cloned, ints, randn, results, weight_in
+from tests.kernels.weights import FORMATS, QUANTIZED
 
 
 def test_the_table_covers_every_kernel():
@@ -31,29 +34,72 @@ def test_opcheck(name):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_packing_floats_loses_nothing(dtype):
     weight = randn(1100, 37).to(dtype)
-    assert torch.equal(unpack(pack(weight, dtype), 1100, 37), weight.float())
+    form = WeightFormat.of(dtype)
+    assert torch.equal(unpack(pack(weight, form), form, 1100, 37), weight.float())
 
 
-def test_int8_errs_by_half_a_step_of_each_block():
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_packing_codes_loses_nothing(name, isa):
+    form = FORMATS[name]
+    weight = weight_in(form, 70, 300)
+    packed = pack(weight, form)
+    assert WeightFormat.of(form) == QUANTIZED[name]
+    assert torch.equal(unpack(packed, form, 70, 300), weight.dequantize())
+    assert torch.equal(ops.packed_embedding(torch.arange(70), packed, form, 70, 300), weight.dequantize())
+
+
+def test_codes_are_never_rounded_again():
+    with pytest.raises(ValueError, match="round it again"):
+        pack(weight_in(FORMATS["Q4_K"], 32, 256), INT8)
+
+
+@pytest.mark.parametrize(("form", "steps"), [(INT8, 127 / 0.51), (INT4, 15 / 2 / 1.3)])
+def test_rounding_errs_by_about_half_a_step_of_each_group(form, steps):
     weight = randn(40, 128)
     weight[:, :64] *= 1000
     weight[3] = 0
-    error = (unpack(pack(weight, torch.int8), 40, 128) - weight).abs().view(40, 2, 64)
-    assert (error.amax(2) <= weight.abs().view(40, 2, 64).amax(2) / 127 * 0.51).all()
+    weight[4] = weight[4].abs()
+    error = (unpack(pack(weight, form), form, 40, 128) - weight).abs().view(40, -1, form.group)
+    assert (error.amax(2) <= weight.abs().view(error.shape).amax(2) / steps).all()
+
+
+@pytest.mark.parametrize("name", [name for name, form in QUANTIZED.items() if form.has_integer_products])
+def test_the_largest_codes_and_activations_do_not_saturate(name, isa):
+    form = QUANTIZED[name]
+    [(_, rows)] = weight_in(form, 32, 256).read_rows(0, 32)
+    rows.codes.fill_(7 if form.codes == "e2m1" else 2**form.bits - 1)
+    packed = pack(QuantizedTensor.of(StoredMatrix(form, lambda _: rows), (32, 256)), form)
+    x = torch.tensor([[1.0], [-1]]).expand(2, 256)
+    actual = ops.packed_linear(x, packed, str(form), 32, False, None, "none")
+    torch.testing.assert_close(actual, x @ rows.dequantize().T, atol=1e-4, rtol=1e-5)
 
 
 def test_gated_linear_is_the_product_of_two_linears():
     x, gate, up = randn(3, 20), randn(21, 20), randn(21, 20)
-    actual = ops.packed_linear(x, pack(interleave(gate, up), torch.float32), 21, True, None, "silu")
+    actual = ops.packed_linear(x, pack(interleave(gate, up), "float32"), "float32", 21, True, None, "silu")
     torch.testing.assert_close(actual, torch.nn.functional.silu(x @ gate.T) * (x @ up.T), atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", WEIGHTS)
-def test_nan_stays_in_its_row(dtype, isa):
+@pytest.mark.parametrize("name", FORMATS)
+def test_nan_stays_in_its_row(name, isa):
     x = randn(3, 70)
     x[1, 69] = torch.nan
-    out = ops.packed_linear(x, pack(randn(20, 70), dtype), 20, False, None, "silu")
+    form = FORMATS[name]
+    out = ops.packed_linear(x, pack(weight_in(form, 20, 70), form), form, 20, False, None, "silu")
     assert out.isnan().sum(1).tolist() == [0, 20, 0]
+
+
+def test_bfloat16_products_round_the_activations_or_are_refused(isa):
+    form = "bfloat16,bfloat16_products"
+    x, *rest = randn(30, 150), pack(weight_in(form, 70, 150), form), form, 70, False, randn(70), "none"
+    if not native.has_bfloat16_products():
+        with pytest.raises(ValueError, match="no bfloat16 products"):
+            ops.packed_linear(x, *rest)
+        return
+    together = ops.packed_linear(x, *rest)
+    torch.testing.assert_close(together, ops.REFERENCES[ops.packed_linear](x, *rest), atol=1e-5, rtol=1e-6)
+    for rows in (1, 2, 12, 13):
+        assert torch.equal(ops.packed_linear(x[-rows:], *rest), together[-rows:])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

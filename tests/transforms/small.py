@@ -6,6 +6,7 @@ from collections import Counter
 import torch
 
 from autodeploy.factories.tracing import export_module, one_index
+from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.pipeline import STRUCTURE, run_passes
 
@@ -37,8 +38,8 @@ class Case:
         self.context = Context(self)
         self.matches = self.run(STRUCTURE[: STRUCTURE.index(last) + 1])
 
-    def dtype(self, name):
-        return torch.bfloat16
+    def format(self, name):
+        return WeightFormat("bfloat16")
 
     def read(self, name):
         return self.model.get_buffer(name).bfloat16()

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from autodeploy import UnsupportedModelError
 from autodeploy.kernels import ops
+from autodeploy.kernels.weight_format import INT8
 from autodeploy.runtime.executor import Executor
 from autodeploy.transforms import serialise
 from autodeploy.transforms.insert_paged_attention import kv_cache_specs
@@ -57,10 +58,10 @@ def test_rows_are_dropped_right_after_the_last_attention():
     torch.testing.assert_close(case(TOKENS, POSITIONS, ROWS)["logits"], everything["logits"][ROWS])
 
 
-@pytest.mark.parametrize(("asked", "stored"), [(None, torch.bfloat16), (torch.int8, torch.int8)])
+@pytest.mark.parametrize(("asked", "stored"), [(None, torch.bfloat16), (INT8, torch.int8)])
 def test_packing_shares_tied_weights(asked, stored):
     case = Case(select_logit_rows, layer, a=(16, 16))
-    case.context = dataclasses.replace(case.context, weight_dtype=asked)
+    case.context = dataclasses.replace(case.context, weight_format=asked)
     assert case.run(WEIGHTS[:-1]) == 2
     assert [buffer.dtype for buffer in case.module.buffers()] == [stored] * 2
     assert (case.ops["packed_linear"], case.ops["packed_embedding"], case.ops["linear"]) == (2, 1, 0)

@@ -15,6 +15,7 @@ from autodeploy.core.interfaces import LOGITS, WeightSource
 from autodeploy.core.progress import logger
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.kernels import ops
+from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.runtime.distributed.group import join_launched
 from autodeploy.runtime.gpu.device import Nccl
 from autodeploy.train.recorder import Recorder
@@ -40,6 +41,11 @@ class Eager:
     ) -> None:
         if size > 1:
             logger.warning("The backend 'hf' is the reference, so each of the %d ranks runs the whole target.", size)
+        if target.is_quantized or target.location.is_file():
+            raise ValueError(
+                f"backend='hf' loads through transformers, which needs other libraries for {target.name}, a quantised "
+                "or GGUF model: pass backend='engine' or 'graph'"
+            )
         _ = target.weights  # Refuses a checkpoint for which transformers would leave weights random.
         self._model = target.auto_class.from_pretrained(
             target.folder, dtype=dtype, attn_implementation="eager", trust_remote_code=target.trust_remote_code
@@ -76,11 +82,12 @@ class _Rounded:
         self._weights = weights
         self._dtype = dtype
 
-    def dtype(self, name: str) -> torch.dtype:
-        return self._dtype if (stored := self._weights.dtype(name)).is_floating_point else stored
+    def format(self, name: str) -> WeightFormat:
+        return WeightFormat.of(self._dtype)
 
     def read(self, name: str) -> Tensor:
-        return self._weights.read(name).to(self.dtype(name))
+        tensor = self._weights.read(name)
+        return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
 
 
 class _OnAten(Interpreter):
@@ -104,9 +111,9 @@ class Graph:
             )
         if self._ranks and device.type == "cuda":
             self._ranks.link(Nccl)
-        rounding = None if dtype in (torch.float32, target.stored_dtype) else dtype
+        is_exact = dtype == torch.float32 or (dtype == target.stored_dtype and not target.is_quantized)
         context = Context(
-            _Rounded(target.weights, dtype), rounding, tuple(layer + 1 for layer in layers), ranks=self._ranks
+            _Rounded(target.weights, dtype), None, tuple(layer + 1 for layer in layers), ranks=self._ranks
         )
         self._module, _ = structure(target, context, Pipeline())
         probes = probe_sequences(target.vocab_size, target.max_positions)
@@ -114,7 +121,7 @@ class Graph:
         run_passes([load_weights, connect_ranks], self._module, context, "target")
         self._module.to(device)
         actual = torch.stack([self._run(probe)["logits"].cpu() for probe in probes])
-        check_against_eager(target.name, context, actual, expected)
+        check_against_eager(target.name, actual, expected, is_rounded=not is_exact)
 
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         sequences = _sequences(ids, mask)

@@ -14,6 +14,7 @@ from autodeploy.core.errors import summary
 from autodeploy.core.validation import check_choice, check_integer, check_names
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.models import open_model
 from autodeploy.train.config import captured_layers
 from autodeploy.train.target.backends import BACKENDS, Backend
 
@@ -83,7 +84,7 @@ class Eagle3TargetModel:
         name = pretrained_model_name_or_path
         cache = None if cache_dir is None else os.fspath(cache_dir)
         folder = hub.resolve(name, revision=revision, weights=True, code=trust_remote_code, cache_dir=cache)
-        target = CausalLMFactory(hub.Resolved(str(name), folder), trust_remote_code=trust_remote_code)
+        target = open_model(hub.Resolved(str(name), folder), trust_remote_code=trust_remote_code)
         return cls(target, backend, DTYPES.get(dtype, target.stored_dtype), place, tp_size or 1)
 
     def set_aux_hidden_states_layers(self, aux_hidden_states_layers: Sequence[int] | None = None) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor
 from autodeploy.core import device
 from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.interfaces import FINAL_NORM
-from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.tokenizer import load_tokenizer
+from autodeploy.factories.models import open_model
+from autodeploy.kernels.quantized_tensor import QuantizedTensor
 from autodeploy.train.config import TrainConfig, captured_layers
 from autodeploy.train.recorder import Recorder
 
@@ -26,10 +26,8 @@ class Teacher:
     """
 
     def __init__(self, model: str | os.PathLike[str], config: TrainConfig) -> None:
-        self.target = target = CausalLMFactory(
-            model, revision=config.revision, trust_remote_code=config.trust_remote_code
-        )
-        self.tokenizer = load_tokenizer(target.folder, trust_remote_code=config.trust_remote_code)
+        self.target = target = open_model(model, revision=config.revision, trust_remote_code=config.trust_remote_code)
+        self.tokenizer = target.load_tokenizer()
         self._device_name = config.device
         self.device = device.torch_device(config.device)
         self.stop_ids = target.stop_ids(self.tokenizer)
@@ -53,7 +51,10 @@ class Teacher:
         checkpoint = self.target.checkpoint
         if checkpoint:
             for key, entry in sorted(checkpoint.entries.items()):
-                start = checkpoint.read(key).flatten()[:256].double()
+                tensor = checkpoint.read(key)
+                if isinstance(tensor, QuantizedTensor):  # Only its first row is dequantised.
+                    tensor = tensor.movedim(tensor.input_dim, -1).flatten(0, -2)[0]
+                start = tensor.flatten()[:256].double()
                 digest.update(f"{key} {entry.shape}".encode() + start.numpy().tobytes())
         return digest.hexdigest()
 

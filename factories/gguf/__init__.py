@@ -1,0 +1,1 @@
+"""GGUF files as models: their tensors, config and tokenizer."""

@@ -1,0 +1,74 @@
+"""The factory for a causal language model in a GGUF file."""
+
+import copy
+import functools
+from typing import Any
+
+import transformers
+
+from autodeploy.core.disk_cache import file_identities
+from autodeploy.core.interfaces import WeightSource
+from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.checkpoint import Checkpoint
+from autodeploy.factories.gguf import tokenizer
+from autodeploy.factories.gguf.architectures import architecture_of
+from autodeploy.factories.gguf.checkpoint import GgufCheckpoint
+from autodeploy.factories.gguf.config import config_fields, fit_config
+from autodeploy.factories.gguf.weights import GgufWeights, fit_gguf
+from autodeploy.factories.keymap import KeyMap, Remapping
+
+
+class GgufFactory(CausalLMFactory):
+    """The config and the tokenizer are those at `hf_config_path`, or else made from the file's metadata."""
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        return None if self.skip_loading_weights else self._file
+
+    @functools.cached_property
+    def weights(self) -> WeightSource:
+        if self.skip_loading_weights:
+            return super().weights
+        weights = GgufWeights(self._file, self._config_fields, self._key_map.sources)
+        self._file.warn_of_widening()
+        return weights
+
+    def load_tokenizer(self) -> Any:
+        if (original := super().load_tokenizer()) is not None:
+            return original
+        return tokenizer.load_gguf_tokenizer(self._file.metadata, self.name, file_identities(self._file.files))
+
+    def vocabulary(self) -> dict[str, int]:
+        return tokenizer.vocabulary(self._file.metadata)
+
+    def remapping(self) -> Remapping:
+        names = {key: name for name, source in self._key_map.sources.items() for key in source.keys}
+        tied = [group for group in self._key_map.groups if len(group) > 1]
+        return Remapping([], {key: names.get(key) for key in self._file.entries}, tied)
+
+    @functools.cached_property
+    def _file(self) -> GgufCheckpoint:
+        file = GgufCheckpoint(self.location)
+        architecture_of(file.metadata, self.name)  # Refuses one whose tensors we could misread.
+        return file
+
+    @functools.cached_property
+    def _config_fields(self) -> dict[str, Any]:
+        if self.folder == self.location:
+            return config_fields(self._file, self.name)
+        return fit_config(self.read_json("config.json"), self._file)
+
+    @functools.cached_property
+    def _definition(self) -> list[Any]:
+        return [self._config_fields, []]
+
+    def _fit(self) -> KeyMap:
+        return fit_gguf(self._meta_model, self._file, self._config_fields)
+
+    def _eos_token_ids(self, ids: Any) -> set[int]:
+        stated = tokenizer.end_token_ids(self._file.metadata)
+        return super()._eos_token_ids(ids) | {index for index in stated if index < self.vocab_size}
+
+    def _read_config(self) -> Any:
+        with self._refusing("be loaded"):
+            return transformers.AutoConfig.for_model(**copy.deepcopy(self._config_fields))

@@ -1,0 +1,1 @@
+"""Quantised checkpoints in the Hugging Face layout."""

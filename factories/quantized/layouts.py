@@ -1,0 +1,204 @@
+"""How each quantisation scheme lays out a layer's codes and scales. A function here describes one layer."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy.core.errors import CheckpointError
+from autodeploy.factories.quantized.bits import codes_in_order
+from autodeploy.factories.quantized.layer import Groups, Layer, Quantized, Tensors
+from autodeploy.kernels.weight_format import CODEBOOKS, WeightFormat
+
+Config = Mapping[str, Any]
+Rows = tuple[Tensor, dict[str, Tensor]]
+
+_AWQ_NIBBLES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7], device="cpu")  # Where each of eight outputs is in their word.
+_NF4_STATE = "weight.quant_state.bitsandbytes__nf4"
+
+
+def _across_outputs(words: Tensor, rows: Tensor, bits: int) -> Tensor:
+    """`[rows, n]`, from `[outputs / k, n]` words that each hold k outputs' fields."""
+    per_word = 32 // bits
+    shifts = (rows % per_word * bits).int()
+    return (words[rows // per_word] >> shifts[:, None] & 2**bits - 1).to(torch.uint8)
+
+
+def _groups(layer: Layer, inputs: int, count: int, stated: Any) -> Groups:
+    """The size that the config states settles a last group that is not full."""
+    is_stated = isinstance(stated, int) and stated > 0 and -(-inputs // stated) == count
+    if not is_stated and inputs % count:
+        raise CheckpointError(f"{layer.prefix} has {count} groups of scales, which do not divide its {inputs} inputs")
+    return Groups.of(layer, inputs, stated if is_stated else inputs // count)
+
+
+def gptq(layer: Layer, config: Config) -> Quantized:
+    count, outputs = layer.entry("scales", (None, None)).shape
+    words, _ = layer.entry("qweight", (None, outputs), dtype=torch.int32).shape
+    bits = 32 * layer.entry("qzeros", (count, None), dtype=torch.int32).shape[1] // outputs  # It may vary by layer.
+    if bits not in (4, 8):
+        raise layer.refusal(f"it is GPTQ with {bits} bits, and only 4 and 8 are supported")
+    inputs = words * 32 // bits
+    groups = _groups(layer, inputs, count, config.get("group_size"))
+    zero_shift = int(config.get("checkpoint_format", config.get("format")) != "gptq_v2")
+    if has_index := layer.has("g_idx"):
+        layer.entry("g_idx", (inputs,))
+
+    def read(tensors: Tensors, rows: Tensor) -> Rows:
+        zero_points = _across_outputs(tensors("qzeros").T, rows, bits) + zero_shift & 2**bits - 1
+        fields = {"scales": groups.spread(tensors("scales").T[rows]), "zero_points": groups.spread(zero_points)}
+        return codes_in_order(tensors("qweight").index_select(1, rows).T, bits), fields
+
+    weight_format = groups.format(f"uint{bits}", scale=layer.scale_type("scales"), zero_points=True)
+    return Quantized("weight", (outputs, inputs), weight_format, read, ("g_idx", groups.stored) if has_index else None)
+
+
+def awq(layer: Layer, config: Config) -> Quantized:
+    inputs, words = layer.entry("qweight", (None, None), dtype=torch.int32).shape
+    count, outputs = layer.entry("scales", (None, 8 * words)).shape
+    layer.entry("qzeros", (count, words), dtype=torch.int32)
+    groups = _groups(layer, inputs, count, config.get("group_size"))
+
+    def read(tensors: Tensors, rows: Tensor) -> Rows:
+        first = int(rows.min()) // 8
+        places = (rows // 8 - first) * 8 + _AWQ_NIBBLES[rows % 8]
+        codes, zero_points = (
+            _across_outputs(tensors(name)[:, first : int(rows.max()) // 8 + 1].T.contiguous(), places, 4)
+            for name in ("qweight", "qzeros")
+        )
+        return codes, {"scales": groups.spread(tensors("scales").T[rows]), "zero_points": groups.spread(zero_points)}
+
+    weight_format = groups.format("uint4", scale=layer.scale_type("scales"), zero_points=True)
+    return Quantized("weight", (outputs, inputs), weight_format, read)
+
+
+def packed_integers(layer: Layer, config: Config) -> Quantized:
+    """The `pack-quantized` format of compressed-tensors."""
+    outputs, words = layer.entry("weight_packed", (None, None), dtype=torch.int32).shape
+    layer.entry("weight_shape", (2,))
+    inputs = int(layer.read("weight_shape")[1])
+    if (bits := next((bits for bits in (4, 8) if -(-inputs * bits // 32) == words), None)) is None:
+        raise layer.refusal(f"it packs {inputs} weights into {words} words, and only 4 and 8 bits are supported")
+    _, count = layer.entry("weight_scale", (outputs, None)).shape
+    groups = _groups(layer, inputs, count, None)
+    if has_zero_points := layer.has("weight_zero_point"):
+        layer.entry("weight_zero_point", (-(-outputs * bits // 32), count), dtype=torch.int32)
+    if has_index := layer.has("weight_g_idx"):
+        layer.entry("weight_g_idx", (inputs,))
+
+    def read(tensors: Tensors, rows: Tensor) -> Rows:
+        fields = {"scales": groups.spread(tensors("weight_scale")[rows])}
+        if has_zero_points:
+            fields["zero_points"] = groups.spread(_across_outputs(tensors("weight_zero_point"), rows, bits))
+        return codes_in_order(tensors("weight_packed")[rows], bits)[:, :inputs], fields
+
+    zero = {"zero_points": True} if has_zero_points else {"zero": 2 ** (bits - 1)}
+    weight_format = groups.format(f"uint{bits}", scale=layer.scale_type("weight_scale"), **zero)
+    index = ("weight_g_idx", groups.stored) if has_index else None
+    return Quantized("weight", (outputs, inputs), weight_format, read, index)
+
+
+def scaled_bytes(layer: Layer, config: Config) -> Quantized:
+    """Int8 or FP8 weights, times a scale for the tensor, for each row, or for each group or block."""
+    scale = "_scale_inv" if layer.has("_scale_inv") else "_scale"
+    weight = layer.entry("", (None, None), (None, None, None))
+    if weight.dtype not in (torch.int8, torch.float8_e4m3fn):
+        raise layer.refusal(f"its codes are {weight.dtype}, and only int8 and float8_e4m3fn are supported")
+    *experts, outputs, inputs = weight.shape
+    shapes = (*experts, None, None), (*experts, outputs), (*experts, 1), tuple(experts)
+    grid = (*layer.entry(scale, *shapes).shape[len(experts) :], 1, 1)[:2]
+    block_rows, block_inputs = config.get("weight_block_size") or (None, None)
+    groups = _groups(layer, inputs, grid[1], block_inputs)
+    if not block_rows or -(-outputs // block_rows) != grid[0]:
+        if outputs % grid[0]:
+            raise CheckpointError(f"{layer.prefix}{scale} has {grid[0]} rows, which do not divide {outputs} outputs")
+        block_rows = outputs // grid[0]
+    is_integer = weight.dtype == torch.int8
+    if has_zero_points := is_integer and layer.has("_zero_point"):
+        layer.entry("_zero_point", layer.entry(scale).shape, dtype=torch.int8)
+
+    def read(tensors: Tensors, rows: Tensor) -> Rows:
+        def for_rows(values: Tensor) -> Tensor:
+            values = values.reshape(-1, *grid)
+            values = values.view(torch.uint8) if values.itemsize == 1 else values
+            return groups.spread(values[rows // outputs, rows % outputs // block_rows])
+
+        codes = tensors("").view(torch.uint8).flatten(0, -2)[rows]
+        fields = {"scales": for_rows(tensors(scale))}
+        if has_zero_points:
+            fields["zero_points"] = for_rows(tensors("_zero_point")) ^ 128
+        return codes ^ 128 if is_integer else _without_nan(layer, codes), fields
+
+    zero = {"zero_points": True} if has_zero_points else {"zero": 128 * is_integer}
+    weight_format = groups.format("uint8" if is_integer else "e4m3", scale=layer.scale_type(scale), **zero)
+    return Quantized("", weight.shape, weight_format, read)
+
+
+def _without_nan(layer: Layer, e4m3: Tensor) -> Tensor:
+    if (e4m3 & 127).max() == 127:
+        raise CheckpointError(f"{layer.prefix.rstrip('.')} holds NaN: its quantisation overflowed, or it is damaged")
+    return e4m3
+
+
+def nvfp4(layer: Layer, config: Config) -> Quantized:
+    """Compressed-tensors divides by the tensor's own scale, and ModelOpt multiplies."""
+    divides = layer.has("weight_packed")
+    codes, tensor_scale = ("weight_packed", "weight_global_scale") if divides else ("weight", "weight_scale_2")
+    outputs, pairs = layer.entry(codes, (None, None), dtype=torch.uint8).shape
+    inputs = 2 * pairs
+    layer.entry("weight_scale", (outputs, -(-inputs // 16)), dtype=torch.float8_e4m3fn)
+    layer.entry(tensor_scale, (), (1,))
+    block = Groups.of(layer, inputs, inputs).size
+
+    def read(tensors: Tensors, rows: Tensor) -> Rows:
+        scales = _without_nan(layer, tensors("weight_scale").view(torch.uint8)[rows])
+        block_scales = tensors(tensor_scale).float().expand(len(rows), -(-inputs // block))
+        return codes_in_order(tensors(codes)[rows], 4), {"scales": scales, "block_scales": block_scales}
+
+    weight_format = WeightFormat("e2m1", group=16, block=block, scale="e4m3", block_scale="float32", divides=divides)
+    return Quantized("weight", (outputs, inputs), weight_format, read)
+
+
+def mxfp4_experts(layer: Layer, config: Config) -> Quantized:
+    """As gpt-oss is published."""
+    experts, outputs, count, _ = layer.entry("_blocks", (None, None, None, 16), dtype=torch.uint8).shape
+    layer.entry("_scales", (experts, outputs, count), dtype=torch.uint8)
+
+    def read(tensors: Tensors, rows: Tensor) -> Rows:
+        codes = codes_in_order(tensors("_blocks").flatten(0, 1)[rows].flatten(1), 4)
+        return codes, {"scales": tensors("_scales").flatten(0, 1)[rows]}
+
+    return Quantized("", (experts, outputs, 32 * count), WeightFormat("e2m1", scale="e8m0"), read, is_transposed=True)
+
+
+def nf4(layer: Layer, config: Config) -> Quantized:
+    """Bitsandbytes cuts the flattened matrix into blocks, and may quantise their scales in turn."""
+    layer.entry(_NF4_STATE, (None,), dtype=torch.uint8)
+    state = json.loads(layer.read(_NF4_STATE).numpy().tobytes())
+    outputs, inputs = state["shape"]
+    size = state["blocksize"]
+    if (group := math.gcd(inputs, size, 256)) < 16:
+        raise layer.refusal(f"its rows of {inputs} weights start within blocks of {size}, at no multiple of 16")
+    layer.entry("weight", (outputs * inputs // 2 // layer.entry("weight").dtype.itemsize, 1))
+    (count,) = layer.entry("weight.absmax", (-(-outputs * inputs // size),)).shape
+    layer.entry("weight.quant_map", (16,))
+    if is_nested := "nested_blocksize" in state:
+        layer.entry("weight.nested_absmax", (-(-count // state["nested_blocksize"]),))
+        layer.entry("weight.nested_quant_map", (256,))
+
+    def read(tensors: Tensors, rows: Tensor) -> Rows:
+        if not torch.equal(tensors("weight.quant_map").float(), torch.tensor(CODEBOOKS["nf4"])):
+            raise layer.refusal("its quant_map is not NF4's")
+        blocks = (rows[:, None] * inputs + torch.arange(0, inputs, group)) // size
+        scales = tensors("weight.absmax")[blocks]
+        if is_nested:
+            nested_scales = tensors("weight.nested_absmax")[blocks // state["nested_blocksize"]]
+            scales = tensors("weight.nested_quant_map")[scales.int()] * nested_scales + state["nested_offset"]
+        pairs = tensors("weight").view(torch.uint8).view(outputs, -1)[rows].to(torch.int16)
+        return ((pairs >> 4 | pairs << 8) & 0x0F0F).view(torch.uint8), {"scales": scales.float()}  # High nibble first.
+
+    weight_format = WeightFormat("nf4", group=group, block=max(group, 32), scale="float32")
+    return Quantized("weight", (outputs, inputs), weight_format, read)
