@@ -25,8 +25,7 @@ def _measure(args: argparse.Namespace) -> dict[str, float]:
 
     from autodeploy.cli.options import encode_prompts
     from autodeploy.cli.prompt_files import read_prompts
-    from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.models import open_model
+    from autodeploy.factories.models import open_model
     from benchmarks.internals import engine_of
 
     prompt = max(encode_prompts(llm, read_prompts(args.prompts)[: args.limit]), key=len)

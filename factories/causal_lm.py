@@ -18,7 +18,6 @@ from autodeploy.factories import implementations, tracing
 from autodeploy.factories.base import Factory
 from autodeploy.factories.hollow import StreamWeights, hollow_out
 from autodeploy.factories.keymap import KeyMap, Remapping, Source, fit, remapping, tied_groups
-from autodeploy.factories.quantized.schemes import layouts_of
 from autodeploy.factories.rotary import fix_rotary_length, short_lengths
 from autodeploy.factories.tokenizer import load_tokenizer
 from autodeploy.factories.weights import MappedWeights, RandomWeights
@@ -175,7 +174,9 @@ class CausalLMFactory(Factory):
     @functools.cached_property
     def _definition(self) -> list[Any]:
         code = sorted(self.folder.glob("*.py")) if self.trust_remote_code else []
-        return [self.read_json("config.json"), [file.read_text("utf-8") for file in code]]
+        fields = self.read_json("config.json")
+        fields.pop("quantization_config", None)  # The graph is the same however its weights are stored.
+        return [fields, [file.read_text("utf-8") for file in code]]
 
     @functools.cached_property
     def _key_map(self) -> KeyMap:
@@ -231,8 +232,6 @@ class CausalLMFactory(Factory):
             raise UnsupportedModelError(
                 f"{self.name} is a draft head. Give its target as the model, and the head in speculative_config"
             )
-        if self.quantization_config:
-            layouts_of(self.quantization_config, self.name)  # Refuses a scheme even where no weights are loaded.
         with self._refusing("be loaded"):
             try:
                 return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)

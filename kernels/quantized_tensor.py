@@ -78,6 +78,12 @@ class QuantizedTensor(Tensor):
         """For each row, the key in `matrices` of the one that stores it."""
         return self.row_ids.squeeze(self.input_dim) >> _ROW_BITS
 
+    @property
+    def has_codes(self) -> bool:
+        """False if only rows of floats are left, of a matrix that was joined from both."""
+        serials = set(self.serials.unique_consecutive().tolist()) - {_PADDING}
+        return any(self.matrices[serial].format.is_quantized for serial in serials)
+
     def dequantize(self) -> Tensor:
         values = torch.zeros(self.row_ids.numel(), self.inputs, device="cpu")
         step = max(_WEIGHTS_AT_ONCE // self.inputs, 1)

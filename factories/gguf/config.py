@@ -145,6 +145,8 @@ def config_fields(checkpoint: GgufCheckpoint, name: str) -> dict[str, Any]:
         **architecture.implied,
         **keys.take_renamed(architecture.fields),
     }
+    if "no_rope_layers" in config:
+        config["no_rope_layers"] = list(map(int, config["no_rope_layers"]))
     if config.get("sliding_window") == 0:
         del config["sliding_window"]
     config["rope_parameters"] = _rope(keys, checkpoint, config)

@@ -66,13 +66,13 @@ def _stored_keys(name: str, names: gguf.TensorNameMap, checkpoint: GgufCheckpoin
     assert parameter
     module = parameter["module"]
     parent, _, last = module.rpartition(".")
-    layouts = [[module]]
+    layouts = [[names.get_name(module)]]
     if last == "gate_up_proj":
-        layouts.append([f"{parent}.gate_proj", f"{parent}.up_proj"])
+        layouts.append([names.get_name(f"{parent}.{part}_proj") for part in ("gate", "up")])
     if _QKV.fullmatch(name):
-        layouts.append([f"{parent}.qkv_proj"])
-    for modules in layouts:
-        keys = [f"{names.get_name(own)}.{parameter['kind'] or 'weight'}" for own in modules]
+        layouts.append([f"{names.get_name(f'{parent}.q_proj')}kv"])  # From attn_q to attn_qkv.
+    for stored in layouts:
+        keys = [f"{own}.{parameter['kind'] or 'weight'}" for own in stored]
         if all(key in checkpoint.entries for key in keys):
             return keys
     return None

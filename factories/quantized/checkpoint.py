@@ -1,6 +1,7 @@
 """Shows a quantised checkpoint as the plain one that it stands for: each layer's codes and scales are one weight."""
 
 import functools
+import json
 import re
 
 import torch
@@ -57,7 +58,7 @@ class QuantizedCheckpoint(Checkpoint):
                     continue  # A parameter of the model's own, such as a `layer_scale`.
                 try:
                     self._add(layer, describe(layer, config), stored.entries[key])
-                except (KeyError, TypeError, ZeroDivisionError, UnicodeError) as error:
+                except (KeyError, TypeError, ZeroDivisionError, UnicodeError, json.JSONDecodeError) as error:
                     raise CheckpointError(f"{key} or its quantization_config is malformed: {summary(error)}") from error
 
     def read(self, key: str) -> Tensor:

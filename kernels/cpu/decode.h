@@ -55,7 +55,13 @@ AD_INLINE Bits shifted_left(Bits bits, int count) {
 // Inputs 4 * quad to 4 * quad + 3 of a chunk, a byte each. `chunk` points at the first output's word in the first line.
 template <Codes C>
 AD_INLINE BitReg bytes_at(const char* chunk, int quad) {
-  const auto line = [&](int index) { return read<BitReg>(chunk + index * kLineBytes); };
+  const auto line = [&](int index) {
+    BitReg words = read<BitReg>(chunk + index * kLineBytes);
+#if ONCE
+    asm("" : "+v"(words));
+#endif
+    return words;
+  };
   if constexpr (bits_of(C) == 8) return line(quad);
   const BitReg low = line(quad % 4) >> quad / 4 * 4 & 0x0f0f0f0fu;
   if constexpr (C == Codes::uint5) return low | (shifted_left(line(4), 4 - quad) & 0x10101010u);
@@ -78,55 +84,58 @@ AD_INLINE Reg floats_at(const char* chunk, int k) {
 
 AD_INLINE Reg to_floats(IntReg x) { return __builtin_convertvector(x, Reg); }
 
-// The values of a header's field, from number `index` on.
-AD_INLINE Reg scales_at(const char* block, ScaleField field, i64 index) {
-  const char* values = block + field.start;
-  switch (field.type) {
-    case ScaleType::int8:
-      return to_floats(widen_signed(values + index));
-    case ScaleType::float16:
-      return load_part(reinterpret_cast<const Half*>(values) + index);
-    case ScaleType::bfloat16:
-      return load_part(reinterpret_cast<const BFloat*>(values) + index);
-    case ScaleType::float32:
-      return load_part(reinterpret_cast<const float*>(values) + index);
-    case ScaleType::uint8:
-      return to_floats(widen_signed(values + index) & 255);
-    case ScaleType::e4m3:
-      return from_e4m3((BitReg)widen_signed(values + index) << 24);
-    case ScaleType::e8m0: {
-      const IntReg exponents = widen_signed(values + index) & 255;
-      return (Reg)(exponents == 0 ? IntReg{} + (1 << 22) : exponents << 23);
-    }
-    default:
-      return Reg{} + 1;
+// Calls body with a type of scale as a compile-time constant.
+template <ScaleType T = ScaleType::float32, class Body>
+AD_INLINE void with_scale_type(ScaleType type, Body body) {
+  if constexpr (T != ScaleType::e8m0) {
+    if (type != T) return with_scale_type<static_cast<ScaleType>(static_cast<int>(T) + 1)>(type, body);
   }
+  body(std::integral_constant<ScaleType, T>{});
 }
 
-// The scales of one block, for the register of outputs that starts at `lane`.
-class BlockScales {
- public:
-  BlockScales() = default;
-  AD_INLINE BlockScales(const WeightFormat& format, const char* block, int lane)
-      : block_(block),
-        lane_(lane),
-        block_scale_(scales_at(block, format.block_scale, lane)),
-        block_offset_(scales_at(block, format.block_offset, lane)) {}
+// A field's values, from number `index` on.
+template <ScaleType T>
+AD_INLINE Reg scales_at(const char* values, i64 index) {
+  if constexpr (T == ScaleType::float32) return load_part(reinterpret_cast<const float*>(values) + index);
+  if constexpr (T == ScaleType::float16) return load_part(reinterpret_cast<const Half*>(values) + index);
+  if constexpr (T == ScaleType::bfloat16) return load_part(reinterpret_cast<const BFloat*>(values) + index);
+  const IntReg bytes = widen_signed(values + index);
+  if constexpr (T == ScaleType::int8) return to_floats(bytes);
+  if constexpr (T == ScaleType::uint8) return to_floats(bytes & 255);
+  if constexpr (T == ScaleType::e4m3) return from_e4m3((BitReg)bytes << 24);
+  return (Reg)(bytes == 0 ? IntReg{} + (1 << 22) : (bytes & 255) << 23);
+}
 
-  AD_INLINE Reg scale(const WeightFormat& format, i64 group) const {
-    const Reg own = scales_at(block_, format.scale, group * kPanel + lane_);
-    return format.divides ? own / block_scale_ : own * block_scale_;
-  }
+// The scales and offsets of one panel for a span of inputs, as floats. An offset may be a zero point.
+struct SpanScales {
+  static constexpr int kMaxGroups = kSpan / (kChunk / 2);
+  Vec scales[kMaxGroups], offsets[kMaxGroups];
 
-  // Or the zero point, if the format has those.
-  AD_INLINE Reg offset(const WeightFormat& format, i64 group) const {
-    return scales_at(block_, format.offset, group * kPanel + lane_) * block_offset_;
+  AD_INLINE void decode(const WeightFormat& format, const char* first_block, i64 blocks) {
+    decode_field(format, format.scale, format.block_scale, first_block, blocks, scales);
+    if (format.offset) decode_field(format, format.offset, format.block_offset, first_block, blocks, offsets);
   }
 
  private:
-  const char* block_;
-  int lane_;
-  Reg block_scale_, block_offset_;
+  static AD_INLINE void decode_field(const WeightFormat& format, ScaleField own, ScaleField shared, const char* block,
+                                     i64 blocks, Vec* out) {
+    const i64 groups = format.groups_per_block, block_bytes = format.block_bytes;
+    with_scale_type(own.type, [&](auto type) {
+      const auto values = [&](i64 g) { AD_EACH_PART(scales_at<type()>(block + own.start, g * kPanel + i * kRegLanes)); };
+      for (; blocks > 0; --blocks, block += block_bytes) {
+        if (!shared) {
+          *out++ = values(0);
+          if (groups > 1) *out++ = values(1);
+          continue;
+        }
+        const char* at = block + shared.start;
+        const Vec factor = shared.type == ScaleType::float16 ? load(reinterpret_cast<const Half*>(at))
+                                                             : load(reinterpret_cast<const float*>(at));
+        for (i64 g = 0; g < groups && format.divides; ++g) *out++ = values(g) / factor;
+        for (i64 g = 0; g < groups && !format.divides; ++g) *out++ = values(g) * factor;
+      }
+    });
+  }
 };
 
 }  // namespace ad

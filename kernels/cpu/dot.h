@@ -111,61 +111,58 @@ AD_INLINE IntReg reduce_lanes(IntReg x, Combine combine) {
   return x;
 }
 
-// Keeps the compiler from regrouping integer sums, which would have it spill their terms.
+// Keeps the compiler from regrouping integer sums, which would have it spill their terms or run each chain alone.
 template <class T>
-AD_INLINE void keep_in_register([[maybe_unused]] T& value) {
+AD_INLINE void keep_in_order([[maybe_unused]] T& value) {
 #if defined(__AVX512F__) || defined(AD_AVX2)
-  asm("" : "+v"(value));
+  asm volatile("" : "+v"(value));
 #endif
 }
 
-// A register of outputs' weights for 4 * Quads inputs, as bytes of at most `Largest`, ready to meet many rows.
+// A dot product of bytes that is summed over `Quads` steps. Weights are unsigned, and at most `Largest`.
 template <int Largest, int Quads>
-class ByteWeights {
- public:
-  static constexpr int kShift = Largest > kLargestUnshiftedByte ? 128 : 0;  // It multiplies `byte - kShift`.
+struct ByteDot {
+  static constexpr int kShift = Largest > kLargestUnshiftedByte ? 128 : 0;  // It multiplies `weight - kShift`.
+  IntReg sums;
 
 #if defined(AD_HAS_QUAD_DOT)
-  static constexpr int kRegisters = Quads;
+  struct Weights {
+    BitReg bytes;
+  };
 
-  AD_INLINE void set(int quad, BitReg bytes) { bytes_[quad] = kShift ? bytes ^ 0x80808080u : bytes; }
+  static AD_INLINE Weights prepare(BitReg bytes) { return {kShift ? bytes ^ 0x80808080u : bytes}; }
 
-  // Adds the dot products with the activations `x`, each of whose registers repeats four bytes.
-  AD_INLINE IntReg add_dot(IntReg sums, const IntReg* x) const {
-    AD_UNROLL
-    for (int quad = 0; quad < Quads; ++quad) sums = add_quads(sums, bytes_[quad], x[quad]);
-    return sums;
+  // `x` repeats four activations in every lane.
+  AD_INLINE void add(int, Weights weights, IntReg x) {
+    sums = add_quads(sums, weights.bytes, x);
+    keep_in_order(sums);
   }
 #else
   // Whole bytes would saturate 16-bit sums, so they are multiplied a nibble at a time.
-  static constexpr int kPieces = Largest > 127 ? 2 : 1, kRegisters = kPieces * Quads;
-  static constexpr int kQuadsPerSum = std::min(INT16_MAX / (2 * 127 * (kPieces == 2 ? 15 : Largest)), Quads);
+  static constexpr int kPieces = Largest > 127 ? 2 : 1;
+  static constexpr int kStepsPerSum = INT16_MAX / (2 * 127 * (kPieces == 2 ? 15 : Largest));
+  ShortReg shorts[kPieces];
 
-  AD_INLINE void set(int quad, BitReg bytes) {
-    AD_UNROLL
-    for (int piece = 0; piece < kPieces; ++piece)
-      bytes_[piece * Quads + quad] = kPieces == 1 ? bytes : bytes >> 4 * piece & 0x0f0f0f0fu;
+  struct Weights {
+    BitReg pieces[kPieces];
+  };
+
+  static AD_INLINE Weights prepare(BitReg bytes) {
+    if constexpr (kPieces == 2) return {bytes & 0x0f0f0f0fu, bytes >> 4 & 0x0f0f0f0fu};
+    return {bytes};
   }
 
-  AD_INLINE IntReg add_dot(IntReg sums, const IntReg* x) const {
-    ShortReg shorts[kPieces];
+  AD_INLINE void add(int step, Weights weights, IntReg x) {
     AD_UNROLL
-    for (int quad = 0; quad < Quads; ++quad) {
-      AD_UNROLL
-      for (int piece = 0; piece < kPieces; ++piece) {
-        const ShortReg products = dot_bytes(bytes_[piece * Quads + quad], x[quad]);
-        shorts[piece] = quad % kQuadsPerSum ? shorts[piece] + products : products;
-        keep_in_register(shorts[piece]);
-        if ((quad + 1) % kQuadsPerSum == 0 || quad + 1 == Quads)
-          sums += dot_shorts(shorts[piece], ShortReg{} + static_cast<int16_t>(piece ? 16 : 1));
-      }
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const ShortReg products = dot_bytes(weights.pieces[piece], x);
+      shorts[piece] = step % kStepsPerSum ? shorts[piece] + products : products;
+      keep_in_order(shorts[piece]);
+      if ((step + 1) % kStepsPerSum == 0 || step + 1 == Quads)
+        sums += dot_shorts(shorts[piece], piece ? ShortReg{} + 16 : ShortReg{} + 1);
     }
-    return sums;
   }
 #endif
-
- private:
-  BitReg bytes_[kRegisters];
 };
 
 }  // namespace ad

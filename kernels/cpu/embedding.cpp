@@ -24,17 +24,19 @@ Reg values_at(const WeightFormat& format, const char* chunk, int k) {
 template <Codes C>
 void dequantize(const Panels& weight, i64 id, float* out, i64 width) {
   const WeightFormat& format = weight.format;
-  const int first_lane = id % kPanel / kRegLanes * kRegLanes, group_size = format.group;
+  const int lane = id % kPanel, first_lane = lane / kRegLanes * kRegLanes, group_size = format.group;
   const char* block = weight.panel(id / kPanel);
+  SpanScales span;
   for (i64 start = 0; start < width; start += format.block, block += format.block_bytes) {
-    const BlockScales scales(format, block, first_lane);
+    span.decode(format, block, 1);
     for (int k = 0; k < std::min(format.block, width - start); ++k) {
+      const auto of_group = [&](const Vec* groups) { return groups[k / group_size].part[lane / kRegLanes]; };
       const char* chunk = block + format.header_bytes + k / kChunk * bits_of(C) * kLineBytes + 4 * first_lane;
       Reg values = values_at<C>(format, chunk, k % kChunk);
-      if (format.has_zero_points) values -= scales.offset(format, k / group_size);
-      values *= scales.scale(format, k / group_size);
-      if (format.offset && !format.has_zero_points) values += scales.offset(format, k / group_size);
-      out[start + k] = values[id % kRegLanes];
+      if (format.has_zero_points) values -= of_group(span.offsets);
+      values *= of_group(span.scales);
+      if (format.offset && !format.has_zero_points) values += of_group(span.offsets);
+      out[start + k] = values[lane % kRegLanes];
     }
   }
 }

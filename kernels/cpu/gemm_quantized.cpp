@@ -1,5 +1,7 @@
 // The GEMM for quantised weights. A chunk of 32 inputs is unpacked into registers once, and then meets every row, so
 // each row adds the same time, and the first few hide behind the reading of the weights.
+#include <bit>
+
 #include "decode.h"
 #include "gemm.h"
 #include "pool.h"
@@ -8,7 +10,6 @@ namespace ad {
 namespace {
 
 constexpr int kPairRegs = 2 * kParts;  // The registers of outputs in a pair of panels.
-constexpr i64 kBytesAhead = kFetchesFar ? 2048 : 1024;
 
 // A row's sums for a pair of panels.
 union Sums {
@@ -28,8 +29,9 @@ template <Codes C, int Groups, bool HasOffsets>
 struct IntegerProducts {
   static constexpr int kGroups = Groups, kQuads = kChunk / 4 / Groups;
   static constexpr bool kHasOffsets = HasOffsets;
-  using Weights = ByteWeights<largest_byte(C), kQuads>;
-  static constexpr int kColumns = kVectorRegisters >= 4 * Groups * Weights::kRegisters ? 2 : 1;
+  using Dot = ByteDot<largest_byte(C), kQuads>;
+  using Weights = typename Dot::Weights[kChunk / 4];
+  static constexpr int kColumns = 4 * sizeof(Weights) <= kVectorRegisters * kRegBytes ? 2 : 1;
 
   struct Staged {
     int8_t x[kChunk];
@@ -57,41 +59,50 @@ struct IntegerProducts {
     AD_UNROLL
     for (int g = 0; g < Groups; ++g) {
       const int32_t total = reduce_lanes(totals[g], [](IntReg a, IntReg b) { return a + b; })[0];
-      to.zero_terms[g] = (Weights::kShift - byte_zero(format)) * total;
+      to.zero_terms[g] = (Dot::kShift - byte_zero(format)) * total;
       to.sums[g] = scale * total;
     }
   }
 
   static AD_INLINE void multiply(const Column<Groups>* columns, const Staged* x, i64 rows, Sums* sums, int first) {
-    Weights weights[kColumns][Groups];
+    Weights weights[kColumns];
     AD_UNROLL
-    for (int c = 0; c < kColumns; ++c) {
-      AD_UNROLL
-      for (int quad = 0; quad < Groups * kQuads; ++quad)
-        weights[c][quad / kQuads].set(quad % kQuads, bytes_at<C>(columns[c].codes, quad));
+    for (int i = 0; i < kColumns * Groups * kQuads; ++i)
+      weights[i % kColumns][i / kColumns] = Dot::prepare(bytes_at<C>(columns[i % kColumns].codes, i / kColumns));
+    for (; rows >= ROWS; rows -= ROWS, x += ROWS, sums += ROWS) multiply_rows<ROWS>(weights, columns, x, sums, first);
+    if constexpr (ROWS > 1) {
+      if (rows) with_constant<ROWS - 1>(rows, [&](auto R) __attribute__((always_inline)) { multiply_rows<R()>(weights, columns, x, sums, first); });
     }
-    const Staged* end = x + rows;
-    do {
-      Reg totals[kColumns];
+  }
+
+  // The dot products of several rows take turns, so that none waits for its own last step.
+  template <int R>
+  static AD_INLINE void multiply_rows(const Weights* weights, const Column<Groups>* columns, const Staged* x, Sums* sums, int first) {
+    constexpr bool kHasZero = !HasOffsets || Dot::kShift;
+    Reg totals[R * kColumns];
+    AD_UNROLL
+    for (int g = 0; g < Groups; ++g) {
+      Dot dots[R * kColumns];
       AD_UNROLL
-      for (int c = 0; c < kColumns; ++c) totals[c] = sums->regs[first + c];
+      for (int i = 0; i < R * kColumns; ++i) dots[i].sums = IntReg{} + (kHasZero ? x[i / kColumns].zero_terms[g] : 0);
       AD_UNROLL
-      for (int g = 0; g < Groups; ++g) {
-        IntReg quads[kQuads];
+      for (int step = 0; step < kQuads; ++step) {
+        const int quad = g * kQuads + step;
         AD_UNROLL
-        for (int quad = 0; quad < kQuads; ++quad)
-          quads[quad] = IntReg{} + read<int32_t>(x->x + 4 * (g * kQuads + quad));
-        const bool has_zero = !HasOffsets || Weights::kShift;
-        AD_UNROLL
-        for (int c = 0; c < kColumns; ++c) {
-          const IntReg dot = weights[c][g].add_dot(IntReg{} + (has_zero ? x->zero_terms[g] : 0), quads);
-          totals[c] = fused(to_floats(dot), columns[c].scales[g] * x->scale, totals[c]);
-          if (HasOffsets) totals[c] = fused(columns[c].offsets[g], x->sums[g] - Reg{}, totals[c]);
-        }
+        for (int i = 0; i < R * kColumns; ++i)
+          dots[i].add(step, weights[i % kColumns][quad], IntReg{} + read<int32_t>(x[i / kColumns].x + 4 * quad));
       }
       AD_UNROLL
-      for (int c = 0; c < kColumns; ++c) sums->regs[first + c] = totals[c];
-    } while (++sums, ++x < end);
+      for (int i = 0; i < R * kColumns; ++i) {
+        const Staged& row = x[i / kColumns];
+        const Column<Groups>& column = columns[i % kColumns];
+        if (g == 0) totals[i] = sums[i / kColumns].regs[first + i % kColumns];
+        totals[i] = fused(to_floats(dots[i].sums), column.scales[g] * row.scale, totals[i]);
+        if (HasOffsets) totals[i] = fused(column.offsets[g], row.sums[g] - Reg{}, totals[i]);
+      }
+    }
+    AD_UNROLL
+    for (int i = 0; i < R * kColumns; ++i) sums[i / kColumns].regs[first + i % kColumns] = totals[i];
   }
 };
 
@@ -133,53 +144,95 @@ struct FloatProducts {
   }
 };
 
-// Fetches both panels of a pair ahead of their use, and then goes on to the next pair.
-AD_INLINE void fetch_ahead(const char* pair, i64 panel_bytes, i64 offset, int lines) {
-  const i64 ahead = offset + kBytesAhead;
-  const char* next = pair + ahead + (ahead >= panel_bytes ? panel_bytes : 0);
-  AD_UNROLL
-  for (int line = 0; line < lines; ++line) {
-    __builtin_prefetch(next + line * 64);
-    __builtin_prefetch(next + line * 64 + panel_bytes);
+// Fetches the next pair of panels while this one is multiplied. Memory gives a core more from several streams than one.
+class Prefetcher {
+ public:
+  Prefetcher(const char* pair, i64 panel_bytes, i64 chunks)
+      : next_(pair + 2 * panel_bytes), stream_bytes_(2 * panel_bytes / kStreams), end_(next_),
+        step_(ceil_div(stream_bytes_, chunks)) {
+#if MODE == 1
+   next_ = end_ = pair + NEAR; wrap_ = pair + panel_bytes;
+#endif
+  }
+
+  template <int Bits>
+  AD_INLINE void advance(const char* codes, i64 panel_bytes) {
+#if MODE == 0 || MODE == 1
+    for (end_ += step_; next_ < end_; next_ += 64 * SKIP) {
+      const char* at = next_;
+      if (MODE == 1 && at >= wrap_) at += panel_bytes;
+      AD_UNROLL
+      for (int s = 0; s < kStreams; ++s) __builtin_prefetch(at + s * stream_bytes_, 0, FAR);
+    }
+#endif
+#if MODE == 2
+    constexpr int kLines = (2 * Bits + 2 + kStreams - 1) / kStreams;
+    AD_UNROLL
+    for (int l = 0; l < kLines; ++l) {
+      AD_UNROLL
+      for (int s = 0; s < kStreams; ++s) __builtin_prefetch(next_ + l * 64 + s * stream_bytes_, 0, FAR);
+    }
+    next_ += step_;
+#endif
+#if NEAR && MODE != 1
+    AD_UNROLL
+    for (int line = 0; line <= Bits; ++line) {
+      __builtin_prefetch(codes + NEAR + line * 64, 0, NEARLEVEL);
+      __builtin_prefetch(codes + NEAR + line * 64 + panel_bytes, 0, NEARLEVEL);
+    }
+#endif
+  }
+
+ private:
+  static constexpr int kStreams = STREAMS;
+  const char* next_;
+  i64 stream_bytes_;
+  const char *end_, *wrap_;
+  i64 step_;
+};
+
+// Decodes the scales of a pair of panels. A zero point becomes an offset.
+__attribute__((noinline)) void decode_scales(const WeightFormat& format, const char* first_block, i64 panel_bytes, i64 blocks,
+                   SpanScales* spans) {
+  for (int p = 0; p < 2; ++p) {
+    spans[p].decode(format, first_block + p * panel_bytes, blocks);
+    for (i64 g = 0; format.has_zero_points && g < blocks * format.groups_per_block; ++g)
+      spans[p].offsets[g] = Vec{} - spans[p].offsets[g] * spans[p].scales[g];
   }
 }
 
 template <Codes C, class Products>
 void multiply_pair(const typename Products::Staged* x, i64 rows, const Panels& weight, i64 pair, Sums* sums) {
   constexpr int kGroups = Products::kGroups, kColumns = Products::kColumns, kChunkBytes = bits_of(C) * kLineBytes;
-  const WeightFormat format = weight.format;  // A copy, which the stores to `sums` cannot change.
-  const char* panels = weight.panel(2 * pair);
-  const i64 panel_bytes = weight.panel_bytes(), chunks = format.block / kChunk;
-  const i64 chunks_per_group = ceil_div(format.group, kChunk), bytes_per_chunk = format.block_bytes / chunks;
+  const WeightFormat& format = weight.format;
+  const i64 panel_bytes = weight.panel_bytes(), header_bytes = format.header_bytes;
+  const i64 chunks_per_block = format.block / kChunk, blocks_per_span = kSpan / format.block;
+  const int group_shift = std::countr_zero<uint64_t>(format.group);
+  const char* codes = weight.panel(2 * pair);
+  Prefetcher prefetcher(codes, panel_bytes, weight.blocks * chunks_per_block);
+  SpanScales spans[2];
   std::fill_n(sums, rows, Sums{});
 
-  for (i64 block = 0; block < panel_bytes; block += format.block_bytes) {
-    BlockScales scales[kPairRegs];
-    AD_UNROLL
-    for (int i = 0; i < kPairRegs; ++i)
-      scales[i] = BlockScales(format, panels + i / kParts * panel_bytes + block, i % kParts * kRegLanes);
-    for (i64 chunk = 0, group = 0, chunks_left = chunks_per_group; chunk < chunks; ++chunk, x += rows) {
-      fetch_ahead(panels, panel_bytes, block + chunk * bytes_per_chunk, bits_of(C) + 1);
-      const char* codes = panels + block + format.header_bytes + chunk * kChunkBytes;
-      _Pragma("GCC unroll 1") for (int first = 0; first < kPairRegs; first += kColumns) {
+  for (i64 blocks_left = weight.blocks; blocks_left > 0; blocks_left -= blocks_per_span) {
+    const i64 blocks = std::min(blocks_left, blocks_per_span);
+    decode_scales(format, codes, panel_bytes, blocks, spans);
+    for (i64 chunk = 0; chunk < blocks * chunks_per_block; ++chunk, x += rows, codes += kChunkBytes) {
+      if ((chunk & (chunks_per_block - 1)) == 0) codes += header_bytes;
+      prefetcher.advance<bits_of(C)>(codes, panel_bytes);
+      const i64 group = chunk * kChunk >> group_shift;
+      UNR for (int first = 0; first < kPairRegs; first += kColumns) {
         Column<kGroups> columns[kColumns];
         AD_UNROLL
         for (int c = 0; c < kColumns; ++c) {
-          const int i = first + c;
-          columns[c].codes = codes + i / kParts * panel_bytes + i % kParts * kRegBytes;
+          const unsigned panel = (first + c) / kParts, part = (first + c) % kParts;
+          columns[c].codes = codes + panel * panel_bytes + part * kRegBytes;
           AD_UNROLL
           for (int g = 0; g < kGroups; ++g) {
-            const Reg scale = columns[c].scales[g] = scales[i].scale(format, group + g);
-            if (!Products::kHasOffsets) continue;
-            const Reg offset = scales[i].offset(format, group + g);
-            columns[c].offsets[g] = format.has_zero_points ? -offset * scale : offset;
+            columns[c].scales[g] = spans[panel].scales[group + g].part[part];
+            if (Products::kHasOffsets) columns[c].offsets[g] = spans[panel].offsets[group + g].part[part];
           }
         }
         Products::multiply(columns, x, rows, sums, first);
-      }
-      if (--chunks_left == 0) {
-        chunks_left = chunks_per_group;
-        group += kGroups;
       }
     }
   }
@@ -216,7 +269,8 @@ void multiply_quantized(std::span<const Row> rows, i64 inputs, const Panels& wei
     with_constant<2>(ceil_div(kChunk, weight.format.group), [&](auto groups) {
       constexpr Codes C = decltype(codes)::value;
       constexpr int Groups = groups;
-      if constexpr (!has_integer_values(C)) {
+      if constexpr (!((C == Codes::uint4 && Groups==1) || (C == Codes::uint6&&Groups==2) || (C == Codes::uint8&&Groups==1))) { // TUNE
+      } else if constexpr (!has_integer_values(C)) {
         multiply<C, FloatProducts<C, Groups>>(rows, inputs, weight, epilogue);
       } else if (weight.format.offset) {
         if constexpr (C <= Codes::uint8) multiply<C, IntegerProducts<C, Groups, true>>(rows, inputs, weight, epilogue);

@@ -7,8 +7,6 @@
 namespace ad {
 namespace {
 
-constexpr i64 kMaxBlock = 256;
-
 template <class Enum>
 Enum named(std::string_view name, std::initializer_list<std::string_view> names) {
   const auto found = std::find(names.begin(), names.end(), name);
@@ -23,7 +21,7 @@ ScaleType scale_type(std::string_view name) {
 i64 number(std::string_view text) {
   i64 value = -1;
   std::from_chars(text.data(), text.data() + text.size(), value);
-  require(value >= 0 && value <= kMaxBlock, "weight_format holds a number that is not from 0 to 256");
+  require(value >= 0 && value <= kSpan, "weight_format holds a number that is not from 0 to 256");
   return value;
 }
 
@@ -59,10 +57,14 @@ void set_field(WeightFormat& format, std::string_view name, std::string_view val
 }
 
 void lay_out_header(WeightFormat& format) {
-  const bool is_whole_chunks = format.group > 0 && format.group % kChunk == 0;
-  require(format.block > 0 && format.block % kChunk == 0 && (is_whole_chunks || format.group == kChunk / 2) &&
+  require(format.block >= kChunk && kSpan % format.block == 0 && format.group >= kChunk / 2 &&
               format.block % format.group == 0 && format.scale,
-          "weight_format needs a scale, and groups of 16 or a multiple of 32 that fill its blocks");
+          "weight_format needs a scale, and powers of two for its groups, from 16, and its blocks, from 32");
+  format.groups_per_block = format.block / format.group;
+  const ScaleType shared = format.block_scale.type;
+  require(shared == ScaleType::float16 || shared == ScaleType::float32 ||
+              (shared == ScaleType::none && format.block == std::max<i64>(format.group, kChunk)),
+          "weight_format's blocks need a block_scale of float16 or float32, or else the least size");
   const bool is_uniform = format.codes >= Codes::uint4 && format.codes <= Codes::uint8;
   require(is_uniform || !(format.offset || format.zero), "weight_format gives a zero or an offset to a codebook");
   require(!(format.offset && format.zero), "weight_format has both a constant zero and offsets");
@@ -73,8 +75,8 @@ void lay_out_header(WeightFormat& format) {
   };
   append(format.block_scale, 1);
   append(format.block_offset, 1);
-  append(format.scale, format.block / format.group);
-  append(format.offset, format.block / format.group);
+  append(format.scale, format.groups_per_block);
+  append(format.offset, format.groups_per_block);
 }
 
 WeightFormat parse(std::string_view text) {

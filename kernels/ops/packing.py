@@ -86,12 +86,13 @@ def pack(
         out = torch.empty(packed_shape(outputs, inputs, form, tiled), dtype=form.dtype, device=weight.device)
     if weight.is_meta:
         return out
+    stored = weight if form.is_quantized and isinstance(weight, QuantizedTensor) and weight.has_codes else None
     height = TILE if is_tiled(out) else PANEL
     step = max(_WEIGHTS_AT_ONCE // (inputs * TILE), 1) * TILE
     for start, panels in zip(range(0, outputs, step), out.split(step // height), strict=True):
-        if form.is_quantized and isinstance(weight, QuantizedTensor):
+        if stored is not None:
             on_host = panels if panels.is_cpu else torch.empty_like(panels, device="cpu")
-            fill_panels(on_host, _stored_rows(weight, start, panels, form))
+            fill_panels(on_host, _stored_rows(stored, start, panels, form))
             panels.copy_(on_host)
             continue
         rows = weight[start : start + step]

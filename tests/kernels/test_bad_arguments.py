@@ -22,7 +22,7 @@ ATTENTION = "paged_attention-float32-64"
         ("packed_linear-float32-1", "weight", randn(96, 128), "not a packed weight"),
         ("packed_linear-Q4_K-1", "weight_format", "uint4,scale=float16", "not a packed weight of that format"),
         ("packed_linear-Q4_K-1", "weight_format", "uint3", "unknown type"),
-        ("packed_linear-Q4_K-1", "weight_format", "uint4,group=0,scale=int8", "groups of 16 or a multiple of 32"),
+        ("packed_linear-Q4_K-1", "weight_format", "uint4,group=0,scale=int8", "powers of two for its groups"),
         ("packed_linear-Q4_K-1", "weight_format", "uint4,block=4096,scale=int8", "not from 0 to 256"),
         ("packed_linear-Q4_K-1", "weight_format", "nf4,scale=int8,offset=int8", "to a codebook"),
         ("packed_linear-float32-1", "bias", randn(3), "bias must have 96"),
