@@ -19,6 +19,7 @@ from autodeploy.cli.options import encode_prompts
 from autodeploy.cli.prompt_files import read_prompts
 from benchmarks import peers
 from benchmarks.options import parser_for
+from benchmarks.sides import ENGINE_OPTIONS, UNSHARED_DRAFTS
 from benchmarks.turns import Side, run_wave
 
 _AUTOMATIC = "Automatic"
@@ -80,11 +81,12 @@ def main() -> None:
     args = _arguments()
     configs: dict[str, Any] = {
         "Off": None,
-        _AUTOMATIC: {"model": args.draft, "suffix_drafts": {"is_public_pool": False}},
+        _AUTOMATIC: {"model": args.draft, **UNSHARED_DRAFTS},
     }
     configs |= {f"Chain of {length}": {"model": args.draft, "max_draft_len": length} for length in args.lengths}
-    options = {"enable_prefix_caching": False, "max_seq_len": 2048}
-    sides = {name: Side(LLM(args.model, speculative_config=config, **options)) for name, config in configs.items()}
+    sides = {
+        name: Side(LLM(args.model, speculative_config=config, **ENGINE_OPTIONS)) for name, config in configs.items()
+    }
     prompts = encode_prompts(sides["Off"].llm, read_prompts(args.prompts)[: args.limit])
     print("| Batch | Drafts | Tok/s, with prefill | Tok/s, in steps without | Answers equal to plain |")
     print("|---" * 5 + "|")
@@ -92,8 +94,7 @@ def main() -> None:
         with contextlib.ExitStack() as stack:
             peer = None
             if args.llama_server:
-                command = [args.llama_server, "--model", args.gguf, "--threads", str(torch.get_num_threads())]
-                peer = stack.enter_context(peers.llama_server(command, slots=size))
+                peer = stack.enter_context(peers.llama_server(args.llama_server, args.gguf, slots=size))
                 peer(prompts[0][:16], 8)
             compare(sides, peer, prompts, size, args.max_tokens)
 

@@ -27,7 +27,7 @@ Side = Callable[[list[int], int], Answer]
 
 
 @contextlib.contextmanager
-def llama_server(command: Sequence[str], slots: int = 1) -> Iterator[Side]:
+def llama_server(program: str, gguf: str, options: Sequence[str] = (), slots: int = 1) -> Iterator[Side]:
     """Starts llama.cpp's server on loopback, and takes the timings that it reports itself."""
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
@@ -43,8 +43,11 @@ def llama_server(command: Sequence[str], slots: int = 1) -> Iterator[Side]:
         reply = fetch("completion", {"prompt": ids, "n_predict": max_tokens, **greedy})
         return Answer(reply["tokens"], reply["timings"]["prompt_ms"] / 1000, reply["timings"]["predicted_ms"] / 1000)
 
-    fixed = ["--host", "127.0.0.1", "--port", str(port), "--parallel", str(slots), "--ctx-size", str(2048 * slots)]
-    with tempfile.TemporaryFile() as log, subprocess.Popen([*command, *fixed], stdout=log, stderr=log) as server:
+    command = [program, "--model", gguf, "--threads", str(torch.get_num_threads()), *options]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--parallel", str(slots), "--ctx-size", str(2048 * slots)]
+    command += ["--load-mode", "none"]  # A host may drop the mapped pages of a server that waits for its turn.
+    command += ["--cache-ram", "0"]  # It would copy each finished prompt's KV cache, for a reuse that is turned off.
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
             deadline = time.monotonic() + _START_SECONDS
             while True:
@@ -58,6 +61,21 @@ def llama_server(command: Sequence[str], slots: int = 1) -> Iterator[Side]:
             yield answer
         finally:
             server.terminate()
+
+
+@contextlib.contextmanager
+def llama_sides(
+    name: str, program: str, gguf: str, draft_gguf: str, drafts: Sequence[str]
+) -> Iterator[dict[str, Side]]:
+    """A plain server, and one for each of `drafts`, which are written as "LENGTH:MIN_PROBABILITY"."""
+    with contextlib.ExitStack() as stack:
+        sides = {name: stack.enter_context(llama_server(program, gguf))}
+        for setting in drafts:
+            length, probability = setting.split(":")
+            options = ["--spec-type", "draft-simple", "--spec-draft-model", draft_gguf]
+            options += ["--spec-draft-n-max", length, "--spec-draft-p-min", probability]
+            sides[f"{name}, drafts {setting}"] = stack.enter_context(llama_server(program, gguf, options))
+        yield sides
 
 
 class _Clock:

@@ -1,6 +1,7 @@
 """The bytes that a plain decode step must read, and how fast this machine can read."""
 
 import os
+import statistics
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,8 @@ import torch
 
 from autodeploy import LLM
 from autodeploy.kernels import ops
+from benchmarks.peers import Answer
+from benchmarks.tables import decode_rate
 
 
 class Traffic(NamedTuple):
@@ -25,6 +28,19 @@ class Traffic(NamedTuple):
 
     def per_step(self, context: float) -> float:
         return self.weights + self.cache_per_token * context
+
+    def summary(self, prompts: list[list[int]], plain: list[Answer], bandwidths: list[float]) -> str:
+        """How near plain decoding came to the bandwidths that were measured beside it."""
+        pairs = zip(prompts, plain, strict=True)
+        contexts = [len(ids) + done for ids, answer in pairs for done in range(1, len(answer.token_ids))]
+        bandwidth = statistics.mean(bandwidths)
+        lines = [
+            f"Read bandwidth: {bandwidth / 1e9:.1f} GB/s ({min(bandwidths) / 1e9:.1f} to {max(bandwidths) / 1e9:.1f})"
+        ]
+        for what, size in (("weights", self.weights), ("weights and cache", self.per_step(statistics.mean(contexts)))):
+            share = decode_rate(plain) * size / bandwidth
+            lines.append(f"Plain decode reads {size / 1e9:.2f} GB of {what} a token, at {share:.0%} of that rate")
+        return "\n".join(lines)
 
 
 class BandwidthMeter:

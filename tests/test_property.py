@@ -1,7 +1,8 @@
 """Every request equals its own solo run without speculation, whatever surrounds it.
 
 A case is one batch, and ten in turn share an engine and its prefix cache. AUTODEPLOY_TEST_CASES sets their number.
-Engines take turns through every kind of drafter and of KV cache, whose self-check runs after every step.
+Engines take turns through every kind of drafter, of weight format and of KV cache, whose self-check runs after every
+step.
 """
 
 import dataclasses
@@ -16,11 +17,15 @@ from autodeploy import LLM, KvCacheConfig, SamplingParams
 from tests.heads.made import FAVOURED
 from tests.heads.probe import CHAIN, DYNAMIC, STATIC
 from tests.models import assert_all_pages_free, check_cache_after_every_step, engine_of, save_noisy_copy
+from tests.quantized.originals import DATA
 from tests.runtime.targets import TARGETS, save_target
 from tests.spec_decode.machine import Machine
 
 ENGINES = int(os.environ.get("AUTODEPLOY_TEST_CASES", "320")) // 10
-KINDS = ["full", *TARGETS]
+CACHES = ["full", *TARGETS]
+ROUNDED = ["int8", "int4"]
+STORED = {name: DATA / name for name in ("gptq-act-order", "nf4", "fp8", "modelopt-nvfp4")}
+STORED["gguf"] = min(DATA.glob("gguf/every-type-*.gguf"))
 SCHEDULE = {"draft_len_schedule": {1: 4, 2: 0, 4: 1}}
 
 
@@ -59,22 +64,35 @@ def compared(result):
     return [dataclasses.replace(out, text_diff="", token_ids_diff=[]) for out in result.outputs], result.prompt_logprobs
 
 
+def kind_of(seed):
+    """Each round has every pair of a drafter and a kind of cache, then every weight format."""
+    kinds = [CACHES[(index + index // 5) % len(CACHES)] for index in range(5 * len(CACHES))] + ROUNDED + list(STORED)
+    return kinds[seed % len(kinds)]
+
+
 @pytest.fixture(scope="module")
 def models(narrow, heads, tmp_path_factory):
-    """Gives a kind of target: its folder, its engine without speculation or prefix caching, and its drafters."""
+    """Gives a kind of target: its arguments, its engine without speculation or prefix caching, and its drafters."""
 
     @functools.cache
     def of_kind(kind):
-        target = narrow if kind == "full" else save_target(tmp_path_factory.mktemp(kind), kind)
-        reference = LLM(target, kv_cache_config=KvCacheConfig(enable_block_reuse=False), disable_overlap_scheduler=True)
-        return target, reference, [*heads.values(), save_noisy_copy(target, tmp_path_factory.mktemp("noisy"), 0.02)]
+        if kind in STORED:
+            target = {"model": STORED[kind], "tokenizer": None if kind == "gguf" else narrow}
+            drafters = [STORED[kind]] * 4
+        else:
+            folder = save_target(tmp_path_factory.mktemp(kind), kind) if kind in TARGETS else narrow
+            target = {"model": folder, "quantization": kind if kind in ROUNDED else None}
+            drafters = [*heads.values(), save_noisy_copy(folder, tmp_path_factory.mktemp("noisy"), 0.02)]
+        uncached = KvCacheConfig(enable_block_reuse=False)
+        return target, LLM(**target, kv_cache_config=uncached, disable_overlap_scheduler=True), drafters
 
     return of_kind
 
 
+@pytest.mark.filterwarnings("ignore:.*no kernels of their own")
 @pytest.mark.parametrize("seed", range(ENGINES))
 def test_every_request_equals_its_solo_run(models, seed, record_property):
-    target, reference, drafters = models(KINDS[(seed + seed // 5) % len(KINDS)])
+    target, reference, drafters = models(kind_of(seed))
     rng = random.Random(seed)
     sizes = {"dynamic_tree_max_topK": rng.randint(1, 4), "max_total_draft_tokens": rng.randint(1, 12)}
     suffixes = {"is_public_pool": rng.random() < 0.7, "max_pool_bytes": rng.choice([2**11, 2**20])}
@@ -93,7 +111,7 @@ def test_every_request_equals_its_solo_run(models, seed, record_property):
         "enable_block_reuse": rng.random() < 0.7,
     }
     llm = LLM(
-        target,
+        **target,
         speculative_config=drafting,
         kv_cache_config=cache,
         max_num_tokens=rng.choice([2, 5, 16, 37, 200]),

@@ -16,24 +16,25 @@ from autodeploy.transforms.settings import Pipeline
 from autodeploy.transforms.stored_weights import LAYOUT_OPS
 
 
-class _InInt4:
-    """A `WeightSource` that rounds the matrices in `input_dims` to int4, in groups along the dimension given."""
+class RoundedWeights:
+    """A `WeightSource` that quantises the matrices in `roundings`, each to a format and in groups along a dimension."""
 
-    def __init__(self, weights: WeightSource, input_dims: dict[str, int]) -> None:
+    def __init__(self, weights: WeightSource, roundings: dict[str, tuple[WeightFormat, int]]) -> None:
         self._weights = weights
-        self._input_dims = input_dims
+        self._roundings = roundings
 
     def format(self, name: str) -> WeightFormat:
-        return self._weights.format(name).rounded_to(INT4 if name in self._input_dims else None)
+        return self._weights.format(name).rounded_to(self._roundings[name][0] if name in self._roundings else None)
 
     def read(self, name: str) -> torch.Tensor:
         stored = self._weights.read(name)
-        if name not in self._input_dims or isinstance(stored, QuantizedTensor) or stored.ndim < 2:
+        if name not in self._roundings or isinstance(stored, QuantizedTensor) or stored.ndim < 2:
             return stored
-        moved = stored.movedim(self._input_dims[name], -1)
+        rounding, input_dim = self._roundings[name]
+        moved = stored.movedim(input_dim, -1)
         rows = moved.flatten(0, -2)
-        matrix = StoredMatrix(INT4, lambda indices: quantize(rows[indices], INT4))
-        return QuantizedTensor.of(matrix, moved.shape).movedim(-1, self._input_dims[name])
+        matrix = StoredMatrix(rounding, lambda indices: quantize(rows[indices], rounding))
+        return QuantizedTensor.of(matrix, moved.shape).movedim(-1, input_dim)
 
 
 def _input_dims(node: Node, is_transposed: bool = False) -> dict[str, int]:
@@ -53,4 +54,5 @@ def weights_to_check_with(module: GraphModule, context: Context, pipeline: Pipel
     pack_weights = pipeline.weights[0]
     pack_weights(probe, context)
     rounded = [node.all_input_nodes[0] for node in calls(probe, packing.pack) if node.args[1] == str(INT4)]
-    return _InInt4(context.weights, {name: dim for node in rounded for name, dim in _input_dims(node).items()})
+    roundings = {name: (INT4, dim) for node in rounded for name, dim in _input_dims(node).items()}
+    return RoundedWeights(context.weights, roundings)

@@ -55,13 +55,7 @@ AD_INLINE Bits shifted_left(Bits bits, int count) {
 // Inputs 4 * quad to 4 * quad + 3 of a chunk, a byte each. `chunk` points at the first output's word in the first line.
 template <Codes C>
 AD_INLINE BitReg bytes_at(const char* chunk, int quad) {
-  const auto line = [&](int index) {
-    BitReg words = read<BitReg>(chunk + index * kLineBytes);
-#if ONCE
-    asm("" : "+v"(words));
-#endif
-    return words;
-  };
+  const auto line = [&](int index) { return read<BitReg>(chunk + index * kLineBytes); };
   if constexpr (bits_of(C) == 8) return line(quad);
   const BitReg low = line(quad % 4) >> quad / 4 * 4 & 0x0f0f0f0fu;
   if constexpr (C == Codes::uint5) return low | (shifted_left(line(4), 4 - quad) & 0x10101010u);
@@ -121,7 +115,9 @@ struct SpanScales {
                                      i64 blocks, Vec* out) {
     const i64 groups = format.groups_per_block, block_bytes = format.block_bytes;
     with_scale_type(own.type, [&](auto type) {
-      const auto values = [&](i64 g) { AD_EACH_PART(scales_at<type()>(block + own.start, g * kPanel + i * kRegLanes)); };
+      const auto values = [&](i64 g) {
+        AD_EACH_PART(scales_at<type()>(block + own.start, g * kPanel + i * kRegLanes));
+      };
       for (; blocks > 0; --blocks, block += block_bytes) {
         if (!shared) {
           *out++ = values(0);

@@ -69,15 +69,14 @@ struct IntegerProducts {
     AD_UNROLL
     for (int i = 0; i < kColumns * Groups * kQuads; ++i)
       weights[i % kColumns][i / kColumns] = Dot::prepare(bytes_at<C>(columns[i % kColumns].codes, i / kColumns));
-    for (; rows >= ROWS; rows -= ROWS, x += ROWS, sums += ROWS) multiply_rows<ROWS>(weights, columns, x, sums, first);
-    if constexpr (ROWS > 1) {
-      if (rows) with_constant<ROWS - 1>(rows, [&](auto R) __attribute__((always_inline)) { multiply_rows<R()>(weights, columns, x, sums, first); });
-    }
+    for (; rows >= 2; rows -= 2, x += 2, sums += 2) multiply_rows<2>(weights, columns, x, sums, first);
+    if (rows) multiply_rows<1>(weights, columns, x, sums, first);
   }
 
   // The dot products of several rows take turns, so that none waits for its own last step.
   template <int R>
-  static AD_INLINE void multiply_rows(const Weights* weights, const Column<Groups>* columns, const Staged* x, Sums* sums, int first) {
+  static AD_INLINE void multiply_rows(const Weights* weights, const Column<Groups>* columns, const Staged* x,
+                                      Sums* sums, int first) {
     constexpr bool kHasZero = !HasOffsets || Dot::kShift;
     Reg totals[R * kColumns];
     AD_UNROLL
@@ -148,52 +147,28 @@ struct FloatProducts {
 class Prefetcher {
  public:
   Prefetcher(const char* pair, i64 panel_bytes, i64 chunks)
-      : next_(pair + 2 * panel_bytes), stream_bytes_(2 * panel_bytes / kStreams), end_(next_),
-        step_(ceil_div(stream_bytes_, chunks)) {
-#if MODE == 1
-   next_ = end_ = pair + NEAR; wrap_ = pair + panel_bytes;
-#endif
-  }
+      : next_(pair + 2 * panel_bytes),
+        end_(next_),
+        stream_bytes_(2 * panel_bytes / kStreams),
+        step_(ceil_div(stream_bytes_, chunks)) {}
 
-  template <int Bits>
-  AD_INLINE void advance(const char* codes, i64 panel_bytes) {
-#if MODE == 0 || MODE == 1
-    for (end_ += step_; next_ < end_; next_ += 64 * SKIP) {
-      const char* at = next_;
-      if (MODE == 1 && at >= wrap_) at += panel_bytes;
+  // Fetches one chunk's share, into the second-level cache.
+  AD_INLINE void advance() {
+    for (end_ += step_; next_ < end_; next_ += kLineBytes) {
       AD_UNROLL
-      for (int s = 0; s < kStreams; ++s) __builtin_prefetch(at + s * stream_bytes_, 0, FAR);
+      for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(next_ + stream * stream_bytes_, 0, 2);
     }
-#endif
-#if MODE == 2
-    constexpr int kLines = (2 * Bits + 2 + kStreams - 1) / kStreams;
-    AD_UNROLL
-    for (int l = 0; l < kLines; ++l) {
-      AD_UNROLL
-      for (int s = 0; s < kStreams; ++s) __builtin_prefetch(next_ + l * 64 + s * stream_bytes_, 0, FAR);
-    }
-    next_ += step_;
-#endif
-#if NEAR && MODE != 1
-    AD_UNROLL
-    for (int line = 0; line <= Bits; ++line) {
-      __builtin_prefetch(codes + NEAR + line * 64, 0, NEARLEVEL);
-      __builtin_prefetch(codes + NEAR + line * 64 + panel_bytes, 0, NEARLEVEL);
-    }
-#endif
   }
 
  private:
-  static constexpr int kStreams = STREAMS;
-  const char* next_;
-  i64 stream_bytes_;
-  const char *end_, *wrap_;
-  i64 step_;
+  static constexpr int kStreams = 4;
+  const char *next_, *end_;
+  const i64 stream_bytes_, step_;
 };
 
 // Decodes the scales of a pair of panels. A zero point becomes an offset.
-__attribute__((noinline)) void decode_scales(const WeightFormat& format, const char* first_block, i64 panel_bytes, i64 blocks,
-                   SpanScales* spans) {
+__attribute__((noinline)) void decode_scales(const WeightFormat& format, const char* first_block, i64 panel_bytes,
+                                             i64 blocks, SpanScales* spans) {
   for (int p = 0; p < 2; ++p) {
     spans[p].decode(format, first_block + p * panel_bytes, blocks);
     for (i64 g = 0; format.has_zero_points && g < blocks * format.groups_per_block; ++g)
@@ -218,9 +193,10 @@ void multiply_pair(const typename Products::Staged* x, i64 rows, const Panels& w
     decode_scales(format, codes, panel_bytes, blocks, spans);
     for (i64 chunk = 0; chunk < blocks * chunks_per_block; ++chunk, x += rows, codes += kChunkBytes) {
       if ((chunk & (chunks_per_block - 1)) == 0) codes += header_bytes;
-      prefetcher.advance<bits_of(C)>(codes, panel_bytes);
+      prefetcher.advance();
       const i64 group = chunk * kChunk >> group_shift;
-      UNR for (int first = 0; first < kPairRegs; first += kColumns) {
+      AD_UNROLL
+      for (int first = 0; first < kPairRegs; first += kColumns) {
         Column<kGroups> columns[kColumns];
         AD_UNROLL
         for (int c = 0; c < kColumns; ++c) {
@@ -269,8 +245,7 @@ void multiply_quantized(std::span<const Row> rows, i64 inputs, const Panels& wei
     with_constant<2>(ceil_div(kChunk, weight.format.group), [&](auto groups) {
       constexpr Codes C = decltype(codes)::value;
       constexpr int Groups = groups;
-      if constexpr (!((C == Codes::uint4 && Groups==1) || (C == Codes::uint6&&Groups==2) || (C == Codes::uint8&&Groups==1))) { // TUNE
-      } else if constexpr (!has_integer_values(C)) {
+      if constexpr (!has_integer_values(C)) {
         multiply<C, FloatProducts<C, Groups>>(rows, inputs, weight, epilogue);
       } else if (weight.format.offset) {
         if constexpr (C <= Codes::uint8) multiply<C, IntegerProducts<C, Groups, true>>(rows, inputs, weight, epilogue);

@@ -11,7 +11,7 @@ enum class ScaleType { none, float32, float16, bfloat16, int8, uint8, e4m3, e8m0
 constexpr int kPanel = 16;       // Outputs.
 constexpr int kChunk = 32;       // The inputs whose codes are packed together.
 constexpr int kFloatBlock = 16;  // The inputs in one block of a floating-point panel.
-constexpr int kSpan = 256;  // The inputs whose scales are decoded together. Every size of block divides it.
+constexpr int kSpan = 256;       // The inputs whose scales are decoded together. Every size of block divides it.
 constexpr int kLineBytes = 4 * kPanel;
 
 constexpr int bits_of(Codes codes) {

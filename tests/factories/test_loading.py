@@ -147,7 +147,7 @@ def test_missing_things_are_os_errors(tiny, tmp_path, monkeypatch):
 
 
 def test_a_damaged_or_quantised_config(tmp_path):
-    with pytest.raises(UnsupportedModelError, match="stored quantised"):
+    with pytest.raises(UnsupportedModelError, match="number of GPTQ bits is None"):
         LLM(edit_config(save_tiny(tmp_path), quantization_config={"quant_method": "gptq"}))
     (tmp_path / "config.json").write_text('{"model_type": ')
     with pytest.raises(CheckpointError, match=r"config\.json is not valid JSON"):

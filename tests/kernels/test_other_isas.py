@@ -10,17 +10,23 @@ from autodeploy.kernels import native
 from tests.kernels.cases import CASES, results
 from tests.kernels.replay import HERE, SOURCES, assert_same_bits, build, encoded_cases
 
+NEON = ["aarch64-linux-gnu-g++", "-DAD_NEON", "-O2", "-static"]
+AVX512 = ["g++", "-DAD_AVX512", "-O1", "-mavx2", "-mfma", "-mf16c", f"-I{HERE / 'avx512_on_avx2'}"]
 TARGETS = {
-    "neon": (["aarch64-linux-gnu-g++", "-DAD_NEON", "-O2", "-static"], ["qemu-aarch64"]),
-    "avx512": (["g++", "-DAD_AVX512", "-O1", "-mavx2", "-mfma", "-mf16c", f"-I{HERE / 'avx512_on_avx2'}"], []),
+    "neon": (NEON, ["qemu-aarch64"]),
+    "neon_dotprod": ([*NEON, "-DAD_DOTPROD", "-march=armv8.2-a+dotprod"], ["qemu-aarch64"]),
+    "avx512": (AVX512, []),
+    "avx512_vnni": ([*AVX512, "-DAD_VNNI"], []),
 }
 
 
-@pytest.mark.skipif("avx512" not in native.supported_isas(), reason="needs AVX-512")
-def test_a_real_avx512_processor_gives_the_same_bits(monkeypatch):
+@pytest.mark.parametrize("real", ["avx512", "avx512_vnni", "avx512_bf16"])
+def test_a_real_avx512_processor_gives_the_same_bits(real, monkeypatch):
+    if real not in native.supported_isas():
+        pytest.skip(f"needs {real}")
     for name, (op, args) in CASES.items():
         found = []
-        for isa in ("avx512", "avx2"):
+        for isa in (real, "avx2"):
             monkeypatch.setenv("AUTODEPLOY_CPU_ISA", isa)
             found.append(results(op, op, args))
         torch.testing.assert_close(*found, atol=0, rtol=0, equal_nan=True, msg=name)

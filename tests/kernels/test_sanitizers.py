@@ -28,7 +28,8 @@ def run_cleanly(program, stdin=b""):
 
 
 def test_the_case_table(compiler, tmp_path):
-    flags = [f"-DAD_{native.active_isa().upper()}", "-march=native", "-DAD_MIN_SHARED_WORK=0"]
+    flags = [f"-DAD_{part}" for part in native.active_isa().upper().replace("BF16", "VNNI_BF16").split("_")]
+    flags += ["-march=native", "-DAD_MIN_SHARED_WORK=0"]
     sources = [HERE / "interleaved_pool.cpp" if source.name == "pool.cpp" else source for source in SOURCES]
     done = run_cleanly(build([*compiler, *flags], sources, tmp_path), encoded_cases())
     assert_same_bits(done.stdout)

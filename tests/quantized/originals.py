@@ -47,7 +47,11 @@ GGUF_MODELS = {
     "mixtral": ("mixtral", None, _EXPERTS | {"num_local_experts": 3}),
     "qwen2": ("qwen2", "qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | _SHORT}),
     "qwen3": ("qwen3", "qwen2", {"head_dim": 16, "tie_word_embeddings": True}),
-    "qwen3-moe": ("qwen3_moe", "qwen2", _EXPERTS | {"num_experts": 3, "moe_intermediate_size": 32, "norm_topk_prob": True}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        "qwen2",
+        _EXPERTS | {"num_experts": 3, "moe_intermediate_size": 32, "norm_topk_prob": True},
+    ),
     "gemma3": (
         "gemma3_text",
         None,
@@ -69,7 +73,8 @@ GGUF_MODELS = {
     "gpt-oss": (
         "gpt_oss",
         "gpt-4o",
-        _EXPERTS | {"num_local_experts": 3, "head_dim": 16, "sliding_window": 17}
+        _EXPERTS
+        | {"num_local_experts": 3, "head_dim": 16, "sliding_window": 17}
         | {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "truncate": False} | _SHORT},
     ),
     "gemma2": ("gemma2", None, {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 17}),

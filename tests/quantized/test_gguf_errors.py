@@ -164,7 +164,9 @@ def fetched(monkeypatch, tmp_path):
     """The patterns that are asked of a Hub which has `REPOSITORY`."""
     patterns = []
     monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: REPOSITORY)
-    monkeypatch.setattr(hub, "snapshot_download", lambda _, **asked: patterns.extend(asked["allow_patterns"]) or tmp_path)
+    monkeypatch.setattr(
+        hub, "snapshot_download", lambda _, **asked: patterns.extend(asked["allow_patterns"]) or tmp_path
+    )
     return patterns
 
 

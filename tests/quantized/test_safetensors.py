@@ -18,7 +18,15 @@ from tests.tiers import usually_without
 NAMES = sorted(file.parent.name for file in DATA.glob("*/digests.json"))
 LAYER = "model.layers.0.self_attn.q_proj"
 # These differ from another only in how they are read, which the first test covers.
-ALIKE = ["compressed-fp8", "compressed-w4a16-asymmetric", "compressed-w8a16", "fp8-ue8m0", "gptq-8-bit", "gptq-v2", "nf4"]
+ALIKE = [
+    "compressed-fp8",
+    "compressed-w4a16-asymmetric",
+    "compressed-w8a16",
+    "fp8-ue8m0",
+    "gptq-8-bit",
+    "gptq-v2",
+    "nf4",
+]
 
 
 def original(name):
@@ -28,7 +36,9 @@ def original(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_weights_decode_to_exactly_the_writers_values(name):
     checkpoint = open_model(DATA / name).checkpoint
-    found = {key: digest(checkpoint.read(key).dequantize()) for key, own in checkpoint.entries.items() if own.quantized_as}
+    found = {
+        key: digest(checkpoint.read(key).dequantize()) for key, own in checkpoint.entries.items() if own.quantized_as
+    }
     assert found == json.loads((DATA / name / "digests.json").read_text())
 
 
@@ -40,7 +50,9 @@ def test_it_runs_on_its_codes_matches_transformers_and_speculates_exactly(name, 
     with checks.drafting_for_itself(DATA / name, dtype="float32") as llm:
         assert set(checks.formats_in(llm)) == {str(stored), "bfloat16"}
         assert set(checks.formats_in(llm, "draft")) == {str(stored), str(INT8)}
-        (checks.assert_close_to_transformers if stored.has_integer_products else assert_matches_transformers)(llm, model)
+        (checks.assert_close_to_transformers if stored.has_integer_products else assert_matches_transformers)(
+            llm, model
+        )
         checks.assert_speculation_is_exact(llm)
     assert "not used row by row" not in caplog.text
 

@@ -50,7 +50,9 @@ def save_sentencepiece(folder, has_prefix):
         minloglevel=2,
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "tokenizer_class": "LlamaTokenizer"}))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": TEMPLATE, "tokenizer_class": "LlamaTokenizer"})
+    )
     processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     return {text: processor.encode(text, add_bos=True) for text in TEXTS if "<s>" not in text}
 
@@ -66,7 +68,9 @@ def save_bpe(folder, pre):
     backend.decoder = decoders.ByteLevel()
     special = ["<|endoftext|>", "<s>", "</s>", "<|im_end|>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=380, special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=380, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
     backend.train_from_iterator(CORPUS, trainer)
     if pre == "llama-bpe":
         backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
@@ -85,7 +89,10 @@ def convert(sources, model, pre, output, *flags):
         ids = save_bpe(folder, pre) if pre else save_sentencepiece(folder, "gemma" not in model.config.model_type)
         arguments = ["convert", name, "--outfile", str(output), "--model-name", "tiny", *flags]
         # It knows a pre-tokenizer by a hash of a published vocabulary's results.
-        with mock.patch.object(sys, "argv", arguments), mock.patch.object(TextModel, "get_vocab_base_pre", lambda *_: pre):
+        with (
+            mock.patch.object(sys, "argv", arguments),
+            mock.patch.object(TextModel, "get_vocab_base_pre", lambda *_: pre),
+        ):
             runpy.run_path(sources / "convert_hf_to_gguf.py", run_name="__main__")
     return ids
 

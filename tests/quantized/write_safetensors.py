@@ -74,7 +74,9 @@ def compressed(weight, config, format_name, **arguments):
     layer.weight_scale.copy_(scales.view_as(layer.weight_scale))
     if (zero_points := getattr(layer, "weight_zero_point", None)) is not None:
         zero_points.copy_(zeros.view_as(zero_points))
-    values = quantization.fake_quantize(weight, layer.weight_scale, zero_points, scheme.weights, global_scale=global_scale)
+    values = quantization.fake_quantize(
+        weight, layer.weight_scale, zero_points, scheme.weights, global_scale=global_scale
+    )
     compressor = ModelCompressor.from_pretrained_model(model, quantization_format=format_name)
     compressor.compress_model(model)
     config |= compressor.quantization_config.model_dump()
@@ -136,7 +138,11 @@ def _schemes():
         ("nvfp4", "nvfp4-pack-quantized", fp4 | {"strategy": "tensor_group", "group_size": 16}),
     ]:
         config = {}
-        yield f"compressed-{name}", config, functools.partial(compressed, config=config, format_name=format_name, **arguments)
+        yield (
+            f"compressed-{name}",
+            config,
+            functools.partial(compressed, config=config, format_name=format_name, **arguments),
+        )
     for name, scale_format in [("fp8", "float"), ("fp8-ue8m0", "ue8m0")]:
         config = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [32, 32], "scale_fmt": scale_format}
         yield name, config, functools.partial(block_fp8, config=config)
