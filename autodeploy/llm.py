@@ -85,7 +85,7 @@ def _results(streams: Iterable[RequestStream]) -> list[RequestOutput]:
 class LLM:
     """Compiles a Hugging Face causal language model, and optionally a drafter, into an engine.
 
-    `model` is a Hub id, a folder or a GGUF file. The options are the fields of `EngineConfig`, or vLLM's names for them.
+    `model` is a Hub id, a folder or a GGUF file. The options are `EngineConfig`'s fields, or vLLM's names for them.
     A request's ids and logprobs do not depend on the drafter, the batch, the cache or the thread count.
     """
 

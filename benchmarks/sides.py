@@ -1,6 +1,7 @@
 """Engines that answer one request at a time, and take turns on each prompt."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from tqdm import tqdm
 
@@ -11,7 +12,7 @@ from benchmarks.peers import Answer, Side
 
 OURS = "autodeploy"
 # No request may gain from an earlier one, by its cached prefix or by drafts from its answer.
-ENGINE_OPTIONS = {"enable_prefix_caching": False, "max_seq_len": 2048}
+ENGINE_OPTIONS: dict[str, Any] = {"enable_prefix_caching": False, "max_seq_len": 2048}
 UNSHARED_DRAFTS = {"suffix_drafts": {"is_public_pool": False}}
 
 

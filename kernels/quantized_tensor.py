@@ -53,7 +53,7 @@ class QuantizedTensor(Tensor):
 
     def __new__(cls, row_ids: Tensor, input_dim: int, inputs: int, matrices: Mapping[int, StoredMatrix]) -> Any:
         shape = *row_ids.shape[:input_dim], inputs, *row_ids.shape[input_dim + 1 :]
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
         self.row_ids = row_ids
         self.input_dim = input_dim
         self.matrices = matrices
@@ -65,7 +65,7 @@ class QuantizedTensor(Tensor):
         row_ids = torch.arange(math.prod(shape[:-1]), device="cpu") + (matrix.serial << _ROW_BITS)
         return cls(row_ids.view(*shape[:-1], 1), len(shape) - 1, shape[-1], {matrix.serial: matrix})
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         formats = sorted({str(matrix.format) for matrix in self.matrices.values()})
         return f"QuantizedTensor({list(self.shape)}, {formats})"
 

@@ -3,6 +3,7 @@
 A matrix whose rows are stored in several formats becomes a GEMM for each, and their results are joined.
 """
 
+import collections
 import functools
 import itertools
 from collections.abc import Sequence
@@ -39,9 +40,9 @@ def _matches(names: Sequence[str], patterns: Sequence[str]) -> bool:
 
 
 def _sensitive_weights(module: GraphModule) -> set[str]:
-    """Those that four bits would harm most: embeddings, the output layer and the routers of experts."""
-    weights = [node.args[1] for node in calls(module, ops.embedding)]
-    pending = [node.args[1] for node in calls(module, ops.expert_linear)]
+    """Those that four bits would harm most: embeddings, the LM head, routers and absorbed up-projections."""
+    weights = [arguments(node)[1] for node in calls(module, ops.embedding)]
+    pending = [arguments(node)[1] for node in calls(module, ops.expert_linear)]
     pending += [node for name, node in outputs(module).items() if name == "logits"]
     seen = set(pending)
     while pending:
@@ -52,7 +53,11 @@ def _sensitive_weights(module: GraphModule) -> set[str]:
             sources = [source for source in node.all_input_nodes if source not in seen and not is_static(source)]
             seen.update(sources)
             pending += sources
-    return {name for weight in weights for name in stored_names(weight, module)}
+    # Latent attention splits its one up-projection between two products by head.
+    stacked = {arguments(node)[2] for node in calls(module, ops.expert_linear)}
+    uses = collections.Counter(name for weight in stacked for name in set(stored_names(weight, module)))
+    split = {name for name, count in uses.items() if count > 1}
+    return split | {name for weight in weights for name in stored_names(weight, module)}
 
 
 class _Packer:
@@ -143,11 +148,12 @@ class _Packer:
         if len(part.outputs) == shape(weight)[dim]:
             return [weight, bias]
         indices = self._constant(before, part.outputs)
-        sizes = [node and (*shape(node)[:dim], len(part.outputs), *shape(node)[dim + 1 :]) for node in (weight, bias)]
-        return [
-            node and emit(before, aten.index_select.default, node, dim, indices, val=torch.empty(size, device="meta"))
-            for node, size in zip((weight, bias), sizes, strict=True)
-        ]
+
+        def selected(node: Node) -> Node:
+            size = *shape(node)[:dim], len(part.outputs), *shape(node)[dim + 1 :]
+            return emit(before, aten.index_select.default, node, dim, indices, val=torch.empty(size, device="meta"))
+
+        return [selected(weight), bias and selected(bias)]
 
     def _reordered(self, before: Node, x: Node, part: Part) -> Node:
         """The activations in the order in which the part's groups hold its inputs."""

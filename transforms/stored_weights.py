@@ -34,7 +34,7 @@ class Part(NamedTuple):
 
 
 def evaluate(node: Node, module: GraphModule, context: Context, *, widen: bool) -> Any:
-    """Computes a static node. With `widen` the result has the graph's dtype; otherwise it may keep its stored format."""
+    """Computes a static node. With `widen` the result has the graph's dtype; else it may keep its stored format."""
     if node.op == "get_attr":
         result = module.get_buffer(str(node.target))
         result = context.weights.read(str(node.target)) if result.is_meta else result

@@ -47,7 +47,7 @@ def _input_dims(node: Node, is_transposed: bool = False) -> dict[str, int]:
 
 
 def weights_to_check_with(module: GraphModule, context: Context, pipeline: Pipeline) -> WeightSource:
-    """Rounding to int4 moves logits as far as a fault of the compiler's might, so transformers gets the same rounding."""
+    """Rounding to int4 moves logits as far as a compiler's fault might, so transformers gets the same rounding."""
     if context.weight_format != INT4:
         return context.weights
     probe = GraphModule(module, copy.deepcopy(module.graph))

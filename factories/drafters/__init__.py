@@ -52,7 +52,7 @@ def load_drafter(
         method = registered or files.method or (None if files.shapes else config.method) or "draft_model"
     if config.method not in (None, method):
         raise ValueError(
-            f"{files.name} is {NAMES[method]}, not {NAMES.get(config.method, config.method)}: use {CONFIGS[method].__name__}, "
-            f"or a dict with the method {method!r} or with none"
+            f"{files.name} is {NAMES[method]}, not {NAMES.get(config.method, config.method)}: "
+            f"use {CONFIGS[method].__name__}, or a dict with the method {method!r} or with none"
         )
     return _DRAFTERS[method](Setting(config, engine, files, target, tokenizer, method))

@@ -1,4 +1,4 @@
-"""Facts about each GGUF architecture: what llama.cpp's converter did to its tensors, and what its files leave unsaid."""
+"""Facts about each GGUF architecture: what the converter did to its tensors, and what its files leave unsaid."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

@@ -24,7 +24,7 @@ def _half(blocks: Tensor, start: int) -> Tensor:
 
 
 def _runs(data: Tensor, bits: int, length: int) -> Tensor:
-    """Codes from runs of `length` bytes. A run holds `length` codes in its lowest bits, the next above those, and so on."""
+    """Codes from runs of `length` bytes. A run's first `length` codes are in the lowest bits, and so on upwards."""
     return bit_fields(data.unflatten(2, (-1, length)), bits, dim=3).flatten(2)
 
 

@@ -84,8 +84,8 @@ class GgufCheckpoint(Checkpoint):
         loaded = sum(math.prod(info.shape) * BLOCK_TYPES[info.type].format.bytes_per_weight for info in widened)
         warnings.warn(
             f"{self.files[0].name} has {', '.join(sorted({info.type for info in widened}))} tensors, which have no "
-            f"kernels of their own. They keep their values in a wider format, and take {loaded / 1e6:,.1f} MB of memory "
-            f"instead of {stored / 1e6:,.1f} MB. A Q4_K_M or IQ4_XS file runs as it is stored",
+            f"kernels of their own. They keep their values in a wider format, and take {loaded / 1e6:,.1f} MB of "
+            f"memory instead of {stored / 1e6:,.1f} MB. A Q4_K_M or IQ4_XS file runs as it is stored",
             AutodeployWarning,
             stacklevel=2,
         )

@@ -99,7 +99,8 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
     """The file's metadata and its tensors, which are known to lie within it."""
     if not is_gguf(path):
         raise CheckpointError(
-            f"{path} does not start as a GGUF file does. It may be a Git LFS pointer or an error page: download it again"
+            f"{path} does not start as a GGUF file does. It may be a Git LFS pointer or an error page: "
+            "download it again"
         )
     try:
         reader = _Reader(path)

@@ -84,7 +84,7 @@ def _sentencepiece(metadata: Metadata, vocab: dict[str, int]) -> Tokenizer:
     ]
     unknown = next(iter(_tokens_of_type(metadata, TokenType.UNKNOWN)), None)
     tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    encoding = [normalizers.Replace(" ", _SPACE)]
+    encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if _field(metadata, "add_space_prefix", True):
         encoding.insert(0, normalizers.Prepend(_SPACE))

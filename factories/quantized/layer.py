@@ -82,10 +82,6 @@ class Groups(NamedTuple):
             raise layer.refusal(f"its groups have {stored} weights, which is no multiple of 16")
         return cls(inputs, stored, math.gcd(stored, _LARGEST_GROUP))
 
-    @property
-    def count(self) -> int:
-        return -(-self.inputs // self.stored)
-
     def format(self, codes: str, **fields: object) -> WeightFormat:
         return WeightFormat(codes, **{"group": self.size, "block": max(self.size, CHUNK)} | fields)  # type: ignore[arg-type]
 

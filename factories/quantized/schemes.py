@@ -43,7 +43,7 @@ def _compressed_tensors(config: Config) -> Layouts:
     _require("transform_config (rotations)", config.get("transform_config") or None, [None])
     _require("sparsity format", (config.get("sparsity_config") or {}).get("format"), ["dense", None])
     _require("quantization_status", config.get("quantization_status"), ["compressed", "frozen", None])
-    block_sizes = []
+    block_sizes: list[list[int]] = []
     for group in (config, *config.get("config_groups", {}).values()):
         _require("compressed-tensors format", group.get("format"), _COMPRESSED_FORMATS)
         block_sizes += filter(None, [(group.get("weights") or {}).get("block_structure")])

@@ -4,7 +4,7 @@ Outputs are grouped in panels of 16 (an even number of them), each contiguous al
 `[panels, blocks, values]`. A floating-point block holds 16 inputs, and in bfloat16 keeps neighbouring inputs of one
 output side by side, as kernels load them. `quantized_packing` has the quantised blocks.
 
-A GPU takes floats as tiles instead: panels of 64 outputs, in blocks of 64 inputs, with each output's inputs side by side.
+A GPU takes floats as tiles instead: panels of 64 outputs, in blocks of 64 inputs, each output's side by side.
 """
 
 import torch

@@ -129,13 +129,14 @@ def decode_run(weight: Value, outputs: Value, start: Value, INPUTS: constexpr, L
     if LAYOUT.zero_points >= 0:
         values -= _field(blocks + LAYOUT.zero_points, in_group, "uint8")[:, None]
 
-    scales = _field(blocks + LAYOUT.scales, in_group, LAYOUT.scale_type)
+    # Triton passes a string on only as a constexpr.
+    scales = _field(blocks + LAYOUT.scales, in_group, constexpr(LAYOUT.scale_type))
     if LAYOUT.block_scales >= 0:
-        block_scales = _field(blocks + LAYOUT.block_scales, lanes, LAYOUT.block_scale_type)
+        block_scales = _field(blocks + LAYOUT.block_scales, lanes, constexpr(LAYOUT.block_scale_type))
         scales = tl.div_rn(scales, block_scales) if LAYOUT.divides else scales * block_scales
     offsets = tl.zeros(scales.shape, tl.float32)
     if LAYOUT.offsets >= 0:
-        offsets = _field(blocks + LAYOUT.offsets, in_group, LAYOUT.offset_type)
+        offsets = _field(blocks + LAYOUT.offsets, in_group, constexpr(LAYOUT.offset_type))
     if LAYOUT.block_offsets >= 0:
-        offsets *= _field(blocks + LAYOUT.block_offsets, lanes, LAYOUT.block_scale_type)
+        offsets *= _field(blocks + LAYOUT.block_offsets, lanes, constexpr(LAYOUT.block_scale_type))
     return values, scales, offsets

@@ -1,8 +1,8 @@
 """Compiles the kernels for a GPU that is not there: `python -m tests.gpu.compile_ahead 90 [--all]`.
 
 It compiles what an EAGLE-3 step of Llama-3.1-8B launches, at 16 and 512 rows, and DeepSeek-V3's latent attention.
-Then come the other kernels at the shapes of the op cases; with `--all`, at every shape of those. It prints a line of
-JSON for each variant.
+Then come the other kernels at the shapes of the op cases, and the GEMM for each kind of codes; with `--all`, at every
+shape of those. It prints a line of JSON for each variant.
 """
 
 import json
@@ -22,6 +22,7 @@ from autodeploy.core.compat import engine_config
 from autodeploy.kernels import ops
 from autodeploy.kernels.triton import KERNELS, launch
 from autodeploy.kernels.triton.ahead import follow_on
+from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.runtime.gpu.buckets import Buckets, Variant
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.run_ahead import rewritten
@@ -49,7 +50,7 @@ def large_step():
         target = open_target(config)
         drafter, placed = open_drafter(config, target, None), {"gpu": META, "on_meta": True}
         context = Context(
-            target.weights, torch.bfloat16, drafter.aux_hidden_layers, cache_dtype=torch.bfloat16, **placed
+            target.weights, WeightFormat("bfloat16"), drafter.aux_hidden_layers, cache_dtype=torch.bfloat16, **placed
         )
         graphs = Graphs(target, drafter, context, Pipeline())
         graphs.add_caches(32, {spec.name: 1024 for spec in graphs.kv_cache_specs})
@@ -84,8 +85,10 @@ def main(capability, everything):
     seen, kernels, source = set(), set(), "8B"
 
     def compile_only(function, grid, args, options):
-        if source in ("8B", "latent") or everything or function not in kernels:
-            kernels.add(function)
+        layout = options.get("LAYOUT")
+        codes = layout.codes if layout and function.__name__ == "_linear" else None
+        if source in ("8B", "latent") or everything or (function, codes) not in kernels:
+            kernels.add((function, codes))
             compiled = function.warmup(*args, grid=grid, **options)
             if compiled.hash not in seen:
                 seen.add(compiled.hash)

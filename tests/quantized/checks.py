@@ -1,5 +1,7 @@
 """What every quantised model must do."""
 
+import contextlib
+
 import torch
 
 from autodeploy import SamplingParams
@@ -15,12 +17,26 @@ def formats_in(llm, graph="target"):
     return [arguments(node)[2 if node.target is ops.packed_linear else 3] for node in gemms]
 
 
+def _round_to_8_bits(_, inputs):
+    groups = inputs[0].unflatten(-1, (-1, 32))
+    scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+    return ((groups / scales).round() * scales).flatten(-2)
+
+
 def assert_close_to_transformers(llm, model):
-    """Activations of 8 bits move the logits a little, and now and then make a token take another expert."""
+    """Activations of 8 bits move the logits a little, and now and then make a token take another expert.
+
+    Sharp attention magnifies that, so the measure is how far the same rounding moves transformers' own logits.
+    """
     [prompt] = random_prompts(1, 40, 40)
     ids, logprobs = engine_logprobs(llm, prompt, 12)
     expected = eager_logits(model, prompt, ids).log_softmax(1)
-    assert (logprobs - expected).std(1).median() < 0.04 * expected.std()
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, torch.nn.Linear):
+                hooks.enter_context(module.register_forward_pre_hook(_round_to_8_bits))
+        rounded = eager_logits(model, prompt, ids).log_softmax(1)
+    assert (logprobs - expected).std(1).median() < 2 * (rounded - expected).std(1).median()
 
 
 def drafting_for_itself(model, **options):

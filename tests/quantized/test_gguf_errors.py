@@ -97,7 +97,7 @@ def test_no_damage_to_the_header_reads_outside_the_file(tmp_path):
 def test_a_missing_or_misplaced_part_is_named(tmp_path):
     first, second = (shutil.copy(file, tmp_path) for file in SPLIT)
     shutil.move(second, tmp_path / "renamed.gguf")
-    with pytest.raises(FileNotFoundError, match="every-type-00002-of-00002.gguf is missing"):
+    with pytest.raises(FileNotFoundError, match=r"every-type-00002-of-00002\.gguf is missing"):
         LLM(first)
     with pytest.raises(CheckpointError, match="keep their names"):
         LLM(tmp_path / "renamed.gguf")

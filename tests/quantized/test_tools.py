@@ -44,13 +44,14 @@ def test_the_trainers_back_ends_read_it_or_say_why_not(dequantized):
         data = target.generate_eagle3_data(input_ids=ids, attention_mask=ids >= 0, loss_mask=ids >= 0)
         assert (data.target[:, :-1] - expected).std() < share * expected.std()
     with pytest.raises(ValueError, match="backend='hf' loads through transformers"):
-        Eagle3TargetModel.from_pretrained(str(FILE), backend="hf")
+        Eagle3TargetModel.from_pretrained(str(FILE), backend="hf").set_aux_hidden_states_layers([0, 2, 4])
 
 
 def test_a_head_trained_on_it_drafts_for_it(tmp_path):
     prompts, head = tmp_path / "prompts.txt", tmp_path / "head"
     prompts.write_text("".join(f"Question {number}\n" for number in range(60)))
-    short = ["--max-data-tokens", "1500", "--max-answer-tokens", "24", "--epochs", "8", "--max-seq-len", "64"]
+    short = ["--max-data-tokens", "1500", "--max-answer-tokens", "24", "--epochs", "40", "--max-seq-len", "64"]
+    short += ["--layers", "0", "2", "4"]
     assert main(["train", str(FILE), "--output", str(head), "--prompts", str(prompts), *short]) == 0
     with LLM(FILE, speculative_config={"model": head, "max_draft_len": 2, "suffix_drafts": False}) as llm:
         chats = [[{"role": "user", "content": f"Question {number}"}] for number in range(8)]
