@@ -73,7 +73,8 @@ def _quantized_parts(weight: QuantizedTensor) -> list[Part] | None:
     """`None` if an output's format differs from one expert to the next."""
     serials = weight.serials.reshape(-1, weight.shape[-2])
     # Most matrices are a few runs of rows, which are quicker to compare than all rows.
-    runs, run_of_output = serials.unique_consecutive(dim=1, return_inverse=True)
+    starts_run = (serials.diff(dim=1, prepend=serials[:, :1] - 1) != 0).any(0)
+    runs, run_of_output = serials[:, starts_run], starts_run.cumsum(0) - 1
     parts: list[Part] = []
     part_of: dict[tuple[int, ...], int] = {}
     for run in dict.fromkeys(map(tuple, runs.T.tolist())):

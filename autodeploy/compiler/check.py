@@ -19,6 +19,8 @@ _LENGTH = 12
 # The root-mean-square error allowed, as a share of the logits' spread: as stored, and with weights rounded.
 _TOLERANCE = 2e-3
 _ROUNDED_TOLERANCE = 0.25
+# Rounding sends a few tokens to other experts. A fault spoils the second chunks at least, which are half of the tokens.
+_ROUNDED_SHARE_OF_TOKENS = 2 / 3
 
 
 def probe_sequences(vocab_size: int, max_positions: int) -> list[list[int]]:
@@ -65,6 +67,9 @@ def check_against_eager(
     if not finite.any():
         return
     error = (actual - expected)[finite].square().mean().sqrt()
+    if is_rounded and error.isfinite():
+        errors = (actual - expected).where(finite, 0).square().mean(-1).sqrt()
+        error = errors.quantile(_ROUNDED_SHARE_OF_TOKENS)
     spread = expected[finite].std()
     if not error <= (_ROUNDED_TOLERANCE if is_rounded else _TOLERANCE) * spread:
         rounding = ", or does not survive rounding to its dtype or quantization" * is_rounded

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.core.errors import CheckpointError
-from autodeploy.factories.quantized.bits import bit_fields
+from autodeploy.kernels import ops
 from autodeploy.kernels.quantized_rows import QuantizedRows
 from autodeploy.kernels.weight_format import WeightFormat
 
@@ -23,34 +23,30 @@ def _half(blocks: Tensor, start: int) -> Tensor:
     return blocks[..., start : start + 2].contiguous().view(torch.float16)
 
 
-def _runs(data: Tensor, bits: int, length: int) -> Tensor:
-    """Codes from runs of `length` bytes. A run's first `length` codes are in the lowest bits, and so on upwards."""
-    return bit_fields(data.unflatten(2, (-1, length)), bits, dim=3).flatten(2)
-
-
-def _with_high_bits(low: Tensor, high: Tensor) -> Tensor:
-    return torch.add(low.view(torch.int64), high.view(torch.int64), alpha=16).view(torch.uint8)
-
-
-def _five_bit_codes(data: Tensor) -> Tensor:
-    fifth_bits = np.unpackbits(data[..., :4].numpy(), axis=2, bitorder="little")
-    return _with_high_bits(_runs(data[..., 4:], 4, 16), torch.from_numpy(fifth_bits))
+def _codes(blocks: Tensor, count: int, *planes: tuple[int, int, int]) -> Tensor:
+    """A block's `count` codes, from planes of their bits, lowest first: each one's first byte, bits and run."""
+    codes = torch.empty(*blocks.shape[:2], count, dtype=torch.int8)
+    shift = 0
+    for start, bits, run in planes:
+        ops.split_bit_fields(codes, blocks.view(torch.int8), start, bits, run, shift)
+        shift += bits
+    return codes.view(torch.uint8)
 
 
 def _q4_0(blocks: Tensor) -> Decoded:
-    return _runs(blocks[..., 2:], 4, 16), {"scales": _half(blocks, 0)}
+    return _codes(blocks, 32, (2, 4, 16)), {"scales": _half(blocks, 0)}
 
 
 def _q4_1(blocks: Tensor) -> Decoded:
-    return _runs(blocks[..., 4:], 4, 16), {"scales": _half(blocks, 0), "offsets": _half(blocks, 2)}
+    return _codes(blocks, 32, (4, 4, 16)), {"scales": _half(blocks, 0), "offsets": _half(blocks, 2)}
 
 
 def _q5_0(blocks: Tensor) -> Decoded:
-    return _five_bit_codes(blocks[..., 2:]), {"scales": _half(blocks, 0)}
+    return _codes(blocks, 32, (6, 4, 16), (2, 1, 1)), {"scales": _half(blocks, 0)}
 
 
 def _q5_1(blocks: Tensor) -> Decoded:
-    return _five_bit_codes(blocks[..., 4:]), {"scales": _half(blocks, 0), "offsets": _half(blocks, 2)}
+    return _codes(blocks, 32, (8, 4, 16), (4, 1, 1)), {"scales": _half(blocks, 0), "offsets": _half(blocks, 2)}
 
 
 def _q8_0(blocks: Tensor) -> Decoded:
@@ -58,7 +54,7 @@ def _q8_0(blocks: Tensor) -> Decoded:
 
 
 def _mxfp4(blocks: Tensor) -> Decoded:
-    return _runs(blocks[..., 1:], 4, 16), {"scales": blocks[..., 0]}
+    return _codes(blocks, 32, (1, 4, 16)), {"scales": blocks[..., 0]}
 
 
 def _six_bit_scales(blocks: Tensor) -> dict[str, Tensor]:
@@ -78,32 +74,32 @@ def _six_bit_scales(blocks: Tensor) -> dict[str, Tensor]:
 
 
 def _q4_k(blocks: Tensor) -> Decoded:
-    return _runs(blocks[..., 16:], 4, 32), _six_bit_scales(blocks)
+    return _codes(blocks, 256, (16, 4, 32)), _six_bit_scales(blocks)
 
 
 def _q5_k(blocks: Tensor) -> Decoded:
-    return _with_high_bits(_runs(blocks[..., 48:], 4, 32), _runs(blocks[..., 16:48], 1, 32)), _six_bit_scales(blocks)
+    return _codes(blocks, 256, (48, 4, 32), (16, 1, 32)), _six_bit_scales(blocks)
 
 
 def _q6_k(blocks: Tensor) -> Decoded:
-    codes = _with_high_bits(_runs(blocks[..., :128], 4, 64), _runs(blocks[..., 128:192], 2, 32))
+    codes = _codes(blocks, 256, (0, 4, 64), (128, 2, 32))
     return codes, {"block_scales": _half(blocks, 208), "scales": blocks[..., 192:208].view(torch.int8)}
 
 
 def _iq4_xs(blocks: Tensor) -> Decoded:
-    scales = _runs(blocks[..., 4:8], 4, 1) | _runs(blocks[..., 2:4], 2, 1) << 4
-    return _runs(blocks[..., 8:], 4, 16), {"block_scales": _half(blocks, 0), "scales": scales.view(torch.int8) - 32}
+    scales = _codes(blocks, 8, (4, 4, 1), (2, 2, 1))
+    return _codes(blocks, 256, (8, 4, 16)), {"block_scales": _half(blocks, 0), "scales": scales.view(torch.int8) - 32}
 
 
 def _q2_k(blocks: Tensor) -> Decoded:
-    scales, offsets = bit_fields(blocks[..., :16], 4, dim=0).view(torch.int8)
+    scales, offsets = _codes(blocks, 32, (0, 4, 16)).view(torch.int8).chunk(2, dim=2)
     per_block = {"block_scales": _half(blocks, 80), "block_offsets": -_half(blocks, 82)}
-    return _runs(blocks[..., 16:80], 2, 32), per_block | {"scales": scales, "offsets": offsets}
+    return _codes(blocks, 256, (16, 2, 32)), per_block | {"scales": scales, "offsets": offsets}
 
 
 def _q3_k(blocks: Tensor) -> Decoded:
-    codes = _runs(blocks[..., 32:96], 2, 32) | _runs(blocks[..., :32], 1, 32) << 2
-    scales = _runs(blocks[..., 96:104], 4, 8) | _runs(blocks[..., 104:108], 2, 4) << 4
+    codes = _codes(blocks, 256, (32, 2, 32), (0, 1, 32))
+    scales = _codes(blocks, 16, (96, 4, 8), (104, 2, 4))
     return codes, {"block_scales": _half(blocks, 108), "scales": scales.view(torch.int8) - 32}
 
 

@@ -38,7 +38,9 @@ def _mapped(info: TensorInfo) -> np.ndarray:
 def _read_rows(info: TensorInfo, rows: torch.Tensor) -> QuantizedRows:
     _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[info.type]]
     blocks = torch.from_numpy(_mapped(info)).view(math.prod(info.shape[:-1]), -1, block_bytes)
-    return BLOCK_TYPES[info.type].read(blocks.index_select(0, rows))
+    is_one_run = len(rows) > 0 and bool((rows.diff() == 1).all())
+    chosen = blocks.narrow(0, int(rows[0]), len(rows)) if is_one_run else blocks.index_select(0, rows)
+    return BLOCK_TYPES[info.type].read(chosen)
 
 
 def _entry(info: TensorInfo) -> Entry:

@@ -19,6 +19,7 @@ from autodeploy.kernels.weight_format import SCALE_TYPES, WeightFormat
 FLOAT_BLOCK = 16
 TILE = 64
 _WEIGHTS_AT_ONCE = 2**21  # Bounds the temporary copies that conversion makes.
+_CODES_AT_ONCE = 2**24
 
 
 def packed_shape(outputs: int, inputs: int, weight_format: WeightFormat, tiled: bool) -> tuple[int, int, int]:
@@ -51,25 +52,29 @@ def _fill_tiles(tiles: Tensor, rows: Tensor) -> None:
     tiles.unflatten(2, (TILE, TILE)).copy_(values.view(count, TILE, blocks, TILE).transpose(1, 2))
 
 
-def _stored_rows(weight: QuantizedTensor, start: int, panels: Tensor, weight_format: WeightFormat) -> QuantizedRows:
-    """The rows for these panels, with their codes and scales as the checkpoint has them."""
-    count = len(panels) * PANEL
-    blocks = panels.shape[1]
-    pieces = list(weight.read_rows(start, start + count))
-    if weight.input_dim != 1 or any(piece.format != weight_format for _, piece in pieces):
-        raise ValueError(f"{weight} cannot be packed as {weight_format}, which would round it again")
-    if pieces and len(pieces[0][0]) == count:
-        return pieces[0][1]
-    codes = torch.zeros(count, blocks * weight_format.block, dtype=torch.uint8)
-    fields = {  # A row of padding has scales of 0, and nothing to divide by 0.
+def _padding_rows(count: int, blocks: int, weight_format: WeightFormat) -> QuantizedRows:
+    """They have scales of 0, and nothing to divide by 0."""
+    fields = {
         name: torch.full((count, blocks * size), name == "block_scales", dtype=SCALE_TYPES[kind])
         for name, (kind, size) in weight_format.scale_fields.items()
     }
-    for places, piece in pieces:
-        codes.index_copy_(0, places, piece.codes)
-        for name, field in fields.items():
-            field.index_copy_(0, places, piece.fields[name])
-    return QuantizedRows(weight_format, codes, fields)
+    return QuantizedRows(weight_format, torch.zeros(count, blocks * weight_format.block, dtype=torch.uint8), fields)
+
+
+def _fill_with_stored_rows(panels: Tensor, weight: QuantizedTensor, start: int, weight_format: WeightFormat) -> None:
+    """Codes and scales stay as the checkpoint has them."""
+    is_padding = torch.ones(len(panels) * PANEL, dtype=torch.bool)
+    for places, rows in weight.read_rows(start, start + len(is_padding)):
+        if weight.input_dim != 1 or rows.format != weight_format:
+            raise ValueError(f"{weight} cannot be packed as {weight_format}, which would round it again")
+        fill_panels(panels, places, rows)
+        is_padding[places] = False
+    if len(places := is_padding.nonzero()[:, 0]):
+        fill_panels(panels, places, _padding_rows(len(places), panels.shape[1], weight_format))
+
+
+def _floats(rows: Tensor, device: torch.device) -> Tensor:
+    return (rows.dequantize() if isinstance(rows, QuantizedTensor) else rows).to(device)
 
 
 def is_tiled(packed: Tensor) -> bool:
@@ -88,19 +93,18 @@ def pack(
         return out
     stored = weight if form.is_quantized and isinstance(weight, QuantizedTensor) and weight.has_codes else None
     height = TILE if is_tiled(out) else PANEL
-    step = max(_WEIGHTS_AT_ONCE // (inputs * TILE), 1) * TILE
+    step = max((_WEIGHTS_AT_ONCE if stored is None else _CODES_AT_ONCE) // (inputs * TILE), 1) * TILE
     for start, panels in zip(range(0, outputs, step), out.split(step // height), strict=True):
-        if stored is not None:
-            on_host = panels if panels.is_cpu else torch.empty_like(panels, device="cpu")
-            fill_panels(on_host, _stored_rows(stored, start, panels, form))
-            panels.copy_(on_host)
+        if not form.is_quantized:
+            (_fill_tiles if tiled else _fill_float_panels)(panels, _floats(weight[start : start + step], out.device))
             continue
-        rows = weight[start : start + step]
-        rows = (rows.dequantize() if isinstance(rows, QuantizedTensor) else rows).to(out.device)
-        if form.is_quantized:
-            fill_panels(panels, quantize(_padded(rows, len(panels) * PANEL, inputs), form))
+        on_host = panels if panels.is_cpu else torch.empty_like(panels, device="cpu")
+        if stored is not None:
+            _fill_with_stored_rows(on_host, stored, start, form)
         else:
-            (_fill_tiles if tiled else _fill_float_panels)(panels, rows)
+            rows = _padded(_floats(weight[start : start + step], out.device), len(panels) * PANEL, inputs)
+            fill_panels(on_host, torch.arange(len(rows)), quantize(rows, form))
+        panels.copy_(on_host)
     return out
 
 

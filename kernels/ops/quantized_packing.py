@@ -11,6 +11,7 @@ A chunk is lines of `[16 outputs, 4 bytes]`, as many as a code has bits. Quad q 
 import torch
 from torch import Tensor
 
+from autodeploy.kernels.ops.registry import define, nothing
 from autodeploy.kernels.quantized_rows import QuantizedRows
 from autodeploy.kernels.weight_format import CHUNK, SCALE_TYPES, WeightFormat
 
@@ -55,24 +56,51 @@ def _high_bits(bits: int, quad: int) -> tuple[int, int, int]:
     return 4 + line, shift, (2 ** (bits - 4) - 1) * _EACH_BYTE
 
 
-def fill_panels(panels: Tensor, rows: QuantizedRows) -> None:
-    """There must be 16 rows for each panel."""
-    bits = rows.format.bits
-    for name, view in _fields_in(panels, rows.format).items():
-        view.copy_(rows.fields[name].reshape(view.shape))
-    lines = _lines_in(panels, rows.format)
-    count, blocks, chunks, *_ = lines.shape
-    quads = rows.codes.contiguous().view(torch.int32).view(count, PANEL, blocks, chunks, CHUNK // 4).movedim(1, -1)
-    if bits == 8:
-        lines.copy_(quads)
-        return
-    quads = quads.contiguous()
-    nibbles = quads if bits == 4 else quads & 15 * _EACH_BYTE
-    torch.add(nibbles[..., :4, :], nibbles[..., 4:, :], alpha=16, out=lines[..., :4, :])
-    lines[..., 4:, :] = 0
+@define(nothing, writes=("codes",))
+def split_bit_fields(codes: Tensor, blocks: Tensor, start: int, bits: int, run: int, shift: int) -> None:
+    """Takes apart the bytes from `start` in each block. Both tensors are `[rows, blocks, bytes]`.
+
+    A run of bytes holds its first `run` fields in its lowest bits, and so on upwards. Each field replaces the bits of
+    its code from `shift` up.
+    """
+    runs = blocks.narrow(2, start, codes.shape[2] * bits // 8).view(torch.uint8).unflatten(2, (-1, run))
+    fields = torch.stack([runs >> low & 2**bits - 1 for low in range(0, 8, bits)], dim=3).flatten(2)
+    codes.copy_(codes.view(torch.uint8) & 2**shift - 1 | fields << shift)
+
+
+def _narrowed(codes: Tensor, bits: int) -> Tensor:
+    """From a byte for each code to each chunk's lines."""
+    quads = codes.view(torch.int32).unflatten(2, (-1, CHUNK // 4))
+    nibbles = quads & 15 * _EACH_BYTE
+    lines = torch.cat([nibbles[..., :4] | nibbles[..., 4:] << 4, torch.zeros_like(quads[..., : bits - 4])], dim=3)
     for quad in range(8 if bits > 4 else 0):
         line, shift, mask = _high_bits(bits, quad)
-        lines[..., line, :] |= (quads[..., quad, :] >> 4 & mask) << shift
+        lines[..., line] |= (quads[..., quad] >> 4 & mask) << shift
+    return lines.flatten(2).view(torch.int8)
+
+
+@define(nothing, writes=("panels",))
+def fill_lanes(panels: Tensor, rows: Tensor, places: Tensor, start: int, value_bytes: int, bits: int) -> None:
+    """Writes `[rows, blocks, bytes]` to the outputs `places`, from the byte `start` of each block on.
+
+    The 16 outputs' values take turns. With fewer than 8 `bits`, the bytes are codes, which are narrowed to that.
+    """
+    values = (rows if bits == 8 else _narrowed(rows, bits)).unflatten(2, (-1, value_bytes))
+    field = panels.narrow(2, start, values.shape[2] * PANEL * value_bytes).unflatten(2, (-1, PANEL, value_bytes))
+    field[places // PANEL, :, :, places % PANEL] = values
+
+
+def fill_panels(panels: Tensor, places: Tensor, rows: QuantizedRows) -> None:
+    """Writes each of the rows to its place among the outputs of `panels`, which are on the host."""
+    starts = field_starts(rows.format)
+
+    def in_blocks(matrix: Tensor) -> Tensor:
+        return matrix.cpu().contiguous().flatten().view(torch.int8).view(len(places), panels.shape[1], -1)
+
+    for name, (kind, _) in rows.format.scale_fields.items():
+        dtype = SCALE_TYPES[kind]
+        fill_lanes(panels, in_blocks(rows.fields[name].to(dtype)), places, starts[name], dtype.itemsize, 8)
+    fill_lanes(panels, in_blocks(rows.codes), places, starts["codes"], 4, rows.format.bits)
 
 
 def read_panels(panels: Tensor, weight_format: WeightFormat) -> QuantizedRows:

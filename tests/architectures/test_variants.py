@@ -101,7 +101,8 @@ def test_a_model_that_counts_its_own_tokens_is_given_their_positions(tmp_path, m
     check(tmp_path, "llama", {"intermediate_size": 24})
 
 
-def test_a_model_that_ignores_its_positions_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_model_that_ignores_its_positions_is_refused(quantization, tmp_path, monkeypatch):
     real = modeling_llama.LlamaModel.forward
 
     def forward(self, input_ids, position_ids=None, **rest):
@@ -109,7 +110,7 @@ def test_a_model_that_ignores_its_positions_is_refused(tmp_path, monkeypatch):
 
     monkeypatch.setattr(modeling_llama.LlamaModel, "forward", forward)
     with pytest.raises(UnsupportedModelError, match="would be wrong"):
-        LLM(save_tiny(tmp_path, intermediate_size=32))
+        LLM(save_tiny(tmp_path, intermediate_size=32), quantization=quantization)
 
 
 def test_the_report_and_graphs_show_what_was_done(tiny, tiny_draft):

@@ -329,6 +329,18 @@ def _latent():
     yield "latent", ops.commit_path, (*latent_cache, PATHS, SPANS, page_tables(4, 4), 4)
 
 
+def _repacking():
+    def random_bytes(*shape):
+        return torch.randint(-128, 128, shape, dtype=torch.int8, generator=_GENERATOR)
+
+    panels, places = random_bytes(2, 3, 1056), ints([31, 0, 17, 16, 5])
+    for value_bytes, bits in [(1, 8), (2, 8), (4, 8), (4, 4), (4, 5), (4, 6)]:
+        rows = random_bytes(5, 3, 64)
+        yield f"{value_bytes}-{bits}", ops.fill_lanes, (panels, rows, places, 32, value_bytes, bits)
+    for bits, run, shift in [(4, 64, 0), (2, 32, 4), (4, 16, 0), (1, 1, 4)]:
+        yield f"{bits}-{run}", ops.split_bit_fields, (random_bytes(3, 2, 256), random_bytes(3, 2, 131), 3, bits, run, shift)
+
+
 CASES = {
     f"{op._opname}-{name}".replace("torch.", "").rstrip("-"): (op, args)
     for family in (
@@ -344,6 +356,7 @@ CASES = {
         _suffixes,
         _sampling,
         _latent,
+        _repacking,
     )
     for name, op, args in family()
 }

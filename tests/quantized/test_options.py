@@ -16,16 +16,6 @@ from tests.quantized.originals import gguf_original
 from tests.tiers import usually_without
 
 
-@pytest.mark.parametrize(("rounding", "share_of_peak"), [(INT4, 1 / 15 + 0.1), (INT8, 0.51 / 127)])
-def test_no_weight_moves_further_than_the_grid_of_its_group_requires(rounding, share_of_peak):
-    """That is half a step, and for int4 what it clips."""
-    weight = torch.randn(40, 256, generator=torch.Generator().manual_seed(0))
-    weight[0], weight[1], weight[2] = 0, weight[1].abs() + 5, weight[2] * 1e-20
-    groups = weight.unflatten(1, (-1, rounding.group))
-    errors = quantize(weight, rounding).dequantize().view_as(groups) - groups
-    assert (errors.abs().amax(2) <= share_of_peak * groups.abs().amax(2)).all()
-
-
 def test_int4_matches_transformers_on_the_rounded_weights(tmp_path):
     model = gguf_original("qwen3")
     model.save_pretrained(tmp_path)

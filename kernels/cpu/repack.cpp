@@ -1,0 +1,98 @@
+// Moves a checkpoint's codes and scales into quantised panels, as `kernels/ops/quantized_packing.py` lays them out.
+#include "isa.h"
+#include "pool.h"
+#include "weight_format.h"
+
+namespace ad {
+namespace {
+
+// One row's blocks, and its lane of the first block of its panel.
+struct Lane {
+  const char* from;
+  char* to;
+  i64 blocks, from_block_bytes, to_block_bytes;
+};
+
+template <class Value>
+void copy_values(Lane lane) {
+  for (i64 b = 0; b < lane.blocks; ++b, lane.to += lane.to_block_bytes) {
+    for (i64 at = 0; at < lane.from_block_bytes; at += sizeof(Value), lane.from += sizeof(Value))
+      write(lane.to + at * kPanel, read<Value>(lane.from));
+  }
+}
+
+template <int Bits>
+void narrow_codes(Lane lane) {
+  constexpr uint32_t kLow = 0x0f0f0f0fu, kHigh = ((1u << (Bits - 4)) - 1) * 0x01010101u;
+  for (i64 b = 0; b < lane.blocks; ++b, lane.to += lane.to_block_bytes) {
+    for (i64 chunk = 0; chunk < lane.from_block_bytes / kChunk; ++chunk, lane.from += kChunk) {
+      uint32_t lines[Bits] = {};
+      AD_UNROLL
+      for (int quad = 0; quad < kChunk / 4; ++quad) {
+        const uint32_t codes = read<uint32_t>(lane.from + 4 * quad);
+        lines[quad % 4] |= (codes & kLow) << quad / 4 * 4;
+        if constexpr (Bits > 4) lines[4 + quad * (Bits - 4) / 8] |= (codes >> 4 & kHigh) << quad * (Bits - 4) % 8;
+      }
+      AD_UNROLL
+      for (int line = 0; line < Bits; ++line) write(lane.to + (chunk * Bits + line) * kLineBytes, lines[line]);
+    }
+  }
+}
+
+// Takes `Run` bytes apart, or `run` if that is 0. A length that the compiler knows becomes a few vector operations.
+template <int Run>
+void split_runs(const uint8_t* __restrict from, uint8_t* __restrict to, i64 count, i64 run, int bits, int shift) {
+  if (Run) run = Run;
+  const uint8_t mask = (1 << bits) - 1, kept = (1 << shift) - 1;
+  for (const uint8_t* end = to + count; to < end; from += run) {
+    for (int low = 0; low < 8; low += bits, to += run) {
+      for (i64 i = 0; i < run; ++i) to[i] = (to[i] & kept) | (from[i] >> low & mask) << shift;
+    }
+  }
+}
+
+}  // namespace
+
+AD_KERNEL(fill_lanes) {
+  const Tensor &panels = args.tensor(), &rows = args.tensor(), &places = args.indices("places");
+  const i64 start = args.integer(), value_bytes = args.integer(), bits = args.integer();
+  require(panels.ndim == 3 && panels.dtype == DType::i8, "panels must be a 3-D int8 tensor");
+  require(rows.ndim == 3 && rows.dtype == DType::i8 && rows.rows() == places.rows() && rows.cols() == panels.cols(),
+          "rows must be an int8 tensor with a row for each place, in the blocks of the panels");
+  require(value_bytes == 1 || value_bytes == 2 || value_bytes == 4, "value_bytes must be 1, 2 or 4");
+  require(bits == 8 || (bits >= 4 && bits <= 6 && value_bytes == 4), "bits must be 8, or 4 to 6 for words of codes");
+  require(rows.shape[2] % (bits == 8 ? value_bytes : kChunk) == 0, "a block must hold whole values or chunks");
+  require(start >= 0 && start <= panels.shape[2] - rows.shape[2] * bits / 8 * kPanel, "the values run past a block");
+  for (i64 r = 0; r < places.rows(); ++r)
+    require(*places.ints(r) >= 0 && *places.ints(r) < panels.rows() * kPanel, "a place lies outside the panels");
+
+  void (*const by_bits[])(Lane) = {narrow_codes<4>, narrow_codes<5>, narrow_codes<6>};
+  void (*const by_size[])(Lane) = {copy_values<uint8_t>, copy_values<uint16_t>, copy_values<uint32_t>};
+  const auto fill = bits < 8 ? by_bits[bits - 4] : by_size[value_bytes / 2];
+  parallel_for(rows.rows(), rows.rows() * rows.row_stride, [&](i64 r) {
+    const i64 place = *places.ints(r);
+    char* lane = panels.row<char>(place / kPanel) + start + place % kPanel * value_bytes;
+    fill({rows.row<char>(r), lane, rows.cols(), rows.shape[2], panels.shape[2]});
+  });
+}
+
+AD_KERNEL(split_bit_fields) {
+  const Tensor &codes = args.tensor(), &blocks = args.tensor();
+  const i64 start = args.integer(), bits = args.integer(), run = args.integer(), shift = args.integer();
+  require(codes.ndim == 3 && blocks.ndim == 3 && codes.dtype == DType::i8 && blocks.dtype == DType::i8 &&
+              codes.rows() == blocks.rows() && codes.cols() == blocks.cols(),
+          "codes and blocks must be 3-D int8 tensors with the same rows and blocks");
+  require((bits == 1 || bits == 2 || bits == 4) && shift >= 0 && shift <= 8 - bits, "the fields must fit in a byte");
+  const i64 count = codes.shape[2];
+  require(run > 0 && run <= count && count % (run * 8 / bits) == 0, "a block must hold whole runs");
+  require(start >= 0 && start <= blocks.shape[2] - count * bits / 8, "the runs run past a block");
+
+  const auto split = run == 64 ? split_runs<64> : run == 32 ? split_runs<32> : run == 16 ? split_runs<16> : split_runs<0>;
+  parallel_for(codes.rows(), codes.rows() * codes.row_stride, [&](i64 r) {
+    for (i64 b = 0; b < codes.cols(); ++b)
+      split(blocks.row<uint8_t>(r) + b * blocks.shape[2] + start, codes.row<uint8_t>(r) + b * count, count, run, bits,
+            shift);
+  });
+}
+
+}  // namespace ad
