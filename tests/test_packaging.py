@@ -27,7 +27,7 @@ def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout(tmp_path, tiny, 
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Snapshot"]):
         output("git", *command, cwd=repository)
-    unoptimised = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-Og"  # It builds much sooner.
+    unoptimised = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"  # It builds much sooner.
     url = f"git+{repository.as_uri()}"
     output(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", unoptimised, url, cwd=tmp_path)
     shutil.rmtree(repository)

@@ -10,7 +10,9 @@
 #include <string>
 
 #define AD_INLINE inline __attribute__((always_inline))
+#ifndef AD_UNROLL
 #define AD_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace ad {
 

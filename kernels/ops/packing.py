@@ -19,7 +19,7 @@ from autodeploy.kernels.weight_format import SCALE_TYPES, WeightFormat
 FLOAT_BLOCK = 16
 TILE = 64
 _WEIGHTS_AT_ONCE = 2**21  # Bounds the temporary copies that conversion makes.
-_CODES_AT_ONCE = 2**24
+_CODES_AT_ONCE = 2**23
 
 
 def packed_shape(outputs: int, inputs: int, weight_format: WeightFormat, tiled: bool) -> tuple[int, int, int]:

@@ -20,7 +20,7 @@ Part half(Whole whole, int index) {
   return Pair<Whole, Part>{whole}.part[index];
 }
 
-inline __m512i add_quads(__v16si sums, __v64qu w, __v64qs x) {
+inline __m512i add_quads(__v16si sums, __v64qu w, __v64qi x) {
   for (int i = 0; i < 64; ++i) sums[i / 4] += w[i] * x[i];
   return (__m512i)sums;
 }
@@ -45,4 +45,4 @@ inline __m512i add_quads(__v16si sums, __v64qu w, __v64qs x) {
 #define _mm512_maddubs_epi16(a, b) AD_BOTH_HALVES(_mm256_maddubs_epi16, a, b)
 #define _mm512_shuffle_epi8(a, b) AD_BOTH_HALVES(_mm256_shuffle_epi8, a, b)
 #define _mm512_permutexvar_ps(indices, table) __builtin_shuffle(table, (__v16si)indices)
-#define _mm512_dpbusd_epi32(sums, w, x) halves::add_quads((__v16si)sums, (__v64qu)w, (__v64qs)x)
+#define _mm512_dpbusd_epi32(sums, w, x) halves::add_quads((__v16si)sums, (__v64qu)w, (__v64qi)x)
