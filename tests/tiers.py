@@ -2,7 +2,7 @@
 
 import pytest
 
-# `make test-fast` runs these on the best instruction set, less any that are `thorough` or in MARKED.
+# `make test-fast` runs these on the best instruction set, less any that carry one of MARKED's markers.
 FAST = (
     "kernels/test_acceptance.py",
     "kernels/test_bad_arguments.py",
@@ -62,6 +62,13 @@ MARKED = {
         "kernels/test_other_isas.py::test_every_case_gives_the_same_bits",
     ),
     "packaging": ("test_packaging.py",),
+    # Beside those that are marked where they stand.
+    "thorough": (
+        "release/test_release.py::test_greedy_and_seeded_token_ids_are_those_of_the_release[HuggingFaceTB/SmolLM2-360M",
+        "test_docs.py::test_the_examples_run[scaling.md]",
+        "test_ranks.py::test_any_number_of_ranks_gives_the_bits_of_one[qwen3-3",
+        "test_ranks.py::test_uneven_heads_and_a_trained_head",
+    ),
 }
 
 
@@ -85,5 +92,5 @@ def is_among(item, entries):
 
 def is_fast(item, best_isa):
     isa = item.callspec.params.get("isa", best_isa) if hasattr(item, "callspec") else best_isa
-    is_marked = any(item.get_closest_marker(marker) for marker in ("thorough", *MARKED))
+    is_marked = any(item.get_closest_marker(marker) for marker in MARKED)
     return is_among(item, FAST) and isa == best_isa and not is_marked

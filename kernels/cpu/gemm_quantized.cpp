@@ -78,7 +78,7 @@ struct IntegerProducts {
   static AD_INLINE void multiply_rows(const Weights* weights, const Column<Groups>* columns, const Staged* x,
                                       Sums* sums, int first) {
     constexpr bool kHasZero = !HasOffsets || Dot::kShift;
-    Reg totals[R * kColumns];
+    Reg totals[R * kColumns] = {};
     AD_UNROLL
     for (int g = 0; g < Groups; ++g) {
       Dot dots[R * kColumns];

@@ -8,12 +8,13 @@ import sys
 
 import pytest
 
+from tests.tiers import thorough
 from tests.train.runs import ROOT
 
 LEAST_SHARED_MEMORY = 99 * 1024  # For a block, on the smallest GPUs from sm_80 on.
 
 
-@pytest.fixture(scope="module", params=[80, 90])
+@pytest.fixture(scope="module", params=[thorough(80), 90])
 def variants(request):
     command = [sys.executable, "-m", "tests.gpu.compile_ahead", str(request.param)]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)

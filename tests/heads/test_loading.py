@@ -231,7 +231,7 @@ def test_impossible_layers_are_refused(narrow, tmp_path, config, layers, message
         (eagle3({"hidden_act": "tanh"}), "hidden_act"),
         (eagle3({"layer_types": ["linear_attention"]}), "layer_types"),
         (eagle3({"draft_vocab_size": 300}), "draft_vocab_size"),
-        (eagle3({"quantization_config": {"bits": 4}}), "stored quantised"),
+        (eagle3({"quantization_config": {"bits": 4}}), "quantised in a way that is not supported"),
         (eagle3({"medusa_num_heads": 4}), "Medusa"),
         (eagle3(extra={"mask_hidden": torch.zeros(1, 1, 192)}), "P-EAGLE"),
         (dflash(options={"projector_type": "dspark"}), "DSpark"),

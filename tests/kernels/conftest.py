@@ -8,11 +8,16 @@ import torch
 
 from autodeploy.kernels import native, ops
 from autodeploy.kernels.cuda import build, launch
+from tests.tiers import usually_without
 
 HAS_GPU = torch.cuda.is_available()
 
 
-@pytest.fixture(params=native.supported_isas())
+# On these, test_other_isas.py compares the case table's bits with AVX2's.
+BETWEEN_THE_BEST_AND_AVX2 = {isa for isa in native.supported_isas()[1:] if isa.startswith("avx512")}
+
+
+@pytest.fixture(params=usually_without(BETWEEN_THE_BEST_AND_AVX2, native.supported_isas()))
 def isa(request, monkeypatch, recwarn):
     monkeypatch.setenv("AUTODEPLOY_CPU_ISA", request.param)
     return request.param

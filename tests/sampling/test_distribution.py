@@ -57,7 +57,7 @@ def test_the_named_rules_that_keep_the_distribution(models, rule):
 
 
 def test_a_planted_bias_fails(models):
-    assert chi_square(models, CHAIN, 30_000, threshold_acc=0.9) > 2 * LIMIT
+    assert chi_square(models, CHAIN, 40_000, threshold_acc=0.9) > 2 * LIMIT
 
 
 @pytest.mark.parametrize(("rule", "agreement"), [(Rule.EXACT, None), (Rule.RATIO_TEST, 0.6), (Rule.THRESHOLDS, 0.26)])
