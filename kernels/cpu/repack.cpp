@@ -87,7 +87,10 @@ AD_KERNEL(split_bit_fields) {
   require(run > 0 && run <= count && count % (run * 8 / bits) == 0, "a block must hold whole runs");
   require(start >= 0 && start <= blocks.shape[2] - count * bits / 8, "the runs run past a block");
 
-  const auto split = run == 64 ? split_runs<64> : run == 32 ? split_runs<32> : run == 16 ? split_runs<16> : split_runs<0>;
+  const auto split = run == 64   ? split_runs<64>
+                     : run == 32 ? split_runs<32>
+                     : run == 16 ? split_runs<16>
+                                 : split_runs<0>;
   parallel_for(codes.rows(), codes.rows() * codes.row_stride, [&](i64 r) {
     for (i64 b = 0; b < codes.cols(); ++b)
       split(blocks.row<uint8_t>(r) + b * blocks.shape[2] + start, codes.row<uint8_t>(r) + b * count, count, run, bits,

@@ -1,4 +1,5 @@
-// How a packed weight stores its values. `kernels/weight_format.py` defines the fields, and writes the text parsed here.
+// How a packed weight stores its values. `kernels/weight_format.py` defines the fields, and writes the text parsed
+// here.
 #pragma once
 
 #include "../common/tensor.h"

@@ -338,7 +338,11 @@ def _repacking():
         rows = random_bytes(5, 3, 64)
         yield f"{value_bytes}-{bits}", ops.fill_lanes, (panels, rows, places, 32, value_bytes, bits)
     for bits, run, shift in [(4, 64, 0), (2, 32, 4), (4, 16, 0), (1, 1, 4)]:
-        yield f"{bits}-{run}", ops.split_bit_fields, (random_bytes(3, 2, 256), random_bytes(3, 2, 131), 3, bits, run, shift)
+        yield (
+            f"{bits}-{run}",
+            ops.split_bit_fields,
+            (random_bytes(3, 2, 256), random_bytes(3, 2, 131), 3, bits, run, shift),
+        )
 
 
 CASES = {

@@ -1,13 +1,11 @@
 """The options that round while loading: `quantization`, `dtype` and `kv_cache_dtype`."""
 
 import pytest
-import torch
 
 from autodeploy import LLM
 from autodeploy.compiler.rounded_weights import RoundedWeights
 from autodeploy.factories.models import open_model
 from autodeploy.kernels import native
-from autodeploy.kernels.quantized_rows import quantize
 from autodeploy.kernels.weight_format import INT4, INT8
 from tests.architectures.tiny import tiny_of
 from tests.models import engine_logprobs, engine_of, random_prompts, speculative
