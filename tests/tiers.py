@@ -64,10 +64,24 @@ MARKED = {
     "packaging": ("test_packaging.py",),
     # Beside those that are marked where they stand.
     "thorough": (
+        "architectures/test_families.py::test_a_family[falcon]",
+        "architectures/test_families.py::test_a_family[mixtral]",
+        "architectures/test_families.py::test_a_family[phi]",
+        "architectures/test_families.py::test_a_family[qwen3]",
+        "gpu/test_engine.py::test_in_the_interpreter[a_long_prompt_in_bfloat16]",
+        "gpu/test_engine.py::test_in_the_interpreter[speculation_equals_plain_decoding-draft_model]",
+        "gpu/test_runtime.py::test_two_ranks",
+        "quantized/test_safetensors.py::test_two_ranks_give_the_bits_of_one",
         "release/test_release.py::test_greedy_and_seeded_token_ids_are_those_of_the_release[HuggingFaceTB/SmolLM2-360M",
+        "sampling/test_distribution.py::test_the_named_rules_that_keep_the_distribution",
+        "serve/test_ray.py::test_a_batch_survives_a_killed_replica",
         "test_docs.py::test_the_examples_run[scaling.md]",
         "test_ranks.py::test_any_number_of_ranks_gives_the_bits_of_one[qwen3-3",
+        "test_ranks.py::test_under_torchrun_ranks_commit_the_same_tokens_although_one_breaks_ties_otherwise",
         "test_ranks.py::test_uneven_heads_and_a_trained_head",
+        "test_scenarios.py::test_scenario_b[eagle3-qwen3_moe-2]",
+        "train/test_trained_head.py::test_the_engine_accepts_what_the_trainer_counts",
+        "train/test_training.py::test_two_processes_train_the_head_that_one_would",
     ),
 }
 

@@ -8,7 +8,7 @@
 
 namespace ad {
 
-struct Row {
+struct GemmRow {
   const float* x;
   float* out;
 };
@@ -38,7 +38,7 @@ struct Epilogue {
 // The most rows that each GEMM takes at once, which keeps its activations and sums in cache.
 constexpr i64 kMaxFloatRows = 256, kMaxQuantizedRows = 96;
 
-void multiply_floats(std::span<const Row> rows, i64 inputs, const Panels& weight, const Epilogue& epilogue);
-void multiply_quantized(std::span<const Row> rows, i64 inputs, const Panels& weight, const Epilogue& epilogue);
+void multiply_floats(std::span<const GemmRow> rows, i64 inputs, const Panels& weight, const Epilogue& epilogue);
+void multiply_quantized(std::span<const GemmRow> rows, i64 inputs, const Panels& weight, const Epilogue& epilogue);
 
 }  // namespace ad

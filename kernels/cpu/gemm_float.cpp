@@ -124,7 +124,7 @@ struct BFloatDotFormat : FloatFormat<BFloat> {
 #endif
 
 template <class Format>
-void multiply(const Row* row, i64 rows, i64 inputs, const Panels& weight, const Epilogue& epilogue) {
+void multiply(const GemmRow* row, i64 rows, i64 inputs, const Panels& weight, const Epilogue& epilogue) {
   using Staged = typename Format::Staged;
   const i64 tiles = ceil_div(rows, Format::kRows), blocks = weight.blocks, panel_bytes = weight.panel_bytes();
   // Short tiles of one panel wait on their few sums, so rows just past the full tiles go in a tile of two panels.
@@ -170,7 +170,7 @@ void multiply(const Row* row, i64 rows, i64 inputs, const Panels& weight, const 
 
 }  // namespace
 
-void multiply_floats(std::span<const Row> rows, i64 inputs, const Panels& weight, const Epilogue& epilogue) {
+void multiply_floats(std::span<const GemmRow> rows, i64 inputs, const Panels& weight, const Epilogue& epilogue) {
 #if defined(AD_BF16)
   if (weight.format.has_bfloat16_products)
     return multiply<BFloatDotFormat>(rows.data(), rows.size(), inputs, weight, epilogue);

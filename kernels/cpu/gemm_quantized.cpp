@@ -215,7 +215,7 @@ void multiply_pair(const typename Products::Staged* x, i64 rows, const Panels& w
 }
 
 template <Codes C, class Products>
-void multiply(std::span<const Row> row, i64 inputs, const Panels& weight, const Epilogue& epilogue) {
+void multiply(std::span<const GemmRow> row, i64 inputs, const Panels& weight, const Epilogue& epilogue) {
   using Staged = typename Products::Staged;
   const i64 rows = row.size(), chunks = weight.blocks * weight.format.block / kChunk;
   constexpr i64 kChunksPerTask = 8;
@@ -240,7 +240,7 @@ void multiply(std::span<const Row> row, i64 inputs, const Panels& weight, const 
 
 }  // namespace
 
-void multiply_quantized(std::span<const Row> rows, i64 inputs, const Panels& weight, const Epilogue& epilogue) {
+void multiply_quantized(std::span<const GemmRow> rows, i64 inputs, const Panels& weight, const Epilogue& epilogue) {
   with_codes(weight.format.codes, [&](auto codes) {
     with_constant<2>(ceil_div(kChunk, weight.format.group), [&](auto groups) {
       constexpr Codes C = decltype(codes)::value;

@@ -6,7 +6,7 @@
 
 namespace ad {
 
-static void multiply_all(std::span<const Row> rows, i64 inputs, const Panels& weight, const Epilogue& epilogue) {
+static void multiply_all(std::span<const GemmRow> rows, i64 inputs, const Panels& weight, const Epilogue& epilogue) {
   const bool is_quantized = weight.format.is_quantized();
   const i64 total = rows.size(), passes = ceil_div(total, is_quantized ? kMaxQuantizedRows : kMaxFloatRows);
   for (i64 pass = 0; pass < passes; ++pass) {
@@ -27,7 +27,7 @@ AD_KERNEL(packed_linear) {
   Tensor& out = args.output();
   out.resize(DType::f32, x.rows(), width);
 
-  std::vector<Row> rows(x.rows());
+  std::vector<GemmRow> rows(x.rows());
   for (i64 r = 0; r < x.rows(); ++r) rows[r] = {x.floats(r), out.floats(r)};
   multiply_all(rows, x.cols(), weight, {width, bias, activation, gated});
 }
@@ -45,10 +45,10 @@ AD_KERNEL(packed_expert_linear) {
   require(x.cols() == inputs || x.cols() == slots * inputs, "x must hold one input, or one for each slot");
   const Tensor& out = args.output().resize(DType::f32, rows_of({Operand(x), chosen}), slots * width);
 
-  std::vector<std::vector<Row>> rows(experts);
+  std::vector<std::vector<GemmRow>> rows(experts);
   for (i64 r = 0; r < x.rows(); ++r) {
     for (i64 slot = 0; slot < slots; ++slot) {
-      const Row row{x.floats(r) + (x.cols() == inputs ? 0 : slot * inputs), out.floats(r) + slot * width};
+      const GemmRow row{x.floats(r) + (x.cols() == inputs ? 0 : slot * inputs), out.floats(r) + slot * width};
       const i64 expert = index_in(chosen.row(r)[slot], experts);
       if (expert < 0)
         std::fill_n(row.out, width, NAN);

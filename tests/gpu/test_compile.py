@@ -45,6 +45,7 @@ def test_few_and_many_rows_use_the_same_instruction_in_the_same_order(variants):
 
 def test_weights_keys_and_values_are_fetched_ahead(variants):
     for own in of_the_large_model(variants, "matmul._linear"):
-        assert any(tile.startswith("64x64x") for tile in own["prefetched"])
+        weights = "64x8x!tt.ptr<i32" if own["weights"] == "torch.int8" else "64x64x"  # Codes come 32 inputs at a time.
+        assert any(tile.startswith(weights) for tile in own["prefetched"])
     [attention] = of_the_large_model(variants, "attention._attend_far")
     assert {"128x64x!tt.ptr<bf16", "64x128x!tt.ptr<bf16"} <= set(attention["prefetched"])
