@@ -46,9 +46,13 @@ def chi_square(models, shape, draws, **rule):
     return sum((counts[path] - chance * draws) ** 2 / (chance * draws) for path, chance in chances.items())
 
 
-@pytest.mark.parametrize("shape", [thorough(CHAIN), TREE], ids=["chain", "tree"])
-def test_the_exact_rule(models, shape):
-    assert chi_square(models, shape, 100_000) < LIMIT
+@pytest.mark.parametrize(
+    ("shape", "draws"),
+    [thorough(CHAIN, 100_000), thorough(TREE, 100_000), (TREE, 40_000)],
+    ids=["chain", "tree", "tree-briefly"],
+)
+def test_the_exact_rule(models, shape, draws):
+    assert chi_square(models, shape, draws) < LIMIT
 
 
 @pytest.mark.parametrize("rule", [{"ratio_test": True}, thorough({"threshold_acc": 1.0})], ids=str)
