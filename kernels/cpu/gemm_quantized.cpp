@@ -161,7 +161,7 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kStreams = 4;
+  static constexpr int kStreams = 2;
   const char *next_, *end_;
   const i64 stream_bytes_, step_;
 };
