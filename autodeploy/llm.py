@@ -8,10 +8,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import torch
 from torch.fx import GraphModule
 from tqdm import tqdm
 
 from autodeploy.compiler.build import build, open_target
+from autodeploy.core.ambient import compiling
 from autodeploy.core.compat import engine_config
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.device import release_memory
@@ -43,7 +45,9 @@ def _tokenizer(config: EngineConfig, target: CausalLMFactory) -> Any:
         return config.tokenizer
     folder = hub.resolve(config.tokenizer, revision=None, weights=False, code=trusted)
     tokenizer = (
-        open_model(folder).load_tokenizer() if folder.is_file() else load_tokenizer(folder, trust_remote_code=trusted)
+        open_model(folder).load_tokenizer()
+        if folder.is_file()
+        else load_tokenizer(folder, str(config.tokenizer), trust_remote_code=trusted)
     )
     if tokenizer is None:
         raise FileNotFoundError(f"tokenizer={config.tokenizer!r} holds no tokenizer files")
@@ -85,17 +89,21 @@ def _results(streams: Iterable[RequestStream]) -> list[RequestOutput]:
 class LLM:
     """Compiles a Hugging Face causal language model, and optionally a drafter, into an engine.
 
-    `model` is a Hub id, a folder or a GGUF file. The options are `EngineConfig`'s fields, or vLLM's names for them.
-    A request's ids and logprobs do not depend on the drafter, the batch, the cache or the thread count.
+    `model` is a Hub id, a folder, a GGUF file or a transformers model. The options are `EngineConfig`'s fields, or
+    vLLM's names for them. A request's ids and logprobs do not depend on the drafter, the batch, the cache or the
+    thread count.
     """
 
+    @compiling()
     @_collector_paused()
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str] | torch.nn.Module, **options: Any) -> None:
         config = engine_config(model, options)
         limit_default_threads()
         target = open_target(config)
         self.tokenizer = _tokenizer(config, target)
         compiled = build(config, target, self.tokenizer)
+        if isinstance(model, torch.nn.Module):  # The engine has its own copy of the weights.
+            config = dataclasses.replace(config, model=target.name)
         self.config = dataclasses.replace(config.for_checkpoint(target.stored_dtype), max_seq_len=compiled.max_seq_len)
         self.report: list[PassReport] = compiled.report
         self.engine_client = compiled.client  # For the server, the command and Ray. It is not public.

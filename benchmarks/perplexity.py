@@ -16,7 +16,7 @@ import torch
 from autodeploy import LLM, SamplingParams
 from autodeploy.cli.flags import positive
 from autodeploy.cli.prompt_files import read_prompts
-from autodeploy.compiler.rounded_weights import RoundedWeights
+from autodeploy.compiler.rounding import RoundedWeights
 from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.models import open_model

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autodeploy.core.errors import CheckpointError, UnsupportedModelError, summary
@@ -32,12 +32,15 @@ class Factory:
         revision: str | None = None,
         trust_remote_code: bool = False,
         hf_config_path: str | os.PathLike[str] | None = None,
+        hf_overrides: Mapping[str, Any] | None = None,
     ) -> None:
+        self.hf_overrides = dict(hf_overrides or {})
         self.name = str(model)
         self.skip_loading_weights = bool(skip_loading_weights)
         self.trust_remote_code = bool(trust_remote_code)
         self.location = hub.resolve(model, revision=revision, weights=not skip_loading_weights, code=trust_remote_code)
         self.folder = self.location
+        self.folder_name = str(hf_config_path or model)
         if hf_config_path is not None:
             self.folder = hub.resolve(hf_config_path, revision=None, weights=False, code=trust_remote_code)
 
@@ -52,7 +55,7 @@ class Factory:
 
     @functools.cached_property
     def quantization_config(self) -> dict[str, Any] | None:
-        fields = self.read_json("config.json")
+        fields = self.read_json("config.json") | self.hf_overrides
         if stated := fields.get("quantization_config") or fields.get("compression_config"):
             return stated
         for name, method in _QUANTIZATION_FILES.items():

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,18 +12,21 @@ from torch.fx import GraphModule
 
 from autodeploy.core.config import DTYPES
 from autodeploy.core.disk_cache import file_identities, remembered
-from autodeploy.core.errors import UnsupportedModelError
+from autodeploy.core.errors import CheckpointError, UnsupportedModelError
 from autodeploy.core.interfaces import WeightSource
+from autodeploy.core.progress import logger
+from autodeploy.core.validation import is_integer
 from autodeploy.factories import implementations, tracing
 from autodeploy.factories.base import Factory
+from autodeploy.factories.config_facts import config_facts
 from autodeploy.factories.hollow import StreamWeights, hollow_out
 from autodeploy.factories.keymap import KeyMap, Remapping, Source, fit, remapping, tied_groups
-from autodeploy.factories.rotary import fix_rotary_length, short_lengths
-from autodeploy.factories.tokenizer import load_tokenizer
+from autodeploy.factories.lora.adapter import AdaptedWeights, Adapter, AdapterMap
+from autodeploy.factories.overrides import overridden_fields
+from autodeploy.factories.rotary import fix_rotary_length
+from autodeploy.factories.tokenizer import has_tokenizer, load_tokenizer
 from autodeploy.factories.weights import MappedWeights, RandomWeights
 from autodeploy.kernels.weight_format import WeightFormat
-
-_DEFAULT_MAX_POSITIONS = 2048
 
 
 class Layout(NamedTuple):
@@ -48,36 +51,48 @@ class CausalLMFactory(Factory):
         skip_loading_weights: bool = False,
         *,
         max_seq_len: int | None = None,
+        adapter: Adapter | None = None,
         **options: Any,
     ) -> None:
         super().__init__(model, skip_loading_weights, **options)
-        # Caching these fields on disk saves later starts from importing transformers' model code.
-        facts = remembered(["config", self._definition], self._config_facts)
-        self.vocab_size: int = facts["vocab_size"]
-        self.max_positions: int = facts["max_position_embeddings"] or _DEFAULT_MAX_POSITIONS
-        self.eos_token_ids = self._eos_token_ids(facts["eos_token_id"])
+        self._settle(max_seq_len, adapter)
+
+    def _settle(self, max_seq_len: int | None, adapter: Adapter | None) -> None:
+        self.adapter = adapter
+        facts = self._remembered("config", self._config_facts)
+        self.max_positions: int = facts["max_positions"]
         self.image_token: int | None = facts["image_token"]
         self._has_vision = facts["has_vision"]
         self._length = min(max_seq_len or self.max_positions, self.max_positions)
         self._is_long = [self._length > short for short in facts["short_lengths"]]
         self._stated_dtype = DTYPES.get(facts["dtype"], torch.float32)
+        self.vocab_size: int = (self.adapter_map and self.adapter_map.vocab_size) or facts["vocab_size"]
+        self.eos_token_ids = self._eos_token_ids(facts["eos_token_id"])
 
     @functools.cached_property
     def weights(self) -> WeightSource:
-        if self.checkpoint is None:
-            return RandomWeights(self._meta_model, self.stored_dtype)
-        return MappedWeights(self.checkpoint, self._key_map.sources, lambda: self._meta_model)
+        if self.adapter and self.adapter_map:
+            return AdaptedWeights(self._base_weights, self._key_map.groups, self.adapter, self.adapter_map)
+        return self._base_weights
+
+    @functools.cached_property
+    def adapter_map(self) -> AdapterMap | None:
+        if (adapter := self.adapter) is None:
+            return None
+        groups = self._key_map.groups
+        label = ["adapter", adapter.cache_key(), groups]
+        return AdapterMap.from_json(self._remembered(label, lambda: adapter.fit(self._meta_model, groups)))
 
     @functools.cached_property
     def layout(self) -> Layout:
-        return Layout(*remembered(["layout", self.structure_key()], self._layout))
+        return Layout(*self._remembered(["layout", self.structure_key()], self._layout))
 
     @functools.cached_property
     def image_entry(self) -> str | None:
         """The path in the graph of the module whose output is replaced by image embeddings."""
         if self.image_token is None:
             return None
-        return tracing.traced_path(remembered(["entry", self._definition], self._embedding_path))
+        return tracing.traced_path(self._remembered("entry", self._embedding_path))
 
     @property
     def auto_class(self) -> Any:
@@ -95,8 +110,10 @@ class CausalLMFactory(Factory):
         return self.checkpoint is not None and any(entry.quantized_as for entry in self.checkpoint.entries.values())
 
     def load_tokenizer(self) -> Any:
-        """The model's own tokenizer; `None` if it has none."""
-        return load_tokenizer(self.folder, trust_remote_code=self.trust_remote_code)
+        """The adapter's tokenizer if it brings one, or else the model's; `None` if there is none."""
+        if self.adapter and has_tokenizer(self.adapter.folder):
+            return load_tokenizer(self.adapter.folder, self.adapter.name, trust_remote_code=self.trust_remote_code)
+        return self._own_tokenizer()
 
     def vocabulary(self) -> dict[str, int]:
         """The id of each of its tokenizer's tokens; empty if it has no tokenizer."""
@@ -104,47 +121,51 @@ class CausalLMFactory(Factory):
         return {} if tokenizer is None else tokenizer.get_vocab()
 
     def stop_ids(self, tokenizer: Any) -> set[int]:
-        """The EOS token ids, from the model's config and the tokenizer."""
-        stated = getattr(tokenizer, "eos_token_id", None)
-        return self.eos_token_ids | (set() if stated is None else {stated})
+        """The tokens at which transformers ends an answer, or the tokenizer's EOS if there are none."""
+        own = getattr(tokenizer, "eos_token_id", None)
+        if own is None or own in self.eos_token_ids:
+            return self.eos_token_ids
+        if self.eos_token_ids:
+            logger.warning(
+                "Answers end at the ids %s, as in transformers, and not at the tokenizer's EOS, %s. "
+                "To end there too, pass hf_overrides={'eos_token_id': %s}.",
+                *(sorted(self.eos_token_ids), tokenizer.eos_token, sorted({*self.eos_token_ids, own})),
+            )
+        return self.eos_token_ids or {own}
 
     def weight_bytes(self, rounding: WeightFormat | None) -> int:
         """The size of the weights, with floating-point ones in the format `rounding`, or as stored."""
         if self.checkpoint and self.is_quantized:
             sizes = [(entry.format, math.prod(entry.shape)) for entry in self.checkpoint.entries.values()]
         else:
-            count = remembered(["size", self._definition], lambda: self._meta_model.num_parameters())
+            count = self._remembered("size", lambda: self._meta_model.num_parameters())
             sizes = [(WeightFormat.of(self.stored_dtype), count)]
         return int(sum(stored.rounded_to(rounding).bytes_per_weight * count for stored, count in sizes))
 
-    def structure_key(self) -> list[Any]:
+    def structure_key(self) -> list[Any] | None:
         """The compile cache key for everything that determines the exported graph."""
-        return [self._definition, self._is_long, [group for group in self._key_map.groups if len(group) > 1]]
+        key: list[Any] = [self._definition, self._is_long, [group for group in self._groups if len(group) > 1]]
+        if self.adapter and self.adapter_map:
+            key += [self.adapter_map, {name: entry.shape for name, entry in self.adapter.checkpoint.entries.items()}]
+        return key
 
     def weights_key(self) -> list[Any]:
-        """The compile cache key for the checkpoint's files."""
-        files = self.checkpoint.files if self.checkpoint else []
-        return file_identities(files)
+        """The compile cache key for the files of the checkpoint and the adapter."""
+        checkpoints = self.checkpoint, self.adapter and self.adapter.checkpoint
+        return file_identities(file for checkpoint in checkpoints if checkpoint for file in checkpoint.files)
 
     def build_model(self, implementation: str = "eager") -> Any:
-        """The model in float32 on the meta device, in eval mode."""
-        config = self._read_config()  # A fresh copy, since building the model modifies it.
-        chosen = {"attn_implementation": implementation, "experts_implementation": implementation}
-        with (
-            self._refusing("be built as a causal language model"),
-            implementations.explain_errors(),
-            torch.device("meta"),
-        ):
-            model = self.auto_class.from_config(
-                config, dtype=torch.float32, trust_remote_code=self.trust_remote_code, **chosen
-            )
+        """The model with its adapter, in float32 on the meta device, in eval mode."""
+        model = self._build_base(implementation)
+        if self.adapter and self.adapter_map:
+            self.adapter.attach(model, self.adapter_map)
         return model.eval()
 
     def hollow_model(self, implementation: str = "eager") -> tuple[Any, dict[torch.Tensor, str]]:
         """The model with placeholder weights that take no memory, and the name of each placeholder."""
         model = self.build_model(implementation)
         with self._refusing("be built as a causal language model"):
-            names = hollow_out(model, self._key_map.groups)
+            names = hollow_out(model, self._groups)
             self.fix_rotary_length(model)
         return model, names
 
@@ -167,42 +188,70 @@ class CausalLMFactory(Factory):
         """The mapping from checkpoint keys to the model's names, for the files that are available locally."""
         return remapping(self._meta_model, self.stored_keys())
 
+    def _own_tokenizer(self) -> Any:
+        return load_tokenizer(self.folder, self.folder_name, trust_remote_code=self.trust_remote_code)
+
+    def _remembered(self, label: Any, compute: Callable[[], Any]) -> Any:
+        """Keeps a fact about the model in the compile cache, which spares later starts transformers' model code."""
+        return remembered([label, self._definition], compute)
+
+    def _build_base(self, implementation: str) -> Any:
+        config = self._read_config()  # A fresh copy, since building the model modifies it.
+        chosen = {"attn_implementation": implementation, "experts_implementation": implementation}
+        with (
+            self._refusing("be built as a causal language model"),
+            implementations.explain_errors(),
+            torch.device("meta"),
+        ):
+            return self.auto_class.from_config(
+                config, dtype=torch.float32, trust_remote_code=self.trust_remote_code, **chosen
+            )
+
     @functools.cached_property
     def _meta_model(self) -> Any:
-        return self.build_model()
+        """Without the adapter."""
+        return self._build_base("eager").eval()
+
+    @functools.cached_property
+    def _base_weights(self) -> WeightSource:
+        if self.checkpoint is None:
+            return RandomWeights(self._meta_model, self.stored_dtype)
+        return MappedWeights(self.checkpoint, self._key_map.sources, lambda: self._meta_model)
+
+    @property
+    def _groups(self) -> list[list[str]]:
+        return (self.adapter_map or self._key_map).groups
+
+    @functools.cached_property
+    def _config_fields(self) -> dict[str, Any]:
+        return self.read_json("config.json")
 
     @functools.cached_property
     def _definition(self) -> list[Any]:
         code = sorted(self.folder.glob("*.py")) if self.trust_remote_code else []
-        fields = self.read_json("config.json")
-        fields.pop("quantization_config", None)  # The graph is the same however its weights are stored.
-        return [fields, [file.read_text("utf-8") for file in code]]
+        # The graph is the same however its weights are stored.
+        fields = {name: value for name, value in self._config_fields.items() if name != "quantization_config"}
+        return [fields, self.hf_overrides, [file.read_text("utf-8") for file in code]]
 
     @functools.cached_property
     def _key_map(self) -> KeyMap:
         if self.checkpoint is None:
             return KeyMap({}, tied_groups(self._meta_model))
-        key = ["keys", self._definition, self.weights_key()]
-        sources, groups = remembered(key, self._fit)
+        sources, groups = self._remembered(["keys", self.weights_key()], self._fit)
         return KeyMap({name: Source(*source) for name, source in sources.items()}, groups)
 
     def _fit(self) -> KeyMap:
         assert self.checkpoint
-        return fit(self._meta_model, self.checkpoint)
+        is_cut = "num_hidden_layers" in self.hf_overrides.get("text_config", self.hf_overrides)
+        return fit(self._meta_model, self.checkpoint, is_cut=is_cut)
 
     def _config_facts(self) -> dict[str, Any]:
         config = self._read_config()
-        names = ("vocab_size", "max_position_embeddings", "eos_token_id")
-        facts = {name: getattr(config.get_text_config(), name, None) for name in names}
-        if config.is_encoder_decoder or not facts["vocab_size"]:
-            raise UnsupportedModelError(f"{self.name} is a {config.model_type} model, not a causal language model")
-        has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and bool(config.sub_configs)
-        return facts | {
-            "dtype": str(config.dtype).removeprefix("torch."),
-            "short_lengths": short_lengths(config.get_text_config()),
-            "has_vision": has_vision,
-            "image_token": getattr(config, "image_token_id", None) if has_vision else None,
-        }
+        return config_facts(config, self.name) | {"eos_token_id": self._stated_eos(config)}
+
+    def _stated_eos(self, config: Any) -> Any:
+        """What transformers takes where there is no generation_config.json."""
+        return transformers.GenerationConfig.from_model_config(config).eos_token_id
 
     def _embedding_path(self) -> str:
         with self._refusing("take images"):
@@ -211,7 +260,7 @@ class CausalLMFactory(Factory):
 
     def _layout(self) -> Layout:
         model = self._meta_model
-        in_graph = {name: group[0] for group in self._key_map.groups for name in group}
+        in_graph = {name: group[0] for group in self._groups for name in group}
         paths = {module: path for path, module in model.named_modules()}
         with self._refusing("take a draft head"):
             embedding = paths[model.get_input_embeddings()]
@@ -220,15 +269,27 @@ class CausalLMFactory(Factory):
             config = model.config.get_text_config()
             return Layout(config.hidden_size, config.num_hidden_layers, *names)
 
-    def _eos_token_ids(self, ids: Any) -> set[int]:
-        if self.has_file("generation_config.json"):
-            stated = self.read_json("generation_config.json").get("eos_token_id")
-            ids = ids if stated is None else stated
-        return {ids} if isinstance(ids, int) else set(ids or ())
+    def _eos_token_ids(self, from_config: Any) -> set[int]:
+        generation = self.read_json("generation_config.json") if self.has_file("generation_config.json") else {}
+        choices: Any = self.hf_overrides.get("eos_token_id"), generation.get("eos_token_id"), from_config, []
+        stated: Any = next(ids for ids in choices if ids is not None)
+        ids = stated if isinstance(stated, list | tuple) else [stated]
+        if not all(map(is_integer, ids)):
+            raise CheckpointError(f"eos_token_id of {self.name} must be a token id or a list of them; got {stated!r}")
+        return set(ids)
 
     def _read_config(self) -> Any:
-        fields = self.read_json("config.json")
-        if fields.keys() & {"speculators_config", "dflash_config", "draft_vocab_size"}:
+        config = self._stored_config()
+        if not self.hf_overrides:
+            return config
+        fields = overridden_fields(config, self._config_fields, self.hf_overrides)
+        with self._refusing("be loaded with these hf_overrides"):
+            if fields.get("model_type") != self._config_fields.get("model_type"):
+                return transformers.AutoConfig.for_model(**fields)
+            return type(config).from_dict(fields, name_or_path=config.name_or_path)
+
+    def _stored_config(self) -> Any:
+        if self._config_fields.keys() & {"speculators_config", "dflash_config", "draft_vocab_size"}:
             raise UnsupportedModelError(
                 f"{self.name} is a draft head. Give its target as the model, and the head in speculative_config"
             )

@@ -1,7 +1,8 @@
 """Reads tensors from safetensors or PyTorch files, sharded or not, one at a time."""
 
 import contextlib
-import json
+import errno
+import os
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,10 +11,10 @@ from typing import NamedTuple
 import torch
 from safetensors import safe_open
 
-from autodeploy.core.errors import CheckpointError, summary
+from autodeploy.core.errors import CheckpointError, InsufficientMemoryError, summary
+from autodeploy.factories.weight_files import is_index, main_file, read_index, weight_files
 from autodeploy.kernels.weight_format import WeightFormat
 
-_NAMES = ("model.safetensors", "pytorch_model.bin")
 _SAFETENSORS_TYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -51,9 +52,13 @@ def _reading(file: Path) -> Iterator[None]:
         raise FileNotFoundError(f"the checkpoint file {file} is missing")
     try:
         yield
-    except (CheckpointError, PermissionError, MemoryError):
+    except (CheckpointError, PermissionError):
         raise
     except Exception as error:
+        if isinstance(error, MemoryError) or os.strerror(errno.ENOMEM) in str(error):
+            raise InsufficientMemoryError(
+                f"There is no room to map {file}: free some memory, or raise ulimit -v"
+            ) from error
         refused_pickle = "weights_only" in str(error) and "GLOBAL" in str(error)
         problem = (
             "holds pickled objects other than tensors, which are never run. Save it as safetensors"
@@ -63,21 +68,10 @@ def _reading(file: Path) -> Iterator[None]:
         raise CheckpointError(f"{file} {problem}") from error
 
 
-def has_weights(folder: Path) -> bool:
-    return any((folder / f"{name}{index}").exists() for name in _NAMES for index in ("", ".index.json"))
-
-
-def _files(folder: Path) -> list[Path]:
-    for name in _NAMES:
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            with _reading(index):
-                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-                if outside := [shard for shard in shards if Path(shard).is_absolute() or ".." in Path(shard).parts]:
-                    raise CheckpointError(f"{index} names a file outside its folder: {outside[0]}")
-            return [folder / shard for shard in shards]
-    raise FileNotFoundError(f"{folder} has no weights: expected {' or '.join(_NAMES)}, whole or in indexed shards")
+def _are_identical(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))
 
 
 def stored_keys(folder: Path) -> list[str]:
@@ -85,18 +79,9 @@ def stored_keys(folder: Path) -> list[str]:
 
     They come from the index if there is one, so the shards need not be present.
     """
-    for name in _NAMES:
-        if (folder / name).exists():
-            return list(Checkpoint(folder).entries)
-        if (index := folder / f"{name}.index.json").exists():
-            with _reading(index):
-                return list(json.loads(index.read_bytes())["weight_map"])
-    return []
-
-
-def has_all_weights(folder: Path) -> bool:
-    """A GGUF file has its own."""
-    return folder.is_file() or (has_weights(folder) and all(file.exists() for file in _files(folder)))
+    if (main := main_file(folder)) is None:
+        return []
+    return list(read_index(main) if is_index(main) else Checkpoint(folder).entries)
 
 
 class Checkpoint:
@@ -105,16 +90,19 @@ class Checkpoint:
     A file is memory-mapped only while one of its tensors is alive, so reading does not double the memory in use.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: list[Path] | None = None) -> None:
         self.location = folder
-        self.files = _files(folder)
+        self.files = files or weight_files(folder)
         self.entries: dict[str, Entry] = {}
         self._unmappable: tuple[Path, dict[str, torch.Tensor]] | None = None
         for file in self.files:
             with _reading(file):
                 entries = self._describe(file)
-            if repeated := entries.keys() & self.entries.keys():
-                raise CheckpointError(f"{min(repeated)} is in both {self.entries[min(repeated)].file} and {file}")
+            for key in entries.keys() & self.entries.keys():
+                if not _are_identical(self.read(key), self._read_from(file, key)):
+                    raise CheckpointError(
+                        f"{key} is in both {self.entries[key].file} and {file}, with different values"
+                    )
             self.entries |= entries
 
     def meta_tensor(self, key: str) -> torch.Tensor:
@@ -129,7 +117,9 @@ class Checkpoint:
         return False
 
     def read(self, key: str) -> torch.Tensor:
-        file = self.entries[key].file
+        return self._read_from(self.entries[key].file, key)
+
+    def _read_from(self, file: Path, key: str) -> torch.Tensor:
         with _reading(file):
             if file.suffix != ".safetensors":
                 return self._unpickle(file)[key].detach()

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from transformers.utils.hub import cached_files
 
 from autodeploy.core.errors import summary
+from autodeploy.factories import weight_files
 
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-# Safetensors are preferred. Subfolders and other names hold further copies of the weights, in other formats.
-_WEIGHT_FILES = (["model*.safetensors"], ["pytorch_model*.bin"])
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,48 @@ def _unreachable(name: str, error: Exception) -> OSError:
     )
 
 
+def _cached_snapshot(repository: str, error: Exception, **options: Any) -> Path:
+    """What an earlier download has left, for when the Hub is out of reach."""
+    if isinstance(error, RepositoryNotFoundError | RevisionNotFoundError) and not isinstance(error, GatedRepoError):
+        raise _unreachable(repository, error) from error
+    try:
+        return Path(snapshot_download(repository, local_files_only=True, allow_patterns=[], **options))
+    except (OSError, ValueError):
+        raise _unreachable(repository, error) from error
+
+
+def from_pretrained(loader: Any, folder: Path, name: str, **options: Any) -> Any:
+    """Has transformers load from a folder that the user called `name`.
+
+    A snapshot in the Hub's cache goes by its repository's id, by which transformers chooses some classes and finds
+    further files. It is fetched from only if the user gave that id.
+    """
+    stored_as = folder.parent.parent.name
+    if folder.parent.name != "snapshots" or not stored_as.startswith("models--"):
+        return loader.from_pretrained(folder, **options)
+    repository = stored_as.removeprefix("models--").replace("--", "/")
+    place = {"revision": folder.name, "cache_dir": folder.parents[2], "local_files_only": name != repository}
+    return loader.from_pretrained(repository, **place, **options)
+
+
+def _fetch_weights(repository: str, folder: Path, *, of_model: bool) -> None:
+    """Fetches those of the adapter in a snapshot, if there is one, and with `of_model` those of the model."""
+
+    def fetch(*names: str) -> bool:
+        if missing := [name for name in names if not (folder / name).exists()]:
+            place = {"revision": folder.name, "cache_dir": folder.parents[2]}
+            try:
+                cached_files(repository, missing, _raise_exceptions_for_missing_entries=False, **place)
+            except Exception as error:
+                raise _unreachable(repository, error) from error
+        return all((folder / name).exists() for name in names)
+
+    if (folder / weight_files.ADAPTER_CONFIG).exists():
+        any(map(fetch, weight_files.ADAPTER_NAMES))
+    if of_model and (main := weight_files.main_file(folder, fetch)) and weight_files.is_index(main):
+        fetch(*sorted(set(weight_files.read_index(main).values())))
+
+
 def _gguf_files_in(folder: Path) -> list[str]:
     return [file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf")]
 
@@ -77,12 +120,8 @@ def _resolve_tagged(repository: str, tag: str, **options: Any) -> Path:
         return folder / _tagged_files(repository, tag, _gguf_files_in(folder))[0]
     try:
         files = list_repo_files(repository, revision=options["revision"])
-    except Exception as error:  # Without the network, the files of an earlier download serve.
-        try:
-            folder = Path(snapshot_download(repository, local_files_only=True, allow_patterns=[], **options))
-        except OSError:
-            raise _unreachable(repository, error) from error
-        return _resolve_tagged(str(folder), tag)
+    except Exception as error:
+        return _resolve_tagged(str(_cached_snapshot(repository, error, **options)), tag)
     parts = _tagged_files(repository, tag, files)
     return _download(repository, allow_patterns=list(map(glob.escape, parts)), **options) / parts[0]
 
@@ -111,10 +150,12 @@ def resolve(
         raise FileNotFoundError(f"the model folder {name} does not exist")
 
     small = [*_SMALL_FILES, "*.py"] if code else _SMALL_FILES
-    weight_formats = _WEIGHT_FILES if weights else ([],)
-    for patterns in weight_formats:
-        options = {"revision": revision, "cache_dir": cache_dir, "ignore_patterns": "*/*"}
-        folder = _download(str(name), allow_patterns=small + patterns, **options)
-        if any(any(folder.glob(pattern)) for pattern in patterns):
-            break
+    options: dict[str, Any] = {"revision": revision, "cache_dir": cache_dir}
+    try:
+        folder = Path(snapshot_download(str(name), allow_patterns=small, ignore_patterns="*/*", **options))
+    except Exception as error:
+        folder = _cached_snapshot(str(name), error, **options)
+        if not any(folder.glob("*.json")):
+            raise _unreachable(str(name), error) from error
+    _fetch_weights(str(name), folder, of_model=weights)
     return folder

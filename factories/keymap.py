@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from autodeploy.core.errors import CheckpointError, summary
+from autodeploy.core.progress import logger
 from autodeploy.factories.checkpoint import Checkpoint
+from autodeploy.factories.extra_tensors import harmless_extras
 
 # Constants that older versions of transformers saved, and that models now compute.
 STALE_BUFFERS = r"(^|\.)(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(bias|masked_bias))$"
@@ -54,7 +56,7 @@ def tied_groups(model: torch.nn.Module) -> list[list[str]]:
     return list(groups.values())
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     ordered = sorted(names)
     return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
 
@@ -78,7 +80,7 @@ def convert(model: Any, source: Source, read: Callable[[str], torch.Tensor]) -> 
     try:
         results = rule.convert(source.applied_as, model=model, config=model.config)
     except (RuntimeError, KeyError, IndexError) as error:
-        raise CheckpointError(f"{_listed(source.keys)} do not make {source.applied_as}: {summary(error)}") from error
+        raise CheckpointError(f"{listed(source.keys)} do not make {source.applied_as}: {summary(error)}") from error
     return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
@@ -133,16 +135,25 @@ def require_fit(
     """Raises a `CheckpointError` that lists the missing, unexpected and misshapen tensors, if there are any."""
     unexpected = [key for key in unexpected if not checkpoint.is_filler(key)]
     kinds = {"missing tensors": missing, "unexpected tensors": unexpected, "misshapen tensors": misfits}
-    if problems := [f"{kind}: {_listed(names)}" for kind, names in kinds.items() if names]:
+    if problems := [f"{kind}: {listed(names)}" for kind, names in kinds.items() if names]:
         raise CheckpointError(
             f"The checkpoint in {checkpoint.location} does not fit the {type(model).__name__} that its "
             f"config describes; {'; '.join(problems)}. Check that config and weights belong together."
         )
 
 
-def fit(model: Any, checkpoint: Checkpoint) -> KeyMap:
-    """Builds the key map. Raises unless the checkpoint has exactly the model's tensors, in the right shapes."""
+def names_of(model: Any, keys: Iterable[str]) -> dict[str, str]:
+    """The model's name for each key that it takes as it is. Keys that a rule would convert are left out."""
+    return {source.keys[0]: name for name, source in _match_keys(model, keys)[0].items() if source.patterns is None}
+
+
+def fit(model: Any, checkpoint: Checkpoint, *, is_cut: bool = False) -> KeyMap:
+    """Builds the key map. Raises unless the checkpoint has all the model's tensors in their shapes, and no other that
+    could change the result. `is_cut` says that the user has asked for fewer layers than it has."""
     placed, unexpected = _match_keys(model, checkpoint.entries)
+    if harmless := set(harmless_extras(model, unexpected, checkpoint.entries, is_cut=is_cut)):
+        logger.warning("These tensors are no part of the language model, and are not loaded: %s", listed(harmless))
+        unexpected = [key for key in unexpected if key not in harmless]
     expected = model.state_dict()
     sources = {}
     misfits = []

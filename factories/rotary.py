@@ -18,6 +18,17 @@ def short_lengths(config: Any) -> list[int]:
     ]
 
 
+def scaled_length(config: Any, stated: int) -> int:
+    """The context that RoPE scaling gives a model whose config states `stated` positions.
+
+    Adding YaRN or linear scaling to a config leaves that number as it was. The configs of the other kinds, and those
+    with RoPE by layer type, state the full length.
+    """
+    rope = getattr(config, "rope_parameters", None) or {}
+    unscaled = {"yarn": rope.get("original_max_position_embeddings") or stated, "linear": stated}
+    return max(stated, int(unscaled.get(rope.get("rope_type", ""), 0) * (rope.get("factor") or 1)))
+
+
 class _LastPosition(TorchFunctionMode):
     """Makes `torch.max` of the position ids return a fixed position, whatever the batch holds."""
 

@@ -8,24 +8,31 @@ import transformers
 
 from autodeploy.core import disk_cache
 from autodeploy.core.errors import CheckpointError, summary
+from autodeploy.factories import hub
 
-_SETTINGS = ("config.json", "tokenizer_config.json")
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tokenizer_config.json")
+_FILES = ("tokenizer*.json", "tokenizer.model*", "tekken.json", "vocab.json", "vocab.txt", "spiece.model")
 
 
-def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
-    """Loads the folder's tokenizer; `None` if it has none."""
-    if not any((folder / name).exists() for name in _FILES):
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _FILES)
+
+
+def _class_key(folder: Path, trust_remote_code: bool) -> list[Any]:
+    files = sorted(file for file in folder.iterdir() if file.is_file())
+    return ["tokenizer class", str(folder), disk_cache.file_identities(files), trust_remote_code]
+
+
+def load_tokenizer(folder: Path, name: str, *, trust_remote_code: bool) -> Any:
+    """Loads the tokenizer in `folder`, which the user called `name`; `None` if there is none."""
+    if not has_tokenizer(folder):
         return None
     try:
-        # Choosing the class takes a second of imports, so the choice is cached on disk.
-        settings = [(folder / name).read_text("utf-8") for name in _SETTINGS if (folder / name).exists()]
-        key = ["tokenizer class", str(folder), settings, trust_remote_code]
-        if chosen := disk_cache.read(key):
+        # Choosing the class takes a second of imports, and calls to the Hub, so the choice is cached on disk.
+        if chosen := disk_cache.read(_class_key(folder, trust_remote_code)):
             return getattr(transformers, chosen.decode()).from_pretrained(folder)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = hub.from_pretrained(transformers.AutoTokenizer, folder, name, trust_remote_code=trust_remote_code)
         if getattr(transformers, type(tokenizer).__name__, None) is type(tokenizer):
-            disk_cache.write(key, type(tokenizer).__name__.encode())
+            disk_cache.write(_class_key(folder, trust_remote_code), type(tokenizer).__name__.encode())
         return tokenizer
     except Exception as error:
         raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {summary(error)}") from error

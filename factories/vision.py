@@ -10,8 +10,11 @@ from typing import Any
 import torch
 import transformers
 
+from autodeploy.core.ambient import plain_torch
 from autodeploy.core.errors import CheckpointError, UnsupportedModelError, summary
 from autodeploy.core.images import PromptImage
+from autodeploy.core.threads import one_thread
+from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.hollow import StreamWeights
 
@@ -51,7 +54,7 @@ class Vision:
 
     @classmethod
     def of(cls, target: CausalLMFactory) -> "Vision | None":
-        has_processor = any((target.folder / name).exists() for name in _SETTINGS)
+        has_processor = any(map(target.has_file, _SETTINGS))
         return cls(target) if has_processor and target.image_token is not None else None
 
     @property
@@ -84,7 +87,12 @@ class Vision:
     def _processor(self) -> Any:
         target = self._target
         try:
-            return transformers.AutoProcessor.from_pretrained(target.folder, trust_remote_code=target.trust_remote_code)
+            return hub.from_pretrained(
+                transformers.AutoProcessor,
+                target.folder,
+                target.folder_name,
+                trust_remote_code=target.trust_remote_code,
+            )
         except Exception as error:
             raise CheckpointError(f"the processor in {target.folder} cannot be loaded: {summary(error)}") from error
 
@@ -111,12 +119,8 @@ class Vision:
     def _cached_embeddings(self, digest: bytes, image: Any) -> torch.Tensor:
         with self._lock:
             if digest not in self._recent:
-                threads = torch.get_num_threads()
-                torch.set_num_threads(1)
-                try:
+                with plain_torch(), one_thread():
                     self._recent[digest] = self._embeddings(image)
-                finally:
-                    torch.set_num_threads(threads)
             self._recent.move_to_end(digest)
             if len(self._recent) > _MAX_CACHED_IMAGES:
                 self._recent.popitem(last=False)

@@ -15,7 +15,6 @@ from autodeploy import (
     KvCacheConfig,
     SamplingParams,
 )
-from autodeploy.compiler.check import run_sequences
 from autodeploy.compiler.models import compile_model
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.kernels.weight_format import INT8
@@ -24,6 +23,7 @@ from tests.heads.made import Made, eagle3_tensors
 from tests.models import GPT2, MEDIUM, SMALL, outcome, solo, speculative
 from tests.oracle import chain, install_oracle
 from tests.tiers import thorough
+from tests.transforms.running import run_sequences
 
 TEXT = (
     "The lighthouse keeper climbed the 112 steps every evening at dusk. He trimmed the wick, wound the clockwork, "

@@ -7,6 +7,7 @@ from torch.fx import GraphModule, Node
 from autodeploy.kernels import ops
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import arguments, aten, calls, emit, emit_filled, is_static, numel, replace
+from autodeploy.transforms.stored_weights import is_from_adapter
 
 
 def fused_bias(before: Node, linears: list[Node]) -> Node | None:
@@ -28,9 +29,9 @@ def fuse_qkv(module: GraphModule, context: Context) -> int:
     _hoist_weights(module)
     by_input = defaultdict(list)
     for node in calls(module, ops.linear):
-        x, _, _, activation = arguments(node)
+        x, weight, _, activation = arguments(node)
         if activation == "none":
-            by_input[x].append(node)
+            by_input[x, is_from_adapter(weight, module)].append(node)
     groups = [group for group in by_input.values() if len(group) > 1]
     for group in groups:
         first = group[0]

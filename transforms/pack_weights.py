@@ -30,7 +30,14 @@ from autodeploy.transforms.graph import (
     replace,
     shape,
 )
-from autodeploy.transforms.stored_weights import Part, evaluate, is_from_quantized, stored_names, stored_parts
+from autodeploy.transforms.stored_weights import (
+    Part,
+    evaluate,
+    is_from_adapter,
+    is_from_quantized,
+    stored_names,
+    stored_parts,
+)
 
 _GEMMS = ops.linear, ops.gated_linear, ops.expert_linear
 
@@ -128,7 +135,7 @@ class _Packer:
             return parts
         names = [name for node in (weight, *fused_with) for name in stored_names(node, self._module)]
         rounding = self._context.weight_format
-        if rounding is None or _matches(names, self._unrounded):
+        if rounding is None or _matches(names, self._unrounded) or is_from_adapter(weight, self._module):
             return parts
         if not self._sensitive.isdisjoint(names):
             rounding = INT8

@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from autodeploy.core.interfaces import ADAPTER_PREFIX
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.quantized_tensor import QuantizedTensor
 from autodeploy.kernels.weight_format import FLOAT32, WeightFormat
@@ -56,6 +57,10 @@ def stored_names(node: Node, module: GraphModule) -> list[str]:
 
 def is_from_quantized(node: Node, module: GraphModule, context: Context) -> bool:
     return any(context.weights.format(name).is_quantized for name in stored_names(node, module))
+
+
+def is_from_adapter(node: Node, module: GraphModule) -> bool:
+    return any(f".{ADAPTER_PREFIX}" in name for name in stored_names(node, module))
 
 
 def _exact_format(node: Node, module: GraphModule, context: Context) -> WeightFormat:

@@ -35,6 +35,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=positive, metavar="N", help="default: one for each usable core")
     parser.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
     parser.add_argument("--hf-config-path", metavar="ORIGINAL", help="the config and tokenizer for a GGUF file")
+    parser.add_argument("--hf-overrides", type=json_object, metavar="JSON", help="fields to replace in config.json")
+    parser.add_argument("--adapter", metavar="LORA", help="the Hub id or folder of a PEFT LoRA adapter")
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
 
 

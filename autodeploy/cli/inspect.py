@@ -1,12 +1,12 @@
 """Show what compiling does to a model and its drafter. Only --prompt needs their weights."""
 
 import argparse
-import tempfile
 from pathlib import Path
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.cli import flags, options
 from autodeploy.core.compat import engine_config
+from autodeploy.core.staging import staging_folder
 from autodeploy.core.validation import check_choice
 from autodeploy.inspect.inspection import Inspection
 from autodeploy.inspect.listing import difference
@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
     )
     print("\n".join(_one_pass(inspection, args) if is_one_pass else summary_lines(inspection)))
     if args.html:
-        with tempfile.TemporaryDirectory(dir=args.html.parent) as staging:
-            (staged := Path(staging) / "page").write_text(_page(inspection, args), "utf-8", errors="replace")
+        with staging_folder(args.html.parent) as staging:
+            (staged := staging / "page").write_text(_page(inspection, args), "utf-8", errors="replace")
             staged.replace(args.html)
     return 0

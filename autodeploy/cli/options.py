@@ -13,16 +13,8 @@ from autodeploy.cli.prompt_files import FilePrompt, read_prompts
 from autodeploy.core.speculative import NGRAM_METHODS
 
 _LLM_FLAGS = (
-    *(
-        "device",
-        "dtype",
-        "kv_cache_dtype",
-        "quantization",
-        "hf_config_path",
-        "revision",
-        "trust_remote_code",
-        "world_size",
-    ),
+    *("device", "dtype", "kv_cache_dtype", "quantization", "world_size"),
+    *("hf_config_path", "hf_overrides", "adapter", "revision", "trust_remote_code"),
     *("max_seq_len", "max_batch_size", "max_num_tokens"),
 )
 _CACHE_FLAGS = {
@@ -68,6 +60,8 @@ def llm_options(args: argparse.Namespace, *, has_replicas: bool = False) -> dict
     drafting = speculative_config(args)
     if has_replicas and drafting and Path(drafter := str(drafting.get("model"))).exists():
         drafting["model"] = str(Path(drafter).resolve())
+    if has_replicas and (adapter := flags.get("adapter")) and Path(adapter).exists():
+        given["adapter"] = str(Path(adapter).resolve())
     return given | {"speculative_config": drafting}
 
 

@@ -47,6 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    for name in ("adapter", "hf_config_path", "hf_overrides"):
+        if vars(args)[name] is not None:
+            raise ValueError(f"train does not take --{name.replace('_', '-')}: give a folder that loads without it")
     if args.threads:
         torch.set_num_threads(args.threads)
     settings = {field.name: vars(args).get(field.name) for field in dataclasses.fields(TrainConfig)}

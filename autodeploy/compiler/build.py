@@ -9,6 +9,7 @@ from autodeploy.compiler.capacity import add_caches, check_fits, fit_length, mem
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.compiler.placement import Placement, place
 from autodeploy.compiler.spawn import spawn_ranks
+from autodeploy.core.ambient import compiling
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.progress import logger
@@ -139,7 +140,8 @@ def _follow(graphs: Graphs, ranks: TensorParallelGroup, placement: Placement) ->
 
 
 def open_target(config: EngineConfig) -> CausalLMFactory:
-    passed_on = ("skip_loading_weights", "revision", "trust_remote_code", "max_seq_len", "hf_config_path")
+    passed_on: tuple[str, ...] = ("skip_loading_weights", "revision", "trust_remote_code", "max_seq_len")
+    passed_on += ("hf_config_path", "hf_overrides", "adapter")
     return open_model(config.model, **{name: getattr(config, name) for name in passed_on})
 
 
@@ -155,6 +157,7 @@ def open_drafter(config: EngineConfig, target: CausalLMFactory, tokenizer: Any) 
     return drafter
 
 
+@compiling()
 def build(
     config: EngineConfig,
     target: CausalLMFactory,

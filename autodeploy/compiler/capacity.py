@@ -1,5 +1,6 @@
 """Fits weights, KV cache and context into the memory that there is, or says which setting to change."""
 
+import errno
 from collections.abc import Mapping
 
 from autodeploy.compiler.graphs import Graphs
@@ -49,5 +50,11 @@ def fit_length(config: EngineConfig, wanted: int, max_slots: int, spare_nodes: i
 
 
 def add_caches(graphs: Graphs, page_size: int, page_counts: Mapping[str, int]) -> None:
-    with explaining_memory("for the KV cache", "Lower KvCacheConfig's free_gpu_memory_fraction or max_tokens"):
-        graphs.add_caches(page_size, page_counts)
+    advice = "Lower KvCacheConfig's free_gpu_memory_fraction or max_tokens"
+    with explaining_memory("for the KV cache", advice):
+        try:
+            graphs.add_caches(page_size, page_counts)
+        except OSError as error:
+            if error.errno != errno.ENOMEM:
+                raise
+            raise InsufficientMemoryError(f"The system has no room to map the KV cache. {advice}.") from error

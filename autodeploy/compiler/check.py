@@ -1,80 +1,107 @@
-"""The check that ends compilation: the compiled graph, on a packed batch, against transformers on each sequence."""
+"""The check that ends compilation: the compiled model's logits against those of transformers."""
 
-import copy
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import Callable
 
 import torch
 from torch.fx import GraphModule
 
+from autodeploy.compiler.probe import ProbedRow, probe_sequences, run_probe
+from autodeploy.compiler.rounding import Rounding
 from autodeploy.core.errors import UnsupportedModelError
-from autodeploy.kernels.weight_format import FLOAT32
-from autodeploy.runtime.executor import Executor
-from autodeploy.runtime.gpu.program import Program
+from autodeploy.core.progress import logger
+from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.kernels import ops
 from autodeploy.transforms.context import Context
-from autodeploy.transforms.insert_paged_attention import kv_cache_specs
-from autodeploy.transforms.pipeline import CACHE, run_passes
+from autodeploy.transforms.graph import calls
 
-_LENGTH = 12
-# The root-mean-square error allowed, as a share of the logits' spread: as stored, and with weights rounded.
+# Errors are root mean squares, as a share of the logits' spread.
 _TOLERANCE = 2e-3
-_ROUNDED_TOLERANCE = 0.25
-# Rounding sends a few tokens to other experts. A fault spoils the second chunks at least, which are half of the tokens.
-_ROUNDED_SHARE_OF_TOKENS = 2 / 3
+# Where kernels round activations or the KV cache, the error may be this many times what that rounding does to
+# transformers, up to a limit.
+_NOISE_FACTOR = 3
+_MAX_TOLERANCE = 0.25
 
 
-def probe_sequences(vocab_size: int, max_positions: int) -> list[list[int]]:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(vocab_size, (2, min(_LENGTH, max_positions)), generator=generator).tolist()
-
-
-def run_sequences(module: GraphModule, context: Context, sequences: list[list[int]]) -> dict[str, torch.Tensor]:
-    """The outputs for sequences of one length, from a graph that has weights but no cache yet.
-
-    They run packed together in two chunks, so that the second reads the cache.
-    """
-    count = len(sequences)
-    length = len(sequences[0])
-    probe = GraphModule(module, copy.deepcopy(module.graph))
-    page_counts = {spec.name: count for spec in kv_cache_specs(probe, context)}
-    paged = dataclasses.replace(context, page_size=length, page_counts=page_counts)
-    run_passes(CACHE, probe, paged, "check")
-    executor: Any = Program(probe, context.gpu) if context.gpu else Executor(probe)
-    chunks = []
-    for start, end in ((0, length // 2), (length // 2, length)):
-        tokens = torch.tensor(sequences)[:, start:end].flatten()
-        positions = torch.arange(start, end).repeat(count)
-        spans = torch.tensor([[index * (end - start), end - start, start, length] for index in range(count)])
-        tables = torch.full((count, 1), -1), *[torch.arange(count)[:, None]] * len(page_counts)
-        images = (tokens[:0], torch.empty(0, 1)) if context.image_entry else ()
-        inputs = tokens, positions, *images, torch.arange(len(tokens)), spans, *tables
-        chunks.append({name: x.cpu() for name, x in executor(*(x.to(context.gpu) for x in inputs)).items()})
-    return {name: torch.cat([chunk[name].unflatten(0, (count, -1)) for chunk in chunks], dim=1) for name in chunks[0]}
-
-
-def rounds_in_kernels(context: Context, is_quantized: bool) -> bool:
-    """Whether weights or activations are rounded. A GPU rounds activations to the weights' type, even as stored."""
-    if context.gpu:
-        return is_quantized or context.weight_format != FLOAT32
-    return is_quantized or context.weight_format is not None
-
-
-def check_against_eager(
-    name: str, actual: torch.Tensor, expected: torch.Tensor, *, is_rounded: bool = False, has_own_passes: bool = False
-) -> None:
-    # Weights that hold NaN are no fault of the compiler's, and are reported when a request meets them.
+def _row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Weights that hold NaN are no fault of the compiler's, and are reported when a request meets them."""
     finite = expected.isfinite()
     if not finite.any():
-        return
-    error = (actual - expected)[finite].square().mean().sqrt()
-    if is_rounded and error.isfinite():
-        errors = (actual - expected).where(finite, 0).square().mean(-1).sqrt()
-        error = errors.quantile(_ROUNDED_SHARE_OF_TOKENS)
-    spread = expected[finite].std()
-    if not error <= (_ROUNDED_TOLERANCE if is_rounded else _TOLERANCE) * spread:
-        rounding = ", or does not survive rounding to its dtype or quantization" * is_rounded
-        advice = " If a pass of yours is meant to change them, add 'check': False to transforms." * has_own_passes
-        raise UnsupportedModelError(
-            f"{name} would be wrong: its compiled logits differ from transformers' by {error / spread:.2%} of their "
-            f"spread. It probably mixes tokens outside attention, or ignores position_ids{rounding}.{advice}"
-        )
+        return torch.zeros(expected.shape[:-1])
+    errors = (actual - expected).where(finite, 0).square().mean(-1).sqrt() / expected[finite].std().clamp_min(1e-30)
+    return errors.nan_to_num(torch.inf, torch.inf)
+
+
+def _rms(errors: torch.Tensor) -> float:
+    return float(errors.square().mean().sqrt())
+
+
+def _wrong(name: str, error: float, allowed: float, place: str = "", advice: str = "") -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{name} would be wrong: its compiled logits differ from transformers' by {error:.2%} of their spread{place}, "
+        f"and {allowed:.2%} is allowed. It probably mixes tokens outside attention, or ignores position_ids{advice}"
+    )
+
+
+def check_against_eager(name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
+    """For a graph that computes in float32, on the same weights."""
+    if (error := _rms(_row_errors(actual, expected))) > _TOLERANCE:
+        raise _wrong(name, error, _TOLERANCE)
+
+
+class CompileCheck:
+    """Runs transformers at once, on the weights as the packed graph rounds them, and later compares the loaded graph.
+
+    So the two never hold their weights at the same time. Ranks after the first only take part in the steps.
+    """
+
+    def __init__(self, model: CausalLMFactory, packed: GraphModule, context: Context) -> None:
+        self._model = model
+        self._context = context
+        self._sequences = probe_sequences(model.vocab_size, model.max_positions)
+        self._rounding = Rounding(packed, context)
+        self._has_experts = bool(calls(packed, ops.packed_expert_linear))
+        if not context.rank:
+            self._expected = model.eager_logits(self._sequences, self._rounding.weights)
+            if self._rounding.of_activations:  # That of the KV cache alone is seldom large enough to be asked for.
+                _ = self._noise
+
+    @functools.cached_property
+    def _noise(self) -> torch.Tensor:
+        """How far the kernels' rounding moves each row of transformers' own logits."""
+        with self._rounding.imitated():
+            noisy = self._model.eager_logits(self._sequences, self._rounding.noisy_weights)
+        return _row_errors(noisy, self._expected).flatten()
+
+    def compare(self, loaded: GraphModule, *, has_own_passes: bool) -> None:
+        rows = self._probed(loaded)
+        if self._context.rank:
+            return
+        expected = torch.stack([self._expected[row.sequence, row.position] for row in rows])
+        errors = _row_errors(torch.stack([row.logits for row in rows]), expected)
+        # Rounding sends a few tokens to other experts, whereas a fault spoils most rows of a stage.
+        is_robust = self._has_experts and self._rounding.is_lossy
+        typical: Callable[[torch.Tensor], float] = (lambda own: float(own.median())) if is_robust else _rms
+        for stage in dict.fromkeys(row.stage for row in rows):
+            error = typical(errors[torch.tensor([row.stage == stage for row in rows])])
+            allowed = _TOLERANCE
+            if error > allowed and self._rounding.is_lossy:
+                allowed = min(allowed + _NOISE_FACTOR * typical(self._noise), _MAX_TOLERANCE)
+            if error > allowed:
+                advice = ", or does not survive rounding to its dtype or quantization" * (allowed == _MAX_TOLERANCE)
+                advice += "." + " If a pass of yours is meant to change them, add 'check': False to transforms." * (
+                    has_own_passes
+                )
+                raise _wrong(self._model.name, error, allowed, f" {stage}", advice)
+
+    def _probed(self, loaded: GraphModule) -> list[ProbedRow]:
+        """Keys or values beyond float16's range fail only the requests that have them, so they do not fail this."""
+        context = self._context
+        rows = run_probe(loaded, context, self._sequences)
+        if context.cache_dtype != torch.float16 or all(row.logits.isfinite().all() for row in rows):
+            return rows
+        rows = run_probe(loaded, dataclasses.replace(context, cache_dtype=torch.float32), self._sequences)
+        if all(row.logits.isfinite().all() for row in rows):
+            logger.warning("%s overflows a float16 KV cache: pass kv_cache_dtype='float32'.", self._model.name)
+        return rows

@@ -4,17 +4,16 @@ import dataclasses
 import time
 import warnings
 
-import torch
 from torch.fx import GraphModule
 
-from autodeploy.compiler.check import check_against_eager, probe_sequences, rounds_in_kernels, run_sequences
+from autodeploy.compiler.check import CompileCheck
 from autodeploy.compiler.graph_cache import load_graph, store_graph
-from autodeploy.compiler.rounded_weights import weights_to_check_with
 from autodeploy.core import disk_cache
 from autodeploy.core.errors import AutodeployWarning, UnsupportedModelError
 from autodeploy.core.interfaces import Exportable
 from autodeploy.core.progress import logger
 from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.kernels import native
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.isolate_fallbacks import fallback_ops
 from autodeploy.transforms.pipeline import REQUIRED, PassReport
@@ -49,31 +48,31 @@ def structure(model: Exportable, context: Context, pipeline: Pipeline) -> tuple[
     return module, report
 
 
-def _load(model: Exportable, module: GraphModule, context: Context, pipeline: Pipeline) -> list[PassReport]:
+def _load(
+    model: Exportable, module: GraphModule, context: Context, pipeline: Pipeline, first_pass: int = 0
+) -> list[PassReport]:
     if not context.on_meta:
         logger.info("Loading %s", model.name)
-    return pipeline.run(pipeline.weights, module, context)
+    return pipeline.run(pipeline.weights[first_pass:], module, context)
 
 
 def _load_and_check(
     model: CausalLMFactory, module: GraphModule, context: Context, pipeline: Pipeline
 ) -> list[PassReport]:
     graph_key = _cache_key(model, context, pipeline)
-    key = ["checked", graph_key, model.weights_key(), str(context.weight_format), context.gpu is not None]
+    arithmetic = [str(context.weight_format), str(context.cache_dtype), "gpu" if context.gpu else native.active_isa()]
+    key = ["checked", graph_key, model.weights_key(), arithmetic]
     is_checked = graph_key is not None and disk_cache.read(key) is not None
     if context.ranks.exchange(is_checked)[0] if context.ranks else is_checked:
         return _load(model, module, context, pipeline)
+    loading = [transform.__name__ for transform in pipeline.weights].index("load_weights")
+    report = pipeline.run(pipeline.weights[:loading], module, context)
     logger.info("Running %s in transformers, to check against", model.name)
-    sequences = probe_sequences(model.vocab_size, model.max_positions)
-    # Before loading, so that the two never share the memory.
-    expected = None if context.rank else model.eager_logits(sequences, weights_to_check_with(module, context, pipeline))
-    report = _load(model, module, context, pipeline)
-    actual = run_sequences(module, dataclasses.replace(context, cache_dtype=torch.float32), sequences)["logits"]
-    if expected is not None:
-        is_rounded = rounds_in_kernels(context, model.is_quantized)
-        check_against_eager(model.name, actual, expected, is_rounded=is_rounded, has_own_passes=pipeline.has_own_passes)
-        if graph_key:
-            disk_cache.write(key, b"")
+    check = CompileCheck(model, module, context)
+    report += _load(model, module, context, pipeline, first_pass=loading)
+    check.compare(module, has_own_passes=pipeline.has_own_passes)
+    if graph_key and not context.rank:
+        disk_cache.write(key, b"")
     return report
 
 

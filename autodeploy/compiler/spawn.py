@@ -16,16 +16,20 @@ from autodeploy.core.config import EngineConfig
 from autodeploy.core.errors import RankError, summary
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.in_memory import InMemoryFactory
 from autodeploy.runtime.distributed.group import TensorParallelGroup
 
 READY = b"ready\n"
 
 
 def _orders(config: EngineConfig, target: CausalLMFactory, aux_hidden_layers: tuple[int, ...]) -> bytes:
+    if isinstance(target, InMemoryFactory):
+        raise ValueError("world_size above 1 starts processes that load the model themselves: give its folder")
     plain = dataclasses.replace(
         config,
         model=hub.Resolved(target.name, target.location.absolute()),
         hf_config_path=config.hf_config_path and target.folder.absolute(),
+        adapter=target.adapter.folder.absolute() if target.adapter else None,
         tokenizer=None,
         speculative_config=None,
         trust_remote_code=target.trust_remote_code,

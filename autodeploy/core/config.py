@@ -1,7 +1,10 @@
 """An engine's settings."""
 
+import json
 import os
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -13,6 +16,14 @@ from autodeploy.kernels.weight_format import FLOAT_TYPES, QUANTIZATIONS, WeightF
 
 DTYPES = FLOAT_TYPES
 _MAX_RANKS = 64
+
+
+def _is_json_object(value: Any) -> bool:
+    try:
+        json.dumps(value, sort_keys=True)
+    except (TypeError, ValueError):
+        return False
+    return isinstance(value, dict) and all(isinstance(name, str) for name in value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +49,7 @@ class KvCacheConfig(KnownKeywords):
 class EngineConfig:
     """An engine's settings, named as `LLM`'s arguments; docs/api.md describes them."""
 
-    model: str | os.PathLike[str]
+    model: Any  # A name or a path, or a transformers model.
     _: KW_ONLY
     speculative_config: DecodingConfig | None = None
     dtype: str = "auto"
@@ -46,6 +57,8 @@ class EngineConfig:
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     hf_config_path: str | os.PathLike[str] | None = None
+    hf_overrides: Mapping[str, Any] | None = None
+    adapter: str | os.PathLike[str] | None = None
     tokenizer: object = None
     skip_tokenizer_init: bool = False
     skip_loading_weights: bool = False
@@ -73,6 +86,8 @@ class EngineConfig:
         if not isinstance(self.kv_cache_config, KvCacheConfig):
             raise ValueError(f"kv_cache_config must be a KvCacheConfig or a dict; got {self.kv_cache_config!r}")
         check_device(self.device)
+        if self.hf_overrides is not None and not _is_json_object(self.hf_overrides):
+            raise ValueError(f"hf_overrides must be a dict that config.json could hold; got {self.hf_overrides!r:.80}")
         if self.tokenizer is not None and self.skip_tokenizer_init:
             raise ValueError("tokenizer and skip_tokenizer_init=True contradict each other: drop one")
 

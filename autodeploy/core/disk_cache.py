@@ -1,20 +1,23 @@
 """The compile cache on disk. It is disposable: an entry that is stale or damaged reads as absent."""
 
+import contextlib
+import contextvars
 import functools
 import hashlib
 import json
 import os
-import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
 from autodeploy.core.progress import logger
+from autodeploy.core.staging import staging_folder
 
 _DIGEST_BYTES = 32
 _PACKAGE = Path(__file__).parent.parent
-_SOURCE_FOLDERS = ("compiler", "core", "factories", "kernels", "transforms")
+_SOURCE_FOLDERS = ("compiler", "core", "factories", "kernels", "runtime", "transforms")
+_deferred: contextvars.ContextVar[dict[Path, bytes] | None] = contextvars.ContextVar("deferred", default=None)
 
 
 def _library_folder() -> Path:
@@ -55,21 +58,45 @@ def file_identities(files: Iterable[Path]) -> list[Any]:
     return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
-def write(key: Any, payload: bytes) -> None:
-    """Stores an entry atomically. `key` is anything that JSON can hold."""
-    path = _path(key)
+def _store(path: Path, payload: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-            staged = Path(staging) / path.name
+        with staging_folder(path.parent) as staging:
+            staged = staging / path.name
             staged.write_bytes(hashlib.sha256(payload).digest() + payload)
             staged.replace(path)
     except OSError as error:
         _warn_unwritable(path.parent, error.strerror)
 
 
+@contextlib.contextmanager
+def deferred_writes() -> Iterator[None]:
+    """What this thread writes meanwhile is stored at the end, and only if nothing was raised."""
+    if _deferred.get() is not None:  # The outermost decides.
+        yield
+        return
+    entries: dict[Path, bytes] = {}
+    previous = _deferred.set(entries)
+    try:
+        yield
+    finally:
+        _deferred.reset(previous)
+    for path, payload in entries.items():
+        _store(path, payload)
+
+
+def write(key: Any, payload: bytes) -> None:
+    """Stores an entry atomically. `key` is anything that JSON can hold."""
+    if (entries := _deferred.get()) is None:
+        _store(_path(key), payload)
+    else:
+        entries[_path(key)] = payload
+
+
 def read(key: Any) -> bytes | None:
     path = _path(key)
+    if path in (entries := _deferred.get() or {}):
+        return entries[path]
     try:
         stored = path.read_bytes()
     except OSError:

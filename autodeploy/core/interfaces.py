@@ -16,6 +16,9 @@ FINAL_NORM = -1
 LOGITS = -2
 """Among `aux_hidden_layers`: the logits, which are then computed for every row."""
 
+ADAPTER_PREFIX = "lora_"
+"""Starts the name of an adapter's weight in its layer. Those are thin, so they are neither rounded nor fused."""
+
 RunPart = Callable[..., dict[str, torch.Tensor]]
 """Splices in one pass of a drafter's graph, given by name, and returns its outputs. It supplies the page tables."""
 

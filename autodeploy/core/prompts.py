@@ -1,17 +1,22 @@
 """Checks prompts and conversations, and turns them into token ids."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from autodeploy.core.errors import PromptTooLongError, summary
-from autodeploy.core.images import MAX_IMAGES, MAX_TOTAL_PIXELS, PART_TYPES, PromptImage, read_image
+from autodeploy.core import chat
+from autodeploy.core.errors import PromptTooLongError
+from autodeploy.core.images import MAX_IMAGES, MAX_TOTAL_PIXELS, PromptImage, read_image
 from autodeploy.core.validation import is_integer
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 
-# Longer text is refused before it is tokenised. No vocabulary averages anywhere near this.
-_MAX_CHARACTERS_PER_TOKEN = 128
+# Longer text is refused before it is tokenised, which takes about a second and 100 MB for a million characters.
+_MAX_CHARACTERS_PER_TOKEN = 16
+_CHARACTERS_ALWAYS_TRIED = 2**18
+# A longer text is first counted in pieces of this size, until it is too long. A cut adds fewer tokens than the slack.
+_PIECE_CHARACTERS, _SLACK_PER_PIECE = 2**15, 64
 
 
 class Encoded(NamedTuple):
@@ -50,26 +55,6 @@ def split_conversations(messages: Any) -> list[Conversation]:
     return [messages] if isinstance(messages[0], Mapping) else list(messages)
 
 
-def _parts(message: Any) -> list[Mapping[str, Any]] | None:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f"each message must be a dict with a 'role' and a 'content'; got {message!r:.200}")
-    if (content := message.get("content")) is None and message.get("tool_calls"):
-        return None
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    if not isinstance(parts, list) or not all(
-        isinstance(p, Mapping) and p.get("type") in ("text", *PART_TYPES) for p in parts
-    ):
-        raise ValueError(f"a message's 'content' must be text, or a list of text and image parts; got {content!r:.200}")
-    return parts
-
-
-def _for_template(parts: list[Mapping[str, Any]], *, as_parts: bool) -> Any:
-    texts = [str(part.get("text", "")) if part["type"] == "text" else None for part in parts]
-    if not as_parts:
-        return "\n".join(text or "" for text in texts)
-    return [{"type": "image"} if text is None else {"type": "text", "text": text} for text in texts]
-
-
 class PromptEncoder:
     def __init__(self, tokenizer: Any, vocab_size: int, max_seq_len: int, vision: ImageReader | None = None) -> None:
         self._tokenizer, self._vocab_size, self._max_seq_len, self._vision = tokenizer, vocab_size, max_seq_len, vision
@@ -88,21 +73,16 @@ class PromptEncoder:
     def encode_chat(self, conversation: Conversation, **template_options: Any) -> Encoded:
         if not isinstance(conversation, list | tuple) or not conversation:
             raise ValueError("a conversation must be a non-empty list of messages")
-        contents, vision = list(map(_parts, conversation)), self._vision
-        images = self._images([part for parts in contents for part in parts or () if part["type"] != "text"])
-        messages = [
-            {**message, "content": None if parts is None else _for_template(parts, as_parts=vision is not None)}
-            for message, parts in zip(conversation, contents, strict=True)
-        ]
+        messages, vision = list(map(chat.Message.checked, conversation)), self._vision
+        self._check_characters(sum(message.num_characters for message in messages))
+        images = self._images([part for message in messages for part in message.parts if part["type"] != "text"])
         tokenizer = self._require_tokenizer()
         if vision and not template_options.get("chat_template") and (images or not tokenizer.chat_template):
             template_options["chat_template"] = vision.chat_template
         if not (template_options.get("chat_template") or tokenizer.chat_template):
             raise ValueError("this model's tokenizer has no chat template: pass chat_template, or use generate()")
-        try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False, **template_options)
-        except Exception as error:  # Templates raise whatever they like.
-            raise ValueError(f"the chat template refused the conversation: {summary(error)}") from error
+        template = functools.partial(tokenizer.apply_chat_template, tokenize=False, **template_options)
+        text = chat.render(template, messages, prefers_parts=vision is not None)
         # A processor's template may leave the first token to the tokenizer.
         is_bare = vision is not None and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
         encoded = self._encode_text(text, add_special_tokens=is_bare)
@@ -127,7 +107,7 @@ class PromptEncoder:
                     f"{name} has the token id {token!r}, outside the vocabulary (0 to {self._vocab_size - 1})"
                 )
 
-    def _images(self, parts: list[Mapping[str, Any]]) -> list[Any]:
+    def _images(self, parts: Sequence[Mapping[str, Any]]) -> list[Any]:
         if parts and self._vision is None:
             raise ValueError("a message's 'content' has an image, but this model has no vision tower with a processor")
         if len(parts) > MAX_IMAGES:
@@ -139,17 +119,26 @@ class PromptEncoder:
                 raise ValueError(f"the conversation's images have more than the limit of {MAX_TOTAL_PIXELS:,} pixels")
         return images
 
+    def _check_characters(self, count: int) -> None:
+        if count > max(self._max_seq_len * _MAX_CHARACTERS_PER_TOKEN, _CHARACTERS_ALWAYS_TRIED):
+            raise self._too_long(f"{count} characters")
+
     def _encode_text(self, text: str, *, add_special_tokens: bool) -> Encoded:
-        if len(text) > self._max_seq_len * _MAX_CHARACTERS_PER_TOKEN:
-            raise self._too_long(f"{len(text)} characters")
+        self._check_characters(len(text))
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the prompt is not valid Unicode at character {error.start}") from error
-        ids = (
-            self._require_tokenizer().encode(text, add_special_tokens=add_special_tokens, verbose=False) if text else []
-        )
-        return Encoded(text, self._checked(ids))
+        if not text:
+            return Encoded(text, self._checked([]))
+        encode = functools.partial(self._require_tokenizer().encode, verbose=False)
+        if len(text) > max(self._max_seq_len, _PIECE_CHARACTERS):
+            count = 0
+            for start in range(0, len(text), _PIECE_CHARACTERS):
+                count += len(encode(text[start : start + _PIECE_CHARACTERS])) - _SLACK_PER_PIECE
+                if count >= self._max_seq_len:
+                    raise self._too_long(f"over {count} tokens")
+        return Encoded(text, self._checked(encode(text, add_special_tokens=add_special_tokens)))
 
     def _checked(self, ids: Sequence[Any]) -> list[int]:
         if not ids:

@@ -1,10 +1,12 @@
-"""Reads the records of a file of JSON Lines, JSON or plain text, each with its place there."""
+"""Reads the records of a file of JSON Lines, JSON, CSV, TSV or plain text, each with its place there."""
 
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from autodeploy.core.tables import is_table, read_table
 
 MAX_FILE_BYTES = 256 * 2**20
 _FIELDS = ("prompt", "question", "text", "turns")
@@ -13,7 +15,7 @@ _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 class Record(NamedTuple):
     place: str
-    content: Any  # For a line that is not JSON, the error.
+    content: Any  # For a line that is malformed, the error.
 
     def value(self) -> Any:
         if isinstance(self.content, ValueError):
@@ -95,8 +97,10 @@ def _json_line(text: str, path: Path, number: int) -> Record:
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """A file is JSON if its name says so or it starts like an object or is a list, and otherwise one text a line."""
+    """A file is a table or JSON if its name or its start says so, and otherwise one text a line."""
     text = _text(path)
+    if is_table(path, text):
+        return (Record(f"{path}, line {line}", prompt) for line, prompt in read_table(path, text))
     # Not splitlines(), which would also break at the Unicode separators that a prompt may contain.
     # Joining two files leaves the second's byte order mark at the start of a line.
     numbered = enumerate((line.lstrip("\ufeff").rstrip() for line in re.split(r"\r\n|\r|\n", text)), 1)

@@ -64,6 +64,11 @@ class SamplingParams(KnownKeywords):
     asd_local_ratio: float | None = None
     asd_max_mismatches: int | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.__dataclass_fields__:
+            self._check_keywords([name])
+        super().__setattr__(name, value)
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if field.type in (bool, int) and getattr(self, field.name) is None:

@@ -1,6 +1,8 @@
-"""The default number of threads."""
+"""The number of threads."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 import psutil
 import torch
@@ -24,3 +26,14 @@ def limit_default_threads() -> None:
     if (usable := cpu_count()) < threads:
         logger.info("Using %d threads, since this process may use no more cores.", usable)
         torch.set_num_threads(usable)
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """For torch's own arithmetic, whose last bits would otherwise depend on the thread count."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

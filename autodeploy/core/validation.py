@@ -24,10 +24,14 @@ class KnownKeywords:
     _ADVICE: ClassVar[Mapping[str, str]] = {}  # For other engines' names, where the nearest would mislead.
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
-        for name in keywords.keys() & cls._ADVICE.keys():
-            raise ValueError(f"{cls.__name__} has no argument {name!r}. Use {cls._ADVICE[name]}.")
-        check_names(keywords, list(inspect.signature(cls.__init__).parameters)[1:], cls.__name__)
+        cls._check_keywords(keywords)
         return super().__new__(cls)
+
+    @classmethod
+    def _check_keywords(cls, names: Collection[str]) -> None:
+        for name in cls._ADVICE.keys() & names:
+            raise ValueError(f"{cls.__name__} has no argument {name!r}. Use {cls._ADVICE[name]}.")
+        check_names(names, list(inspect.signature(cls.__init__).parameters)[1:], cls.__name__)
 
 
 def is_integer(value: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,13 @@ import torch
 from torch.fx import GraphModule
 
 from autodeploy.compiler.build import open_drafter, open_target
-from autodeploy.compiler.check import check_against_eager, probe_sequences
+from autodeploy.compiler.check import check_against_eager
 from autodeploy.compiler.models import structure
+from autodeploy.compiler.probe import probe_sequences
+from autodeploy.core.ambient import compiling
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.progress import logger
+from autodeploy.core.staging import staging_folder
 from autodeploy.export.graph import write_graph
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.transforms.context import Context
@@ -66,6 +68,7 @@ def _token_ids(drafter: Any, module: GraphModule) -> torch.Tensor | None:
     return columns.where(columns < drafted, -1) if token_map is None else token_map
 
 
+@compiling()
 def _write(config: EngineConfig, folder: Path) -> None:
     target = open_target(config)
     tokenizer = target.load_tokenizer()
@@ -108,8 +111,8 @@ def export_folder(config: EngineConfig, output: Path) -> list[Path]:
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise FileExistsError(f"{output} exists and is not an empty folder: give another, or remove it")
     output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as staging:
-        (staged := Path(staging) / "export").mkdir()
+    with staging_folder(output.parent) as staging:
+        (staged := staging / "export").mkdir()
         _write(config, staged)
         for file in staged.iterdir():
             with file.open("rb") as written:

@@ -9,12 +9,13 @@ from torch.fx import GraphModule
 
 from autodeploy.compiler.build import open_drafter, open_target
 from autodeploy.compiler.graphs import Graphs
+from autodeploy.core.ambient import compiling
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories import hub
-from autodeploy.factories.checkpoint import has_all_weights
 from autodeploy.factories.keymap import Remapping
+from autodeploy.factories.weight_files import has_all_weights
 from autodeploy.inspect.listing import difference, listing
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.isolate_fallbacks import fallback_ops
@@ -34,6 +35,7 @@ def _described(boundary: int) -> str:
 class Inspection:
     """With `keep_listings`, `listings` holds each graph after each of its passes."""
 
+    @compiling()
     def __init__(self, config: EngineConfig, *, keep_listings: bool) -> None:
         self.listings: dict[str, dict[str, list[str]]] = {}
         model, is_bare = _at_hand(config.model, config.revision, config)

@@ -45,6 +45,17 @@ class ScheduledSequence:
         return self.num_cached + self.num_rows
 
     @property
+    def num_logit_rows(self) -> int:
+        return len(self.scored_prompt) + len(self.tree.tokens)
+
+    @property
+    def num_logprobs(self) -> int:
+        """The most that one of those rows asks for."""
+        params = self.sequence.params
+        of_prompt = params.prompt_logprobs if self.scored_prompt else 0
+        return max(of_prompt or 0, (params.logprobs or 0) if self.tree.tokens else 0)
+
+    @property
     def scored_prompt(self) -> range:
         """The positions whose logits give the prompt's logprobs in this step."""
         wanted = self.sequence.unscored_prompt

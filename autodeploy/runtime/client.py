@@ -1,6 +1,7 @@
 """The engine as other threads see it, and the thread that steps it."""
 
 import atexit
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -21,6 +22,11 @@ from autodeploy.runtime.scheduler import SchedulerStats
 T = TypeVar("T")
 
 _SHUT_DOWN = "this LLM has been shut down"
+_FORKED = (
+    "this LLM cannot run in a forked process, since it was busy at the fork, or uses a GPU or several ranks: "
+    "make the LLM in this process, or use multiprocessing's 'spawn' method"
+)
+_SECONDS_TO_SETTLE = 1
 _CLIENTS: "weakref.WeakSet[EngineClient]" = weakref.WeakSet()
 
 
@@ -29,6 +35,21 @@ def _shut_all_down() -> None:
     """A thread that is still inside torch when the interpreter ends would abort the process."""
     for client in list(_CLIENTS):
         client.shutdown()
+
+
+def _before_fork() -> None:
+    """An engine whose last request has just ended is given the moment that its threads need to end too."""
+    for client in list(_CLIENTS):
+        if (engine := client.engine) and not engine.has_unfinished and (thread := client._thread):
+            thread.join(_SECONDS_TO_SETTLE)
+
+
+def _after_fork() -> None:
+    for client in list(_CLIENTS):
+        client._survive_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 class EngineClient:
@@ -48,7 +69,7 @@ class EngineClient:
     ) -> None:
         self.engine = engine
         self.encoder = input_processor.encoder
-        self.token_bytes = input_processor.vocabulary.token_bytes
+        self.token_text = input_processor.token_text
         self.is_follower = isinstance(lockstep, Follower)
         self._input_processor = input_processor
         self._overlap = overlap
@@ -60,7 +81,7 @@ class EngineClient:
         self._num_threads = 1
         self._thread: threading.Thread | None = None
         self._is_stepping = False
-        self._is_closed = False
+        self._closed_as: str | None = None  # Why it takes no more requests.
         _CLIENTS.add(self)
 
     def prepare(self, prompt: Encoded, params: Any, *, streaming: bool) -> PreparedRequest:
@@ -109,8 +130,8 @@ class EngineClient:
     def failure(self) -> BaseException | None:
         """Why it cannot serve: a shutdown, a lost rank, or a fault that no step has since got past."""
         engine = self.engine
-        if self._is_closed:
-            return RuntimeError(_SHUT_DOWN)
+        if self._closed_as:
+            return RuntimeError(self._closed_as)
         try:
             if engine:
                 engine.runner.check_health()
@@ -125,8 +146,8 @@ class EngineClient:
         return spec_decode.monitor.warning if spec_decode else None
 
     def check_open(self) -> None:
-        if self._is_closed:
-            raise RuntimeError(_SHUT_DOWN)
+        if self._closed_as:
+            raise RuntimeError(self._closed_as)
 
     def wait_until_idle(self) -> None:
         if (thread := self._thread) is not None:
@@ -135,7 +156,7 @@ class EngineClient:
     def shutdown(self) -> None:
         """Aborts every request, and returns once the running kernel has ended."""
         with self._lock:
-            self._is_closed = True
+            self._closed_as = _SHUT_DOWN
             engine = self.engine
             if engine:
                 engine.runner.interrupt()
@@ -146,6 +167,16 @@ class EngineClient:
         if isinstance(follower := self._lockstep, Follower):
             self._lockstep = None
             follower.close()
+
+    def _survive_fork(self) -> None:
+        """Only the forking thread lives on in a child. An engine that no other was using works there as it is."""
+        self._lock = threading.RLock()
+        self._thread = None
+        if self._is_stepping or self._lockstep or (self.engine and not self.engine.runner.survives_fork):
+            self._closed_as = self._closed_as or _FORKED
+            # They still belong to the parent, so they are neither closed nor freed.
+            self._inherited = self.engine, self._lockstep
+            self.engine = self._lockstep = None
 
     def _run(self, engine: Engine, previous: threading.Thread | None) -> None:
         if previous:
@@ -176,7 +207,7 @@ class EngineClient:
             aborted = list(self._aborted)
             self._arrivals = []
             self._aborted = set()
-            if self._is_closed:
+            if self._closed_as:
                 deliver(engine.abort_all())
             elif aborted:
                 deliver(engine.abort(aborted))

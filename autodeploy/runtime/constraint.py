@@ -1,65 +1,14 @@
 """Structured output: holds a sequence to its grammar, and gives each node of a tree the mask of its own path."""
 
-import functools
-import threading
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from autodeploy.core.step import Tree
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
-# llguidance needs one end token. This one is ours, since a model may have none or several.
-_END = "<|autodeploy:end|>"
-
-
-class Vocabulary:
-    """A tokenizer in llguidance's form, which is made when the first request needs it."""
-
-    def __init__(self, tokenizer: Any, size: int) -> None:
-        self._tokenizer = tokenizer
-        self._size = size
-        self._lock = threading.Lock()
-
-    def matcher(self, grammar: str) -> tuple["LLMatcher", int]:
-        """A matcher at the grammar's start, and the id of its end token."""
-        from llguidance import LLMatcher
-
-        with self._lock:
-            tokenizer = self._converted
-        return LLMatcher(tokenizer, grammar, log_level=0), tokenizer.eos_token
-
-    def token_bytes(self, token: int) -> bytes:
-        """A token's bytes, which may be part of a character."""
-        if self._tokenizer is None:
-            return b"token_id:%d" % token
-        if not hasattr(self._tokenizer, "backend_tokenizer"):
-            return self._tokenizer.decode([token]).encode()
-        with self._lock:
-            tokenizer = self._converted
-        if tokenizer.is_special_token(token):
-            return self._tokenizer.decode([token]).encode()
-        return tokenizer.decode_bytes([token])
-
-    @functools.cached_property
-    def _converted(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
-
-        if not hasattr(self._tokenizer, "backend_tokenizer"):
-            raise ValueError(
-                "json_schema and regex need a tokenizer from the tokenizers library, and this LLM has none"
-            )
-        backend = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
-        backend.no_padding()
-        backend.no_truncation()
-        backend.add_special_tokens([_END])
-        end = backend.get_vocab()[_END]
-        size = max(self._size, backend.get_vocab_size(), end + 1)
-        return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=end)
+    from llguidance import LLMatcher
 
 
 def _set(mask: np.ndarray, token: int, allowed: bool) -> None:
@@ -72,6 +21,7 @@ class Constraint:
 
     Each draft gets a copy of its parent's matcher, and an accepted one's carries on. So a matcher sees the very calls
     that it would without drafts. Rolling one back is no substitute: it may then serve the mask of another path.
+    A draft after which the matcher fails is dropped, so that only the sequence's own tokens can fail it.
     """
 
     def __init__(self, matcher: "LLMatcher", end: int, endings: Collection[int]) -> None:
@@ -79,21 +29,19 @@ class Constraint:
         self._end = end
         self._endings = endings
         self._mask: np.ndarray | None = None
-        self._drafted: dict[int, Constraint] = {}
+        self._is_over = False  # As of the last token. Computing a mask may stop the matcher too.
+        self._drafted: dict[int, Constraint | None] = {}
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._end, self._endings)
 
     def take(self, token: int) -> bool:
         """Moves past a token. Returns whether the match is now whole, and cannot go on."""
-        if token in self._drafted:
-            vars(self).update(vars(self._drafted[token]))
+        if drafted := self._drafted.get(token):
+            vars(self).update(vars(drafted))
         else:
-            self._matcher.consume_token(token)
-            self._mask = None
-            self._drafted = {}
-        self._raise_if_failed()
-        return self._matcher.is_stopped()
+            self._consume(token)
+        return self._is_over
 
     def pruned(self, tree: Tree, *, keep_first_forbidden: bool) -> tuple[Tree, list[np.ndarray]]:
         """The tree without the drafts that the grammar rules out, and each remaining node's mask.
@@ -110,31 +58,47 @@ class Constraint:
         """The tokens allowed after each node that the grammar allows, as bits. After a last token, all are."""
         masks = {0: self._allowed()}
         points = {0: self}
-        self._raise_if_failed()
-        if not masks[0].any():
-            raise ValueError("the json_schema or regex allows no token here, or only one of the stop_token_ids")
         for node, (token, parent) in enumerate(zip(*tree, strict=True)):
             if parent not in points or not int(masks[parent][token // 32]) >> token % 32 & 1:
                 continue
-            masks[node] = np.full_like(masks[0], 0xFFFFFFFF)
-            if token not in self._endings and not (point := points[parent]._after(token))._matcher.is_stopped():
-                masks[node] = point._allowed()
-                points[node] = point
+            if token in self._endings:
+                masks[node] = np.full_like(masks[0], 0xFFFFFFFF)
+            elif point := points[parent]._after(token):
+                masks[node] = np.full_like(masks[0], 0xFFFFFFFF) if point._is_over else point._allowed()
+                if not point._is_over:
+                    points[node] = point
         return masks
 
-    def _after(self, token: int) -> "Constraint":
+    def _after(self, token: int) -> "Constraint | None":
+        """The point after a draft; `None` if the matcher fails there."""
         if token not in self._drafted:
-            self._drafted[token] = self.copy()
-            self._drafted[token]._matcher.consume_token(token)
+            point = self._drafted[token] = self.copy()
+            try:
+                point._consume(token)
+                if not point._is_over:
+                    point._allowed()
+            except ValueError:
+                self._drafted[token] = None
         return self._drafted[token]
+
+    def _consume(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._mask = None
+        self._drafted = {}
+        self._raise_if_failed()
+        self._is_over = self._matcher.is_stopped()
 
     def _allowed(self) -> np.ndarray:
         if self._mask is None:
-            self._mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()
-            _set(self._mask, self._end, False)
+            mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()
+            self._raise_if_failed()
+            _set(mask, self._end, False)
             is_whole = self._matcher.is_accepting()
             for token in self._endings:
-                _set(self._mask, token, is_whole)
+                _set(mask, token, is_whole)
+            if not mask.any():
+                raise ValueError("the json_schema or regex allows no token here, or only one of the stop_token_ids")
+            self._mask = mask
         return self._mask
 
     def _raise_if_failed(self) -> None:

@@ -12,7 +12,9 @@ from autodeploy.core.grammar import compile_grammar
 from autodeploy.core.prompts import Encoded, ImageReader, PromptEncoder
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.step import Tree
-from autodeploy.runtime.constraint import Constraint, Vocabulary
+from autodeploy.core.token_text import TokenText
+from autodeploy.runtime.constraint import Constraint
+from autodeploy.runtime.grammar_vocabulary import GrammarVocabulary
 from autodeploy.runtime.output.builder import OutputBuilder
 from autodeploy.runtime.output.detokenizer import Detokenizer
 from autodeploy.runtime.output.processor import OutputProcessor
@@ -46,7 +48,8 @@ class InputProcessor:
         vision: ImageReader | None,
     ) -> None:
         self.encoder = PromptEncoder(tokenizer, vocab_size, max_seq_len, vision)
-        self.vocabulary = Vocabulary(tokenizer, vocab_size)
+        self.token_text = TokenText(tokenizer)
+        self._vocabulary = GrammarVocabulary(self.token_text, vocab_size)
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._max_seq_len = max_seq_len
@@ -66,11 +69,11 @@ class InputProcessor:
             stop_tokens |= dict.fromkeys(self._eos_ids)
         constraint = self._constraint(params, ids, stop_tokens)
 
-        tokenizer = self._tokenizer if params.detokenize else None
+        token_text = self.token_text if params.detokenize and self._tokenizer is not None else None
         detokenizers = []
-        if tokenizer is not None:
-            skip = params.skip_special_tokens
-            detokenizers = [Detokenizer(tokenizer, ids, skip_special_tokens=skip) for _ in range(params.n)]
+        if token_text:
+            first = Detokenizer(token_text, ids, skip_special_tokens=params.skip_special_tokens)
+            detokenizers = [first.copy() for _ in range(params.n)]
 
         sequences: list[Sequence] = []
         queue = OutputQueue(params.n, lambda: abort(sequences), streaming=streaming)
@@ -81,8 +84,8 @@ class InputProcessor:
             if params.stop and detokenizers:
                 keep_stop = params.include_stop_str_in_output
                 stop_checker.stop_strings = StopStringChecker(detokenizers[index], params.stop, keep_stop=keep_stop)
-            sequences.append(Sequence(request, index, stop_checker, constraint.copy() if constraint else None))
-        builder = OutputBuilder(str(next(self._request_ids)), prompt.text, ids, params, tokenizer)
+            sequences.append(Sequence(request, index, stop_checker, constraint))
+        builder = OutputBuilder(str(next(self._request_ids)), prompt.text, ids, params, token_text)
         return PreparedRequest(sequences, RequestStream(builder, queue))
 
     def _constraint(
@@ -90,7 +93,7 @@ class InputProcessor:
     ) -> Constraint | None:
         if not (grammar := compile_grammar(params.json_schema, params.regex)):
             return None
-        constraint = Constraint(*self.vocabulary.matcher(grammar), stop_tokens)
+        constraint = Constraint(*self._vocabulary.matcher(grammar), stop_tokens)
         constraint.masks(Tree.root(prompt[-1]))  # A grammar that allows no first token is refused now.
         return constraint
 

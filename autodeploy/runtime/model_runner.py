@@ -22,6 +22,7 @@ class ModelRunner(abc.ABC):
     """Runs the step graph. Only `interrupt` and `check_health` are for other threads than the engine's."""
 
     num_threads = 1
+    survives_fork = False
     row_buckets: Sequence[int] = ()  # The row counts that steps are padded to, if any.
     run_ahead_slots = 0  # The KV cache slots that sequences should hold beyond a step's needs.
     num_captures = 0  # The steps that were slow, being the first of their shape.
@@ -69,6 +70,8 @@ def run_graphs(graphs: Sequence[Callable[..., Any]], step: StepInputs, **options
 
 
 class CpuModelRunner(ModelRunner):
+    survives_fork = True
+
     def __init__(self, executors: Sequence[Executor]) -> None:
         self._executors = executors
         self._stop = StopFlag()

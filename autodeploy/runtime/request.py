@@ -1,5 +1,6 @@
 """A request as the engine sees it, its sequences, and the updates that they send back."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -59,7 +60,10 @@ class Request:
 
 
 class Sequence:
-    """The tokens of one sample of a request. Its pages and its drafts have owners of their own."""
+    """The tokens of one sample of a request. Its pages and its drafts have owners of their own.
+
+    It has its own copies of the prompt and of `constraint`, the grammar's start, only while it runs.
+    """
 
     def __init__(
         self,
@@ -71,14 +75,28 @@ class Sequence:
         self.request = request
         self.params = request.params
         self.index = index
-        self.tokens = list(request.prompt)
         self.prompt_logprobs: list[TopLogprobs] = []
-        self.constraint = constraint
         self.metrics = MetricsRecorder()
         self.finished = False
+        self._grammar_start = constraint
+        self._answer: list[int] = []
         self._stop_checker = stop_checker or StopChecker(
             request.params, len(request.prompt), request.max_length, request.stop_tokens
         )
+
+    @functools.cached_property
+    def tokens(self) -> list[int]:
+        return self.request.prompt + self._answer
+
+    @functools.cached_property
+    def constraint(self) -> Constraint | None:
+        return self._grammar_start and self._grammar_start.copy()
+
+    def release(self) -> None:
+        """Frees those copies, once it has finished."""
+        self._answer = self.tokens[len(self.request.prompt) :]
+        self.constraint = None
+        del self.tokens
 
     @property
     def unscored_prompt(self) -> range:

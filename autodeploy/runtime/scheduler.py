@@ -9,6 +9,8 @@ from autodeploy.runtime.cache.manager import KVCacheManager, Model
 from autodeploy.runtime.request import Sequence
 from autodeploy.runtime.spec_decode.manager import SpecDecodeManager
 
+MAX_STEP_LOGPROBS = 2**24
+
 
 class SchedulerStats(NamedTuple):
     num_running: int = 0
@@ -21,6 +23,21 @@ class Schedule(NamedTuple):
 
     batch: Batch
     failures: list[tuple[Sequence, BaseException]]
+
+
+class _LogprobTable:
+    """A step returns as many logprobs for each row of logits as its widest request asks for."""
+
+    def __init__(self) -> None:
+        self._rows = 0
+        self._width = 1
+
+    def add(self, scheduled: ScheduledSequence) -> None:
+        self._rows += scheduled.num_logit_rows
+        self._width = max(self._width, scheduled.num_logprobs)
+
+    def spare_rows(self, width: int = 0) -> int:
+        return max(MAX_STEP_LOGPROBS // max(self._width, width) - self._rows, 0)
 
 
 class Scheduler:
@@ -54,11 +71,13 @@ class Scheduler:
 
     def schedule(self) -> Schedule:
         """The final batch, with its drafts, its grammar masks and all the pages that it writes."""
-        batch = self._pick_rows()
+        logprobs = _LogprobTable()
+        batch = self._pick_rows(logprobs)
         if self._spec_decode:
             spare_rows = self._max_num_tokens - sum(scheduled.num_rows for scheduled in batch)
             # Those that wait only for their turn to prefill will soon be decoding too.
             expected = len(self.running) + (0 if spare_rows else len(self.waiting))
+            spare_rows = min(spare_rows, logprobs.spare_rows())
             self._spec_decode.add_drafts(batch, spare_rows, len(self.running), min(expected, self._max_batch_size))
         schedule = _with_grammars(batch)
         for scheduled in schedule.batch:
@@ -73,6 +92,7 @@ class Scheduler:
         for sequence in self.running:
             if sequence.finished:
                 self._kv_cache.free(sequence)
+                sequence.release()
         self.running = [sequence for sequence in self.running if not sequence.finished]
         self._update_stats()
 
@@ -81,7 +101,7 @@ class Scheduler:
         self.waiting = deque(sequence for sequence in self.waiting if not sequence.finished)
         self.remove_finished()
 
-    def _pick_rows(self) -> Batch:
+    def _pick_rows(self, logprobs: _LogprobTable) -> Batch:
         batch: Batch = []
         pages_in_batch: set[bytes] = set()  # The hashes of the pages that this step prefills.
         budget = self._max_num_tokens
@@ -94,9 +114,15 @@ class Scheduler:
                 if pages_in_batch.intersection(self._next_page_hashes(sequence, 1, sequence.max_reusable_tokens)):
                     continue  # It is cheaper to share that page in the next step.
             scheduled = self._fit(sequence, budget)
+            if scheduled.num_logit_rows > (spare_rows := logprobs.spare_rows(scheduled.num_logprobs)):
+                if (shorter := self._fit(sequence, spare_rows)).num_rows:
+                    scheduled = shorter
+                elif batch:
+                    continue
             if not scheduled.num_rows or not self._allocate_or_preempt(scheduled):
                 break
             batch.append(scheduled)
+            logprobs.add(scheduled)
             budget -= scheduled.num_rows
             if scheduled.num_prefill:
                 pages_in_batch.update(self._next_page_hashes(sequence, scheduled.num_prefill, len(sequence.tokens) - 1))

@@ -4,11 +4,12 @@ import dataclasses
 import json
 import time
 import uuid
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from autodeploy.core.outputs import CompletionOutput, Logprob, RequestOutput
+from autodeploy.core.token_text import TokenText
+from autodeploy.serve.offsets import TextOffsets, echo_offsets
 from autodeploy.serve.protocol import Body, ChatBody, CompletionBody
 
 Json = dict[str, Any]
@@ -45,21 +46,21 @@ def usage(results: Sequence[RequestOutput]) -> Json:
 class Answer:
     """The response to one completion request.
 
-    `spell` gives a token's bytes. Choices are numbered through the samples of one prompt after another.
+    Choices are numbered through the samples of one prompt after another.
     """
 
     PREFIX = "cmpl"
     WHOLE = "text_completion"
     CHUNK = "text_completion"
 
-    def __init__(self, body: Body, model: str, spell: Callable[[int], bytes]) -> None:
+    def __init__(self, body: Body, model: str, token_text: TokenText) -> None:
         self._body = body
-        self._spell = spell
+        self._token_text = token_text
         self._head = {"id": f"{self.PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._shown: dict[int, tuple[int, int]] = {}
         self._ended: set[int] = set()
-        self._offsets: Counter[int] = Counter()
+        self._offsets: dict[int, TextOffsets] = {}
 
     def whole(self, results: Sequence[RequestOutput]) -> str:
         """The non-streaming response as JSON. It is encoded a choice at a time, since the encoder holds the GIL."""
@@ -126,31 +127,37 @@ class Answer:
 
     def _content(self, index: int, result: RequestOutput, output: CompletionOutput, *, is_first: bool) -> Json:
         assert isinstance(self._body, CompletionBody)
-        text = output.text_diff
+        prompt_ids = result.prompt_token_ids
+        echo = (result.prompt or self._token_text.decode(prompt_ids)) if self._body.echo and is_first else ""
+        if output.logprobs is None:
+            return {"text": echo + output.text_diff, "logprobs": None}
+        if is_first:
+            skips = self._body.skip_special_tokens is not False
+            self._offsets[index] = TextOffsets(self._token_text, prompt_ids, len(echo), skip_special_tokens=skips)
         ranks = _new_ranks(output)
+        offsets = [self._offsets[index].add(token) for token, _ in ranks]
         if self._body.echo and is_first:
-            spelt = b"".join(map(self._spell, result.prompt_token_ids)) if result.prompt is None else None
-            text = (result.prompt or (spelt or b"").decode(errors="replace")) + text
-            ranks = [*zip(result.prompt_token_ids, result.prompt_logprobs or (), strict=False), *ranks]
-        return {"text": text, "logprobs": None if output.logprobs is None else self._table(index, ranks)}
+            ranks = [*zip(prompt_ids, result.prompt_logprobs or (), strict=False), *ranks]
+            offsets = echo_offsets(self._token_text, prompt_ids, echo) + offsets
+        return {"text": echo + output.text_diff, "logprobs": self._table(ranks) | {"text_offset": offsets}}
 
-    def _table(self, index: int, ranks: Iterable[tuple[int, Ranked | None]]) -> Json:
-        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+    def _table(self, ranks: Iterable[tuple[int, Ranked | None]]) -> Json:
+        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": []}
         for token, ranked in ranks:
             table["tokens"].append(self._name(token))
             table["token_logprobs"].append(ranked and _finite(ranked[token]))
-            best = {self._name(candidate): _finite(entry) for candidate, entry in (ranked or {}).items()}
+            best: Json = {}
+            for candidate, entry in (ranked or {}).items():  # Of two that are spelled alike, the likelier comes first.
+                best.setdefault(self._name(candidate), _finite(entry))
             table["top_logprobs"].append(best or None)
-            table["text_offset"].append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._spell(token))
         return table
 
     def _name(self, token: int) -> str:
         """A token's text as OpenAI writes it, including for a token that is only part of a UTF-8 character."""
         try:
-            return self._spell(token).decode()
+            return self._token_text.bytes_of(token).decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._spell(token))
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._token_text.bytes_of(token))
 
 
 def _new_ranks(output: CompletionOutput) -> list[tuple[int, Any]]:
@@ -182,4 +189,4 @@ class ChatAnswer(Answer):
         return {"message": {"role": "assistant", "content": output.text_diff, "refusal": None}} | logprobs
 
     def _entry(self, token: int, entry: Logprob) -> Json:
-        return {"token": self._name(token), "logprob": _finite(entry), "bytes": list(self._spell(token))}
+        return {"token": self._name(token), "logprob": _finite(entry), "bytes": list(self._token_text.bytes_of(token))}

@@ -12,7 +12,7 @@ from autodeploy.llm import LLM
 from autodeploy.serve import gate
 from autodeploy.serve.errors import ApiError, json_response
 from autodeploy.serve.exchange import Exchange
-from autodeploy.serve.protocol import Body, ChatBody, CompletionBody
+from autodeploy.serve.protocol import ChatBody, CompletionBody
 from autodeploy.serve.service import Service
 
 
@@ -24,17 +24,13 @@ def _openai_routes(service: Service) -> APIRouter:
     card = {"id": service.model, "object": "model", "created": int(time.time()), "owned_by": "autodeploy"}
     card["max_model_len"] = service.max_seq_len
 
-    async def generate(request: Request, kind: type[Body]) -> Response:
-        service.check_room()
-        return Exchange(service, kind.parse(await gate.read_body(request, service.config.max_body_bytes)))
-
     @routes.post("/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await generate(request, ChatBody)
+    async def chat() -> Response:
+        return Exchange(service, ChatBody)
 
     @routes.post("/completions")
-    async def complete(request: Request) -> Response:
-        return await generate(request, CompletionBody)
+    async def complete() -> Response:
+        return Exchange(service, CompletionBody)
 
     @routes.get("/models")
     async def models() -> Response:

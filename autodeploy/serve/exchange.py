@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -13,6 +14,7 @@ from autodeploy.core.errors import summary
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.progress import logger
 from autodeploy.runtime.output.stream import RequestStream
+from autodeploy.serve import gate
 from autodeploy.serve.answers import Answer, ChatAnswer
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.protocol import Body, ChatBody
@@ -54,31 +56,43 @@ async def _disconnect(receive: Receive) -> None:
 class Exchange(Response):
     """Starlette's own responses notice that a client has left only at a write, of which a queued one has none."""
 
-    def __init__(self, service: Service, body: Body) -> None:
+    def __init__(self, service: Service, kind: type[Body]) -> None:
         super().__init__()
         self._service = service
-        self._request = body
+        self._kind = kind
+        self._request: Body | None = None
         self._is_streaming = False
-        self._answer = (ChatAnswer if isinstance(body, ChatBody) else Answer)(body, service.model, service.token_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        tasks = asyncio.create_task(self._respond(scope, receive, send)), asyncio.create_task(_disconnect(receive))
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        service = self._service
+        with service.holding_body() as on_growth:
+            try:
+                service.check_room()
+                data = await gate.read_body(Request(scope, receive), service.config.max_body_bytes, on_growth)
+            except ApiError as error:
+                service.metrics.count_error(error.status)
+                return await error.response()(scope, receive, send)
+            responding = asyncio.create_task(self._respond(data, scope, receive, send))
+            tasks = responding, asyncio.create_task(_disconnect(receive))
+            try:
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _respond(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self._service
         try:
-            async with self._service.running(self._request) as streams:
-                if self._request.stream:
-                    return await self._stream(streams, send)
-                results = [_unaborted(await final(stream, self._request)) for stream in streams]
-            whole = functools.partial(self._answer.whole, results)
-            text = await asyncio.to_thread(whole) if self._request.has_logprobs else whole()
-            response = Response(text, media_type="application/json")
+            async with service.started(self._kind, data) as (body, streams):
+                self._request = body
+                answer = (ChatAnswer if isinstance(body, ChatBody) else Answer)(body, service.model, service.token_text)
+                if body.stream:
+                    return await self._stream(body, answer, streams, send)
+                results = [_unaborted(await final(stream, body)) for stream in streams]
+            whole = functools.partial(answer.whole, results)
+            is_slow = body.has_logprobs or getattr(body, "echo", False)
+            response = Response(await asyncio.to_thread(whole) if is_slow else whole(), media_type="application/json")
         except _StalledError:
             return None
         except Exception as error:
@@ -89,26 +103,35 @@ class Exchange(Response):
             response = failure.response()
         return await response(scope, receive, send)
 
-    async def _stream(self, streams: list[RequestStream], send: Send) -> None:
+    async def _stream(self, body: Body, answer: Answer, streams: list[RequestStream], send: Send) -> None:
         async def relay(number: int, stream: RequestStream) -> RequestOutput:
-            async for result in stream:
+            outputs = iter(stream)
+
+            def take() -> tuple[RequestOutput, dict[str, Any]]:
+                result = _unaborted(next(outputs))
+                return result, _events(answer.chunks(number, result))
+
+            while True:
+                await stream.until_output()
+                result, events = await asyncio.to_thread(take) if body.scores_prompt else take()
                 try:
                     async with asyncio.timeout(_SECONDS_FOR_A_WRITE):
-                        await send(_events(self._answer.chunks(number, _unaborted(result))))
+                        await send(events)
                 except TimeoutError:
                     raise _StalledError from None
+                if result.finished:
+                    return result
                 await asyncio.sleep(0)  # A backlog must not hold the loop.
-            return result
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._is_streaming = True
-        await send(_events(self._answer.opening()))
+        await send(_events(answer.opening()))
         try:
             async with asyncio.TaskGroup() as group:
                 relays = [group.create_task(relay(*numbered)) for numbered in enumerate(streams)]
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        await send(_events(self._answer.closing([relay.result() for relay in relays]), is_last=True))
+        await send(_events(answer.closing([relay.result() for relay in relays]), is_last=True))
 
     def _explained(self, error: Exception) -> ApiError:
         """A grammar or a bias can fail a request while it runs, which is then its own fault."""
@@ -120,7 +143,7 @@ class Exchange(Response):
             logger.error("A request failed with the engine: %s", summary(error))
             return failure
         body = self._request
-        is_restricted = body.has_grammar or body.logit_bias or body.min_tokens
+        is_restricted = body and (body.has_grammar or body.logit_bias or body.min_tokens)
         if is_restricted and isinstance(error, ValueError | FloatingPointError) and not isinstance(error, MemoryError):
             return ApiError(400, str(error))
         logger.error("A request failed", exc_info=error)

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 import re
+from collections.abc import Callable
 
 from starlette.requests import ClientDisconnect, Request
 
@@ -34,8 +35,8 @@ def check_caller(request: Request, api_key: str | None) -> None:
         raise ApiError(401, "The API key is missing or wrong: send 'Authorization: Bearer KEY'", code="invalid_api_key")
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    """Reads the body, and stops at `limit` bytes whatever length was declared."""
+async def read_body(request: Request, limit: int, on_growth: Callable[[int], None]) -> bytes:
+    """Reads the body, and stops at `limit` bytes whatever length was declared. `on_growth` is told its size."""
     too_large = ApiError(413, f"The request's body is over the limit of {limit:,} bytes", code="request_too_large")
     declared = request.headers.get("content-length", "").lstrip("0")
     if declared.isdecimal() and (len(declared) > 18 or int(declared) > limit):
@@ -48,6 +49,7 @@ async def read_body(request: Request, limit: int) -> bytes:
             async for chunk in request.stream():
                 if len(body) + len(chunk) > limit:
                     raise too_large
+                on_growth(len(body) + len(chunk))
                 body += chunk
     except (TimeoutError, ClientDisconnect):
         raise ApiError(408, f"The request's body did not arrive whole within {_SECONDS_FOR_A_BODY} seconds") from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 import socket
 from collections.abc import Callable, Iterator
@@ -57,6 +58,7 @@ class Server(uvicorn.Server):
         self._give_up = give_up
 
     def serve_on(self, bound: socket.socket) -> None:
+        gc.freeze()  # Or every full collection would stall the event loop to scan all that start-up has left.
         bound.listen(self.config.backlog)
         with handling_signals(self.handle_exit):  # Uvicorn raises the signal again once it has drained.
             logger.info("Serving on %s", url_of(*bound.getsockname()[:2]))

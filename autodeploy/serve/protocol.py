@@ -3,6 +3,7 @@
 import difflib
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import numpy as np
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -23,9 +24,20 @@ _NEUTRAL: dict[str, list[Any]] = {
 }
 _MAX_PROMPTS = 256
 _MAX_FIELDS = 256
+_MAX_STRUCTURES = 2**17
 # One fault is enough. Listing a million would take long.
 Ids = Annotated[list[int], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
+
+
+def _check_structures(data: bytes) -> None:
+    """Refuses too many arrays, objects and fields before they are parsed: each costs far more than its few bytes."""
+    if len(data) <= _MAX_STRUCTURES or sum(map(data.count, b"[{:")) <= _MAX_STRUCTURES:
+        return
+    codes = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
+    if sum(map(outside_strings.count, b"[{:")) > _MAX_STRUCTURES:
+        raise ApiError(400, f"The body has more than the limit of {_MAX_STRUCTURES:,} arrays, objects and fields")
 
 
 def _check_counts(given: dict[str, Any]) -> None:
@@ -119,8 +131,13 @@ class Body(Sampling):
     def has_logprobs(self) -> bool:
         return any(count is not None and count is not False for count in (vars(self)["logprobs"], self.prompt_logprobs))
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.has_logprobs and (self.prompt_logprobs is not None or getattr(self, "echo", False))
+
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        _check_structures(data)
         try:
             given = pydantic_core.from_json(
                 data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False

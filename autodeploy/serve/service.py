@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-import functools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from autodeploy.core.errors import summary
@@ -20,6 +19,8 @@ from autodeploy.serve.metrics import Metrics
 from autodeploy.serve.protocol import Body
 
 _PREPARERS = 4
+_LARGE_BODY_BYTES = 2**16
+_LARGEST_BODIES_HELD = 32
 
 
 async def final(stream: RequestStream, body: Body) -> RequestOutput:
@@ -38,14 +39,18 @@ class Service:
         self.config = config
         self.model = config.served_model_name or str(llm.config.model)
         self.max_seq_len = llm.config.max_seq_len or 0
-        self.token_bytes = functools.lru_cache(2**16)(self._engine.token_bytes)
+        self.token_text = self._engine.token_text
         self.metrics = Metrics(self.model, self._engine.stats)
         self.metrics_text = self.metrics.text  # Replicas answer for each other.
         self.capacity = llm.config.max_batch_size + config.max_queue
         self._admitted = 0
-        # Tokenising would stall every stream. A grammar can take seconds and a gigabyte, so those go one at a time.
+        self._large_body_bytes = 0
+        # Tokenising would stall every stream. Large bodies and grammars cost the most time and memory, so each kind
+        # takes turns on a thread of its own, and other requests do not wait for them.
         self._preparers = ThreadPoolExecutor(_PREPARERS, "autodeploy-inputs")
         self._grammar_compiler = ThreadPoolExecutor(1, "autodeploy-grammars")
+        self._large_preparer = ThreadPoolExecutor(1, "autodeploy-large-inputs")
+        self._large_turn = asyncio.Lock()
         self._probe: RequestStream | None = None
         self._settling: set[asyncio.Task[None]] = set()
 
@@ -74,8 +79,39 @@ class Service:
         if self._admitted + samples > self.capacity:
             raise ApiError(429, f"The queue is full, with {self._admitted} samples. Try again later", code="queue_full")
 
+    @contextlib.contextmanager
+    def holding_body(self) -> Iterator[Callable[[int], None]]:
+        """Counts a large body against the memory that all of them share. Yields what to tell its size as it grows."""
+        held = 0
+
+        def grow(size: int) -> None:
+            nonlocal held
+            if size <= _LARGE_BODY_BYTES:
+                return
+            if self._large_body_bytes + size - held > _LARGEST_BODIES_HELD * self.config.max_body_bytes:
+                raise ApiError(429, "The server holds too many large requests. Try again later", code="queue_full")
+            self._large_body_bytes += size - held
+            held = size
+
+        try:
+            yield grow
+        finally:
+            self._large_body_bytes -= held
+
     @contextlib.asynccontextmanager
-    async def running(self, body: Body) -> AsyncIterator[list[RequestStream]]:
+    async def started(self, kind: type[Body], data: bytes) -> AsyncIterator[tuple[Body, list[RequestStream]]]:
+        """Parses a body and runs it. A large one waits for its turn as bytes, which take the least memory."""
+        is_large = len(data) > _LARGE_BODY_BYTES
+        threads = self._large_preparer if is_large else self._preparers
+        async with contextlib.AsyncExitStack() as stack:
+            async with self._large_turn if is_large else contextlib.nullcontext():
+                loop = asyncio.get_running_loop()
+                body = await loop.run_in_executor(threads, kind.parse, data) if is_large else kind.parse(data)
+                streams = await stack.enter_async_context(self._running(body, threads))
+            yield body, streams
+
+    @contextlib.asynccontextmanager
+    async def _running(self, body: Body, threads: ThreadPoolExecutor) -> AsyncIterator[list[RequestStream]]:
         """A stream for each prompt. On leaving, they are aborted, and keep their places until the engine lets go."""
         self.check_model(body.model)
         self.check_room(samples := translate.sample_count(body, self.config))
@@ -83,7 +119,7 @@ class Service:
         arrival = time.perf_counter()
         streams = []
         try:
-            threads = self._grammar_compiler if body.has_grammar else self._preparers
+            threads = self._grammar_compiler if body.has_grammar else threads
             prepared = await asyncio.get_running_loop().run_in_executor(threads, self._prepare, body)
             self._engine.submit([sequence for request in prepared for sequence in request.sequences])
             streams = [request.stream for request in prepared]
@@ -102,8 +138,6 @@ class Service:
             params = translate.sampling_params(body, self.config)
             prompts = translate.encode(body, self._engine.encoder, self._llm.tokenizer, self.config)
             translate.check_sizes(body, params, [len(prompt.token_ids) for prompt in prompts], self.max_seq_len)
-            if params.logprobs is not None or getattr(body, "echo", False):
-                self.token_bytes(0)  # The first call is slow.
             return [self._engine.prepare(prompt, params, streaming=body.stream) for prompt in prompts]
         except ValueError as error:
             raise translate.refusal(error, body) from None

@@ -106,17 +106,12 @@ def check_sizes(body: Body, params: SamplingParams, lengths: list[int], max_seq_
         raise ApiError(400, message + "ask for fewer, or lower n or max_tokens", param="logprobs")
 
 
-def _checked_message(message: dict[str, Any], template: str) -> dict[str, Any]:
+def _checked_message(message: dict[str, Any]) -> dict[str, Any]:
     if message.get("role") not in _ROLES:
         raise ApiError(400, f"A message's role must be one of {', '.join(_ROLES)}", param="messages")
     for name in (name for name, value in message.items() if name not in _MESSAGE_FIELDS and value not in (None, [])):
         raise ApiError(400, f"A message's field {name!r:.80} is not supported", param="messages")
-    if isinstance(message.get("content"), list):
-        for part in message["content"]:
-            if isinstance(part, dict) and part.get("type") == "text" and not isinstance(part.get("text"), str):
-                raise ApiError(400, "A message's text part must have a string as its text", param="messages")
-    role = "system" if message["role"] == "developer" and "developer" not in template else message["role"]
-    return {name: value for name, value in message.items() if value not in (None, [])} | {"role": role}
+    return {name: value for name, value in message.items() if value not in (None, [])}
 
 
 def encode(body: Body, encoder: PromptEncoder, tokenizer: Any, config: ServerConfig) -> list[Encoded]:
@@ -132,5 +127,5 @@ def encode(body: Body, encoder: PromptEncoder, tokenizer: Any, config: ServerCon
         raise ApiError(400, f"The chat template has no variable {name!r:.80}", param="chat_template_kwargs")
     is_opened = not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
     options = {"add_generation_prompt": is_opened, "continue_final_message": body.continue_final_message}
-    messages = [_checked_message(message, template) for message in body.messages]
+    messages = list(map(_checked_message, body.messages))
     return [encoder.encode_chat(messages, chat_template=config.chat_template, **options, **body.chat_template_kwargs)]

@@ -14,6 +14,7 @@ from autodeploy.factories.drafters.draft_model import DraftModel
 from autodeploy.factories.drafters.eagle import Eagle
 from autodeploy.factories.heads.detect import NAMES
 from autodeploy.factories.heads.factory import EagleDrafterFactory
+from autodeploy.factories.lora.adapter import is_adapter
 
 _DRAFTERS: dict[str, Callable[[Setting], Drafter]] = {
     "draft_model": DraftModel,
@@ -46,7 +47,7 @@ def load_drafter(
         hf_config_path=config.hf_config_path,
     )
     registered = None if config.method in NAMES else config.method
-    if files.location.is_file():  # Only language models are read from GGUF files.
+    if files.location.is_file() or is_adapter(files.location):  # Only language models come in these forms.
         method = "draft_model"
     else:
         method = registered or files.method or (None if files.shapes else config.method) or "draft_model"

@@ -26,15 +26,15 @@ class GgufFactory(CausalLMFactory):
         return None if self.skip_loading_weights else self._file
 
     @functools.cached_property
-    def weights(self) -> WeightSource:
+    def _base_weights(self) -> WeightSource:
         if self.skip_loading_weights:
-            return super().weights
+            return super()._base_weights
         weights = GgufWeights(self._file, self._config_fields, self._key_map.sources)
         self._file.warn_of_widening()
         return weights
 
-    def load_tokenizer(self) -> Any:
-        if (original := super().load_tokenizer()) is not None:
+    def _own_tokenizer(self) -> Any:
+        if (original := super()._own_tokenizer()) is not None:
             return original
         return tokenizer.load_gguf_tokenizer(self._file.metadata, self.name, file_identities(self._file.files))
 
@@ -58,17 +58,13 @@ class GgufFactory(CausalLMFactory):
             return config_fields(self._file, self.name)
         return fit_config(self.read_json("config.json"), self._file)
 
-    @functools.cached_property
-    def _definition(self) -> list[Any]:
-        return [self._config_fields, []]
-
     def _fit(self) -> KeyMap:
         return fit_gguf(self._meta_model, self._file, self._config_fields)
 
-    def _eos_token_ids(self, ids: Any) -> set[int]:
-        stated = tokenizer.end_token_ids(self._file.metadata)
-        return super()._eos_token_ids(ids) | {index for index in stated if index < self.vocab_size}
+    def _eos_token_ids(self, from_config: Any) -> set[int]:
+        stated = () if "eos_token_id" in self.hf_overrides else tokenizer.end_token_ids(self._file.metadata)
+        return super()._eos_token_ids(from_config) | {index for index in stated if index < self.vocab_size}
 
-    def _read_config(self) -> Any:
+    def _stored_config(self) -> Any:
         with self._refusing("be loaded"):
             return transformers.AutoConfig.for_model(**copy.deepcopy(self._config_fields))

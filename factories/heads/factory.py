@@ -11,7 +11,6 @@ from autodeploy.core.errors import CheckpointError
 from autodeploy.core.interfaces import WeightSource
 from autodeploy.core.progress import logger
 from autodeploy.factories.base import Factory
-from autodeploy.factories.checkpoint import has_weights
 from autodeploy.factories.heads.config import HeadConfig
 from autodeploy.factories.heads.detect import Shapes, detect_method
 from autodeploy.factories.heads.dflash import DFlashDrafterForCausalLM
@@ -19,6 +18,7 @@ from autodeploy.factories.heads.dialects import read_config
 from autodeploy.factories.heads.eagle import Eagle3DrafterForCausalLM, EagleDrafterForCausalLM
 from autodeploy.factories.heads.layers import Head
 from autodeploy.factories.keymap import STALE_BUFFERS, Remapping, Source, misfit, require_fit
+from autodeploy.factories.weight_files import has_weights
 from autodeploy.factories.weights import MappedWeights, RandomWeights
 
 EMBEDDING = "model.embed_tokens.weight"

@@ -3,7 +3,7 @@
 import pytest
 
 from autodeploy import LLM
-from autodeploy.compiler.rounded_weights import RoundedWeights
+from autodeploy.compiler.rounding import RoundedWeights
 from autodeploy.factories.models import open_model
 from autodeploy.kernels import native
 from autodeploy.kernels.weight_format import INT4, INT8

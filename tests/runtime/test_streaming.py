@@ -176,7 +176,7 @@ def test_a_program_may_end_at_any_time(tiny, ending):
 
 
 def test_a_split_character_is_held_back_until_it_is_whole(plain):
-    detokenizer = Detokenizer(plain.tokenizer, plain.tokenizer.encode("é"), skip_special_tokens=True)
+    detokenizer = Detokenizer(plain.engine_client.token_text, plain.tokenizer.encode("é"), skip_special_tokens=True)
     assert [detokenizer.add(token) for token in plain.tokenizer.encode("a€b")] == ["a", "", "", "€", "b"]
 
 

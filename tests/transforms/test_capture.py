@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from autodeploy import UnsupportedModelError
-from autodeploy.compiler.check import run_sequences
 from autodeploy.compiler.models import compile_model
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.transforms.context import Context
 from tests.heads.reference import FINAL, load_model, target_states
 from tests.models import random_prompts, save_tiny
+from tests.transforms.running import run_sequences
 
 SEQUENCES = random_prompts(2, 9, 9)
 pytestmark = pytest.mark.filterwarnings("ignore:.*no native kernel")

@@ -66,6 +66,8 @@ class KVCacheManager:
             del lengths[sequence]
         for group in self.groups:
             group.free(sequence)
+        if self._hashes:
+            self._hashes.forget(sequence)
 
     def num_cached(self, sequence: Sequence, model: Model = Model.TARGET) -> int:
         """The leading tokens of the sequence that the model need not run again."""

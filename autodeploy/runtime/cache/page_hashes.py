@@ -14,6 +14,9 @@ class PageHashes:
         self._page_size = page_size
         self._known: WeakKeyDictionary[Sequence, list[bytes]] = WeakKeyDictionary()
 
+    def forget(self, sequence: Sequence) -> None:
+        self._known.pop(sequence, None)
+
     def of_page(self, sequence: Sequence, index: int) -> bytes:
         hashes = self._known.setdefault(sequence, [])
         while len(hashes) <= index:

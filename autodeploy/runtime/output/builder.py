@@ -5,6 +5,7 @@ from typing import Any
 
 from autodeploy.core.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, TraceEntry, add_counts
 from autodeploy.core.sampling import SamplingParams
+from autodeploy.core.token_text import TokenText
 from autodeploy.runtime.output.stop_checker import Finish
 from autodeploy.runtime.request import SequenceUpdate, TopLogprobs
 
@@ -23,12 +24,10 @@ class _Completion:
         self._cumulative_logprob = 0.0
         self._shown_characters = 0
         self._shown_tokens = 0
-        self._unchanged: CompletionOutput | None = None  # A snapshot with nothing new, while that holds.
 
     def add(self, update: SequenceUpdate, logprobs: list[dict[int, Logprob]]) -> None:
         self.metrics = update.metrics
         self._finish = update.finish
-        self._unchanged = None
         self._text += update.text
         self._token_ids += update.token_ids
         self._logprobs += logprobs
@@ -38,8 +37,6 @@ class _Completion:
             self.trace.append(update.trace)
 
     def snapshot(self, *, with_logprobs: bool) -> CompletionOutput:
-        if self._unchanged is not None:
-            return self._unchanged
         completion = CompletionOutput(
             index=self._index,
             text=self._text,
@@ -53,46 +50,65 @@ class _Completion:
         )
         self._shown_characters = len(self._text)
         self._shown_tokens = len(self._token_ids)
-        self._unchanged = None if completion.text_diff or completion.token_ids_diff else completion
         return completion
 
 
-def _combined(sequences: list[RequestMetrics]) -> RequestMetrics:
-    """A request's metrics: counts add up, times are the longest, and the cached tokens are the first sequence's."""
-    if len(sequences) == 1:
-        return sequences[0]
-    rules: dict[str, Any] = {"prefill_seconds": max, "decode_seconds": max, "cached_tokens": next}
-    rules |= dict.fromkeys(("drafted_per_position", "accepted_per_position"), lambda counts: add_counts(*counts))
-    combined = {}
-    for field in dataclasses.fields(RequestMetrics):
-        combine = rules.get(field.name, sum)
-        combined[field.name] = combine(getattr(metrics, field.name) for metrics in sequences)
-    return RequestMetrics(**combined)
+def _updated(total: RequestMetrics, old: RequestMetrics, new: RequestMetrics, *, is_first: bool) -> RequestMetrics:
+    """A request's metrics after one sequence's have changed.
+
+    Counts add up, times are the longest, and the cached tokens are the first sequence's.
+    """
+    changed: dict[str, Any] = {"cached_tokens": new.cached_tokens if is_first else total.cached_tokens}
+    for name in ("prefill_seconds", "decode_seconds"):
+        changed[name] = max(getattr(total, name), getattr(new, name))
+    for name in ("drafted_per_position", "accepted_per_position"):
+        changed[name] = add_counts(getattr(total, name), getattr(new, name), [-count for count in getattr(old, name)])
+    for name in (field.name for field in dataclasses.fields(total) if field.name not in changed):
+        changed[name] = getattr(total, name) - getattr(old, name) + getattr(new, name)
+    return RequestMetrics(**changed)
 
 
 class OutputBuilder:
-    """Makes `RequestOutput`s, on the thread of whoever reads the request. `tokenizer` spells the tokens of logprobs."""
+    """Makes `RequestOutput`s, on the thread of whoever reads the request. `token_text` spells the tokens of logprobs.
+
+    A snapshot looks only at the completions that have changed, so a stream's cost grows linearly with `n`.
+    """
 
     def __init__(
-        self, request_id: str, prompt: str | None, prompt_ids: list[int], params: SamplingParams, tokenizer: Any
+        self,
+        request_id: str,
+        prompt: str | None,
+        prompt_ids: list[int],
+        params: SamplingParams,
+        token_text: TokenText | None,
     ) -> None:
         self.request_id = request_id
         self._prompt = prompt
         self._prompt_ids = list(prompt_ids)
         self._params = params
-        self._tokenizer = tokenizer
+        self._token_text = token_text
         self._completions = [_Completion(index) for index in range(params.n)]
+        self._outputs: list[Any] = [None] * params.n
+        self._stale = set(range(params.n))  # The outputs that are out of date, or whose diffs have been shown.
+        self._unfinished = set(range(params.n))
+        self._metrics = RequestMetrics()
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-        self._decoded_tokens: dict[int, str] = {}
 
     def add(self, update: SequenceUpdate) -> None:
-        self._completions[update.index].add(update, [self._with_text(logprobs) for logprobs in update.logprobs])
+        completion = self._completions[update.index]
+        self._metrics = _updated(self._metrics, completion.metrics, update.metrics, is_first=update.index == 0)
+        completion.add(update, [self._with_text(logprobs) for logprobs in update.logprobs])
+        self._stale.add(update.index)
+        if update.finish:
+            self._unfinished.discard(update.index)
         if update.prompt_logprobs is not None and self._params.prompt_logprobs is not None:
             self._prompt_logprobs = [None, *map(self._with_text, update.prompt_logprobs)]
 
     def snapshot(self) -> RequestOutput:
-        with_logprobs = self._params.logprobs is not None
-        outputs = [completion.snapshot(with_logprobs=with_logprobs) for completion in self._completions]
+        outputs = self._outputs
+        for index in self._stale:
+            outputs[index] = self._completions[index].snapshot(with_logprobs=self._params.logprobs is not None)
+        self._stale = {index for index in self._stale if outputs[index].text_diff or outputs[index].token_ids_diff}
         trace = None
         if self._params.trace:
             trace = [entry for completion in self._completions for entry in completion.trace]
@@ -100,16 +116,16 @@ class OutputBuilder:
             request_id=self.request_id,
             prompt=self._prompt,
             prompt_token_ids=self._prompt_ids,
-            outputs=outputs,
-            finished=all(output.finish_reason for output in outputs),
-            metrics=_combined([completion.metrics for completion in self._completions]),
+            outputs=list(outputs),
+            finished=not self._unfinished,
+            metrics=self._metrics,
             trace=trace,
             prompt_logprobs=self._prompt_logprobs,
             acceptance_rule=self._params.acceptance_rule,
         )
 
     def _with_text(self, logprobs: TopLogprobs) -> dict[int, Logprob]:
-        if self._tokenizer is not None:
-            for token in logprobs.keys() - self._decoded_tokens.keys():
-                self._decoded_tokens[token] = self._tokenizer.decode([token])
-        return {token: Logprob(*entry, self._decoded_tokens.get(token)) for token, entry in logprobs.items()}
+        spelling = self._token_text
+        return {
+            token: Logprob(*entry, spelling.text_of(token) if spelling else None) for token, entry in logprobs.items()
+        }

@@ -1,6 +1,7 @@
 """The queue that carries one request's updates from the engine to its caller."""
 
 import contextlib
+import os
 import threading
 import time
 from collections import deque
@@ -19,6 +20,7 @@ class OutputQueue:
         self.closed = False
         self.last_update_at = 0.0
         self._num_unfinished = num_sequences
+        self._process_id = os.getpid()
         self._lock = threading.RLock()
         self._wakers: list[Callable[[], None]] = []
 
@@ -39,6 +41,8 @@ class OutputQueue:
 
     @contextlib.contextmanager
     def waking(self, wake: Callable[[], None]) -> Iterator[None]:
+        if os.getpid() != self._process_id and not self.closed:
+            raise RuntimeError("this request runs in the process that started it, and a forked one cannot wait for it")
         with self._lock:
             self._wakers.append(wake)
         try:

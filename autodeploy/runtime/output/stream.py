@@ -66,6 +66,10 @@ class RequestStream:
         """Waits as `await` does, but leaves the making of the output to `result()`, on any thread."""
         await self._wait_async(lambda: self.finished)
 
+    async def until_output(self) -> None:
+        """Waits until the next turn of a `for` over it, on any thread, will not block."""
+        await self._wait_async(self._has_output)
+
     @property
     def finished_at(self) -> float:
         """When the last update came, by `time.perf_counter`."""

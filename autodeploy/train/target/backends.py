@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import Interpreter
 
-from autodeploy.compiler.check import check_against_eager, probe_sequences
+from autodeploy.compiler.check import check_against_eager
 from autodeploy.compiler.models import structure
+from autodeploy.compiler.probe import probe_sequences
+from autodeploy.core.ambient import compiling
 from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.core.interfaces import LOGITS, WeightSource
@@ -41,10 +43,10 @@ class Eager:
     ) -> None:
         if size > 1:
             logger.warning("The backend 'hf' is the reference, so each of the %d ranks runs the whole target.", size)
-        if target.is_quantized or target.location.is_file():
+        if target.is_quantized or target.location.is_file() or target.adapter:
             raise ValueError(
-                f"backend='hf' loads through transformers, which needs other libraries for {target.name}, a quantised "
-                "or GGUF model: pass backend='engine' or 'graph'"
+                f"backend='hf' loads through transformers, which needs other libraries for {target.name}, a quantised, "
+                "GGUF or adapted model: pass backend='engine' or 'graph'"
             )
         _ = target.weights  # Refuses a checkpoint for which transformers would leave weights random.
         self._model = target.auto_class.from_pretrained(
@@ -100,6 +102,7 @@ class _OnAten(Interpreter):
 class Graph:
     """The backend "graph": the exported graph with its hidden states captured, run on ATen."""
 
+    @compiling()
     def __init__(
         self, target: CausalLMFactory, layers: Sequence[int], dtype: torch.dtype, device: Any, size: int
     ) -> None:
@@ -111,17 +114,16 @@ class Graph:
             )
         if self._ranks and device.type == "cuda":
             self._ranks.link(Nccl)
-        is_exact = dtype == torch.float32 or (dtype == target.stored_dtype and not target.is_quantized)
         context = Context(
             _Rounded(target.weights, dtype), None, tuple(layer + 1 for layer in layers), ranks=self._ranks
         )
         self._module, _ = structure(target, context, Pipeline())
         probes = probe_sequences(target.vocab_size, target.max_positions)
-        expected = target.eager_logits(probes)
+        expected = target.eager_logits(probes, context.weights)
         run_passes([load_weights, connect_ranks], self._module, context, "target")
         self._module.to(device)
         actual = torch.stack([self._run(probe)["logits"].cpu() for probe in probes])
-        check_against_eager(target.name, actual, expected, is_rounded=not is_exact)
+        check_against_eager(target.name, actual, expected)
 
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         sequences = _sequences(ids, mask)

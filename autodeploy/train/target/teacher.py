@@ -27,6 +27,10 @@ class Teacher:
 
     def __init__(self, model: str | os.PathLike[str], config: TrainConfig) -> None:
         self.target = target = open_model(model, revision=config.revision, trust_remote_code=config.trust_remote_code)
+        if target.adapter_map and any(f"{name}.weight" in target.layout for name in target.adapter_map.branches):
+            raise ValueError(
+                f"{model} adapts the embedding or the LM head, which training reads whole: merge it with PEFT first"
+            )
         self.tokenizer = target.load_tokenizer()
         self._device_name = config.device
         self.device = device.torch_device(config.device)
@@ -48,8 +52,8 @@ class Teacher:
     def fingerprint(self) -> str:
         """A hash of the first values of each tensor, which identifies the checkpoint wherever its files lie."""
         digest = hashlib.sha256()
-        checkpoint = self.target.checkpoint
-        if checkpoint:
+        adapter = self.target.adapter
+        for checkpoint in filter(None, (self.target.checkpoint, adapter.checkpoint if adapter else None)):
             for key, entry in sorted(checkpoint.entries.items()):
                 tensor = checkpoint.read(key)
                 if isinstance(tensor, QuantizedTensor):  # Only its first row is dequantised.

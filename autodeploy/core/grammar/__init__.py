@@ -6,10 +6,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from autodeploy.core.errors import summary
+from autodeploy.core.grammar.schema import enforceable
+from autodeploy.core.grammar.trial import problem_with
 
 MAX_CHARACTERS = 2**18
 # Unbounded white space lets a weak model fill its whole answer with it.
 _WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,20}"
+
+
+def _from_schema(text: str) -> str:
+    from llguidance import LLMatcher
+
+    pattern = None if '"whitespace_flexible"' in text else _WHITE_SPACE  # A pattern would override that option.
+    schema = json.dumps(enforceable(json.loads(text.removeprefix("\ufeff"))), allow_nan=False)
+    return LLMatcher.grammar_from_json_schema(schema, defaults={"whitespace_pattern": pattern})
 
 
 @functools.lru_cache(64)
@@ -19,16 +29,13 @@ def _checked(name: str, text: str) -> str:
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"{name} has {len(text)} characters, and the limit is {MAX_CHARACTERS}")
     try:
-        if name == "regex":
-            grammar = LLMatcher.grammar_from_regex(text)
-        else:
-            pattern = None if '"whitespace_flexible"' in text else _WHITE_SPACE  # A pattern would override that option.
-            grammar = LLMatcher.grammar_from_json_schema(text, defaults={"whitespace_pattern": pattern})
+        grammar = LLMatcher.grammar_from_regex(text) if name == "regex" else _from_schema(text)
+    except RecursionError:
+        raise ValueError(f"{name} is invalid: it is nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"{name} is invalid: {summary(error)}") from error
-    is_invalid, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    if is_invalid:
-        raise ValueError(f"{name} is invalid or unsupported: {' '.join(messages[0].split()):.400}")
+    if problem := problem_with(grammar, len(text), explore=name != "regex"):
+        raise ValueError(f"{name} is invalid or unsupported: {' '.join(problem.split()):.400}")
     return grammar
 
 

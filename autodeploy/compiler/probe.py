@@ -1,0 +1,153 @@
+"""Runs a compiled model through real steps on known tokens: chunked prefill, a tree, its commit, and what follows."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.fx import GraphModule
+
+from autodeploy.core.sampling import SamplingParams
+from autodeploy.core.step import Tree
+from autodeploy.core.step_inputs import StepInputs
+from autodeploy.kernels import ops
+from autodeploy.runtime.batch import Batch, ScheduledSequence
+from autodeploy.runtime.cache.manager import KVCacheManager
+from autodeploy.runtime.cache.pool import PagePool
+from autodeploy.runtime.executor import Executor
+from autodeploy.runtime.gpu.buckets import Buckets, variant_of
+from autodeploy.runtime.gpu.program import Program
+from autodeploy.runtime.gpu.runner import queue_step
+from autodeploy.runtime.model_runner import run_graphs
+from autodeploy.runtime.request import Request, Sequence
+from autodeploy.runtime.step_inputs import build_inputs
+from autodeploy.transforms.context import Context
+from autodeploy.transforms.graph import calls, outputs, shape
+from autodeploy.transforms.insert_paged_attention import kv_cache_specs
+from autodeploy.transforms.pipeline import CACHE, run_passes
+from autodeploy.transforms.splice import splice
+
+_NUM_SEQUENCES, _LENGTH = 3, 12
+_PAGE_SIZE, _PAGES_PER_SEQUENCE = 4, 5
+_MAX_ROWS = 32
+
+
+class ProbedRow(NamedTuple):
+    """The logits at one position of one of the sequences."""
+
+    stage: str
+    sequence: int
+    position: int
+    logits: torch.Tensor
+
+
+def probe_sequences(vocab_size: int, max_positions: int) -> list[list[int]]:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(vocab_size, (_NUM_SEQUENCES, min(_LENGTH, max_positions)), generator=generator).tolist()
+
+
+def _step_with_logits(module: GraphModule) -> GraphModule:
+    """The step graph, which returns its logits where it would hidden states."""
+    step = splice({"target": module}, None, trees=True)
+    output = step.graph.output_node()
+    results: Any = output.args[0]
+    output.args = ((*results[:-1], calls(step, ops.top_logprobs)[0].args[0]),)
+    return step
+
+
+def _runner(step: GraphModule, gpu: torch.device | None) -> Callable[[StepInputs], Any]:
+    """Runs a step, and returns the logits of its tree nodes, then of its prompt rows."""
+    if gpu is None:
+        executor = Executor(step)
+        return lambda inputs: run_graphs([executor], inputs).hidden_states
+    program = Program(step, gpu)
+
+    def run(inputs: StepInputs) -> torch.Tensor:
+        padded = Buckets(_MAX_ROWS, _PAGES_PER_SEQUENCE).pad(inputs)
+        on_gpu = StepInputs.from_named({name: tensor.to(gpu) for name, tensor in padded.named().items()})
+        logits: Any = queue_step([program], on_gpu, variant_of(padded)).hidden_states
+        return torch.cat([logits[: len(inputs.nodes)], logits[len(padded.nodes) :][: len(inputs.prompt_tokens)]]).cpu()
+
+    return run
+
+
+def _tree(path: list[int], vocab_size: int, *, has_decoys: bool) -> tuple[Tree, list[int]]:
+    """A tree with this path from its root, and the path's nodes. Decoys come first, so a commit must move entries."""
+    tree = Tree.root(path[0])
+    tokens, parents, nodes = list(tree.tokens), list(tree.parents), [0]
+    for token in path[1:]:
+        children = [(token + 1) % vocab_size, token] if has_decoys else [token]
+        tokens += children
+        parents += [nodes[-1]] * len(children)
+        nodes.append(len(tokens) - 1)
+    return Tree(tokens, parents), nodes
+
+
+class _Probe:
+    def __init__(self, module: GraphModule, context: Context, sequences: list[list[int]]) -> None:
+        self.rows: list[ProbedRow] = []
+        self._tokens = sequences
+        self._vocab_size = shape(outputs(module)["logits"])[-1]
+        paged = GraphModule(module, copy.deepcopy(module.graph))
+        num_pages = len(sequences) * _PAGES_PER_SEQUENCE
+        context = dataclasses.replace(context, graph="target", page_size=_PAGE_SIZE)
+        specs = kv_cache_specs(paged, context)
+        page_counts = {spec.name: num_pages for spec in specs}
+        run_passes(CACHE, paged, dataclasses.replace(context, page_counts=page_counts), "check")
+        self._run = _runner(_step_with_logits(paged), context.gpu)
+        pools = {spec: PagePool(num_pages) for spec in specs}
+        self._kv_cache = KVCacheManager(pools, _PAGE_SIZE, enable_prefix_caching=False)
+        self._sequences = []
+        for index, tokens in enumerate(sequences):
+            # The first needs no logits for its prompt, so the step selects rows.
+            params = SamplingParams(prompt_logprobs=0 if index else None)
+            request = Request(tokens[: len(tokens) // 2], params, len(tokens) + 1, {}, 0, lambda _: None)
+            self._sequences.append(Sequence(request))
+            self._kv_cache.add(self._sequences[-1])
+
+    def step(self, stage: str, end: int, *, has_decoys: bool = False) -> None:
+        """Takes every sequence's KV cache to `end` tokens. Those beyond its prompt are drafts, and are accepted."""
+        batch: Batch = []
+        paths = []
+        for sequence, tokens in zip(self._sequences, self._tokens, strict=True):
+            start = self._kv_cache.num_cached(sequence)
+            root = len(sequence.tokens) - 1
+            tree, path = Tree([], []), list[int]()
+            if end > root:
+                tree, path = _tree(tokens[root:end], self._vocab_size, has_decoys=has_decoys)
+            following = dict(zip(path, [*tokens, 0][root + 1 :], strict=False))
+            masks = [self._only(following.get(node, 0)) for node in range(len(tree.tokens))]
+            batch.append(ScheduledSequence(sequence, start, min(end, root) - start, tree, masks))
+            paths.append(path)
+            self._kv_cache.allocate(sequence, batch[-1].num_slots)
+
+        logits = iter(self._run(build_inputs(batch, self._kv_cache.page_tables(self._sequences))))
+        for index, (scheduled, path) in enumerate(zip(batch, paths, strict=True)):
+            nodes = [next(logits) for _ in scheduled.tree.tokens]
+            root = len(scheduled.sequence.tokens) - 1
+            self.rows += [ProbedRow(stage, index, root + depth, nodes[node]) for depth, node in enumerate(path)]
+        for index, scheduled in enumerate(batch):
+            sequence = scheduled.sequence
+            self.rows += [ProbedRow("in prefill", index, at, next(logits)) for at in scheduled.scored_prompt]
+            sequence.prompt_logprobs += [{} for _ in scheduled.scored_prompt]
+            sequence.tokens += self._tokens[index][len(sequence.tokens) : end + 1]
+            self._kv_cache.advance(sequence, end)
+
+    def _only(self, token: int) -> np.ndarray:
+        """A grammar's mask that makes the target choose this token."""
+        mask = np.zeros(-(-self._vocab_size // 32), np.uint32)
+        mask[token // 32] = 1 << token % 32
+        return mask
+
+
+def run_probe(module: GraphModule, context: Context, sequences: list[list[int]]) -> list[ProbedRow]:
+    """`module` has its weights, but no KV cache yet. The sequences have one length, and run packed together."""
+    length = len(sequences[0])
+    probe = _Probe(module, context, sequences)
+    if first_chunk := (length // 2 - 1) // 2:
+        probe.step("in prefill", first_chunk)
+    probe.step("in a draft tree", length // 2 + length // 6, has_decoys=True)
+    probe.step("after a tree's commit", length)
+    return probe.rows

@@ -1,0 +1,80 @@
+"""Gives llguidance the bytes of a model's tokens."""
+
+import functools
+import threading
+from typing import TYPE_CHECKING
+
+from autodeploy.core.token_text import TokenText
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_SPECIAL = b"\xff"  # It marks a token that no text can match.
+_LEAD = "\x02"  # It joins no token, and keeps a tokenizer from adding a space in front of what follows.
+
+
+class _Tokens:
+    """What llguidance's `TokenizerWrapper` reads. It needs one end token, and a model may have none or several."""
+
+    bos_token_id = None
+
+    def __init__(self, token_text: TokenText, vocab_size: int) -> None:
+        self._tokenizer = token_text.tokenizer
+        special = token_text.special_ids
+        self.tokens = [_SPECIAL * (token in special) + token_text.bytes_of(token) for token in range(vocab_size)]
+        self.tokens.append(_SPECIAL + b"<end>")
+        self.eos_token_id = vocab_size
+        self._num_lead_tokens = len(self._encode(_LEAD))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokens that spell exactly this: the tokenizer's own choice if that does, or else the longest ones."""
+        decoded = text.decode(errors="replace")
+        for lead, skipped in (("", 0), (_LEAD, self._num_lead_tokens)):
+            ids = self._encode(lead + decoded)[skipped:]
+            if max(ids, default=0) < self.eos_token_id and b"".join(self.tokens[token] for token in ids) == text:
+                return ids
+        return self._longest_first(text)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    @functools.cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return {spelled: token for token, spelled in enumerate(self.tokens)}
+
+    def _longest_first(self, text: bytes) -> list[int]:
+        longest = max(map(len, self.tokens))
+        ids = []
+        start = 0
+        while start < len(text):
+            ends = range(min(start + longest, len(text)), start, -1)
+            if (end := next((end for end in ends if text[start:end] in self._ids), None)) is None:
+                break
+            ids.append(self._ids[text[start:end]])
+            start = end
+        return ids
+
+
+class GrammarVocabulary:
+    """A tokenizer in llguidance's form, which is made when the first request needs it."""
+
+    def __init__(self, token_text: TokenText, size: int) -> None:
+        self._token_text = token_text
+        self._size = size
+        self._lock = threading.Lock()
+
+    def matcher(self, grammar: str) -> tuple["LLMatcher", int]:
+        """A matcher at the grammar's start, and the id of its end token."""
+        from llguidance import LLMatcher
+
+        with self._lock:
+            tokenizer = self._converted
+        return LLMatcher(tokenizer, grammar, log_level=0), tokenizer.eos_token
+
+    @functools.cached_property
+    def _converted(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        if self._token_text.tokenizer is None:
+            raise ValueError("json_schema and regex need a tokenizer, and this LLM has none")
+        return LLTokenizer(TokenizerWrapper(_Tokens(self._token_text, self._size)))

@@ -1,0 +1,1 @@
+"""PEFT LoRA adapters, which run as side branches of the layers that they adapt."""

@@ -1,0 +1,51 @@
+"""No request holds up or harms another."""
+
+import json
+import threading
+
+import pytest
+
+from autodeploy.serve import service, translate
+from tests.serve.fuzz import fuzz
+from tests.serve.hosting import COMPLETE, hosted
+
+SMALL = {"prompt": "x", "max_tokens": 1}
+LARGE = SMALL | {"user": "a" * 2**17}
+
+
+def test_random_requests_and_schemas(plain):
+    statuses, problems = fuzz(plain, range(120))
+    assert not problems
+    assert min(statuses[200], statuses[400]) > 20
+
+
+@pytest.mark.parametrize("item", [[], {}, {"a": 1}], ids=str)
+def test_a_body_of_many_containers_is_refused_unparsed_unless_they_are_text(plain, item):
+    many = [item] * (2**17 + 1)
+    with hosted(plain) as server:
+        status, body = server.ask(COMPLETE, SMALL | {"suffix": "\\", "user": many})
+        assert (status, "131,072 arrays, objects and fields" in body["error"]["message"]) == (400, True)
+        assert server.ask(COMPLETE, SMALL | {"user": '"' + json.dumps(many)})[0] == 200
+
+
+def test_large_bodies_take_turns_within_a_limit_and_small_ones_pass_them(plain, monkeypatch):
+    has_begun, may_go_on = threading.Event(), threading.Event()
+
+    def encode(body, *args, real=translate.encode):
+        if body.user:
+            has_begun.set()
+            may_go_on.wait()
+        return real(body, *args)
+
+    monkeypatch.setattr(translate, "encode", encode)
+    monkeypatch.setattr(service, "_LARGEST_BODIES_HELD", 1)
+    with hosted(plain, max_body_bytes=2**18) as server:
+        try:
+            with server.sent(COMPLETE, LARGE) as first:
+                assert has_begun.wait(60)
+                assert [server.ask(COMPLETE, body)[0] for body in (SMALL, LARGE)] == [200, 429]
+                may_go_on.set()
+                assert first.getresponse().status == 200
+        finally:
+            may_go_on.set()
+        assert [server.ask(COMPLETE, body)[0] for body in (SMALL, LARGE)] == [200, 200]
