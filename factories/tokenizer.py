@@ -28,12 +28,14 @@ def load_tokenizer(folder: Path, name: str, *, trust_remote_code: bool) -> Any:
         return None
     try:
         # Choosing the class takes a second of imports, and calls to the Hub, so the choice is cached on disk.
-        if chosen := disk_cache.read(_class_key(folder, trust_remote_code)):
-            return getattr(transformers, chosen.decode()).from_pretrained(folder)
-        tokenizer = hub.from_pretrained(transformers.AutoTokenizer, folder, name, trust_remote_code=trust_remote_code)
-        if getattr(transformers, type(tokenizer).__name__, None) is type(tokenizer):
-            disk_cache.write(_class_key(folder, trust_remote_code), type(tokenizer).__name__.encode())
-        return tokenizer
+        if not (chosen := disk_cache.read(_class_key(folder, trust_remote_code))):
+            auto = hub.from_pretrained(transformers.AutoTokenizer, folder, name, trust_remote_code=trust_remote_code)
+            if getattr(transformers, type(auto).__name__, None) is not type(auto):
+                return auto
+            chosen = type(auto).__name__.encode()
+            disk_cache.write(_class_key(folder, trust_remote_code), chosen)
+        # By a Hub id, transformers would miss the additional chat templates in an offline cache.
+        return getattr(transformers, chosen.decode()).from_pretrained(folder)
     except Exception as error:
         raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {summary(error)}") from error
 

@@ -1,6 +1,6 @@
 """Where each token starts in a completion's text, in characters."""
 
-from autodeploy.core.token_text import TokenText
+from autodeploy.core.token_text import REPLACEMENT, TokenText
 from autodeploy.runtime.output.detokenizer import Detokenizer
 
 
@@ -13,9 +13,9 @@ class TextOffsets:
         self._length = start
 
     def add(self, token: int) -> int:
-        held = len(self._detokenizer.flush())
+        held = self._detokenizer.flush()
         continues_character = b"\x80" <= self._token_text.bytes_of(token)[:1] < b"\xc0"
-        offset = self._length + (0 if continues_character else held)
+        offset = self._length + len(held.rstrip(REPLACEMENT) if continues_character else held)
         self._length += len(self._detokenizer.add(token))
         return offset
 

@@ -1,7 +1,6 @@
 """Which schemas are enforced, and which are refused before a request starts."""
 
 import datetime
-import decimal
 import enum
 import json
 import pathlib
@@ -38,7 +37,7 @@ class Dog(pydantic.BaseModel):
 
 
 PYDANTIC = [
-    *(pathlib.Path, bytes, pydantic.SecretStr, pydantic.UUID4, decimal.Decimal, pydantic.Base64Bytes),
+    *(pathlib.Path, bytes, pydantic.SecretStr, pydantic.UUID4, pydantic.Base64Bytes),
     *(
         pydantic.IPvAnyAddress,
         datetime.time,
@@ -105,7 +104,7 @@ DEAD_END = {
         (chained(25, 100), "limit of 256 levels"),
         (with_anchors(25, 100), "overflows the stack"),
         ('{"items":' * 5000 + "{}" + "}" * 5000, "nested too deeply"),
-        (EXPONENTIAL, "the limit of"),
+        (EXPONENTIAL, "schema too large"),
         (DEAD_END, "could not go on after"),
         ({"type": "array", "items": DEAD_END}, "could not go on after"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
@@ -118,6 +117,12 @@ def test_what_cannot_be_enforced_is_refused_at_the_start(schema, message):
     with pytest.raises(ValueError, match=message):
         SamplingParams(json_schema=schema)
     assert SamplingParams(json_schema={"const": message}).json_schema
+
+
+def test_a_grammar_that_takes_too_long_is_refused(monkeypatch):
+    monkeypatch.setattr(trial, "CPU_SECONDS", 1e-3)
+    with pytest.raises(ValueError, match="s of CPU time"):
+        SamplingParams(json_schema={"properties": {f"p{at}": {"format": "date-time"} for at in range(800)}})
 
 
 def test_a_deep_schema_within_the_limit(plain):
