@@ -177,6 +177,16 @@ def test_penalties_bias_min_tokens_sampling_and_a_schema(small, shape):
     assert all(result.metrics.accepted > 7 for result in results[1:5])
 
 
+def test_drafts_do_not_spend_a_grammars_budget(small):
+    """Its matcher fails a few tokens after the stop string, which drafts reach and the answer does not."""
+    prompt = "The capital of France is Paris. The capital of Italy is "
+    params = SamplingParams(max_tokens=24, regex=r"(\w{1,12} ?){1,50}", stop="ment")
+    [result] = speculative(SMALL, SMALL, 3).generate(prompt, params)
+    assert outcome(result) == outcome(small.generate(prompt, params)[0])
+    assert result.outputs[0].text == "21st arrondisse"
+    assert result.metrics.accepted > 0
+
+
 def test_a_drafter_of_another_family_is_refused():
     with pytest.raises(ValueError, match="another tokenizer"):
         speculative(SMALL, GPT2)

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from autodeploy.core.token_text import TokenText
@@ -63,13 +64,13 @@ class GrammarVocabulary:
         self._size = size
         self._lock = threading.Lock()
 
-    def matcher(self, grammar: str) -> tuple["LLMatcher", int]:
-        """A matcher at the grammar's start, and the id of its end token."""
+    def matchers(self, grammar: str) -> tuple[Callable[[], "LLMatcher"], int]:
+        """What makes a matcher at the grammar's start, and the id of its end token."""
         from llguidance import LLMatcher
 
         with self._lock:
             tokenizer = self._converted
-        return LLMatcher(tokenizer, grammar, log_level=0), tokenizer.eos_token
+        return functools.partial(LLMatcher, tokenizer, grammar, log_level=0), tokenizer.eos_token
 
     @functools.cached_property
     def _converted(self) -> "LLTokenizer":

@@ -1,6 +1,7 @@
 """Checks a request against the model, and makes its sequences and its stream."""
 
 import dataclasses
+import functools
 import itertools
 import secrets
 import warnings
@@ -67,7 +68,7 @@ class InputProcessor:
         stop_tokens: dict[int, int | None] = {token: token for token in params.stop_token_ids or ()}
         if not params.ignore_eos:
             stop_tokens |= dict.fromkeys(self._eos_ids)
-        constraint = self._constraint(params, ids, stop_tokens)
+        new_constraint = self._constraints(params, ids, stop_tokens)
 
         token_text = self.token_text if params.detokenize and self._tokenizer is not None else None
         detokenizers = []
@@ -84,18 +85,20 @@ class InputProcessor:
             if params.stop and detokenizers:
                 keep_stop = params.include_stop_str_in_output
                 stop_checker.stop_strings = StopStringChecker(detokenizers[index], params.stop, keep_stop=keep_stop)
-            sequences.append(Sequence(request, index, stop_checker, constraint))
+            sequences.append(Sequence(request, index, stop_checker, new_constraint))
         builder = OutputBuilder(str(next(self._request_ids)), prompt.text, ids, params, token_text)
         return PreparedRequest(sequences, RequestStream(builder, queue))
 
-    def _constraint(
+    def _constraints(
         self, params: SamplingParams, prompt: list[int], stop_tokens: dict[int, int | None]
-    ) -> Constraint | None:
+    ) -> Callable[[], Constraint] | None:
+        """What gives each sample its constraint. One is made now, to refuse a grammar that allows no first token."""
         if not (grammar := compile_grammar(params.json_schema, params.regex)):
             return None
-        constraint = Constraint(*self._vocabulary.matcher(grammar), stop_tokens)
-        constraint.masks(Tree.root(prompt[-1]))  # A grammar that allows no first token is refused now.
-        return constraint
+        new_constraint = functools.partial(Constraint, *self._vocabulary.matchers(grammar), stop_tokens)
+        ready = [new_constraint()]
+        ready[0].masks(Tree.root(prompt[-1]))
+        return lambda: ready.pop() if ready else new_constraint()
 
     def _checked(self, given: Any) -> SamplingParams:
         """A copy, safe from later changes, in which -1 for all logprobs has become their number."""

@@ -62,7 +62,7 @@ class Request:
 class Sequence:
     """The tokens of one sample of a request. Its pages and its drafts have owners of their own.
 
-    It has its own copies of the prompt and of `constraint`, the grammar's start, only while it runs.
+    It has its copy of the prompt and its `constraint` only while it runs.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Sequence:
         request: Request,
         index: int = 0,
         stop_checker: StopChecker | None = None,
-        constraint: Constraint | None = None,
+        new_constraint: Callable[[], Constraint] | None = None,
     ) -> None:
         self.request = request
         self.params = request.params
@@ -78,7 +78,7 @@ class Sequence:
         self.prompt_logprobs: list[TopLogprobs] = []
         self.metrics = MetricsRecorder()
         self.finished = False
-        self._grammar_start = constraint
+        self._new_constraint = new_constraint
         self._answer: list[int] = []
         self._stop_checker = stop_checker or StopChecker(
             request.params, len(request.prompt), request.max_length, request.stop_tokens
@@ -90,10 +90,10 @@ class Sequence:
 
     @functools.cached_property
     def constraint(self) -> Constraint | None:
-        return self._grammar_start and self._grammar_start.copy()
+        return self._new_constraint() if self._new_constraint else None
 
     def release(self) -> None:
-        """Frees those copies, once it has finished."""
+        """Frees those two, once it has finished."""
         self._answer = self.tokens[len(self.request.prompt) :]
         self.constraint = None
         del self.tokens

@@ -137,23 +137,29 @@ def test_a_helper_that_was_killed_is_replaced():
 
 
 class FragileMatcher:
-    """It allows the tokens 0 to 7. After a 2 its next mask fails, and after a 3 that mask finds the match over."""
+    """It allows the tokens 0 to 7. After a 2 its next mask fails, and after a 3 that mask finds the match over.
 
-    def __init__(self, last=None):
-        self.last, self.has_masked = last, False
+    As in llguidance, a failure spreads to all copies when they next read a token.
+    """
+
+    def __init__(self, last=None, lexer=None):
+        self.last, self.has_masked, self.has_failed = last, False, False
+        self.lexer = lexer or {"has_failed": False}
 
     def deep_copy(self):
-        return FragileMatcher(self.last)
+        return FragileMatcher(self.last, self.lexer)
 
     def consume_token(self, token):
-        self.last, self.has_masked = token, False
+        self.last, self.has_masked, self.has_failed = token, False, self.lexer["has_failed"]
 
     def compute_bitmask(self):
         self.has_masked = True
+        if self.last == 2:
+            self.has_failed = self.lexer["has_failed"] = True
         return b"\xff\0\0\0"
 
     def is_error(self):
-        return self.has_masked and self.last == 2
+        return self.has_failed
 
     def is_stopped(self):
         return self.has_masked and self.last in (2, 3)
@@ -168,7 +174,7 @@ class FragileMatcher:
 @pytest.mark.parametrize("token", [1, 2, 3])
 def test_a_draft_decides_neither_a_failure_nor_an_end(token):
     def outcomes(tree):
-        constraint = Constraint(FragileMatcher(), 31, ())
+        constraint = Constraint(FragileMatcher, 31, ())
         constraint.masks(tree)
         yield constraint.take(token)
         try:
