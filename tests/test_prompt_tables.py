@@ -15,6 +15,8 @@ PROMPTS = ["Why, é?", 'A "poem"\nof; two lines']
         ("a.csv", 'id, prompt\n1, "Why, é?"\n2, "A ""poem""\nof; two lines"', "utf-8"),
         ("a.csv", 'prompt\nWhy, é?\n"A ""poem""\nof; two lines"', "utf-8"),
         ("a.csv", '"Why, é?"\n"A ""poem""\nof; two lines"', "utf-8"),
+        ("a.csv", 'My prompts,\n\n# May\nid,prompt\n1,"Why, é?"\n2,"A ""poem""\nof; two lines"', "utf-8"),
+        ("a.csv", 'sep=;\nMy prompts\nprompt\nWhy, é?\n"A ""poem""\nof; two lines"', "utf-8"),
         ("a.tsv", 'id\tprompt\n1\tWhy, é?\n2\t"A ""poem""\nof; two lines"', "utf-8"),
         ("a.txt", 'id\tprompt\r\n1\t"Why, é?"\r\n2\t"A ""poem""\nof; two lines"\r\n', "utf-16"),
     ],
@@ -34,6 +36,7 @@ def test_a_long_cell(tmp_path):
     [
         (b"id,input,output\n1,a,b", "any of the columns 'id', 'input', 'output'"),
         (b"id,question,text\n1,a,b", "any of the columns 'question', 'text'"),
+        (b"kind,input\ntext,a\ntext,b", "any of the columns 'kind', 'input'"),
         (b"instruction\na", "any of the columns 'instruction'"),
         (b'id,prompt\n1,"a\nb"\n2,Why, then?', "line 4: it has 3 cells"),
         (b'id,prompt\n1,a\n2,"b\n3,c', "line 3: the table is malformed"),

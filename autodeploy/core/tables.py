@@ -3,23 +3,39 @@
 import contextlib
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 PROMPT_COLUMNS = "prompt", "question", "text"
 _DELIMITERS = {".csv": ",;\t", ".tsv": "\t", ".tab": "\t"}
 _NO_DELIMITER = "\x1f"
+_MAX_TITLE_ROWS = 10
 _STATED_DELIMITER = re.compile(r'"?sep=(.)"?(\r\n|\r|\n)', re.IGNORECASE)  # Excel reads such a first line.
 
 
-def _first_row(text: str, delimiter: str) -> list[str]:
-    """The first row that is not blank, without empty cells at its end."""
+class _Header(NamedTuple):
+    cells: list[str]
+    line: int
+
+
+def _header(text: str, delimiter: str) -> _Header:
+    """The first row that is not blank, unless that is a title above one that names a column of prompts."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    stripped = ([cell.strip() for cell in row] for row in reader)
+    top = []
     with contextlib.suppress(csv.Error):
-        for row in csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True):
-            if any(cells := [cell.strip() for cell in row]):
-                return cells
-    return []
+        for cells in itertools.islice(filter(any, stripped), _MAX_TITLE_ROWS + 2):
+            top.append(_Header(cells, reader.line_num))
+    for row, below in itertools.pairwise(top):
+        if _prompt_columns(row.cells) and len(row.cells) == len(below.cells):
+            return row
+        is_title = not _prompt_columns(row.cells) and len([cell for cell in row.cells if cell]) == 1
+        if not is_title:
+            break
+    return top[0] if top else _Header([], 0)
 
 
 def _prompt_columns(header: list[str]) -> list[int]:
@@ -28,7 +44,7 @@ def _prompt_columns(header: list[str]) -> list[int]:
 
 def is_table(path: Path, text: str) -> bool:
     """A spreadsheet's "text" file is one too, which its header shows."""
-    header = _first_row(text[:4096], "\t")
+    header = _header(text[:4096], "\t").cells
     return path.suffix.lower() in _DELIMITERS or (len(header) > 1 and bool(_prompt_columns(header)))
 
 
@@ -57,9 +73,9 @@ def read_table(path: Path, text: str) -> Iterator[tuple[int, str | ValueError]]:
     if stated := _STATED_DELIMITER.match(text):
         delimiters = stated[1]
         text = text[stated.end() :]
-    headers = {delimiter: _first_row(text, delimiter) for delimiter in delimiters}
-    delimiter = max(headers, key=lambda own: (bool(_prompt_columns(headers[own])), len(headers[own])))
-    header = headers[delimiter]
+    headers = {delimiter: _header(text, delimiter) for delimiter in delimiters}
+    delimiter = max(headers, key=lambda own: (bool(_prompt_columns(headers[own].cells)), len(headers[own].cells)))
+    header, last_header_line = headers[delimiter]
     # In a table of one column, a comma is part of the prompt, whether or not that was quoted.
     rows = _rows(text, delimiter if len(header) > 1 else _NO_DELIMITER, path, skipped_lines=bool(stated))
     columns = _prompt_columns(header)
@@ -71,7 +87,9 @@ def read_table(path: Path, text: str) -> Iterator[tuple[int, str | ValueError]]:
             f"In the first row, give exactly one column one of the names {', '.join(PROMPT_COLUMNS)}"
         )
     column = 0 if is_bare_list or not rows else columns[0]
-    for line, row in rows if is_bare_list else rows[1:]:
+    if not is_bare_list:
+        rows = [(line, row) for line, row in rows if line > last_header_line + bool(stated)]
+    for line, row in rows:
         if any(cell.strip() for cell in row[len(header) :]):
             problem = f"it has {len(row)} cells, and the header {len(header)}. Quote a cell that holds {delimiter!r}"
             yield line, ValueError(f"{path}, line {line}: {problem}")
