@@ -2,14 +2,13 @@
 
 import dataclasses
 import time
-import warnings
 
 from torch.fx import GraphModule
 
 from autodeploy.compiler.check import CompileCheck
 from autodeploy.compiler.graph_cache import load_graph, store_graph
 from autodeploy.core import disk_cache
-from autodeploy.core.errors import AutodeployWarning, UnsupportedModelError
+from autodeploy.core.errors import UnsupportedModelError, warn_caller
 from autodeploy.core.interfaces import Exportable
 from autodeploy.core.progress import logger
 from autodeploy.factories.causal_lm import CausalLMFactory
@@ -92,5 +91,5 @@ def compile_model(
         report += _load(model, module, context, pipeline)
     if (slow := fallback_ops(module)) and not context.on_meta:
         message = f"{model.name} uses ops that have no native kernel, and run slowly row by row: {', '.join(slow)}"
-        warnings.warn(message, AutodeployWarning, stacklevel=7)
+        warn_caller(message)
     return module, report

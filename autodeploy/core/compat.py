@@ -2,13 +2,12 @@
 
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.device import chosen_device
-from autodeploy.core.errors import AutodeployWarning
+from autodeploy.core.errors import warn_caller
 from autodeploy.core.speculative import CONFIGS, NGRAM_METHODS, DecodingConfig, NGramDecodingConfig, SpeculativeConfig
 from autodeploy.core.validation import check_choice, check_names
 
@@ -131,5 +130,5 @@ def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
     config = EngineConfig(model, device=chosen_device(options.pop("device", None)), **options)
 
     if unused:
-        warnings.warn(f"These arguments have no effect: {', '.join(unused)}", AutodeployWarning, stacklevel=4)
+        warn_caller(f"These arguments have no effect: {', '.join(unused)}")
     return config

@@ -1,5 +1,8 @@
 """Errors and warnings."""
 
+import inspect
+import warnings
+
 
 class CheckpointError(ValueError):
     """A model's files are damaged, or do not fit its config."""
@@ -25,6 +28,18 @@ class AutodeployWarning(UserWarning):
     """Something works, but not as fast as it could or not quite as asked."""
 
 
+def warn_caller(message: str) -> None:
+    """Warns at the user's line that called into the package, however deep this is."""
+    frame = inspect.currentframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("autodeploy", "contextlib"):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, AutodeployWarning, stacklevel=level)
+
+
 def summary(error: BaseException) -> str:
     """The first line of another library's error, for quoting in one of ours."""
+    if isinstance(error, KeyError) and error.args and " " not in str(error).strip("' "):
+        return f"the name {error} is not known"
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

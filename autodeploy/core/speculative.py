@@ -3,12 +3,11 @@
 import math
 import os
 import sys
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 from typing import Any, ClassVar
 
-from autodeploy.core.errors import AutodeployWarning
+from autodeploy.core.errors import warn_caller
 from autodeploy.core.tree import MAX_DEPTH, MAX_DRAFTS, MAX_TOP_K, TreeShape, sorted_paths
 from autodeploy.core.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number, is_integer
 from autodeploy.kernels.weight_format import QUANTIZATIONS
@@ -107,7 +106,7 @@ class NGramDecodingConfig(DecodingConfig):
         given = {"is_keep_all": is_keep_all, "is_use_oldest": is_use_oldest}
         if unused := [f"{name}={value!r}" for name, value in given.items() if value is not None]:
             message = f"These arguments have no effect, since all recent matches vote: {', '.join(unused)}"
-            warnings.warn(message, AutodeployWarning, stacklevel=3)
+            warn_caller(message)
 
     @property
     def suffixes(self) -> "NGramDecodingConfig":
@@ -204,7 +203,7 @@ class SpeculativeConfig(DecodingConfig):
             paths = sorted_paths(self.eagle_choices)
             sizes = {"max_draft_len": len(paths[-1]), "max_total_draft_tokens": len(paths)}
             if reset := [f"{name} to {size}" for name, size in sizes.items() if vars(self)[name] not in (None, size)]:
-                warnings.warn(f"eagle_choices resets {' and '.join(reset)}", AutodeployWarning, stacklevel=4)
+                warn_caller(f"eagle_choices resets {' and '.join(reset)}")
             self._set(eagle_choices=paths, **sizes)
         elif self.max_total_draft_tokens not in (None, self.max_draft_len):
             raise ValueError(

@@ -4,11 +4,10 @@ import dataclasses
 import functools
 import itertools
 import secrets
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from autodeploy.core.errors import AutodeployWarning
+from autodeploy.core.errors import warn_caller
 from autodeploy.core.grammar import compile_grammar
 from autodeploy.core.prompts import Encoded, ImageReader, PromptEncoder
 from autodeploy.core.sampling import SamplingParams
@@ -117,7 +116,7 @@ class InputProcessor:
         if params._rules and not self._speculates:
             raise ValueError(f"{min(params._rules)} is a rule for accepting drafts: give the LLM a speculative_config")
         if params.min_p and params.temperature is None and params._is_greedy:
-            warnings.warn("min_p has no effect on greedy decoding: give a temperature", AutodeployWarning, stacklevel=6)
+            warn_caller("min_p has no effect on greedy decoding: give a temperature")
         return params
 
 
