@@ -13,7 +13,7 @@ from autodeploy.core.interfaces import WeightSource
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.quantized_rows import quantize
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
-from autodeploy.kernels.weight_format import CHUNK, FLOAT32, WeightFormat
+from autodeploy.kernels.weight_format import CHUNK, FLOAT32, INT4, INT8, WeightFormat
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import aten, calls
 from autodeploy.transforms.stored_weights import LAYOUT_OPS, stored_names
@@ -104,7 +104,9 @@ class Rounding:
         for node in calls(packed, packing.pack):
             matrix = node.all_input_nodes[0]
             formats.add(rounding := WeightFormat.of(str(node.args[1])))
-            if rounding != FLOAT32:
+            # A fused matrix may join floats to stored codes, whose format is then no rounding of those floats.
+            is_stored = rounding.is_quantized and not (context.weight_format and rounding in (INT8, INT4))
+            if rounding != FLOAT32 and not is_stored:
                 exact |= {name: (rounding, dim) for name, dim in _input_dims(matrix).items()}
                 approximate |= dict.fromkeys(stored_names(matrix, packed), (rounding, -1))
         self.weights = RoundedWeights(context.weights, exact)
