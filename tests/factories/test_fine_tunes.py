@@ -26,7 +26,7 @@ from tests.models import (
     tiny_model,
 )
 from tests.quantized import checks
-from tests.quantized.originals import gguf_original
+from tests.quantized.originals import DATA, gguf_original, safetensors_original
 from tests.tiers import usually_without
 from tests.tokenizer_kinds import byte_level
 
@@ -52,6 +52,7 @@ CASES = {
 
 def adapted(base, folder, **options):
     """PEFT's model, with every trained weight moved from its start. It is saved in `folder`."""
+    torch.manual_seed(1)  # PEFT draws the start from this.
     model = peft.get_peft_model(base, peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "task_type": "CAUSAL_LM", **options}))
     generator = torch.Generator().manual_seed(1)
     for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
@@ -122,6 +123,12 @@ def test_a_quantised_base_keeps_its_codes(tmp_path):
         return sum(buffer.nbytes for buffer in engine.graphs["target"].buffers() if buffer.dtype == torch.int8)
 
     assert code_bytes(llm) == code_bytes(LLM(GGUF)) > 0
+
+
+def test_a_quantised_base_with_float_products_gives_pefts_logits(tmp_path):
+    base = checks.with_weights(safetensors_original(), open_model(DATA / "fp8").weights)
+    model = adapted(base, tmp_path, target_modules=["q_proj", "o_proj"], use_dora=True)
+    assert_matches_transformers(LLM(DATA / "fp8", adapter=tmp_path, dtype="float32"), model)
 
 
 def test_speculation_is_exact_and_the_drafter_may_be_adapted(tuned):

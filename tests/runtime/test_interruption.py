@@ -53,7 +53,7 @@ def test_ctrl_c_interrupts_the_step_and_the_engine_goes_on(tiny, plain, request)
 
 def test_shutdown_interrupts_the_step(tiny):
     llm, entered = LLM(tiny), threading.Event()
-    endings = hold_the_first_step(llm, lambda client: client._is_closed, entered.set)
+    endings = hold_the_first_step(llm, lambda client: client._closed_as, entered.set)
     stream = llm.generate_async([1], PARAMS)
     entered.wait()
     llm.shutdown()
