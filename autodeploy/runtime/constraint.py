@@ -39,8 +39,15 @@ class _Point:
         self._mask = None
         self._raise_if_failed()
         self.is_over = self._matcher.is_stopped()
+        if not (self.is_over or self._endings) and self._matcher.is_accepting():
+            self.is_over = not self._computed_mask().any()  # The matcher may wait for an end token that cannot come.
 
     def allowed(self) -> np.ndarray:
+        if not (mask := self._computed_mask()).any():
+            raise ValueError("the json_schema or regex allows no token here, or only one of the stop_token_ids")
+        return mask
+
+    def _computed_mask(self) -> np.ndarray:
         if self._mask is None:
             mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()
             self._raise_if_failed()
@@ -48,8 +55,6 @@ class _Point:
             is_whole = self._matcher.is_accepting()
             for token in self._endings:
                 _set(mask, token, is_whole)
-            if not mask.any():
-                raise ValueError("the json_schema or regex allows no token here, or only one of the stop_token_ids")
             self._mask = mask
         return self._mask
 

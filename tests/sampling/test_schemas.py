@@ -125,6 +125,14 @@ def test_a_grammar_that_takes_too_long_is_refused(monkeypatch):
         SamplingParams(json_schema={"properties": {f"p{at}": {"format": "date-time"} for at in range(800)}})
 
 
+def test_a_match_that_nothing_can_extend_ends_without_an_end_token(plain):
+    """llguidance learns only from its mask that no digit may follow this zero."""
+    bias = {plain.tokenizer.convert_tokens_to_ids("0"): 100}
+    params = SamplingParams(json_schema={"type": "number", "multipleOf": 2}, ignore_eos=True, logit_bias=bias)
+    out = plain.generate([1], params)[0].outputs[0]
+    assert (out.text, out.finish_reason) == ("0", "stop")
+
+
 def test_a_deep_schema_within_the_limit(plain):
     assert finished_answers(plain, chained(10, 24))
 
