@@ -64,10 +64,12 @@ MARKED = {
     "packaging": ("test_packaging.py",),
     # Beside those that are marked where they stand.
     "thorough": (
+        "architectures/test_families.py::test_a_family[deepseek_v3]",
         "architectures/test_families.py::test_a_family[falcon]",
         "architectures/test_families.py::test_a_family[mixtral]",
         "architectures/test_families.py::test_a_family[phi]",
         "architectures/test_families.py::test_a_family[qwen3]",
+        "architectures/test_families.py::test_a_family[qwen2_moe]",
         "gpu/test_engine.py::test_in_the_interpreter[a_long_prompt_in_bfloat16]",
         "gpu/test_engine.py::test_in_the_interpreter[speculation_equals_plain_decoding-draft_model]",
         "gpu/test_runtime.py::test_two_ranks",

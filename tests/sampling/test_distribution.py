@@ -55,7 +55,8 @@ def test_the_exact_rule(models, shape, draws):
     assert chi_square(models, shape, draws) < LIMIT
 
 
-@pytest.mark.parametrize("rule", [{"ratio_test": True}, thorough({"threshold_acc": 1.0})], ids=str)
+@pytest.mark.parametrize("rule", [{"ratio_test": True}, {"threshold_acc": 1.0}], ids=str)
+@pytest.mark.thorough
 def test_the_named_rules_that_keep_the_distribution(models, rule):
     assert chi_square(models, TREE, 30_000, **rule) < LIMIT
 
