@@ -25,7 +25,16 @@ from autodeploy.kernels.ops.markers import (
 from autodeploy.kernels.ops.paged import cache_shapes, commit_path, paged_attention, write_cache
 from autodeploy.kernels.ops.pointwise import ACTIVATIONS, BINARY, UNARY, activation, add, binary, mul, unary, where
 from autodeploy.kernels.ops.quantized_packing import fill_lanes, split_bit_fields
-from autodeploy.kernels.ops.registry import CUDA_FAKES, NATIVE_OPS, REFERENCES
+from autodeploy.kernels.ops.recurrent import (
+    cached_conv,
+    cached_recurrence,
+    causal_conv,
+    commit_conv,
+    commit_recurrence,
+    recurrence,
+    recurrent_state_shape,
+)
+from autodeploy.kernels.ops.registry import CUDA_FAKES, NATIVE_OPS, REFERENCES, TOKEN_MIXERS
 from autodeploy.kernels.ops.relaxed import blank_draft_probs, record_draft_probs, relax_asd, relax_sampled
 from autodeploy.kernels.ops.rowwise import (
     add_layer_norm,

@@ -46,7 +46,9 @@ def all_gather(x: Tensor, widths: list[int], groups: int) -> Tensor:
     raise RuntimeError("all_gather runs only once the pass connect_ranks has given it a group of ranks")
 
 
-@define(lambda q, k, v, *_: q.new_empty(q.shape[0], q.shape[1] // k.shape[1] * v.shape[1]), marker=True)
+@define(
+    lambda q, k, v, *_: q.new_empty(q.shape[0], q.shape[1] // k.shape[1] * v.shape[1]), marker=True, mixes_tokens=True
+)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -80,7 +82,7 @@ def attention(
     return out.transpose(0, 1).flatten(1)
 
 
-@define(lambda q, k, v, *_: q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]), marker=True)
+@define(lambda q, k, v, *_: q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]), marker=True, mixes_tokens=True)
 def traced_attention(
     q: Tensor,
     k: Tensor,

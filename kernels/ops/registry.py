@@ -17,6 +17,8 @@ REFERENCES: dict[OpOverload, Callable[..., Any]] = {}
 NATIVE_OPS: set[OpOverload] = {torch.ops.aten.narrow.default}
 CUDA_FAKES: dict[OpOverload, Callable[..., Any]] = {}
 """The ops that are written in CUDA, each with the fake that allocates its outputs."""
+TOKEN_MIXERS: list[OpOverload] = []
+"""The markers through which a row depends on earlier rows. Every other op of a model treats each row alone."""
 
 
 def _declare(function: Callable[..., Any], writes: Sequence[str]) -> OpOverload:
@@ -38,6 +40,7 @@ def define(
     *,
     writes: Sequence[str] = (),
     marker: bool = False,
+    mixes_tokens: bool = False,
     cuda: bool = False,
     complete: Callable[[dict[str, Any]], None] | None = None,
 ) -> Callable[[Callable[..., Any]], Any]:
@@ -68,6 +71,8 @@ def define(
         REFERENCES[op] = reference
         if not marker:
             NATIVE_OPS.add(op)
+        if mixes_tokens:
+            TOKEN_MIXERS.append(op)
         return op
 
     return register
