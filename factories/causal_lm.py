@@ -173,10 +173,17 @@ class CausalLMFactory(Factory):
         fix_rotary_length(model, self._length)
 
     def export(self) -> GraphModule:
-        """Exports the graph that maps one token and its position to its logits."""
-        model, names = self.hollow_model(implementations.register())
+        """Exports the graph that maps one token and its position to its logits, and a hybrid's states to the next."""
+        from autodeploy.factories import state_tracing  # A start from the compile cache does without its imports.
+
+        implementation = implementations.register()
+        model, names = self.hollow_model(implementation)
         with self._refusing("be exported"), implementations.explain_errors():
-            return tracing.export(model, names)
+            if not state_tracing.has_states(model):
+                return tracing.export(model, names)
+            states = state_tracing.zero_states(self.hollow_model(implementation)[0])
+            example = tracing.one_index(), tracing.one_index(), states
+            return tracing.export_module(state_tracing.OneTokenWithStates(model), names, *example)
 
     def eager_logits(self, sequences: Sequence[Sequence[int]], weights: WeightSource | None = None) -> torch.Tensor:
         """Transformers' float32 logits for sequences of equal length, with one weight in memory at a time."""

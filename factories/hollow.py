@@ -37,24 +37,37 @@ def hollow_out(model: Any, groups: list[list[str]]) -> dict[torch.Tensor, str]:
 def _restore_buffers(module: torch.nn.Module, initialiser: Any, prefix: str, stored: set[str]) -> None:
     """Fills the buffers that are not in the checkpoint, with the nearest enclosing model's `_init_weights`.
 
-    It runs twice, on zeros and on ones. A buffer whose results differ was not initialised, and stays on the meta
-    device.
+    That is given the buffer's own module, and then the enclosing model, which may fill those of its layers.
     """
     initialiser = module if hasattr(module, "_init_weights") else initialiser
-    empty = {name: b for name, b in module.named_buffers(recurse=False) if b.is_meta and prefix + name not in stored}
-    attempts = []
-    if empty:
-        for fill in (0, 1):
-            for name, meta_tensor in empty.items():
-                setattr(module, name, torch.full(meta_tensor.shape, fill, dtype=meta_tensor.dtype))
-            with torch.no_grad():
-                initialiser._init_weights(module)
-            attempts.append({name: getattr(module, name) for name in empty})
-    for name, meta_tensor in empty.items():
-        if not torch.equal(attempts[0][name], attempts[1][name]):
-            setattr(module, name, meta_tensor)
+    _fill_buffers(module, initialiser, prefix, stored, recurse=False)
     for name, child in module.named_children():
         _restore_buffers(child, initialiser, f"{prefix}{name}.", stored)
+    if module is initialiser:
+        _fill_buffers(module, initialiser, prefix, stored, recurse=True)
+
+
+def _fill_buffers(module: torch.nn.Module, initialiser: Any, prefix: str, stored: set[str], *, recurse: bool) -> None:
+    """Runs twice, on zeros and on ones. A buffer whose results differ was not initialised, and stays on meta."""
+
+    def assign(name: str, tensor: torch.Tensor) -> None:
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, tensor)
+
+    buffers = module.named_buffers(recurse=recurse, remove_duplicate=False)
+    empty = {name: buffer for name, buffer in buffers if buffer.is_meta and prefix + name not in stored}
+    if not empty:
+        return
+    attempts = []
+    for fill in (0, 1):
+        for name, meta_tensor in empty.items():
+            assign(name, torch.full(meta_tensor.shape, fill, dtype=meta_tensor.dtype))
+        with torch.no_grad():
+            initialiser._init_weights(module)
+        attempts.append({name: module.get_buffer(name) for name in empty})
+    for name, meta_tensor in empty.items():
+        if not torch.equal(attempts[0][name], attempts[1][name]):
+            assign(name, meta_tensor)
 
 
 class StreamWeights(TorchFunctionMode):

@@ -1,7 +1,8 @@
 """Exports a transformers model as a function of one token.
 
-Only attention may look across tokens, and it is traced as one op. So the rest of the graph says what happens to
-each row of a batch, with no symbolic shapes. The check that ends compilation refuses models for which it does not.
+Only attention, which is traced as one op, and the states of `state_tracing.py` may look across tokens. So the rest of
+the graph says what happens to each row of a batch, with no symbolic shapes. The check that ends compilation refuses
+models for which it does not.
 """
 
 from typing import Any
@@ -39,7 +40,7 @@ def one_index() -> torch.Tensor:
     return torch.zeros(1, dtype=torch.int64)
 
 
-def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str], *example: torch.Tensor) -> GraphModule:
+def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str], *example: Any) -> GraphModule:
     """Exports any module that takes one row of each input, and returns a dict of rows."""
     with torch.no_grad():
         program = torch.export.export(module, example, strict=False)

@@ -9,6 +9,7 @@ from autodeploy.core.interfaces import FINAL_NORM, LOGITS
 from autodeploy.kernels import ops
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import as_row, calls, emit, is_float_activation, modules_of, outputs
+from autodeploy.transforms.states import state_inputs
 
 _NUMBERED = re.compile(r"(.*?)\.(\d+)(?:\.|$)")
 
@@ -31,9 +32,10 @@ def _token_states(module: GraphModule) -> list[Node]:
 def find_boundaries(module: GraphModule) -> dict[int, Node]:
     """The node that holds the hidden state at each layer boundary.
 
-    Layers are the numbered modules that call attention. A boundary is the last activation to cross a layer's edge.
+    Layers are the numbered modules that mix tokens. A boundary is the last activation to cross a layer's edge.
     """
-    stacks = {found[0] for found in map(_layer, calls(module, ops.traced_attention)) if found}
+    mixers = [*calls(module, *ops.TOKEN_MIXERS), *(user for state in state_inputs(module) for user in state.users)]
+    stacks = {found[0] for found in map(_layer, mixers) if found}
     if len(stacks) != 1:
         raise UnsupportedModelError("its hidden states cannot be captured: its layers do not form one numbered list")
     [stack] = stacks
@@ -41,7 +43,7 @@ def find_boundaries(module: GraphModule) -> dict[int, Node]:
     boundaries = {}
     for node in _token_states(module):
         layer = _layer(node)
-        user_layers = {_layer(user) for user in node.users}
+        user_layers = {_layer(user) for user in node.users if user.op != "output"}
         if layer is not None and layer[0] == stack:
             if user_layers - {layer}:
                 boundaries[layer[1] + 1] = node

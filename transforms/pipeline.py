@@ -25,6 +25,9 @@ from autodeploy.transforms.lower_to_rows import lower_to_rows
 from autodeploy.transforms.pack_weights import pack_weights
 from autodeploy.transforms.recognise_activations import recognise_activations
 from autodeploy.transforms.recognise_attention import recognise_attention
+from autodeploy.transforms.recognise_conv import recognise_conv
+from autodeploy.transforms.recognise_recurrence import recognise_recurrence
+from autodeploy.transforms.states import find_token_mixers
 from autodeploy.transforms.recognise_linear import recognise_linear
 from autodeploy.transforms.recognise_norms import recognise_norms
 from autodeploy.transforms.recognise_positions import recognise_positions
@@ -47,8 +50,11 @@ STRUCTURE: tuple[Pass, ...] = (
     simplify,
     recognise_positions,
     recognise_attention,
+    recognise_conv,
     recognise_linear,
     recognise_norms,
+    recognise_recurrence,
+    find_token_mixers,
     recognise_rope,
     recognise_activations,
     absorb_latent_attention,
@@ -73,7 +79,7 @@ OPTIONAL = (
 )
 # The passes that must match in a language model, and what it means when one does not.
 REQUIRED = {
-    "recognise_attention": "it is recurrent, or never calls transformers' attention interface",
+    "find_token_mixers": "it neither calls transformers' attention interface nor keeps a state in its cache",
     "recognise_linear": "it has no linear layer",
 }
 

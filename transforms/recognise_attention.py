@@ -5,13 +5,10 @@ from torch.fx import GraphModule
 from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.kernels import ops
 from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import arguments, as_row, as_vector, aten, calls, emit, is_static, replace, shape
+from autodeploy.transforms.graph import arguments, as_row, as_vector, calls, emit, is_static, replace, shape
 
 
 def recognise_attention(module: GraphModule, context: Context) -> int:
-    # The check against transformers would see this too, but perhaps not through the error of rounded weights.
-    if calls(module, aten.conv1d.default, aten.convolution.default):
-        raise UnsupportedModelError("it mixes tokens by convolution, whose state the cache does not hold")
     nodes = calls(module, ops.traced_attention)
     for node in nodes:
         q, k, v, scale, window, causal, *earlier, chunk, softcap, sinks = arguments(node)

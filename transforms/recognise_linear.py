@@ -51,6 +51,15 @@ def _rewrite_gemm(node: Node) -> bool:
     return True
 
 
+def _rewrite_matrix_first(node: Node) -> bool:
+    """Rewrites `weight @ x`, where x is a column."""
+    weight, x = arguments(node)
+    if not (_is_matrix(weight) and is_float_activation(x) and numel(x) == shape(weight)[1]):
+        return False
+    replace(node, emit(node, ops.linear, as_row(node, x), weight, None, "none"))
+    return True
+
+
 def _rewrite_experts(node: Node) -> bool:
     """Rewrites a batched GEMM over all experts. The router zeroes the unchosen ones, which the kernel skips."""
     x, weights = arguments(node)
@@ -77,6 +86,7 @@ def _rewrite_embedding(node: Node) -> bool:
 
 def recognise_linear(module: GraphModule, context: Context) -> int:
     experts = sum(map(_rewrite_experts, calls(module, aten.bmm.default, aten.matmul.default)))
+    columns = sum(map(_rewrite_matrix_first, calls(module, aten.matmul.default)))
     gemms = calls(module, aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
     embeddings = sum(map(_rewrite_embedding, calls(module, aten.embedding.default)))
-    return experts + sum(map(_rewrite_gemm, gemms)) + embeddings
+    return experts + columns + sum(map(_rewrite_gemm, gemms)) + embeddings

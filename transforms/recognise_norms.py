@@ -1,4 +1,4 @@
-"""Recognises RMSNorm and LayerNorm over a tensor's last dimension."""
+"""Recognises RMSNorm, LayerNorm and the L2 norm over a tensor's last dimension."""
 
 from typing import Any
 
@@ -25,6 +25,7 @@ from autodeploy.transforms.pattern import Call, add, match, mul
 
 _MEAN_SQUARE = add(Call(aten.mean.dim, Call(aten.pow.Tensor_Scalar, "x", 2), [-1], True), "eps")
 _RMS = (mul("x", Call(aten.rsqrt.default, _MEAN_SQUARE)), mul("x", Call(aten.pow.Tensor_Scalar, _MEAN_SQUARE, -0.5)))
+_L2 = mul("x", Call(aten.rsqrt.default, add(Call(aten.sum.dim_IntList, mul("x", "x"), [-1], True), "eps")))
 
 
 def _fits(x: Node, parameter: Any) -> bool:
@@ -53,6 +54,20 @@ def _rewrite_handwritten(node: Node) -> bool:
     return _rewrite(node, ops.rms_norm, found["x"], weight, None, found["eps"])
 
 
+def _rewrite_l2(node: Node) -> bool:
+    """It is an RMSNorm with a constant weight, which also takes in a division that follows."""
+    found = match(_L2, node)
+    if not (found and is_float_activation(found["x"]) and isinstance(found["eps"], float)):
+        return False
+    width = shape(node)[-1]
+    scale = width**-0.5
+    user = next(iter(node.users))
+    if len(node.users) == 1 and user.target is aten.div.Tensor and isinstance(divisor := user.args[1], float):
+        node = user
+        scale /= divisor
+    return _rewrite(node, ops.rms_norm, found["x"], emit_filled(node, width, scale), None, found["eps"] / width)
+
+
 def _rewrite_builtin(node: Node) -> bool:
     if node.target is aten.layer_norm.default:
         x, dims, weight, bias, eps, _ = arguments(node)
@@ -64,4 +79,5 @@ def _rewrite_builtin(node: Node) -> bool:
 
 def recognise_norms(module: GraphModule, context: Context) -> int:
     builtin = sum(map(_rewrite_builtin, calls(module, aten.layer_norm.default, aten.rms_norm.default)))
-    return builtin + sum(_rewrite_handwritten(node) for node in calls(module, aten.mul.Tensor) if node.users)
+    products = calls(module, aten.mul.Tensor)
+    return builtin + sum(_rewrite_handwritten(node) or _rewrite_l2(node) for node in products if node.users)

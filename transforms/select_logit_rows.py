@@ -1,4 +1,4 @@
-"""Drops the rows that need no logits, right after the last attention, so that the LM head runs on the rest."""
+"""Drops the rows that need no logits, right after the last op that mixes tokens. The LM head runs on the rest."""
 
 from torch.fx import GraphModule, Node
 
@@ -8,12 +8,12 @@ from autodeploy.transforms.graph import add_input, calls, emit, is_static, outpu
 
 
 def select_logit_rows(module: GraphModule, context: Context) -> int:
-    if not calls(module, ops.attention):
+    if not (mixers := calls(module, *ops.TOKEN_MIXERS)):
         return 0
     rows = add_input(module, "logit_rows", 1)
     features = outputs(module).get("features")
-    # Every node that feeds an attention or the features runs on all rows. What is left runs on the chosen ones.
-    on_all_rows = {*calls(module, ops.attention), *module.graph.find_nodes(op="placeholder"), features}
+    # Every node that feeds a mixer or the features runs on all rows. What is left runs on the chosen ones.
+    on_all_rows = {*mixers, *module.graph.find_nodes(op="placeholder"), features}
     for node in reversed(module.graph.nodes):
         if node in on_all_rows:
             on_all_rows.update(node.all_input_nodes)

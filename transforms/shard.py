@@ -1,4 +1,4 @@
-"""Tensor parallelism: each rank computes its share of every GEMM's outputs and attention's heads, and all gather.
+"""Tensor parallelism: each rank computes its share of every GEMM's outputs and every mixer's heads, and all gather.
 
 No sum is ever split, so every rank holds the bits that a single process would compute.
 """
@@ -110,6 +110,21 @@ def _shard_attention(sharder: _Sharder, node: Node) -> bool:
     return True
 
 
+def _shard_recurrence(sharder: _Sharder, node: Node) -> bool:
+    """Splits the key heads, or else the heads that share the only one. Returns whether there were enough."""
+    q, k, *by_head, rates, heads, key_heads = arguments(node)
+    if not (cuts := sharder.split(key_heads if key_heads > 1 else heads)):
+        return False
+    _, length = sharder.share(cuts)
+    if key_heads > 1:
+        q, k = (sharder.heads(node, x, cuts) for x in (q, k))
+    local = [x and sharder.heads(node, x, cuts) for x in by_head]
+    rates = rates and sharder.narrow(node, rates, 0, *sharder.share(cuts, shape(rates)[0] // cuts[-1]))
+    counts = length * heads // cuts[-1], length if key_heads > 1 else 1
+    sharder.join(node, emit(node, ops.recurrence, q, k, *local, rates, *counts), cuts)
+    return True
+
+
 def _shard_experts(sharder: _Sharder, node: Node, cuts: list[int]) -> None:
     x, chosen, *parameters = arguments(node)
     local_parameters = (sharder.narrow(node, parameter, 1, *sharder.share(cuts)) for parameter in parameters)
@@ -142,6 +157,9 @@ def shard(module: GraphModule, context: Context) -> int:
     were_split = [_shard_attention(sharder, node) for node in calls(module, ops.attention)]
     if not all(were_split):
         logger.warning("There are more ranks than key heads, so each rank computes all of the attention.")
+    were_split = [_shard_recurrence(sharder, node) for node in calls(module, ops.recurrence)]
+    if not all(were_split):
+        logger.warning("There are more ranks than recurrent key heads, so each rank computes all of the recurrence.")
     module.graph.eliminate_dead_code()
     for node in (node for node in matrices if node.users):
         is_experts = node.target is ops.expert_linear

@@ -14,6 +14,8 @@ _KEEP_ORDER = {
     *("contiguous", "clone", "alias", "detach", "to", "_to_copy", "type_as", "lift_fresh_copy"),
     *("expand", "expand_as", "repeat", "select", "slice", "narrow"),
 }
+# These overwrite a part of their first argument with their second, which is all of it if their sizes agree.
+_OVERWRITE = ("copy", "select_scatter", "slice_scatter")
 # These take no more than a shape or a type from their first argument.
 _FILLS = {"zeros_like": 0, "new_zeros": 0, "empty_like": 0, "new_empty": 0, "ones_like": 1, "new_ones": 1}
 _FILLS_GIVEN = ("full_like", "new_full")
@@ -39,6 +41,12 @@ def _only_reshapes(node: Node, name: str) -> bool:
     return name in _KEEP_ORDER
 
 
+def _overwrites_all(node: Node, name: str) -> bool:
+    if name not in _OVERWRITE or not isinstance(source := node.args[1], Node):
+        return False
+    return numel(source) == numel(node) and value(source).dtype == value(node).dtype
+
+
 def _as_narrow(node: Node) -> tuple[Node, int, int] | None:
     """The source, dimension and start of a plain slice, or of one piece of a split."""
     if node.target is aten.slice.Tensor:
@@ -61,6 +69,8 @@ def simplify(module: GraphModule, context: Context) -> int:
             module.graph.erase_node(node)
         elif name and _only_reshapes(node, name):
             replace(node, arguments(node)[0])
+        elif _overwrites_all(node, name):
+            replace(node, arguments(node)[1])
         elif name in (*_FILLS, *_FILLS_GIVEN):
             replace(node, _constant(node, name))
         elif piece := _as_narrow(node):

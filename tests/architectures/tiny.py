@@ -17,20 +17,20 @@ SIZES = {
     64: "hidden_size n_embd d_model embedding_size word_embed_proj_dim emb_dim embed_dim lru_width "
     "input_embedding_size output_embedding_size attention_hidden_size",
     40: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
-    "moe_shared_expert_intermediate_size expert_intermediate_size",
+    "moe_shared_expert_intermediate_size expert_intermediate_size linear_value_head_dim",
     24: "kv_lora_rank q_lora_rank o_lora_rank",
     19: "attention_chunk_size",
     17: "sliding_window window_size local_attention attention_window_size sliding_window_size",
     16: "head_dim global_head_dim kv_channels qk_nope_head_dim index_head_dim index_topk hidden_size_per_layer_input "
-    "linear_key_head_dim linear_value_head_dim laurel_rank dim_head mamba_d_state state_size ssm_state_size "
+    "linear_key_head_dim laurel_rank dim_head mamba_d_state state_size ssm_state_size "
     "keep_window_size mamba_chunk_size chunk_size",
     14: "floor_scale",
     12: "v_head_dim",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim rotary_dim",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads attention_heads "
-    "index_n_heads linear_num_key_heads linear_num_value_heads",
+    "index_n_heads linear_num_value_heads",
     2: "num_key_value_heads num_kv_heads num_experts_per_tok moe_k moe_topk top_k_experts n_group zero_expert_num "
-    "num_global_key_value_heads",
+    "num_global_key_value_heads linear_num_key_heads",
     1: "first_k_dense_replace topk_group num_dense_layers",
     0: "num_kv_shared_layers",
 }
@@ -45,10 +45,15 @@ UNSET_MEANS_BROKEN = (
     "topk_group",
 )
 INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 16, "budget": 16, "compress_ratio": 4}
+MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_n_groups": 2}
 # For the types whose fields must agree with each other in further ways.
 SPECIAL = {
     **{name: {"head_dim": 16} for name in ("ministral", "hunyuan_v1_dense", "hunyuan_v1_moe")},
-    "bamba": {"attn_layer_indices": [1]},
+    "bamba": MAMBA2 | {"attn_layer_indices": [1]},
+    "granitemoehybrid": MAMBA2 | {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "falcon_h1": MAMBA2 | {"mamba_d_ssm": 128, "ssm_multipliers": [0.9, 1.1, 0.8, 1.2, 0.7]},
+    "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 12, "n_groups": 2},
+    "kimi_linear": {"linear_num_heads": 4, "linear_head_dim": 16},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "dots1": {"n_shared_experts": 1},
