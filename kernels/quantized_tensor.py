@@ -92,6 +92,17 @@ class QuantizedTensor(Tensor):
                 part[places] = matrix.dequantize(rows, self.inputs)
         return values.view(*self.serials.shape, self.inputs).movedim(-1, self.input_dim)
 
+    def with_inputs(self, places: Tensor) -> "QuantizedTensor":
+        """Input k of the result is this tensor's input `places[k]`. The codes stay as they are stored."""
+        order = places.argsort()
+        row_ids = self.row_ids.clone()
+        matrices = {}
+        for serial, old in self.matrices.items():
+            new = StoredMatrix(old.format, old.read, order if old.input_order is None else order[old.input_order])
+            row_ids[self.row_ids >> _ROW_BITS == serial] += (new.serial - serial) << _ROW_BITS
+            matrices[new.serial] = new
+        return QuantizedTensor(row_ids, self.input_dim, self.inputs, matrices)
+
     def read_rows(self, start: int, stop: int) -> Iterator[tuple[Tensor, QuantizedRows]]:
         """The stored rows from `start` to `stop`, in pieces, each with its places in that range."""
         for matrix, places, rows in self._by_matrix(self.row_ids.flatten()[start:stop]):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import gguf
 import numpy as np
 import torch
 
-from autodeploy.core.errors import AutodeployWarning, CheckpointError
+from autodeploy.core.errors import AutodeployWarning, CheckpointError, UnsupportedModelError
 from autodeploy.factories.checkpoint import Checkpoint, Entry
 from autodeploy.factories.gguf.blocks import BLOCK_TYPES
 from autodeploy.factories.gguf.header import FLOAT_TYPES, TensorInfo, read_header
@@ -18,6 +19,9 @@ from autodeploy.factories.hub import SPLIT_NAME
 from autodeploy.kernels.quantized_rows import QuantizedRows
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
 from autodeploy.kernels.weight_format import WeightFormat
+
+EMBEDDING = "token_embd.weight"
+OUTPUT = "output.weight"
 
 
 def _split_files(path: Path) -> list[Path]:
@@ -68,6 +72,23 @@ class GgufCheckpoint(Checkpoint):
                 )
             self._infos |= infos
         self.entries = {name: _entry(info) for name, info in self._infos.items()}
+
+    @functools.cached_property
+    def mtp_blocks(self) -> range:
+        """The last blocks may be an MTP head's, which the model's logits do not depend on."""
+        prefix = self.metadata.get("general.architecture")
+        blocks, count = (self.metadata.get(f"{prefix}.{key}", 0) for key in ("block_count", "nextn_predict_layers"))
+        if not count:
+            return range(0)
+        if not (isinstance(blocks, int) and isinstance(count, int) and 0 < count < blocks):
+            raise CheckpointError(f"{self.location} has nextn_predict_layers={count!r:.40} of {blocks!r:.40} blocks")
+        if not any(key.startswith("blk.0.") for key in self.entries):
+            raise UnsupportedModelError(f"{self.location} holds only an MTP head: give the file of the model itself")
+        return range(blocks - count, blocks)
+
+    def is_filler(self, key: str) -> bool:
+        block = re.match(r"blk\.(\d+)\.", key)
+        return block is not None and int(block[1]) in self.mtp_blocks
 
     def read(self, key: str) -> torch.Tensor:
         info = self._infos[key]

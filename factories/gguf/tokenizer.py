@@ -16,10 +16,11 @@ _PREFIX = "tokenizer.ggml."
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # What llama.cpp's names for pre-tokenizers imply, beside the patterns that transformers has for most of them.
-_GPT2 = ("gpt-2",)
+_GPT_NEOX = "mpt", "olmo"
+_GPT2 = "gpt-2", *_GPT_NEOX
 _GPT2_WITH_SINGLE_DIGITS = "smollm", "starcoder", "refact"
-_NORMALISED = "qwen2", "qwen35", "deepseek-r1-qwen"
-_ADDING_BOS = "llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral"
+_NORMALISED = "qwen2", "qwen35", "deepseek-r1-qwen", *_GPT_NEOX
+_ADDING_BOS = "llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "lfm2", "tekken", "pixtral"
 _PREFERRING_WHOLE_WORDS = *_ADDING_BOS, "smaug-bpe", "gpt-4o"
 # A file names at most three end tokens, and often leaves out the one that ends a turn.
 _END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>"}

@@ -13,6 +13,7 @@ from autodeploy.factories import hub
 from autodeploy.factories.gguf.checkpoint import GgufCheckpoint
 from autodeploy.factories.models import open_model
 from tests.models import save_tokenizer
+from tests.quantized.edits import rewritten
 from tests.quantized.originals import DATA, gguf_original
 
 FILE = DATA / "gguf" / "llama3.gguf"
@@ -27,24 +28,6 @@ def patched(folder, place, layout, number):
     data = bytearray(FILE.read_bytes())
     struct.pack_into(layout, data, place, number)
     (folder / "model.gguf").write_bytes(data)
-    return folder / "model.gguf"
-
-
-def rewritten(folder, metadata=(), tensors=()):
-    """A copy with other metadata and tensors. `None` drops one."""
-    fields = {name: field.contents() for name, field in READER.fields.items() if not name.startswith("GGUF.")}
-    fields |= dict(metadata)
-    writer = gguf.GGUFWriter(folder / "model.gguf", fields.pop("general.architecture"))
-    for name, value in fields.items():
-        if value is not None:
-            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
-    for name, stored in ({own.name: (own.data, own.tensor_type) for own in READER.tensors} | dict(tensors)).items():
-        if stored is not None:
-            writer.add_tensor(name, stored[0], raw_dtype=stored[1])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
     return folder / "model.gguf"
 
 

@@ -3,6 +3,8 @@
 Run `python -m tests.quantized.write_gguf LLAMA_CPP_SOURCES LLAMA_CPP_BINARIES`, with sentencepiece installed.
 """
 
+import contextlib
+import copy
 import io
 import json
 import runpy
@@ -13,10 +15,12 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import safetensors.torch
+import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tests.quantized.originals import DATA, GGUF_MODELS, TEXTS, gguf_original, wide_llama
+from tests.quantized.originals import DATA, GGUF_MODELS, HYBRID_MODELS, TEXTS, gguf_original, wide_llama
 
 FOLDER = DATA / "gguf"
 CORPUS = [*TEXTS, *Path(json.__file__).read_text().splitlines()] * 20
@@ -63,8 +67,9 @@ def save_bpe(folder, pre):
     pattern = GGUF_PRE_TOKENIZER_SPLITS.get(pre)
     first = pre_tokenizers.Split(Regex(pattern), "isolated") if pattern else pre_tokenizers.Digits(True)
     backend = Tokenizer(models.BPE())
-    backend.normalizer = normalizers.NFC() if pre == "qwen2" else None
-    backend.pre_tokenizer = pre_tokenizers.Sequence([first, pre_tokenizers.ByteLevel(False, use_regex=not pattern)])
+    backend.normalizer = normalizers.NFC() if pre in ("qwen2", "qwen35", "olmo") else None
+    to_bytes = pre_tokenizers.ByteLevel(False, use_regex=not pattern)
+    backend.pre_tokenizer = to_bytes if pre == "olmo" else pre_tokenizers.Sequence([first, to_bytes])
     backend.decoder = decoders.ByteLevel()
     special = ["<|endoftext|>", "<s>", "</s>", "<|im_end|>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -72,26 +77,74 @@ def save_bpe(folder, pre):
         vocab_size=380, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
     backend.train_from_iterator(CORPUS, trainer)
-    if pre == "llama-bpe":
+    if pre in ("llama-bpe", "lfm2", "pixtral", "falcon-h1"):
         backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     options = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options).save_pretrained(folder)
     return {text: backend.encode(text).ids for text in TEXTS}
 
 
+def add_mtp_head(folder, config):
+    """Qwen's has one layer, like the model's last."""
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    last = f"model.layers.{config['num_hidden_layers'] - 1}."
+    head = {key.replace(last, "mtp.layers.0."): tensors[key].clone() for key in tensors if key.startswith(last)}
+    width = config["hidden_size"]
+    head |= {
+        f"mtp.{norm}.weight": torch.ones(width) for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
+    head["mtp.fc.weight"] = torch.ones(width, 2 * width)
+    safetensors.torch.save_file(tensors | head, folder / "model.safetensors")
+
+
+def as_published(folder):
+    """The converter knows some models only in their publishers' dialects, which transformers does not write."""
+    config = json.loads((folder / "config.json").read_text())
+    kind, layers = config["model_type"], config.get("layer_types") or config.get("layers_block_type")
+    if kind in ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"):
+        add_mtp_head(folder, config)
+    elif kind == "granitemoehybrid":
+        config["layer_types"] = ["attention" if layer == "full_attention" else "mamba" for layer in layers]
+    elif kind == "bamba":
+        config["attn_rotary_emb"] = config["hidden_size"] // config["num_attention_heads"] // 2
+    elif kind == "nemotron_h":
+        letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
+        config["hybrid_override_pattern"] = "".join(letters[layer] for layer in config.pop("layers_block_type"))
+        config["num_hidden_layers"] = len(layers)
+        if "moe" not in layers:
+            config = {key: value for key, value in config.items() if "expert" not in key}
+    elif kind == "kimi_linear":
+        config["linear_attn_config"] = {
+            "full_attn_layers": [number for number, layer in enumerate(layers, 1) if layer == "full_attention"],
+            "short_conv_kernel_size": config["linear_conv_kernel_dim"],
+            "head_dim": config["linear_head_dim"],
+        }
+        config |= {"first_k_dense_replace": 1, "moe_router_activation_func": "sigmoid"}
+        tensors = safetensors.torch.load_file(folder / "model.safetensors")
+        renamed = {key.replace("layers.0.block_sparse_moe", "layers.0.mlp"): own for key, own in tensors.items()}
+        safetensors.torch.save_file(renamed, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    return config
+
+
 def convert(sources, model, pre, output, *flags):
     """Returns the ids that the original tokenizer gives."""
-    from conversion.base import TextModel
+    from conversion.base import ModelBase, TextModel
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model.save_pretrained(folder)
+        config = as_published(folder)
         ids = save_bpe(folder, pre) if pre else save_sentencepiece(folder, "gemma" not in model.config.model_type)
         arguments = ["convert", name, "--outfile", str(output), "--model-name", "tiny", *flags]
         # It knows a pre-tokenizer by a hash of a published vocabulary's results.
         with (
             mock.patch.object(sys, "argv", arguments),
             mock.patch.object(TextModel, "get_vocab_base_pre", lambda *_: pre),
+            # Through transformers, it would add that library's defaults to a publisher's config.
+            mock.patch.object(ModelBase, "load_hparams", lambda *_, **__: copy.deepcopy(config))
+            if model.config.model_type == "nemotron_h"
+            else contextlib.nullcontext(),
         ):
             runpy.run_path(sources / "convert_hf_to_gguf.py", run_name="__main__")
     return ids
@@ -119,8 +172,8 @@ def main(sources, binaries):
     sys.path[:0] = str(sources), str(sources / "gguf-py")
     FOLDER.mkdir(parents=True, exist_ok=True)
     ids = {}
-    for name, (_, pre, _) in GGUF_MODELS.items():
-        flags = ["--fuse-qkv"] * ("fused" in name)
+    for name, (_, pre, _) in (GGUF_MODELS | HYBRID_MODELS).items():
+        flags = ["--fuse-qkv", "--fuse-gate-up-exps"] * ("fused" in name)
         ids[name] = convert(sources, gguf_original(name), pre, FOLDER / f"{name}.gguf", "--outtype", "q8_0", *flags)
     (FOLDER / "token_ids.json").write_text(json.dumps(ids) + "\n")
 
