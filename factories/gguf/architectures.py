@@ -49,7 +49,8 @@ _NO_ROPE = "rope.dimension_count", "rope.freq_base", "rope.scaling.finetuned"
 
 def _ssm(*fields: str) -> dict[str, str]:
     """Every kind of recurrent layer uses the same keys. Where it has heads, `time_step_rank` is their number."""
-    return dict(zip(("ssm.conv_kernel", "ssm.state_size", "ssm.time_step_rank", "ssm.group_count"), fields))  # noqa: B905
+    keys = "ssm.conv_kernel", "ssm.state_size", "ssm.time_step_rank", "ssm.group_count"
+    return dict(zip(keys, fields, strict=False))
 
 
 _DELTA_NET = _ssm("linear_conv_kernel_dim", "linear_key_head_dim", "linear_num_value_heads", "linear_num_key_heads")

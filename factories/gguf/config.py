@@ -65,7 +65,9 @@ def _special_float(value: dict[str, Any]) -> Any:
 
 def fit_config(fields: Config, checkpoint: GgufCheckpoint) -> Config:
     """An original config.json, for what the file holds: the text model, with the file's embeddings and formats."""
-    fields = {name: value for name, value in fields.get("text_config", fields).items() if name != "quantization_config"}
+    tying = {name: value for name, value in fields.items() if name == "tie_word_embeddings"}
+    text = tying | fields.get("text_config", fields)
+    fields = {name: value for name, value in text.items() if name != "quantization_config"}
     fields = json.loads(json.dumps(fields), object_hook=_special_float)
     if EMBEDDING in checkpoint.entries:  # The converter may drop the rows that pad a vocabulary.
         fields["vocab_size"] = checkpoint.entries[EMBEDDING].shape[0]

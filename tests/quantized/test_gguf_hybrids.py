@@ -18,6 +18,7 @@ from tests.quantized.originals import DATA, HYBRID_MODELS, gguf_original, stored
 
 FOLDER = DATA / "gguf"
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
+LONE_FILES = [name for name in HYBRID_MODELS if name != "falcon-h1-tied"]
 PROMPTS = random_prompts(2, 20, 20)
 # The stop tokens are checked apart, and the logits show that the others change nothing.
 UNCOMPARED = {"dtype", "bos_token_id", "eos_token_id"}
@@ -92,7 +93,7 @@ def in_float32(fields):
     return json.loads(json.dumps(fields), parse_float=np.float32)
 
 
-@pytest.mark.parametrize("name", [name for name in HYBRID_MODELS if name != "falcon-h1-tied"])
+@pytest.mark.parametrize("name", LONE_FILES)
 def test_a_file_gives_the_original_models_weights_config_and_tokenizer(name):
     target, model = open_model(FOLDER / f"{name}.gguf"), gguf_original(name)
     assert_same_weights(target, model)
@@ -120,7 +121,17 @@ def test_the_original_config_serves_too(name, tmp_path):
     assert_same_logits(target, model)
 
 
-@pytest.mark.parametrize("name", [name for name in HYBRID_MODELS if name != "falcon-h1-tied"])
+def test_a_vision_models_config_may_tie_the_embeddings_outside_its_text_config(tmp_path):
+    model = gguf_original("qwen35")
+    text_config = {field: value for field, value in model.config.to_dict().items() if field != "tie_word_embeddings"}
+    config = {"model_type": "qwen3_5", "tie_word_embeddings": True, "text_config": text_config}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    target = open_model(FOLDER / "qwen35.gguf", hf_config_path=tmp_path)
+    assert_same_weights(target, model)
+    assert_same_logits(target, model)
+
+
+@pytest.mark.parametrize("name", LONE_FILES)
 def test_quantised_matrices_keep_their_codes(name):
     target = open_model(FOLDER / f"{name}.gguf")
     quantised = [key for key in stored_tensors(target.build_model()) if target.weights.format(key).is_quantized]
@@ -145,11 +156,13 @@ def test_an_mtp_head_is_left_out_with_a_warning(tmp_path, caplog):
 
 
 def test_older_qwen_files_give_the_same_weights(tmp_path):
-    """They have an interval for their layers, no MTP head, and Qwen3-Next's projection whole."""
+    """They have an interval for their layers, no MTP head, Qwen3-Next's projection whole, and a gate as a vector."""
     model = gguf_original("qwen3-next")
     whole = gguf.quantize(model.model.layers[0].linear_attn.in_proj_qkvz.weight.numpy(), Q8_0), Q8_0
     tensors = {key: None for key in GgufCheckpoint(FOLDER / "qwen3-next.gguf").entries if key.startswith("blk.2.")}
     tensors |= {"blk.0.attn_qkv.weight": None, "blk.0.attn_gate.weight": None, "blk.0.ssm_in.weight": whole}
+    gate = model.model.layers[0].mlp.shared_expert_gate.weight
+    tensors["blk.0.ffn_gate_inp_shexp.weight"] = gate[0].numpy(), None
     keys = {"block_count": 2, "nextn_predict_layers": None, "attention.recurrent_layers": None}
     metadata = {f"qwen3next.{key}": value for key, value in (keys | {"full_attention_interval": 2}).items()}
     assert_same_weights(open_model(rewritten(tmp_path, metadata, tensors, source="qwen3-next")), model)
