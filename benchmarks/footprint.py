@@ -32,12 +32,12 @@ def _measure(args: argparse.Namespace) -> dict[str, float]:
     llm.generate(prompt, SamplingParams(max_tokens=args.max_tokens, ignore_eos=True))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     kv_cache = engine_of(llm).kv_cache
-    slots = [(group.pool.num_touched * kv_cache.page_size, group.spec) for group in kv_cache.groups]
+    slots = [(group.pool.num_touched, group.spec) for group in kv_cache.groups]
     files = [file for name in (args.model, args.draft) if name for file in open_model(name).weights_key()]
     return {
         "seconds": seconds,
         "peak": peak,
-        "cache": sum(count * spec.bytes_per_token for count, spec in slots),
+        "cache": sum(count * spec.page_bytes(kv_cache.page_size) for count, spec in slots),
         "checkpoints": sum(f[1] for f in files),
     }
 

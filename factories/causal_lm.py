@@ -61,6 +61,7 @@ class CausalLMFactory(Factory):
         self.adapter = adapter
         facts = self._remembered("config", self._config_facts)
         self.max_positions: int = facts["max_positions"]
+        self.is_capped_for_sparsity: bool = facts["is_capped_for_sparsity"]
         self.image_token: int | None = facts["image_token"]
         self._has_vision = facts["has_vision"]
         self._length = min(max_seq_len or self.max_positions, self.max_positions)
@@ -190,6 +191,16 @@ class CausalLMFactory(Factory):
         model, names = self.hollow_model()
         with self._refusing("be run by transformers"), torch.no_grad(), StreamWeights(names, weights or self.weights):
             return model(input_ids=torch.tensor(sequences), use_cache=False).logits
+
+    def decoded_logits(self, sequences: Sequence[Sequence[int]], weights: WeightSource) -> torch.Tensor:
+        """As `eager_logits`, for a hybrid model, one token at a time. That reads every weight for each token."""
+        from autodeploy.factories import state_tracing
+
+        model, names = self.hollow_model()
+        with self._refusing("be run by transformers"), torch.no_grad():
+            states = state_tracing.zero_states(self.hollow_model(implementations.register())[0])
+            with StreamWeights(names, weights):
+                return state_tracing.decoded_logits(model, torch.tensor(sequences), states)
 
     def remapping(self) -> Remapping:
         """The mapping from checkpoint keys to the model's names, for the files that are available locally."""

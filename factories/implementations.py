@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from autodeploy.factories.config_facts import dense_length
 from autodeploy.kernels import ops
 
 _NAME = "autodeploy"
@@ -52,11 +53,16 @@ def _attention(
     is_causal: bool | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    indices: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """The attention function: one `traced_attention` op, or an error for a variant that it cannot express."""
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise ValueError("its attention is not causal")
+    if indices is not None:
+        if not dense_length(getattr(module, "config", None)):
+            raise ValueError("its attention is sparse, and its config does not say up to which length it is dense")
+        attention_mask = None  # It holds the indexer's choice, which is every token within `max_seq_len`.
     mask = _Mask(sliding_window or 0) if attention_mask is None else attention_mask
     if not isinstance(mask, _Mask) or mask.is_custom:
         raise ValueError("it computes its own attention mask or bias")

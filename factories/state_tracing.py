@@ -83,3 +83,23 @@ def zero_states(model: Any) -> dict[str, Tensor]:
         results = OneTokenWithStates(model)(one_index(), one_index(), {})
     del results["logits"]
     return {name.removeprefix("state_"): torch.zeros(()).expand(state.shape) for name, state in results.items()}
+
+
+def decoded_logits(model: Any, tokens: Tensor, states: dict[str, Tensor]) -> Tensor:
+    """Transformers' logits on the path that is exported: one token at a time, from the `zero_states`.
+
+    Its other path, for prefill, sums in another order, and only that one applies Mamba-2's `time_step_limit`.
+    """
+    cache = transformers.DynamicCache(config=model.config)
+    for name, state in states.items():
+        kind, layer, index = name.split("_")
+        zeros = state.new_zeros(len(tokens), *state.shape[1:])
+        if kind == "conv":
+            cache.update_conv_state(zeros, int(layer), int(index), conv_kernel_size=state.shape[-1])
+        else:
+            cache.update_recurrent_state(zeros, int(layer), int(index))
+    rows = []
+    for position, column in enumerate(tokens.split(1, 1)):
+        positions = torch.full_like(column, position)
+        rows.append(model(input_ids=column, position_ids=positions, cache=cache, use_cache=True).logits)
+    return torch.cat(rows, 1)

@@ -5,6 +5,7 @@ the graph says what happens to each row of a batch, with no symbolic shapes. The
 models for which it does not.
 """
 
+import warnings
 from typing import Any
 
 import torch
@@ -42,7 +43,8 @@ def one_index() -> torch.Tensor:
 
 def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str], *example: Any) -> GraphModule:
     """Exports any module that takes one row of each input, and returns a dict of rows."""
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch's own code sets this off.
         program = torch.export.export(module, example, strict=False)
         if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in program.graph.nodes):
             program = program.run_decompositions({})  # Removes writes in place, which passes cannot follow.

@@ -75,11 +75,11 @@ def test_a_step_that_misreads_its_inputs(model, monkeypatch, spoil, stage):
 def test_each_type_of_kv_cache_is_checked(model, monkeypatch):
     used = []
 
-    def kv_cache_specs(module, context, real=probe.kv_cache_specs):
+    def kv_cache_specs(module, context, real=probe.cache_specs):
         used.append(context.cache_dtype)
         return real(module, context)
 
-    monkeypatch.setattr(probe, "kv_cache_specs", kv_cache_specs)
+    monkeypatch.setattr(probe, "cache_specs", kv_cache_specs)
     for dtype in ("auto", "bfloat16", "float16"):
         LLM(model, kv_cache_dtype=dtype)
     assert used == [torch.float16, torch.bfloat16]

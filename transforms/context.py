@@ -29,7 +29,9 @@ class Context:
     shared: Mapping[str, PackedMatrix] = field(default_factory=dict)
     cache_dtype: torch.dtype = torch.float32
     page_size: int = 16
-    page_counts: Mapping[str, int] = field(default_factory=dict)  # Under each `KVCacheSpec`'s name; 1 if absent.
+    page_counts: Mapping[str, int] = field(default_factory=dict)  # Under each `CacheSpec`'s name; 1 if absent.
+    max_batch_size: int = 1
+    max_draft_rows: int = 1  # The most tree nodes whose inputs a layer with a state keeps at once.
     graph: str = "target"
     image_entry: str | None = None  # The module whose output an image's hidden states replace.
     ranks: RankGroup | None = None

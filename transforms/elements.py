@@ -14,7 +14,18 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from autodeploy.kernels import ops
-from autodeploy.transforms.graph import add_attribute, arguments, as_row, as_vector, aten, emit, is_static, numel, reshaped, shape
+from autodeploy.transforms.graph import (
+    add_attribute,
+    arguments,
+    as_row,
+    as_vector,
+    aten,
+    emit,
+    is_static,
+    numel,
+    reshaped,
+    shape,
+)
 from autodeploy.transforms.rows import column_indices
 
 _MOVES = (
@@ -89,7 +100,8 @@ class Elements(NamedTuple):
         node, index = self
         while node.target in _MOVES:
             source = node.all_input_nodes[0]
-            index = index if node.target is aten.reshape.default else _move(node, column_indices(source)).flatten()[index]
+            if node.target is not aten.reshape.default:
+                index = _move(node, column_indices(source)).flatten()[index]
             node = source
         return Elements(node, index)
 

@@ -85,8 +85,3 @@ def insert_paged_attention(module: GraphModule, context: Context) -> int:
         paged.meta["joined_caches"] = joined
         replace(node, paged)
     return len(nodes)
-
-
-def page_table_names(module: GraphModule) -> list[str]:
-    """The page tables among the inputs of a graph that this pass has changed."""
-    return list(dict.fromkeys(arguments(node)[7].name for node in calls(module, ops.paged_attention)))

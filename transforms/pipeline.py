@@ -19,6 +19,7 @@ from autodeploy.transforms.fuse_residual_norm import fuse_residual_norm
 from autodeploy.transforms.graph import tidy
 from autodeploy.transforms.insert_images import insert_images
 from autodeploy.transforms.insert_paged_attention import insert_paged_attention
+from autodeploy.transforms.insert_states import insert_states
 from autodeploy.transforms.isolate_fallbacks import isolate_fallbacks
 from autodeploy.transforms.load_weights import load_weights
 from autodeploy.transforms.lower_to_rows import lower_to_rows
@@ -26,16 +27,16 @@ from autodeploy.transforms.pack_weights import pack_weights
 from autodeploy.transforms.recognise_activations import recognise_activations
 from autodeploy.transforms.recognise_attention import recognise_attention
 from autodeploy.transforms.recognise_conv import recognise_conv
-from autodeploy.transforms.recognise_recurrence import recognise_recurrence
-from autodeploy.transforms.states import find_token_mixers
 from autodeploy.transforms.recognise_linear import recognise_linear
 from autodeploy.transforms.recognise_norms import recognise_norms
 from autodeploy.transforms.recognise_positions import recognise_positions
+from autodeploy.transforms.recognise_recurrence import recognise_recurrence
 from autodeploy.transforms.recognise_rope import recognise_rope
 from autodeploy.transforms.select_logit_rows import select_logit_rows
 from autodeploy.transforms.shard import shard
 from autodeploy.transforms.simplify import simplify
 from autodeploy.transforms.split_complex import split_complex
+from autodeploy.transforms.states import find_token_mixers
 
 Pass = Callable[[GraphModule, Context], int]
 """Edits a graph in place, and returns how many matches it found."""
@@ -70,7 +71,7 @@ STRUCTURE: tuple[Pass, ...] = (
     select_logit_rows,
 )
 WEIGHTS: tuple[Pass, ...] = (pack_weights, load_weights, connect_ranks)
-CACHE: tuple[Pass, ...] = (insert_paged_attention,)
+CACHE: tuple[Pass, ...] = (insert_paged_attention, insert_states)
 
 # Without one of these a model is only slower, or needs a larger KV cache.
 OPTIONAL = (

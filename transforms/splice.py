@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, Proxy
+from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.step import Accepted
 from autodeploy.core.step_inputs import INPUT_SPECS, StepInputs
 from autodeploy.kernels import ops
+from autodeploy.transforms.caches import page_table_names
 from autodeploy.transforms.graph import arguments, calls, outputs
-from autodeploy.transforms.insert_paged_attention import page_table_names
+from autodeploy.transforms.insert_states import commit_call, stateful_layers
 from autodeploy.transforms.mark_drafting import mark_drafting
 
 
@@ -110,6 +112,20 @@ def _accept(step: StepInputs, choices: Any) -> Accepted:
 
 
 def _commit(builder: _Builder, paths: Any, spans: Any) -> None:
+    _commit_pages(builder, paths, spans)
+    _commit_states(builder, paths, spans)
+
+
+def _commit_states(builder: _Builder, paths: Any, spans: Any) -> None:
+    def in_step(node: Node) -> Any:
+        return builder.page_tables[node.name] if node.op == "placeholder" else builder.attribute("target", node)
+
+    for layer in stateful_layers(builder.graphs["target"]):
+        op, args = commit_call(layer, paths, spans)
+        op(*map_arg(args, in_step))
+
+
+def _commit_pages(builder: _Builder, paths: Any, spans: Any) -> None:
     committed = set()
     for layer in calls(builder.graphs["target"], ops.paged_attention):
         _, _, _, k_cache, v_cache, _, _, table, page_size, *_ = arguments(layer)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
-from autodeploy.compiler.capacity import add_caches, check_fits, fit_length, memory_of_ranks
+from autodeploy.compiler.capacity import add_caches, check_fits, memory_of_ranks, size_caches
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.compiler.placement import Placement, place
 from autodeploy.compiler.spawn import spawn_ranks
@@ -19,7 +19,6 @@ from autodeploy.factories.drafters import load_drafter
 from autodeploy.factories.models import open_model
 from autodeploy.factories.vision import Vision
 from autodeploy.runtime.cache.manager import KVCacheManager
-from autodeploy.runtime.cache.sizing import CacheSizer
 from autodeploy.runtime.client import EngineClient
 from autodeploy.runtime.distributed.group import TensorParallelGroup, join_launched
 from autodeploy.runtime.distributed.lockstep import Follower, Leader
@@ -61,7 +60,12 @@ def _log_limits(config: EngineConfig, speculation: SpeculativeConfig, drafter: D
 
 
 def _engine(
-    config: EngineConfig, runner: ModelRunner, kv_cache: KVCacheManager, drafter: Drafter | None, vocab_size: int
+    config: EngineConfig,
+    runner: ModelRunner,
+    kv_cache: KVCacheManager,
+    drafter: Drafter | None,
+    vocab_size: int,
+    max_batch_size: int,
 ) -> Engine:
     spec_decode = None
     if speculation := config.speculative_config:
@@ -72,7 +76,7 @@ def _engine(
     scheduler = Scheduler(
         kv_cache,
         spec_decode,
-        max_batch_size=config.max_batch_size,
+        max_batch_size=max_batch_size,
         max_num_tokens=config.max_num_tokens,
         run_ahead_slots=runner.run_ahead_slots,
     )
@@ -101,10 +105,7 @@ def _lead(
     placement: Placement,
 ) -> _Rank:
     wanted_length = config.max_seq_len or target.max_positions
-    spare_nodes = drafter.spare_nodes if drafter else 0
-    sizer = CacheSizer(config, wanted_length + spare_nodes, drafter.num_lookahead_slots if drafter else 0)
-    pools = sizer.pools(memory_of_ranks(graphs, wanted_length + spare_nodes, ranks, placement))
-    max_seq_len = fit_length(config, wanted_length, sizer.max_slots(pools), spare_nodes)
+    pools, state_budget, max_seq_len = size_caches(config, drafter, wanted_length, graphs, ranks, placement)
     page_size = config.kv_cache_config.tokens_per_block
     page_counts = {spec.name: pool.num_pages for spec, pool in pools.items()}
     if ranks:
@@ -115,6 +116,7 @@ def _lead(
         page_size,
         enable_prefix_caching=config.kv_cache_config.enable_block_reuse,
         draft_token_shift=drafter.token_shift if drafter else 0,
+        state_budget=state_budget,
     )
 
     steps = graphs.splice(config.speculative_config)
@@ -126,7 +128,8 @@ def _lead(
         ranks.exchange(None)
         runner = TensorParallelRunner(runner, ranks, _input_names(module), commit_inputs)
         leader = runner.leader
-    return _Rank(_engine(config, runner, kv_cache, drafter, target.vocab_size), leader, steps, max_seq_len)
+    engine = _engine(config, runner, kv_cache, drafter, target.vocab_size, state_budget.sequences)
+    return _Rank(engine, leader, steps, max_seq_len)
 
 
 def _follow(graphs: Graphs, ranks: TensorParallelGroup, placement: Placement) -> _Rank:
@@ -145,9 +148,22 @@ def open_target(config: EngineConfig) -> CausalLMFactory:
     return open_model(config.model, **{name: getattr(config, name) for name in passed_on})
 
 
+def _explain_dense_length(config: EngineConfig, target: CausalLMFactory) -> None:
+    reason = (
+        f"{target.name} has sparse attention, which is dense up to {target.max_positions} tokens. Past those it picks "
+        "the tokens that it attends to, which is not supported"
+    )
+    if config.max_seq_len is None:
+        logger.warning("%s, so that is max_seq_len.", reason)
+    elif config.max_seq_len > target.max_positions:
+        raise ValueError(f"max_seq_len is {config.max_seq_len}, but {reason}")
+
+
 def open_drafter(config: EngineConfig, target: CausalLMFactory, tokenizer: Any) -> Drafter | None:
     wanted_length = config.max_seq_len or target.max_positions
     speculation = config.speculative_config
+    if target.is_capped_for_sparsity:
+        _explain_dense_length(config, target)
     if wanted_length > target.max_positions:
         raise ValueError(f"max_seq_len is {wanted_length}, but {target.name} has only {target.max_positions} positions")
     if not isinstance(speculation, SpeculativeConfig):
@@ -190,6 +206,8 @@ def build(
                 rounding,
                 aux_hidden_layers,
                 cache_dtype=config.cache_dtype,
+                max_batch_size=config.max_batch_size,
+                max_draft_rows=config.max_num_tokens if config.speculative_config else 1,
                 ranks=ranks,
                 gpu=placement.gpu,
             )

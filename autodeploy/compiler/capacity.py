@@ -8,9 +8,13 @@ from autodeploy.compiler.placement import Placement
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.errors import InsufficientMemoryError
 from autodeploy.core.interfaces import Drafter
+from autodeploy.core.kv_cache_spec import CacheSpec
 from autodeploy.core.progress import logger
 from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.runtime.cache.sizing import RankMemory
+from autodeploy.runtime.cache.pool import PagePool
+from autodeploy.runtime.cache.sizing import CacheSizer, RankMemory
+from autodeploy.runtime.cache.state_group import StateBudget
+from autodeploy.runtime.cache.state_sizing import budget_states, left_for_attention, state_pools
 from autodeploy.runtime.distributed.group import TensorParallelGroup
 from autodeploy.runtime.gpu.runner import explaining_memory
 
@@ -37,7 +41,28 @@ def memory_of_ranks(
     return ranks.exchange(memory) if ranks else [memory]
 
 
-def fit_length(config: EngineConfig, wanted: int, max_slots: int, spare_nodes: int) -> int:
+def size_caches(
+    config: EngineConfig,
+    drafter: Drafter | None,
+    wanted_length: int,
+    graphs: Graphs,
+    ranks: TensorParallelGroup | None,
+    placement: Placement,
+) -> tuple[dict[CacheSpec, PagePool], StateBudget, int]:
+    """Each group's pool, what the slots of states are for, and `max_seq_len`."""
+    spare_nodes = drafter.spare_nodes if drafter else 0
+    memory = memory_of_ranks(graphs, wanted_length + spare_nodes, ranks, placement)
+    budget = budget_states(config, memory, runs_ahead=placement.runs_ahead)
+    sizer = CacheSizer(config, wanted_length + spare_nodes, drafter.num_lookahead_slots if drafter else 0)
+    fraction = config.kv_cache_config.free_gpu_memory_fraction
+    paged = sizer.pools([left_for_attention(rank, budget, fraction) for rank in memory])
+    max_seq_len = _fit_length(config, wanted_length, sizer.max_slots(paged), spare_nodes)
+    pools = dict([*paged.items(), *state_pools(memory[0], budget).items()])
+    # The step takes its tables in the order of the specs.
+    return {spec: pools[spec] for spec in memory[0].specs}, budget, max_seq_len
+
+
+def _fit_length(config: EngineConfig, wanted: int, max_slots: int, spare_nodes: int) -> int:
     capacity = max(max_slots - spare_nodes, 0)
     if capacity >= wanted:
         return wanted

@@ -40,7 +40,7 @@ def _rms(errors: torch.Tensor) -> float:
 def _wrong(name: str, error: float, allowed: float, place: str = "", advice: str = "") -> UnsupportedModelError:
     return UnsupportedModelError(
         f"{name} would be wrong: its compiled logits differ from transformers' by {error:.2%} of their spread{place}, "
-        f"and {allowed:.2%} is allowed. It probably mixes tokens outside attention, or ignores position_ids{advice}"
+        f"and {allowed:.2%} is allowed. It probably mixes tokens outside its cache, or ignores position_ids{advice}"
     )
 
 
@@ -62,6 +62,7 @@ class CompileCheck:
         self._sequences = probe_sequences(model.vocab_size, model.max_positions)
         self._rounding = Rounding(packed, context)
         self._has_experts = bool(calls(packed, ops.packed_expert_linear))
+        self._is_recurrent = bool(calls(packed, ops.recurrence))
         if not context.rank:
             self._expected = model.eager_logits(self._sequences, self._rounding.weights)
             if self._rounding.of_activations:  # That of the KV cache alone is seldom large enough to be asked for.
@@ -78,7 +79,17 @@ class CompileCheck:
         rows = self._probed(loaded)
         if self._context.rank:
             return
-        expected = torch.stack([self._expected[row.sequence, row.position] for row in rows])
+        try:
+            self._judge(rows, self._expected, has_own_passes=has_own_passes)
+        except UnsupportedModelError:
+            if not self._is_recurrent:
+                raise
+            # Transformers' prefill and decoding can disagree. The engine follows decoding, which is slower to check.
+            decoded = self._model.decoded_logits(self._sequences, self._rounding.weights)
+            self._judge(rows, decoded, has_own_passes=has_own_passes)
+
+    def _judge(self, rows: list[ProbedRow], logits: torch.Tensor, *, has_own_passes: bool) -> None:
+        expected = torch.stack([logits[row.sequence, row.position] for row in rows])
         errors = _row_errors(torch.stack([row.logits for row in rows]), expected)
         # Rounding sends a few tokens to other experts, whereas a fault spoils most rows of a stage.
         is_robust = self._has_experts and self._rounding.is_lossy

@@ -10,11 +10,11 @@ from torch.fx import GraphModule
 
 from autodeploy.compiler.models import compile_model
 from autodeploy.core.interfaces import Drafter
-from autodeploy.core.kv_cache_spec import KVCacheSpec
+from autodeploy.core.kv_cache_spec import CacheSpec
 from autodeploy.core.speculative import DecodingConfig, SpeculativeConfig
 from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.transforms.caches import cache_specs
 from autodeploy.transforms.context import Context
-from autodeploy.transforms.insert_paged_attention import kv_cache_specs
 from autodeploy.transforms.load_weights import packed_matrices
 from autodeploy.transforms.pipeline import PassReport
 from autodeploy.transforms.settings import Pipeline
@@ -39,9 +39,9 @@ class Graphs:
                 draft_context = Context(part.weights, drafter.weight_format, shared=shared, **placed)
                 self.models[role], passes = compile_model(part, draft_context, role, pipeline)
                 self.report += passes
-        self.kv_cache_specs: list[KVCacheSpec] = []
+        self.kv_cache_specs: list[CacheSpec] = []
         for role, module in self.models.items():
-            self.kv_cache_specs += kv_cache_specs(module, dataclasses.replace(context, graph=role))
+            self.kv_cache_specs += cache_specs(module, self._cache_context(role))
 
     def with_one_page(self, page_size: int) -> "Graphs":
         """A copy that shares the weights, and has the smallest KV caches."""
@@ -54,7 +54,7 @@ class Graphs:
     def add_caches(self, page_size: int, page_counts: Mapping[str, int]) -> None:
         """`page_counts` go by the names of `kv_cache_specs`. A group without one gets a single page."""
         for role, module in self.models.items():
-            paged = dataclasses.replace(self._context, graph=role, page_size=page_size, page_counts=page_counts)
+            paged = dataclasses.replace(self._cache_context(role), page_size=page_size, page_counts=page_counts)
             self.report += self._pipeline.run(self._pipeline.cache, module, paged)
             module.recompile()
 
@@ -66,3 +66,10 @@ class Graphs:
             steps = {"step": splice(self.models, self._drafter, trees=speculation is not None)}
         self.report.append(PassReport("step", "splice", len(self.models), time.perf_counter() - start))
         return steps
+
+    def _cache_context(self, role: str) -> Context:
+        """A drafter keeps room for each sequence's whole tree, which it grows over several passes."""
+        context = dataclasses.replace(self._context, graph=role)
+        if role == "target" or self._drafter is None:
+            return context
+        return dataclasses.replace(context, max_draft_rows=context.max_batch_size * (1 + self._drafter.shape.fed))

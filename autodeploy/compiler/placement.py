@@ -34,6 +34,7 @@ class OnCpu:
     """Builds for a CPU. `OnGpu` has the same members."""
 
     gpu = None
+    runs_ahead = False
 
     def __init__(self, ranks: TensorParallelGroup | None) -> None:
         self.sharers = ranks.neighbours if ranks else 1  # The ranks that use this memory.
@@ -62,6 +63,9 @@ class OnGpu:
     def __init__(self, config: EngineConfig, ranks: TensorParallelGroup | None) -> None:
         self._config = config
         self.sharers = 1
+        self._is_planned = config.speculative_config is not None and config.speculative_config.is_automatic
+        # The planner's trees cannot be guessed, and other ranks would not follow a guess.
+        self.runs_ahead = config.async_scheduling and not self._is_planned and config.world_size == 1
         self._device = CudaDevice(device.gpu_index(config.device, ranks.rank if ranks and ranks.is_spawned else 0))
         self.gpu = self._device.device
         if ranks:
@@ -107,15 +111,17 @@ class OnGpu:
 
     def runner(self, executors: Sequence[Any], drafter: Drafter | None) -> ModelRunner:
         config = self._config
-        is_planned = config.speculative_config is not None and config.speculative_config.is_automatic
-        has_ranks = config.world_size > 1
         ahead = None
-        # The planner's trees cannot be guessed, and other ranks would not follow a guess.
-        if config.async_scheduling and not is_planned and not has_ranks:
+        if self.runs_ahead:
             drafting = (drafter.num_lookahead_slots, drafter.shape.depth) if drafter else (0, 0)
             ahead = RunAhead(config.kv_cache_config.tokens_per_block, *drafting)
         return GpuModelRunner(
-            self._device, executors, self._buckets, is_timed=is_planned, ahead=ahead, has_ranks=has_ranks
+            self._device,
+            executors,
+            self._buckets,
+            is_timed=self._is_planned,
+            ahead=ahead,
+            has_ranks=config.world_size > 1,
         )
 
     def for_follower(self, executor: Any) -> Any:

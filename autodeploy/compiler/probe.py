@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.fx import GraphModule
 
+from autodeploy.core.kv_cache_spec import StateSpec
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.core.step_inputs import StepInputs
@@ -23,9 +24,9 @@ from autodeploy.runtime.gpu.runner import queue_step
 from autodeploy.runtime.model_runner import run_graphs
 from autodeploy.runtime.request import Request, Sequence
 from autodeploy.runtime.step_inputs import build_inputs
+from autodeploy.transforms.caches import cache_specs
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import calls, outputs, shape
-from autodeploy.transforms.insert_paged_attention import kv_cache_specs
 from autodeploy.transforms.pipeline import CACHE, run_passes
 from autodeploy.transforms.splice import splice
 
@@ -92,12 +93,12 @@ class _Probe:
         self._vocab_size = shape(outputs(module)["logits"])[-1]
         paged = GraphModule(module, copy.deepcopy(module.graph))
         num_pages = len(sequences) * _PAGES_PER_SEQUENCE
-        context = dataclasses.replace(context, graph="target", page_size=_PAGE_SIZE)
-        specs = kv_cache_specs(paged, context)
-        page_counts = {spec.name: num_pages for spec in specs}
+        context = dataclasses.replace(context, graph="target", page_size=_PAGE_SIZE, max_draft_rows=_MAX_ROWS)
+        specs = cache_specs(paged, context)
+        pools = {spec: PagePool(len(sequences) if isinstance(spec, StateSpec) else num_pages) for spec in specs}
+        page_counts = {spec.name: pool.num_pages for spec, pool in pools.items()}
         run_passes(CACHE, paged, dataclasses.replace(context, page_counts=page_counts), "check")
         self._run = _runner(_step_with_logits(paged), context.gpu)
-        pools = {spec: PagePool(num_pages) for spec in specs}
         self._kv_cache = KVCacheManager(pools, _PAGE_SIZE, enable_prefix_caching=False)
         self._sequences = []
         for index, tokens in enumerate(sequences):

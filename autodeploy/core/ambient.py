@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -87,8 +88,23 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
+def _is_not_about_speed(record: logging.LogRecord) -> bool:
+    return "falling back to its reference PyTorch implementation" not in record.getMessage()
+
+
+@contextlib.contextmanager
+def _without_advice_on_kernels() -> Iterator[None]:
+    """Transformers warns that its own recurrences are slow, and the engine only traces and checks against them."""
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    logger.addFilter(_is_not_about_speed)
+    try:
+        yield
+    finally:
+        logger.removeFilter(_is_not_about_speed)
+
+
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """A compile depends on nothing that the caller has set, and goes into the compile cache only if it succeeds."""
-    with plain_torch(), disk_cache.deferred_writes():
+    with plain_torch(), _without_advice_on_kernels(), disk_cache.deferred_writes():
         yield

@@ -34,11 +34,13 @@ class KvCacheConfig(KnownKeywords):
     max_tokens: int | None = None
     enable_block_reuse: bool = True
     tokens_per_block: int = 32
+    max_state_checkpoints: int | None = None
 
     def __post_init__(self) -> None:
         check_number("free_gpu_memory_fraction", self.free_gpu_memory_fraction, 0, 1)
         check_integer("KvCacheConfig.max_tokens", self.max_tokens, 1)
         check_integer("tokens_per_block", self.tokens_per_block, 1, 1024)
+        check_integer("max_state_checkpoints", self.max_state_checkpoints, 0)
         check_flags(self, "enable_block_reuse")
         for name in ("free_gpu_memory_fraction", "enable_block_reuse", "tokens_per_block"):
             if getattr(self, name) is None:

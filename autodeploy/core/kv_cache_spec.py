@@ -1,6 +1,8 @@
-"""What a group of layers needs of the KV cache. The compiler derives these from the graph."""
+"""What a group of layers keeps between steps: pages of the KV cache, or a state. The compiler derives these."""
 
 from dataclasses import dataclass
+
+STATE_TABLE_SUFFIX = "_state_slots"
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,38 @@ class KVCacheSpec:
         """The most positions that one token sees. `None` if it sees them all."""
         return min((limit for limit in (self.window, self.chunk) if limit), default=None)
 
+    def page_bytes(self, page_size: int) -> int:
+        return page_size * self.bytes_per_token
+
     def first_visible(self, position: int) -> int:
         """The earliest position that the token at `position`, or any later one, attends to."""
         window_start = position + 1 - self.window if self.window else 0
         chunk_start = position - position % self.chunk if self.chunk else 0
         return max(window_start, chunk_start)
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """The convolutional and recurrent layers of one graph. A slot holds a sequence's state in all of them."""
+
+    graph: str
+    bytes_per_state: int
+    draft_bytes: int = 0  # For the inputs of a step's draft nodes, however many slots there are.
+
+    kind = "state"
+
+    @property
+    def name(self) -> str:
+        """The name of its table of slots among the graph's inputs."""
+        return f"{self.graph}{STATE_TABLE_SUFFIX}"
+
+    @property
+    def is_drafter(self) -> bool:
+        return self.graph != "target"
+
+    def page_bytes(self, page_size: int) -> int:
+        """The pages of its pool are slots."""
+        return self.bytes_per_state
+
+
+CacheSpec = KVCacheSpec | StateSpec

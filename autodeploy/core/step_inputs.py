@@ -127,7 +127,7 @@ class StepInputs:
     draft_limits: Tensor = _input(np.float32, Axis.SEQUENCES, None)
     draft_backlog: Tensor = _input(np.int64, Axis.BACKLOG)
 
-    page_tables: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # Under each `KVCacheSpec`'s name.
+    page_tables: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # Under each `CacheSpec`'s name.
 
     def named(self) -> dict[str, Tensor]:
         """Every tensor, under the name of the graph's argument for it."""

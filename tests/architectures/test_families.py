@@ -16,6 +16,8 @@ FAMILIES = [
     *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "phi", "gpt2", "gpt_neox", "opt", "olmo2"),
     *("granite", "starcoder2", "smollm3", "cohere", "falcon", "gptj", "mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3"),
     *("phimoe", "qwen2_moe", "llama4_text"),
+    *("qwen3_5_text", "qwen3_next", "kimi_linear", "lfm2", "nemotron_h", "granitemoehybrid", "falcon_h1", "mamba2"),
+    *("jamba", "zamba2", "deepseek_v32", "qwen4_text"),
 ]
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
 OVERRIDES = {
@@ -30,6 +32,7 @@ OVERRIDES = {
 }
 LAYERS = [0, 1, 3]
 ALIKE = ["qwen2", "granite", "starcoder2", "smollm3", "cohere", "opt", "olmo2", "gptj", "phimoe", "qwen3_moe"]
+ALIKE += ["qwen3_next", "lfm2", "granitemoehybrid", "falcon_h1", "zamba2", "qwen4_text", "deepseek_v32", "kimi_linear"]
 
 
 @pytest.mark.parametrize("model_type", usually_without(ALIKE, FAMILIES))
@@ -62,6 +65,6 @@ def test_a_family(model_type, tmp_path, heads):
 def test_the_sweep_tells_its_verdicts_apart(monkeypatch):
     monkeypatch.setenv("AUTODEPLOY_CACHE", "")  # The sweep sets it.
     assert sweep.attempt("mistral")[1] == sweep.WORKS
-    assert sweep.attempt("mamba")[1] == sweep.REFUSED
+    assert sweep.attempt("rwkv")[1] == sweep.REFUSED
     monkeypatch.setattr("autodeploy.factories.implementations._Mask.__init__", lambda *_, **__: None)  # No windows.
     assert sweep.attempt("mistral")[1] == sweep.WRONG

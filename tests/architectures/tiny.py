@@ -15,13 +15,13 @@ SIZES = {
     88: "intermediate_size n_inner ffn_dim ffn_hidden_size decoder_ffn_dim encoder_ffn_dim dff d_inner "
     "intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size",
     64: "hidden_size n_embd d_model embedding_size word_embed_proj_dim emb_dim embed_dim lru_width "
-    "input_embedding_size output_embedding_size attention_hidden_size",
+    "index_topk indexer_budget input_embedding_size output_embedding_size attention_hidden_size",
     40: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size expert_intermediate_size linear_value_head_dim",
     24: "kv_lora_rank q_lora_rank o_lora_rank",
     19: "attention_chunk_size",
     17: "sliding_window window_size local_attention attention_window_size sliding_window_size",
-    16: "head_dim global_head_dim kv_channels qk_nope_head_dim index_head_dim index_topk hidden_size_per_layer_input "
+    16: "head_dim global_head_dim kv_channels qk_nope_head_dim index_head_dim hidden_size_per_layer_input "
     "linear_key_head_dim laurel_rank dim_head mamba_d_state state_size ssm_state_size "
     "keep_window_size mamba_chunk_size chunk_size",
     14: "floor_scale",
@@ -44,7 +44,7 @@ UNSET_MEANS_BROKEN = (
     "n_group",
     "topk_group",
 )
-INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 16, "budget": 16, "compress_ratio": 4}
+INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 16, "budget": 64, "compress_ratio": 4}
 MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_n_groups": 2}
 # For the types whose fields must agree with each other in further ways.
 SPECIAL = {
@@ -118,6 +118,15 @@ def needs_newer_transformers(model_type):
     return not hasattr(module, "ALL_ATTENTION_FUNCTIONS")
 
 
+def _with_long_memory(model):
+    """Short time steps, as in trained models. A state that forgets within a few tokens would hide a stale one."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith(("dt_bias", "dt_proj.bias")):
+                parameter -= 4
+    return model
+
+
 def tiny_of(model_type, **overrides):
     kind = transformers.CONFIG_MAPPING[model_type]
     config = kind(**_fields(kind()) | SPECIAL.get(model_type, {}) | overrides)
@@ -127,6 +136,5 @@ def tiny_of(model_type, **overrides):
         if (count := sum(own.numel() for own in auto.from_config(config).parameters())) > 4e7:
             raise ValueError(f"it still has {count:,} parameters")
     torch.manual_seed(0)
-    return randomised(
-        auto.from_config(config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
-    )
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+    return _with_long_memory(randomised(auto.from_config(config, **options)))

@@ -60,8 +60,10 @@ class CacheGroup:
             num_slots = max(num_slots, len(sequence.tokens))
         return max(-(-num_slots // self._page_size) - len(self._tables[sequence].pages), 0)
 
-    def allocate(self, sequence: Sequence, num_pages: int) -> None:
-        self._tables[sequence].pages += self.pool.allocate(num_pages)
+    def allocate(self, sequence: Sequence, num_slots: int) -> None:
+        """The pool must have the pages that are missing."""
+        if num_pages := self.num_missing(sequence, num_slots):
+            self._tables[sequence].pages += self.pool.allocate(num_pages)
 
     def advance(self, sequence: Sequence, num_cached: int) -> None:
         """Gives the newly filled pages to the prefix cache, and frees those that no later token will see."""
@@ -125,5 +127,4 @@ class CacheGroup:
 
     def _key(self, sequence: Sequence, index: int) -> Hashable:
         assert self._hashes is not None
-        end = (index + 1) * self._page_size
-        return self._hashes.of_page(sequence, index), *sequence.tokens[end : end + self._token_shift]
+        return self._hashes.key(sequence, index, self._token_shift)

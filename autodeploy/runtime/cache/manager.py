@@ -1,12 +1,13 @@
-"""The one owner of pages, page tables, cached lengths and prefix reuse."""
+"""The one owner of pages, page tables, states, cached lengths and prefix reuse."""
 
 import enum
 from collections.abc import Iterable, Mapping
 
-from autodeploy.core.kv_cache_spec import KVCacheSpec
+from autodeploy.core.kv_cache_spec import CacheSpec, StateSpec
 from autodeploy.runtime.cache.group import CacheGroup
 from autodeploy.runtime.cache.page_hashes import PageHashes
 from autodeploy.runtime.cache.pool import PagePool
+from autodeploy.runtime.cache.state_group import StateBudget, StateGroup
 from autodeploy.runtime.request import Sequence
 
 
@@ -18,26 +19,30 @@ class Model(enum.IntEnum):
 
 
 class KVCacheManager:
-    """Keeps a `CacheGroup` for each spec, and moves all of a model's groups together.
+    """Keeps a `CacheGroup` or a `StateGroup` for each spec, and moves all of a model's groups together.
 
-    It knows nothing of what a group stores. A new kind of state needs only a class with `CacheGroup`'s methods.
+    It knows nothing of what a group stores. Without a `state_budget`, every slot of state is for a sequence.
     """
 
     def __init__(
         self,
-        pools: Mapping[KVCacheSpec, PagePool],
+        pools: Mapping[CacheSpec, PagePool],
         page_size: int,
         *,
         enable_prefix_caching: bool,
         draft_token_shift: int = 0,
+        state_budget: StateBudget | None = None,
     ) -> None:
         self.page_size = page_size
         self.enable_prefix_caching = enable_prefix_caching
         self._hashes = PageHashes(page_size) if enable_prefix_caching else None
-        self.groups = [
-            CacheGroup(spec, pool, page_size, self._hashes, draft_token_shift if spec.is_drafter else 0)
-            for spec, pool in pools.items()
-        ]
+        self.groups: list[CacheGroup | StateGroup] = []
+        for spec, pool in pools.items():
+            common = pool, page_size, self._hashes, draft_token_shift if spec.is_drafter else 0
+            if isinstance(spec, StateSpec):
+                self.groups.append(StateGroup(spec, *common, state_budget or StateBudget(pool.num_pages)))
+            else:
+                self.groups.append(CacheGroup(spec, *common))
         self._groups_of = {
             Model.TARGET: [group for group in self.groups if not group.spec.is_drafter],
             Model.DRAFTER: [group for group in self.groups if group.spec.is_drafter],
@@ -51,7 +56,7 @@ class KVCacheManager:
 
     @property
     def bytes_held(self) -> int:
-        return sum(group.pool.num_held * self.page_size * group.spec.bytes_per_token for group in self.groups)
+        return sum(group.pool.num_held * group.spec.page_bytes(self.page_size) for group in self.groups)
 
     def add(self, sequence: Sequence) -> None:
         """Starts a sequence with nothing cached."""
@@ -75,12 +80,11 @@ class KVCacheManager:
 
     def allocate(self, sequence: Sequence, num_slots: int, model: Model = Model.TARGET) -> bool:
         """Lets the model write the sequence's first `num_slots` entries. If a pool is short, nothing changes."""
-        missing = [(group, group.num_missing(sequence, num_slots)) for group in self._groups_of[model]]
-        if any(count > group.pool.num_free for group, count in missing):
+        groups = self._groups_of[model]
+        if any(group.num_missing(sequence, num_slots) > group.pool.num_free for group in groups):
             return False
-        for group, count in missing:
-            if count:
-                group.allocate(sequence, count)
+        for group in groups:
+            group.allocate(sequence, num_slots)
         return True
 
     def advance(self, sequence: Sequence, num_cached: int, model: Model = Model.TARGET) -> None:

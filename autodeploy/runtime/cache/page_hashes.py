@@ -2,6 +2,7 @@
 
 import array
 import hashlib
+from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
 from autodeploy.runtime.request import Sequence
@@ -26,3 +27,8 @@ class PageHashes:
             images = [image.digest for image in sequence.request.images if start <= image.positions[0] < end]
             hashes.append(hashlib.sha256(b"".join([*hashes[-1:], tokens, *images])).digest())
         return hashes[index]
+
+    def key(self, sequence: Sequence, index: int, token_shift: int) -> Hashable:
+        """The key of what was computed up to a page's end, and depends on `token_shift` later tokens too."""
+        end = (index + 1) * self._page_size
+        return self.of_page(sequence, index), *sequence.tokens[end : end + token_shift]

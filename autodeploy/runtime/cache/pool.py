@@ -64,6 +64,12 @@ class PagePool:
         self._idle.pop(page, None)
         return page
 
+    def evict(self, key: Hashable) -> None:
+        """Blanks the page that is cached under `key`, if there is one and nobody holds it."""
+        if (page := self._page_by_key.get(key, -1)) in self._idle:
+            del self._idle[page], self._page_by_key[key], self._key_by_page[page]
+            heapq.heappush(self._blank, page)
+
     def check_integrity(self, held: Counter[int], writable: Iterable[int]) -> None:
         """Raises unless every page is accounted for. `held` counts each page's entries in the page tables."""
         assert held == self._ref_counts, "reference counts differ from the page tables"

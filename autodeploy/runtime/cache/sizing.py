@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.errors import InsufficientMemoryError
-from autodeploy.core.kv_cache_spec import KVCacheSpec
+from autodeploy.core.kv_cache_spec import CacheSpec, KVCacheSpec, StateSpec
 from autodeploy.runtime.cache.pool import PagePool
 
 _SPARE_SEQUENCES = 4  # Beyond a full batch, for the prefix cache.
@@ -15,8 +15,16 @@ _SPARE_SEQUENCES = 4  # Beyond a full batch, for the prefix cache.
 class RankMemory(NamedTuple):
     """What one rank caches, and the bytes that it has free."""
 
-    specs: Sequence[KVCacheSpec]
+    specs: Sequence[CacheSpec]
     free_bytes: int
+
+    @property
+    def attention(self) -> list[KVCacheSpec]:
+        return [spec for spec in self.specs if isinstance(spec, KVCacheSpec)]
+
+    @property
+    def states(self) -> list[StateSpec]:
+        return [spec for spec in self.specs if isinstance(spec, StateSpec)]
 
 
 class CacheSizer:
@@ -45,12 +53,12 @@ class CacheSizer:
             num_windows //= 2
         limit = bisect.bisect(range(1, wanted + 1), False, key=lambda pages: not self._fits(ranks, pages, num_windows))
         if not limit:
-            page_bytes = sum(spec.bytes_per_token for spec in ranks[0].specs) * self._cache.tokens_per_block
+            page_bytes = sum(spec.bytes_per_token for spec in ranks[0].attention) * self._cache.tokens_per_block
             raise InsufficientMemoryError(
                 f"free_gpu_memory_fraction={self._cache.free_gpu_memory_fraction} of the free memory does not hold one "
                 f"KV cache page of {page_bytes:,} bytes: raise it, or lower tokens_per_block"
             )
-        return {spec: self._pool(spec, self._num_pages(spec, limit, num_windows)) for spec in ranks[0].specs}
+        return {spec: self._pool(spec, self._num_pages(spec, limit, num_windows)) for spec in ranks[0].attention}
 
     def max_slots(self, pools: dict[KVCacheSpec, PagePool]) -> int:
         """The most slots that one sequence can write. A pool that holds a window and a step sets no limit."""
@@ -72,9 +80,9 @@ class CacheSizer:
         return self._num_pages(spec, self._full_length, num_windows=1)
 
     def _fits(self, ranks: Sequence[RankMemory], limit: int, num_windows: int) -> bool:
-        for specs, free_bytes in ranks:
-            per_slot = sum(self._num_pages(spec, limit, num_windows) * spec.bytes_per_token for spec in specs)
-            if per_slot * self._cache.tokens_per_block > free_bytes * self._cache.free_gpu_memory_fraction:
+        for rank in ranks:
+            per_slot = sum(self._num_pages(spec, limit, num_windows) * spec.bytes_per_token for spec in rank.attention)
+            if per_slot * self._cache.tokens_per_block > rank.free_bytes * self._cache.free_gpu_memory_fraction:
                 return False
         return True
 

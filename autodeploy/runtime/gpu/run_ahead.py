@@ -2,7 +2,8 @@
 
 A step ends by rewriting its own inputs into a guess at the next step's. The host builds the real ones as it always
 does, and uses the step that ran ahead only if the two are equal. One that was wrong has written nothing but KV cache
-entries beyond its sequences' committed tokens, so it costs only its time.
+entries beyond its sequences' committed tokens, so it costs only its time. A recurrent state is kept safe in the same way:
+each step reads one of a sequence's two slots and writes the other.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autodeploy.core.kv_cache_spec import STATE_TABLE_SUFFIX
 from autodeploy.core.step_inputs import INPUT_SPECS, DraftRow, Span, StepInputs
+from autodeploy.kernels.ops.recurrent import FIRST_CHECKPOINT, OWN, SOURCE
 from autodeploy.kernels.ops.sampling import Settings
 
 # A wrong guess costs a whole step, and a right one saves about a sixteenth.
@@ -38,7 +41,25 @@ def is_steady(step: StepInputs) -> bool:
     spans = Span(*step.spans.numpy().T)
     is_decoding = np.array_equal(spans.first_index, spans.tree_start) and len(step.nodes) == len(step.tokens)
     needs_host = len(step.masks) or len(step.draft_probs) or len(step.draft_backlog)
-    return bool(is_decoding and not needs_host and not step.column("settings", Settings, "history").any())
+    needs_host = needs_host or step.column("settings", Settings, "history").any()
+    return bool(is_decoding and not needs_host and all(map(_keeps_its_source, _state_tables(step).values())))
+
+
+def _state_tables(step: StepInputs) -> dict[str, Tensor]:
+    return {name: table for name, table in step.page_tables.items() if name.endswith(STATE_TABLE_SUFFIX)}
+
+
+def _keeps_its_source(table: Tensor) -> bool:
+    slots = table.numpy()
+    return not ((slots[:, OWN] >= 0) & (slots[:, OWN] == slots[:, SOURCE])).any()
+
+
+def next_state_tables(step: StepInputs) -> dict[str, Tensor]:
+    """The next step reads the slots that this one writes. Use them only if this step's own were guessed so."""
+    swapped = {name: table.clone() for name, table in _state_tables(step).items()}
+    for table in swapped.values():
+        table[:, [SOURCE, OWN]] = table[:, [OWN, SOURCE]]
+    return swapped
 
 
 def nears_an_end(step: StepInputs) -> bool:
@@ -51,7 +72,7 @@ class Guess:
     """The inputs that the next step would run on. `tables` are what became of the `REWRITTEN` ones of `step`."""
 
     def __init__(self, step: StepInputs, tables: Sequence[Tensor], settings: RunAhead) -> None:
-        self._inputs = step.named() | dict(zip(REWRITTEN, tables, strict=True))
+        self._inputs = step.named() | dict(zip(REWRITTEN, tables, strict=True)) | next_state_tables(step)
         self._settings = settings
 
     def fits(self, step: StepInputs) -> bool:
@@ -65,5 +86,10 @@ class Guess:
         new = step.page_tables[name].numpy()
         _, rows, first_index, _ = step.spans.numpy().T
         num_slots = first_index + rows + self._settings.num_lookahead_slots
-        is_needed = (np.arange(new.shape[1]) * self._settings.page_size < num_slots[:, None]) & (new >= 0)
+        columns = np.arange(new.shape[1])
+        if name.endswith(STATE_TABLE_SUFFIX):
+            is_reached = (columns - FIRST_CHECKPOINT + 1) * self._settings.page_size <= num_slots[:, None]
+            is_needed = (columns < FIRST_CHECKPOINT) | (is_reached & (new >= 0))
+        else:
+            is_needed = (columns * self._settings.page_size < num_slots[:, None]) & (new >= 0)
         return old.shape == new.shape and bool((old == new)[is_needed].all())

@@ -107,6 +107,7 @@ class GpuModelRunner(ModelRunner):
                 graph.upload(inputs)
                 started = _Started(graph, graph.start())
             if self._right_guesses >= run_ahead.TRUSTED_AFTER and not run_ahead.nears_an_end(padded):
+                graph.upload_some(run_ahead.next_state_tables(padded))
                 self._running_ahead = _Started(graph, graph.start())
             results = started.results()
         if guesses and self._ahead:
