@@ -8,13 +8,16 @@ import pytest
 import torch
 import transformers
 
-from autodeploy import CheckpointError, UnsupportedModelError
+from autodeploy import LLM, CheckpointError, UnsupportedModelError
+from autodeploy.factories.gguf.blocks import BLOCK_TYPES
 from autodeploy.factories.gguf.checkpoint import GgufCheckpoint
 from autodeploy.factories.models import open_model
 from autodeploy.kernels.quantized_tensor import QuantizedTensor
 from tests.models import random_prompts
+from tests.quantized import checks
 from tests.quantized.edits import rewritten
 from tests.quantized.originals import DATA, HYBRID_MODELS, gguf_original, stored_tensors
+from tests.tiers import usually_without
 
 FOLDER = DATA / "gguf"
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
@@ -138,6 +141,18 @@ def test_quantised_matrices_keep_their_codes(name):
     widened = [key for key in quantised if not isinstance(target.weights.read(key), QuantizedTensor)]
     assert quantised
     assert widened == (["model.layers.1.self_attn.kv_b_proj.weight"] if name == "kimi-linear" else [])
+
+
+@pytest.mark.parametrize("name", usually_without(set(LONE_FILES) - {"qwen35"}, LONE_FILES))
+def test_a_lone_file_runs_on_its_codes_as_target_and_as_drafter(name, caplog):
+    file = FOLDER / f"{name}.gguf"
+    model = gguf_original(name)
+    assert_same_weights(open_model(file), model)
+    with LLM(file, speculative_config={"model": file, "max_draft_len": 3}) as llm:
+        assert str(BLOCK_TYPES["Q8_0"].format) in checks.formats_in(llm)
+        checks.assert_close_to_transformers(llm, model)
+        checks.assert_speculation_is_exact(llm)
+    assert ("not used row by row" in caplog.text) == (name == "kimi-linear")
 
 
 def test_inputs_can_be_reordered_twice():
