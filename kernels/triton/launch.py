@@ -37,6 +37,17 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=[p.name for p in parameters if p.annotation is Count])
 
 
+def unaligned_kernel(*, aligned: tuple[str, ...]) -> Callable[[Callable[..., None]], Any]:
+    """As `kernel`, and nor does it compile apart for the alignment of any tensor but those named."""
+
+    def declare(function: Callable[..., None]) -> Any:
+        parameters = inspect.signature(function).parameters.values()
+        names = [p.name for p in parameters if p.annotation in (Count, Value) and p.name not in aligned]
+        return triton.jit(function, do_not_specialize=names)
+
+    return declare
+
+
 def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     if len(devices := {arg.device for arg in args if isinstance(arg, Tensor)}) > 1:
         raise ValueError(f"{function.__name__} was given tensors on {' and '.join(sorted(map(str, devices)))}")

@@ -11,6 +11,7 @@ from autodeploy.runtime.gpu import run_ahead
 from autodeploy.train import Eagle3TargetModel, train_head
 from tests.architectures.tiny import tiny_of
 from tests.heads.made import HEADS, dflash, eagle3, save_narrow_target
+from tests.hybrids.made import save_hybrid
 from tests.models import (
     assert_all_pages_free,
     eager_logits,
@@ -128,6 +129,28 @@ def steps_run_ahead(has_drafter, folder, size):
     assert (runner.num_overlapped > 2, runner.num_discarded) == (True, 1)
 
 
+def a_hybrid_runs_ahead(has_drafter, folder, size):
+    """Steps that ran ahead, one of them in vain, leave the states and their checkpoints as the CPU's."""
+    target = save_hybrid(folder / "target", layers=2)
+    drafting = {"model": save_noisy_copy(target, folder / "noisy", 0.01), **TREE} if has_drafter else None
+    prompts, length = random_prompts(2, 2, 3), (30 if has_drafter else 12) * size
+    params = [SamplingParams(max_tokens=length, temperature=0.5, seed=seed, ignore_eos=True) for seed in range(2)]
+    cpu = LLM(target, device="cpu", dtype="float32")
+    ids = cpu.generate(prompts[0], params[0])[0].outputs[0].token_ids
+    params[0].stop_token_ids = [next(t for at, t in enumerate(ids) if at >= length // 2 and t not in ids[:at])]
+    expected = cpu.generate(prompts, params)
+    next_turn = [prompts[1] + list(expected[1].outputs[0].token_ids) + [7]], SamplingParams(max_tokens=2)
+    trusted, run_ahead.TRUSTED_AFTER = run_ahead.TRUSTED_AFTER, min(size, 4)
+    try:
+        with on_gpu(target, drafting, kv_cache_config=KvCacheConfig(tokens_per_block=8)) as llm:
+            results, runner = llm.generate(prompts, params) + llm.generate(*next_turn), engine_of(llm).runner
+    finally:
+        run_ahead.TRUSTED_AFTER = trusted
+    assert list(map(outcome, results)) == list(map(outcome, expected + cpu.generate(*next_turn)))
+    assert runner.num_overlapped > 2 and runner.num_discarded > 0 and results[2].metrics.cached_tokens >= 8
+    assert not has_drafter or results[1].metrics.accepted > 0
+
+
 def an_op_without_a_kernel_is_captured(folder, size):
     target = _target(folder, torch.float32)
     [prompt], params = random_prompts(1, 3, 3), SamplingParams(max_tokens=3 * size)
@@ -177,6 +200,9 @@ CHECKS = {
         (named_rules_match_the_cpu,),
         (steps_run_ahead, False),
         (steps_run_ahead, True),
+        (a_hybrid_runs_ahead, False),
+        (a_hybrid_runs_ahead, True),
+        (a_family_matches_transformers, "jamba", torch.float32),
         (an_op_without_a_kernel_is_captured,),
     ]
 }

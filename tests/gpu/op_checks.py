@@ -8,8 +8,9 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.triton import KERNELS
 from autodeploy.kernels.triton.matmul import split_count
-from tests.kernels.cases import CASES, FLOATS, ints, randn, results, weight_in
+from tests.kernels.cases import CASES, FLOATS, ints, is_computed, randn, results, weight_in
 from tests.kernels.invariance import ROWWISE, Sequence, assert_ignores_other_rows, assert_nodes_equal_their_paths
+from tests.kernels.stateful import LAYERS, assert_every_route_gives_the_same_bits
 from tests.kernels.weights import FORMATS
 
 ON_THE_HOST = ops.index_suffixes, ops.draft_suffixes, ops.fill_lanes, ops.split_bit_fields
@@ -50,7 +51,7 @@ def matches_its_reference(name, device):
             padded = torch.full_like(actual, PADDING[op])
             padded[tuple(map(slice, expected.shape))] = expected
             expected = padded
-        atol, rtol = (0, 0) if actual.dtype != torch.float32 or actual.ndim > 2 else (1e-5, 2e-6)
+        atol, rtol = (1e-5, 2e-6) if is_computed(op, actual) else (0, 0)
         if op is ops.paged_attention and atol:  # Queries and weights meet the tensor cores in the cache's type.
             atol = max(atol, 3 * torch.finfo(args[3].dtype).eps)
         torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol, equal_nan=True)
@@ -116,6 +117,10 @@ def latent_attention_is_invariant(device):
     a_tree_node_equals_the_end_of_its_own_path(0, 125, device, latent=True)
 
 
+def a_state_ignores_its_route(name, device):
+    assert_every_route_gives_the_same_bits(name, KERNELS, device)
+
+
 def splits_take_several_tiles(device):
     """With 64 heads there are four splits."""
     q, k, v = (randn(3, 64 * 16) for _ in range(3))
@@ -155,6 +160,7 @@ CHECKS = {
     **_named(attention_ignores_chunks_and_pages, *zip(FLOATS, (100, -95, 0), strict=True)),
     **_named(a_tree_node_equals_the_end_of_its_own_path, (0, 0), (0, 61), (0, 189), (2, 30), (66, 126), (-16, 13)),
     **_named(rowwise_ops_ignore_the_other_rows, *[(name,) for name in ROWWISE]),
+    **_named(a_state_ignores_its_route, *[(name,) for name in LAYERS]),
     **_named(latent_attention_is_invariant),
     **_named(splits_take_several_tiles),
     **_named(wide_rows_match_the_cpu),

@@ -8,6 +8,7 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.ops.packing import interleave, pack, stack_experts
 from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
 from autodeploy.kernels.ops.suffix import INDEX_COLUMNS
+from tests.kernels.stateful import LAYERS
 from tests.kernels.weights import FORMATS, QUANTIZED, random_weight
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -345,6 +346,24 @@ def _repacking():
         )
 
 
+def _stateful():
+    """The first sequence starts from a checkpoint, the second from zeros; both, and the commit, pass a page's end."""
+    slots = torch.full((4, 15), -1)
+    slots[:3, :2] = ints([[5, 0], [-1, 3], [1, 1]])
+    slots[0, 4], slots[2, 10] = 2, 4
+    later_level = ints([[0, 2, 9, 5], [2, 0, 0, 0], [2, 3, 36, 33]]), PARENTS[[2, 0, 2]], slots[:3]
+    for name, layer in LAYERS.items():
+        constants = layer.constants()
+        yield name, layer.run, (*layer.operands(26), *constants, *layer.caches(6, 8), SPANS, PARENTS, slots, 4, False)
+        yield f"{name}-grown", layer.run, (*layer.operands(5), *constants, *layer.caches(6, 18), *later_level, 4, True)
+        yield name, layer.commit, (*layer.caches(6, 8), PATHS, SPANS, slots, 4, *layer.commit_constants(constants))
+
+
+def is_computed(op, result):
+    """Whether a result is floating-point arithmetic, which implementations round differently. Caches hold copies."""
+    return result.dtype == torch.float32 and (result.ndim <= 2 or op in (ops.cached_recurrence, ops.commit_recurrence))
+
+
 CASES = {
     f"{op._opname}-{name}".replace("torch.", "").rstrip("-"): (op, args)
     for family in (
@@ -361,6 +380,7 @@ CASES = {
         _sampling,
         _latent,
         _repacking,
+        _stateful,
     )
     for name, op, args in family()
 }

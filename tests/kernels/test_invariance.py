@@ -9,6 +9,7 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.ops.packing import interleave, pack, stack_experts
 from tests.kernels.cases import CASES, FLOATS, randn, weight_in
 from tests.kernels.invariance import ROWWISE, Sequence, assert_ignores_other_rows, assert_nodes_equal_their_paths
+from tests.kernels.stateful import LAYERS, assert_every_route_gives_the_same_bits
 from tests.kernels.weights import FORMATS
 
 
@@ -85,3 +86,8 @@ def test_a_latent_cache_gives_the_bits_of_values_stored_apart(dtype, isa):
     rows = randn(300, 400)
     rows[:, 320:] = rows[:, 240:320]
     assert torch.equal(Sequence(dtype, 7, 0, latent=True).run(rows, 0), Sequence(dtype, 7, 0).run(rows, 0))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_state_ignores_its_route(name, isa):
+    assert_every_route_gives_the_same_bits(name)

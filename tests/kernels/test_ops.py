@@ -5,7 +5,7 @@ from autodeploy.kernels import native, ops
 from autodeploy.kernels.ops.packing import interleave, pack, unpack
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
 from autodeploy.kernels.weight_format import INT4, INT8, WeightFormat
-from tests.kernels.cases import CASES, FLOATS, cloned, ints, randn, results, weight_in
+from tests.kernels.cases import CASES, FLOATS, cloned, ints, is_computed, randn, results, weight_in
 from tests.kernels.weights import FORMATS, QUANTIZED
 
 
@@ -17,7 +17,7 @@ def test_the_table_covers_every_kernel():
 def test_kernel_matches_its_reference(name, isa):
     op, args = CASES[name]
     for actual, expected in zip(results(op, op, args), results(ops.REFERENCES[op], op, args), strict=True):
-        exact = actual.dtype != torch.float32 or actual.ndim > 2
+        exact = not is_computed(op, actual)
         torch.testing.assert_close(
             actual, expected, atol=0 if exact else 1e-5, rtol=0 if exact else 1e-6, equal_nan=True
         )

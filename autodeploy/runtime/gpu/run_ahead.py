@@ -2,8 +2,8 @@
 
 A step ends by rewriting its own inputs into a guess at the next step's. The host builds the real ones as it always
 does, and uses the step that ran ahead only if the two are equal. One that was wrong has written nothing but KV cache
-entries beyond its sequences' committed tokens, so it costs only its time. A recurrent state is kept safe in the same way:
-each step reads one of a sequence's two slots and writes the other.
+entries beyond its sequences' committed tokens, so it costs only its time. A recurrent state is safe too, since each
+step reads one of a sequence's two slots and writes the other.
 """
 
 from collections.abc import Sequence
