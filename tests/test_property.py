@@ -2,7 +2,7 @@
 
 A case is one batch, and ten in turn share an engine and its prefix cache. AUTODEPLOY_TEST_CASES sets their number.
 Engines take turns through every kind of drafter, of weight format and of KV cache, whose self-check runs after every
-step.
+step. AUTODEPLOY_TEST_CACHES, such as "delta mamba2 jamba", keeps to some kinds of cache.
 """
 
 import dataclasses
@@ -18,11 +18,12 @@ from tests.heads.made import FAVOURED
 from tests.heads.probe import CHAIN, DYNAMIC, STATIC
 from tests.models import assert_all_pages_free, check_cache_after_every_step, engine_of, save_noisy_copy
 from tests.quantized.originals import DATA
-from tests.runtime.targets import TARGETS, save_target
+from tests.runtime.targets import KINDS, save_target
 from tests.spec_decode.machine import Machine
 
-ENGINES = int(os.environ.get("AUTODEPLOY_TEST_CASES", "320")) // 10
-CACHES = ["full", *TARGETS]
+ENGINES = int(os.environ.get("AUTODEPLOY_TEST_CASES", "470")) // 10
+CACHES = ["full", *KINDS]
+ONLY_CACHES = os.environ.get("AUTODEPLOY_TEST_CACHES", "").split()
 ROUNDED = ["int8", "int4"]
 STORED = {name: DATA / name for name in ("gptq-act-order", "nf4", "fp8", "modelopt-nvfp4")}
 STORED["gguf"] = min(DATA.glob("gguf/every-type-*.gguf"))
@@ -66,7 +67,9 @@ def compared(result):
 
 def kind_of(seed):
     """Each round has every pair of a drafter and a kind of cache, then every weight format."""
-    kinds = [CACHES[(index + index // 5) % len(CACHES)] for index in range(5 * len(CACHES))] + ROUNDED + list(STORED)
+    caches = ONLY_CACHES or CACHES
+    kinds = [caches[sum(divmod(index, 5)) % len(caches)] for index in range(5 * len(caches))]
+    kinds += [] if ONLY_CACHES else [*ROUNDED, *STORED]
     return kinds[seed % len(kinds)]
 
 
@@ -80,7 +83,7 @@ def models(narrow, heads, tmp_path_factory):
             target = {"model": STORED[kind], "tokenizer": None if kind == "gguf" else narrow}
             drafters = [STORED[kind]] * 4
         else:
-            folder = save_target(tmp_path_factory.mktemp(kind), kind) if kind in TARGETS else narrow
+            folder = save_target(tmp_path_factory.mktemp(kind), kind) if kind in KINDS else narrow
             target = {"model": folder, "quantization": kind if kind in ROUNDED else None}
             drafters = [*heads.values(), save_noisy_copy(folder, tmp_path_factory.mktemp("noisy"), 0.02)]
         uncached = KvCacheConfig(enable_block_reuse=False)
@@ -109,6 +112,7 @@ def test_every_request_equals_its_solo_run(models, seed, record_property):
         "max_tokens": rng.choice([80, 80, 120, 400]),
         "tokens_per_block": rng.choice([1, 3, 4, 16]),
         "enable_block_reuse": rng.random() < 0.7,
+        "max_state_checkpoints": rng.choice([None, None, 1, 3, 100]),
     }
     llm = LLM(
         **target,

@@ -21,7 +21,7 @@ _TILE = constexpr(STATE_TILE)
 
 @triton.jit
 def _next_toward(parents: Value, reached: Value, goal: Value) -> tuple[Value, Value]:
-    """The next node on the way to `goal`, and its parent: the node `reached` if that is on the way, or else the root."""
+    """The next node toward `goal`, and its parent: the node `reached` if that is on the way, or else the root."""
     node = goal
     parent = tl.load(parents + node).to(tl.int32)
     while (parent != reached) & (parent > 0):

@@ -5,6 +5,7 @@ import importlib
 import torch
 import transformers
 
+from autodeploy.factories.state_tracing import has_states
 from tests.models import randomised
 
 LAYERS = 4
@@ -118,12 +119,19 @@ def needs_newer_transformers(model_type):
     return not hasattr(module, "ALL_ATTENTION_FUNCTIONS")
 
 
-def _with_long_memory(model):
-    """Short time steps, as in trained models. A state that forgets within a few tokens would hide a stale one."""
+def _randomised_hybrid(model):
+    """Closer to a trained one. Its time steps are short, since a state that soon forgets would hide a stale one.
+
+    Norms that add 1 to their weight scale by about 1. Twice that makes transformers' own two paths differ by 7e-4.
+    """
+    centred = [own for name, own in model.named_parameters() if name.endswith("norm.weight") and not own.any()]
+    steps = [own for name, own in model.named_parameters() if name.endswith(("dt_bias", "dt_proj.bias"))]
+    randomised(model)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if name.endswith(("dt_bias", "dt_proj.bias")):
-                parameter -= 4
+        for parameter in centred:
+            parameter -= 1
+        for parameter in steps:
+            parameter -= 4
     return model
 
 
@@ -137,4 +145,5 @@ def tiny_of(model_type, **overrides):
             raise ValueError(f"it still has {count:,} parameters")
     torch.manual_seed(0)
     options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
-    return _with_long_memory(randomised(auto.from_config(config, **options)))
+    model = auto.from_config(config, **options)
+    return _randomised_hybrid(model) if has_states(model) else randomised(model)

@@ -87,7 +87,8 @@ def main(capability, everything):
     def compile_only(function, grid, args, options):
         layout = options.get("LAYOUT")
         codes = layout.codes if layout and function.__name__ == "_linear" else None
-        if source in ("8B", "latent") or everything or (function, codes) not in kernels:
+        is_always_wanted = everything or source in ("8B", "latent") or function.__name__ == "_recur"
+        if is_always_wanted or (function, codes) not in kernels:
             kernels.add((function, codes))
             compiled = function.warmup(*args, grid=grid, **options)
             if compiled.hash not in seen:

@@ -28,7 +28,9 @@ def of_the_large_model(variants, kernel):
 
 def test_every_kernel_compiles_and_fits(variants):
     sources = {file.stem: file.read_text() for file in (ROOT / "kernels/triton").glob("*.py")}
-    declared = {f"{stem}.{name}" for stem, text in sources.items() for name in re.findall(r"@kernel\ndef (\w+)", text)}
+    declared = {
+        f"{stem}.{name}" for stem, text in sources.items() for name in re.findall(r"@\w*kernel.*\ndef (\w+)", text)
+    }
     assert {own["kernel"] for own in variants} == declared
     assert max(own["shared"] for own in variants) <= LEAST_SHARED_MEMORY
 
@@ -49,3 +51,9 @@ def test_weights_keys_and_values_are_fetched_ahead(variants):
         assert any(tile.startswith(weights) for tile in own["prefetched"])
     [attention] = of_the_large_model(variants, "attention._attend_far")
     assert {"128x64x!tt.ptr<bf16", "64x128x!tt.ptr<bf16"} <= set(attention["prefetched"])
+
+
+def test_a_commit_runs_the_binary_that_verified(variants):
+    """The first case to launch a variant is a pass, and so a commit that needed one of its own would show."""
+    sources = [own["source"] for own in variants if own["kernel"] == "recurrence._recur"]
+    assert len(sources) == 4 and all(source.startswith("cached_recurrence") for source in sources)

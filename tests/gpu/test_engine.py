@@ -10,6 +10,8 @@ SLOW = [
     "speculation_equals_plain_decoding-eagle",
     "speculation_equals_plain_decoding-dflash",
     "a_family_matches_transformers-gpt2-float16",
+    "a_family_matches_transformers-jamba-float32",
+    "a_hybrid_runs_ahead-True",
 ]
 
 

@@ -1,6 +1,7 @@
 """Narrow targets, which the test heads fit, with each kind of KV cache beside the plain one."""
 
-from tests.heads.made import save_narrow_target
+from tests.architectures.tiny import tiny_of
+from tests.heads.made import FAVOURED, favour, save_narrow_target
 from tests.models import save_tokenizer
 
 DENSE = {"num_local_experts": 1, "moe_layers": [], "intermediate_size_mlp": 88, "head_dim": 16}
@@ -14,10 +15,23 @@ TARGETS = {
     "chunked": ("llama4_text", {"attention_chunk_size": 10, **DENSE}),
     "latent": ("deepseek_v3", {"first_k_dense_replace": 8, "num_key_value_heads": 4, **LATENT}),
 }
+_MIXED = ["linear_attention", "full_attention", "linear_attention", "linear_attention"] * 2
+HYBRIDS = {
+    "delta": ("qwen3_5_text", {"layer_types": _MIXED}),
+    "mamba2": ("mamba2", {}),  # It has no attention.
+    "jamba": ("jamba", {"num_experts": 1, "attn_layer_period": 4}),
+}
+KINDS = [*TARGETS, *HYBRIDS]
 
 
 def save_target(folder, kind):
-    model_type, fields = TARGETS[kind]
-    save_narrow_target(folder, model_type, **fields)
+    if kind in HYBRIDS:
+        model_type, fields = HYBRIDS[kind]
+        model = tiny_of(model_type, num_hidden_layers=8, tie_word_embeddings=False, eos_token_id=None, **fields)
+        model.lm_head.weight.data = favour(model.lm_head.weight.data, FAVOURED)
+        model.save_pretrained(folder)
+    else:
+        model_type, fields = TARGETS[kind]
+        save_narrow_target(folder, model_type, **fields)
     save_tokenizer(folder)
     return folder

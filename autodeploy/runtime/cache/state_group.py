@@ -13,6 +13,7 @@ from autodeploy.runtime.request import Sequence
 
 NO_SLOT = -1
 _REMEMBERED_PAGES = 2**16
+_KEPT_IN_AN_ANSWER = 2  # A draft model is a token ahead, so its latest checkpoint may be one that the target lacks.
 
 
 class StateBudget(NamedTuple):
@@ -30,7 +31,7 @@ class _Slots:
     owned: list[int] = field(default_factory=list)
     pending: dict[int, int] = field(default_factory=dict)  # The slots of checkpoints to come, by their pages.
     num_shared_pages: int = 0  # How far an earlier sequence had the same tokens.
-    passing_key: Hashable = None  # Its latest checkpoint in the answer, which the next one replaces.
+    answer_keys: list[Hashable] = field(default_factory=list)  # Its latest checkpoints past the prompt.
 
     @property
     def destination(self) -> int:
@@ -154,8 +155,9 @@ class StateGroup:
         slot = slots.pending.pop(pages)
         key = self._key(sequence, pages)
         if pages * self._page_size >= len(sequence.request.prompt) and not self.pool.is_cached(key):
-            self.pool.evict(slots.passing_key)
-            slots.passing_key = key
+            slots.answer_keys.append(key)
+            if len(slots.answer_keys) > _KEPT_IN_AN_ANSWER:
+                self.pool.evict(slots.answer_keys.pop(0))
         self.pool.cache_page(key, slot)
         self.pool.free([slot])
 
