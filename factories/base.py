@@ -17,6 +17,11 @@ from autodeploy.factories.quantized.schemes import layouts_of
 _QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
+def _special_float(value: dict[str, Any]) -> Any:
+    """Transformers writes infinity, the usual end of Mamba-2's `time_step_limit`, as an object."""
+    return float(str(value["__float__"])) if value.keys() == {"__float__"} else value
+
+
 class Factory:
     """Base class for building a model from a Hub id, a folder or a GGUF file.
 
@@ -78,7 +83,7 @@ class Factory:
             )
         file = self.folder / name
         try:
-            fields = json.loads(file.read_text("utf-8"))
+            fields = json.loads(file.read_text("utf-8"), object_hook=_special_float)
         except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{file} is not valid JSON in UTF-8: {error}") from error
         if not isinstance(fields, dict):

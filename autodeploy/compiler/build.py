@@ -201,13 +201,14 @@ def build(
                 config, target, drafter, placement.sharers / (ranks.size if ranks else 1), placement.free_bytes()
             )
             rounding = config.weight_format(config.quantization)
+            may_verify = config.speculative_config is not None or bool(ranks and ranks.rank)  # Rank 0 alone is told.
             context = Context(
                 target.weights,
                 rounding,
                 aux_hidden_layers,
                 cache_dtype=config.cache_dtype,
                 max_batch_size=config.max_batch_size,
-                max_draft_rows=config.max_num_tokens if config.speculative_config else 1,
+                max_draft_rows=config.max_num_tokens if may_verify else 1,
                 ranks=ranks,
                 gpu=placement.gpu,
             )

@@ -40,6 +40,11 @@ def write_graph(
     """`token_ids` become a constant output: the target's token for each column of the logits."""
     if slow := fallback_ops(module):
         raise UnsupportedModelError(f"{name} cannot be exported, since these ops have no ONNX form: {', '.join(slow)}")
+    if calls(module, ops.causal_conv, ops.recurrence):
+        raise UnsupportedModelError(
+            f"{name} cannot be exported, since it has recurrent or convolutional layers. Exported graphs hand their "
+            "caller a KV cache that it can cut back to the accepted drafts, and a state cannot be cut back"
+        )
     stored = static_inputs(module)
     writer = Writer(path, is_large=sum(value(node).nbytes for node in stored) > LARGE)
     values: dict[Node, Any] = {}

@@ -23,6 +23,7 @@ from autodeploy.runtime.gpu.device import Nccl
 from autodeploy.train.recorder import Recorder
 from autodeploy.transforms.connect_ranks import connect_ranks
 from autodeploy.transforms.context import Context
+from autodeploy.transforms.graph import calls
 from autodeploy.transforms.load_weights import load_weights
 from autodeploy.transforms.pipeline import run_passes
 from autodeploy.transforms.settings import Pipeline
@@ -123,7 +124,12 @@ class Graph:
         run_passes([load_weights, connect_ranks], self._module, context, "target")
         self._module.to(device)
         actual = torch.stack([self._run(probe)["logits"].cpu() for probe in probes])
-        check_against_eager(target.name, actual, expected)
+        try:
+            check_against_eager(target.name, actual, expected)
+        except UnsupportedModelError:
+            if not calls(self._module, ops.recurrence):
+                raise
+            check_against_eager(target.name, actual, target.decoded_logits(probes, context.weights))
 
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         sequences = _sequences(ids, mask)
