@@ -1,8 +1,5 @@
 """Makes a transformers config from a GGUF file's metadata, or refuses if any key that may matter is left over."""
 
-import json
-from typing import Any
-
 from autodeploy.factories.gguf.architectures import architecture_of
 from autodeploy.factories.gguf.checkpoint import EMBEDDING, OUTPUT, GgufCheckpoint
 from autodeploy.factories.gguf.keys import Config, Keys
@@ -58,17 +55,11 @@ def config_fields(checkpoint: GgufCheckpoint, name: str) -> Config:
     return config
 
 
-def _special_float(value: dict[str, Any]) -> Any:
-    """Transformers writes infinity, the usual end of Mamba-2's `time_step_limit`, as an object."""
-    return float(value["__float__"]) if value.keys() == {"__float__"} else value
-
-
 def fit_config(fields: Config, checkpoint: GgufCheckpoint) -> Config:
     """An original config.json, for what the file holds: the text model, with the file's embeddings and formats."""
     tying = {name: value for name, value in fields.items() if name == "tie_word_embeddings"}
     text = tying | fields.get("text_config", fields)
     fields = {name: value for name, value in text.items() if name != "quantization_config"}
-    fields = json.loads(json.dumps(fields), object_hook=_special_float)
     if EMBEDDING in checkpoint.entries:  # The converter may drop the rows that pad a vocabulary.
         fields["vocab_size"] = checkpoint.entries[EMBEDDING].shape[0]
     folded = dict(architecture_of(checkpoint.metadata, str(checkpoint.location)).folded)
