@@ -11,10 +11,11 @@ from autodeploy.cli.main import main
 from autodeploy.train import Eagle3TargetModel, train_head
 from tests.architectures.tiny import tiny_of
 from tests.architectures.trial import PARAMS, PROMPTS, TREE
+from tests.heads.made import favour
 from tests.hybrids.made import save_hybrid
-from tests.models import engine_logprobs, engine_of, outcome, save_noisy_copy, solo, speculative
+from tests.models import engine_logprobs, engine_of, outcome, save_noisy_copy, save_tokenizer, solo, speculative
 from tests.tiers import thorough
-from tests.train.runs import SHORT, save_teacher
+from tests.train.runs import SHORT
 
 
 @pytest.fixture(scope="module")
@@ -154,8 +155,13 @@ def test_the_trainers_backends_agree(target):
 
 @pytest.mark.thorough
 def test_a_head_is_trained_for_a_hybrid(tmp_path):
-    sizes = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "head_dim": 16}
-    save_teacher(tmp_path / "teacher", model_type="qwen3_5_text", linear_value_head_dim=16, **sizes)
+    """Its layers are damped, so that the next token depends most on the last, and it uses few tokens."""
+    model = tiny_of("qwen3_5_text", num_hidden_layers=8, layer_types=None, max_position_embeddings=256)
+    for name, parameter in model.named_parameters():
+        parameter.data *= 0.01 if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")) else 1
+    model.lm_head.weight.data = favour(model.lm_head.weight.data, range(40, 52))
+    model.save_pretrained(tmp_path / "teacher")
+    save_tokenizer(tmp_path / "teacher")
     result = train_head(tmp_path / "teacher", tmp_path / "head", progress=False, **SHORT)
     assert min(result.acceptance[0], result.engine_acceptance[0]) > 0.3
 

@@ -14,7 +14,7 @@ def save_teacher(folder, **overrides):
     """Its layers are damped, so that, as in a real model, the next token depends most on the last."""
     model = tiny_model(**{"num_hidden_layers": 8, "max_position_embeddings": 256, **overrides})
     for name, parameter in model.named_parameters():
-        parameter.data *= 0.05 if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")) else 1
+        parameter.data *= 0.05 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return folder
