@@ -92,7 +92,7 @@ def _state_bytes(llm: LLM) -> tuple[int, int]:
 
 def _llama_cpp(program: Path, gguf: Path) -> tuple[float, float]:
     """The seconds of its prefill, and of one of its decode steps."""
-    command = [program, "-m", gguf, "-t", str(torch.get_num_threads()), "-r", "1", "-o", "json"]
+    command = [str(program), "-m", str(gguf), "-t", str(torch.get_num_threads()), "-r", "1", "-o", "json"]
     sizes = ["-p", str(_PREFILL), "-n", str(_STEPS)]
     prefill, decode = json.loads(subprocess.run([*command, *sizes], check=True, capture_output=True).stdout)
     return _PREFILL / prefill["avg_ts"], 1 / decode["avg_ts"]

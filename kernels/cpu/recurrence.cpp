@@ -173,8 +173,8 @@ AD_KERNEL(cached_recurrence) {
     const Span span = cache.spans[b];
     const auto token_at = [&](i64 index) {
       const i64 r = span.row_of(index);
-      return Token{k.floats(r), v.floats(r), decay.floats(r), beta ? beta->floats(r) : nullptr, q.floats(r),
-                   out.floats(r)};
+      return Token{k.floats(r), v.floats(r),  decay.floats(r), beta ? beta->floats(r) : nullptr,
+                   q.floats(r), out.floats(r)};
     };
     const i64 first_draft = span.first_index + committed_rows(span), first_new = first_draft - span.tree_start;
     for (i64 index = span.first_index; index < first_draft; ++index) {
@@ -201,7 +201,8 @@ AD_KERNEL(commit_recurrence) {
   for (i64 b = 0; b < cache.spans.size(); ++b) {
     for (i64 depth = 1, length = used_length(cache.trees, b); depth < length; ++depth) {
       float* checkpoint = cache.checkpoint(b, cache.spans[b].tree_start + depth + 1);
-      walks[b].visits.push_back({recurrence.draft(b, cache.trees.ints(b)[depth]), Visit::kOwn, Visit::kOwn, checkpoint});
+      walks[b].visits.push_back(
+          {recurrence.draft(b, cache.trees.ints(b)[depth]), Visit::kOwn, Visit::kOwn, checkpoint});
     }
   }
   recurrence.run(walks);

@@ -1,4 +1,4 @@
-// One token's update of one tile of a recurrent state. Prefill, decode, verify and commit all run this and nothing else.
+// One token's update of one tile of a recurrent state. Prefill, decode, verify and commit all run just this.
 #pragma once
 
 #include "vec.h"

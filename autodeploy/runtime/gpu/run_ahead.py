@@ -41,8 +41,9 @@ def is_steady(step: StepInputs) -> bool:
     spans = Span(*step.spans.numpy().T)
     is_decoding = np.array_equal(spans.first_index, spans.tree_start) and len(step.nodes) == len(step.tokens)
     needs_host = len(step.masks) or len(step.draft_probs) or len(step.draft_backlog)
-    needs_host = needs_host or step.column("settings", Settings, "history").any()
-    return bool(is_decoding and not needs_host and all(map(_keeps_its_source, _state_tables(step).values())))
+    has_penalties = step.column("settings", Settings, "history").any()
+    keeps_states = all(map(_keeps_its_source, _state_tables(step).values()))
+    return bool(is_decoding and keeps_states and not (needs_host or has_penalties))
 
 
 def _state_tables(step: StepInputs) -> dict[str, Tensor]:
