@@ -16,9 +16,12 @@ from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.speculative import (
     DFlashDecodingConfig,
     DraftTargetDecodingConfig,
+    DSparkDecodingConfig,
     Eagle3DecodingConfig,
     EagleDecodingConfig,
+    MTPDecodingConfig,
     NGramDecodingConfig,
+    PEagleDecodingConfig,
 )
 from autodeploy.factories.drafters import DraftHead, register_drafter
 from autodeploy.llm import LLM
@@ -35,13 +38,16 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "DFlashDecodingConfig",
+    "DSparkDecodingConfig",
     "DraftHead",
     "DraftTargetDecodingConfig",
     "Eagle3DecodingConfig",
     "EagleDecodingConfig",
     "InsufficientMemoryError",
     "KvCacheConfig",
+    "MTPDecodingConfig",
     "NGramDecodingConfig",
+    "PEagleDecodingConfig",
     "RankError",
     "RequestOutput",
     "SamplingParams",

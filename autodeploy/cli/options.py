@@ -10,6 +10,7 @@ import torch
 from autodeploy import LLM, SamplingParams
 from autodeploy.cli.flags import SAMPLING_FLAGS
 from autodeploy.cli.prompt_files import FilePrompt, read_prompts
+from autodeploy.core.compat import is_mtp_method
 from autodeploy.core.speculative import NGRAM_METHODS
 
 _LLM_FLAGS = (
@@ -43,7 +44,8 @@ def speculative_config(args: argparse.Namespace) -> dict[str, Any] | None:
     for flag, name, given in (("--draft", "model", args.draft), ("--draft-len", "max_draft_len", args.draft_len)):
         if given is not None and fields.setdefault(name, given) != given:
             raise ValueError(f"{flag} and the {name} in --speculative-config disagree: give only one")
-    if fields and not fields.keys() & {"model", "speculative_model"} and fields.get("method") not in NGRAM_METHODS:
+    needs_model = fields.get("method") not in NGRAM_METHODS and not is_mtp_method(fields.get("method"))
+    if fields and needs_model and not fields.keys() & {"model", "speculative_model"}:
         raise ValueError(f"{'--draft-len' if args.draft_len else '--speculative-config'} needs --draft")
     return fields or None
 

@@ -8,7 +8,14 @@ from typing import Any
 from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.device import chosen_device
 from autodeploy.core.errors import warn_caller
-from autodeploy.core.speculative import CONFIGS, NGRAM_METHODS, DecodingConfig, NGramDecodingConfig, SpeculativeConfig
+from autodeploy.core.speculative import (
+    CONFIGS,
+    NGRAM_METHODS,
+    AutoDecodingConfig,
+    DecodingConfig,
+    NGramDecodingConfig,
+    SpeculativeConfig,
+)
 from autodeploy.core.validation import check_choice, check_names
 
 _ENGINE_NAMES = {
@@ -31,6 +38,7 @@ _DRAFT_NAMES = {
     "model": "speculative_model",
     "speculative_model_dir": "speculative_model",
     "num_speculative_tokens": "max_draft_len",
+    "num_nextn_predict_layers": "max_draft_len",  # TensorRT-LLM's name for an MTP head's depth.
     "speculative_token_tree": "eagle_choices",
 }
 _NGRAM_NAMES = {
@@ -63,7 +71,7 @@ def _rename(source: dict[str, Any], target: dict[str, Any], names: Mapping[str, 
         _set_once(target, names[alias], source.pop(alias), alias)
 
 
-def _ngram_config(options: dict[str, Any]) -> NGramDecodingConfig:
+def _ngram_config(kind: type[NGramDecodingConfig], options: dict[str, Any]) -> NGramDecodingConfig:
     if (model := options.pop("model", None)) not in (None, *NGRAM_METHODS):
         raise ValueError(f"This method needs no model, and was given {model!r}. To use both, set suffix_drafts=True")
     known = *_field_names(NGramDecodingConfig), *_NGRAM_NAMES, "is_keep_all", "is_use_oldest", "method"
@@ -73,25 +81,33 @@ def _ngram_config(options: dict[str, Any]) -> NGramDecodingConfig:
         if options.get(other) and _NGRAM_NAMES[name] not in options:  # As in vLLM, one alone sets both.
             options.setdefault(name, options[other])
     _rename(options, options, _NGRAM_NAMES)
-    return NGramDecodingConfig(**options)
+    return kind(**options)
+
+
+def is_mtp_method(method: Any) -> bool:
+    """vLLM also has a name for each family, such as "deepseek_mtp"."""
+    return method == "mtp" or (isinstance(method, str) and method.endswith("_mtp") and method not in CONFIGS)
 
 
 def _speculative_config(given: Any, unused: list[str]) -> DecodingConfig | None:
     if given is None or isinstance(given, DecodingConfig):
         return given
     if isinstance(given, str) and given == "auto":
-        return NGramDecodingConfig()
+        return AutoDecodingConfig()
     if not isinstance(given, Mapping):
         raise ValueError(
             f"speculative_config must be 'auto', a dict or a config such as Eagle3DecodingConfig; got {given!r}"
         )
     options = dict(given)
-    check_choice("speculative_config's method", method := options.pop("method", None), [*CONFIGS, *NGRAM_METHODS])
+    method = "mtp" if is_mtp_method(method := options.pop("method", None)) else method
+    check_choice("speculative_config's method", method, [*CONFIGS, *NGRAM_METHODS])
     for name, values in _DRAFT_DEFAULTS.items():
         check_choice(name, options.pop(name, None), (*values, None))
     unused += [f"{name}={options.pop(name)!r}" for name in _MEANINGLESS_FOR_DRAFTS if name in options]
-    if (method or options.get("model")) in NGRAM_METHODS:
-        return _ngram_config(options)
+    if method is None and options.get("model") == "mtp":
+        method = options.pop("model")
+    if (named := method or options.get("model")) in NGRAM_METHODS:
+        return _ngram_config(AutoDecodingConfig if named == "auto" else NGramDecodingConfig, options)
     check_names(options, [*_field_names(SpeculativeConfig), *_DRAFT_NAMES, "method"], "speculative_config")
     _rename(options, options, _DRAFT_NAMES)
     return CONFIGS[method](**options)

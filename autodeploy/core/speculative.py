@@ -113,6 +113,17 @@ class NGramDecodingConfig(DecodingConfig):
         return self
 
 
+class AutoDecodingConfig(NGramDecodingConfig):
+    """What "auto" stands for until the model is open: these suffix drafts, and its MTP head if it has one."""
+
+    def without_head(self) -> NGramDecodingConfig:
+        return NGramDecodingConfig(**vars(self))
+
+    def with_head(self) -> "MTPDecodingConfig":
+        shared = {name: getattr(self, name) for name in ("max_draft_len", "max_concurrency", "draft_len_schedule")}
+        return MTPDecodingConfig(**shared, suffix_drafts=vars(self) | dict.fromkeys(shared))
+
+
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig(DecodingConfig):
     """The fields of the methods that have a model or a head. Here the checkpoint gives the method."""
@@ -137,7 +148,7 @@ class SpeculativeConfig(DecodingConfig):
             if self.speculative_model:
                 raise ValueError("speculative_model_dir is another name for speculative_model: give only one")
             self._set(speculative_model=speculative_model_dir)
-        if not self.speculative_model:
+        if not self.speculative_model and self.method != "mtp":
             raise ValueError("speculative_model is required: give the drafter's Hub id or folder")
         self._check_sizes()
         check_integer("dynamic_tree_max_topK", self.dynamic_tree_max_topK, 1, MAX_TOP_K)
@@ -153,7 +164,7 @@ class SpeculativeConfig(DecodingConfig):
 
     @property
     def name(self) -> str:
-        return str(self.speculative_model)
+        return str(self.speculative_model or "its MTP head")
 
     @property
     def suffixes(self) -> NGramDecodingConfig | None:
@@ -164,9 +175,7 @@ class SpeculativeConfig(DecodingConfig):
     def tree_shape(self, deepest: int | None = None) -> TreeShape | None:
         """The draft tree's shape, or `None` to leave it to the planner. `deepest` is the drafter's limit, if any."""
         if deepest is not None and (self.max_draft_len or 0) > deepest:
-            raise ValueError(
-                f"max_draft_len is {self.max_draft_len}, but {self.speculative_model} drafts at most {deepest} tokens"
-            )
+            raise ValueError(f"max_draft_len is {self.max_draft_len}, but {self.name} drafts at most {deepest} tokens")
         if self.dynamic_tree_max_topK and self.max_total_draft_tokens:
             depth = self.max_draft_len or min(_DYNAMIC_DEPTH, deepest or _DYNAMIC_DEPTH)
             return TreeShape.dynamic(depth, self.dynamic_tree_max_topK, self.max_total_draft_tokens)
@@ -235,6 +244,27 @@ class DFlashDecodingConfig(SpeculativeConfig):
     method = "dflash"
 
 
+class DSparkDecodingConfig(SpeculativeConfig):
+    """Speculation with a DSpark head: a DFlash block, whose drafts are rescored by the token before each."""
+
+    method = "dspark"
+
+
+class PEagleDecodingConfig(SpeculativeConfig):
+    """Speculation with a P-EAGLE head, which drafts every level in one pass."""
+
+    method = "peagle"
+
+
+class MTPDecodingConfig(SpeculativeConfig):
+    """Speculation with the multi-token prediction head in the model's own checkpoint.
+
+    `speculative_model` is needed only for one that is stored apart, such as a Gemma 4 assistant.
+    """
+
+    method = "mtp"
+
+
 _PLAIN_SUFFIXES = NGramDecodingConfig()
 CONFIGS: dict[str | None, type[SpeculativeConfig]] = {
     config.method: config
@@ -243,6 +273,9 @@ CONFIGS: dict[str | None, type[SpeculativeConfig]] = {
         EagleDecodingConfig,
         Eagle3DecodingConfig,
         DFlashDecodingConfig,
+        DSparkDecodingConfig,
+        PEagleDecodingConfig,
+        MTPDecodingConfig,
         SpeculativeConfig,
     )
 }

@@ -5,29 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autodeploy.core.config import EngineConfig
-from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import TreeShape
-from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.heads.factory import EagleDrafterFactory
+from autodeploy.factories.drafters.loading import Setting
 from autodeploy.kernels import ops
 from autodeploy.kernels.weight_format import INT8, QUANTIZATIONS
 
 # The bounds within which the planner chooses, if no length is given.
 _PLANNED_DEPTH, _PLANNED_TOP_K, _PLANNED_DRAFTS = 8, 3, 32
-
-
-class Setting(NamedTuple):
-    """All that a drafter is loaded from."""
-
-    config: SpeculativeConfig
-    engine: EngineConfig
-    files: EagleDrafterFactory
-    target: CausalLMFactory
-    tokenizer: object
-    method: str
 
 
 class Vocabulary(NamedTuple):

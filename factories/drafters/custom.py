@@ -15,7 +15,8 @@ from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import MAX_DEPTH
 from autodeploy.core.validation import check_integer, is_integer
 from autodeploy.factories import tracing
-from autodeploy.factories.drafters.base import Setting, TreeDrafter, Vocabulary
+from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
+from autodeploy.factories.drafters.loading import Setting
 from autodeploy.factories.hollow import hollow_out
 from autodeploy.factories.keymap import Source, misfit, require_fit, tied_groups
 from autodeploy.factories.weights import MappedWeights, RandomWeights
@@ -72,9 +73,7 @@ class _Part:
 
 class CustomHead(TreeDrafter):
     def __init__(self, kind: type[DraftHead], setting: Setting) -> None:
-        for option in ("eagle3_layers_to_capture", "rope_theta"):
-            if getattr(setting.config, option) is not None:
-                raise ValueError(f"{option} does not apply to the method {setting.method!r}")
+        setting.refuse_head_options(f"does not apply to the method {setting.method!r}")
         self._kind, self._files, target = kind, setting.files, setting.target
         head = self._build()
         check_integer(f"{kind.__name__}.depth", head.depth, 1, MAX_DEPTH)

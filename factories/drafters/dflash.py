@@ -11,8 +11,8 @@ from torch import Tensor
 from autodeploy.core.interfaces import RunPart
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
-from autodeploy.factories.drafters.base import Setting
 from autodeploy.factories.drafters.head import HeadDrafter
+from autodeploy.factories.drafters.loading import Setting, loads
 from autodeploy.factories.heads.attached import AttachedHead
 from autodeploy.factories.tracing import Wrapper, one_index
 from autodeploy.kernels import ops
@@ -24,6 +24,7 @@ class _Block(Wrapper):
         return {"logits": self.model(*inputs, attend=ops.traced_attention)[0]}
 
 
+@loads("dflash")
 class DFlash(HeadDrafter):
     def __init__(self, setting: Setting) -> None:
         head = AttachedHead(setting.files, setting.config, setting.target, setting.tokenizer)

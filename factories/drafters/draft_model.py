@@ -7,7 +7,8 @@ from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.drafters.base import Setting, TreeDrafter, Vocabulary
+from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
+from autodeploy.factories.drafters.loading import Setting, loads
 from autodeploy.factories.models import open_model
 from autodeploy.factories.tokenizer import first_difference
 
@@ -21,12 +22,11 @@ def _check_tokenizer(model: CausalLMFactory, target: CausalLMFactory, tokenizer:
         )
 
 
+@loads("draft_model")
 class DraftModel(TreeDrafter):
     def __init__(self, setting: Setting) -> None:
-        config, _, files, target, tokenizer, _ = setting
-        for option in ("eagle3_layers_to_capture", "rope_theta"):
-            if getattr(config, option) is not None:
-                raise ValueError(f"{option} applies to draft heads, and {files.name} is a language model")
+        config, files, target = setting.config, setting.files, setting.target
+        setting.refuse_head_options(f"applies to draft heads, and {files.name} is a language model")
         location = hub.Resolved(files.name, files.location)
         options: dict[str, Any] = {
             "max_seq_len": setting.engine.max_seq_len,
@@ -42,7 +42,7 @@ class DraftModel(TreeDrafter):
                 f"but {model.name} has only {model.max_positions} positions"
             )
         if not config.allow_tokenizer_mismatch:
-            _check_tokenizer(model, target, tokenizer)
+            _check_tokenizer(model, target, setting.tokenizer)
         self.parts, self.weight_bytes = {"draft": model}, model.weight_bytes(self.weight_format)
 
     def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:

@@ -12,8 +12,8 @@ from torch import Tensor
 from autodeploy.core.interfaces import RunPart
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
-from autodeploy.factories.drafters.base import Setting
 from autodeploy.factories.drafters.head import HeadDrafter
+from autodeploy.factories.drafters.loading import Setting, loads
 from autodeploy.factories.heads.attached import AttachedHead
 from autodeploy.factories.tracing import Wrapper, one_index
 from autodeploy.kernels import ops
@@ -32,6 +32,7 @@ class _Slot(Wrapper):
         return {"logits": logits[0], "hidden": state[0]}
 
 
+@loads("eagle", "eagle3")
 class Eagle(HeadDrafter):
     token_shift = 1
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from autodeploy.factories.drafters.base import Setting, TreeDrafter, Vocabulary
+from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
+from autodeploy.factories.drafters.loading import Setting
 from autodeploy.factories.heads.attached import AttachedHead
 
 

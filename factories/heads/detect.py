@@ -14,6 +14,9 @@ NAMES = {
     "eagle": "an EAGLE-1/2 head",
     "eagle3": "an EAGLE-3 head",
     "dflash": "a DFlash head",
+    "dspark": "a DSpark head",
+    "peagle": "a P-EAGLE head",
+    "mtp": "an MTP head",
 }
 
 # Each unsupported kind, with a pattern that identifies it among a config's names or a checkpoint's keys.
