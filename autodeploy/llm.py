@@ -23,6 +23,7 @@ from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.threads import limit_default_threads
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.drafters.mtp import settle_auto
 from autodeploy.factories.models import open_model
 from autodeploy.factories.tokenizer import load_tokenizer
 from autodeploy.runtime.output.stream import RequestStream
@@ -100,6 +101,7 @@ class LLM:
         config = engine_config(model, options)
         limit_default_threads()
         target = open_target(config)
+        config = settle_auto(config, target)
         self.tokenizer = _tokenizer(config, target)
         compiled = build(config, target, self.tokenizer)
         if isinstance(model, torch.nn.Module):  # The engine has its own copy of the weights.

@@ -22,6 +22,7 @@ from autodeploy.factories.config_facts import config_facts
 from autodeploy.factories.hollow import StreamWeights, hollow_out
 from autodeploy.factories.keymap import KeyMap, Remapping, Source, fit, remapping, tied_groups
 from autodeploy.factories.lora.adapter import AdaptedWeights, Adapter, AdapterMap
+from autodeploy.factories.mtp.stored import StoredHead
 from autodeploy.factories.overrides import overridden_fields
 from autodeploy.factories.rotary import fix_rotary_length
 from autodeploy.factories.tokenizer import has_tokenizer, load_tokenizer
@@ -206,6 +207,10 @@ class CausalLMFactory(Factory):
         """The mapping from checkpoint keys to the model's names, for the files that are available locally."""
         return remapping(self._meta_model, self.stored_keys())
 
+    def stored_mtp_head(self) -> Any:
+        """Where its checkpoint has an MTP head. That has no `keys` if there is none."""
+        return StoredHead(self.checkpoint, self.stored_keys())
+
     def _own_tokenizer(self) -> Any:
         return load_tokenizer(self.folder, self.folder_name, trust_remote_code=self.trust_remote_code)
 
@@ -261,7 +266,7 @@ class CausalLMFactory(Factory):
     def _fit(self) -> KeyMap:
         assert self.checkpoint
         is_cut = "num_hidden_layers" in self.hf_overrides.get("text_config", self.hf_overrides)
-        return fit(self._meta_model, self.checkpoint, is_cut=is_cut)
+        return fit(self._meta_model, self.checkpoint, is_cut=is_cut, mtp_keys=self.stored_mtp_head().keys)
 
     def _config_facts(self) -> dict[str, Any]:
         config = self._read_config()

@@ -66,7 +66,7 @@ def _rules(model: Any) -> tuple[list[Any], list[Any]]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter
 
-    rules = get_model_conversion_mapping(model)
+    rules = getattr(model, "conversion_rules", None) or get_model_conversion_mapping(model)  # An MTP head has its own.
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     return [rule for rule in rules if not isinstance(rule, WeightConverter)], converters
 
@@ -147,13 +147,11 @@ def names_of(model: Any, keys: Iterable[str]) -> dict[str, str]:
     return {source.keys[0]: name for name, source in _match_keys(model, keys)[0].items() if source.patterns is None}
 
 
-def fit(model: Any, checkpoint: Checkpoint, *, is_cut: bool = False) -> KeyMap:
-    """Builds the key map. Raises unless the checkpoint has all the model's tensors in their shapes, and no other that
-    could change the result. `is_cut` says that the user has asked for fewer layers than it has."""
-    placed, unexpected = _match_keys(model, checkpoint.entries)
-    if harmless := set(harmless_extras(model, unexpected, checkpoint.entries, is_cut=is_cut)):
-        logger.warning("These tensors are no part of the language model, and are not loaded: %s", listed(harmless))
-        unexpected = [key for key in unexpected if key not in harmless]
+def find_sources(
+    model: Any, checkpoint: Checkpoint, keys: Iterable[str]
+) -> tuple[dict[str, Source], list[str], list[str]]:
+    """The source of each tensor that these keys make, the keys that have no place, and what is misshapen."""
+    placed, unexpected = _match_keys(model, keys)
     expected = model.state_dict()
     sources = {}
     misfits = []
@@ -165,7 +163,16 @@ def fit(model: Any, checkpoint: Checkpoint, *, is_cut: bool = False) -> KeyMap:
         for target, found in meta_tensors.items():
             sources[target] = source
             misfits += misfit(target, found, expected[target])
+    return sources, unexpected, misfits
 
+
+def fit(model: Any, checkpoint: Checkpoint, *, is_cut: bool = False, mtp_keys: Iterable[str] = ()) -> KeyMap:
+    """Builds the key map. Raises unless the checkpoint has all the model's tensors in their shapes, and no other that
+    could change the result. `is_cut` says that the user has asked for fewer layers than it has."""
+    sources, unexpected, misfits = find_sources(model, checkpoint, checkpoint.entries.keys() - set(mtp_keys))
+    if harmless := set(harmless_extras(model, unexpected, checkpoint.entries, is_cut=is_cut)):
+        logger.warning("These tensors are no part of the language model, and are not loaded: %s", listed(harmless))
+        unexpected = [key for key in unexpected if key not in harmless]
     groups = tied_groups(model)
     missing = [group[0] for group in groups if not any(name in sources for name in group)]
     require_fit(model, checkpoint, missing, unexpected, misfits)

@@ -14,6 +14,7 @@ from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories import hub
+from autodeploy.factories.drafters.mtp import settle_auto
 from autodeploy.factories.keymap import Remapping
 from autodeploy.factories.weight_files import has_all_weights
 from autodeploy.inspect.listing import difference, listing
@@ -40,7 +41,8 @@ class Inspection:
         self.listings: dict[str, dict[str, list[str]]] = {}
         model, is_bare = _at_hand(config.model, config.revision, config)
         target = open_target(dataclasses.replace(config, model=model, skip_loading_weights=is_bare))
-        if isinstance(speculation := config.speculative_config, SpeculativeConfig):
+        config = settle_auto(config, target)
+        if isinstance(speculation := config.speculative_config, SpeculativeConfig) and speculation.speculative_model:
             model, is_bare = _at_hand(speculation.speculative_model, speculation.revision, config)
             own = dataclasses.replace(speculation, speculative_model=model)
             config = dataclasses.replace(config, speculative_config=own, skip_loading_weights=is_bare)

@@ -14,6 +14,7 @@ from autodeploy.factories.gguf import tokenizer
 from autodeploy.factories.gguf.architectures import architecture_of
 from autodeploy.factories.gguf.checkpoint import GgufCheckpoint
 from autodeploy.factories.gguf.config import config_fields, fit_config
+from autodeploy.factories.gguf.mtp import GgufHead
 from autodeploy.factories.gguf.weights import GgufWeights, fit_gguf
 from autodeploy.factories.keymap import KeyMap, Remapping
 
@@ -40,6 +41,9 @@ class GgufFactory(CausalLMFactory):
 
     def vocabulary(self) -> dict[str, int]:
         return tokenizer.vocabulary(self._file.metadata)
+
+    def stored_mtp_head(self) -> GgufHead:
+        return GgufHead(self._file, self._config_fields)
 
     def remapping(self) -> Remapping:
         names = {key: name for name, source in self._key_map.sources.items() for key in source.keys}

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from autodeploy.core.errors import CheckpointError, summary
-from autodeploy.core.progress import logger
 from autodeploy.factories.gguf.architectures import architecture_of
 from autodeploy.factories.gguf.attention_fields import ROPE_TENSORS
 from autodeploy.factories.gguf.checkpoint import GgufCheckpoint
 from autodeploy.factories.gguf.hybrid_weights import RESTORERS, DeltaHeads
 from autodeploy.factories.gguf.keys import Config
 from autodeploy.factories.gguf.names import name_map, stored_keys
-from autodeploy.factories.keymap import KeyMap, Source, listed, misfit, require_fit, tied_groups
+from autodeploy.factories.keymap import KeyMap, Source, misfit, require_fit, tied_groups
 from autodeploy.kernels.weight_format import WeightFormat
 
 _BLOCK = re.compile(r"^blk\.\d+\.")
@@ -82,23 +81,27 @@ class GgufWeights:
         return tensor
 
 
-def fit_gguf(model: Any, checkpoint: GgufCheckpoint, config: Config) -> KeyMap:
-    """Builds the key map. Raises unless the file has exactly the model's tensors, in the right shapes."""
-    names = name_map(checkpoint.metadata["general.architecture"], model.config.num_hidden_layers)
-    expected = model.state_dict()
-    sources = {name: Source(keys) for name in expected if (keys := stored_keys(name, names, checkpoint.entries))}
-    weights = GgufWeights(checkpoint, config, sources)
+def find_misfits(
+    weights: GgufWeights, checkpoint: GgufCheckpoint, sources: dict[str, Source], expected: dict[str, torch.Tensor]
+) -> list[str]:
     misfits = []
     for name, source in sources.items():
         try:
             misfits += misfit(source.keys[0], weights.restored(name, checkpoint.meta_tensor), expected[name])
         except (RuntimeError, IndexError, KeyError, ValueError) as error:
             raise CheckpointError(f"{' and '.join(source.keys)} cannot make {name}: {summary(error)}") from error
+    return misfits
+
+
+def fit_gguf(model: Any, checkpoint: GgufCheckpoint, config: Config) -> KeyMap:
+    """Builds the key map. Raises unless the file has exactly the model's tensors, in the right shapes."""
+    names = name_map(checkpoint.metadata["general.architecture"], model.config.num_hidden_layers)
+    expected = model.state_dict()
+    sources = {name: Source(keys) for name in expected if (keys := stored_keys(name, names, checkpoint.entries))}
+    misfits = find_misfits(GgufWeights(checkpoint, config, sources), checkpoint, sources, expected)
     groups = tied_groups(model)
     missing = [group[0] for group in groups if group[0] not in sources]
     used = {key for group in groups if group[0] in sources for key in sources[group[0]].keys}
     unused = list(checkpoint.entries.keys() - used - {*ROPE_TENSORS})
     require_fit(model, checkpoint, missing, unused, misfits)
-    if unused:
-        logger.warning("These tensors are no part of the language model, and are not loaded: %s", listed(unused))
     return KeyMap(sources, groups)
