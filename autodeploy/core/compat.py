@@ -49,12 +49,17 @@ _NGRAM_NAMES = {
 # Options of other engines' drafters, with the values that say what this one does anyway.
 _DRAFT_DEFAULTS: dict[str, tuple[Any, ...]] = {
     "draft_tensor_parallel_size": (1,),
-    "parallel_drafting": (False,),
     "eagle3_model_arch": ("llama3",),
 }
+# What each method means beside parallel_drafting=True, which is how vLLM asks for P-EAGLE.
+_PARALLEL_METHODS = {"eagle3": "peagle", "peagle": "peagle", "dflash": "dflash", "dspark": "dspark"}
 _MEANINGLESS_FOR_DRAFTS = ("draft_sample_method", "greedy_sampling", "num_eagle_layers", "max_non_leaves_per_layer")
 _MEANINGLESS = ("runtime", "attention_config", "model_impl", "enforce_eager")
 _DTYPE_NAMES = {"float": "float32", "half": "float16"}
+
+
+class ParallelDraftingConfig(SpeculativeConfig):
+    """`parallel_drafting=True` without a method: the checkpoint gives one, and it must be of a parallel head."""
 
 
 def _field_names(config: type) -> list[str]:
@@ -89,6 +94,14 @@ def is_mtp_method(method: Any) -> bool:
     return method == "mtp" or (isinstance(method, str) and method.endswith("_mtp") and method not in CONFIGS)
 
 
+def _parallel_config(method: str | None) -> type[SpeculativeConfig]:
+    if method is None:
+        return ParallelDraftingConfig
+    if method not in _PARALLEL_METHODS:
+        raise ValueError(f"parallel_drafting=True needs a P-EAGLE, DFlash or DSpark head, not the method {method!r}")
+    return CONFIGS[_PARALLEL_METHODS[method]]
+
+
 def _speculative_config(given: Any, unused: list[str]) -> DecodingConfig | None:
     if given is None or isinstance(given, DecodingConfig):
         return given
@@ -106,11 +119,14 @@ def _speculative_config(given: Any, unused: list[str]) -> DecodingConfig | None:
     unused += [f"{name}={options.pop(name)!r}" for name in _MEANINGLESS_FOR_DRAFTS if name in options]
     if method is None and options.get("model") == "mtp":
         method = options.pop("model")
-    if (named := method or options.get("model")) in NGRAM_METHODS:
+    named = method or options.get("model")
+    check_choice("parallel_drafting", is_parallel := options.pop("parallel_drafting", None), (False, True, None))
+    parallel_config = _parallel_config(named if named in NGRAM_METHODS else method) if is_parallel else None
+    if named in NGRAM_METHODS:
         return _ngram_config(AutoDecodingConfig if named == "auto" else NGramDecodingConfig, options)
     check_names(options, [*_field_names(SpeculativeConfig), *_DRAFT_NAMES, "method"], "speculative_config")
     _rename(options, options, _DRAFT_NAMES)
-    return CONFIGS[method](**options)
+    return (parallel_config or CONFIGS[method])(**options)
 
 
 def _cache_config(options: dict[str, Any]) -> Any:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autodeploy.core.compat import ParallelDraftingConfig
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import TreeShape
@@ -46,6 +47,7 @@ class TreeDrafter:
     aux_hidden_layers: tuple[int, ...] = ()
     borrowed: Mapping[str, str] = {}
     token_shift = 0
+    is_parallel = False  # Whether one pass of its layers serves every level.
 
     def __init__(
         self,
@@ -57,12 +59,18 @@ class TreeDrafter:
         advised: int | None = None,
     ) -> None:
         config, self.vocabulary = setting.config, vocabulary
+        if isinstance(config, ParallelDraftingConfig) and not self.is_parallel:
+            raise ValueError(
+                f"parallel_drafting=True needs a P-EAGLE, DFlash or DSpark head, and {config.name} drafts one level "
+                "in each pass"
+            )
         self.weight_format = (QUANTIZATIONS | {"auto": INT8}).get(config.quantization or "")
         self.facts: dict[str, Any] = {"method": setting.method}  # For those who run its graphs themselves.
         self.max_seq_len = config.max_model_len or positions
         given = config.tree_shape(deepest)
         depth = min(filter(None, (deepest or _PLANNED_DEPTH, advised)))
         self.shape = given or TreeShape.dynamic(depth, _PLANNED_TOP_K, _PLANNED_DRAFTS)
+        self._num_ranked = 1 + max(choice.rank for level in self.shape.levels for choice in level)
         assured = given or TreeShape.chain(depth)  # The planner branches only where the cache has room.
         self.spare_nodes = 0 if assured.generated == assured.depth else max(assured.drafts, assured.fed)
         self.num_lookahead_slots = 1 + assured.fed
@@ -78,23 +86,31 @@ class TreeDrafter:
         roots, depths, *rows = ops.begin_draft(*inputs, self.vocabulary.embedded, self.shape.depth, shift)
         return Start(roots, depths, DraftPass(*rows), accepted.tokens, step)
 
+    def _drafted(self, logits: Any) -> Any:
+        """The columns that stand for tokens of the target."""
+        return torch.ops.aten.narrow.default(logits, 1, 0, self.vocabulary.drafted)
+
     def _rank(self, logits: Any, described: tuple[Any, Any], step: StepInputs, probabilities: Any) -> Any:
         """The best tokens under each request's own settings and noise, so that they are the ones the target draws."""
         token_map = self.vocabulary.token_map
         tables = described[0], step.settings, step.factors
         sampling = step.settings, step.factors, step.token_lists, step.biases
-        logits = torch.ops.aten.narrow.default(logits, 1, 0, self.vocabulary.drafted)
-        logits = ops.process_logits(logits, *described, *sampling, None, token_map, self._columns)
+        logits = ops.process_logits(self._drafted(logits), *described, *sampling, None, token_map, self._columns)
         ops.record_draft_probs(probabilities, logits, *tables, token_map, self.shape.depth)
         ops.add_noise(logits, *tables, token_map, True)
-        count = 1 + max(choice.rank for level in self.shape.levels for choice in level)
-        return ops.rank_drafts(logits, token_map, count)
+        return ops.rank_drafts(logits, token_map, self._num_ranked)
 
-    def _grow(self, start: Start, predict: Callable[[DraftPass, Any], Any], block: int = 0) -> Proposal:
+    def _grow(
+        self,
+        start: Start,
+        predict: Callable[[DraftPass, Any], Any],
+        block: int = 0,
+        rescore: Callable[[Any], Any] | None = None,
+    ) -> Proposal:
         """Grows the next trees, a level at a time.
 
         `predict` takes a pass and the parents of the nodes fed so far, and returns the logits. With a `block`, it is
-        called once, for that many levels.
+        called once, for that many levels. `rescore` replaces the log-probabilities of each node's ranked children.
         """
         shape, rows = self.shape, start.catch_up
         *pool, fed_nodes, fed_parents = ops.plant_trees(start.roots, 1 + shape.generated, 1 + shape.fed)
@@ -103,6 +119,8 @@ class TreeDrafter:
             if level == 1 or not block:
                 described = ops.describe_drafts(rows.spans, start.new_tokens, *pool[:2], fed_nodes, block)
                 ranked = self._rank(predict(rows, fed_parents), described, start.step, probabilities)
+                if rescore:
+                    ranked = ranked[0], rescore(ranked[1])
             rule = torch.tensor(choices, dtype=torch.int64), level, shape.beam, shape.drafts, block
             bounds = start.depths, start.step.draft_limits
             rows = DraftPass(*ops.grow_trees(*pool, fed_nodes, fed_parents, *bounds, *ranked, rows.spans, *rule))

@@ -11,6 +11,7 @@ from torch import Tensor
 from autodeploy.core.interfaces import RunPart
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
+from autodeploy.factories.drafters.base import Start
 from autodeploy.factories.drafters.head import HeadDrafter
 from autodeploy.factories.drafters.loading import Setting, loads
 from autodeploy.factories.heads.attached import AttachedHead
@@ -26,8 +27,10 @@ class _Block(Wrapper):
 
 @loads("dflash")
 class DFlash(HeadDrafter):
+    is_parallel = True
+
     def __init__(self, setting: Setting) -> None:
-        head = AttachedHead(setting.files, setting.config, setting.target, setting.tokenizer)
+        self._head = head = AttachedHead(setting.files, setting.config, setting.target, setting.tokenizer)
         self._size, self._mask_token = head.config.block_size, head.config.mask_token_id
         if self._mask_token >= head.config.vocab_size:
             raise ValueError(f"the mask token of {head.name}, {self._mask_token}, is outside the target's vocabulary")
@@ -41,14 +44,18 @@ class DFlash(HeadDrafter):
 
     def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
         start = self._begin(step, accepted, shift=True)
+        results = self._run_block(start, hidden_states, run, self._first_draft)
+        return self._grow(start, lambda *_: results["logits"], block=self._size - self._first_draft)
+
+    def _run_block(self, start: Start, hidden_states: Any, run: RunPart, first_slot: int) -> dict[str, Any]:
+        """The results for each drafting request's slots, from `first_slot` on."""
         kept = start.catch_up
-        layout = self.vocabulary.embedded, self._mask_token, self._size, self._first_draft
+        layout = self.vocabulary.embedded, self._mask_token, self._size, first_slot
         block = DraftPass(*ops.begin_block(start.roots, start.depths, kept.spans, *layout))
-        results = run(
+        return run(
             "draft",
             **block._asdict(),
             context=ops.gather_rows(hidden_states, kept.sources),
             context_positions=kept.positions,
             context_spans=kept.spans,
         )
-        return self._grow(start, lambda *_: results["logits"], block=self._size - self._first_draft)

@@ -13,7 +13,7 @@ from autodeploy.core.progress import logger
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories import tracing
 from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.heads.config import HeadConfig
+from autodeploy.factories.heads.config import BLOCK_METHODS, EAGLE3_METHODS, HeadConfig
 from autodeploy.factories.heads.factory import EMBEDDING, OUTPUT, EagleDrafterFactory, head_remapping
 from autodeploy.factories.hollow import hollow_out
 from autodeploy.factories.keymap import Remapping, tied_groups
@@ -47,14 +47,14 @@ def _aux_hidden_layers(
     if (chosen := settings.eagle3_layers_to_capture) is not None:
         last = layers if config.use_aux_hidden_state else FINAL_NORM
         aux_hidden_layers = tuple(dict.fromkeys(last if layer == -1 else int(layer) + 1 for layer in chosen))
-        if config.method != "dflash" or isinstance(chosen, Set):
+        if config.method not in BLOCK_METHODS or isinstance(chosen, Set):
             aux_hidden_layers = tuple(sorted(aux_hidden_layers))
         origin = f"eagle3_layers_to_capture={sorted(chosen)}"
         advice = "Layers count from 0, and -1 is the last."
     elif config.aux_hidden_layers is not None:
         aux_hidden_layers = config.aux_hidden_layers
         origin = f"The config of {name}"
-    elif config.method == "eagle3" and layers > 6:
+    elif config.method in EAGLE3_METHODS and layers > 6:
         aux_hidden_layers = (2, layers // 2, layers - 3)
         origin = "The default"
     else:
@@ -110,7 +110,7 @@ class AttachedHead:
         self.config = config
         self.weights = BorrowingWeights(stored, target.weights, self.borrowed)
         # Only ids that both have can be drafted: either vocabulary may be padded.
-        self.shared_vocab_size = min(config.vocab_size, target.vocab_size)
+        self.shared_vocab_size = min(config.markov_vocab_size or config.vocab_size, target.vocab_size)
         self.token_map = None if token_map is None else token_map.where(token_map < self.shared_vocab_size, -1)
 
     def weight_bytes(self, rounding: WeightFormat | None) -> int:

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+BLOCK_METHODS = "dflash", "dspark"
+EAGLE3_METHODS = "eagle3", "peagle"
+
 
 @dataclass(frozen=True, kw_only=True)
 class HeadConfig:
@@ -52,8 +55,20 @@ class HeadConfig:
     use_last_layernorm: bool = True
     norm_output: bool = False
 
-    # DFlash
+    # DFlash and DSpark
     block_size: int = 0
-    mask_token_id: int = 0
+    mask_token_id: int = 0  # P-EAGLE has one too.
     sample_from_anchor: bool = False
     causal: tuple[bool, ...] = ()  # Per layer.
+
+    # DSpark
+    markov_rank: int = 0
+    markov_head_type: str = "vanilla"
+    markov_vocab_size: int = 0  # These two stay as stored, when borrowed weights bring a target's padding.
+    markov_draft_vocab_size: int = 0
+    enable_confidence_head: bool = False
+    confidence_head_with_markov: bool = False
+    confidence_head_bias: bool = True
+
+    # P-EAGLE
+    mask_hidden_ndim: int = 3

@@ -21,11 +21,11 @@ NAMES = {
 
 # Each unsupported kind, with a pattern that identifies it among a config's names or a checkpoint's keys.
 _UNSUPPORTED = {
-    "DSpark": r"dspark|markov_(head|rank)",
-    "P-EAGLE": r"peagle|mask_hidden",
+    "DFlash 2": r"dflash2|^selector_(rank|top_k)$",
+    "built-in DSpark": r"^dspark_block_size$",
     "Medusa": r"medusa",
     "MLP speculator": r"mlp_?speculator",
-    "MTP": r"^mtp$|_mtp$|mtpmodel|^mtpdraft",
+    "stand-alone MTP": r"^mtp$|_mtp$|mtpmodel|^mtpdraft",
 }
 
 
@@ -51,27 +51,40 @@ def _by_tensors(shapes: Shapes) -> str | None:
     return "eagle3" if any(".hidden_norm." in key for key in shapes) else "eagle"
 
 
+def _is_dspark(config: Mapping[str, Any], labels: list[str], shapes: Shapes) -> bool:
+    fields = Fields(Fields(config).section("dflash_config"), config)
+    is_named = fields.get("projector_type") == "dspark" or any("dspark" in label for label in labels)
+    return is_named or bool(fields.get("markov_rank")) or any(key.startswith("markov_head.") for key in shapes)
+
+
+def is_assistant(config: Mapping[str, Any]) -> bool:
+    return config.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant")
+
+
 def detect_method(config: Mapping[str, Any], shapes: Shapes) -> str | None:
     """The head's method, or `None` if nothing marks the checkpoint as a head.
 
     Without tensors, `None` is not conclusive: some heads have a plain model's config.
     """
     fields = Fields(config)
+    if is_assistant(config):
+        return "mtp"
     labels = _labels(fields)
-    clues = [
-        *labels,
-        *config,
-        *shapes,
-        *fields.section("dflash_config"),
-        str(fields.section("dflash_config").get("projector_type")),
-    ]
+    clues = [*labels, *config, *shapes, *fields.section("dflash_config")]
     for kind, pattern in _UNSUPPORTED.items():
-        if any(re.search(pattern, clue) for clue in (labels if kind == "MTP" else clues)):
-            raise ValueError(f"it is a {kind} head. EAGLE-1, EAGLE-2, EAGLE-3 and DFlash heads are supported")
+        if any(re.search(pattern, clue) for clue in (labels if kind == "stand-alone MTP" else clues)):
+            supported = "EAGLE-1, EAGLE-2, EAGLE-3, P-EAGLE, DFlash and DSpark"
+            raise ValueError(f"it is a {kind} head. {supported} heads are supported")
+    if _is_dspark(config, labels, shapes):
+        return "dspark"
     if "dflash_config" in config or any("dflash" in label for label in labels):
         return "dflash"
-    if method := _by_tensors(shapes):
+    method = _by_tensors(shapes)
+    if method is None and (any("eagle3" in label for label in labels) or fields.get("draft_vocab_size")):
+        method = "eagle3"
+    is_parallel = method == "eagle3" and (fields.flag("parallel_drafting") or "mask_hidden" in shapes)
+    if is_parallel or any("peagle" in label for label in labels):
+        return "peagle"
+    if method:
         return method
-    if any("eagle3" in label for label in labels) or fields.get("draft_vocab_size"):
-        return "eagle3"
     return "eagle" if any("eagle" in label for label in labels) else None

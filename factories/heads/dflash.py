@@ -23,9 +23,20 @@ class DFlashDrafterForCausalLM(Head):
         attend: Attend = attend_eagerly,
     ) -> Tensor:
         """The logits at each position of the block `input_ids`, which follows the target's hidden states `features`."""
+        return self.lm_head(self.block_states(input_ids, position_ids, features, context_position_ids, attend))
+
+    def block_states(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        features: Tensor,
+        context_position_ids: Tensor,
+        attend: Attend = attend_eagerly,
+    ) -> Tensor:
+        """The block's hidden states after the final norm."""
         context = self.model.hidden_norm(self.model.fc(features)), self.rotary(context_position_ids)
         hidden_states = self.model.embed_tokens(input_ids)
         angles = self.rotary(position_ids)
         for layer in self.model.layers:
             hidden_states = layer(hidden_states, hidden_states, angles, attend, context)
-        return self.lm_head(self.norm(hidden_states))
+        return self.norm(hidden_states)

@@ -15,8 +15,10 @@ from autodeploy.factories.heads.config import HeadConfig
 from autodeploy.factories.heads.detect import Shapes, detect_method
 from autodeploy.factories.heads.dflash import DFlashDrafterForCausalLM
 from autodeploy.factories.heads.dialects import read_config
+from autodeploy.factories.heads.dspark import DSparkDrafterForCausalLM
 from autodeploy.factories.heads.eagle import Eagle3DrafterForCausalLM, EagleDrafterForCausalLM
 from autodeploy.factories.heads.layers import Head
+from autodeploy.factories.heads.peagle import PEagleDrafterForCausalLM
 from autodeploy.factories.keymap import STALE_BUFFERS, Remapping, Source, misfit, require_fit
 from autodeploy.factories.weight_files import has_weights
 from autodeploy.factories.weights import MappedWeights, RandomWeights
@@ -25,7 +27,13 @@ EMBEDDING = "model.embed_tokens.weight"
 OUTPUT = "lm_head.weight"
 TOKEN_OFFSETS = "model.d2t"
 
-_MODULES = {"eagle": EagleDrafterForCausalLM, "eagle3": Eagle3DrafterForCausalLM, "dflash": DFlashDrafterForCausalLM}
+_MODULES = {
+    "eagle": EagleDrafterForCausalLM,
+    "eagle3": Eagle3DrafterForCausalLM,
+    "peagle": PEagleDrafterForCausalLM,
+    "dflash": DFlashDrafterForCausalLM,
+    "dspark": DSparkDrafterForCausalLM,
+}
 _FOR_TRAINING = r"^model\.(t2d|verifier_(lm_head|norm)\.weight)$"
 
 
@@ -53,7 +61,7 @@ def head_remapping(model: Head, keys: list[str]) -> Remapping:
 
 
 class EagleDrafterFactory(Factory):
-    """Builds and loads an EAGLE-1, EAGLE-2, EAGLE-3 or DFlash head, in any trainer's format."""
+    """Builds and loads an EAGLE-1, EAGLE-2, EAGLE-3, P-EAGLE, DFlash or DSpark head, in any trainer's format."""
 
     @functools.cached_property
     def shapes(self) -> Shapes:
@@ -101,6 +109,8 @@ class EagleDrafterFactory(Factory):
         if config.hidden_size != config.target_hidden_size:
             return []
         usable = [EMBEDDING, OUTPUT] if config.draft_vocab_size == config.vocab_size else [EMBEDDING]
+        if config.method == "peagle":  # It trains its embedding, the mask token's above all.
+            usable.remove(EMBEDDING)
         return [name for name in usable if name.removeprefix("model.") not in self.shapes]
 
     def weights(self, model: Head, borrowed: Collection[str]) -> WeightSource:

@@ -1,4 +1,6 @@
 // The passes that start a draft.
+#include <numeric>
+
 #include "pass_inputs.h"
 
 namespace ad {
@@ -67,6 +69,29 @@ AD_KERNEL(begin_block) {
       pass.add(slot ? mask_token : root >= 0 && root < vocab_size ? root : 0, start + slot, b);
   }
   pass.write_to(args);
+}
+
+AD_KERNEL(append_masks) {
+  const Tensor &tokens = args.indices("tokens"), &positions = args.indices("positions");
+  const Spans spans(args.table("spans"));
+  const Tensor& sources = args.indices("sources");
+  const i64 count = args.integer();
+  require(tokens.rows() == spans.rows() && positions.rows() == spans.rows() && sources.rows() == spans.rows(),
+          "tokens, positions and sources need the rows that spans describes");
+  require(count >= 0 && count < 1024, "count must be from 0 to 1023");
+  PassInputs pass;
+  for (i64 b = 0; b < spans.size(); ++b) {
+    const Span span = spans[b];
+    const i64 last = span.first_row + span.rows - 1;
+    pass.open_span(span.first_index, span.tree_start);
+    for (i64 row = span.first_row; row <= last; ++row)
+      pass.add(*tokens.ints(row), *positions.ints(row), *sources.ints(row));
+    for (i64 slot = 1; span.nodes() > 0 && slot <= count; ++slot)
+      pass.add(-1, *positions.ints(last) + slot, *sources.ints(last));
+  }
+  pass.write_to(args);
+  const Tensor& parents = args.output().resize(DType::i64, spans.size(), 1 + count);
+  for (i64 b = 0; b < spans.size(); ++b) std::iota(parents.ints(b), parents.ints(b) + 1 + count, i64{-1});
 }
 
 }  // namespace ad

@@ -105,3 +105,26 @@ def begin_block(
         positions = list(range(start, start + len(block)))
         requests.append(Rows(start, start + first_draft, block, positions, [request] * len(block)))
     return pack_pass(requests)
+
+
+def _fake_masks(tokens: Tensor, positions: Tensor, spans: Tensor, sources: Tensor, count: int) -> tuple[Tensor, ...]:
+    return *fake_pass(spans), spans.new_empty(spans.shape[0], 1 + count)
+
+
+@define(_fake_masks)
+def append_masks(
+    tokens: Tensor, positions: Tensor, spans: Tensor, sources: Tensor, count: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """A first pass with `count` mask slots after each root, then the `parents` that make a chain of those rows.
+
+    A mask slot has the token -1, and the root's source.
+    """
+    requests = []
+    for first_row, rows, first_index, tree_start in spans.tolist():
+        own, at, origins = (column[first_row : first_row + rows].tolist() for column in (tokens, positions, sources))
+        if rows and first_index + rows > tree_start:
+            own += [-1] * count
+            at += range(at[-1] + 1, at[-1] + 1 + count)
+            origins += origins[-1:] * count
+        requests.append(Rows(first_index, tree_start, own, at, origins))
+    return *pack_pass(requests), torch.arange(-1, count).repeat(len(spans), 1)

@@ -5,7 +5,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from autodeploy.kernels import ops
-from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, launch
+from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, lanes, launch
 from autodeploy.kernels.triton.spans import nodes_before, read_span, request_lanes, sum_before, tree_size
 from autodeploy.kernels.triton.verify import node_lanes
 from triton.language import constexpr
@@ -147,3 +147,30 @@ def begin_block(
     staged = StagedPass(spans, size)
     launch(_begin_block, (len(spans),), *staged.arguments, roots, depths, spans, vocab_size, mask_token, first_draft)
     return staged.packed(len(spans) * size, len(spans) * (size - first_draft))
+
+
+@kernel
+def _append_masks(
+    next_spans: Value, staged: Value, room: Count, parents: Value, tokens: Value, positions: Value, spans: Value,
+    sources: Value, MASKS: constexpr, NODES: constexpr,
+) -> None:  # fmt: skip
+    request, nodes = tl.program_id(0), tl.arange(0, NODES)
+    first_row, rows, first_index, tree_start = read_span(spans, request)
+    count = rows + tl.where(tree_size(rows, first_index, tree_start) > 0, MASKS, 0)
+    stage_span(next_spans, count, first_index, tree_start)
+    tl.store(parents + request * (1 + MASKS) + nodes, nodes - 1, nodes <= MASKS)
+    for start in range(0, count, _STEP):
+        at = start + tl.arange(0, _STEP)
+        real, is_row = tl.minimum(at, rows - 1), at < count
+        token = tl.load(tokens + first_row + at, at < rows, -1)
+        position = tl.load(positions + first_row + real, is_row, 0) + at - real
+        stage_rows(staged, room, at, is_row, token, position, tl.load(sources + first_row + real, is_row, 0))
+
+
+@implements(ops.append_masks)
+def append_masks(tokens: Tensor, positions: Tensor, spans: Tensor, sources: Tensor, count: int) -> tuple[Tensor, ...]:
+    requests = len(spans)
+    staged, parents = StagedPass(spans, len(tokens) + count), spans.new_empty(requests, 1 + count)
+    tensors = parents, tokens, positions, spans, sources
+    launch(_append_masks, (requests,), *staged.arguments, *tensors, count, lanes(1 + count))
+    return *staged.packed(len(tokens) + requests * count, requests * (1 + count)), parents

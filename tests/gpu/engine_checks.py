@@ -1,5 +1,6 @@
 """Tiny models, end to end on `device="cuda"`. Each check takes a folder, and a size: 1 for the interpreter, or more."""
 
+import dataclasses
 import functools
 import unittest
 import warnings
@@ -11,6 +12,7 @@ from autodeploy.runtime.gpu import run_ahead
 from autodeploy.train import Eagle3TargetModel, train_head
 from tests.architectures.tiny import tiny_of
 from tests.heads.made import HEADS, dflash, eagle3, save_narrow_target
+from tests.heads.parallel import flat_peagle, specforge
 from tests.hybrids.made import save_hybrid
 from tests.models import (
     assert_all_pages_free,
@@ -43,10 +45,13 @@ def _drafter(folder, method):
     target = _target(folder, torch.float32, layers=1 if method in ("draft_model", "eagle") else 2)
     if method == "draft_model":
         return target, {"model": save_noisy_copy(target, folder / "noisy", 0.02), "eagle3_one_model": False}
+    dspark = specforge("rnn", target_layer_ids=[0, 1, 1, 0])
     head = {
         "eagle": HEADS["eagle"],
         "eagle3": eagle3({"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}),
         "dflash": dflash({"num_target_layers": 2}, {"target_layer_ids": [0, 1, 1, 0]}),
+        "dspark": dataclasses.replace(dspark, config=dspark.config | {"num_target_layers": 2}),
+        "peagle": flat_peagle(eagle_aux_hidden_state_layer_ids=[0, 1, 2]),
     }[method]
     return target, {"model": head.save(folder / method)}
 
@@ -74,6 +79,33 @@ def speculation_equals_plain_decoding(method, folder, size):
         assert_all_pages_free(llm)
     assert 0 < sum(result.metrics.accepted for result in results) < sum(result.metrics.drafted for result in results)
     assert [result.trace for result in results[:3]] == [result.trace for result in expected[:3]]
+
+
+def a_confidence_reaches_the_planner(folder, size):
+    target, drafter = _drafter(folder, "dspark")
+    drafting = drafter | {"quantization": None, "suffix_drafts": False}
+    prompts, params = random_prompts(2, 2, 3), SamplingParams(max_tokens=5)
+
+    def first_offers(llm):
+        """What the drafter claims for each request's first tree, before any timing can matter."""
+        offers, manager = {}, engine_of(llm).spec_decode
+        real = manager._candidates
+
+        def record(planner, scheduled, model, num_new):
+            offers.setdefault(tuple(scheduled.sequence.request.prompt), model)
+            return real(planner, scheduled, model, num_new)
+
+        manager._candidates = record
+        results = llm.generate(prompts, params)
+        return [offers[tuple(prompt)] for prompt in prompts], list(map(outcome, results))
+
+    with on_gpu(target, drafting) as llm:
+        offers, outcomes = first_offers(llm)
+    expected = first_offers(LLM(target, device="cpu", dtype="float32", speculative_config=drafting))
+    assert outcomes == expected[1]
+    for offer, on_cpu in zip(offers, expected[0], strict=True):
+        assert offer.tree.first(4) == on_cpu.tree.first(4)
+        torch.testing.assert_close(offer.probs[:4], on_cpu.probs[:4], atol=1e-3, rtol=0)
 
 
 def a_long_prompt_in_bfloat16(folder, size):
@@ -194,6 +226,9 @@ CHECKS = {
     "-".join([check.__name__, *map(str, setting)]).replace("torch.", ""): functools.partial(check, *setting)
     for check, *setting in [
         *((speculation_equals_plain_decoding, method) for method in ("draft_model", "eagle3", "eagle", "dflash")),
+        (speculation_equals_plain_decoding, "dspark"),
+        (speculation_equals_plain_decoding, "peagle"),
+        (a_confidence_reaches_the_planner,),
         (a_long_prompt_in_bfloat16,),
         (a_family_matches_transformers, "gpt_oss", torch.float32),
         (a_family_matches_transformers, "gpt2", torch.float16),

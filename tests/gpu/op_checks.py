@@ -16,7 +16,7 @@ from tests.kernels.weights import FORMATS
 ON_THE_HOST = ops.index_suffixes, ops.draft_suffixes, ops.fill_lanes, ops.split_bit_fields
 PACKED_AT = {ops.packed_linear: 1, ops.packed_embedding: 1, ops.packed_expert_linear: 2}
 _WEIGHTS = "float32", "float16", "bfloat16", "int8"
-PADDING = {ops.begin_draft: 0, ops.begin_block: 0, ops.grow_trees: 0, ops.describe_drafts: -1}
+PADDING = {ops.begin_draft: 0, ops.begin_block: 0, ops.append_masks: 0, ops.grow_trees: 0, ops.describe_drafts: -1}
 
 
 def _unpacked(packed, weight_format):

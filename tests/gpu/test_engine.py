@@ -9,6 +9,9 @@ from tests.tiers import usually_without
 SLOW = [
     "speculation_equals_plain_decoding-eagle",
     "speculation_equals_plain_decoding-dflash",
+    "speculation_equals_plain_decoding-dspark",
+    "speculation_equals_plain_decoding-peagle",
+    "a_confidence_reaches_the_planner",
     "a_family_matches_transformers-gpt2-float16",
     "a_family_matches_transformers-jamba-float32",
     "a_hybrid_runs_ahead-True",

@@ -132,12 +132,15 @@ class DFlash(Head):
         return self.passes(tuple(tokens))[self.first_draft + len(path)]
 
     def _pass(self, tokens):
+        return self.linear("lm_head", self.final_states(tokens))
+
+    def final_states(self, tokens):
         context = self.norm("hidden_norm", self.linear("fc", self.features(tokens[:-1])))
         h = self.w["embed_tokens.weight"][[tokens[-1]] + [self.mask_token] * (self.block - 1)]
         for number in range(self.layers):
             x = self.norm(f"layers.{number}.input_layernorm", h)
             h = self.layer(number, h, x, torch.cat([context, x]))
-        return self.linear("lm_head", self.norm("norm", h))
+        return self.norm("norm", h)
 
 
 def expected_tree(drafter, tokens, room, options):

@@ -78,16 +78,12 @@ def test_random_weights_need_only_a_config(narrow, heads, method, tmp_path):
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the trainers' configs")
 def test_the_trainers_own_configs_build_on_meta(tmp_path):
-    kinds = {"eagle1": "EagleDrafter", "eagle3": "Eagle3Drafter", "dflash": "DFlashDrafter", "dspark": None}
+    kinds = {"eagle1": "EagleDrafter", "eagle3": "Eagle3Drafter", "dflash": "DFlashDrafter", "dspark": "DSparkDrafter"}
     files = list(PUBLISHED.glob("*.json"))
     assert len(files) >= 9
     for file in files:
         shutil.copyfile(file, tmp_path / "config.json")
         [kind] = [kind for label, kind in kinds.items() if label in file.name]
-        if kind is None:
-            with pytest.raises(UnsupportedModelError, match="DSpark"):
-                EagleDrafterFactory(tmp_path).build_model("meta")
-            continue
         model, fields = EagleDrafterFactory(tmp_path).build_model("meta"), json.loads(file.read_text())
         assert type(model).__name__ == f"{kind}ForCausalLM"
         assert model.lm_head.weight.shape == (
@@ -234,15 +230,13 @@ def test_impossible_layers_are_refused(narrow, tmp_path, config, layers, message
         (eagle3({"quantization_config": {"bits": 4}}), "quantised in a way that is not supported"),
         (eagle3({"medusa_num_heads": 4}), "Medusa"),
         (eagle3(extra={"mask_hidden": torch.zeros(1, 1, 192)}), "P-EAGLE"),
-        (dflash(options={"projector_type": "dspark"}), "DSpark"),
-        (dflash(extra=drawn({"markov_head.markov_w1": (256, 4)})), "DSpark"),
         (dflash(options={"mask_token_id": 256}), "mask_token_id"),
         (dflash(options={"target_layer_ids": None}), "names no layers"),
         (dflash({"block_size": None}), "has no block_size"),
         (dataclasses.replace(HEADS["eagle"], config={"fc_norm": True}), "fc_norm has no meaning in an EAGLE-1/2 head"),
         (dataclasses.replace(HEADS["eagle"], config={IDS: [1, 2, 3]}), "reads the target's final state"),
         (dflash({"norm_output": True}), "norm_output has no meaning"),
-        (eagle3({"parallel_drafting": True}), "parallel_drafting has no meaning"),
+        (eagle3({"parallel_drafting": True}), "neither mask_token_id nor ptd_token_id"),
         (
             eagle3({"rope_scaling": {"type": "linear", "factor": 4}, "rope_parameters": {"rope_type": "default"}}),
             "both",

@@ -208,6 +208,10 @@ def _draft():
     args = TOKENS, SPANS, PATHS, new_tokens, lagging, ints([11, 300, 13, 14, 15, 16])
     yield "backlog", ops.begin_draft, (*args, 200, 3, False)
     yield "", ops.begin_block, (ints([7, 300, 9, -1]), ints([3, 1, 0, 0]), SPANS, 200, 199, 4, 1)
+    roots_last = ints([[0, 3, 5, 7], [3, 2, 0, 2], [5, 0, 9, 9], [5, 1, 4, 4]])
+    for count in (0, 3):
+        rows = ints([11, 12, 13, 14, 15, 16]), ints([5, 6, 7, 0, 1, 4]), roots_last, ints([0, 2, 3, 6, 7, 9])
+        yield str(count), ops.append_masks, (*rows, count)
 
 
 def _trees():

@@ -67,6 +67,8 @@ ATTENTION = "paged_attention-float32-64"
         ("begin_draft-deep-False", "plans", ints([[0, 3, 99, 99, 0, 0]] * 4), "must end within the span"),
         ("begin_draft-backlog", "backlog", ints([1, 2]), "a backlog must"),
         ("begin_draft-backlog", "shift", True, "reads no states"),
+        ("append_masks-3", "sources", ints([1, 2]), "rows that spans describes"),
+        ("append_masks-3", "count", -1, "count must be"),
         ("index_suffixes", "index", torch.full((9, 11), 9, dtype=torch.int32), "damaged"),
         ("index_suffixes", "tokens", ints([2**31]), "out of range"),
         ("draft_suffixes", "shared", torch.zeros(9, 5, dtype=torch.int32), "shared must have the shape"),
