@@ -48,7 +48,11 @@ class TokenText:
 
     def stands_alone(self, token: int) -> bool:
         """Whether its text is whole, and stays the same whatever bytes come next."""
-        return REPLACEMENT not in self.text_of(token) and not _BYTE_TOKEN.fullmatch(str(self._piece(token)))
+        return REPLACEMENT not in self.text_of(token) and not self.is_fallback_byte(token)
+
+    def is_fallback_byte(self, token: int) -> bool:
+        """Whether it is one of SentencePiece's `<0x41>`, which spell what no other token does."""
+        return _BYTE_TOKEN.fullmatch(str(self._piece(token))) is not None
 
     @functools.cached_property
     def special_ids(self) -> frozenset[int]:
@@ -63,8 +67,7 @@ class TokenText:
         """An ordinary token, after which others are decoded as they are in the middle of a text."""
         for token in range(self._size):
             text = self._decode_quickly([token])
-            is_byte = _BYTE_TOKEN.fullmatch(str(self._piece(token)))
-            if text.isascii() and text.isalnum() and not is_byte and token not in self.special_ids:
+            if text.isascii() and text.isalnum() and not self.is_fallback_byte(token) and token not in self.special_ids:
                 return token
         return 0
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from autodeploy.core.interfaces import RunPart
+from autodeploy.core.progress import logger
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.factories import hub
@@ -10,16 +11,32 @@ from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
 from autodeploy.factories.drafters.loading import Setting, loads
 from autodeploy.factories.models import open_model
+from autodeploy.factories.shared_tokens import SharedTokens, share_tokens
 from autodeploy.factories.tokenizer import first_difference
+from autodeploy.kernels import ops
 
 
-def _check_tokenizer(model: CausalLMFactory, target: CausalLMFactory, tokenizer: Any) -> None:
-    vocabulary = target.vocabulary() if tokenizer is None else tokenizer.get_vocab()
-    if difference := first_difference(vocabulary, model.vocabulary()):
+def _shared_tokens(model: CausalLMFactory, setting: Setting) -> SharedTokens | None:
+    """The maps between the two vocabularies, or `None` if an id means the same in both."""
+    target, may_differ = setting.target, setting.config.allow_tokenizer_mismatch
+    tokenizer: Any = setting.tokenizer
+    vocabularies = target.vocabulary() if tokenizer is None else tokenizer.get_vocab(), model.vocabulary()
+    if may_differ and not all(vocabularies):
+        message = "allow_tokenizer_mismatch needs both tokenizers, and %s has none: ids are taken to mean the same."
+        logger.warning(message, model.name if vocabularies[0] else target.name)
+    if not (difference := first_difference(*vocabularies)):
+        return None
+    if not may_differ:
         raise ValueError(
-            f"The drafter {model.name} has another tokenizer than {target.name}: {difference}. Its drafts "
-            "would be rejected. Choose a drafter of the same family, or set allow_tokenizer_mismatch=True."
+            f"The drafter {model.name} has another tokenizer than {target.name}: {difference}. Choose a drafter of "
+            "the same family, or set allow_tokenizer_mismatch=True to draft only the tokens that both have."
         )
+    tokenizer = target.load_tokenizer() if tokenizer is None else tokenizer
+    shared = share_tokens(tokenizer, target.vocab_size, model.load_tokenizer(), model.vocab_size)
+    if not (count := int((shared.target_ids >= 0).sum())):
+        raise ValueError(f"The drafter {model.name} has no token in common with {target.name}, so it cannot draft")
+    logger.info("%s can draft %d of the target's %d tokens.", model.name, count, target.vocab_size)
+    return shared
 
 
 @loads("draft_model")
@@ -35,18 +52,23 @@ class DraftModel(TreeDrafter):
         }
         model = open_model(location, files.skip_loading_weights, **options)
         vocabulary = Vocabulary(model.vocab_size, min(model.vocab_size, target.vocab_size))
+        if shared := _shared_tokens(model, setting):
+            vocabulary = Vocabulary(target.vocab_size, model.vocab_size, shared.target_ids)
         super().__init__(setting, vocabulary, model.max_positions)
         if self.max_seq_len > model.max_positions:
             raise ValueError(
                 f"the drafter's max_model_len is {self.max_seq_len}, "
                 f"but {model.name} has only {model.max_positions} positions"
             )
-        if not config.allow_tokenizer_mismatch:
-            _check_tokenizer(model, target, setting.tokenizer)
+        self._shared = shared
+        if shared:
+            self.facts["draft_ids"] = shared.draft_ids.tolist()
         self.parts, self.weight_bytes = {"draft": model}, model.weight_bytes(self.weight_format)
 
     def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
         def predict(rows: DraftPass, parents: Any) -> Any:
+            if self._shared:  # Trees, settings and noise all go by the target's ids.
+                rows = rows._replace(tokens=ops.gather_rows(self._shared.draft_ids, rows.tokens))
             return run("draft", **rows._asdict(), parents=parents)["logits"]
 
         return self._grow(self._begin(step, accepted, shift=False), predict)
