@@ -82,7 +82,7 @@ def open_llm(args: argparse.Namespace, **options: Any) -> LLM:
 
 
 def params_from(args: argparse.Namespace, *, speculate: bool = True, seed: int | None = None) -> SamplingParams:
-    """`seed` applies if none was given. Without `speculate`, a named acceptance rule is left out."""
+    """`seed` applies if none was given. Without `speculate`, a prediction or a named acceptance rule is left out."""
     names = *SAMPLING_FLAGS, "stop", "regex", "json_schema", "max_tokens", "ignore_eos"
     flags = {name: value for name in names if (value := getattr(args, name)) is not None}
     more = args.sampling_params or {}
@@ -94,7 +94,7 @@ def params_from(args: argparse.Namespace, *, speculate: bool = True, seed: int |
         raise ValueError("logprobs, prompt_logprobs and trace are printed only by `generate --prompts`")
     if params.n != 1:
         raise ValueError("the command gives one answer to each prompt, so n must be 1")
-    plain: dict[str, Any] = {"speculate": False, **dict.fromkeys(_RULE_FIELDS)}
+    plain: dict[str, Any] = {"speculate": False, "prediction": None, **dict.fromkeys(_RULE_FIELDS)}
     return params if speculate else dataclasses.replace(params, **plain)
 
 

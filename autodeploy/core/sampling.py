@@ -13,6 +13,7 @@ from autodeploy.core.validation import KnownKeywords, check_flags, check_integer
 MAX_SAMPLES = 100_000
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
+MAX_PREDICTION_LENGTH = 2**18
 _LARGE = 1e6
 
 
@@ -56,6 +57,7 @@ class SamplingParams(KnownKeywords):
     skip_special_tokens: bool = True
     speculate: bool = True
     trace: bool = False
+    prediction: str | None = None
 
     ratio_test: bool = False
     threshold_single: float | None = None
@@ -81,6 +83,7 @@ class SamplingParams(KnownKeywords):
         self._settle_bias()
         compile_grammar(self.json_schema, self.regex)
         self._check_rule()
+        self._check_prediction()
 
     @property
     def _is_greedy(self) -> bool:
@@ -171,3 +174,19 @@ class SamplingParams(KnownKeywords):
                 raise ValueError(f"{name} applies to greedy decoding, not to sampling: set temperature=0")
             if not is_asd and self._is_greedy:
                 raise ValueError(f"{name} applies to sampling: give a temperature above 0")
+
+    def _check_prediction(self) -> None:
+        if (text := self.prediction) is None:
+            return
+        if not isinstance(text, str):
+            raise ValueError(f"prediction must be a string; got {type(text).__name__}")
+        if len(text) > MAX_PREDICTION_LENGTH:
+            raise ValueError(f"prediction has {len(text):,} characters, and the limit is {MAX_PREDICTION_LENGTH:,}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"prediction is not valid Unicode at character {error.start}") from error
+        if not self.speculate:
+            raise ValueError("prediction is a source of drafts, and speculate=False makes none")
+        if self._rules:
+            raise ValueError(f"prediction must not change the answer, and under {min(self._rules)} it would: drop one")

@@ -72,6 +72,7 @@ class EngineClient:
         self.token_text = input_processor.token_text
         self.is_follower = isinstance(lockstep, Follower)
         self._input_processor = input_processor
+        self._has_suffix_drafts = bool(engine and engine.spec_decode and engine.spec_decode.has_suffix_drafts)
         self._overlap = overlap
         self._lockstep = lockstep
 
@@ -87,7 +88,9 @@ class EngineClient:
     def prepare(self, prompt: Encoded, params: Any, *, streaming: bool) -> PreparedRequest:
         """Checks a request. It may take seconds over a grammar."""
         self.check_open()
-        return self._input_processor.process(prompt, params, self.abort, streaming=streaming)
+        return self._input_processor.process(
+            prompt, params, self.abort, streaming=streaming, has_suffix_drafts=self._has_suffix_drafts
+        )
 
     def submit(self, sequences: Iterable[Sequence]) -> None:
         """Adds sequences, which reach the scheduler together."""

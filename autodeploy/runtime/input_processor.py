@@ -58,12 +58,19 @@ class InputProcessor:
         self._request_ids = itertools.count()
 
     def process(
-        self, prompt: Encoded, given: Any, abort: Callable[[list[Sequence]], None], *, streaming: bool
+        self,
+        prompt: Encoded,
+        given: Any,
+        abort: Callable[[list[Sequence]], None],
+        *,
+        streaming: bool,
+        has_suffix_drafts: bool,
     ) -> PreparedRequest:
         params = self._checked(given)
         ids = prompt.token_ids
         max_length = min(len(ids) + (params.max_tokens or self._max_seq_len), self._max_seq_len)
         _check_logprobs(params, len(ids), max_length)
+        prediction = self._encode_prediction(params.prediction, has_suffix_drafts=has_suffix_drafts)
         stop_tokens: dict[int, int | None] = {token: token for token in params.stop_token_ids or ()}
         if not params.ignore_eos:
             stop_tokens |= dict.fromkeys(self._eos_ids)
@@ -78,7 +85,10 @@ class InputProcessor:
         sequences: list[Sequence] = []
         queue = OutputQueue(params.n, lambda: abort(sequences), streaming=streaming)
         output = OutputProcessor(queue, [] if params.stop else detokenizers)
-        request = Request(ids, params, max_length, stop_tokens, _seed(params), output.deliver, images=prompt.images)
+        seed = _seed(params)
+        request = Request(
+            ids, params, max_length, stop_tokens, seed, output.deliver, images=prompt.images, prediction=prediction
+        )
         for index in range(params.n):
             stop_checker = StopChecker(params, len(ids), max_length, stop_tokens)
             if params.stop and detokenizers:
@@ -87,6 +97,21 @@ class InputProcessor:
             sequences.append(Sequence(request, index, stop_checker, new_constraint))
         builder = OutputBuilder(str(next(self._request_ids)), prompt.text, ids, params, token_text)
         return PreparedRequest(sequences, RequestStream(builder, queue))
+
+    def _encode_prediction(self, text: str | None, *, has_suffix_drafts: bool) -> tuple[int, ...]:
+        if text is None:
+            return ()
+        if not has_suffix_drafts:
+            raise ValueError(
+                "prediction needs suffix drafts, and this engine makes none: start it with speculative_config='auto' "
+                "(--draft auto), or set its drafter's suffix_drafts"
+            )
+        if self._tokenizer is None:
+            raise ValueError("prediction is text, and this LLM has no tokenizer: pass tokenizer= to LLM")
+        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if len(ids) > self._max_seq_len:
+            raise ValueError(f"prediction has {len(ids):,} tokens, and the limit is max_seq_len, {self._max_seq_len:,}")
+        return tuple(token if token < self._vocab_size else -1 for token in ids)
 
     def _constraints(
         self, params: SamplingParams, prompt: list[int], stop_tokens: dict[int, int | None]

@@ -57,6 +57,7 @@ class Request:
     # Takes a position, and the captured hidden states from there on.
     on_hidden_states: Callable[[int, torch.Tensor], None] | None = None
     images: tuple[PromptImage, ...] = ()
+    prediction: tuple[int, ...] = ()  # Its tokens, with -1 for one that the model lacks.
 
 
 class Sequence:

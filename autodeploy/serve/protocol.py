@@ -24,6 +24,7 @@ _NEUTRAL: dict[str, list[Any]] = {
 }
 _MAX_PROMPTS = 256
 _MAX_FIELDS = 256
+_MAX_PARTS = 10_000
 _MAX_STRUCTURES = 2**17
 # One fault is enough. Listing a million would take long.
 Ids = Annotated[list[int], Field(fail_fast=True)]
@@ -46,7 +47,12 @@ def _check_counts(given: dict[str, Any]) -> None:
     wanted = given.get("response_format")
     if isinstance(prompt, list) and len(prompt) > _MAX_PROMPTS and not isinstance(prompt[0], int):
         raise ApiError(400, f"prompt is over this server's limit of {_MAX_PROMPTS} prompts", param="prompt")
-    nested = given.get("stream_options"), wanted, wanted.get("json_schema") if isinstance(wanted, dict) else None
+    nested = [given.get("stream_options"), wanted, wanted.get("json_schema") if isinstance(wanted, dict) else None]
+    if isinstance(prediction := given.get("prediction"), dict):
+        parts = prediction.get("content")
+        if isinstance(parts, list) and len(parts) > _MAX_PARTS:
+            raise ApiError(400, f"prediction is over this server's limit of {_MAX_PARTS:,} parts", param="prediction")
+        nested += [prediction, *(parts if isinstance(parts, list) else ())]
     if any(isinstance(part, dict) and len(part) > _MAX_FIELDS for part in (given, *nested)):
         raise ApiError(400, f"An object in the body has more than {_MAX_FIELDS} fields")
 
@@ -75,6 +81,20 @@ class Schema(_Strict):
 class ResponseFormat(_Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema | None = None
+
+
+class TextPart(_Strict):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(_Strict):
+    type: Literal["content"]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
 class Sampling(_Strict):
@@ -119,6 +139,7 @@ class Body(Sampling):
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
+    prediction: Prediction | None = None
     return_token_ids: bool = False
     user: str | None = None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from autodeploy.core.errors import PromptTooLongError
 from autodeploy.core.prompts import Encoded, PromptEncoder, split_prompts
-from autodeploy.core.sampling import SamplingParams
+from autodeploy.core.sampling import MAX_PREDICTION_LENGTH, SamplingParams
 from autodeploy.core.serving import ServerConfig
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.protocol import Body, ChatBody, CompletionBody, Sampling
@@ -85,6 +85,7 @@ def sampling_params(body: Body, config: ServerConfig) -> SamplingParams:
     fields = {name: getattr(body, name) for name in Sampling.model_fields}
     wanted = wanted_tokens(body)
     fields |= {"json_schema": _schema(body, config), "logprobs": _logprobs(body, config)}
+    fields["prediction"] = body.prediction.text if body.prediction else None
     if getattr(body, "echo", False) and fields["logprobs"] is not None:
         fields["prompt_logprobs"] = max(fields["logprobs"], body.prompt_logprobs or 0)
     if wanted == 0 and getattr(body, "echo", False):  # The prompt is only to be scored, so its one token is left out.
@@ -93,7 +94,10 @@ def sampling_params(body: Body, config: ServerConfig) -> SamplingParams:
 
 
 def check_sizes(body: Body, params: SamplingParams, lengths: list[int], max_seq_len: int) -> None:
-    """Checks the context length and the number of logprobs that a request could return. `lengths` are the prompts'."""
+    """Checks the context length, and the sizes that grow with the number of prompts. `lengths` are the prompts'."""
+    _limit(
+        "prediction", len(params.prediction or "") * len(lengths), MAX_PREDICTION_LENGTH, " characters in all prompts"
+    )
     if (wanted := wanted_tokens(body)) and max(lengths) + wanted > max_seq_len:
         message = f"The prompt has {max(lengths)} tokens and max_tokens is {wanted}, but the context holds only "
         raise ApiError(400, message + str(max_seq_len), param="max_tokens", code="context_length_exceeded")

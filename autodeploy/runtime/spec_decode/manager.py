@@ -60,6 +60,10 @@ class SpecDecodeManager:
         self._probe: Sequence | None = None  # The one sequence that looks for drafts even when they do not pay.
         self._num_steps = 0
 
+    @property
+    def has_suffix_drafts(self) -> bool:
+        return self._suffixes is not None
+
     def fixed_tree(self, sequence: Sequence) -> Tree | None:
         """The tree that the sequence must verify next, unless the planner chooses it."""
         drafts = self._drafts.get(sequence)
@@ -149,7 +153,7 @@ class SpecDecodeManager:
     ) -> _Drafts | None:
         sequence = scheduled.sequence
         is_looking = planner.policy.drafts_pay or num_new > 1 or sequence is self._probe
-        suffix = self._look_up(sequence) if is_looking else None
+        suffix = self._look_up(sequence) if is_looking or sequence.request.prediction else None
         if not (model or suffix):
             return None
         fed_nodes: Counter[int] = Counter()
@@ -185,6 +189,8 @@ class SpecDecodeManager:
         if not depth:
             return None
         capacity = sequence.request.max_length
+        if prediction := sequence.request.prediction:
+            self._suffixes.predict(sequence, sequence.request.prompt, prediction, capacity)
         return self._suffixes.draft(
             sequence, sequence.tokens, capacity, num_drafts, depth, alone=not is_exact(sequence)
         )

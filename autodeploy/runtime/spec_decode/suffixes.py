@@ -11,6 +11,7 @@ from autodeploy.kernels.ops.suffix import INDEX_COLUMNS
 
 _SPARE_ROWS = 3
 _LONGEST_MATCH = 64
+_LEAD_TOKENS = 12  # Of the prompt's end, before a prediction. With more, one lucky first token would cost many rows.
 
 
 class _SuffixIndex:
@@ -19,7 +20,7 @@ class _SuffixIndex:
     def __init__(self, capacity: int) -> None:
         [table] = memory.allocate([((capacity + _SPARE_ROWS, INDEX_COLUMNS), torch.int32)])
         self.slot = native.Slot().bind(table)
-        self.length = 0
+        self.length = 0  # Of its sequence's tokens, those that it holds.
 
 
 class SuffixDrafter:
@@ -39,10 +40,21 @@ class SuffixDrafter:
         self._outputs = [self._buffers.slot(index) for index in range(3)]
         shortest = config.min_matching_ngram_size
         longest = config.max_matching_ngram_size or max(shortest, _LONGEST_MATCH)
+        self._lead = max(shortest, _LEAD_TOKENS)
         append = ops.index_suffixes, (self._index, self._tokens), ()
         draft = ops.draft_suffixes, (self._index, self._shared, self._limits, shortest, longest), self._outputs
         self._append = native.Program([append])
         self._append_and_draft = native.Program([append, draft])
+
+    def predict(self, owner: Hashable, prompt: Sequence[int], prediction: Sequence[int], max_length: int) -> None:
+        """Starts `owner`'s index with a text that its answer should resemble, unless it has an index already.
+
+        That text follows the prompt's end there, as the answer will, so the answer's first token is a long match.
+        """
+        if owner not in self._indexes:
+            text = [*prompt[-self._lead :], *prediction, -1]
+            self._indexes[owner] = index = _SuffixIndex(len(text) + max_length)
+            self._add(index, text)
 
     def draft(
         self, owner: Hashable, tokens: Sequence[int], max_length: int, drafts: int, depth: int, *, alone: bool = False
@@ -63,9 +75,12 @@ class SuffixDrafter:
         """Moves a finished sequence's text to the pool, for later ones to draft from."""
         self.forget(owner)
         if self._pool is not self._empty:
-            self._index.point_at(self._pool.slot)
-            self._tokens.hold([*tokens, -1])
-            self._append.run(1)
+            self._add(self._pool, [*tokens, -1])
 
     def forget(self, owner: Hashable) -> None:
         self._indexes.pop(owner, None)
+
+    def _add(self, index: _SuffixIndex, text: Sequence[int]) -> None:
+        self._index.point_at(index.slot)
+        self._tokens.hold(text)
+        self._append.run(1)
