@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompts", type=Path, metavar="FILE", help="prompts or conversations (default: the model generates its own)"
     )
+    parser.add_argument("--init", metavar="HEAD", help="an EAGLE-3 head to go on training, by its Hub id or folder")
     for name, (kind, text) in _NUMBERS.items():
         default = getattr(TrainConfig, name)
         if default is not None:
@@ -55,7 +56,9 @@ def run(args: argparse.Namespace) -> int:
     settings = {field.name: vars(args).get(field.name) for field in dataclasses.fields(TrainConfig)}
     result = train_head(args.model, args.output, **settings)
     if os.environ.get("RANK", "0") == "0":
-        for source, rates in (("trainer", result.acceptance), ("engine", result.engine_acceptance)):
+        measured = {"before": result.initial_acceptance} if args.init else {}
+        measured |= {"trainer": result.acceptance, "engine": result.engine_acceptance}
+        for source, rates in measured.items():
             print(f"Held-out acceptance per position, {source}: {', '.join(f'{rate:.1%}' for rate in rates) or '-'}")
         print(f"Try it: {shlex.join(['autodeploy', 'chat', args.model, '--draft', str(result.output)])}")
     return 0

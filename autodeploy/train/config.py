@@ -1,6 +1,7 @@
 """The settings of a training run."""
 
 import numbers
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -14,6 +15,7 @@ class TrainConfig(KnownKeywords):
     """`train_head`'s options, with `None` for unset; docs/training.md describes them."""
 
     prompts: Any = None
+    init: str | os.PathLike[str] | None = None
     minutes: float = 60
     own_prompts: float | None = None
     max_data_tokens: int | None = None
@@ -49,6 +51,8 @@ class TrainConfig(KnownKeywords):
         check_integer("unroll", self.unroll, 1, 16)
         check_integer("seed", self.seed, 0, 2**63 - 1)
         check_flags(self, "skip_bad_rows", "overwrite", "keep_data", "progress", "trust_remote_code")
+        if self.init is not None and not (isinstance(self.init, str | os.PathLike) and str(self.init)):
+            raise ValueError(f"init must be a head's Hub id or folder; got {self.init!r:.80}")
         if self.prompts is None and self.synthetic_fraction < 1:
             raise ValueError("own_prompts below 1 needs prompts, from which the rest would come")
         if self.prompts is not None and self.synthetic_fraction == 1:

@@ -5,6 +5,8 @@ half of its attention heads start by reading that token. The others start as ind
 came before, and copy what followed it.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,6 +14,7 @@ from torch.nn import functional
 from autodeploy.train.data.packing import Pack
 from autodeploy.train.moments import outlier_weights, regression, second_moment, whitener
 from autodeploy.train.student import Student
+from autodeploy.train.unroll import unroll
 
 # A sharpness is about the attention score of a match.
 _READ_SHARPNESS = 10.0
@@ -35,6 +38,23 @@ def _components(rows: Tensor) -> Tensor:
     return (directions / (sizes.clamp_min(0) + 0.1 * sizes.median().clamp_min(1e-2)).sqrt()).T.flip(0)
 
 
+def _spread(finals: Tensor) -> Tensor:
+    return finals.std(0, correction=0).clamp_min(1e-3 * _rms(finals).median())
+
+
+@torch.no_grad()
+def adopt(student: Student, packs: Sequence[Pack]) -> None:
+    """Prepares a head that has its weights already.
+
+    It goes on aiming at the target's final hidden states only if it is near them. Other trainers' heads have learnt
+    states that suit their own LM heads, and would lose what they know.
+    """
+    finals = torch.cat([pack.finals for pack in packs])
+    student.spread.copy_(_spread(finals))
+    states = torch.cat([step.states for pack in packs for step in unroll(student.head, pack, 1)])
+    student.aims_at_finals.fill_(states.shape == finals.shape and bool(student.distances(states, finals).median() < 1))
+
+
 @torch.no_grad()
 def initialise(student: Student, pack: Pack, seed: int) -> None:
     """Initialises the head's weights from the statistics of `pack`, a few thousand tokens of the data."""
@@ -51,7 +71,7 @@ def initialise(student: Student, pack: Pack, seed: int) -> None:
     layer = head.model.layers[0]
     layer.mlp.down_proj.weight *= 0.1
     head.norm.weight.copy_(_rms(pack.finals))
-    student.spread.copy_(pack.finals.std(0, correction=0).clamp_min(1e-3 * head.norm.weight.median()))
+    student.spread.copy_(_spread(pack.finals))
 
     vocabulary = _unit(head.model.embed_tokens(student.token_ids))
     to_code = _components(vocabulary)

@@ -18,6 +18,8 @@ from autodeploy.train.student import Student
 
 _MATRIX_LR = 0.011
 _NORM_LR = 0.004
+# For a head that is trained already. Its trainer chose the size of each layer's outputs, so steps are relative to that.
+_RELATIVE_MATRIX_LR = 0.004
 _MOMENTUM = 0.9
 _BETA2 = 0.99
 _WEIGHT_DECAY = 0.1
@@ -38,6 +40,7 @@ class Optimiser:
     def __init__(self, student: Student, ranks: DataParallelGroup) -> None:
         self._head = student.head
         self._trained = student.trained
+        self._is_relative = student.init is not None
         self._ranks = ranks
         self._momenta = {name: torch.zeros_like(tensor) for name, tensor in self._trained.items()}
         # Second moments: of a matrix's inputs, and of a vector's gradients.
@@ -87,7 +90,9 @@ class Optimiser:
                 if name not in self._whiteners:
                     self._whiteners[name] = whitener(self._moments[name])
                 white = self._whiteners[name]
-                lr = lr_scale * _MATRIX_LR
+                lr = lr_scale * (_RELATIVE_MATRIX_LR if self._is_relative else _MATRIX_LR)
                 gain = max(tensor.shape[0] / tensor.shape[1], 1) ** 0.5
+                if self._is_relative:
+                    gain *= float((tensor @ self._moments[name] * tensor).sum(1).median().clamp_min(0).sqrt())
                 tensor.addmm_(_orthogonal(direction @ white.T), white, beta=1 - lr * _WEIGHT_DECAY, alpha=-lr * gain)
             tensor.grad = None

@@ -36,6 +36,7 @@ def _identity(teacher: Teacher, given: list[dataset.Row], config: TrainConfig) -
     return {
         "model": teacher.fingerprint(),
         "prompts": dataset.fingerprint(given),
+        "init": teacher.init and teacher.init.fingerprint(),
         "own_prompts": config.synthetic_fraction,
         **{name: getattr(teacher, name) for name in ("layers", "max_seq_len", "draft_vocab_size")},
         **{name: getattr(config, name) for name in ("max_answer_tokens", "max_data_tokens", "unroll", "seed")},
@@ -81,11 +82,15 @@ def _finish(
         warnings.warn(f"The head could not be checked in the engine: {error}", AutodeployWarning, stacklevel=1)
         measured = []
     sizes = sum(entry.length for entry in entries), len(progress.losses), minutes
-    result = TrainingResult(run.output, progress.checks[-1]["acceptance"], measured, *sizes)
+    initial = progress.checks[0]["acceptance"] if teacher.init else []
+    result = TrainingResult(run.output, progress.checks[-1]["acceptance"], measured, *sizes, initial)
     run.stage({"README.md": report.card(result, teacher, config, processes, plotted=_can_plot())})
     if _can_plot():
         run.stage({"training.png": report.plot(progress)})
     run.publish()
+    if sum(result.acceptance) < sum(initial):
+        message = f"The new head is accepted less often than {config.init} on held-out text. More prompts may help."
+        warnings.warn(message, AutodeployWarning, stacklevel=1)
     return result
 
 
@@ -103,6 +108,8 @@ def train_head(model: str | os.PathLike[str], output: str | os.PathLike[str], **
         message = "No plot will be saved, since matplotlib is missing. It comes with autodeploy[train]."
         warnings.warn(message, AutodeployWarning, stacklevel=2)
     teacher = Teacher(model, config)
+    if teacher.init and folder.exists() and folder.samefile(teacher.init.folder):
+        raise ValueError(f"output is the folder of init, {folder}, which a run must leave as it is: choose another")
     given = dataset.read_rows(config, teacher)
     with data_parallel_group() as ranks, Run(folder, _identity(teacher, given, config), config, ranks) as run:
         if run.data_seconds is None:

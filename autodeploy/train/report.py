@@ -25,8 +25,8 @@ This head drafts for one target, and never changes that model's output:
 
     autodeploy chat {name} --draft HEAD
 
-It has SpecForge's layout. It reads the outputs of layers {layers}, counted from 0, drafts among
-{draft_vocab_size:,} tokens, and uses the target's embedding.
+It has {layout}. It reads the outputs of layers {layers}, counted from 0, drafts among
+{draft_vocab_size:,} tokens, and uses {embedding} embedding.
 
 ## Training
 
@@ -45,6 +45,7 @@ class TrainingResult:
     """The result of `train_head`.
 
     Acceptance rates are per position of a chain, on held-out text: the fraction of chains accepted up to there.
+    `initial_acceptance` is that of `init`, and empty without one.
     """
 
     output: Path
@@ -53,6 +54,7 @@ class TrainingResult:
     data_tokens: int
     steps: int
     minutes: float
+    initial_acceptance: list[float] = dataclasses.field(default_factory=list)
 
 
 def _word(value: object) -> str:
@@ -60,19 +62,20 @@ def _word(value: object) -> str:
     return shlex.quote("".join(char if char.isprintable() else "?" for char in str(value)))
 
 
-def _public_name(teacher: Teacher) -> str:
+def _public_name(name: str) -> str:
     """A Hub id, or a folder's name without the path to it."""
-    name = teacher.target.name
     return Path(name).expanduser().resolve().name if Path(name).expanduser().exists() else name
 
 
 def _command(teacher: Teacher, config: TrainConfig, processes: int) -> str:
     words = ["autodeploy"] if processes == 1 else ["torchrun", f"--nproc-per-node={processes}", "-m", "autodeploy"]
-    words += ["train", _word(_public_name(teacher)), "--output", "HEAD"]
+    words += ["train", _word(_public_name(teacher.target.name)), "--output", "HEAD"]
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
         if field.name == "prompts" and value is not None:
             value = Path(value).name if isinstance(value, str | os.PathLike) else "FILE"
+        if field.name == "init" and teacher.init:
+            value = _public_name(teacher.init.name)
         if value != field.default and field.name not in _INCIDENTAL:
             words.append(f"--{field.name.replace('_', '-')}")
             if value is not True:
@@ -82,10 +85,11 @@ def _command(teacher: Teacher, config: TrainConfig, processes: int) -> str:
 
 
 def card(result: TrainingResult, teacher: Teacher, config: TrainConfig, processes: int, *, plotted: bool) -> bytes:
-    name = _public_name(teacher)
+    name, init = _public_name(teacher.target.name), teacher.init
     layers = ", ".join(map(str, teacher.layers))
     positions = range(len(result.acceptance))
-    figures = {"Trainer": result.acceptance, "Engine, with int8 drafter weights": result.engine_acceptance}
+    figures = {"Before this run": result.initial_acceptance} if init else {}
+    figures |= {"Trainer": result.acceptance, "Engine, with int8 drafter weights": result.engine_acceptance}
     table = [
         ["Accepted up to position", *(str(at + 1) for at in positions)],
         ["---"] * (len(positions) + 1),
@@ -97,6 +101,10 @@ def card(result: TrainingResult, teacher: Teacher, config: TrainConfig, processe
     text = _CARD.format(
         quoted_name=json.dumps(name),
         name=_word(name),
+        layout=f"the layout of {_word(_public_name(init.name))}, which it started from"
+        if init
+        else "SpecForge's layout",
+        embedding="its own" if init and not init.borrows_embedding else "the target's",
         layers=layers,
         draft_vocab_size=teacher.draft_vocab_size,
         command=_command(teacher, config, processes),

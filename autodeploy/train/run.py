@@ -22,6 +22,7 @@ from autodeploy.core.errors import CheckpointError, summary
 from autodeploy.train.config import TrainConfig
 from autodeploy.train.data_parallel import DataParallelGroup
 from autodeploy.train.files import PARTIAL, move, write_atomic
+from autodeploy.train.initial_head import TRAINED_HERE
 from autodeploy.train.student import ARCHITECTURE
 
 FORMAT = 1
@@ -33,7 +34,8 @@ _STAGING = "head"
 _RECORD = "run.json"
 _STATE = "state.safetensors"
 _LOCK = "lock"
-_ONLY_IN_STATE = {"unroll", "draft_vocab_size"}  # The rest of a run's identity shapes its data too.
+_ONLY_IN_STATE = {"unroll", "draft_vocab_size", "init"}  # The rest of a run's identity shapes its data too.
+_UNSTATED = {"init": None}  # What a record of an earlier release leaves out.
 
 
 class _Clock(NamedTuple):
@@ -49,7 +51,8 @@ def _holds_another_model(output: Path) -> bool:
     if any(output.glob("pytorch_model*.bin")) or any(output.glob("*.index.json")):
         return True
     try:
-        return json.loads((output / "config.json").read_bytes())["architectures"] != [ARCHITECTURE]
+        config = json.loads((output / "config.json").read_bytes())
+        return TRAINED_HERE not in config and config["architectures"] != [ARCHITECTURE]
     except FileNotFoundError:
         return False
     except (ValueError, TypeError, KeyError, RecursionError):
@@ -220,7 +223,8 @@ class Run:
             record = _checked_format(file, json.loads(file.read_bytes()))
             if record["identity"] is None or not any(self.shards.glob("*")):
                 return None
-            changed = {name for name, value in self._identity.items() if record["identity"][name] != value}
+            stated = _UNSTATED | record["identity"]
+            changed = {name for name, value in self._identity.items() if stated[name] != value}
             clock = _Clock(*(record[name] and float(record[name]) for name in _Clock._fields))
         if not (self._folder / _STATE).exists():
             changed -= _ONLY_IN_STATE

@@ -78,50 +78,69 @@ def frequent_tokens(entries: Sequence[Entry], vocab_size: int, count: int) -> Te
 
 
 class Student:
-    """The draft head being trained. Its embedding and LM head are the target's, and frozen.
+    """The draft head being trained. Its embedding and LM head are frozen, and in a new head they are the target's.
 
     So the head can aim at the target's final hidden state, and a token that the data lacks is still predicted.
     """
 
     def __init__(self, teacher: Teacher, logit_scale: float) -> None:
         self._scale = logit_scale
-        self.config = head_config(teacher)
+        self.init = teacher.init
         self.device = teacher.device
-        with torch.device("meta"):
-            self.head: Any = Eagle3DrafterForCausalLM(read_config(self.config, "eagle3", {}))
-        self.head.model.embed_tokens = None
-        self.head.to_empty(device=self.device).lm_head.requires_grad_(False)
-        self.head.model.embed_tokens = torch.nn.Embedding.from_pretrained(teacher.embedding.to(self.device))
+        self.vocab_size = teacher.target.vocab_size
+        self.token_ids = torch.zeros(teacher.draft_vocab_size, dtype=torch.int64, device=self.device)
+        if self.init:
+            self.head: Any = self.init.module(self.device)
+            self.token_ids.copy_(self.init.token_ids)
+        else:
+            self.config = head_config(teacher)
+            with torch.device("meta"):
+                self.head = Eagle3DrafterForCausalLM(read_config(self.config, "eagle3", {}))
+            self.head.model.embed_tokens = None
+            self.head.to_empty(device=self.device)
+            self.head.model.embed_tokens = torch.nn.Embedding.from_pretrained(teacher.embedding.to(self.device))
+        for frozen in (self.head.model.embed_tokens, self.head.lm_head):
+            frozen.requires_grad_(False)
         self._target_lm_head = [part.to(self.device) for part in teacher.lm_head]
         self.trained = {name: tensor for name, tensor in self.head.named_parameters() if tensor.requires_grad}
-        self.token_ids = torch.zeros(teacher.draft_vocab_size, dtype=torch.int64, device=self.device)
-        self.spread = torch.ones(self.config["hidden_size"], device=self.device)  # Std of the final hidden states.
+        self.spread = torch.ones(teacher.target.layout.hidden_size, device=self.device)  # Of the final hidden states.
+        self.aims_at_finals = torch.tensor(self.init is None, device=self.device)  # See `adopt`.
 
     def state(self) -> dict[str, Tensor]:
-        trained = {name: tensor.detach() for name, tensor in self.trained.items()}
-        return trained | {"token_ids": self.token_ids, "spread": self.spread}
+        state = {name: tensor.detach() for name, tensor in self.trained.items()}
+        state |= {"token_ids": self.token_ids, "spread": self.spread}
+        return state | {"aims_at_finals": self.aims_at_finals} if self.init else state
 
     @torch.no_grad()
     def load_lm_head(self) -> None:
-        """Copies the draft vocabulary's rows of the target's LM head. Call it once `token_ids` is set.
+        """Takes the draft vocabulary's rows of the target's LM head. Call it once `token_ids` is set.
 
         Subtracting the mean row changes no probability, and reduces rounding error.
         """
+        is_token = self.token_ids >= 0
         weight, bias = (part[self.token_ids] * self._scale for part in self._target_lm_head)
-        self.head.lm_head.weight.copy_(weight - weight.mean(0))
-        self._bias = bias
-        self.columns = torch.full((self.config["vocab_size"],), -1, device=self.device)
-        self.columns[self.token_ids] = torch.arange(len(self.token_ids), device=self.device)
+        self._labelling = weight - weight.mean(0), bias.where(is_token, -torch.inf)
+        if not self.init:
+            self.head.lm_head.weight.set_(self._labelling[0])
+        self.columns = torch.full((self.vocab_size,), -1, device=self.device)
+        self.columns[self.token_ids[is_token]] = is_token.nonzero()[:, 0]
 
     def labels(self, finals: Tensor) -> Tensor:
         """The target's distribution over the draft vocabulary."""
-        return functional.linear(finals, self.head.lm_head.weight, self._bias).softmax(1)
+        return functional.linear(finals, *self._labelling).softmax(1)
+
+    def distances(self, states: Tensor, finals: Tensor) -> Tensor:
+        """How far each of the head's hidden states is from the target's final one. Their mean would be 1 away."""
+        normed = states if self.head.config.norm_output else self.head.norm(states)
+        return ((normed - finals) / self.spread).square().mean(1)
 
     def greedy_tokens(self, finals: Tensor) -> Tensor:
         """The target's greedy tokens, over its full vocabulary."""
         return torch.cat([functional.linear(rows, *self._target_lm_head).argmax(1) for rows in finals.split(256)])
 
     def files(self) -> dict[str, bytes]:
+        if self.init:
+            return self.init.files(self.trained)
         tensors = {
             name.removeprefix("model.").replace("layers.0.", "midlayer."): tensor.detach().cpu().bfloat16()
             for name, tensor in (self.trained | {"lm_head.weight": self.head.lm_head.weight}).items()

@@ -12,7 +12,7 @@ from autodeploy.train.config import TrainConfig
 from autodeploy.train.data.packing import Pack, pack_groups, pack_many
 from autodeploy.train.data.shards import Entry
 from autodeploy.train.data_parallel import DataParallelGroup
-from autodeploy.train.initialise import initialise
+from autodeploy.train.initialise import adopt, initialise
 from autodeploy.train.optimiser import Optimiser
 from autodeploy.train.run import Run
 from autodeploy.train.scoring import Scorer
@@ -68,6 +68,8 @@ class Trainer:
         self._scorer = Scorer(student, held_out[ranks.rank :: ranks.world_size], config.unroll)
         self._groups = itertools.islice(pack_groups(self._data, config.seed), self.progress.packs, None)
         self._all_tokens = config.epochs * sum(entry.length for entry in self._data)
+        if student.init and saved is None:
+            self._evaluate()
 
     def train(self) -> None:
         progress = self.progress
@@ -91,10 +93,13 @@ class Trainer:
     def _initialise(self) -> None:
         student = self._student
         config = self._config
-        student.token_ids.copy_(frequent_tokens(self._data, student.config["vocab_size"], len(student.token_ids)))
-        student.load_lm_head()
         packs = [pack_many(*group) for group in itertools.islice(pack_groups(self._data, config.seed), _PACKS_FOR_INIT)]
-        initialise(student, Pack(*map(torch.cat, zip(*packs, strict=True))).to(student.device), config.seed)
+        if student.init:
+            adopt(student, [pack.to(student.device) for pack in packs])
+        else:
+            student.token_ids.copy_(frequent_tokens(self._data, student.vocab_size, len(student.token_ids)))
+            student.load_lm_head()
+            initialise(student, Pack(*map(torch.cat, zip(*packs, strict=True))).to(student.device), config.seed)
         self._ranks.broadcast(list(student.state().values()))
 
     def _step(self, seconds: float) -> None:
@@ -127,7 +132,8 @@ class Trainer:
         acceptance = [accepted / chains for chains, accepted in counts.T.tolist() if chains]
         recent = progress.losses[progress.checks[-1]["step"] if progress.checks else 0 :]
         progress.checks.append({"step": len(progress.losses), "acceptance": acceptance})
+        loss = f"loss {sum(recent) / len(recent):.3f}, " if recent else ""
         self._run.log(
-            f"{self._run.seconds / 60:.1f} min: step {len(progress.losses)}, loss {sum(recent) / len(recent):.3f}, "
+            f"{self._run.seconds / 60:.1f} min: step {len(progress.losses)}, {loss}"
             f"held-out acceptance per position {', '.join(f'{share:.1%}' for share in acceptance)}"
         )

@@ -1,7 +1,8 @@
 """The multi-step unroll: runs the head on its own hidden states, as drafting does, and computes the loss."""
 
+import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ class Step(NamedTuple):
 
 
 class _Attention:
-    """Attention across unroll steps.
+    """One layer's attention across unroll steps.
 
     A draft sees the first step's keys and values up to its own slot, and its own from each later step.
     """
@@ -42,34 +43,41 @@ class _Attention:
         self._later = [(k[:, :, rows], v[:, :, rows]) for k, v in self._later]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, *_: object) -> Tensor:
+        options: dict[str, Any] = {"scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
         if self._first is None:
             self._first = k, v
-            return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale).transpose(1, 2)
+            return functional.scaled_dot_product_attention(q, k, v, is_causal=True, **options).transpose(1, 2)
         self._later.append((k, v))
         keys, values = (torch.cat(parts, dim=2) for parts in zip(self._first, *self._later, strict=True))
         earlier = torch.arange(self._first[0].shape[2], device=q.device) <= self.starts[:, None]
         itself = torch.eye(len(self.starts), dtype=torch.bool, device=q.device)
         mask = torch.cat([earlier, *[itself] * len(self._later)], dim=1)
-        return functional.scaled_dot_product_attention(q, keys, values, mask, scale=scale).transpose(1, 2)
+        return functional.scaled_dot_product_attention(q, keys, values, mask, **options).transpose(1, 2)
 
 
 def unroll(
     head: Eagle3DrafterForCausalLM, pack: Pack, depth: int, choose: Callable[[Step, Tensor], Tensor] | None = None
 ) -> Iterator[Step]:
     """Yields up to `depth` steps. `choose` takes a step and the rows that can continue, and returns those to keep."""
-    attention = _Attention(pack.tokens)
+    layers = [_Attention(pack.tokens) for _ in head.model.layers]
+    turns = itertools.cycle(layers)
+
+    def attend(*args: Any) -> Tensor:
+        return next(turns)(*args)
+
     states = head.project(pack.features)
     for level in range(depth):
-        slots = attention.starts + level
-        positions = pack.positions[attention.starts] + level
-        out = head(pack.tokens[slots][None], positions[None], hidden_states=states[None], attend=attention)
+        slots = layers[0].starts + level
+        positions = pack.positions[layers[0].starts] + level
+        out = head(pack.tokens[slots][None], positions[None], hidden_states=states[None], attend=attend)
         step = Step(slots, out.logits[0], out.last_hidden_state[0])
         yield step
         rows = pack.remaining[slots].nonzero()[:, 0]
         if not len(rows) or level + 1 == depth:
             return
         rows = choose(step, rows) if choose else rows
-        attention.keep(rows)
+        for layer in layers:
+            layer.keep(rows)
         states = step.states[rows]
 
 
@@ -88,10 +96,11 @@ def losses(student: Student, pack: Pack, depth: int) -> tuple[Tensor, float]:
         return rows[margins.topk(max(round(len(rows) * _KEEP_FRACTION), 1)).indices]
 
     labels = student.labels(pack.finals)
+    aims_at_finals = bool(student.aims_at_finals)
     terms: list[Tensor] = []
     for slots, logits, states in unroll(student.head, pack, depth, likeliest):
         cross_entropy = functional.cross_entropy(logits, labels[slots] if terms else labels, reduction="none")
-        distance = ((student.head.norm(states) - pack.finals[slots]) / student.spread).square().mean(1)
+        distance = student.distances(states, pack.finals[slots]) if aims_at_finals else torch.zeros_like(cross_entropy)
         terms.append(torch.stack([cross_entropy, distance]) @ pack.weights[slots])
     cross_entropy, distance = torch.stack(terms).sum(0)
     return cross_entropy + _HIDDEN_STATE_LOSS_WEIGHT * distance, float(terms[0][0].detach())

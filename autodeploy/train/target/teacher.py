@@ -13,6 +13,7 @@ from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.factories.models import open_model
 from autodeploy.kernels.quantized_tensor import QuantizedTensor
 from autodeploy.train.config import TrainConfig, captured_layers
+from autodeploy.train.initial_head import InitialHead
 from autodeploy.train.recorder import Recorder
 
 _DEFAULT_MAX_SEQ_LEN = 2048
@@ -35,15 +36,26 @@ class Teacher:
         self._device_name = config.device
         self.device = device.torch_device(config.device)
         self.stop_ids = target.stop_ids(self.tokenizer)
-        self.layers = sorted(captured_layers("layers", config.layers, target.layout.layers))
+        self.init = None if config.init is None else InitialHead(config.init, target, self.tokenizer)
+        if self.init and config.layers is None:
+            self.layers = self.init.layers
+        else:
+            self.layers = sorted(captured_layers("layers", config.layers, target.layout.layers))
         if len(set(self.layers)) < 3:
             raise ValueError(f"layers must be three different ones; got {self.layers}")
         self.max_seq_len = config.max_seq_len or min(_DEFAULT_MAX_SEQ_LEN, target.max_positions)
         default_size = min(max(target.vocab_size // 8, _MIN_DRAFT_VOCAB_SIZE), target.vocab_size)
+        if self.init:
+            default_size = self.init.config.draft_vocab_size
         self.draft_vocab_size = config.draft_vocab_size or default_size
-        for name, limit in (("max_seq_len", target.max_positions), ("draft_vocab_size", target.vocab_size)):
+        limits = {"max_seq_len": target.max_positions, "draft_vocab_size": max(target.vocab_size, default_size)}
+        for name, limit in limits.items():
             if getattr(self, name) > limit:
                 raise ValueError(f"{name} is {getattr(self, name)}, but {target.name} has only {limit}")
+        if self.init:
+            for name, kept in (("layers", self.init.layers), ("draft_vocab_size", default_size)):
+                if getattr(self, name) != kept:
+                    raise ValueError(f"{name} is {getattr(self, name)}, but init keeps its own, {kept}: leave it out")
 
     @property
     def has_chat_template(self) -> bool:
