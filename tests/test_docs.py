@@ -17,6 +17,8 @@ from benchmarks.served import served
 from tests.heads.made import EMBEDDING, eagle3
 from tests.llava import picture, save_llava
 from tests.models import save_noisy_copy
+from tests.mtp.assistants import save_gemma
+from tests.mtp.made import save_with_head
 from tests.serve.ray_processes import ray_environment, ray_timeout, run_with_ray
 from tests.train.runs import ROOT, save_teacher
 
@@ -41,6 +43,13 @@ def stand_ins(tmp_path_factory):
     }
 
 
+def mtp_stand_ins(folder):
+    save_with_head(qwen := folder / "qwen")
+    save_gemma(gemma := folder / "gemma")
+    folders = {"google/gemma-4-E2B-it-assistant": gemma / "assistant", "google/gemma-4-E2B-it": gemma}
+    return {name: str(own) for name, own in (folders | {"Qwen/Qwen3.5-0.8B": qwen, "my/fine-tune": qwen}).items()}
+
+
 def free_names(page, target, head):
     """What the shorter examples leave to the reader."""
     ids = torch.tensor([[1, 2, 3, 1, 2]])
@@ -61,7 +70,7 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
     names = free_names(
         page, stand_ins["HuggingFaceTB/SmolLM2-1.7B-Instruct"], eagle3(extra=EMBEDDING).save(tmp_path / "made")
     )
-    swaps = dict(stand_ins)
+    swaps = stand_ins | (mtp_stand_ins(tmp_path) if page == "mtp.md" else {})
     with contextlib.ExitStack() as servers:
         for language, code in blocks(page, "python", "sh"):
             for old, new in swaps.items():

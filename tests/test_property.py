@@ -18,15 +18,17 @@ from tests.heads.made import FAVOURED
 from tests.heads.probe import CHAIN, DYNAMIC, STATIC
 from tests.models import assert_all_pages_free, check_cache_after_every_step, engine_of, save_noisy_copy
 from tests.quantized.originals import DATA
-from tests.runtime.targets import KINDS, save_target
+from tests.runtime.targets import KINDS, mtp_of, save_target, with_assistant
 from tests.spec_decode.machine import Machine
 
-ENGINES = int(os.environ.get("AUTODEPLOY_TEST_CASES", "470")) // 10
+ENGINES = int(os.environ.get("AUTODEPLOY_TEST_CASES", "500")) // 10
 CACHES = ["full", *KINDS]
 ONLY_CACHES = os.environ.get("AUTODEPLOY_TEST_CACHES", "").split()
 ROUNDED = ["int8", "int4"]
 STORED = {name: DATA / name for name in ("gptq-act-order", "nf4", "fp8", "modelopt-nvfp4")}
 STORED["gguf"] = min(DATA.glob("gguf/every-type-*.gguf"))
+# These kinds are a method, each of which brings its own target or drafter.
+METHODS = {"mtp-hybrid": mtp_of("qwen3_5_text"), "mtp-latent": mtp_of("deepseek_v3"), "assistant": with_assistant}
 SCHEDULE = {"draft_len_schedule": {1: 4, 2: 0, 4: 1}}
 
 
@@ -66,10 +68,10 @@ def compared(result):
 
 
 def kind_of(seed):
-    """Each round has every pair of a drafter and a kind of cache, then every weight format."""
+    """Each round has every pair of a drafter and a kind of cache, then every weight format and other method."""
     caches = ONLY_CACHES or CACHES
     kinds = [caches[sum(divmod(index, 5)) % len(caches)] for index in range(5 * len(caches))]
-    kinds += [] if ONLY_CACHES else [*ROUNDED, *STORED]
+    kinds += [] if ONLY_CACHES else [*ROUNDED, *STORED, *METHODS]
     return kinds[seed % len(kinds)]
 
 
@@ -79,13 +81,17 @@ def models(narrow, heads, tmp_path_factory):
 
     @functools.cache
     def of_kind(kind):
-        if kind in STORED:
+        if kind in METHODS:
+            folder, drafter = METHODS[kind](tmp_path_factory.mktemp(kind), narrow)
+            target, drafters = {"model": folder}, [drafter] * 5
+        elif kind in STORED:
             target = {"model": STORED[kind], "tokenizer": None if kind == "gguf" else narrow}
-            drafters = [STORED[kind]] * 4
+            drafters = [{"model": STORED[kind]}] * 4
         else:
             folder = save_target(tmp_path_factory.mktemp(kind), kind) if kind in KINDS else narrow
             target = {"model": folder, "quantization": kind if kind in ROUNDED else None}
-            drafters = [*heads.values(), save_noisy_copy(folder, tmp_path_factory.mktemp("noisy"), 0.02)]
+            noisy = save_noisy_copy(folder, tmp_path_factory.mktemp("noisy"), 0.02)
+            drafters = [{"model": drafter} for drafter in (*heads.values(), noisy)]
         uncached = KvCacheConfig(enable_block_reuse=False)
         return target, LLM(**target, kv_cache_config=uncached, disable_overlap_scheduler=True), drafters
 
@@ -99,11 +105,11 @@ def test_every_request_equals_its_solo_run(models, seed, record_property):
     rng = random.Random(seed)
     sizes = {"dynamic_tree_max_topK": rng.randint(1, 4), "max_total_draft_tokens": rng.randint(1, 12)}
     suffixes = {"is_public_pool": rng.random() < 0.7, "max_pool_bytes": rng.choice([2**11, 2**20])}
-    if seed % 5 == 4:
+    if seed % 5 == len(drafters):
         drafting = {"method": "suffix", **suffixes, **rng.choice([{}, {}, CHAIN, {"max_total_draft_tokens": 7}])}
     else:
         drafting = rng.choice([{}, {}, CHAIN, {"max_draft_len": 1}, STATIC, DYNAMIC | sizes, SCHEDULE]) | {
-            "model": drafters[seed % 5],
+            **drafters[seed % 5],
             "eagle3_one_model": rng.random() < 0.8,
             "suffix_drafts": rng.choice([None, False, suffixes]),
         }

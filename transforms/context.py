@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch.fx import GraphModule
 
 from autodeploy.core.interfaces import RankGroup, WeightSource
 from autodeploy.kernels.weight_format import WeightFormat
@@ -33,6 +34,7 @@ class Context:
     max_batch_size: int = 1
     max_draft_rows: int = 1  # The most tree nodes whose inputs a layer with a state keeps at once.
     graph: str = "target"
+    target: GraphModule | None = None  # For a drafter's cache passes: the target's graph, with its caches.
     image_entry: str | None = None  # The module whose output an image's hidden states replace.
     ranks: RankGroup | None = None
     gpu: torch.device | None = None  # Where weights and caches go, in the layout of the GPU's kernels.

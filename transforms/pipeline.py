@@ -19,6 +19,7 @@ from autodeploy.transforms.fuse_residual_norm import fuse_residual_norm
 from autodeploy.transforms.graph import tidy
 from autodeploy.transforms.insert_images import insert_images
 from autodeploy.transforms.insert_paged_attention import insert_paged_attention
+from autodeploy.transforms.insert_shared_attention import insert_shared_attention
 from autodeploy.transforms.insert_states import insert_states
 from autodeploy.transforms.isolate_fallbacks import isolate_fallbacks
 from autodeploy.transforms.load_weights import load_weights
@@ -71,7 +72,7 @@ STRUCTURE: tuple[Pass, ...] = (
     select_logit_rows,
 )
 WEIGHTS: tuple[Pass, ...] = (pack_weights, load_weights, connect_ranks)
-CACHE: tuple[Pass, ...] = (insert_paged_attention, insert_states)
+CACHE: tuple[Pass, ...] = (insert_paged_attention, insert_states, insert_shared_attention)
 
 # Without one of these a model is only slower, or needs a larger KV cache.
 OPTIONAL = (

@@ -72,4 +72,5 @@ class Graphs:
         context = dataclasses.replace(self._context, graph=role)
         if role == "target" or self._drafter is None:
             return context
-        return dataclasses.replace(context, max_draft_rows=context.max_batch_size * (1 + self._drafter.shape.fed))
+        rows = context.max_batch_size * (1 + self._drafter.shape.fed)
+        return dataclasses.replace(context, max_draft_rows=rows, target=self.models["target"])

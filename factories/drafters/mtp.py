@@ -11,9 +11,10 @@ from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.drafters.assistant import Assistant, is_assistant
+from autodeploy.factories.drafters.assistant import Assistant
 from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
 from autodeploy.factories.drafters.loading import Setting, loads
+from autodeploy.factories.heads.detect import is_assistant
 from autodeploy.factories.models import open_model
 from autodeploy.factories.mtp.head import MtpHead
 from autodeploy.kernels import ops
@@ -51,7 +52,7 @@ def load_mtp(setting: Setting) -> Drafter:
             raise ValueError("revision and hf_config_path apply to a speculative_model, and none was given")
         return Mtp(setting, setting.target)
     files = setting.files
-    if is_assistant(files):
+    if not files.location.is_file() and is_assistant(files.read_json("config.json")):
         return Assistant(setting)
     options: dict[str, Any] = {"trust_remote_code": files.trust_remote_code, "hf_config_path": config.hf_config_path}
     return Mtp(setting, open_model(hub.Resolved(files.name, files.location), files.skip_loading_weights, **options))

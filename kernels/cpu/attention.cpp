@@ -264,6 +264,24 @@ AD_KERNEL(write_cache) {
   append_all(k, v, KvCache(keys, values, pages, args.integer(), spans, new_rows_only), keys.dtype, spans);
 }
 
+AD_KERNEL(cached_attention) {
+  const Tensor &q = args.matrix("q"), &keys = args.tensor(), &values = args.tensor();
+  const Spans spans(args.table("spans"));
+  const Tensor& pages = args.table("pages");
+  const i64 page_size = args.integer();
+  const float scale = args.real();
+  const Lookback lookback{args.integer(), 0};
+  const KvCache cache(keys, values, pages, page_size, spans, lookback);
+  const i64 key_width = cache.heads() * cache.key_dim();
+  require(q.rows() == spans.rows(), "q needs the rows that spans describes");
+  require(q.cols() % key_width == 0, "the heads of q do not fit the cache");
+  require(round_up(cache.key_dim(), kLanes) == cache.value_stride(), "keys and values must have one width");
+  const Tensor& out = args.output().resize(DType::f32, q.rows(), q.cols());
+  const i64 group = q.cols() / key_width;
+  const Problem problem{q, out, nullptr, cache, spans, group, cache.key_dim(), lookback, scale, 0, true, nullptr};
+  with_float_type(keys.dtype, [&]<class T>(T*) { attend_all<T>(problem); });
+}
+
 AD_KERNEL(paged_attention) {
   const Tensor &q = args.matrix("q"), &k = args.matrix("k"), &v = args.matrix("v");
   const Tensor &keys = args.tensor(), &values = args.tensor();

@@ -48,6 +48,7 @@ from autodeploy.kernels.ops.rowwise import (
 )
 from autodeploy.kernels.ops.sampling import add_noise, describe_drafts, process_logits
 from autodeploy.kernels.ops.sglang_tree import build_tree_kernel_efficient
+from autodeploy.kernels.ops.shared_cache import cached_attention, pin_drafts, shared_attention
 from autodeploy.kernels.ops.suffix import draft_suffixes, index_suffixes
 from autodeploy.kernels.ops.tree import grow_trees, plant_trees, select_trees
 from autodeploy.kernels.ops.verify import (

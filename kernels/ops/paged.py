@@ -76,8 +76,16 @@ def paged_attention(
     With a latent cache (see `cache_shapes`), `v` gives only the width of the values.
     """
     REFERENCES[write_cache](k, v, k_cache, v_cache, spans, pages, page_size)
+    tables = spans, parents, pages, page_size
+    options = scale, window, causal, chunk, softcap, sinks
+    return attend_to_cache(q, k_cache, v_cache, v.shape[1] // len(k_cache), *tables, *options)
+
+
+def attend_to_cache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, value_dim: int, spans: Tensor, parents: Tensor | None, pages: Tensor,
+    page_size: int, scale: float, window: int, causal: bool, chunk: int, softcap: float, sinks: Tensor | None,
+) -> Tensor:  # fmt: skip
     heads, key_dim = k_cache.shape[0], k_cache.shape[2]
-    value_dim = v.shape[1] // heads
     out = q.new_empty(len(q), q.shape[1] // key_dim * value_dim)
     for request, (first_row, rows, first_index, tree_start) in enumerate(spans.tolist()):
         for row, index in enumerate(range(first_index, first_index + rows), first_row):

@@ -19,6 +19,7 @@ from autodeploy.kernels.triton import (
     relaxed,
     rowwise,
     sampling,
+    shared_cache,
     trees,
     verify,
 )

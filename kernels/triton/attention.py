@@ -302,8 +302,17 @@ def paged_attention(
 ) -> Tensor:
     """A tree may be up to 64 nodes deep. Rows that no span covers give zeros."""
     write_cache(k, v, k_cache, v_cache, spans, pages, page_size)
+    tables = spans, parents, pages, page_size
+    options = scale, window, causal, chunk, softcap, sinks
+    return attend_to_cache(q, k_cache, v_cache, v.shape[1] // len(k_cache), *tables, *options)
+
+
+def attend_to_cache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, value_dim: int, spans: Tensor, parents: Tensor | None, pages: Tensor,
+    page_size: int, scale: float, window: int, causal: bool, chunk: int = 0, softcap: float = 0.0,
+    sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     heads, blocks, key_dim, _ = k_cache.shape
-    value_dim = v.shape[1] // heads
     group = q.shape[1] // key_dim // heads
     is_latent = v_cache.shape[3] == 0
     v_cache = k_cache if is_latent else v_cache

@@ -24,6 +24,8 @@ from tests.models import (
     save_noisy_copy,
     solo,
 )
+from tests.mtp.assistants import save_gemma
+from tests.mtp.made import save_with_head
 from tests.train.runs import SHORT, save_teacher
 
 CHAIN = {"max_draft_len": 2, "suffix_drafts": False}
@@ -42,6 +44,12 @@ def _target(folder, dtype=torch.bfloat16, layers=1, **fields):
 
 def _drafter(folder, method):
     """A target with as few layers as the drafter can read, and the drafter."""
+    if method == "mtp":
+        save_with_head(folder)
+        return folder, {"method": "mtp"}
+    if method == "assistant":
+        save_gemma(folder, has_clusters=True)
+        return folder, {"model": folder / "assistant"}
     target = _target(folder, torch.float32, layers=1 if method in ("draft_model", "eagle") else 2)
     if method == "draft_model":
         return target, {"model": save_noisy_copy(target, folder / "noisy", 0.02), "eagle3_one_model": False}
@@ -229,6 +237,7 @@ CHECKS = {
         (speculation_equals_plain_decoding, "dspark"),
         (speculation_equals_plain_decoding, "peagle"),
         (a_confidence_reaches_the_planner,),
+        *((speculation_equals_plain_decoding, method) for method in ("mtp", "assistant")),
         (a_long_prompt_in_bfloat16,),
         (a_family_matches_transformers, "gpt_oss", torch.float32),
         (a_family_matches_transformers, "gpt2", torch.float16),

@@ -15,6 +15,8 @@ SLOW = [
     "a_family_matches_transformers-gpt2-float16",
     "a_family_matches_transformers-jamba-float32",
     "a_hybrid_runs_ahead-True",
+    "speculation_equals_plain_decoding-mtp",
+    "speculation_equals_plain_decoding-assistant",
 ]
 
 

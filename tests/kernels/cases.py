@@ -363,6 +363,16 @@ def _stateful():
         yield name, layer.commit, (*layer.caches(6, 8), PATHS, SPANS, slots, 4, *layer.commit_constants(constants))
 
 
+def _shared_cache():
+    """A pass that ends in a root, one without a tree, a later level, and a request with no rows."""
+    passes = ints([[0, 3, 40, 42], [3, 2, 0, 2], [5, 3, 10, 7], [8, 0, 0, 0]])
+    yield "", ops.pin_drafts, (passes, ints([2, 5, 6, 7]))
+    pins = ints([[0, 1, 42, 43], [1, 1, 0, 1], [2, 1, 7, 8], [3, 1, 7, 8]])
+    for window in (0, 5):
+        inputs = randn(4, 144), *caches(torch.float32), pins, page_tables(4, 4)
+        yield f"window{window}", ops.cached_attention, (*inputs, 4, 0.2, window)
+
+
 def is_computed(op, result):
     """Whether a result is floating-point arithmetic, which implementations round differently. Caches hold copies."""
     return result.dtype == torch.float32 and (result.ndim <= 2 or op in (ops.cached_recurrence, ops.commit_recurrence))
@@ -385,6 +395,7 @@ CASES = {
         _latent,
         _repacking,
         _stateful,
+        _shared_cache,
     )
     for name, op, args in family()
 }

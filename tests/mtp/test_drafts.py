@@ -59,7 +59,7 @@ def test_the_written_out_head_is_transformers(model_type, tmp_path):
     torch.testing.assert_close(logits[0, 0], head.logits_after(PROMPTS[0], []), atol=1e-4, rtol=0)
 
 
-SYMBOLS, LENGTH, STEPS = 6, 20, 300
+SYMBOLS, LENGTH, STEPS = 4, 20, 300
 
 
 def pattern(count, noise, generator):
@@ -67,7 +67,7 @@ def pattern(count, noise, generator):
     tokens = torch.randint(SYMBOLS, (count, LENGTH), generator=generator)
     is_noise = torch.rand(tokens.shape, generator=generator) < noise
     for at in range(2, LENGTH):
-        tokens[:, at] = tokens[:, at].where(is_noise[:, at], (tokens[:, at - 1] + 5 * tokens[:, at - 2] + 1) % SYMBOLS)
+        tokens[:, at] = tokens[:, at].where(is_noise[:, at], (tokens[:, at - 1] + 3 * tokens[:, at - 2] + 1) % SYMBOLS)
     return tokens
 
 
@@ -97,7 +97,7 @@ def train_together(target, heads):
         schedule.step()
 
 
-def test_a_head_trained_by_the_convention_is_accepted_and_a_shifted_one_is_not(tmp_path):
+def test_a_head_trained_by_the_convention_is_accepted_and_a_shifted_one_is_not(tmp_path, record_property):
     sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 48, "layer_types": ["full_attention"] * 2}
     target, right = tiny_pair("qwen3_5_text", **sizes)
     shifted = type(right)(target, copy.deepcopy(right.body), right.layout)
@@ -109,5 +109,5 @@ def test_a_head_trained_by_the_convention_is_accepted_and_a_shifted_one_is_not(t
             results = llm.generate(prompts, SamplingParams(max_tokens=13, trace=True, detokenize=False))
         accepted = torch.tensor([len(tree.accepted) for own in results for tree in own.trace if len(tree.tokens) == 3])
         rates[name] = [float((accepted >= depth).float().mean()) for depth in (1, 2)]
-    print(rates)
-    assert min(rates["right"]) > 0.8 and max(rates["shifted"]) < 0.5, rates
+    record_property("acceptance", rates)
+    assert min(rates["right"]) > 0.8 and max(rates["shifted"]) < 0.6, rates

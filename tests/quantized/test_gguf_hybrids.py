@@ -1,5 +1,6 @@
 """GGUF files of models with recurrent or convolutional layers, which llama.cpp's own converter wrote."""
 
+import dataclasses
 import json
 
 import gguf
@@ -8,12 +9,13 @@ import pytest
 import torch
 import transformers
 
-from autodeploy import LLM, CheckpointError, UnsupportedModelError
+from autodeploy import LLM, CheckpointError, SamplingParams, UnsupportedModelError
 from autodeploy.factories.gguf.blocks import BLOCK_TYPES
 from autodeploy.factories.gguf.checkpoint import GgufCheckpoint
 from autodeploy.factories.models import open_model
+from autodeploy.factories.mtp.head import MtpHead
 from autodeploy.kernels.quantized_tensor import QuantizedTensor
-from tests.models import random_prompts
+from tests.models import outcome, random_prompts, solo
 from tests.quantized import checks
 from tests.quantized.edits import rewritten
 from tests.quantized.originals import DATA, HYBRID_MODELS, gguf_original, stored_tensors
@@ -162,12 +164,31 @@ def test_inputs_can_be_reordered_twice():
     assert torch.equal(both.dequantize(), torch.cat([weight.dequantize()[:, first][:, second], weight.dequantize()]))
 
 
-def test_an_mtp_head_is_left_out_with_a_warning(tmp_path, caplog):
-    target = open_model(rewritten(tmp_path, source="qwen35"))
-    names = target.remapping().names
-    assert "blk.2.nextn.eh_proj.weight" in names
-    assert {key for key, name in names.items() if name is None} == {key for key in names if key.startswith("blk.2.")}
-    assert "are not loaded: blk.2." in caplog.text
+@pytest.mark.parametrize("name", usually_without(["qwen3-next"], ["qwen35", "qwen35-moe-fused", "qwen3-next"]))
+def test_an_mtp_head_is_read_as_it_was_converted(name):
+    """Its layer is a copy of the model's last, and its other weights are ones."""
+    target = open_model(FOLDER / f"{name}.gguf")
+    head = MtpHead(target, target)
+    names = head.remapping().names
+    assert "blk.2.nextn.eh_proj.weight" in names and None not in names.values()
+    assert all(target.remapping().names[key] is None for key in names)
+    for own in set(names.values()):
+        weight = head.weights.read(own)
+        if within := own.partition(".mtp_block.")[2]:
+            assert torch.equal(weight, target.weights.read(f"model.layers.1.{within}")), own
+        else:
+            ones = torch.ones(weight.shape)
+            assert torch.equal(weight, rounded(ones) if weight.ndim == 2 else ones), own
+
+
+def test_auto_drafts_with_a_files_mtp_head():
+    params = SamplingParams(max_tokens=12, logprobs=1, logit_bias={40: 100})
+    with LLM(FOLDER / "qwen35.gguf", speculative_config="auto") as llm:
+        assert "draft" in llm.graphs
+    with LLM(FOLDER / "qwen35.gguf", speculative_config={"method": "mtp", "max_draft_len": 2}) as llm:
+        results = llm.generate(PROMPTS, params)
+        assert list(map(outcome, results)) == solo(llm, PROMPTS, dataclasses.replace(params, speculate=False))
+    assert results[0].metrics.accepted > 0
 
 
 def test_older_qwen_files_give_the_same_weights(tmp_path):

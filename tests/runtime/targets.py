@@ -3,6 +3,8 @@
 from tests.architectures.tiny import tiny_of
 from tests.heads.made import FAVOURED, favour, save_narrow_target
 from tests.models import save_tokenizer
+from tests.mtp.assistants import save_gemma
+from tests.mtp.made import save_with_head
 
 DENSE = {"num_local_experts": 1, "moe_layers": [], "intermediate_size_mlp": 88, "head_dim": 16}
 LATENT = {"kv_lora_rank": 24, "q_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
@@ -35,3 +37,18 @@ def save_target(folder, kind):
         save_narrow_target(folder, model_type, **fields)
     save_tokenizer(folder)
     return folder
+
+
+def mtp_of(model_type):
+    """Like `with_assistant`, it takes an empty folder and the narrow target, and gives a target and its drafter."""
+
+    def save(folder, narrow):
+        save_with_head(folder, model_type)
+        return folder, {"method": "mtp"}
+
+    return save
+
+
+def with_assistant(folder, narrow):
+    save_gemma(folder)
+    return folder, {"model": folder / "assistant"}
