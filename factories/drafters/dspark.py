@@ -13,6 +13,7 @@ from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.factories.drafters.dflash import DFlash
 from autodeploy.factories.drafters.loading import Setting, loads
+from autodeploy.factories.heads.config import HeadConfig
 from autodeploy.factories.tracing import Wrapper, one_index
 from autodeploy.kernels import ops
 
@@ -46,19 +47,53 @@ def _with_confidence(logprobs: Any, confidence: Any, count: int) -> Any:
     return ops.binary(ops.add(relative, ops.unary(confidence, "log")), ceilings, "minimum")
 
 
+class _Levels:
+    """Runs the Markov head down the trees. `markov` holds its results for the nodes that grow at the latest level."""
+
+    def __init__(self, config: HeadConfig, block: dict[str, Any], roots: DraftPass, run: RunPart) -> None:
+        self.markov: dict[str, Any] = {}
+        self._config = config
+        self._block = block
+        self._roots = roots
+        self._run = run
+        # Each node's row in `block`. It is a column of floats, which row ops can count with.
+        self._slots = ops.mul(ops.as_floats(roots.logit_rows), torch.tensor([float(config.block_size)]))
+
+    def of_slots(self, name: str) -> Any:
+        return ops.gather_rows(self._block[name], ops.as_ids(self._slots))
+
+    def begin(self, first_draft: int) -> None:
+        state = None
+        if self._config.markov_head_type == "rnn":
+            rank = self._config.markov_rank
+            state = ops.mul(_repeated(self._slots, rank), torch.zeros(rank))
+            if first_draft:  # In training, the state passes through the slot that drafts nothing.
+                self._step(self._roots.tokens, state)
+                state = self.markov["state"]
+        if first_draft:
+            self._slots = ops.add(self._slots, torch.ones(1))
+        self._step(self._roots.tokens, state)
+
+    def descend(self, rows: DraftPass) -> None:
+        self._slots = ops.add(ops.gather_rows(self._slots, rows.sources), torch.ones(1))
+        self._step(rows.tokens, ops.gather_rows(self.markov["state"], rows.sources) if "state" in self.markov else None)
+
+    def _step(self, tokens: Any, state: Any) -> None:
+        self.markov = self._run("draft_markov", tokens=tokens, hidden=self.of_slots("hidden"), state=state)
+
+
 @loads("dspark")
 class DSpark(DFlash):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         head, config = self._head, self._head.config
-        self._is_recurrent = config.markov_head_type == "rnn"
         # A dynamic tree of a given size is EAGLE-2's, whose nodes score their own log-probabilities.
         self._uses_confidence = config.enable_confidence_head and setting.config.is_automatic
         if not (config.markov_rank or config.enable_confidence_head):
             return
         self.parts["draft"] = head.part(_BlockWithStates, *self.parts["draft"].example)
         slot = one_index(), torch.zeros(1, config.hidden_size)
-        if self._is_recurrent:
+        if config.markov_head_type == "rnn":
             self.parts["draft_markov"] = head.part(_RecurrentMarkov, *slot, torch.zeros(1, config.markov_rank))
         else:
             self.parts["draft_markov"] = head.part(_Markov, *slot)
@@ -72,37 +107,19 @@ class DSpark(DFlash):
         # Blocks of one slot: a row for each request that drafts, which holds its root.
         layout = config.markov_vocab_size, self._mask_token, 1, 0
         roots = DraftPass(*ops.begin_block(start.roots, start.depths, start.catch_up.spans, *layout))
-        # For each row of the latest level: its slot's row in `block`, and what the Markov head gave.
-        slots = ops.mul(ops.as_floats(roots.logit_rows), torch.tensor([float(self._size)]))
-        latest: dict[str, Any] = {}
-
-        def run_markov(tokens: Any, state: Any) -> None:
-            hidden = ops.gather_rows(block["hidden"], ops.as_ids(slots))
-            latest.update(run("draft_markov", tokens=tokens, hidden=hidden, state=state))
-
-        def run_on_roots() -> None:
-            nonlocal slots
-            state = None
-            if self._is_recurrent:
-                state = ops.mul(_repeated(slots, config.markov_rank), torch.zeros(config.markov_rank))
-            if self._first_draft:
-                if self._is_recurrent:  # In training, its state passes through the slot that drafts nothing.
-                    run_markov(roots.tokens, state)
-                    state = latest["state"]
-                slots = ops.add(slots, torch.ones(1))
-            run_markov(roots.tokens, state)
+        levels = _Levels(config, block, roots, run)
 
         def predict(rows: DraftPass, _: Any) -> Any:
-            nonlocal slots
             if rows is start.catch_up:
-                run_on_roots()
+                levels.begin(self._first_draft)
             else:
-                slots = ops.add(ops.gather_rows(slots, rows.sources), torch.ones(1))
-                run_markov(rows.tokens, ops.gather_rows(latest["state"], rows.sources) if self._is_recurrent else None)
-            logits = ops.gather_rows(block["logits"], ops.as_ids(slots))
-            return ops.add(self._drafted(logits), self._drafted(latest["bias"])) if config.markov_rank else logits
+                levels.descend(rows)
+            logits = levels.of_slots("logits")
+            return (
+                ops.add(self._drafted(logits), self._drafted(levels.markov["bias"])) if config.markov_rank else logits
+            )
 
         def rescore(logprobs: Any) -> Any:
-            return _with_confidence(logprobs, latest["confidence"], self._num_ranked)
+            return _with_confidence(logprobs, levels.markov["confidence"], self._num_ranked)
 
         return self._grow(start, predict, rescore=rescore if self._uses_confidence else None)
