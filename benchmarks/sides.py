@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from autodeploy import LLM, SamplingParams
+from autodeploy import LLM, RequestOutput, SamplingParams
 from benchmarks import tables
 from benchmarks.internals import kernel_seconds
 from benchmarks.peers import Answer, Side
@@ -17,18 +17,25 @@ UNSHARED_DRAFTS = {"suffix_drafts": {"is_public_pool": False}}
 
 
 class OurSide:
-    """A side that also counts steps, and the time spent outside kernels, prefill's included."""
+    """A side that also counts steps, and the time spent outside kernels, prefill's included.
 
-    def __init__(self, llm: LLM, *, speculate: bool) -> None:
-        self._llm, self._speculate = llm, speculate
+    `predictions` go by the ids of the prompt.
+    """
+
+    def __init__(self, llm: LLM, *, speculate: bool, predictions: Mapping[tuple[int, ...], str] | None = None) -> None:
+        self._llm, self._speculate, self._predictions = llm, speculate, predictions or {}
         self.reset()
 
     def reset(self) -> None:
         self.decode_steps, self.host_seconds = 0, 0.0
+        self.results: list[RequestOutput] = []
 
     def __call__(self, ids: list[int], max_tokens: int) -> Answer:
         before = kernel_seconds(self._llm).total()
-        [result] = self._llm.generate(ids, SamplingParams(max_tokens=max_tokens, speculate=self._speculate))
+        prediction = self._predictions.get(tuple(ids))
+        params = SamplingParams(max_tokens=max_tokens, speculate=self._speculate, prediction=prediction)
+        [result] = self._llm.generate(ids, params)
+        self.results.append(result)
         in_kernels = kernel_seconds(self._llm).total() - before
         self.host_seconds += result.metrics.prefill_seconds + result.metrics.decode_seconds - in_kernels
         self.decode_steps += result.metrics.steps - 1
@@ -41,7 +48,10 @@ class OurSide:
 
 
 def take_turns(
-    sides: Mapping[str, Side], prompts: list[list[int]], max_tokens: int, after_turn: Callable[[str], None]
+    sides: Mapping[str, Side],
+    prompts: list[list[int]],
+    max_tokens: int,
+    after_turn: Callable[[str], None] = lambda _: None,
 ) -> tables.Answers:
     """Every side's answer to every prompt. The order of the sides reverses from one prompt to the next."""
     for side in sides.values():

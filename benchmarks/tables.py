@@ -1,13 +1,16 @@
-"""Prints and plots what `compare` measured. A side's plain counterpart is named by what precedes its comma."""
+"""Prints and plots what sides measured. A side's plain counterpart is named by what precedes its comma."""
 
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from autodeploy import RequestOutput
+from autodeploy.cli.rates import rates_of, ratio, shown
 from benchmarks.peers import Answer
 
 Answers = dict[str, list[Answer]]
+PLAIN = "Plain"
 
 
 def decode_rate(answers: list[Answer]) -> float:
@@ -22,6 +25,26 @@ def print_totals(answers: Answers, prompt_tokens: int) -> None:
         prefill = prompt_tokens / sum(answer.prefill_seconds for answer in given)
         agreement = "" if given is plain else f"{equal} of {len(given)}"
         print(f"| {name} | {decode_rate(given):.2f} | {prefill:.1f} | {agreement} |")
+
+
+def print_speculation(results: dict[str, list[RequestOutput]]) -> None:
+    """Each side's speed and acceptance, beside the side that is named `PLAIN`."""
+    columns = "Decode, tok/s", "Against plain", "Prefill, tok/s", "Tokens per step", "Drafts accepted", "At position 1"
+    print(f"| Drafts | {' | '.join(columns)} | Answers as plain |\n" + "|---" * (2 + len(columns)) + "|")
+    plain = results[PLAIN]
+    for name, given in results.items():
+        rates = rates_of(given)
+        speed_up = ratio(rates.decode_tokens_per_second, rates_of(plain).decode_tokens_per_second)
+        equal = sum(a.outputs[0].token_ids == b.outputs[0].token_ids for a, b in zip(given, plain, strict=True))
+        cells = [
+            shown(rates.decode_tokens_per_second, ".2f"),
+            f"{shown(speed_up, '.2f')}x",
+            shown(rates.prefill_tokens_per_second, ".1f"),
+            shown(rates.tokens_per_step, ".2f"),
+            shown(rates.acceptance_rate, ".1%"),
+            shown(next(iter(rates.acceptance_per_position), None), ".1%"),
+        ]
+        print(f"| {name} | {' | '.join(cells)} | {equal} of {len(given)} |")
 
 
 def _by_task(answers: list[Answer], tasks: list[str]) -> list[float]:
