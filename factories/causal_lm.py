@@ -312,7 +312,7 @@ class CausalLMFactory(Factory):
             return type(config).from_dict(fields, name_or_path=config.name_or_path)
 
     def _stored_config(self) -> Any:
-        if self._config_fields.keys() & {"speculators_config", "dflash_config", "draft_vocab_size"}:
+        if self._config_fields.keys() & {"speculators_config", "dflash_config", "draft_vocab_size", "markov_rank"}:
             raise UnsupportedModelError(
                 f"{self.name} is a draft head. Give its target as the model, and the head in speculative_config"
             )

@@ -76,9 +76,9 @@ def paged_attention(
     With a latent cache (see `cache_shapes`), `v` gives only the width of the values.
     """
     REFERENCES[write_cache](k, v, k_cache, v_cache, spans, pages, page_size)
-    tables = spans, parents, pages, page_size
+    value_dim = v.shape[1] // len(k_cache)
     options = scale, window, causal, chunk, softcap, sinks
-    return attend_to_cache(q, k_cache, v_cache, v.shape[1] // len(k_cache), *tables, *options)
+    return attend_to_cache(q, k_cache, v_cache, value_dim, spans, parents, pages, page_size, *options)
 
 
 def attend_to_cache(
