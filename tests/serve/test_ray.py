@@ -29,8 +29,16 @@ def is_running(process):
 def test_served_replicas(tiny, tiny_draft, plain, tmp_path):
     jobs = serve_load.make_jobs(plain, 60, 12)
     arguments = [tiny, "--draft", tiny_draft, "--draft-len=3", "--replicas=2"]
+    arguments += ["--speculative-config", json.dumps({"suffix_drafts": {"max_draft_len": 16}})]
+    # A flat distribution over whole characters, where only a prediction could give many right drafts in a row.
+    asked = {"prompt": "x", "max_tokens": 40, "temperature": 2, "seed": 1, "trace": True}
+    asked["logit_bias"] = dict.fromkeys(range(94, 256), -100)
     with ray_environment(tmp_path) as environment, served(*arguments, env=environment) as server:
         assert serve_load.run_jobs(server, jobs, 8) == {"finished": 42, "dropped": 12, "malformed": 6}
+        [unaided] = server.ask(COMPLETE, asked)[1]["choices"]
+        prediction = {"type": "content", "content": unaided["text"]}
+        [aided] = server.ask(COMPLETE, asked | {"prediction": prediction})[1]["choices"]
+        assert (aided["text"], len(aided["trace"][0]["accepted"]) > 8) == (unaided["text"], True)
         with server.sent("/metrics") as connection:
             counts = [
                 line
