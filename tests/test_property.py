@@ -2,7 +2,7 @@
 
 A case is one batch, and ten in turn share an engine and its prefix cache. AUTODEPLOY_TEST_CASES sets their number.
 Engines take turns through every kind of drafter, of weight format and of KV cache, whose self-check runs after every
-step. AUTODEPLOY_TEST_CACHES, such as "delta mamba2 jamba", keeps to some kinds of cache.
+step. AUTODEPLOY_TEST_CACHES, such as "delta mamba2 jamba", keeps to some kinds of cache or to some methods.
 """
 
 import dataclasses
@@ -18,17 +18,15 @@ from tests.heads.made import FAVOURED
 from tests.heads.probe import CHAIN, DYNAMIC, STATIC
 from tests.models import assert_all_pages_free, check_cache_after_every_step, engine_of, save_noisy_copy
 from tests.quantized.originals import DATA
-from tests.runtime.targets import KINDS, mtp_of, save_target, with_assistant
+from tests.runtime.targets import KINDS, METHODS, save_target
 from tests.spec_decode.machine import Machine
 
-ENGINES = int(os.environ.get("AUTODEPLOY_TEST_CASES", "500")) // 10
+ENGINES = int(os.environ.get("AUTODEPLOY_TEST_CASES", "530")) // 10
 CACHES = ["full", *KINDS]
 ONLY_CACHES = os.environ.get("AUTODEPLOY_TEST_CACHES", "").split()
 ROUNDED = ["int8", "int4"]
 STORED = {name: DATA / name for name in ("gptq-act-order", "nf4", "fp8", "modelopt-nvfp4")}
 STORED["gguf"] = min(DATA.glob("gguf/every-type-*.gguf"))
-# These kinds are a method, each of which brings its own target or drafter.
-METHODS = {"mtp-hybrid": mtp_of("qwen3_5_text"), "mtp-latent": mtp_of("deepseek_v3"), "assistant": with_assistant}
 SCHEDULE = {"draft_len_schedule": {1: 4, 2: 0, 4: 1}}
 
 
@@ -61,6 +59,14 @@ def random_request(rng, prefixes, letters):
     fields |= {"max_tokens": length, "min_tokens": rng.randint(0, length), "seed": rng.getrandbits(64)}
     prompt = rng.choice(prefixes)[: rng.randint(0, 30)] + rng.choices(range(256), k=rng.randint(1, 8))
     return prompt, SamplingParams(logprobs=rng.randrange(4), **fields)
+
+
+def with_prediction(rng, params, answer):
+    """Some requests predict their answer, with one character replaced."""
+    if not params.speculate or rng.random() > 0.3:
+        return params
+    at = rng.randint(0, len(answer))
+    return dataclasses.replace(params, prediction=f"{answer[:at]}?{answer[at + 1 :]}")
 
 
 def compared(result):
@@ -132,6 +138,11 @@ def test_every_request_equals_its_solo_run(models, seed, record_property):
     requests = [random_request(rng, prefixes, letters) for _ in range(16)]
     torch.set_num_threads(1)
     expected = [reference.generate(*request)[0] for request in requests]
+    if engine_of(llm).spec_decode.has_suffix_drafts:
+        requests = [
+            (prompt, with_prediction(rng, params, solo.outputs[0].text))
+            for (prompt, params), solo in zip(requests, expected, strict=True)
+        ]
 
     # A random head may never be right by luck. Under this bias it must be, unless drafting or acceptance is broken.
     check_cache_after_every_step(llm)

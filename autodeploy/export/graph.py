@@ -46,9 +46,7 @@ def write_graph(
             "caller a KV cache that it can cut back to the accepted drafts, and a state cannot be cut back"
         )
     if calls(module, ops.shared_attention):
-        raise UnsupportedModelError(
-            f"{name} cannot be exported, since it reads the target's KV cache"
-        )
+        raise UnsupportedModelError(f"{name} cannot be exported, since it reads the target's KV cache")
     stored = static_inputs(module)
     writer = Writer(path, is_large=sum(value(node).nbytes for node in stored) > LARGE)
     values: dict[Node, Any] = {}

@@ -2,9 +2,11 @@
 
 from tests.architectures.tiny import tiny_of
 from tests.heads.made import FAVOURED, favour, save_narrow_target
+from tests.heads.parallel import save_dspark, save_peagle
 from tests.models import save_tokenizer
 from tests.mtp.assistants import save_gemma
 from tests.mtp.made import save_with_head
+from tests.other_tokenizer import save_with_other_tokenizer
 
 DENSE = {"num_local_experts": 1, "moe_layers": [], "intermediate_size_mlp": 88, "head_dim": 16}
 LATENT = {"kv_lora_rank": 24, "q_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
@@ -39,9 +41,7 @@ def save_target(folder, kind):
     return folder
 
 
-def mtp_of(model_type):
-    """Like `with_assistant`, it takes an empty folder and the narrow target, and gives a target and its drafter."""
-
+def _mtp_of(model_type):
     def save(folder, narrow):
         save_with_head(folder, model_type)
         return folder, {"method": "mtp"}
@@ -49,6 +49,21 @@ def mtp_of(model_type):
     return save
 
 
-def with_assistant(folder, narrow):
+def _with_assistant(folder, narrow):
     save_gemma(folder)
     return folder, {"model": folder / "assistant"}
+
+
+def _with_other_tokenizer(folder, narrow):
+    return narrow, {"model": save_with_other_tokenizer(narrow, folder), "allow_tokenizer_mismatch": True}
+
+
+# Each takes an empty folder and the narrow target, and gives a target and its drafter.
+METHODS = {
+    "mtp-hybrid": _mtp_of("qwen3_5_text"),
+    "mtp-latent": _mtp_of("deepseek_v3"),
+    "assistant": _with_assistant,
+    "dspark": lambda folder, narrow: (narrow, {"model": save_dspark(folder)}),
+    "peagle": lambda folder, narrow: (narrow, {"model": save_peagle(folder)}),
+    "other-tokenizer": _with_other_tokenizer,
+}
