@@ -80,10 +80,8 @@ def test_longrope_takes_the_frequencies_of_max_seq_len(model_type, more, tmp_pat
     ("model_type", "overrides", "reason"),
     [
         ("bloom", {}, "outside transformers' interface"),
-        ("mamba", {}, "mixes tokens by convolution"),
-        ("minimax", {"head_dim": 16, "num_local_experts": 2}, "would be wrong"),
+        ("minimax", {"head_dim": 16, "num_local_experts": 2}, "uses cache of its own"),
         ("bert", {}, "not causal"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "mixes tokens"),
     ],
 )
 def test_a_model_that_would_be_wrong_is_refused(model_type, overrides, reason, tmp_path):

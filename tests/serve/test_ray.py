@@ -38,7 +38,7 @@ def test_served_replicas(tiny, tiny_draft, plain, tmp_path):
         [unaided] = server.ask(COMPLETE, asked)[1]["choices"]
         prediction = {"type": "content", "content": unaided["text"]}
         [aided] = server.ask(COMPLETE, asked | {"prediction": prediction})[1]["choices"]
-        assert (aided["text"], len(aided["trace"][0]["accepted"]) > 8) == (unaided["text"], True)
+        assert (aided["text"], max(len(step["accepted"]) for step in aided["trace"])) == (unaided["text"], 16)
         with server.sent("/metrics") as connection:
             counts = [
                 line

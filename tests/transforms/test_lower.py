@@ -10,12 +10,12 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.weight_format import INT8
 from autodeploy.runtime.executor import Executor
 from autodeploy.transforms import serialise
-from autodeploy.transforms.insert_paged_attention import kv_cache_specs
+from autodeploy.transforms.insert_paged_attention import insert_paged_attention, kv_cache_specs
 from autodeploy.transforms.isolate_fallbacks import fallback_ops, isolate_fallbacks
-from autodeploy.transforms.pipeline import CACHE, WEIGHTS, run_passes
-from autodeploy.transforms.recognise_attention import recognise_attention
+from autodeploy.transforms.pipeline import WEIGHTS, run_passes
 from autodeploy.transforms.select_logit_rows import select_logit_rows
 from autodeploy.transforms.simplify import simplify
+from autodeploy.transforms.states import find_token_mixers
 from tests.transforms.small import Case
 
 TOKENS, POSITIONS, ROWS = torch.tensor([3, 1, 4, 1, 5]), torch.arange(5), torch.tensor([4, 2])
@@ -78,7 +78,7 @@ def test_paged_attention_equals_plain_attention():
     case = Case(select_logit_rows, layer, a=(16, 16))
     expected = case(TOKENS, POSITIONS, ROWS)
     assert [spec.bytes_per_token for spec in kv_cache_specs(case.module, case.context)] == [2 * (8 + 16) * 4]
-    assert case.run(WEIGHTS + CACHE) == 1
+    assert case.run([*WEIGHTS, insert_paged_attention]) == 1
     inputs = TOKENS, POSITIONS, ROWS, torch.tensor([[0, 5, 0, 5]]), torch.tensor([[-1]]), torch.tensor([[0]])
     torch.testing.assert_close(case(*inputs), expected, atol=1e-4, rtol=1e-5)
     assert torch.equal(Executor(case.module)(*inputs)["logits"], case(*inputs)["logits"])
@@ -101,8 +101,8 @@ def test_a_graph_survives_serialising():
 
 def test_a_required_pass_that_matches_nothing_raises():
     case = Case(simplify, lambda m, x, _: x)
-    with pytest.raises(UnsupportedModelError, match="recognise_attention matched nothing"):
-        run_passes([recognise_attention], case.module, case.context, "test")
+    with pytest.raises(UnsupportedModelError, match="find_token_mixers matched nothing"):
+        run_passes([find_token_mixers], case.module, case.context, "test")
 
 
 def test_a_pass_that_breaks_the_graph_is_blamed():

@@ -8,6 +8,7 @@ from autodeploy.kernels import ops
 from autodeploy.transforms.lower_to_rows import lower_to_rows
 from autodeploy.transforms.recognise_activations import recognise_activations
 from autodeploy.transforms.recognise_attention import recognise_attention
+from autodeploy.transforms.recognise_conv import recognise_conv
 from autodeploy.transforms.recognise_linear import recognise_linear
 from autodeploy.transforms.recognise_norms import recognise_norms
 from autodeploy.transforms.recognise_rope import recognise_rope
@@ -153,3 +154,11 @@ def test_elementwise_ops_take_row_form():
     case = Case(lower_to_rows, lambda m, x, _: (m.w * x.view(4, 4) + 3)[1:3] * x[..., :8].view(2, 4), w=(4,))
     case.check(5, add=1, mul=2)
     assert all(node.target.namespace == "autodeploy" for node in case.module.graph.nodes if node.name.startswith("mul"))
+
+
+def test_a_convolution_that_no_cache_feeds_is_refused():
+    def body(m, x, _):
+        return F.conv1d(x.transpose(1, 2), m.taps, padding=2, groups=16)[..., :1]
+
+    with pytest.raises(UnsupportedModelError, match="mixes tokens by a convolution"):
+        Case(recognise_conv, body, taps=(16, 1, 3))
