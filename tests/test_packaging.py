@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.served import served
+from tests.tiers import thorough
 
 ROOT = Path(__file__).parents[1]
 
@@ -18,7 +19,8 @@ def output(*command, cwd):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout(tmp_path, tiny, tiny_draft):
+@pytest.mark.parametrize("compiles_kernels", [False, thorough(True)])
+def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout(tmp_path, tiny, tiny_draft, compiles_kernels):
     repository = tmp_path / "repository"
     for name in output("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).exists():
@@ -27,9 +29,9 @@ def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout(tmp_path, tiny, 
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Snapshot"]):
         output("git", *command, cwd=repository)
-    unoptimised = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"  # It builds much sooner.
+    setting = "cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0" if compiles_kernels else "wheel.cmake=false"
     url = f"git+{repository.as_uri()}"
-    output(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", unoptimised, url, cwd=tmp_path)
+    output(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", f"--config-settings={setting}", url, cwd=tmp_path)
     shutil.rmtree(repository)
     [wheel] = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
@@ -43,6 +45,9 @@ def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout(tmp_path, tiny, 
     output("env/bin/pip", "install", "-q", "--no-deps", wheel, cwd=tmp_path)
     [packages] = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    if not compiles_kernels:
+        libraries = "autodeploy/kernels/lib"
+        shutil.copytree(Path(sysconfig.get_path("platlib"), libraries), packages / libraries)
     assert str(packages) in output(
         "env/bin/python", "-c", "from autodeploy.kernels import ops; print(ops)", cwd=tmp_path
     )

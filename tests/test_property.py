@@ -20,6 +20,7 @@ from tests.models import assert_all_pages_free, check_cache_after_every_step, en
 from tests.quantized.originals import DATA
 from tests.runtime.targets import KINDS, METHODS, save_target
 from tests.spec_decode.machine import Machine
+from tests.tiers import thorough
 
 ENGINES = int(os.environ.get("AUTODEPLOY_TEST_CASES", "530")) // 10
 CACHES = ["full", *KINDS]
@@ -27,6 +28,8 @@ ONLY_CACHES = os.environ.get("AUTODEPLOY_TEST_CACHES", "").split()
 ROUNDED = ["int8", "int4"]
 STORED = {name: DATA / name for name in ("gptq-act-order", "nf4", "fp8", "modelopt-nvfp4")}
 STORED["gguf"] = min(DATA.glob("gguf/every-type-*.gguf"))
+# `make test` has every drafter and kind of cache, but leaves most of their pairs to `make test-all`.
+SLOW_SEEDS = {*range(10, 5 * len(CACHES))} - {13, 14, 18, 19, 21, 23}
 SCHEDULE = {"draft_len_schedule": {1: 4, 2: 0, 4: 1}}
 
 
@@ -105,7 +108,7 @@ def models(narrow, heads, tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore:.*no kernels of their own")
-@pytest.mark.parametrize("seed", range(ENGINES))
+@pytest.mark.parametrize("seed", [thorough(seed) if seed in SLOW_SEEDS else seed for seed in range(ENGINES)])
 def test_every_request_equals_its_solo_run(models, seed, record_property):
     target, reference, drafters = models(kind_of(seed))
     rng = random.Random(seed)
