@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.core.staging import staging_folder
+from autodeploy.factories import tracing
 from tests.models import edit_config, save_tiny, solo, tiny_model
 from tests.serve.hosting import held
 
@@ -89,6 +90,37 @@ def test_other_threads_run_models_and_compile_meanwhile(tiny, plain, compiled):
             done.set()
     assert set(running.result()) == {True}
     assert list(map(answers, engines)) == [answers(plain)] * 2
+
+
+def test_another_threads_pass_may_end_in_the_middle_of_an_export():
+    running, exported, ids = tiny_model(), tiny_model(), torch.tensor([[1, 2, 3]])
+    expected = running(ids, output_hidden_states=True).hidden_states
+
+    def pause_in_attention(model):
+        paused, resume = threading.Event(), threading.Event()
+
+        def pause(*_):
+            paused.set()
+            assert resume.wait(60)
+
+        model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(pause)
+        return paused, resume
+
+    pass_paused, resume_pass = pause_in_attention(running)
+    export_paused, resume_export = pause_in_attention(exported)
+    with ThreadPoolExecutor(2) as threads:
+        try:
+            forward_pass = threads.submit(running, ids, output_hidden_states=True)
+            assert pass_paused.wait(60)
+            export = threads.submit(tracing.export, exported, {})
+            assert export_paused.wait(60)
+            resume_pass.set()
+            hidden_states = forward_pass.result().hidden_states
+        finally:
+            resume_pass.set()
+            resume_export.set()
+    assert torch.equal(torch.stack(hidden_states), torch.stack(expected))
+    assert export.result().code == tracing.export(exported, {}).code
 
 
 def in_a_fork(work):
