@@ -22,6 +22,7 @@ from tests.models import (
     speculative,
 )
 from tests.oracle import record_steps
+from tests.tiers import usually_without
 
 PROMPTS = random_prompts(16)
 PARAMS = [SamplingParams(max_tokens=10 + 2 * index, logprobs=index % 4) for index in range(16)]
@@ -51,7 +52,7 @@ def test_every_draft_length_at_every_batch_size(tiny, tiny_draft, expected, leng
     assert all(r.metrics.steps + r.metrics.accepted == len(r.outputs[0].token_ids) for r in results)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", usually_without(range(10, 24), range(24)))
 def test_random_settings(tiny, tiny_draft, expected, seed):
     rng = random.Random(seed)
     budget = rng.choice([1, 2, 3, 7, 16, 36, 100])

@@ -12,6 +12,7 @@ from tests.heads.made import EMBEDDING, HEADS, eagle3, save_narrow_target
 from tests.heads.probe import CHAIN, DYNAMIC, SHAPES, STATIC
 from tests.models import assert_all_pages_free, engine_of, outcome, random_prompts, save_edited, save_noisy_copy, solo
 from tests.oracle import record_steps
+from tests.tiers import usually_without
 
 PROMPTS = random_prompts(16)
 PARAMS = [SamplingParams(max_tokens=10 + 2 * index, logprobs=1 + index % 3, trace=True) for index in range(16)]
@@ -50,7 +51,7 @@ def test_alone_and_in_batches(engine, expected, method, shape):
     assert shape == "automatic" or all(trace == traces[0] for trace in traces)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", usually_without(range(10, 24), range(24)))
 def test_random_settings(engine, expected, seed):
     rng = random.Random(seed)
     sizes = {"dynamic_tree_max_topK": rng.randint(1, 8), "max_total_draft_tokens": rng.randint(1, 40)}

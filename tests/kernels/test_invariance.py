@@ -11,6 +11,7 @@ from tests.kernels.cases import CASES, FLOATS, randn, weight_in
 from tests.kernels.invariance import ROWWISE, Sequence, assert_ignores_other_rows, assert_nodes_equal_their_paths
 from tests.kernels.stateful import LAYERS, assert_every_route_gives_the_same_bits
 from tests.kernels.weights import FORMATS
+from tests.tiers import thorough
 
 
 @pytest.mark.parametrize(("name", "gated"), [*((name, False) for name in FORMATS), ("bfloat16", True), ("Q4_K", True)])
@@ -61,7 +62,7 @@ def test_the_callers_denormal_mode_does_not_reach_the_kernels():
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("window", [0, 3, 21, 300, -200])
+@pytest.mark.parametrize("window", [0, thorough(3), 21, thorough(300), -200])
 @pytest.mark.parametrize("latent", [False, True])
 def test_attention_ignores_chunks_pages_and_threads(dtype, window, latent, isa):
     rows = randn(570, 400)
