@@ -41,6 +41,10 @@ function(add_kernels isa)
   link_kernels(${isa} ${isa}_common ${isa}_float ${isa}_quantized)
 endfunction()
 
+# The host's half of the CUDA ops, which needs no toolkit. Their kernels are compiled at first use.
+add_objects(cuda_arguments kernels/cuda/arguments.cpp)
+link_kernels(cuda cuda_arguments)
+
 add_kernels(portable)
 # Unrolled, its byte products would take longer to compile than all the other instruction sets together.
 target_compile_options(portable_quantized PRIVATE -DAD_UNROLL= -O2)

@@ -23,8 +23,14 @@ from autodeploy.core.speculative import (
     NGramDecodingConfig,
     PEagleDecodingConfig,
 )
+from autodeploy.core.structured_outputs import StructuredOutputsParams
 from autodeploy.factories.drafters import DraftHead, register_drafter
 from autodeploy.llm import LLM
+from autodeploy.vllm_api.arguments import EngineArgs
+from autodeploy.vllm_api.inputs import TextPrompt, TokensPrompt
+from autodeploy.vllm_api.modules import register_modules as _register_vllm_modules
+
+_register_vllm_modules()
 
 __version__ = version("autodeploy")
 
@@ -43,6 +49,7 @@ __all__ = [
     "DraftTargetDecodingConfig",
     "Eagle3DecodingConfig",
     "EagleDecodingConfig",
+    "EngineArgs",
     "InsufficientMemoryError",
     "KvCacheConfig",
     "MTPDecodingConfig",
@@ -51,6 +58,9 @@ __all__ = [
     "RankError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "UnsupportedModelError",
     "register_drafter",
 ]

@@ -4,55 +4,41 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch.fx import GraphModule
 from tqdm import tqdm
 
-from autodeploy.compiler.build import build, open_target
+from autodeploy.compiler.build import build, open_target, open_tokenizer
 from autodeploy.core.ambient import compiling
-from autodeploy.core.compat import engine_config
-from autodeploy.core.config import EngineConfig
+from autodeploy.core.compat import check_call, encoding_options, engine_config, without_unset
 from autodeploy.core.device import release_memory
+from autodeploy.core.errors import warn_caller
+from autodeploy.core.generation_config import recommended_params
+from autodeploy.core.metrics import Metric
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.prompts import Conversation, Encoded, Prompt, split_conversations, split_prompts
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.threads import limit_default_threads
-from autodeploy.factories import hub
+from autodeploy.core.validation import check_names
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters.mtp import settle_auto
-from autodeploy.factories.models import open_model
-from autodeploy.factories.tokenizer import load_tokenizer
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.transforms.pipeline import PassReport
+from autodeploy.vllm_api.arguments import EngineArgs
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Progress = bool | Callable[..., Iterable[Any]]
 
 
-def _tokenizer(config: EngineConfig, target: CausalLMFactory) -> Any:
-    if config.skip_tokenizer_init:
-        return None
-    trusted = target.trust_remote_code
-    if config.tokenizer is None:
-        return target.load_tokenizer()
-    if not isinstance(config.tokenizer, str | os.PathLike):
-        if not hasattr(config.tokenizer, "apply_chat_template"):
-            raise ValueError(
-                f"tokenizer must be a Hub id, a folder or a transformers tokenizer; got {config.tokenizer!r}"
-            )
-        return config.tokenizer
-    folder = hub.resolve(config.tokenizer, revision=None, weights=False, code=trusted)
-    tokenizer = (
-        open_model(folder).load_tokenizer()
-        if folder.is_file()
-        else load_tokenizer(folder, str(config.tokenizer), trust_remote_code=trusted)
-    )
-    if tokenizer is None:
-        raise FileNotFoundError(f"tokenizer={config.tokenizer!r} holds no tokenizer files")
-    return tokenizer
+def _generation_config(model: Any, target: CausalLMFactory) -> dict[str, Any]:
+    if isinstance(model, torch.nn.Module):
+        return cast(Any, model).generation_config.to_diff_dict()
+    return target.read_json("generation_config.json") if target.has_file("generation_config.json") else {}
 
 
 @contextlib.contextmanager
@@ -102,7 +88,7 @@ class LLM:
         limit_default_threads()
         target = open_target(config)
         config = settle_auto(config, target)
-        self.tokenizer = _tokenizer(config, target)
+        self.tokenizer = open_tokenizer(config, target)
         compiled = build(config, target, self.tokenizer)
         if isinstance(model, torch.nn.Module):  # The engine has its own copy of the weights.
             config = dataclasses.replace(config, model=target.name)
@@ -110,6 +96,13 @@ class LLM:
         self.report: list[PassReport] = compiled.report
         self.engine_client = compiled.client  # For the server, the command and Ray. It is not public.
         self._graphs = compiled.graphs
+        self._generation_config = _generation_config(model, target)
+        if config.seed is not None:
+            self.engine_client.seed_requests(config.seed)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     @property
     def graphs(self) -> dict[str, GraphModule]:
@@ -118,39 +111,92 @@ class LLM:
         return self._graphs
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = False
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: Progress = False,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **others: Any,
     ) -> list[RequestOutput]:
         """Completes one prompt or many, each text or token ids. If any is invalid, none is run."""
-        return self._run(split_prompts(prompts), self.engine_client.encoder.encode, sampling_params, use_tqdm)
+        check_call(others, self.generate)
+        encode = functools.partial(self.engine_client.encoder.encode, **encoding_options(tokenization_kwargs))
+        return self._run(list(map(without_unset, split_prompts(prompts))), encode, sampling_params, use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
-        use_tqdm: bool = False,
+        use_tqdm: Progress = False,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
+        response_template: Mapping[str, Any] | None = None,
+        sanitize_control_tokens: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **others: Any,
     ) -> list[RequestOutput]:
-        """Answers one conversation or many, rendered by the tokenizer's chat template."""
+        """Answers one conversation or many, rendered by the tokenizer's chat template; see docs/tools.md."""
+        check_call(others, self.chat)
         encode = functools.partial(
-            self.engine_client.encoder.encode_chat,
+            self._encode_chat,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tools=tools,
-            **(chat_template_kwargs or {}),
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            reasoning_effort=reasoning_effort,
+            response_template=response_template,
+            sanitize_control_tokens=sanitize_control_tokens,
+            chat_template_kwargs=chat_template_kwargs,
+            tokenization_kwargs=tokenization_kwargs,
         )
         return self._run(split_conversations(messages), encode, sampling_params, use_tqdm)
+
+    def chat_async(
+        self,
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        streaming: bool = False,
+        **options: Any,
+    ) -> RequestStream:
+        """Starts one conversation, with `chat`'s options, and returns at once."""
+        known = inspect.signature(self.chat).parameters.keys() - {"messages", "sampling_params", "use_tqdm", "others"}
+        check_names(options, known, "chat_async")
+        return self.engine_client.start(self._encode_chat(messages, **options), sampling_params, streaming=streaming)
 
     def generate_async(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
     ) -> RequestStream:
         """Starts one request, which joins those that are running, and returns at once."""
-        return self.engine_client.start(self.engine_client.encoder.encode(prompt), sampling_params, streaming=streaming)
+        encoded = self.engine_client.encoder.encode(without_unset(prompt))
+        return self.engine_client.start(encoded, sampling_params, streaming=streaming)
+
+    def get_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise ValueError("this LLM has no tokenizer: drop skip_tokenizer_init, or pass tokenizer= to LLM")
+        return self.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the model's generation config recommends. No request uses these unless it is given them."""
+        return recommended_params(self._generation_config)
+
+    def get_metrics(self) -> list[Metric]:
+        """What the engine has done so far, as the server's `/metrics` shows it."""
+        return self.engine_client.stats().metrics(str(self.config.model))
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """Later requests reuse nothing of earlier ones. It always succeeds, so vLLM's arguments change nothing."""
+        self.engine_client.reset_prefix_cache()
+        return True
 
     def shutdown(self) -> None:
         """Aborts the running requests and frees the weights and the KV cache."""
@@ -164,8 +210,28 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
+    def _encode_chat(
+        self,
+        conversation: Conversation,
+        *,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Encoded:
+        prompt = self.engine_client.encoder.encode_chat(
+            conversation,
+            add_generation_prompt=add_generation_prompt,
+            variables=chat_template_kwargs or {},
+            **encoding_options(tokenization_kwargs),
+            **options,
+        )
+        if prompt.plan and prompt.plan.unread_calls:
+            warn_caller(f"Calls will be left in the content, since {prompt.plan.unread_calls}")
+        return prompt
+
     def _run(
-        self, items: list[Any], encode: Callable[[Any], Encoded], params: Params, use_tqdm: bool
+        self, items: list[Any], encode: Callable[[Any], Encoded], params: Params, use_tqdm: Progress
     ) -> list[RequestOutput]:
         each = list(params) if isinstance(params, list | tuple) else [params] * len(items)
         if len(each) != len(items):
@@ -181,11 +247,12 @@ class LLM:
                 raise ValueError(f"prompt {index}: {error}") from error
         sequences = [sequence for request in prepared for sequence in request.sequences]
         streams = [request.stream for request in prepared]
+        progress = use_tqdm if callable(use_tqdm) else tqdm
 
         def run() -> list[RequestOutput]:
             try:
                 client.submit(sequences)
-                return _results(tqdm(streams, "Generating") if use_tqdm else streams)
+                return _results(progress(streams, desc="Generating") if use_tqdm else streams)
             finally:  # After Ctrl-C, nobody is waiting for the rest.
                 client.abort(sequences)
 

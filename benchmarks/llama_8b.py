@@ -18,6 +18,13 @@ _LAYER: dict[str, Any] = {
     "tie_word_embeddings": False,
     "dtype": "bfloat16",
 }
+PRODUCTS = {  # Outputs and inputs.
+    "qkv": (6144, 4096),
+    "output": (4096, 4096),
+    "gate and up": (28672, 4096),
+    "down": (4096, 14336),
+}
+VOCABULARY_PRODUCT = _LAYER["vocab_size"], _LAYER["hidden_size"]
 TREE = {"max_draft_len": 5, "use_dynamic_tree": True, "dynamic_tree_max_topK": 4, "max_total_draft_tokens": 15}
 
 

@@ -61,7 +61,7 @@ def events(response: http.client.HTTPResponse) -> Iterator[Any]:
     for line in response:
         if line == b"data: [DONE]\n":
             return
-        if line.strip():
+        if line.startswith(b"data: "):
             yield json.loads(line.removeprefix(b"data: "))
     raise ConnectionError("the stream was cut short")
 

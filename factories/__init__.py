@@ -1,5 +1,6 @@
 """Builds models on the meta device, and maps checkpoints onto them."""
 
-from autodeploy.factories.heads.factory import EagleDrafterFactory
+from autodeploy.factories.heads.standalone import EagleDrafterFactory
+from autodeploy.factories.load_report import LoadReport
 
-__all__ = ["EagleDrafterFactory"]
+__all__ = ["EagleDrafterFactory", "LoadReport"]

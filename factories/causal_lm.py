@@ -21,6 +21,7 @@ from autodeploy.factories.base import Factory
 from autodeploy.factories.config_facts import config_facts
 from autodeploy.factories.hollow import StreamWeights, hollow_out
 from autodeploy.factories.keymap import KeyMap, Remapping, Source, fit, remapping, tied_groups
+from autodeploy.factories.load_report import ReportingWeights
 from autodeploy.factories.lora.adapter import AdaptedWeights, Adapter, AdapterMap
 from autodeploy.factories.mtp.stored import StoredHead
 from autodeploy.factories.overrides import overridden_fields
@@ -28,6 +29,9 @@ from autodeploy.factories.rotary import fix_rotary_length
 from autodeploy.factories.tokenizer import has_tokenizer, load_tokenizer
 from autodeploy.factories.weights import MappedWeights, RandomWeights
 from autodeploy.kernels.weight_format import WeightFormat
+
+AddHooks = Callable[[Any], object]
+"""Is given transformers' model before it runs."""
 
 
 class Layout(NamedTuple):
@@ -72,7 +76,7 @@ class CausalLMFactory(Factory):
         self.eos_token_ids = self._eos_token_ids(facts["eos_token_id"])
 
     @functools.cached_property
-    def weights(self) -> WeightSource:
+    def weights(self) -> ReportingWeights:
         if self.adapter and self.adapter_map:
             return AdaptedWeights(self._base_weights, self._key_map.groups, self.adapter, self.adapter_map)
         return self._base_weights
@@ -187,17 +191,23 @@ class CausalLMFactory(Factory):
             example = tracing.one_index(), tracing.one_index(), states
             return tracing.export_module(state_tracing.OneTokenWithStates(model), names, *example)
 
-    def eager_logits(self, sequences: Sequence[Sequence[int]], weights: WeightSource | None = None) -> torch.Tensor:
+    def eager_logits(
+        self, sequences: Sequence[Sequence[int]], weights: WeightSource | None = None, add_hooks: AddHooks = id
+    ) -> torch.Tensor:
         """Transformers' float32 logits for sequences of equal length, with one weight in memory at a time."""
         model, names = self.hollow_model()
+        add_hooks(model)
         with self._refusing("be run by transformers"), torch.no_grad(), StreamWeights(names, weights or self.weights):
             return model(input_ids=torch.tensor(sequences), use_cache=False).logits
 
-    def decoded_logits(self, sequences: Sequence[Sequence[int]], weights: WeightSource) -> torch.Tensor:
+    def decoded_logits(
+        self, sequences: Sequence[Sequence[int]], weights: WeightSource, add_hooks: AddHooks = id
+    ) -> torch.Tensor:
         """As `eager_logits`, for a hybrid model, one token at a time. That reads every weight for each token."""
         from autodeploy.factories import state_tracing
 
         model, names = self.hollow_model()
+        add_hooks(model)
         with self._refusing("be run by transformers"), torch.no_grad():
             states = state_tracing.zero_states(self.hollow_model(implementations.register())[0])
             with StreamWeights(names, weights):
@@ -236,7 +246,7 @@ class CausalLMFactory(Factory):
         return self._build_base("eager").eval()
 
     @functools.cached_property
-    def _base_weights(self) -> WeightSource:
+    def _base_weights(self) -> ReportingWeights:
         if self.checkpoint is None:
             return RandomWeights(self._meta_model, self.stored_dtype)
         return MappedWeights(self.checkpoint, self._key_map.sources, lambda: self._meta_model)

@@ -112,6 +112,14 @@ class Checkpoint:
         """The narrowest of these tensors' formats."""
         return min((self.entries[key].format for key in keys), key=lambda weight_format: weight_format.bits)
 
+    def all_keys(self) -> list[str]:
+        """The keys in its files. Those of a quantised checkpoint are not its `entries`."""
+        return list(self.entries)
+
+    def stored_as(self, key: str) -> list[str]:
+        """The keys in its files that make one of the `entries`."""
+        return [key]
+
     def is_filler(self, key: str) -> bool:
         """Whether a tensor that the model does not have can be left out without changing any result."""
         return False

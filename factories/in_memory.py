@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from autodeploy.core.errors import UnsupportedModelError
-from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.keymap import KeyMap, tied_groups
+from autodeploy.factories.load_report import LoadReport, ReportingWeights
 from autodeploy.factories.lora.adapter import Adapter
 from autodeploy.kernels.weight_format import WeightFormat
 
@@ -24,6 +24,9 @@ class _StateWeights:
 
     def read(self, name: str) -> torch.Tensor:
         return self._tensors[name].cpu()
+
+    def report(self) -> LoadReport:
+        return LoadReport({name: [name] for name in self._tensors})
 
 
 def _meta_copy(model: Any) -> Any:
@@ -84,7 +87,7 @@ class InMemoryFactory(CausalLMFactory):
         return model
 
     @functools.cached_property
-    def _base_weights(self) -> WeightSource:
+    def _base_weights(self) -> ReportingWeights:
         return _StateWeights(self._model)
 
     @functools.cached_property

@@ -5,6 +5,7 @@ the graph says what happens to each row of a batch, with no symbolic shapes. The
 models for which it does not.
 """
 
+import re
 import warnings
 from typing import Any
 
@@ -77,8 +78,15 @@ def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str], *exam
         else:
             continue
         meta_tensor = tree_map_only(torch.Tensor, _to_meta, node.meta.get("val"))
-        copies[node].meta = {"val": meta_tensor, "nn_module_stack": node.meta.get("nn_module_stack", {})}
+        stack = node.meta.get("nn_module_stack", {})
+        copies[node].meta = {"val": meta_tensor, "nn_module_stack": stack, "module": _innermost(stack)}
     return GraphModule(attributes, graph)
+
+
+def _innermost(stack: dict[str, tuple[str, Any]]) -> str:
+    """The path of the last module that was entered, less the `model.` of each wrapper around the layers."""
+    path = next(reversed(stack.values()))[0] if stack else ""
+    return re.sub(r"^(model(\.|$))+", "", path)
 
 
 def _to_meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from autodeploy.core.ambient import plain_torch
+from autodeploy.core.chat.control_tokens import leading_tokens, marked
 from autodeploy.core.errors import CheckpointError, UnsupportedModelError, summary
 from autodeploy.core.images import PromptImage
 from autodeploy.core.threads import one_thread
@@ -61,14 +62,20 @@ class Vision:
     def chat_template(self) -> Any:
         return self._processor.chat_template
 
-    def expand(self, text: str, images: Sequence[Any], *, add_special_tokens: bool) -> list[int]:
+    def expand(self, text: str, images: Sequence[Any], *, add_special_tokens: bool, is_marked: bool) -> list[int]:
         """Tokenizes the prompt, with each image's marker expanded into that image's placeholder tokens."""
-        if (marks := text.count(mark := str(self._processor.image_token))) != len(images):
+        mark = str(self._processor.image_token)
+        if (marks := text.replace(marked(mark), "").count(mark)) != len(images):
             raise ValueError(
                 f"the prompt has {len(images)} images, and {marks} times the text {mark!r}, which marks an image's "
                 "place. The messages' own text must not hold it, and the chat template must give one for each image"
             )
-        return self._inputs(text, images, add_special_tokens=add_special_tokens)["input_ids"][0].tolist()
+        if not is_marked:
+            return self._inputs(text, images, add_special_tokens=add_special_tokens)["input_ids"][0].tolist()
+        ids = self._inputs(text, images, add_special_tokens=False, sanitize_control_tokens=True)["input_ids"][
+            0
+        ].tolist()
+        return (leading_tokens(self._processor.tokenizer) if add_special_tokens else []) + ids
 
     def place(self, ids: Sequence[int], images: Sequence[Any]) -> tuple[PromptImage, ...]:
         """Pairs each image's embeddings with the positions of its placeholder tokens."""

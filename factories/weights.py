@@ -1,5 +1,6 @@
 """Weight sources: a checkpoint under the model's names, another model's tensors, or random values."""
 
+import dataclasses
 import itertools
 import zlib
 from collections.abc import Callable, Mapping
@@ -8,9 +9,9 @@ from typing import Any
 
 import torch
 
-from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.keymap import Source, convert
+from autodeploy.factories.load_report import LoadReport, ReportingWeights
 from autodeploy.kernels.weight_format import WeightFormat
 
 _CHUNK_SIZE = 2**20
@@ -36,11 +37,14 @@ class MappedWeights:
             return self._checkpoint.read(source.keys[0])
         return convert(self._model(), source, self._checkpoint.read)[name]
 
+    def report(self) -> LoadReport:
+        return LoadReport.of(self._checkpoint, self._sources)
+
 
 class BorrowingWeights:
     """A draft head's weights, some of which come from the target. `borrowed` gives the target's name for each."""
 
-    def __init__(self, head: WeightSource, target: WeightSource, borrowed: Mapping[str, str]) -> None:
+    def __init__(self, head: ReportingWeights, target: ReportingWeights, borrowed: Mapping[str, str]) -> None:
         self._head = head
         self._target = target
         self._borrowed = borrowed
@@ -50,6 +54,11 @@ class BorrowingWeights:
 
     def read(self, name: str) -> torch.Tensor:
         return self._target.read(self._borrowed[name]) if name in self._borrowed else self._head.read(name)
+
+    def report(self) -> LoadReport:
+        own = self._head.report()
+        random = [name for name in own.random if name not in self._borrowed]
+        return dataclasses.replace(own, borrowed=dict(self._borrowed), random=random)
 
 
 class RandomWeights:
@@ -76,3 +85,6 @@ class RandomWeights:
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # One generator uses only one thread.
             list(threads.map(fill, itertools.count(), values.view(-1).split(_CHUNK_SIZE)))
         return values
+
+    def report(self) -> LoadReport:
+        return LoadReport(random=list(self._meta_tensors))

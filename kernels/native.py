@@ -72,6 +72,10 @@ class Slot(ctypes.Structure):
         """Binds it to what `other` is bound to, for as long as `other` lives."""
         ctypes.memmove(ctypes.byref(self), ctypes.byref(other), ctypes.sizeof(Slot))
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[: self.ndim]) * _DTYPES[self.dtype].itemsize
+
     def view(self) -> torch.Tensor:
         """A tensor view of what a kernel wrote here, valid until the memory's next use."""
         dtype = _DTYPES[self.dtype]

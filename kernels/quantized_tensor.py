@@ -129,6 +129,10 @@ class QuantizedTensor(Tensor):
         return op(*args, **kwargs)
 
 
+def as_plain(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+
+
 # Each of the following returns `None` for arguments with which its op would not keep the rows whole.
 
 

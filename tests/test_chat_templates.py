@@ -67,17 +67,15 @@ def test_a_past_call_takes_the_templates_form(rendered, body, spelling, expected
     assert call["function"]["arguments"] == arguments
 
 
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        (each(PLAIN, THREE_ROLES), {"role": "tool", "content": "Hi"}),
-        (each(PLAIN, "m.role != 'system'"), {"role": "developer", "content": "Hi"}),
-        (each(PLAIN), {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}),
-    ],
-)
-def test_a_message_that_the_template_leaves_out_is_refused(rendered, template, message):
+def test_a_message_that_the_template_leaves_out_is_refused(rendered):
     with pytest.raises(ValueError, match="leaves out message 1"):
-        rendered(template, [{"role": "user", "content": "Hi"}, message])
+        rendered(each(PLAIN, THREE_ROLES), [{"role": "user", "content": "Hi"}, {"role": "tool", "content": "Hi"}])
+
+
+def test_instructions_join_a_user_turn_if_the_template_has_no_place_for_them(rendered):
+    template = each(PLAIN, "m.role != 'system'")
+    assert rendered(template, DEVELOPER) == "[user]French\n\nHi"
+    assert rendered(template, DEVELOPER[::-1]) == "[user]Hi\n\nFrench"
 
 
 def test_a_template_that_shows_no_text_gets_a_warning(rendered, caplog):

@@ -71,6 +71,8 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
         page, stand_ins["HuggingFaceTB/SmolLM2-1.7B-Instruct"], eagle3(extra=EMBEDDING).save(tmp_path / "made")
     )
     swaps = stand_ins | (mtp_stand_ins(tmp_path) if page == "mtp.md" else {})
+    if page == "tools.md":  # Its prompt is longer than a tiny model's context.
+        swaps = {}
     with contextlib.ExitStack() as servers:
         for language, code in blocks(page, "python", "sh"):
             for old, new in swaps.items():

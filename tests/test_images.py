@@ -114,3 +114,13 @@ def test_images_that_need_more_than_embeddings_are_refused(llava, monkeypatch):
     monkeypatch.setattr(transformers.LlavaModel, "forward", forward)
     with pytest.raises(UnsupportedModelError, match="reach its decoder through position_ids"):
         llm.chat(CHATS[0])
+
+
+def test_truncation_cuts_no_image(cold):
+    encode = cold.engine_client.encoder.encode_chat
+    whole = encode(CHATS[0])
+    needed = len(whole.token_ids) - whole.images[0].positions[0]
+    cut = encode(CHATS[0], truncate_prompt_tokens=needed)
+    assert (cut.token_ids, cut.images[0].positions) == (whole.token_ids[-needed:], list(range(TOKENS_PER_IMAGE)))
+    with pytest.raises(ValueError, match="truncate_prompt_tokens would cut an image"):
+        encode(CHATS[0], truncate_prompt_tokens=needed - 1)

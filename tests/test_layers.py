@@ -11,11 +11,11 @@ LAYERS = [
     {"kernels"},
     {"core"},
     {"factories", "transforms", "runtime"},
-    {"compiler"},
+    {"compiler", "vllm_api"},
     {"llm"},
     {"__init__", "serve", "train", "inspect", "export", "transformers_asd"},
-    {"scale"},
-    {"cli"},
+    {"scale", "check"},
+    {"cli", "testing"},
     {"__main__"},
 ]
 

@@ -56,6 +56,11 @@ def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout(tmp_path, tiny, 
     answer = json.loads(output(command, "generate", *engine, "--prompts=prompts", "--max-tokens=30", cwd=tmp_path))
     assert answer["metrics"]["accepted"] > 0
     assert "recognise_attention" in output(command, "inspect", *engine, cwd=tmp_path)
+    if compiles_kernels:
+        assert json.loads(output(command, "check", *engine, "--json", cwd=tmp_path))["passed"]
+        gguf = ROOT / "tests/data/quantized/gguf/llama3.gguf"
+        request = gguf, "--prompts=prompts", "--raw", "--max-tokens=8"
+        assert json.loads(output(command, "generate", *request, cwd=tmp_path))["token_ids"]
     with served(*engine, command=[command], cwd=tmp_path) as server:
         body = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 30, "temperature": 0}
         assert server.ask("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"] == answer["text"]

@@ -19,6 +19,7 @@ from autodeploy.compiler.models import compile_model
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.kernels.weight_format import INT8
 from autodeploy.transforms.context import Context
+from autodeploy.transforms.settings import Pipeline
 from tests.heads.made import Made, eagle3_tensors
 from tests.models import GPT2, MEDIUM, SMALL, outcome, solo, speculative
 from tests.oracle import chain, install_oracle
@@ -38,10 +39,10 @@ def chat_prompts(llm):
     return llm.tokenizer.apply_chat_template(conversations, tokenize=False, add_generation_prompt=True)
 
 
-def compiled_logits(name, ids, **options):
+def compiled_logits(name, ids, transforms=None, **options):
     factory = CausalLMFactory(name)
     context = Context(factory.weights, **options)
-    return run_sequences(compile_model(factory, context, "target")[0], context, [ids])["logits"]
+    return run_sequences(compile_model(factory, context, "target", Pipeline(transforms))[0], context, [ids])["logits"]
 
 
 @pytest.mark.parametrize("name", [SMALL, thorough(GPT2)])
@@ -66,7 +67,9 @@ def test_against_transformers(name):
     assert our_error.max() <= their_error.max()
     assert our_error.mean() <= their_error.mean()
 
-    quantised = compiled_logits(name, ids, weight_format=INT8).log_softmax(2)
+    # GPT-2's final hidden state has outliers that 8-bit activations cannot hold, so the manual exempts its LM head.
+    exempt = {"pack_weights": {"unrounded": ["transformer.wte.*"]}} if name == GPT2 else None
+    quantised = compiled_logits(name, ids, exempt, weight_format=INT8).log_softmax(2)
     divergence = (exact.softmax(2) * (exact.log_softmax(2) - quantised)).sum(2).mean()
     assert 0 < divergence < 0.02
 

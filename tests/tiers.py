@@ -34,9 +34,12 @@ FAST = (
 
 MARKED = {
     "network": (
+        "check/test_drafter.py::test_a_trained_head_off_by_one_layer_and_with_a_wrong_rope_base",
+        "check/test_drafter.py::test_a_trained_head_with_one_fault_fails_the_command_until_its_setting_is_used",
         "release/test_release.py::test_greedy_and_seeded_token_ids_are_those_of_the_release[HuggingFaceTB/",
         "serve/test_openai.py",
         "train/test_trained_head.py",
+        "test_docs.py::test_the_examples_run[tools.md]",
         "test_export.py::test_the_example_gives_the_engines_tokens",
         "test_packaging.py",
         "test_ranks.py::test_uneven_heads_and_a_trained_head",
@@ -59,6 +62,7 @@ MARKED = {
         "gpu/test_engine.py",
         "gpu/test_kernels.py",
         "gpu/test_runtime.py",
+        "gpu/test_start_up.py",
         "kernels/test_other_isas.py::test_every_case_gives_the_same_bits",
     ),
     "packaging": ("test_packaging.py",),
@@ -81,7 +85,10 @@ MARKED = {
         "gpu/test_engine.py::test_in_the_interpreter[a_long_prompt_in_bfloat16]",
         "gpu/test_engine.py::test_in_the_interpreter[speculation_equals_plain_decoding-draft_model]",
         "gpu/test_kernels.py::test_in_the_interpreter[attention_ignores_chunks_and_pages-float16--95]",
+        "gpu/test_kernels.py::test_in_the_interpreter[linear_ignores_the_row_count-float16-False]",
+        "gpu/test_kernels.py::test_in_the_interpreter[linear_ignores_the_row_count-int8-False]",
         "gpu/test_kernels.py::test_in_the_interpreter[matches_its_reference-paged_attention-long-16-0]",
+        "gpu/test_kernels.py::test_in_the_interpreter[one_program_joins_runs_as_several_do-8768-0]",
         "gpu/test_runtime.py::test_two_ranks",
         "heads/test_drafts.py::test_every_dialect_and_option[eagle3-linear-rope]",
         "heads/test_drafts.py::test_every_dialect_and_option[eagle3-llama3-rope-old]",

@@ -1,6 +1,18 @@
 """Graph passes. These names are for writing your own; see docs/extending.md."""
 
 from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import arguments, calls, emit, is_static, outputs, replace, shape
+from autodeploy.transforms.graph import arguments, calls, emit, is_static, outputs, replace, shape, weight_format
+from autodeploy.transforms.module_names import module_name
 
-__all__ = ["Context", "arguments", "calls", "emit", "is_static", "outputs", "replace", "shape"]
+__all__ = [
+    "Context",
+    "arguments",
+    "calls",
+    "emit",
+    "is_static",
+    "module_name",
+    "outputs",
+    "replace",
+    "shape",
+    "weight_format",
+]

@@ -1,5 +1,7 @@
 """Binds each `all_gather` marker to the tensor parallel group."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.fx import GraphModule
 from torch.nn import functional
@@ -8,6 +10,13 @@ from autodeploy.core.interfaces import RankGroup
 from autodeploy.kernels import ops
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import arguments, calls
+
+
+def _are_consecutive(parts: Sequence[torch.Tensor]) -> bool:
+    """Whether they are the chunks of one tensor, as NCCL leaves them."""
+    storages = {part.untyped_storage().data_ptr() for part in parts}
+    offsets = [part.storage_offset() - parts[0].storage_offset() for part in parts]
+    return len(storages) == 1 and offsets == [index * parts[0].numel() for index in range(len(parts))]
 
 
 class AllGather(torch.nn.Module):
@@ -29,7 +38,12 @@ class AllGather(torch.nn.Module):
     def _gather(self, x: torch.Tensor) -> torch.Tensor:
         widths = self._widths
         local_width = self._widths[self._ranks.rank]
-        parts = self._ranks.gather_columns(functional.pad(x.reshape(-1, local_width), (0, max(widths) - local_width)))
+        own = x.reshape(-1, local_width)
+        if local_width < max(widths):
+            own = functional.pad(own, (0, max(widths) - local_width))
+        parts = self._ranks.gather_columns(own.contiguous())
+        if len(own) == 1 and min(widths) == max(widths) and _are_consecutive(parts):
+            return parts[0].as_strided((1, sum(widths)), (sum(widths), 1))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1).view(len(x), -1)
 
 
@@ -46,4 +60,5 @@ def connect_ranks(module: GraphModule, context: Context) -> int:
         with module.graph.inserting_before(node):
             call = module.graph.call_module(node.name, (x,))
         node.replace_all_uses_with(call, propagate_meta=True)
+        call.meta["only_moves_values"] = True  # So a GPU may round them first, for the product that reads them.
     return len(nodes)

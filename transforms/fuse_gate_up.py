@@ -6,6 +6,7 @@ from autodeploy.kernels import ops
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.fuse_qkv import fused_bias
 from autodeploy.transforms.graph import arguments, calls, emit, replace
+from autodeploy.transforms.module_names import fused_name
 
 
 def fuse_gate_up(module: GraphModule, context: Context) -> int:
@@ -18,6 +19,8 @@ def fuse_gate_up(module: GraphModule, context: Context) -> int:
         x, gate_weight, _, activation = arguments(gate)
         if up.args[0] is x and up.args[3] == "none":
             bias = fused_bias(node, [gate, up])
-            replace(node, emit(node, ops.gated_linear, x, gate_weight, up.args[1], bias, activation))
+            fused = emit(node, ops.gated_linear, x, gate_weight, up.args[1], bias, activation)
+            fused.meta["module"] = fused_name([gate, up])
+            replace(node, fused)
             matches += 1
     return matches

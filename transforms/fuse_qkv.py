@@ -7,6 +7,7 @@ from torch.fx import GraphModule, Node
 from autodeploy.kernels import ops
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import arguments, aten, calls, emit, emit_filled, is_static, numel, replace
+from autodeploy.transforms.module_names import fused_name
 from autodeploy.transforms.stored_weights import is_from_adapter
 
 
@@ -37,6 +38,7 @@ def fuse_qkv(module: GraphModule, context: Context) -> int:
         first = group[0]
         weight = emit(first, aten.cat.default, [linear.args[1] for linear in group])
         fused = emit(first, ops.linear, first.args[0], weight, fused_bias(first, group), "none")
+        fused.meta["module"] = fused_name(group)
         start = 0
         for linear in group:
             replace(linear, emit(linear, aten.narrow.default, fused, 1, start, numel(linear)))

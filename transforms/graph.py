@@ -12,6 +12,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from autodeploy.transforms.module_names import module_name
+
 aten = torch.ops.aten
 
 
@@ -45,6 +47,17 @@ def arguments(node: Node) -> list[Any]:
     return [*node.args, *(node.kwargs.get(spec.name, spec.default_value) for spec in later)]
 
 
+def named_arguments(node: Node) -> dict[str, Any]:
+    """The same, under their names. Empty for a node that has no schema."""
+    schema = getattr(node.target, "_schema", None)
+    return {spec.name: given for spec, given in zip(schema.arguments, arguments(node), strict=True)} if schema else {}
+
+
+def weight_format(node: Node) -> str | None:
+    """How the matrix of a GEMM or an embedding is stored, once `pack_weights` has run. `None` for any other node."""
+    return named_arguments(node).get("weight_format")
+
+
 def is_static(node: Any) -> bool:
     """Whether the node is computed from weights alone, and so only once, at load time."""
     return isinstance(node, Node) and node.meta["static"]
@@ -76,6 +89,7 @@ def emit(before: Node, op: Any, *args: Any, val: Any = None, **kwargs: Any) -> N
         node = before.graph.call_function(op, args, kwargs)
     node.meta["val"] = _on_meta(op, args, kwargs) if val is None else val
     node.meta["nn_module_stack"] = before.meta.get("nn_module_stack", {})
+    node.meta["module"] = module_name(before)
     mark_static(node)
     return node
 
@@ -142,6 +156,8 @@ def tidy(module: GraphModule) -> None:
     for node in module.graph.nodes:
         if node.op == "call_function" and "val" not in node.meta:
             node.meta["val"] = _on_meta(node.target, node.args, node.kwargs)
+        if node.op == "call_function" and "module" not in node.meta:  # Plain FX has added it.
+            node.meta["module"] = module_name(max(node.all_input_nodes, default=node.next))
         mark_static(node)
     for node in calls(module, aten.reshape.default):
         source = unshaped(node)

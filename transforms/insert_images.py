@@ -25,7 +25,7 @@ def insert_images(module: GraphModule, context: Context) -> int:
     merged = reshaped(before, emit(before, ops.replace_rows, as_row(before, embedded), rows, states), shape(embedded))
     node = embedded
     while (node := node.next) is not before:
-        node.meta["nn_module_stack"] = embedded.meta["nn_module_stack"]
+        node.meta.update({key: embedded.meta[key] for key in ("nn_module_stack", "module")})
     for user in users:
         user.replace_input_with(embedded, merged)
     return 1

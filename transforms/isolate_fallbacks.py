@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import arguments, aten, is_float_activation, is_static, outputs_of, shape, value
+from autodeploy.transforms.module_names import enclosing_name
 
 
 class _OnDevice(Interpreter):
@@ -92,8 +93,9 @@ def _extract(module: GraphModule, island: list[Node], before: Node, name: str, s
     module.add_submodule(name, PerRow(GraphModule({}, body)))
     with module.graph.inserting_before(before):
         call = module.graph.call_module(name, tuple(inputs))
-    call.meta.update(val=meta_tensors, static=False)
+    call.meta.update(val=meta_tensors, static=False, module=enclosing_name(island))
     for node, output in zip(results, outputs_of(before, call), strict=True):
+        output.meta["module"] = call.meta["module"]
         if shape(output) != shape(node):
             shapes[output] = list(shape(node))
         node.replace_all_uses_with(output, delete_user_cb=lambda user: user not in members)

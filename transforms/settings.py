@@ -66,7 +66,7 @@ class Pipeline:
         self.cache = list(CACHE)
         self.watch = watch
         self._disabled = set[str]()
-        self._settings = settings or {}
+        self._settings = {name: given for name, given in (settings or {}).items() if name != _CHECK}
         self.has_own_passes = False
         for name, given in (settings or {}).items():
             if not isinstance(name, str) or not (isinstance(given, bool | Mapping) or callable(given)):
@@ -83,6 +83,11 @@ class Pipeline:
     @property
     def checks(self) -> bool:
         return _CHECK not in self._disabled
+
+    @property
+    def before_loading(self) -> list[Pass]:
+        """Those of the `weights` passes that read no values."""
+        return self.weights[: [transform.__name__ for transform in self.weights].index("load_weights")]
 
     def run(
         self, passes: list[Pass], module: GraphModule, context: Context, required: Mapping[str, str] = REQUIRED

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node, Proxy
@@ -19,6 +19,19 @@ from autodeploy.transforms.insert_states import commit_call, stateful_layers
 from autodeploy.transforms.mark_drafting import mark_drafting
 
 
+class Inlined(NamedTuple):
+    """One copy of a graph in a step: the names of the step's nodes that stand for its inputs and its outputs."""
+
+    graph: str
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+
+def inlined(step: GraphModule) -> list[Inlined]:
+    """The passes of the target and the drafter in a spliced graph, in order."""
+    return step.meta["inlined"]
+
+
 class _Builder(GraphAppendingTracer):
     """Records calls on proxies into one graph, into which the named `graphs` can be copied."""
 
@@ -28,6 +41,7 @@ class _Builder(GraphAppendingTracer):
         self.page_tables: dict[str, Any] = {}
         self._attributes: dict[str, Any] = {}
         self._loaded: dict[int, Node] = {}
+        self._inlined: list[Inlined] = []
 
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, torch.Tensor):
@@ -74,7 +88,10 @@ class _Builder(GraphAppendingTracer):
                 if node.op == "call_module":
                     copies[node].target = f"{graph}.{node.target}"
                     self._attributes[copies[node].target] = module.get_submodule(node.target)
-        return {name: Proxy(copies[node], self) for name, node in outputs(module).items()}
+        given = {node.name: copies[node].name for node in module.graph.find_nodes(op="placeholder")}
+        results = {name: copies[node] for name, node in outputs(module).items()}
+        self._inlined.append(Inlined(graph, given, {name: node.name for name, node in results.items()}))
+        return {name: Proxy(node, self) for name, node in results.items()}
 
     def finish(self, results: Any) -> GraphModule:
         self.graph.output(self.create_arg(results))
@@ -82,6 +99,7 @@ class _Builder(GraphAppendingTracer):
             if not node.users:
                 self.graph.erase_node(node)
         module = GraphModule(self._attributes, self.graph)
+        module.meta["inlined"] = self._inlined
         mark_drafting(module)
         return module
 

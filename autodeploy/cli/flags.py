@@ -5,10 +5,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from autodeploy.core import vllm_options
+from autodeploy.core.compat import DTYPE_NAMES
 from autodeploy.core.config import DTYPES
+from autodeploy.core.flag_values import add_lacking_flags, context_length, flag_names, token_count
 from autodeploy.kernels.weight_format import QUANTIZATIONS
 
-SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "seed": int, "asd_budget": float}
+SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "asd_budget": float}
+LACKING_FLAGS = vllm_options.ENGINE | vllm_options.SERVER
 
 
 def positive(text: str) -> int:
@@ -30,7 +34,7 @@ def json_object(text: str) -> dict[str, Any]:
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hub id, a folder, a GGUF file, or org/repo:Q4_K_M")
     parser.add_argument(
-        "--max-seq-len", "--max-model-len", type=positive, metavar="N", help="prompt plus output tokens"
+        "--max-seq-len", "--max-model-len", type=context_length, metavar="N", help="prompt plus output tokens"
     )
     parser.add_argument("--threads", type=positive, metavar="N", help="default: one for each usable core")
     parser.add_argument("--revision", help="the model's branch, tag or commit on the Hub")
@@ -57,9 +61,9 @@ def add_device_option(parser: argparse.ArgumentParser) -> None:
 
 
 def add_precision_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto")
+    parser.add_argument("--dtype", choices=["auto", *DTYPES, *DTYPE_NAMES], default="auto")
     parser.add_argument(
-        "--quantization", choices=list(QUANTIZATIONS), help="quantise the target, which changes its output"
+        *flag_names("quantization"), choices=list(QUANTIZATIONS), help="quantise the target, which changes its output"
     )
     parser.add_argument("--kv-cache-dtype", choices=["auto", *DTYPES], default="auto")
 
@@ -70,8 +74,22 @@ def add_llm_options(parser: argparse.ArgumentParser) -> None:
     add_precision_options(parser)
     add_device_option(parser)
     parser.add_argument(
-        "--world-size", "--tensor-parallel-size", type=positive, metavar="N", help="tensor parallel size"
+        "--world-size", *flag_names("tensor_parallel_size"), type=positive, metavar="N", help="tensor parallel size"
     )
+    parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    parser.add_argument("--tokenizer", metavar="NAME", help="a Hub id or folder (default: the model's)")
+    parser.add_argument("--transforms", type=json_object, metavar="JSON", help="the passes to switch off")
+    for name, text in {
+        "--enforce-eager": "use no CUDA graphs",
+        "--skip-tokenizer-init": "take and give only token ids",
+        "--skip-loading-weights": "use random weights",
+        "--disable-overlap-scheduler": "make the text between steps, not during them",
+    }.items():
+        parser.add_argument(name, action="store_true", default=None, help=text)
+    parser.add_argument("--load-format", help=argparse.SUPPRESS)
+    for name in ("--async-scheduling", "--enable-chunked-prefill"):
+        parser.add_argument(name, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
+    add_lacking_flags(parser, LACKING_FLAGS)
 
 
 def add_capacity_options(parser: argparse.ArgumentParser) -> None:
@@ -82,8 +100,15 @@ def add_capacity_options(parser: argparse.ArgumentParser) -> None:
             "--max-num-batched-tokens",
         ): "the most tokens in one step; longer prompts use chunked prefill",
         ("--kv-cache-tokens",): "the most tokens that the KV cache holds",
+        ("--tokens-per-block", "--block-size"): "the KV cache's page size",
     }.items():
-        parser.add_argument(*names, type=positive, metavar="N", help=text)
+        parser.add_argument(*names, type=token_count, metavar="N", help=text)
+    parser.add_argument(
+        "--max-state-checkpoints",
+        type=int,
+        metavar="N",
+        help="the states of a hybrid model that the prefix cache keeps",
+    )
     parser.add_argument(
         "--free-gpu-memory-fraction", "--gpu-memory-utilization", type=float, metavar="SHARE", help="for the KV cache"
     )
@@ -109,8 +134,8 @@ def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> N
     parser.add_argument("--ignore-eos", action="store_true", help="generate --max-tokens tokens regardless")
 
 
-def add_prompt_options(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
+def add_prompt_options(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+    source = parser.add_mutually_exclusive_group(required=required)
     source.add_argument("--prompt", metavar="TEXT")
     source.add_argument("--prompts", type=Path, metavar="FILE", help="JSON Lines, JSON, or one prompt per line")
     parser.add_argument("--limit", type=positive, metavar="N", help="use only the first N prompts")

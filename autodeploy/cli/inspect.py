@@ -1,19 +1,29 @@
-"""Show what compiling does to a model and its drafter. Only --prompt needs their weights."""
+"""Show what compiling does to a model and its drafter, and where a step's time goes."""
 
 import argparse
+import json
 from pathlib import Path
+from typing import Any
 
-from autodeploy import LLM, SamplingParams
+from autodeploy import LLM
 from autodeploy.cli import flags, options
 from autodeploy.core.compat import engine_config
+from autodeploy.core.device import chosen_device
 from autodeploy.core.staging import staging_folder
 from autodeploy.core.validation import check_choice
+from autodeploy.inspect import findings
+from autodeploy.inspect.answer import Answer, answer
+from autodeploy.inspect.difference import difference_lines
 from autodeploy.inspect.inspection import Inspection
-from autodeploy.inspect.listing import difference
+from autodeploy.inspect.listing import lines_of
 from autodeploy.inspect.page import render_page
-from autodeploy.inspect.summary import summary_lines
+from autodeploy.inspect.profile import Profile, measure
+from autodeploy.inspect.profile_tables import profile_lines
+from autodeploy.inspect.summary import escaped, summary_lines
 
 _MAX_TOKENS = 48
+_PROFILED_PROMPT = "Explain how a bicycle's gears work."
+_PROFILED_IDS = list(range(1, 17))  # For a model without a tokenizer.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,44 +36,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--graph", metavar="NAME", help="for --after and --diff (default: the first graph that has the pass)"
     )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write a page with the step graph and every diff")
-    parser.add_argument("--prompt", metavar="TEXT", help="answer this, and add each step's tree to the page")
+    parser.add_argument("--profile", action="store_true", help="load the weights, and time each op and module")
+    parser.add_argument(
+        "--prompt", metavar="TEXT", help="load the weights, and answer this: for each step's tree, and for --profile"
+    )
     parser.add_argument(
         "--max-tokens", type=flags.positive, metavar="N", help=f"of that answer (default: {_MAX_TOKENS})"
     )
     parser.add_argument("--raw", action="store_true", help="do not wrap the prompt in the model's chat template")
+    flags.add_device_option(parser)
+
+
+def _shows_trees(args: argparse.Namespace) -> bool:
+    return bool(args.prompt and (args.html or args.json) and options.speculative_config(args))
 
 
 def _check(args: argparse.Namespace) -> None:
     if args.graph and not (args.after or args.diff):
         raise ValueError("--graph needs --after or --diff")
-    if args.prompt is None and (args.max_tokens or args.raw):
-        raise ValueError("--max-tokens and --raw need --prompt")
-    if args.prompt is not None and not (args.prompt and args.html and options.speculative_config(args)):
-        raise ValueError("--prompt shows trees of drafts on the page, so it needs some text, --html and --draft")
+    if args.prompt == "":
+        raise ValueError("--prompt is empty")
+    if not (args.prompt or args.profile) and (args.max_tokens or args.raw or args.device):
+        raise ValueError("--max-tokens, --raw and --device need --prompt or --profile")
+    if args.prompt and not (args.profile or _shows_trees(args)):
+        raise ValueError("--prompt needs --profile, or else --draft with --html or --json, which show its trees")
     if args.html and (args.html.is_dir() or not args.html.parent.is_dir()):
         raise OSError(f"--html must name a file in a folder that exists; got {args.html}")
+    if args.profile and (device := chosen_device(args.device)) != "cpu":
+        raise ValueError(
+            f"--profile times a CPU's kernels, and the model would run on {device}, which replays each step as one "
+            "CUDA graph. Pass --device cpu, or use a GPU profiler such as Nsight Systems"
+        )
 
 
-def _one_pass(inspection: Inspection, args: argparse.Namespace) -> list[str]:
+def _one_pass(inspection: Inspection, args: argparse.Namespace) -> tuple[list[str], dict[str, Any]]:
+    """What --after or --diff shows, as text and as data."""
     name = args.after or args.diff
     listings = inspection.listings
     check_choice("--graph", args.graph or "target", listings)
-    graphs = [listings[args.graph]] if args.graph else list(listings.values())
-    pass_names = dict.fromkeys(pass_name for graph in graphs for pass_name in graph)
+    graphs = [args.graph] if args.graph else list(listings)
+    pass_names = dict.fromkeys(pass_name for graph in graphs for pass_name in listings[graph])
     check_choice("--after" if args.after else "--diff", name, pass_names)
-    graph = next(graph for graph in graphs if name in graph)
-    earlier = [[], *graph.values()][list(graph).index(name)]
-    return graph[name] if args.after else difference(earlier, graph[name]) or [f"{name} changed nothing."]
+    graph = next(graph for graph in graphs if name in listings[graph])
+    if args.after:
+        return lines_of(listings[graph][name]), {"after": findings.graph_after(graph, name, listings[graph][name])}
+    hunks = inspection.difference(graph, name)
+    lines = difference_lines(hunks) or [f"{name} changed nothing."]
+    return lines, {"diff": findings.graph_difference(graph, name, hunks)}
 
 
-def _page(inspection: Inspection, args: argparse.Namespace) -> str:
-    if args.prompt is None:
-        return render_page(inspection)
+def _run_model(args: argparse.Namespace) -> tuple[Answer | None, Profile | None]:
+    if not (args.prompt or args.profile):
+        return None, None
     with LLM(args.model, **options.llm_options(args)) as llm:
-        params = SamplingParams(max_tokens=args.max_tokens or _MAX_TOKENS, trace=True)
-        [result] = llm.generate(options.encode_prompts(llm, [args.prompt], raw=args.raw), params)
-        return render_page(inspection, result, llm.tokenizer)
+        prompt, max_tokens = _PROFILED_IDS, args.max_tokens or _MAX_TOKENS
+        if args.prompt or llm.tokenizer is not None:
+            [prompt] = options.encode_prompts(llm, [args.prompt or _PROFILED_PROMPT], raw=args.raw)
+        profile = measure(llm, prompt, max_tokens) if args.profile else None
+        return answer(llm, prompt, max_tokens) if _shows_trees(args) else None, profile
 
 
 def run(args: argparse.Namespace) -> int:
@@ -73,9 +105,17 @@ def run(args: argparse.Namespace) -> int:
         engine_config(args.model, options.llm_options(args) | {"device": "cpu"}),
         keep_listings=is_one_pass or bool(args.html),
     )
-    print("\n".join(_one_pass(inspection, args) if is_one_pass else summary_lines(inspection)))
+    lines, of_one_pass = _one_pass(inspection, args) if is_one_pass else (summary_lines(inspection), {})
+    if not args.json:
+        print("\n".join(map(escaped, lines)), flush=True)
+    answered, profile = _run_model(args)
+    if args.json:
+        print(json.dumps(findings.findings(inspection, answered, profile) | of_one_pass, indent=2))
+    elif profile:
+        print("", *map(escaped, profile_lines(profile)), sep="\n")
     if args.html:
         with staging_folder(args.html.parent) as staging:
-            (staged := staging / "page").write_text(_page(inspection, args), "utf-8", errors="replace")
+            page = render_page(inspection, answered, profile)
+            (staged := staging / "page").write_text(page, "utf-8", errors="replace")
             staged.replace(args.html)
     return 0

@@ -11,10 +11,10 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import autodeploy
-from autodeploy.cli import bench, chat, export, generate, inspect, serve, train
+from autodeploy.cli import bench, chat, check, export, generate, inspect, serve, train
 from autodeploy.core.progress import logger
 
-_MODULES = (generate, chat, serve, bench, inspect, export, train)
+_MODULES = (generate, chat, serve, check, bench, inspect, export, train)
 _COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 

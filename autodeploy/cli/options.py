@@ -8,20 +8,26 @@ from typing import Any
 import torch
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.flags import SAMPLING_FLAGS
+from autodeploy.cli.flags import LACKING_FLAGS, SAMPLING_FLAGS
 from autodeploy.cli.prompt_files import FilePrompt, read_prompts
-from autodeploy.core.compat import is_mtp_method
+from autodeploy.core.compat import is_mtp_method, warn_unused
+from autodeploy.core.prompts import PromptEncoder
 from autodeploy.core.speculative import NGRAM_METHODS
+from autodeploy.core.vllm_options import take_lacking
 
 _LLM_FLAGS = (
-    *("device", "dtype", "kv_cache_dtype", "quantization", "world_size"),
+    *("device", "dtype", "kv_cache_dtype", "quantization", "world_size", "enforce_eager"),
     *("hf_config_path", "hf_overrides", "adapter", "revision", "trust_remote_code"),
-    *("max_seq_len", "max_batch_size", "max_num_tokens"),
+    *("max_seq_len", "max_batch_size", "max_num_tokens", "seed", "transforms"),
+    *("tokenizer", "skip_tokenizer_init", "skip_loading_weights", "disable_overlap_scheduler"),
+    *("load_format", "async_scheduling", "enable_chunked_prefill"),
 )
 _CACHE_FLAGS = {
     "free_gpu_memory_fraction": "free_gpu_memory_fraction",
     "max_tokens": "kv_cache_tokens",
     "enable_block_reuse": "enable_prefix_caching",
+    "tokens_per_block": "tokens_per_block",
+    "max_state_checkpoints": "max_state_checkpoints",
 }
 _RULE_FIELDS = (
     "ratio_test",
@@ -44,7 +50,7 @@ def speculative_config(args: argparse.Namespace) -> dict[str, Any] | None:
     for flag, name, given in (("--draft", "model", args.draft), ("--draft-len", "max_draft_len", args.draft_len)):
         if given is not None and fields.setdefault(name, given) != given:
             raise ValueError(f"{flag} and the {name} in --speculative-config disagree: give only one")
-    needs_model = fields.get("method") not in NGRAM_METHODS and not is_mtp_method(fields.get("method"))
+    needs_model = fields.get("method") not in (*NGRAM_METHODS, "ngram_gpu") and not is_mtp_method(fields.get("method"))
     if fields and needs_model and not fields.keys() & {"model", "speculative_model"}:
         raise ValueError(f"{'--draft-len' if args.draft_len else '--speculative-config'} needs --draft")
     return fields or None
@@ -52,7 +58,8 @@ def speculative_config(args: argparse.Namespace) -> dict[str, Any] | None:
 
 def llm_options(args: argparse.Namespace, *, has_replicas: bool = False) -> dict[str, Any]:
     """Those that the command has flags for. Unless `has_replicas`, it also sets the number of threads."""
-    flags = vars(args)
+    flags = dict(vars(args))
+    warn_unused(take_lacking(flags, LACKING_FLAGS, as_flags=True))
     if flags.get("ray_address") is not None and not has_replicas:
         raise ValueError("--ray-address needs --replicas")
     if args.threads and not has_replicas:
@@ -62,8 +69,9 @@ def llm_options(args: argparse.Namespace, *, has_replicas: bool = False) -> dict
     drafting = speculative_config(args)
     if has_replicas and drafting and Path(drafter := str(drafting.get("model"))).exists():
         drafting["model"] = str(Path(drafter).resolve())
-    if has_replicas and (adapter := flags.get("adapter")) and Path(adapter).exists():
-        given["adapter"] = str(Path(adapter).resolve())
+    for name in ("adapter", "tokenizer"):
+        if has_replicas and (path := flags.get(name)) and Path(path).exists():
+            given[name] = str(Path(path).resolve())
     return given | {"speculative_config": drafting}
 
 
@@ -83,7 +91,7 @@ def open_llm(args: argparse.Namespace, **options: Any) -> LLM:
 
 def params_from(args: argparse.Namespace, *, speculate: bool = True, seed: int | None = None) -> SamplingParams:
     """`seed` applies if none was given. Without `speculate`, a prediction or a named acceptance rule is left out."""
-    names = *SAMPLING_FLAGS, "stop", "regex", "json_schema", "max_tokens", "ignore_eos"
+    names = *SAMPLING_FLAGS, "seed", "stop", "regex", "json_schema", "max_tokens", "ignore_eos"
     flags = {name: value for name in names if (value := getattr(args, name)) is not None}
     more = args.sampling_params or {}
     for name in flags.keys() & more.keys() - {"max_tokens", "ignore_eos"}:  # Those two have defaults.
@@ -99,8 +107,11 @@ def params_from(args: argparse.Namespace, *, speculate: bool = True, seed: int |
 
 
 def encode_prompts(llm: LLM, prompts: list[str], *, raw: bool = False) -> list[list[int]]:
+    return encode_with(llm.engine_client.encoder, prompts, raw=raw)
+
+
+def encode_with(encoder: PromptEncoder, prompts: list[str], *, raw: bool) -> list[list[int]]:
     """Each prompt's ids, as a user's message if the model has a chat template. All are checked before any runs."""
-    encoder = llm.engine_client.encoder
     encode = encoder.encode if raw else encoder.encode_question
     encoded = []
     for prompt in prompts:

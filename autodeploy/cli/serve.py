@@ -1,7 +1,9 @@
-"""Serve a model over OpenAI's API."""
+"""Serve a model over OpenAI's and Anthropic's APIs."""
 
 import argparse
 import dataclasses
+import json
+import logging
 import os
 import warnings
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 from autodeploy.cli import flags, options
 from autodeploy.core.compat import engine_config
 from autodeploy.core.errors import AutodeployWarning
+from autodeploy.core.progress import logger
 from autodeploy.core.serving import ServerConfig
 from autodeploy.core.speculative import SpeculativeConfig
 
@@ -20,6 +23,15 @@ _LIMITS = {
     "max_schema_bytes": "bytes in a JSON schema or a regular expression",
     "max_queue": "sequences that may queue behind a full batch",
 }
+_TLS_OPTIONS = {
+    "ssl_certfile": "FILE",
+    "ssl_keyfile": "FILE",
+    "ssl_keyfile_password": "PASSWORD",
+    "ssl_ca_certs": "FILE",
+    "ssl_cert_reqs": "N",
+    "ssl_ciphers": "LIST",
+}
+_LOG_LEVELS = "debug", "info", "warning", "error", "critical"
 
 
 def _integer_up_to(high: int) -> Any:
@@ -40,6 +52,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--served-model-name", metavar="NAME", help="what requests call it (default: MODEL)")
     parser.add_argument("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's")
     parser.add_argument(
+        "--response-template",
+        type=Path,
+        metavar="FILE",
+        help="how to parse answers (default: derived from the template)",
+    )
+    parser.add_argument(
+        "--sanitize-control-tokens",
+        action=argparse.BooleanOptionalAction,
+        help="encode control tokens in user and tool messages as plain text (default: on)",
+    )
+    parser.add_argument("--allowed-origins", nargs="+", metavar="ORIGIN", help="the sites whose pages may call, or '*'")
+    parser.add_argument(
+        "--log-level", type=str.lower, choices=_LOG_LEVELS, default="info", help="(default: %(default)s)"
+    )
+    for name, text in _TLS_OPTIONS.items():
+        kind = _integer_up_to(2) if name == "ssl_cert_reqs" else str
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=text, help="for TLS, as in uvicorn")
+    parser.add_argument(
         "--drain-seconds",
         type=_integer_up_to(86400),
         default=60,
@@ -54,11 +84,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_replica_options(parser)
 
 
+def _response_template(path: Path) -> Any:
+    """The file holds a spec, or is a tokenizer_config.json with one."""
+    try:
+        spec = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"--response-template {path} is not valid JSON: {error}") from None
+    if not isinstance(spec, dict):
+        raise ValueError(f"--response-template {path} must hold a JSON object")
+    return spec.get("response_template", spec)
+
+
+def _origins(given: list[str] | None) -> Any:
+    """vLLM takes them as one JSON list."""
+    if given is None or not given[0].startswith("["):
+        return given
+    try:
+        return json.loads(" ".join(given))
+    except ValueError as error:
+        raise ValueError(f"--allowed-origins is not a valid JSON list: {error}") from None
+
+
 def _server_options(args: argparse.Namespace) -> dict[str, Any]:
     settings = {name: getattr(args, name) for name in _LIMITS}
     settings["served_model_name"] = args.model if args.served_model_name is None else args.served_model_name
     settings["api_key"] = os.environ.get("AUTODEPLOY_API_KEY") if args.api_key is None else args.api_key
     settings["chat_template"] = args.chat_template and args.chat_template.read_text(encoding="utf-8-sig")
+    settings["response_template"] = args.response_template and _response_template(args.response_template)
+    settings["sanitize_control_tokens"] = args.sanitize_control_tokens
+    settings["allowed_origins"] = _origins(args.allowed_origins)
     ServerConfig(**settings)
     return settings
 
@@ -84,7 +138,10 @@ def _llm_options(args: argparse.Namespace) -> dict[str, Any]:
 def run(args: argparse.Namespace) -> int:
     from autodeploy.serve import create_app, gate, process  # The other commands start sooner without FastAPI.
 
+    logger.setLevel(logging.getLevelNamesMapping()[args.log_level.upper()])
     settings = _server_options(args)
+    tls = {name: value for name in _TLS_OPTIONS if (value := getattr(args, name)) is not None}
+    process.check_tls(tls)
     given = _llm_options(args)
     if not gate.is_loopback(args.host) and settings["api_key"] is None:
         message = f"Anyone who can reach {args.host} can use this server, since it has no --api-key."
@@ -93,16 +150,20 @@ def run(args: argparse.Namespace) -> int:
         from autodeploy.scale.cluster import connect, plan_replicas
         from autodeploy.scale.serving import serve_replicas
 
+        for name in tls.keys() & {"ssl_cert_reqs", "ssl_ciphers"}:
+            raise ValueError(
+                f"--{name.replace('_', '-')} cannot be used with --replicas, since Ray Serve has no such option"
+            )
         port = args.port
         if args.ray_address is None or not port:
             with process.bind(args.host, port) as free:
                 port = free.getsockname()[1]
         with connect(args.ray_address, replicas=args.replicas):
             replica = plan_replicas(args.model, given, args.replicas, args.threads)
-            serve_replicas(replica, args.replicas, settings, args.host, port, args.drain_seconds)
+            serve_replicas(replica, args.replicas, settings, args.host, port, args.drain_seconds, **tls)
         return 0
     is_first_rank = os.environ.get("RANK", "0") == "0" or (args.world_size or 1) == 1
     port = args.port if is_first_rank else 0
     with process.bind(args.host, port) as bound, options.leading_llm(args.model, given) as llm:
-        process.Server(create_app(llm, **settings), args.drain_seconds, llm.shutdown).serve_on(bound)
+        process.Server(create_app(llm, **settings), args.drain_seconds, llm.shutdown, **tls).serve_on(bound)
     return 0

@@ -1,5 +1,6 @@
 """Builds an engine from its config."""
 
+import os
 import time
 from typing import Any, NamedTuple
 
@@ -14,9 +15,11 @@ from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.progress import logger
 from autodeploy.core.speculative import SpeculativeConfig
+from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters import load_drafter
 from autodeploy.factories.models import open_model
+from autodeploy.factories.tokenizer import load_tokenizer
 from autodeploy.factories.vision import Vision
 from autodeploy.runtime.cache.manager import KVCacheManager
 from autodeploy.runtime.client import EngineClient
@@ -146,6 +149,29 @@ def open_target(config: EngineConfig) -> CausalLMFactory:
     passed_on: tuple[str, ...] = ("skip_loading_weights", "revision", "trust_remote_code", "max_seq_len")
     passed_on += ("hf_config_path", "hf_overrides", "adapter")
     return open_model(config.model, **{name: getattr(config, name) for name in passed_on})
+
+
+def open_tokenizer(config: EngineConfig, target: CausalLMFactory) -> Any:
+    if config.skip_tokenizer_init:
+        return None
+    trusted = target.trust_remote_code
+    if config.tokenizer is None:
+        return target.load_tokenizer()
+    if not isinstance(config.tokenizer, str | os.PathLike):
+        if not hasattr(config.tokenizer, "apply_chat_template"):
+            raise ValueError(
+                f"tokenizer must be a Hub id, a folder or a transformers tokenizer; got {config.tokenizer!r}"
+            )
+        return config.tokenizer
+    folder = hub.resolve(config.tokenizer, revision=None, weights=False, code=trusted)
+    tokenizer = (
+        open_model(folder).load_tokenizer()
+        if folder.is_file()
+        else load_tokenizer(folder, str(config.tokenizer), trust_remote_code=trusted)
+    )
+    if tokenizer is None:
+        raise FileNotFoundError(f"tokenizer={config.tokenizer!r} holds no tokenizer files")
+    return tokenizer
 
 
 def _explain_dense_length(config: EngineConfig, target: CausalLMFactory) -> None:

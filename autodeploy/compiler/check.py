@@ -37,11 +37,40 @@ def _rms(errors: torch.Tensor) -> float:
     return float(errors.square().mean().sqrt())
 
 
-def _wrong(name: str, error: float, allowed: float, place: str = "", advice: str = "") -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"{name} would be wrong: its compiled logits differ from transformers' by {error:.2%} of their spread{place}, "
-        f"and {allowed:.2%} is allowed. It probably mixes tokens outside its cache, or ignores position_ids{advice}"
+class WrongLogitsError(UnsupportedModelError):
+    """`finding` is the message without its advice."""
+
+    finding = ""
+
+
+def _wrong(name: str, error: float, allowed: float, place: str = "", advice: str = "") -> WrongLogitsError:
+    finding = (
+        f"its compiled logits differ from transformers' by {error:.2%} of their spread{place}, "
+        f"and {allowed:.2%} is allowed"
     )
+    wrong = WrongLogitsError(
+        f"{name} would be wrong: {finding}. It probably mixes tokens outside its cache, or ignores position_ids{advice}"
+    )
+    wrong.finding = finding
+    return wrong
+
+
+class Tolerance:
+    """How far the logits of a graph, whose weights are packed, may be from transformers'."""
+
+    def __init__(self, packed: GraphModule, rounding: Rounding) -> None:
+        self._is_lossy = rounding.is_lossy
+        # Rounding sends a few tokens to other experts, whereas a fault spoils most rows.
+        self._takes_median = rounding.is_lossy and bool(calls(packed, ops.packed_expert_linear))
+
+    def typical(self, row_errors: torch.Tensor) -> float:
+        return float(row_errors.median()) if self._takes_median else _rms(row_errors)
+
+    def allowed(self, error: float, noise: Callable[[], float]) -> float:
+        """`noise` is how far rounding moves transformers' own logits. It is asked for only if the error needs it."""
+        if error <= _TOLERANCE or not self._is_lossy:
+            return _TOLERANCE
+        return min(_TOLERANCE + _NOISE_FACTOR * noise(), _MAX_TOLERANCE)
 
 
 def check_against_eager(name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
@@ -61,7 +90,7 @@ class CompileCheck:
         self._context = context
         self._sequences = probe_sequences(model.vocab_size, model.max_positions)
         self._rounding = Rounding(packed, context)
-        self._has_experts = bool(calls(packed, ops.packed_expert_linear))
+        self._tolerance = Tolerance(packed, self._rounding)
         self._is_recurrent = bool(calls(packed, ops.recurrence))
         if not context.rank:
             self._expected = model.eager_logits(self._sequences, self._rounding.weights)
@@ -91,17 +120,14 @@ class CompileCheck:
     def _judge(self, rows: list[ProbedRow], logits: torch.Tensor, *, has_own_passes: bool) -> None:
         expected = torch.stack([logits[row.sequence, row.position] for row in rows])
         errors = _row_errors(torch.stack([row.logits for row in rows]), expected)
-        # Rounding sends a few tokens to other experts, whereas a fault spoils most rows of a stage.
-        is_robust = self._has_experts and self._rounding.is_lossy
-        typical: Callable[[torch.Tensor], float] = (lambda own: float(own.median())) if is_robust else _rms
+        typical = self._tolerance.typical
         for stage in dict.fromkeys(row.stage for row in rows):
             error = typical(errors[torch.tensor([row.stage == stage for row in rows])])
-            allowed = _TOLERANCE
-            if error > allowed and self._rounding.is_lossy:
-                allowed = min(allowed + _NOISE_FACTOR * typical(self._noise), _MAX_TOLERANCE)
+            allowed = self._tolerance.allowed(error, lambda: typical(self._noise))
             if error > allowed:
                 advice = ", or does not survive rounding to its dtype or quantization" * (allowed == _MAX_TOLERANCE)
-                advice += "." + " If a pass of yours is meant to change them, add 'check': False to transforms." * (
+                advice += ". `autodeploy check` names the layer and the pass."
+                advice += " If a pass of yours is meant to change them, add 'check': False to transforms." * (
                     has_own_passes
                 )
                 raise _wrong(self._model.name, error, allowed, f" {stage}", advice)

@@ -9,27 +9,42 @@ from typing import Any
 from torch.fx import GraphModule
 
 from autodeploy.compiler.models import compile_model
-from autodeploy.core.interfaces import Drafter
+from autodeploy.core.errors import UnsupportedModelError
+from autodeploy.core.interfaces import LOGITS, Drafter
 from autodeploy.core.kv_cache_spec import CacheSpec
 from autodeploy.core.speculative import DecodingConfig, SpeculativeConfig
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.transforms.caches import cache_specs
 from autodeploy.transforms.context import Context
+from autodeploy.transforms.graph import outputs, shape
 from autodeploy.transforms.load_weights import packed_matrices
 from autodeploy.transforms.pipeline import PassReport
 from autodeploy.transforms.settings import Pipeline
 from autodeploy.transforms.splice import splice, splice_apart
 
 
+def _check_captured_width(target: CausalLMFactory, module: GraphModule, boundaries: tuple[int, ...]) -> None:
+    if not boundaries:
+        return
+    widths = {name: shape(node)[-1] for name, node in outputs(module).items()}
+    hidden_size = target.layout.hidden_size
+    if widths["features"] != sum(widths["logits"] if own == LOGITS else hidden_size for own in boundaries):
+        raise UnsupportedModelError(
+            f"{target.name} cannot feed a head: the hidden states that it would read are not of the model's hidden "
+            f"size, {hidden_size}, as with several residual streams (hyper-connections). Use a draft model, or 'auto'"
+        )
+
+
 class Graphs:
     """The graphs of a target and its drafter. `context` is the target's. Call `add_caches`, then `splice`."""
 
     def __init__(self, target: CausalLMFactory, drafter: Drafter | None, context: Context, pipeline: Pipeline) -> None:
-        self._drafter = drafter
+        self.drafter = drafter
         self._context = context
         self._pipeline = pipeline
         context = dataclasses.replace(context, image_entry=target.image_entry)
         module, self.report = compile_model(target, context, "target", pipeline)
+        _check_captured_width(target, module, context.aux_hidden_layers)
         self.models = {"target": module}
         packed = packed_matrices(module)
         if drafter is not None:
@@ -60,17 +75,17 @@ class Graphs:
 
     def splice(self, speculation: DecodingConfig | None) -> dict[str, GraphModule]:
         start = time.perf_counter()
-        if self._drafter and isinstance(speculation, SpeculativeConfig) and not speculation.eagle3_one_model:
-            steps = dict(zip(("verify", "propose"), splice_apart(self.models, self._drafter), strict=True))
+        if self.drafter and isinstance(speculation, SpeculativeConfig) and not speculation.eagle3_one_model:
+            steps = dict(zip(("verify", "propose"), splice_apart(self.models, self.drafter), strict=True))
         else:
-            steps = {"step": splice(self.models, self._drafter, trees=speculation is not None)}
+            steps = {"step": splice(self.models, self.drafter, trees=speculation is not None)}
         self.report.append(PassReport("step", "splice", len(self.models), time.perf_counter() - start))
         return steps
 
     def _cache_context(self, role: str) -> Context:
         """A drafter keeps room for each sequence's whole tree, which it grows over several passes."""
         context = dataclasses.replace(self._context, graph=role)
-        if role == "target" or self._drafter is None:
+        if role == "target" or self.drafter is None:
             return context
-        rows = context.max_batch_size * (1 + self._drafter.shape.fed)
+        rows = context.max_batch_size * (1 + self.drafter.shape.fed)
         return dataclasses.replace(context, max_draft_rows=rows, target=self.models["target"])

@@ -64,11 +64,10 @@ def _load_and_check(
     is_checked = graph_key is not None and disk_cache.read(key) is not None
     if context.ranks.exchange(is_checked)[0] if context.ranks else is_checked:
         return _load(model, module, context, pipeline)
-    loading = [transform.__name__ for transform in pipeline.weights].index("load_weights")
-    report = pipeline.run(pipeline.weights[:loading], module, context)
+    report = pipeline.run(pipeline.before_loading, module, context)
     logger.info("Running %s in transformers, to check against", model.name)
     check = CompileCheck(model, module, context)
-    report += _load(model, module, context, pipeline, first_pass=loading)
+    report += _load(model, module, context, pipeline, first_pass=len(pipeline.before_loading))
     check.compare(module, has_own_passes=pipeline.has_own_passes)
     if graph_key and not context.rank:
         disk_cache.write(key, b"")

@@ -1,8 +1,7 @@
 """What differs between building for a CPU and for a GPU: memory, and how graphs become a model runner."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,24 +9,28 @@ from torch.fx import GraphModule
 
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.core import device
-from autodeploy.core.config import EngineConfig
+from autodeploy.core.config import DTYPES, EngineConfig
 from autodeploy.core.errors import UnsupportedModelError, summary
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.memory import free_bytes
 from autodeploy.core.progress import logger
-from autodeploy.core.step_inputs import INPUT_SPECS, StepInputs
+from autodeploy.core.step_inputs import INPUT_SPECS, Axis, StepInputs
+from autodeploy.core.tree import MAX_DEPTH
 from autodeploy.runtime.distributed.group import TensorParallelGroup
 from autodeploy.runtime.executor import Executor
 from autodeploy.runtime.gpu.buckets import Buckets, Variant
+from autodeploy.runtime.gpu.cuda_graphs import MOST_CAPTURED_ROWS, Capturer
 from autodeploy.runtime.gpu.device import CudaDevice
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.run_ahead import RunAhead
 from autodeploy.runtime.gpu.runner import FollowerProgram, GpuModelRunner, explaining_memory, queue_step
+from autodeploy.runtime.gpu.step_shapes import StepLimits
 from autodeploy.runtime.model_runner import CpuModelRunner, ModelRunner
 
-_WARMED_ROWS = 1, 32, 64  # With the largest, one for each tile that the kernels are compiled for.
 _NARROWEST_TABLE = 8192  # Tokens.
-_ALL_PASSES = Variant(passes=-1, ranked=64, tested=0)
+_USUAL_TREE_SIZE = 16  # Of suffix drafts.
+_EVERYTHING = Variant(passes=-1, ranked=64, tested=0, truncates=True)
+_THE_OTHER_KERNELS = Variant(passes=-1, ranked=8, tested=1, truncates=False)
 
 
 class OnCpu:
@@ -60,6 +63,8 @@ class OnCpu:
 
 
 class OnGpu:
+    warms_up = True  # Whether every bucket's kernels are compiled, and the common ones captured, before any request.
+
     def __init__(self, config: EngineConfig, ranks: TensorParallelGroup | None) -> None:
         self._config = config
         self.sharers = 1
@@ -68,8 +73,10 @@ class OnGpu:
         self.runs_ahead = config.async_scheduling and not self._is_planned and config.world_size == 1
         self._device = CudaDevice(device.gpu_index(config.device, ranks.rank if ranks and ranks.is_spawned else 0))
         self.gpu = self._device.device
-        if ranks:
-            with self._device.active():
+        self._capturer = Capturer(self._device, enforce_eager=config.enforce_eager, has_ranks=config.world_size > 1)
+        with self._device.active(), explaining_memory("before any weight was loaded", "Free some of it"):
+            _check_kernels(self._device, config)
+            if ranks:
                 ranks.link(self._device.connect)
 
     @contextlib.contextmanager
@@ -82,29 +89,44 @@ class OnGpu:
         return self._device.free_bytes()
 
     def cache_room(self, graphs: Graphs, max_seq_len: int) -> int:
-        """What is free, once the graphs have their memory, less as much again for a bucket's first run."""
+        """What is free once the graphs have their memory, less that of the largest step that runs without one."""
+        from autodeploy.runtime.gpu.tuning import tune_products  # It needs Triton.
+
         config = self._config
         page_size = config.kv_cache_config.tokens_per_block
         self._buckets = Buckets(config.max_num_tokens, -(-min(max_seq_len, _NARROWEST_TABLE) // page_size))
+        self._limits = step_limits(config, graphs.drafter, max_seq_len)
         steps = list(graphs.with_one_page(page_size).splice(config.speculative_config).values())
         check_static(steps, self._buckets)
         programs = [self.lower(module) for module in steps]
 
-        def work(rows: int, sequences: int) -> Callable[[], object]:
-            step = blank_step(steps[0], self._buckets, rows, sequences, self.gpu)
-            return functools.partial(queue_step, programs, step, _ALL_PASSES)
+        def work(row_counts: Iterable[int], variant: Variant) -> Callable[[], object]:
+            """The largest comes first, so that the others fit in its memory."""
+            shapes = [self._limits.largest(rows) for rows in sorted(row_counts, reverse=True)]
+            blanks = [blank_step(programs[0].input_names, self._buckets, sizes, self.gpu) for sizes in shapes]
+
+            def queue() -> None:
+                for blank in blanks:
+                    queue_step(programs, blank, variant)
+
+            return queue
 
         logger.info("Compiling kernels, and measuring the largest step")
         with explaining_memory("in its largest step", "Lower max_num_tokens or max_batch_size"):
-            for rows in _WARMED_ROWS:
-                if rows < config.max_num_tokens:
-                    work(rows, 1)()
-            largest = work(config.max_num_tokens, min(config.max_batch_size, config.max_num_tokens))
-            peak = self._device.peak_bytes(largest)
+            tune_products(self._device, [call for own in programs for call in own.products()], self._buckets.rows)
+            row_counts = self._measured_rows()
+            peak = self._device.peak_bytes(work(row_counts, _EVERYTHING))
+            if self.warms_up:
+                work(row_counts[:1], _THE_OTHER_KERNELS)()
             device.release_memory()
             # It is never replayed. It gives the graphs' pool its full size in large pieces, and keeps that alive.
-            self._device.anchor = self._device.capture(largest)
+            captured_rows = {min(rows, MOST_CAPTURED_ROWS) for rows in row_counts}
+            self._device.anchor = self._capturer.capture(work(captured_rows, _EVERYTHING))
         return max(self._device.free_bytes() - peak, 0)
+
+    def _measured_rows(self) -> list[int]:
+        """Every bucket: each has tiles to compile, and attention takes more memory for some rows than for many."""
+        return self._buckets.rows if self.warms_up else self._buckets.rows[-1:]
 
     def lower(self, module: GraphModule) -> Any:
         return Program(module, self._device.device)
@@ -115,23 +137,48 @@ class OnGpu:
         if self.runs_ahead:
             drafting = (drafter.num_lookahead_slots, drafter.shape.depth) if drafter else (0, 0)
             ahead = RunAhead(config.kv_cache_config.tokens_per_block, *drafting)
-        return GpuModelRunner(
-            self._device,
-            executors,
-            self._buckets,
-            is_timed=self._is_planned,
-            ahead=ahead,
-            has_ranks=config.world_size > 1,
-        )
+        runner = GpuModelRunner(self._capturer, executors, self._buckets, is_timed=self._is_planned, ahead=ahead)
+        if self.warms_up and config.world_size == 1:  # Other ranks would not follow yet.
+            self._capture_common_steps(runner, executors[0].input_names)
+        return runner
+
+    def _capture_common_steps(self, runner: GpuModelRunner, input_names: Sequence[str]) -> None:
+        """Without graphs, it still compiles their kernels."""
+        logger.info("Warming up the common steps")
+        with explaining_memory("while warming up", "Lower KvCacheConfig's free_gpu_memory_fraction"):
+            for sizes, variant, is_decoding in self._limits.common(MOST_CAPTURED_ROWS):
+                blank = blank_step(input_names, self._buckets, sizes, torch.device("cpu"))
+                runner.warm_up(blank, variant, is_decoding=is_decoding)
 
     def for_follower(self, executor: Any) -> Any:
-        return FollowerProgram(self._device, executor)
+        return FollowerProgram(self._capturer, executor)
 
 
-def blank_step(step: GraphModule, buckets: Buckets, rows: int, sequences: int, to: torch.device) -> StepInputs:
+def _check_kernels(gpu: CudaDevice, config: EngineConfig) -> None:
+    from autodeploy.runtime.gpu.self_check import check_invariance  # It needs Triton.
+
+    check_invariance(gpu, DTYPES[config.dtype], config.cache_dtype)
+
+
+def step_limits(config: EngineConfig, drafter: Drafter | None, max_seq_len: int) -> StepLimits:
+    speculation = config.speculative_config
+    suffixes = speculation.suffixes if speculation else None
+    drafts = drafter.shape.drafts if drafter else 0
+    suffix_drafts = (suffixes.max_total_draft_tokens or MAX_DEPTH) if suffixes else 0
+    return StepLimits(
+        max_rows=config.max_num_tokens,
+        max_sequences=config.max_batch_size,
+        max_pages=-(-max_seq_len // config.kv_cache_config.tokens_per_block),
+        max_tree_size=min(1 + drafts + suffix_drafts, config.max_num_tokens),
+        tree_size=min(1 + (drafts or min(suffix_drafts, _USUAL_TREE_SIZE - 1)), config.max_num_tokens),
+        depth=drafter.shape.depth if drafter else 0,
+        trees_vary=speculation is not None and (speculation.follows_load or suffixes is not None),
+    )
+
+
+def blank_step(input_names: Sequence[str], buckets: Buckets, sizes: Mapping[Axis, int], to: torch.device) -> StepInputs:
     """Inputs of padding alone for a step's graph, on a device."""
-    names = [node.name for node in step.graph.find_nodes(op="placeholder")]
-    blank = buckets.blank(rows, sequences, [name for name in names if name not in INPUT_SPECS])
+    blank = buckets.blank(sizes, [name for name in input_names if name not in INPUT_SPECS])
     return StepInputs.from_named({name: tensor.to(to) for name, tensor in blank.named().items()})
 
 
@@ -139,7 +186,9 @@ def check_static(steps: Sequence[GraphModule], buckets: Buckets) -> None:
     """Runs the step on tensors without values, so it fails at any wait for the GPU and any shape that data decides."""
     meta = torch.device("meta")
     try:
-        queue_step([Program(module, meta) for module in steps], blank_step(steps[0], buckets, 1, 1, meta), _ALL_PASSES)
+        programs = [Program(module, meta) for module in steps]
+        sizes = dict.fromkeys((Axis.ROWS, Axis.LISTED_TOKENS, Axis.BIASES), 1)
+        queue_step(programs, blank_step(programs[0].input_names, buckets, sizes, meta), _EVERYTHING)
     except (RuntimeError, NotImplementedError) as error:
         raise UnsupportedModelError(
             "The step cannot be captured as a CUDA graph, since an op without a kernel reads its tensors on the host "

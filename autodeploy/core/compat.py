@@ -1,10 +1,12 @@
 """Translates the arguments of vLLM and TensorRT-LLM into an `EngineConfig`."""
 
 import dataclasses
+import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from autodeploy.core import vllm_options
 from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.device import chosen_device
 from autodeploy.core.errors import warn_caller
@@ -18,6 +20,8 @@ from autodeploy.core.speculative import (
 )
 from autodeploy.core.validation import check_choice, check_names
 
+_FOUND_FORMATS = "auto", "hf", "safetensors", "pt", "gguf"  # The loader tells them by a checkpoint's files.
+_OTHER_LOADERS = "mistral", "bitsandbytes", "fastsafetensors", "runai_streamer", "npcache"
 _ENGINE_NAMES = {
     "max_model_len": "max_seq_len",
     "max_num_seqs": "max_batch_size",
@@ -27,7 +31,7 @@ _ENGINE_NAMES = {
 # Each becomes a flag of ours, by the meaning of its value.
 _ENGINE_SWITCHES: dict[str, tuple[str, dict[Any, bool]]] = {
     "async_scheduling": ("disable_overlap_scheduler", {True: False, False: True}),
-    "load_format": ("skip_loading_weights", {"auto": False, "dummy": True}),
+    "load_format": ("skip_loading_weights", dict.fromkeys(_FOUND_FORMATS, False) | {"dummy": True}),
 }
 _CACHE_NAMES = {
     "gpu_memory_utilization": "free_gpu_memory_fraction",
@@ -40,6 +44,7 @@ _DRAFT_NAMES = {
     "num_speculative_tokens": "max_draft_len",
     "num_nextn_predict_layers": "max_draft_len",  # TensorRT-LLM's name for an MTP head's depth.
     "speculative_token_tree": "eagle_choices",
+    "use_heterogeneous_vocab": "allow_tokenizer_mismatch",
 }
 _NGRAM_NAMES = {
     "num_speculative_tokens": "max_draft_len",
@@ -54,8 +59,8 @@ _DRAFT_DEFAULTS: dict[str, tuple[Any, ...]] = {
 # What each method means beside parallel_drafting=True, which is how vLLM asks for P-EAGLE.
 _PARALLEL_METHODS = {"eagle3": "peagle", "peagle": "peagle", "dflash": "dflash", "dspark": "dspark"}
 _MEANINGLESS_FOR_DRAFTS = ("draft_sample_method", "greedy_sampling", "num_eagle_layers", "max_non_leaves_per_layer")
-_MEANINGLESS = ("runtime", "attention_config", "model_impl", "enforce_eager")
-_DTYPE_NAMES = {"float": "float32", "half": "float16"}
+_MEANINGLESS = ("runtime", "attention_config", "model_impl")
+DTYPE_NAMES = {"float": "float32", "half": "float16"}
 
 
 class ParallelDraftingConfig(SpeculativeConfig):
@@ -64,6 +69,17 @@ class ParallelDraftingConfig(SpeculativeConfig):
 
 def _field_names(config: type) -> list[str]:
     return [field.name for field in dataclasses.fields(config)]
+
+
+OPTION_NAMES = (
+    *_field_names(EngineConfig),
+    *(*_ENGINE_NAMES, *_ENGINE_SWITCHES, *_CACHE_NAMES, *_MEANINGLESS, "enable_chunked_prefill"),
+)
+
+
+def warn_unused(unused: list[str]) -> None:
+    if unused:
+        warn_caller(f"These arguments have no effect: {', '.join(unused)}")
 
 
 def _set_once(options: dict[str, Any], name: str, value: Any, alias: str) -> None:
@@ -112,7 +128,10 @@ def _speculative_config(given: Any, unused: list[str]) -> DecodingConfig | None:
             f"speculative_config must be 'auto', a dict or a config such as Eagle3DecodingConfig; got {given!r}"
         )
     options = dict(given)
+    unused += vllm_options.take_lacking(options, vllm_options.DRAFTER)
+    _rename(options, options, {"disable_by_batch_size": "max_concurrency"})
     method = "mtp" if is_mtp_method(method := options.pop("method", None)) else method
+    method = "ngram" if method == "ngram_gpu" else method
     check_choice("speculative_config's method", method, [*CONFIGS, *NGRAM_METHODS])
     for name, values in _DRAFT_DEFAULTS.items():
         check_choice(name, options.pop(name, None), (*values, None))
@@ -140,12 +159,50 @@ def _cache_config(options: dict[str, Any]) -> Any:
     return KvCacheConfig(**fields)
 
 
+def check_call(given: Mapping[str, Any], method: Callable[..., Any]) -> None:
+    """Answers the keywords of a call that `method` has no parameter for."""
+    options = dict(given)
+    unused = vllm_options.take_lacking(options, vllm_options.CALL)
+    named = [name for name, own in inspect.signature(method).parameters.items() if own.kind is not own.VAR_KEYWORD]
+    check_names(options, named, method.__name__)
+    warn_unused(unused)
+
+
+def without_unset(prompt: Any) -> Any:
+    """A prompt dict loses the keys that are `None`, as vLLM's scripts give `multi_modal_data`."""
+    return {key: value for key, value in prompt.items() if value is not None} if isinstance(prompt, Mapping) else prompt
+
+
+def encoding_options(given: Any) -> dict[str, Any]:
+    """`PromptEncoder`'s keywords for vLLM's `tokenization_kwargs`, which may use transformers' names too."""
+    if not isinstance(given, Mapping | None):
+        raise ValueError(f"tokenization_kwargs must be a dict; got {given!r:.80}")
+    known = "add_special_tokens", "truncate_prompt_tokens", "truncation", "max_length", "truncation_side"
+    check_names(given or (), known, "tokenization_kwargs")
+    options = {name: value for name, value in (given or {}).items() if value is not None}
+    check_choice("truncation_side", options.pop("truncation_side", "left"), ["left"])
+    truncation = options.pop("truncation", False)
+    check_choice("truncation", truncation, (True, "longest_first", False, "do_not_truncate"))
+    if truncation in (True, "longest_first"):
+        if "max_length" in options:
+            _rename(options, options, {"max_length": "truncate_prompt_tokens"})
+        options.setdefault("truncate_prompt_tokens", -1)
+    elif "max_length" in options:
+        raise ValueError("max_length in tokenization_kwargs needs truncation=True")
+    return options
+
+
 def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
     """`None` leaves an option unset. Options that have no effect here are named in one warning."""
-    aliases = [*_ENGINE_NAMES, *_ENGINE_SWITCHES, *_CACHE_NAMES, *_MEANINGLESS, "enable_chunked_prefill"]
-    check_names(given, [*_field_names(EngineConfig), *aliases], "LLM")
-    options = {name: value for name, value in given.items() if value is not None}
-    unused = [f"{name}={options.pop(name)!r}" for name in _MEANINGLESS if name in options]
+    options = dict(given)
+    unused = vllm_options.take_lacking(options, vllm_options.ENGINE | vllm_options.OFFLINE)
+    check_names(options, OPTION_NAMES, "LLM")
+    options = {name: value for name, value in options.items() if value is not None}
+    unused += [f"{name}={options.pop(name)!r}" for name in _MEANINGLESS if name in options]
+    if options.get("load_format") in _OTHER_LOADERS:
+        unused.append(f"load_format={options.pop('load_format')!r} (the model's Hugging Face files are read)")
+    if options.get("max_model_len") in (-1, "auto"):  # As much as fits, which is the default.
+        del options["max_model_len"]
     if not options.pop("enable_chunked_prefill", True):
         unused.append("enable_chunked_prefill=False (chunking never changes the output)")
 
@@ -158,9 +215,7 @@ def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
     options["speculative_config"] = _speculative_config(options.get("speculative_config"), unused)
     for name in ("dtype", "kv_cache_dtype"):
         dtype = str(options.get(name, "auto")).removeprefix("torch.")
-        options[name] = _DTYPE_NAMES.get(dtype, dtype)
+        options[name] = DTYPE_NAMES.get(dtype, dtype)
     config = EngineConfig(model, device=chosen_device(options.pop("device", None)), **options)
-
-    if unused:
-        warn_caller(f"These arguments have no effect: {', '.join(unused)}")
+    warn_unused(unused)
     return config

@@ -72,19 +72,25 @@ class EngineConfig:
     max_num_tokens: int = 512
     world_size: int = 1
     disable_overlap_scheduler: bool = False
+    enforce_eager: bool = False
+    seed: int | None = None
     transforms: object = None
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, ("auto", *DTYPES))
-        check_choice("quantization", self.quantization, (*QUANTIZATIONS, None))
+        if self.quantization not in (*QUANTIZATIONS, None):
+            raise ValueError(
+                f"quantization must be one of {', '.join(map(repr, QUANTIZATIONS))}; got {self.quantization!r}. "
+                "Leave it out for a quantised checkpoint, which loads by its own config"
+            )
+        check_integer("seed", self.seed, -(2**63), 2**64 - 1)
         check_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", *DTYPES))
         check_integer("max_seq_len", self.max_seq_len, 2)
         for name in ("max_batch_size", "max_num_tokens"):
             check_integer(name, getattr(self, name), 1)
         check_integer("world_size (tensor_parallel_size)", self.world_size, 1, _MAX_RANKS)
-        check_flags(
-            self, "skip_tokenizer_init", "skip_loading_weights", "trust_remote_code", "disable_overlap_scheduler"
-        )
+        check_flags(self, "skip_tokenizer_init", "skip_loading_weights", "trust_remote_code")
+        check_flags(self, "disable_overlap_scheduler", "enforce_eager")
         if not isinstance(self.kv_cache_config, KvCacheConfig):
             raise ValueError(f"kv_cache_config must be a KvCacheConfig or a dict; got {self.kv_cache_config!r}")
         check_device(self.device)

@@ -1,21 +1,33 @@
 """Which device to run on, and whether it can be used."""
 
 import gc
-import importlib.util
+import importlib
 import os
 import re
+import shutil
+import sysconfig
+from pathlib import Path
 
 import torch
 
+from autodeploy.core.errors import summary, warn_caller
+from autodeploy.kernels.cuda import launch
+
 _LEAST_CAPABILITY = 8, 0
+_LEAST_TRITON = 3, 6
 
 
 def chosen_device(given: object) -> str:
-    """The device to run on: by default, a GPU where there is one."""
-    if given is None or given == "auto":
-        given = "cuda" if torch.cuda.is_available() else "cpu"
-    check_device(name := str(given))
-    return name
+    """The device to run on: by default, a GPU where there is one that can be used."""
+    if given is not None and given != "auto":
+        check_device(name := str(given))
+        return name
+    if not torch.cuda.is_available():
+        return "cpu"
+    if problem := gpu_problem(gpu_index("cuda")):
+        warn_caller(f"Running on the CPU, since the GPU cannot be used: {problem}. Pass device='cpu' to silence this")
+        return "cpu"
+    return "cuda"
 
 
 def check_device(name: str) -> None:
@@ -37,6 +49,13 @@ def torch_device(name: str) -> torch.device:
 
 
 def gpu_problem(index: int) -> str | None:
+    """Why the engine cannot run on the GPU of that number, if it cannot."""
+    return _hardware_problem(index) or _triton_problem() or _compiler_problem(index)
+
+
+def _hardware_problem(index: int) -> str | None:
+    if torch.version.hip is not None:
+        return f"this torch ({torch.__version__}) is for ROCm, and the kernels need an NVIDIA GPU"
     if torch.version.cuda is None:
         return f"this torch ({torch.__version__}) was built without CUDA, so it sees no GPU"
     if not torch.cuda.is_available():
@@ -45,7 +64,33 @@ def gpu_problem(index: int) -> str | None:
         return f"it needs GPU number {index}, and torch finds only {count}"
     if (capability := torch.cuda.get_device_capability(index)) < _LEAST_CAPABILITY:
         return "the kernels need compute capability 8.0 or later, and this GPU has {}.{}".format(*capability)
-    return None if importlib.util.find_spec("triton") else "Triton is missing, which `pip install triton` brings"
+    return None
+
+
+def _triton_problem() -> str | None:
+    try:
+        triton = importlib.import_module("triton")
+    except ImportError:
+        return "Triton is missing, which `pip install triton` brings"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _LEAST_TRITON:
+        return "the kernels need Triton {}.{} or later, and this is {}".format(*_LEAST_TRITON, triton.__version__)
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler, so install gcc or set CC"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python.h, which a package such as python3-dev brings"
+    try:
+        _ = triton.runtime.driver.active  # It builds an extension module, and links that to the driver.
+    except Exception as error:
+        return f"Triton cannot reach the driver ({summary(error)})"
+    return None
+
+
+def _compiler_problem(index: int) -> str | None:
+    try:
+        launch.kernels_for(index)
+    except (OSError, RuntimeError) as error:
+        return summary(error)
+    return None
 
 
 def release_memory() -> None:

@@ -17,7 +17,9 @@ class InsufficientMemoryError(ValueError, MemoryError):
 
 
 class PromptTooLongError(ValueError):
-    """A prompt leaves no room for an answer."""
+    """A prompt leaves no room for an answer. `num_tokens` is an estimate if it was too long to be tokenised."""
+
+    num_tokens = 0
 
 
 class RankError(ConnectionError):

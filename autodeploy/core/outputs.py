@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 
 def add_counts(*counts: Sequence[int]) -> tuple[int, ...]:
@@ -20,11 +20,16 @@ class Logprob:
 
 @dataclass(frozen=True)
 class TraceEntry:
-    """A verified tree. Node 0 is the last committed token; `accepted` lists the drafts that were returned."""
+    """A verified tree. Node 0 is the last committed token; `accepted` lists the drafts that were returned.
+
+    `sources` has a dict for each node, from "drafter" or "suffix" to the probability that this source gave the node if
+    its parent is right. Equal trees may differ in those.
+    """
 
     tokens: list[int]
     parents: list[int]
     accepted: list[int]
+    sources: list[dict[str, float]] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True)
@@ -56,8 +61,25 @@ def rates_per_position(metrics: Sequence[RequestMetrics]) -> list[float]:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # A JSON object.
+
+
+class AnswerPart(NamedTuple):
+    """A stretch of a chat answer. Its `kind` is "reasoning" or "content", with a `text`, or else "call"."""
+
+    kind: str
+    text: str
+    call: ToolCall | None = None
+
+
+@dataclass(frozen=True)
 class CompletionOutput:
-    """One completion, as generated so far. The two diffs hold what is new since the previous yield."""
+    """One completion, as generated so far. The two diffs hold what is new since the previous yield.
+
+    A chat answer is also split into `reasoning_content`, `content` and `tool_calls`.
+    """
 
     index: int
     text: str
@@ -68,6 +90,10 @@ class CompletionOutput:
     stop_reason: int | str | None
     text_diff: str
     token_ids_diff: list[int]
+    content: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    parts: tuple[AnswerPart, ...] = field(default=(), repr=False)  # The same in their order, for the server.
 
 
 @dataclass(frozen=True)

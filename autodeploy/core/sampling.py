@@ -7,8 +7,17 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from autodeploy.core.asd import AsdLimits, asd_limits
-from autodeploy.core.grammar import compile_grammar
-from autodeploy.core.validation import KnownKeywords, check_flags, check_integer, check_number, is_integer, is_within
+from autodeploy.core.grammar import regex_grammar, schema_grammar
+from autodeploy.core.structured_outputs import StructuredOutputsParams
+from autodeploy.core.validation import (
+    KnownKeywords,
+    check_flags,
+    check_integer,
+    check_names,
+    check_number,
+    is_integer,
+    is_within,
+)
 
 MAX_SAMPLES = 100_000
 MAX_STOPS = 256
@@ -27,9 +36,21 @@ class SamplingParams(KnownKeywords):
 
     _ADVICE: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(
-            ("guided_decoding", "structured_outputs", "guided_json", "guided_regex"), "json_schema or regex"
+            ("guided_decoding", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), "structured_outputs"
         ),
+        "truncate_prompt_tokens": "generate's tokenization_kwargs={'truncate_prompt_tokens': ...}",
+        "cache_salt": "a prompt such as {'prompt': ..., 'cache_salt': ...}",
         **dict.fromkeys(("allowed_token_ids", "bad_words"), "logit_bias, in which -inf forbids a token"),
+        **dict.fromkeys(
+            ("best_of", "use_beam_search", "length_penalty"), "n, since there is no beam search or ranking"
+        ),
+        "logits_processors": "logit_bias or structured_outputs, since no Python runs within a step",
+        "logprob_token_ids": "logprobs=-1, which gives every token's",
+        "max_new_tokens": "max_tokens",
+        "do_sample": "temperature, which samples if it is above 0",
+        "output_kind": "generate_async(streaming=True), whose outputs have text and text_diff",
+        "skip_reading_prefix_cache": "a new cache_salt in the prompt; the cache never changes an output",
+        "spaces_between_special_tokens": "skip_special_tokens alone; no space is ever added",
     }
 
     max_tokens: int | None = 256
@@ -46,6 +67,7 @@ class SamplingParams(KnownKeywords):
     logit_bias: Mapping[int, float] | None = None
     json_schema: Any = None
     regex: str | None = None
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
 
     ignore_eos: bool = False
     stop: str | Sequence[str] | None = None
@@ -81,7 +103,7 @@ class SamplingParams(KnownKeywords):
         self._settle_types()
         self._settle_stops()
         self._settle_bias()
-        compile_grammar(self.json_schema, self.regex)
+        self._settle_form()
         self._check_rule()
         self._check_prediction()
 
@@ -94,6 +116,15 @@ class SamplingParams(KnownKeywords):
             or self.top_p == 0
             or self.top_k == 1
         )
+
+    @property
+    def _grammar(self) -> str | None:
+        """What the answer must match, checked, in llguidance's JSON form."""
+        if isinstance(self.structured_outputs, StructuredOutputsParams):
+            return self.structured_outputs._compile()
+        if self.regex is not None:
+            return regex_grammar("regex", self.regex)
+        return None if self.json_schema is None else schema_grammar("json_schema", self.json_schema)
 
     @property
     def _asd(self) -> AsdLimits | None:
@@ -161,6 +192,18 @@ class SamplingParams(KnownKeywords):
             if not (is_within(bias, -_LARGE, _LARGE) or is_within(bias, -math.inf, -math.inf)):
                 raise ValueError(f"logit_bias[{token}] must be a number within {_LARGE:g} of 0, or -inf; got {bias!r}")
         self.logit_bias = {int(token): float(bias) for token, bias in given.items()}
+
+    def _settle_form(self) -> None:
+        given = [name for name in ("json_schema", "regex", "structured_outputs") if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} exclude each other: give only one")
+        form = self.structured_outputs
+        if isinstance(form, Mapping):
+            check_names(form, StructuredOutputsParams.__dataclass_fields__, "structured_outputs")
+            self.structured_outputs = StructuredOutputsParams(**form)
+        elif not isinstance(form, StructuredOutputsParams | None):
+            raise ValueError(f"structured_outputs must be a StructuredOutputsParams or a dict; got {form!r:.80}")
+        _ = self._grammar
 
     def _check_rule(self) -> None:
         rules = self._rules

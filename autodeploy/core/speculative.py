@@ -8,11 +8,14 @@ from dataclasses import InitVar, dataclass
 from typing import Any, ClassVar
 
 from autodeploy.core.errors import warn_caller
+from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.core.tree import MAX_DEPTH, MAX_DRAFTS, MAX_TOP_K, TreeShape, sorted_paths
 from autodeploy.core.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number, is_integer
 from autodeploy.kernels.weight_format import QUANTIZATIONS
 
 NGRAM_METHODS = ("ngram", "suffix", "auto")
+NAMED_BOUNDARIES: dict[int | str, int] = {"embedding": 0, "final_norm": FINAL_NORM}
+"""What `eagle3_layers_to_capture` may hold beside layers' numbers."""
 _DYNAMIC_DEPTH = 8
 _LONGEST_NGRAM = 1024
 
@@ -139,7 +142,7 @@ class SpeculativeConfig(DecodingConfig):
     use_dynamic_tree: bool = False
     dynamic_tree_max_topK: int | None = None
     eagle3_one_model: bool = True
-    eagle3_layers_to_capture: Collection[int] | None = None
+    eagle3_layers_to_capture: Collection[int | str] | None = None
     rope_theta: float | None = None
     speculative_model_dir: InitVar[str | os.PathLike[str] | None] = None
 
@@ -197,8 +200,14 @@ class SpeculativeConfig(DecodingConfig):
         if (layers := self.eagle3_layers_to_capture) is None:
             return
         is_listed = isinstance(layers, list | tuple | set | frozenset) and layers
-        if not is_listed or not all(is_integer(layer) and layer >= -1 for layer in layers):
-            raise ValueError(f"eagle3_layers_to_capture must hold layer numbers from 0, or -1; got {layers!r:.80}")
+        if not is_listed or not all(
+            layer in NAMED_BOUNDARIES if isinstance(layer, str) else is_integer(layer) and layer >= -1
+            for layer in layers
+        ):
+            raise ValueError(
+                "eagle3_layers_to_capture must hold layer numbers from 0, -1, 'embedding' or 'final_norm'; "
+                f"got {layers!r:.80}"
+            )
 
     def _settle_tree(self) -> None:
         if self.use_dynamic_tree:

@@ -9,19 +9,42 @@ import numbers
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
+_SHORTEST_ABBREVIATION = 3
+_LONGEST_NAME = 100
+
+
+def _is_like(word: str, meant: str) -> bool:
+    is_shortened = len(word) >= _SHORTEST_ABBREVIATION and meant.startswith(word)
+    return is_shortened or sorted(word) == sorted(meant) or difflib.SequenceMatcher(None, word, meant).ratio() >= 0.75
+
+
+def _could_mean(name: str, known: str) -> bool:
+    words, meant = name.lower().replace("-", "_").split("_"), known.lower().split("_")
+    if "".join(words) == "".join(meant) or words == meant[1:]:
+        return True
+    return len(words) == len(meant) and all(map(_is_like, words, meant))
+
+
+def meant_name(name: str, known: Iterable[str]) -> str | None:
+    """The known name that this is a slip for. One that differs by a whole word would have another meaning."""
+    if len(name) > _LONGEST_NAME:
+        return None
+    candidates = [own for own in known if _could_mean(name, own)]
+    return next(iter(difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=0)), None)
+
 
 def check_names(given: Iterable[Any], known: Collection[str], owner: str) -> None:
     for name in given:
         if name not in known:
-            nearest = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It takes: {', '.join(sorted(known))}."
+            meant = meant_name(str(name), known)
+            hint = f"Did you mean {meant!r}?" if meant else f"It takes: {', '.join(sorted(known))}."
             raise ValueError(f"{owner} has no argument {name!r}. {hint}")
 
 
 class KnownKeywords:
-    """Makes a dataclass answer an unknown keyword with a `ValueError` that suggests the nearest name."""
+    """Makes a dataclass answer an unknown keyword with a `ValueError` that says what was probably meant."""
 
-    _ADVICE: ClassVar[Mapping[str, str]] = {}  # For other engines' names, where the nearest would mislead.
+    _ADVICE: ClassVar[Mapping[str, str]] = {}  # What to use in the place of other engines' names.
 
     def __new__(cls, *_: Any, **keywords: Any) -> Self:
         cls._check_keywords(keywords)

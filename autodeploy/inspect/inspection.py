@@ -1,7 +1,6 @@
 """Compiles a target and its drafter without their weights, and keeps what each pass did."""
 
 import dataclasses
-import itertools
 import os
 from typing import Any
 
@@ -17,8 +16,10 @@ from autodeploy.factories import hub
 from autodeploy.factories.drafters.mtp import settle_auto
 from autodeploy.factories.keymap import Remapping
 from autodeploy.factories.weight_files import has_all_weights
-from autodeploy.inspect.listing import difference, listing
+from autodeploy.inspect.difference import Hunk, difference
+from autodeploy.inspect.listing import Entry, listing
 from autodeploy.transforms.context import Context
+from autodeploy.transforms.graph import tidy
 from autodeploy.transforms.isolate_fallbacks import fallback_ops
 from autodeploy.transforms.settings import Pipeline
 
@@ -38,7 +39,7 @@ class Inspection:
 
     @compiling()
     def __init__(self, config: EngineConfig, *, keep_listings: bool) -> None:
-        self.listings: dict[str, dict[str, list[str]]] = {}
+        self.listings: dict[str, dict[str, list[Entry]]] = {}
         model, is_bare = _at_hand(config.model, config.revision, config)
         target = open_target(dataclasses.replace(config, model=model, skip_loading_weights=is_bare))
         config = settle_auto(config, target)
@@ -56,7 +57,9 @@ class Inspection:
         for name, module in self.steps.items() if keep_listings else ():
             self._keep(name, "splice", module)
 
-        self.title = target.name + (f" with {speculation.name}" if speculation else "")
+        self.models = graphs.models
+        self.model, self.draft = target.name, speculation.name if speculation else None
+        self.title = self.model + (f" with {self.draft}" if self.draft else "")
         self.captured = list(map(_described, aux_hidden_layers))
         self.fallbacks = {name: fallback_ops(module) for name, module in graphs.models.items()}
         parts: dict[str, Any] = {"target": target, **(drafter.parts if drafter else {})}
@@ -64,10 +67,12 @@ class Inspection:
             role: parts[role].remapping() for role in ("target", "draft") if role in parts
         }
 
-    def differences(self, graph: str) -> dict[str, list[str]]:
-        """What each pass changed. The first adds everything."""
-        pairs = itertools.pairwise([[], *self.listings[graph].values()])
-        return {name: difference(*pair) for name, pair in zip(self.listings[graph], pairs, strict=True)}
+    def difference(self, graph: str, name: str) -> list[Hunk]:
+        """What that pass changed. A graph's first adds everything."""
+        own = self.listings[graph]
+        return difference([[], *own.values()][list(own).index(name)], own[name])
 
     def _keep(self, graph: str, name: str, module: GraphModule) -> None:
+        if name == "export":  # Or the dead code that it leaves would seem to go in the first pass.
+            tidy(module)
         self.listings.setdefault(graph, {})[name] = listing(module)

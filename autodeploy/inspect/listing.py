@@ -1,17 +1,51 @@
-"""A graph as lines of text."""
+"""A graph as a record for each node, and as lines of text."""
 
-import difflib
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from autodeploy.kernels.weight_format import QUANTIZATIONS, WeightFormat
+from autodeploy.transforms.graph import weight_format
+from autodeploy.transforms.module_names import layer_name, module_name
+
+
+class Entry(NamedTuple):
+    """A node as it was after one pass."""
+
+    name: str
+    op: str
+    type: str
+    inputs: list[str]  # In the order of the arguments, with any repeats.
+    module: str
+    weight_format: str | None
+    graph: str | None  # In a step, the graph that it was copied from.
+    layer: str  # That of a stored tensor is its first user's.
+    is_static: bool
+    code: str
+    body: list[str]  # The lines of a fallback.
+    form: str  # Its code without its name and those of its inputs.
+
+    def lines(self, note: str = "") -> list[str]:
+        comment = "; ".join(filter(None, [self.module, note]))
+        return [f"{self.code}  # {comment}" if comment else self.code, *(f"    {line}" for line in self.body)]
 
 
 def op_name(node: Node) -> str:
     if node.op == "call_module":
         return type(node.graph.owning_module.get_submodule(str(node.target))).__name__  # type: ignore[union-attr]
-    return getattr(node.target, "__name__", str(node.target)).split(".")[0]
+    if node.op == "call_function":
+        return getattr(node.target, "__name__", str(node.target)).split(".")[0]
+    return {"placeholder": "input", "get_attr": "stored"}.get(node.op, node.op)
+
+
+def short_format(description: str) -> str:
+    """A weight format in a few characters: the value of `quantization` that gives it, or its codes and its bits."""
+    form = WeightFormat.of(description)
+    usual = f"{form.codes} {8 * form.bytes_per_weight:.3g}b" if form.is_quantized else form.codes
+    return next((name for name, own in QUANTIZATIONS.items() if own == form), usual)
 
 
 def _type(meta_tensor: Any) -> str:
@@ -20,31 +54,48 @@ def _type(meta_tensor: Any) -> str:
     return f"({', '.join(map(_type, meta_tensor))})" if isinstance(meta_tensor, tuple | list) else ""
 
 
-def _line(node: Node) -> str:
+def _code(node: Node, name: str, kind: str, args: Any, kwargs: Any) -> str:
     if node.op == "output":
-        return f"return {node.args[0]}"
-    kind = _type(node.meta.get("val"))
-    start = f"{node.name}: {kind}" if kind else node.name
+        return f"return {args[0]}"
+    start = f"{name}: {kind}" if kind else name
     if node.op == "placeholder":
         return f"input {start}"
     if node.op == "get_attr":
         return f"{start} = stored({node.target!r})"
     if node.target is operator.getitem:
-        return f"{start} = {node.args[0]}[{node.args[1]}]"
-    given = ", ".join([*map(repr, node.args), *(f"{name}={value!r}" for name, value in node.kwargs.items())])
+        return f"{start} = {args[0]}[{args[1]}]"
+    given = ", ".join([*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())])
     namespace = getattr(node.target, "namespace", None)
     return f"{start} = {f'{namespace}.' if namespace else ''}{op_name(node)}({given})"
 
 
-def listing(module: GraphModule) -> list[str]:
-    """The graph as one line per node. Shapes are those for one token."""
-    lines = []
-    for node in module.graph.nodes:
-        lines.append(_line(node))
-        if node.op == "call_module" and (body := getattr(module.get_submodule(node.target), "body", None)):
-            lines += [f"    {line}" for line in listing(body)]
-    return lines
+def entry_of(node: Node) -> Entry:
+    kind = _type(node.meta.get("val"))
+    inputs: list[str] = []
+    blank_args, blank_kwargs = map_arg((node.args, node.kwargs), lambda source: inputs.append(source.name))
+    owner = min(node.users, default=node) if node.op == "get_attr" else node
+    called = node.graph.owning_module.get_submodule(str(node.target)) if node.op == "call_module" else None  # type: ignore[union-attr]
+    body = getattr(called, "body", None)
+    return Entry(
+        name=node.name,
+        op=op_name(node),
+        type=kind,
+        inputs=inputs,
+        module=module_name(node),
+        weight_format=weight_format(node),
+        graph=owner.meta.get("graph"),
+        layer=layer_name(module_name(owner)),
+        is_static=node.meta.get("static", node.op == "get_attr"),
+        code=_code(node, node.name, kind, node.args, node.kwargs),
+        body=lines_of(listing(body)) if body else [],
+        form=_code(node, "", kind, blank_args, blank_kwargs),
+    )
 
 
-def difference(before: list[str], after: list[str]) -> list[str]:
-    return [] if before == after else list(difflib.unified_diff(before, after, n=1, lineterm=""))[2:]
+def listing(module: GraphModule) -> list[Entry]:
+    """Shapes are those for one token."""
+    return list(map(entry_of, module.graph.nodes))
+
+
+def lines_of(entries: list[Entry]) -> list[str]:
+    return [line for entry in entries for line in entry.lines()]

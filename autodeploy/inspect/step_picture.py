@@ -1,33 +1,39 @@
-"""Lays the step graph out: a column for each part, with its ops in the order in which they run."""
+"""Lays a step's sections out in columns. All the edges from one box run down one lane, beside its column."""
 
-import operator
-from collections.abc import Sequence
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from torch.fx import GraphModule, Node
-
-from autodeploy.core.step import Phase
 from autodeploy.inspect.folding import Repeat, fold
-from autodeploy.inspect.listing import op_name
-from autodeploy.kernels import ops
+from autodeploy.inspect.step_sections import Item, Section
 
-PARTS = ("target", "capture", "accept", "draft")
-WIDTH = 200
-HEIGHT = 18
-_ROW = 24
-_COLUMN = 305
-_TOP = 44
-_MARGIN = 30
-_VIEWS = (operator.getitem, torch.ops.aten.narrow.default)
+HEIGHT = 20
+_COLUMN_OF = {"target": 0, "capture": 1, "accept": 1, "draft": 2, "drafter": 3}
+_CHARACTER = 6.65
+_ROW = 29
+_LANE = 10
+_INSET = 13  # Of the outermost frame.
+_GUTTER = 46
+_PAST_FRAME_TEXT = 114
+_NUM_COLOURS = 6
 
 
-class Box(NamedTuple):
-    x: int
+@dataclass(eq=False)
+class Box:
+    """One item, or its place in every copy of a run that repeats."""
+
+    number: int
+    kind: str
+    item: Item
     y: int
-    part: str
-    label: str
+    x: int = 0
+    width: int = 0
+    module_x: int = 0
+    formats: list[str] = field(default_factory=list)
+    neighbours: set[int] = field(default_factory=set)
 
 
 class Frame(NamedTuple):
@@ -35,118 +41,169 @@ class Frame(NamedTuple):
     y: int
     width: int
     height: int
-    times: int
+    text: str
+
+
+class Edge(NamedTuple):
+    path: str
+    style: str
+    source: int
+    user: int
+
+
+class Heading(NamedTuple):
+    x: int
+    y: int
+    text: str
 
 
 @dataclass
 class Picture:
+    headings: list[Heading] = field(default_factory=list)
     boxes: list[Box] = field(default_factory=list)
     frames: list[Frame] = field(default_factory=list)
-    edges: dict[str, bool] = field(default_factory=dict)  # Each path, and whether it leaves its column.
-    columns: dict[str, int] = field(default_factory=dict)
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return len(self.columns) * _COLUMN, max(box.y for box in self.boxes) + 3 * _ROW
+    edges: list[Edge] = field(default_factory=list)
+    width: int = 0
+    height: int = 0
 
 
-def _producer(node: Node) -> Node:
-    while node.target in _VIEWS:
-        node = node.all_input_nodes[0]
-    return node
+def _widest(texts: list[str]) -> int:
+    longest = max(map(len, texts))
+    return round(longest * _CHARACTER) + 10 if longest else 0
 
 
-def _label(node: Node) -> str:
-    meta_tensor: Any = node.meta.get("val")
-    meta_tensor = meta_tensor[0] if isinstance(meta_tensor, tuple | list) and meta_tensor else meta_tensor
-    return op_name(node) + (f" [{meta_tensor.shape[-1]}]" if getattr(meta_tensor, "ndim", 0) == 2 else "")
+def _look(item: Item) -> tuple[str, str]:
+    return item.label, item.module
 
 
-def _part(node: Node) -> str:
-    if node.meta.get("phase", Phase.VERIFY) != Phase.VERIFY:
-        return "draft"
-    return "target" if node.meta.get("graph") == "target" else "accept"
+def _last_round(section: Section, repeat: Repeat, following: list[int | Repeat]) -> int:
+    """How many of the items after a repeat go most of the way through it once more. The drafter's last pass does."""
+    count = 0
+    for own, later in zip(repeat.body, following, strict=False):
+        if not (isinstance(own, int) and isinstance(later, int)):
+            break
+        if _look(section.items[own]) != _look(section.items[later]):
+            break
+        count += 1
+    return count if section.kind == "draft" and 2 * count > repeat.period else 0
 
 
-def _path(source: Box, user: Box) -> str:
-    if source.x != user.x:
-        start = source.x + WIDTH
-        end = user.x
-        y = source.y + HEIGHT // 2
-        other = user.y + HEIGHT // 2
-        return f"M{start} {y}C{start + 70} {y} {end - 70} {other} {end} {other}"
-    if 0 < user.y - source.y <= 2 * _ROW - 2:
-        return f"M{source.x + WIDTH // 2} {source.y + HEIGHT}V{user.y}"
-    x = source.x + WIDTH
-    bulge = min(10 + abs(user.y - source.y) // 8, 45)
-    return f"M{x} {source.y + HEIGHT // 2}c{bulge} 0 {bulge} {user.y - source.y} 0 {user.y - source.y}"
+def _lanes(pairs: list[tuple[Box, Box]]) -> dict[Box, int]:
+    """A lane for each source, which no other uses at the same height. Short edges get the inner ones."""
+    heights: dict[Box, list[int]] = defaultdict(list)
+    for source, user in pairs:
+        heights[source] += source.y, user.y
+    lanes: dict[Box, int] = {}
+    for source in sorted(heights, key=lambda box: max(heights[box]) - min(heights[box])):
+        top, bottom = min(heights[source]), max(heights[source])
+        taken = {lane for box, lane in lanes.items() if min(heights[box]) <= bottom and top <= max(heights[box])}
+        lanes[source] = next(lane for lane in itertools.count() if lane not in taken)
+    return lanes
 
 
 class _Column:
-    """One column of the picture. `boxes` gives each node's box; in a folded run, that of its first copy."""
+    """Adds its sections to the picture, one below the other, and to the right of what is there."""
 
-    def __init__(self, picture: Picture, part: str, keys: Sequence[Any], labels: list[str]) -> None:
-        picture.columns[part] = self._x = _MARGIN + len(picture.columns) * _COLUMN
+    def __init__(self, picture: Picture, sections: list[Section], boxes: dict[Hashable, Box]) -> None:
         self._picture = picture
-        self._part = part
-        self._labels = labels
-        self._y = _TOP
-        self._by_index: dict[int, Box] = {}
-        self._shown: list[int] = []
-        self._place(fold(labels), 0)
-        self.boxes = {key: self._by_index[index] for index, key in enumerate(keys)}
-        self.shown = [keys[index] for index in self._shown]
+        self._x = picture.width + _INSET + 4
+        self._y = 0
+        self._boxes: list[Box] = []
+        self._frames: list[tuple[int, int, int, str]] = []  # Top, bottom, inset and text.
+        self._items = [item for section in sections for item in section.items]
+        for section in sections:
+            picture.headings.append(Heading(self._x, self._y + 18, section.title))
+            self._y += 30
+            placed = self._place(section, fold(list(map(_look, section.items))), 0)
+            for index, item in enumerate(section.items):
+                box = boxes[item.key] = placed[index]
+                box.formats += [item.weight_format] if item.weight_format not in ("", *box.formats) else []
+            self._y += 14
+        self._size_boxes()
+        self._connect(boxes)
+        picture.height = max(picture.height, self._y)
 
-    def _place(self, items: list[int | Repeat], depth: int) -> None:
-        for item in items:
-            if isinstance(item, int):
-                self._by_index[item] = Box(self._x, self._y, self._part, self._labels[item])
-                self._picture.boxes.append(self._by_index[item])
-                self._shown.append(item)
+    def _place(self, section: Section, parts: list[int | Repeat], depth: int) -> dict[int, Box]:
+        """The box of each item. In a run that repeats, that is the box of its first copy."""
+        placed: dict[int, Box] = {}
+        for place, part in enumerate(parts):
+            if isinstance(part, Repeat):
+                placed |= self._place_repeat(section, part, _last_round(section, part, parts[place + 1 :]), depth)
+            elif part not in placed:
+                placed[part] = Box(len(self._picture.boxes), section.kind, section.items[part], self._y, self._x)
+                self._picture.boxes.append(placed[part])
+                self._boxes.append(placed[part])
                 self._y += _ROW
-                continue
-            top = self._y
-            self._y = self._y + 16
-            inset = max(20 - 6 * depth, 3)
-            self._place(item.body, depth + 1)
-            self._picture.frames.append(Frame(self._x - inset, top, WIDTH + 2 * inset, self._y - top, item.times))
-            self._y += 6
-            for index in range(item.start + item.period, item.start + item.period * item.times):
-                self._by_index[index] = self._by_index[index - item.period]
+        return placed
+
+    def _place_repeat(self, section: Section, repeat: Repeat, last_round: int, depth: int) -> dict[int, Box]:
+        with self._frame(f"\N{MULTIPLICATION SIGN} {repeat.times + bool(last_round)}", depth):
+            placed = self._place(section, repeat.body[: last_round or None], depth + 1)
+            if last_round:
+                with self._frame("but for the last", depth + 1):
+                    placed |= self._place(section, repeat.body[last_round:], depth + 2)
+        for index in range(repeat.start + repeat.period, repeat.start + repeat.period * repeat.times + last_round):
+            placed[index] = placed[index - repeat.period]
+        return placed
+
+    @contextlib.contextmanager
+    def _frame(self, text: str, depth: int) -> Iterator[None]:
+        top = self._y
+        self._y += 17
+        yield
+        self._frames.append((top, self._y - 4, max(_INSET - 4 * depth, 3), text))
+        self._y += 5
+
+    def _size_boxes(self) -> None:
+        labels = _widest([box.item.label for box in self._boxes])
+        modules = _widest([f"{box.item.module} {', '.join(box.formats)}".strip() for box in self._boxes])
+        self._width = labels + modules + 2
+        for box in self._boxes:
+            box.width, box.module_x = self._width, self._x + labels + 2
+        for top, bottom, inset, text in self._frames:
+            self._picture.frames.append(Frame(self._x - inset, top, self._width + inset + 4, bottom - top, text))
+
+    def _connect(self, boxes: dict[Hashable, Box]) -> None:
+        pairs = dict.fromkeys(
+            (boxes[source], boxes[item.key]) for item in self._items for source in item.sources if source in boxes
+        )
+        around = []
+        for source, user in pairs:
+            source.neighbours.add(user.number)
+            user.neighbours.add(source.number)
+            if source.x != user.x:
+                self._add(source, user, "across", self._across(source, user))
+            elif user.number == source.number + 1:
+                x = user.x + min(_PAST_FRAME_TEXT, self._width - 8)
+                self._add(source, user, "next", f"M{x} {source.y + HEIGHT}V{user.y}l-3 -4m3 4l3 -4")
+            else:
+                around.append((source, user))
+        lanes = _lanes(around)
+        right = self._x + self._width
+        for source, user in around:
+            # Edges leave a box near its bottom and enter above that, the one from the outermost lane lowest.
+            entering = sorted(lanes[other] for other, own in around if own is user)
+            y = user.y + (HEIGHT - 4) * (entering.index(lanes[source]) + 1) / (len(entering) + 1)
+            lane = right + 14 + _LANE * lanes[source]
+            path = f"M{right} {source.y + HEIGHT - 2}H{lane}V{y:.1f}H{right}l5 -2m-5 2l5 2"
+            style = f"lane{lanes[source] % _NUM_COLOURS}" + " back" * (user.y <= source.y)
+            self._add(source, user, style, path)
+        self._picture.width = right + _LANE * max(lanes.values(), default=0) + _GUTTER
+
+    def _across(self, source: Box, user: Box) -> str:
+        """It goes straight through the lanes of the source's column, and bends only in the gap before this one."""
+        y, other = source.y + HEIGHT - 5, user.y + HEIGHT // 2
+        start = self._x - _INSET - _GUTTER + 16
+        middle = (start + user.x) // 2
+        return f"M{source.x + source.width} {y}H{start}C{middle} {y} {middle} {other} {user.x} {other}l-4 -3m4 3l-4 3"
+
+    def _add(self, source: Box, user: Box, style: str, path: str) -> None:
+        self._picture.edges.append(Edge(path, style, source.number, user.number))
 
 
-def _captures(nodes: list[Node], count: int) -> tuple[Node | None, list[Node], list[Node]]:
-    """The `features` node, the hidden states that it concatenates, and the concat nodes."""
-    features = joined = next((node for node in nodes if node.meta.get("is_features")), None)
-    states = list[Node]()
-    joins = []
-    while joined and len(states) < count - 1 and joined.target is ops.concat:
-        joins.append(joined)
-        joined, last = joined.args  # type: ignore[assignment]
-        states.insert(0, last)  # type: ignore[arg-type]
-    return features, [joined, *states] if joined else [], joins
-
-
-def draw_step(steps: Sequence[GraphModule], captured: list[str]) -> Picture:
-    nodes = [node for module in steps for node in module.graph.nodes]
-    features, states, joins = _captures(nodes, len(captured))
-    shown = [node for node in nodes if node.op.startswith("call") and node.target not in _VIEWS and node not in joins]
+def draw_step(sections: Sequence[Section]) -> Picture:
     picture = Picture()
-    boxes = dict[Node, Box]()
-    users = []
-    taps = []
-    for part in PARTS:
-        if part == "capture" and states:
-            taps = list(_Column(picture, part, range(len(captured) + 1), [*captured, "features"]).boxes.values())
-        elif members := [node for node in shown if _part(node) == part]:
-            column = _Column(picture, part, members, list(map(_label, members)))
-            boxes |= column.boxes
-            users += column.shown
-    pairs = [(boxes.get(_producer(state)), tap) for state, tap in zip(states, taps, strict=False)]
-    pairs += [(tap, taps[-1]) for tap in taps[:-1]]
-    for user in users:
-        for source in user.all_input_nodes:
-            is_features = _part(user) == "draft" and (source is features or source.name == "features")
-            pairs.append((taps[-1] if is_features and taps else boxes.get(_producer(source)), boxes[user]))
-    picture.edges = {_path(source, user): source.x != user.x for source, user in pairs if source and source != user}
+    boxes: dict[Hashable, Box] = {}
+    for _, own in itertools.groupby(sections, key=lambda section: _COLUMN_OF[section.kind]):
+        _Column(picture, list(own), boxes)
     return picture

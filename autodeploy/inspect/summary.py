@@ -25,7 +25,7 @@ def remapping_lines(remapping: Remapping) -> Iterator[str]:
     yield from (f"tied: {' = '.join(group)}" for group in tied)
 
 
-def _escaped(line: str) -> str:
+def escaped(line: str) -> str:
     """Escapes control characters, so that a checkpoint's keys cannot control the terminal."""
     return line if line.isprintable() else line.encode("unicode_escape").decode()
 
@@ -41,4 +41,4 @@ def summary_lines(inspection: Inspection) -> list[str]:
     lines.append("")
     for name, op_names in inspection.fallbacks.items():
         lines.append(f"Left on ATen in {name}: {', '.join(op_names) or 'nothing'}")
-    return list(map(_escaped, lines))
+    return lines

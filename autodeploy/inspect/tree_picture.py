@@ -1,9 +1,10 @@
-"""Lays out each step's tree of drafts."""
+"""Lays out a step's tree of drafts."""
 
-from typing import Any, NamedTuple
+import unicodedata
+from typing import NamedTuple
 
-from autodeploy.core.outputs import RequestOutput, TraceEntry
 from autodeploy.core.step import Tree
+from autodeploy.inspect.answer import TreeNode
 
 _CHARACTER = 7.3
 _PADDING = 12
@@ -16,6 +17,7 @@ class Token(NamedTuple):
     y: float
     width: float
     text: str
+    claims: dict[str, str]  # What each source says of it.
     kind: str  # "root", "accepted" or "rejected"
     edge: str
 
@@ -31,10 +33,19 @@ def _visible(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text).replace(" ", "·")
 
 
-def _draw(entry: TraceEntry, tokenizer: Any) -> TreePicture:
-    texts = [_visible(tokenizer.decode([token])) for token in entry.tokens]
-    depths = Tree(entry.tokens, entry.parents).depths()
-    sizes = [len(text) * _CHARACTER + _PADDING for text in texts]
+def _claims(node: TreeNode) -> dict[str, str]:
+    return {source: f"{source[0].upper()} {prob:.0%}" for source, prob in node.sources.items()}
+
+
+def _width(text: str, claims: dict[str, str]) -> float:
+    columns = sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    return (columns + sum(1 + len(claim) for claim in claims.values())) * _CHARACTER + _PADDING
+
+
+def draw_tree(nodes: list[TreeNode]) -> TreePicture:
+    labels = [(_visible(node.text), _claims(node)) for node in nodes]
+    depths = Tree([node.token for node in nodes], [node.parent for node in nodes]).depths()
+    sizes = [_width(*label) for label in labels]
     widths = [
         max(size for size, depth in zip(sizes, depths, strict=True) if depth == level)
         for level in range(max(depths) + 1)
@@ -44,17 +55,13 @@ def _draw(entry: TraceEntry, tokenizer: Any) -> TreePicture:
     def place(node: int, y: float, parent: Token | None) -> float:
         """Places a subtree, with the accepted path along the top. Returns the y at which the next branch may start."""
         x = 1 + sum(widths[: depths[node]]) + _GAP * depths[node]
-        kind = "accepted" if node in entry.accepted else "rejected" if node else "root"
+        kind = "accepted" if nodes[node].accepted else "rejected" if node else "root"
         edge = f"M{parent.x + parent.width:.0f} {parent.y + 10}H{x - _GAP / 2:.0f}V{y + 10}H{x:.0f}" if parent else ""
-        tokens.append(token := Token(round(x), y, round(sizes[node]), texts[node], kind, edge))
-        children = [child for child, its_parent in enumerate(entry.parents) if its_parent == node]
-        for child in sorted(children, key=lambda child: child not in entry.accepted):
+        tokens.append(token := Token(round(x), y, round(sizes[node]), *labels[node], kind, edge))
+        children = [child for child, own in enumerate(nodes) if own.parent == node]
+        for child in sorted(children, key=lambda child: not nodes[child].accepted):
             y = place(child, y, token)
         return y if children else y + _ROW
 
     height = place(0, 1, None)
-    return TreePicture(tokens, round(sum(widths) + _GAP * len(widths)), height, len(entry.accepted))
-
-
-def draw_trees(result: RequestOutput, tokenizer: Any) -> list[TreePicture]:
-    return [_draw(entry, tokenizer) for entry in result.trace or ()]
+    return TreePicture(tokens, round(sum(widths) + _GAP * len(widths)), height, sum(node.accepted for node in nodes))

@@ -1,8 +1,11 @@
 """The engine as other threads see it, and the thread that steps it."""
 
 import atexit
+import dataclasses
 import os
+import random
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -11,6 +14,7 @@ import torch
 
 from autodeploy.core.errors import RankError
 from autodeploy.core.prompts import Encoded
+from autodeploy.core.sampling import SamplingParams
 from autodeploy.runtime.distributed.lockstep import Follower, Leader
 from autodeploy.runtime.engine import Engine
 from autodeploy.runtime.input_processor import InputProcessor, PreparedRequest
@@ -18,6 +22,7 @@ from autodeploy.runtime.output import processor
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.runtime.request import Sequence, SequenceUpdate
 from autodeploy.runtime.scheduler import SchedulerStats
+from autodeploy.runtime.statistics import EngineStats, Statistics
 
 T = TypeVar("T")
 
@@ -72,9 +77,11 @@ class EngineClient:
         self.token_text = input_processor.token_text
         self.is_follower = isinstance(lockstep, Follower)
         self._input_processor = input_processor
-        self._has_suffix_drafts = bool(engine and engine.spec_decode and engine.spec_decode.has_suffix_drafts)
+        self.has_suffix_drafts = bool(engine and engine.spec_decode and engine.spec_decode.has_suffix_drafts)
         self._overlap = overlap
         self._lockstep = lockstep
+        self._statistics = engine.statistics if engine else Statistics()
+        self._seeds: random.Random | None = None
 
         self._lock = threading.RLock()  # Guards all that follows.
         self._arrivals: list[Sequence] = []
@@ -85,15 +92,26 @@ class EngineClient:
         self._closed_as: str | None = None  # Why it takes no more requests.
         _CLIENTS.add(self)
 
+    def seed_requests(self, seed: int) -> None:
+        """From now on, a request that samples without a seed takes the next of a series that this one fixes."""
+        self._seeds = random.Random(int(seed))
+
     def prepare(self, prompt: Encoded, params: Any, *, streaming: bool) -> PreparedRequest:
         """Checks a request. It may take seconds over a grammar."""
         self.check_open()
+        if self._seeds and isinstance(params, SamplingParams) and params.seed is None:
+            params = dataclasses.replace(params)  # It checks the fields that have been assigned.
+            params.seed = None if params._is_greedy else self._seeds.getrandbits(64)
         return self._input_processor.process(
-            prompt, params, self.abort, streaming=streaming, has_suffix_drafts=self._has_suffix_drafts
+            prompt, params, self.abort, streaming=streaming, has_suffix_drafts=self.has_suffix_drafts
         )
 
-    def submit(self, sequences: Iterable[Sequence]) -> None:
-        """Adds sequences, which reach the scheduler together."""
+    def submit(self, sequences: Iterable[Sequence], arrived_at: float | None = None) -> None:
+        """Adds sequences, which reach the scheduler together. Their latencies count from now, or from `arrived_at`."""
+        sequences = list(sequences)
+        arrived_at = arrived_at or time.perf_counter()
+        for sequence in sequences:
+            sequence.arrived_at = arrived_at
         with self._lock:
             self.check_open()
             if self.engine is None:
@@ -124,10 +142,17 @@ class EngineClient:
         self.check_open()
         return self._lockstep.together(question, work) if self._lockstep else work()
 
-    def stats(self) -> SchedulerStats:
+    def stats(self) -> EngineStats:
         with self._lock:
             stats = self.engine.scheduler.stats if self.engine else SchedulerStats()
-            return stats._replace(num_waiting=stats.num_waiting + len(self._arrivals))
+            num_waiting = stats.num_waiting + len(self._arrivals)
+        return EngineStats(stats.num_running, num_waiting, stats.kv_cache_usage, self._statistics.totals())
+
+    def reset_prefix_cache(self) -> None:
+        with self._lock:
+            self.check_open()
+            if self.engine:
+                self.engine.kv_cache.reset_prefix_cache()
 
     @property
     def failure(self) -> BaseException | None:
@@ -174,6 +199,7 @@ class EngineClient:
     def _survive_fork(self) -> None:
         """Only the forking thread lives on in a child. An engine that no other was using works there as it is."""
         self._lock = threading.RLock()
+        self._statistics.lock = threading.Lock()
         self._thread = None
         if self._is_stepping or self._lockstep or (self.engine and not self.engine.runner.survives_fork):
             self._closed_as = self._closed_as or _FORKED

@@ -11,6 +11,8 @@ from autodeploy.core.step import Tree
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+_GRAMMAR = "the grammar of the tools, structured_outputs, json_schema or regex"
+
 
 def _set(mask: np.ndarray, token: int, allowed: bool) -> None:
     bit = np.uint32(1 << token % 32)
@@ -44,7 +46,7 @@ class _Point:
 
     def allowed(self) -> np.ndarray:
         if not (mask := self._computed_mask()).any():
-            raise ValueError("the json_schema or regex allows no token here, or only one of the stop_token_ids")
+            raise ValueError(f"{_GRAMMAR} allows no token here, or only one of the stop_token_ids")
         return mask
 
     def _computed_mask(self) -> np.ndarray:
@@ -61,7 +63,7 @@ class _Point:
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
             reason = self._matcher.get_error().partition("\n")[0]
-            raise ValueError(f"the json_schema or regex cannot be followed: {reason:.400}")
+            raise ValueError(f"{_GRAMMAR} cannot be followed: {reason:.400}")
 
 
 class Constraint:

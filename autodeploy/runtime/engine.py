@@ -8,6 +8,7 @@ from autodeploy.runtime.model_runner import ModelRunner
 from autodeploy.runtime.request import Sequence, SequenceUpdate
 from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.runtime.spec_decode.manager import SpecDecodeManager
+from autodeploy.runtime.statistics import Statistics
 from autodeploy.runtime.step_inputs import build_inputs
 from autodeploy.runtime.step_results import SequenceResult, read_results
 
@@ -26,6 +27,7 @@ class Engine:
         self.kv_cache = kv_cache
         self.scheduler = scheduler
         self.spec_decode = spec_decode
+        self.statistics = Statistics()
         # These two are replaced and never changed, so any thread may read them.
         self.in_flight: list[Sequence] = []  # Those in the step that is running.
         self.fault: BaseException | None = None  # What failed a step, until another succeeds.
@@ -35,7 +37,9 @@ class Engine:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def add(self, sequences: Iterable[Sequence]) -> None:
-        self.scheduler.waiting += [sequence for sequence in sequences if not sequence.finished]
+        if unfinished := [sequence for sequence in sequences if not sequence.finished]:
+            self.statistics.count_arrivals(unfinished)
+            self.scheduler.waiting += unfinished
 
     def step(self) -> list[SequenceUpdate]:
         """Runs the target once, and returns what that added to each sequence."""
@@ -51,18 +55,24 @@ class Engine:
         except BaseException as error:  # It reaches the callers whose sequences were in the step; the rest go on.
             if not isinstance(error, InterruptedError | MemoryError | Warning):
                 self.fault = error
-            updates += self.abort(sequences, None if isinstance(error, InterruptedError) else error)
+            updates += self._abort(sequences, None if isinstance(error, InterruptedError) else error)
         self.in_flight = []
         self.scheduler.remove_finished()
+        self.statistics.count_updates(updates, sum(scheduled.num_prefill for scheduled in batch))
         return updates
 
     def abort(self, sequences: Iterable[Sequence], error: BaseException | None = None) -> list[SequenceUpdate]:
-        updates = [self._end(sequence, error) for sequence in sequences if not sequence.finished]
-        self.scheduler.remove_aborted()
+        updates = self._abort(sequences, error)
+        self.statistics.count_updates(updates)
         return updates
 
     def abort_all(self, error: BaseException | None = None) -> list[SequenceUpdate]:
         return self.abort([*self.scheduler.running, *self.scheduler.waiting], error)
+
+    def _abort(self, sequences: Iterable[Sequence], error: BaseException | None) -> list[SequenceUpdate]:
+        updates = [self._end(sequence, error) for sequence in sequences if not sequence.finished]
+        self.scheduler.remove_aborted()
+        return updates
 
     def _commit(self, batch: Batch, results: list[SequenceResult], updates: list[SequenceUpdate]) -> None:
         for scheduled, result in zip(batch, results, strict=True):
@@ -84,6 +94,8 @@ class Engine:
         num_new = len(update.token_ids) if update else 0
         self.kv_cache.advance(sequence, scheduled.num_cached + scheduled.num_prefill + num_new)
         if self.spec_decode:
+            if update and update.trace:
+                update.trace.sources.extend(self.spec_decode.sources(scheduled))
             self.spec_decode.commit(scheduled, result, num_new)
         return update
 

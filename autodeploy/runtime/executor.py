@@ -4,7 +4,7 @@ import bisect
 import operator
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,9 @@ def _is_native(node: Node) -> bool:
     return node.target in ops.NATIVE_OPS or (node.target is operator.getitem and _is_native(node.all_input_nodes[0]))
 
 
-def _assign_buffers(nodes: list[Node]) -> tuple[dict[Node, list[int]], int]:
+def _assign_buffers(nodes: list[Node], keep: Iterable[Node] = ()) -> tuple[dict[Node, list[int]], int]:
     """Numbers a buffer for each output of each kernel, reusing those whose contents are no longer needed."""
-    last_use: dict[Node, int] = {}
+    last_use = dict.fromkeys(keep, len(nodes))
     for index, node in reversed(list(enumerate(nodes))):
         is_view = node.target in (_NARROW, operator.getitem)
         for source in node.all_input_nodes:
@@ -52,6 +52,7 @@ class _Run(native.Program):
 
     def __init__(self, calls: dict[Node, native.KernelCall], slots: dict[Node, Any]) -> None:
         super().__init__(list(calls.values()))
+        self.nodes = list(calls)
         places = {node: place for place, node in enumerate(calls)}
         phases = [node.meta.get("phase", Phase.VERIFY) for node in calls]
         self.phases = [self.seconds[bisect.bisect_left(phases, p) : bisect.bisect_right(phases, p)] for p in Phase]
@@ -62,12 +63,15 @@ class _Run(native.Program):
 
 
 class Executor:
-    """Runs a graph of native ops and submodules. Not for use by two threads at once."""
+    """Runs a graph of native ops and submodules. Not for use by two threads at once.
 
-    def __init__(self, module: GraphModule) -> None:
-        self._module = module
+    The results of the nodes in `keep` are not overwritten during a run, so `value` can give them after it.
+    """
+
+    def __init__(self, module: GraphModule, keep: Iterable[Node] = ()) -> None:
+        self.module = module
         nodes = list(module.graph.nodes)
-        assigned, count = _assign_buffers(nodes)
+        assigned, count = _assign_buffers(nodes, keep)
         self._buffers = native.Buffers(count)
         self._inputs = [node for node in nodes if node.op == "placeholder"]
         self.input_names = [node.name for node in self._inputs]
@@ -75,7 +79,6 @@ class Executor:
         self._slots: dict[Node, Any] = {}  # What kernels read and write: one slot, or a list for several outputs.
         self._values: dict[Node, Any] = {}  # What Python supplies.
         self._stages: list[_Run | Node] = []
-        self._fallback_seconds = np.zeros(len(Phase))
         self.kernel_calls = len(assigned)
 
         calls: dict[Node, native.KernelCall] = {}
@@ -94,37 +97,62 @@ class Executor:
             elif node.op != "placeholder":
                 raise ValueError(f"cannot lower {node.name}: {node.target} has no kernel")
         self._stages.append(_Run(calls, self._slots))
+        self._runs = [stage for stage in self._stages if isinstance(stage, _Run)]
+        in_python = [stage for stage in self._stages if isinstance(stage, Node)]
+        self._python_places = {node: place for place, node in enumerate(in_python)}
+        self._python_phases = np.array([node.meta.get("phase", Phase.VERIFY) for node in in_python], int)
+        self._python_seconds = np.zeros(len(in_python))
+        self.timed_nodes = [*(node for run in self._runs for node in run.nodes), *in_python]
 
     def __call__(
         self, *inputs: torch.Tensor | None, threads: int | None = None, stop: native.StopFlag | None = None
     ) -> Any:
         threads = threads or torch.get_num_threads()
-        for node, tensor in zip(self._inputs, inputs, strict=True):
-            self._supply(node, tensor)
+        self.bind_inputs(inputs)
         for stage in self._stages:
             if isinstance(stage, _Run):
                 stage.run(threads, stop)
             else:
                 start = time.perf_counter()
-                self._supply(stage, self._callable(stage)(*map_arg(stage.args, self._value)))
-                self._fallback_seconds[stage.meta.get("phase", Phase.VERIFY)] += time.perf_counter() - start
+                self._supply(stage, self._callable(stage)(*map_arg(stage.args, self.value)))
+                self._python_seconds[self._python_places[stage]] += time.perf_counter() - start
+        return self.copy_results()
+
+    def bind_inputs(self, inputs: Iterable[torch.Tensor | None]) -> None:
+        for node, tensor in zip(self._inputs, inputs, strict=True):
+            self._supply(node, tensor)
+
+    def copy_results(self) -> Any:
         return map_arg(self._output, self._result)
 
     def kernel_seconds(self) -> dict[str, float]:
         """The time spent in each kind of kernel so far."""
         totals: Any = Counter()
-        for stage in self._stages:
-            for name, seconds in stage.timings() if isinstance(stage, _Run) else ():
+        for run in self._runs:
+            for name, seconds in run.timings():
                 totals[name] += seconds
         return dict(totals.most_common())
 
     def phase_seconds(self) -> np.ndarray:
         """The time spent in each `Phase` so far."""
-        runs = (stage for stage in self._stages if isinstance(stage, _Run))
-        return sum((np.array([part.sum() for part in run.phases]) for run in runs), self._fallback_seconds)
+        in_python = np.bincount(self._python_phases, self._python_seconds, len(Phase))
+        return sum((np.array([part.sum() for part in run.phases]) for run in self._runs), in_python)
+
+    def node_seconds(self) -> np.ndarray:
+        """The time spent in each of `timed_nodes` so far."""
+        return np.concatenate([*(run.seconds for run in self._runs), self._python_seconds])
+
+    def value(self, node: Node) -> Any:
+        """An input, a stored tensor, or a view of a result that has not been overwritten."""
+        return self._values[node] if node in self._values else self._slots[node].view()
+
+    def sizes(self, node: Node) -> list[int]:
+        """The bytes of each tensor that the node gave when it last ran."""
+        held = self._values[node] if node in self._values else self._slots[node]
+        return [part.nbytes for part in (held if isinstance(held, tuple | list) else [held])]
 
     def _callable(self, node: Node) -> Callable[..., Any]:
-        return node.target if callable(node.target) else self._module.get_submodule(node.target)
+        return node.target if callable(node.target) else self.module.get_submodule(node.target)
 
     def _slot(self, node: Node) -> Any:
         if node not in self._slots:
@@ -139,6 +167,3 @@ class Executor:
 
     def _result(self, node: Node) -> torch.Tensor:
         return self._values[node].clone() if node in self._values else self._slots[node].copy()
-
-    def _value(self, node: Node) -> Any:
-        return self._values[node] if node in self._values else self._slots[node].view()

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from autodeploy.core.token_text import TokenText
@@ -19,9 +19,9 @@ class _Tokens:
 
     bos_token_id = None
 
-    def __init__(self, token_text: TokenText, vocab_size: int) -> None:
+    def __init__(self, token_text: TokenText, vocab_size: int, control_ids: frozenset[int]) -> None:
         self._tokenizer = token_text.tokenizer
-        special = token_text.special_ids
+        special = token_text.special_ids | control_ids
         self.tokens = [_SPECIAL * (token in special) + token_text.bytes_of(token) for token in range(vocab_size)]
         self.tokens.append(_SPECIAL + b"<end>")
         self.eos_token_id = vocab_size
@@ -56,26 +56,28 @@ class _Tokens:
         return ids
 
 
+def _converted(token_text: TokenText, size: int, control_ids: frozenset[int]) -> "LLTokenizer":
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    if token_text.tokenizer is None:
+        raise ValueError("json_schema and regex need a tokenizer, and this LLM has none")
+    return LLTokenizer(TokenizerWrapper(_Tokens(token_text, size, control_ids)))
+
+
 class GrammarVocabulary:
     """A tokenizer in llguidance's form, which is made when the first request needs it."""
 
     def __init__(self, token_text: TokenText, size: int) -> None:
-        self._token_text = token_text
-        self._size = size
         self._lock = threading.Lock()
+        self._converted = functools.lru_cache(4)(functools.partial(_converted, token_text, size))
 
-    def matchers(self, grammar: str) -> tuple[Callable[[], "LLMatcher"], int]:
-        """What makes a matcher at the grammar's start, and the id of its end token."""
+    def matchers(self, grammar: str, control_ids: Collection[int] = ()) -> tuple[Callable[[], "LLMatcher"], int]:
+        """What makes a matcher at the grammar's start, and the id of its end token.
+
+        Like special tokens, `control_ids` match no text, and the grammar names them by id.
+        """
         from llguidance import LLMatcher
 
         with self._lock:
-            tokenizer = self._converted
+            tokenizer = self._converted(frozenset(control_ids))
         return functools.partial(LLMatcher, tokenizer, grammar, log_level=0), tokenizer.eos_token
-
-    @functools.cached_property
-    def _converted(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer, TokenizerWrapper
-
-        if self._token_text.tokenizer is None:
-            raise ValueError("json_schema and regex need a tokenizer, and this LLM has none")
-        return LLTokenizer(TokenizerWrapper(_Tokens(self._token_text, self._size)))

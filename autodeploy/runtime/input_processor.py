@@ -4,17 +4,18 @@ import dataclasses
 import functools
 import itertools
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+from autodeploy.core.chat.prompt import AnswerPlan
 from autodeploy.core.errors import warn_caller
-from autodeploy.core.grammar import compile_grammar
 from autodeploy.core.prompts import Encoded, ImageReader, PromptEncoder
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.core.token_text import TokenText
 from autodeploy.runtime.constraint import Constraint
 from autodeploy.runtime.grammar_vocabulary import GrammarVocabulary
+from autodeploy.runtime.output.answer_reader import AnswerReader
 from autodeploy.runtime.output.builder import OutputBuilder
 from autodeploy.runtime.output.detokenizer import Detokenizer
 from autodeploy.runtime.output.processor import OutputProcessor
@@ -25,6 +26,7 @@ from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.runtime.request import Request, Sequence
 
 MAX_LOGPROBS = 2**25
+MAX_SALT_LENGTH = 1024
 
 
 class PreparedRequest(NamedTuple):
@@ -67,6 +69,7 @@ class InputProcessor:
         has_suffix_drafts: bool,
     ) -> PreparedRequest:
         params = self._checked(given)
+        _check_salt(prompt.cache_salt)
         ids = prompt.token_ids
         max_length = min(len(ids) + (params.max_tokens or self._max_seq_len), self._max_seq_len)
         _check_logprobs(params, len(ids), max_length)
@@ -74,7 +77,7 @@ class InputProcessor:
         stop_tokens: dict[int, int | None] = {token: token for token in params.stop_token_ids or ()}
         if not params.ignore_eos:
             stop_tokens |= dict.fromkeys(self._eos_ids)
-        new_constraint = self._constraints(params, ids, stop_tokens)
+        new_constraint = self._constraints(params, prompt, stop_tokens)
 
         token_text = self.token_text if params.detokenize and self._tokenizer is not None else None
         detokenizers = []
@@ -87,7 +90,15 @@ class InputProcessor:
         output = OutputProcessor(queue, [] if params.stop else detokenizers)
         seed = _seed(params)
         request = Request(
-            ids, params, max_length, stop_tokens, seed, output.deliver, images=prompt.images, prediction=prediction
+            ids,
+            params,
+            max_length,
+            stop_tokens,
+            seed,
+            output.deliver,
+            images=prompt.images,
+            prediction=prediction,
+            cache_salt=prompt.cache_salt,
         )
         for index in range(params.n):
             stop_checker = StopChecker(params, len(ids), max_length, stop_tokens)
@@ -95,8 +106,19 @@ class InputProcessor:
                 keep_stop = params.include_stop_str_in_output
                 stop_checker.stop_strings = StopStringChecker(detokenizers[index], params.stop, keep_stop=keep_stop)
             sequences.append(Sequence(request, index, stop_checker, new_constraint))
-        builder = OutputBuilder(str(next(self._request_ids)), prompt.text, ids, params, token_text)
+        readers = self._readers(prompt.plan, params, detokenizers, stop_tokens)
+        builder = OutputBuilder(str(next(self._request_ids)), prompt, params, token_text, readers)
         return PreparedRequest(sequences, RequestStream(builder, queue))
+
+    def _readers(
+        self, plan: AnswerPlan | None, params: SamplingParams, detokenizers: list[Detokenizer], stops: Collection[int]
+    ) -> list[AnswerReader]:
+        """One for each sample of a chat, unless all of its text is content."""
+        if not (plan and plan.needs_parser(has_format=params._grammar is not None)):
+            return []
+        hidden = set(() if params.include_stop_str_in_output else stops)
+        hidden |= self.token_text.special_ids if params.skip_special_tokens else set()
+        return [AnswerReader(plan, detokenizer.copy(), hidden) for detokenizer in detokenizers]
 
     def _encode_prediction(self, text: str | None, *, has_suffix_drafts: bool) -> tuple[int, ...]:
         if text is None:
@@ -114,14 +136,18 @@ class InputProcessor:
         return tuple(token if token < self._vocab_size else -1 for token in ids)
 
     def _constraints(
-        self, params: SamplingParams, prompt: list[int], stop_tokens: dict[int, int | None]
+        self, params: SamplingParams, prompt: Encoded, stop_tokens: dict[int, int | None]
     ) -> Callable[[], Constraint] | None:
         """What gives each sample its constraint. One is made now, to refuse a grammar that allows no first token."""
-        if not (grammar := compile_grammar(params.json_schema, params.regex)):
+        if prompt.plan and (whole_answer := prompt.plan.grammar(params._grammar, stop_tokens)):
+            matchers = self._vocabulary.matchers(whole_answer, prompt.plan.form.grammar_ids.values())
+        elif grammar := params._grammar:
+            matchers = self._vocabulary.matchers(grammar)
+        else:
             return None
-        new_constraint = functools.partial(Constraint, *self._vocabulary.matchers(grammar), stop_tokens)
+        new_constraint = functools.partial(Constraint, *matchers, stop_tokens)
         ready = [new_constraint()]
-        ready[0].masks(Tree.root(prompt[-1]))
+        ready[0].masks(Tree.root(prompt.token_ids[-1]))
         return lambda: ready.pop() if ready else new_constraint()
 
     def _checked(self, given: Any) -> SamplingParams:
@@ -143,6 +169,11 @@ class InputProcessor:
         if params.min_p and params.temperature is None and params._is_greedy:
             warn_caller("min_p has no effect on greedy decoding: give a temperature")
         return params
+
+
+def _check_salt(salt: Any) -> None:
+    if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= MAX_SALT_LENGTH):
+        raise ValueError(f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH:,} characters")
 
 
 def _check_logprobs(params: SamplingParams, prompt_length: int, max_length: int) -> None:

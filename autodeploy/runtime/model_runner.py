@@ -73,14 +73,14 @@ class CpuModelRunner(ModelRunner):
     survives_fork = True
 
     def __init__(self, executors: Sequence[Executor]) -> None:
-        self._executors = executors
+        self.executors = executors
         self._stop = StopFlag()
 
     def run(self, padded: StepInputs) -> StepOutputs:
-        return run_graphs(self._executors, padded, threads=self.num_threads, stop=self._stop)
+        return run_graphs(self.executors, padded, threads=self.num_threads, stop=self._stop)
 
     def drafter_seconds(self) -> DrafterSeconds:
-        seconds = self._executors[-1].phase_seconds()
+        seconds = self.executors[-1].phase_seconds()
         return DrafterSeconds(float(seconds[Phase.FIRST_PASS]), float(seconds[Phase.LATER_PASSES]))
 
     def interrupt(self, is_wanted: bool = True) -> None:
@@ -89,6 +89,6 @@ class CpuModelRunner(ModelRunner):
     def kernel_seconds(self) -> Any:
         """The time spent in each kind of kernel so far, as a `Counter`."""
         totals: Any = Counter()
-        for executor in self._executors:
+        for executor in self.executors:
             totals.update(executor.kernel_seconds())
         return totals

@@ -1,6 +1,7 @@
 """A request as the engine sees it, its sequences, and the updates that they send back."""
 
 import functools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -58,6 +59,7 @@ class Request:
     on_hidden_states: Callable[[int, torch.Tensor], None] | None = None
     images: tuple[PromptImage, ...] = ()
     prediction: tuple[int, ...] = ()  # Its tokens, with -1 for one that the model lacks.
+    cache_salt: str | None = None  # It shares cached prefixes only with requests that have the same.
 
 
 class Sequence:
@@ -78,6 +80,7 @@ class Sequence:
         self.index = index
         self.prompt_logprobs: list[TopLogprobs] = []
         self.metrics = MetricsRecorder()
+        self.arrived_at = time.perf_counter()
         self.finished = False
         self._new_constraint = new_constraint
         self._answer: list[int] = []

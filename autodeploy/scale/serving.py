@@ -50,7 +50,10 @@ def _keep_to_loopback() -> None:
 class Engine:
     """One replica: an engine and its FastAPI app."""
 
-    def __init__(self, replica: Replica, options: dict[str, Any], board: str) -> None:
+    def __init__(self, replica: Replica, options: dict[str, Any], board: str, log_level: int) -> None:
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(log_level)
+        logger.propagate = False
         _keep_to_loopback()
         self._app = create_app(replica.open(), **options)
         self._service = self._app.state.service
@@ -68,7 +71,7 @@ class Engine:
 
 
 def serve_replicas(
-    replica: Replica, count: int, options: dict[str, Any], host: str, port: int, drain_seconds: int
+    replica: Replica, count: int, options: dict[str, Any], host: str, port: int, drain_seconds: int, **tls: Any
 ) -> None:
     """Serves `count` replicas until a signal arrives, and returns once they have drained."""
     quiet: Any = {"log_level": logging.WARNING, "enable_access_log": False}
@@ -86,13 +89,15 @@ def serve_replicas(
     )(Engine)
     stopped = threading.Event()
     try:
-        serve.start(http_options={"host": host, "port": port}, proxy_location="HeadOnly", logging_config=quiet)
+        serve.start(http_options={"host": host, "port": port, **tls}, proxy_location="HeadOnly", logging_config=quiet)
         try:
-            serve.run(deployment.bind(replica, options, uuid.uuid4().hex), name=_APPLICATION)
+            serve.run(
+                deployment.bind(replica, options, uuid.uuid4().hex, logger.getEffectiveLevel()), name=_APPLICATION
+            )
         except RuntimeError as error:
             raise ValueError(f"The replicas could not start: {str(error).strip().splitlines()[-1]}") from error
         with handling_signals(lambda *_: stopped.set()):
-            logger.info("Serving on %s", url_of(host, port))
+            logger.info("Serving on %s", url_of(host, port, has_tls=bool(tls)))
             stopped.wait()
         logger.info("Draining %d replicas", count)
         serve.delete(_APPLICATION, _blocking=False)  # It would wait for one minute, whatever the replicas are allowed.

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server; see docs/serving.md."""
+"""The HTTP server; see docs/serving.md."""
 
 from autodeploy.serve.app import create_app
 

@@ -1,42 +1,84 @@
 """The FastAPI app and its routes."""
 
+import functools
 import time
+from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from autodeploy.core.serving import ServerConfig
 from autodeploy.llm import LLM
-from autodeploy.serve import gate
+from autodeploy.serve import gate, tokens
+from autodeploy.serve.completions import ChatAnswer, CompletionAnswer
 from autodeploy.serve.errors import ApiError, json_response
-from autodeploy.serve.exchange import Exchange
+from autodeploy.serve.exchange import Generation, Query
+from autodeploy.serve.fields import Json, RequestFields
+from autodeploy.serve.messages.answer import MessagesAnswer
+from autodeploy.serve.messages.request import MessagesRequest
 from autodeploy.serve.protocol import ChatBody, CompletionBody
+from autodeploy.serve.request_log import Logging
+from autodeploy.serve.responses.answer import ResponsesAnswer
+from autodeploy.serve.responses.request import ResponsesRequest
 from autodeploy.serve.service import Service
 
+# The routes read their own bodies, within the limits, so FastAPI does not know these.
+_BODIES: dict[str, type[RequestFields]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesRequest,
+    "/v1/messages": MessagesRequest,
+    "/v1/messages/count_tokens": MessagesRequest,
+    "/tokenize": tokens.TokenizeBody,
+    "/detokenize": tokens.DetokenizeBody,
+}
 
-def _openai_routes(service: Service) -> APIRouter:
+
+def _guarded_routes(service: Service) -> APIRouter:
     async def check_caller(request: Request) -> None:
-        gate.check_caller(request, service.config.api_key)
+        gate.check_caller(request, service.config)
 
-    routes = APIRouter(prefix="/v1", dependencies=[Depends(check_caller)])
+    routes = APIRouter(dependencies=[Depends(check_caller)])
     card = {"id": service.model, "object": "model", "created": int(time.time()), "owned_by": "autodeploy"}
     card["max_model_len"] = service.max_seq_len
 
-    @routes.post("/chat/completions")
+    @routes.post("/v1/chat/completions")
     async def chat() -> Response:
-        return Exchange(service, ChatBody)
+        return Generation(service, ChatBody.parse, ChatAnswer)
 
-    @routes.post("/completions")
+    @routes.post("/v1/completions")
     async def complete() -> Response:
-        return Exchange(service, CompletionBody)
+        return Generation(service, CompletionBody.parse, CompletionAnswer)
 
-    @routes.get("/models")
+    @routes.post("/v1/responses")
+    async def responses() -> Response:
+        return Generation(service, ResponsesRequest.parse_as_chat, ResponsesAnswer)
+
+    @routes.post("/v1/messages")
+    async def messages() -> Response:
+        return Generation(service, MessagesRequest.parse_as_chat, MessagesAnswer)
+
+    @routes.post("/v1/messages/count_tokens")
+    async def count_tokens() -> Response:
+        return Query(service, tokens.count_tokens)
+
+    @routes.post("/tokenize")
+    async def tokenize() -> Response:
+        return Query(service, tokens.tokenize)
+
+    @routes.post("/detokenize")
+    async def detokenize() -> Response:
+        return Query(service, tokens.detokenize)
+
+    @routes.get("/v1/models")
     async def models() -> Response:
         return json_response({"object": "list", "data": [card]})
 
-    @routes.get("/models/{name:path}")
+    @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.check_model(name)
         return json_response(card)
@@ -44,13 +86,29 @@ def _openai_routes(service: Service) -> APIRouter:
     return routes
 
 
+def _description(app: FastAPI) -> Json:
+    """The OpenAPI document."""
+    document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    references, schemas = models_json_schema(
+        [(body, "validation") for body in _BODIES.values()], ref_template="#/components/schemas/{model}"
+    )
+    for path, body in _BODIES.items():
+        content = {"application/json": {"schema": references[body, "validation"]}}
+        document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+    document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    return document
+
+
 def create_app(llm: LLM, **options: Any) -> FastAPI:
     """An ASGI app that serves `llm`, which stays the caller's to shut down. The options are `ServerConfig`'s fields."""
     service = Service(llm, ServerConfig(**options))
     # The generated pages would load their scripts from another site. A redirect would quote the Host header.
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app = FastAPI(title="autodeploy", version=version("autodeploy"), openapi_url=None, redirect_slashes=False)
     app.state.service = service
-    app.include_router(_openai_routes(service))
+    app.include_router(_guarded_routes(service))
+    app.add_middleware(gate.CrossOrigin, config=service.config)
+    app.add_middleware(Logging)
+    description = functools.cache(lambda: _description(app))
 
     @app.get("/health")
     async def health() -> Response:
@@ -62,14 +120,24 @@ def create_app(llm: LLM, **options: Any) -> FastAPI:
     def metrics() -> Response:
         return Response(service.metrics_text(), media_type=CONTENT_TYPE_LATEST)
 
+    @app.get("/version")
+    async def release() -> Response:
+        return json_response({"version": app.version})
+
+    @app.get("/openapi.json", include_in_schema=False)
+    def openapi() -> Response:
+        return json_response(description())
+
     @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
+    async def refuse(request: Request, error: ApiError) -> Response:
         service.metrics.count_error(error.status)
-        return error.response()
+        return error.response(request.scope["path"])
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        body = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']:.200}").body()
-        return json_response(body, error.status_code, dict(error.headers or {}))
+        path = request.scope["path"]
+        response = ApiError(error.status_code, f"{error.detail}: {request.method} {path:.200}").response(path)
+        response.headers.update(error.headers or {})
+        return response
 
     return app

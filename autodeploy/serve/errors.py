@@ -1,4 +1,4 @@
-"""Errors in OpenAI's format."""
+"""Errors in OpenAI's format, or in Anthropic's."""
 
 import json
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from starlette.responses import Response
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _LONGEST_MESSAGE = 1000
 
@@ -26,5 +27,25 @@ class ApiError(Exception):
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
-        return json_response(self.body(), self.status, _HEADERS.get(self.status))
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self._anthropic_message()}}
+
+    def response(self, path: str) -> Response:
+        """In the format of the API that the path belongs to."""
+        body = self.anthropic_body() if "/v1/messages" in path else self.body()
+        return json_response(body, self.status, _HEADERS.get(self.status))
+
+    def _anthropic_message(self) -> str:
+        return str(self)
+
+
+class ContextOverflowError(ApiError):
+    """Agents know this error by its code or its wording, and then shorten their history."""
+
+    def __init__(self, message: str, param: str, num_tokens: int, most_tokens: int) -> None:
+        super().__init__(400, message, param=param, code="context_length_exceeded")
+        self._sizes = f"{max(num_tokens, most_tokens + 1)} tokens > {most_tokens} maximum"
+
+    def _anthropic_message(self) -> str:
+        return f"prompt is too long: {self._sizes}"

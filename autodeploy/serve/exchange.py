@@ -1,9 +1,9 @@
-"""One generating request, from its admission to its last byte or its client's leaving."""
+"""One request with a body, from its admission to its last byte or its client's leaving."""
 
 import asyncio
 import functools
-import json
-from collections.abc import Iterable
+import time
+from collections.abc import Callable
 from typing import Any
 
 from starlette.requests import Request
@@ -15,11 +15,13 @@ from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.progress import logger
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.serve import gate
-from autodeploy.serve.answers import Answer, ChatAnswer
-from autodeploy.serve.errors import ApiError
-from autodeploy.serve.protocol import Body, ChatBody
-from autodeploy.serve.service import Service, final
+from autodeploy.serve.answer import Answer
+from autodeploy.serve.errors import ApiError, ContextOverflowError, json_response
+from autodeploy.serve.protocol import Body
+from autodeploy.serve.request_log import RequestLog
+from autodeploy.serve.service import Parse, Service, final
 
+_SECONDS_OF_SILENCE = 10  # Agents give up on a stream without events, and a long prefill has none of its own.
 _SECONDS_FOR_A_WRITE = 60
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -32,13 +34,35 @@ class _StalledError(Exception):
     """A client has stopped reading, and must not keep its place."""
 
 
-def _events(chunks: Iterable[Any], *, is_last: bool = False) -> dict[str, Any]:
-    text = "".join(f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" for chunk in chunks)
-    return {
-        "type": "http.response.body",
-        "body": (text + "data: [DONE]\n\n" * is_last).encode(),
-        "more_body": not is_last,
-    }
+class _EventStream:
+    def __init__(self, send: Send, answer: Answer) -> None:
+        self._send = send
+        self._answer = answer
+        self._written_at = time.monotonic()
+
+    async def start(self) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+
+    async def write(self, text: str, *, is_last: bool = False) -> None:
+        if not (text or is_last):
+            return
+        self._written_at = time.monotonic()
+        try:
+            async with asyncio.timeout(_SECONDS_FOR_A_WRITE):
+                await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
+        except TimeoutError:
+            raise _StalledError from None
+
+    async def write_events(self, events: list[dict[str, Any]], *, is_last: bool = False) -> None:
+        await self.write(self._answer.framed(events, is_last=is_last), is_last=is_last)
+
+    async def keep_alive(self) -> None:
+        """Runs until it is cancelled."""
+        while True:
+            if (seconds := self._written_at + _SECONDS_OF_SILENCE - time.monotonic()) > 0:
+                await asyncio.sleep(seconds)
+            else:
+                await self.write(self._answer.keep_alive())
 
 
 def _unaborted(result: RequestOutput) -> RequestOutput:
@@ -54,14 +78,14 @@ async def _disconnect(receive: Receive) -> None:
 
 
 class Exchange(Response):
-    """Starlette's own responses notice that a client has left only at a write, of which a queued one has none."""
+    """Reads a body within the limits, and responds to it for as long as the client stays.
 
-    def __init__(self, service: Service, kind: type[Body]) -> None:
+    Starlette's own responses notice that a client has left only at a write, of which a queued one has none.
+    """
+
+    def __init__(self, service: Service) -> None:
         super().__init__()
         self._service = service
-        self._kind = kind
-        self._request: Body | None = None
-        self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
@@ -71,7 +95,7 @@ class Exchange(Response):
                 data = await gate.read_body(Request(scope, receive), service.config.max_body_bytes, on_growth)
             except ApiError as error:
                 service.metrics.count_error(error.status)
-                return await error.response()(scope, receive, send)
+                return await error.response(scope["path"])(scope, receive, send)
             responding = asyncio.create_task(self._respond(data, scope, receive, send))
             tasks = responding, asyncio.create_task(_disconnect(receive))
             try:
@@ -82,58 +106,9 @@ class Exchange(Response):
                 await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _respond(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._service
-        try:
-            async with service.started(self._kind, data) as (body, streams):
-                self._request = body
-                answer = (ChatAnswer if isinstance(body, ChatBody) else Answer)(body, service.model, service.token_text)
-                if body.stream:
-                    return await self._stream(body, answer, streams, send)
-                results = [_unaborted(await final(stream, body)) for stream in streams]
-            whole = functools.partial(answer.whole, results)
-            is_slow = body.has_logprobs or getattr(body, "echo", False)
-            response = Response(await asyncio.to_thread(whole) if is_slow else whole(), media_type="application/json")
-        except _StalledError:
-            return None
-        except Exception as error:
-            failure = self._explained(error)
-            self._service.metrics.count_error(failure.status)
-            if self._is_streaming:
-                return await send(_events([failure.body()], is_last=True))
-            response = failure.response()
-        return await response(scope, receive, send)
+        raise NotImplementedError
 
-    async def _stream(self, body: Body, answer: Answer, streams: list[RequestStream], send: Send) -> None:
-        async def relay(number: int, stream: RequestStream) -> RequestOutput:
-            outputs = iter(stream)
-
-            def take() -> tuple[RequestOutput, dict[str, Any]]:
-                result = _unaborted(next(outputs))
-                return result, _events(answer.chunks(number, result))
-
-            while True:
-                await stream.until_output()
-                result, events = await asyncio.to_thread(take) if body.scores_prompt else take()
-                try:
-                    async with asyncio.timeout(_SECONDS_FOR_A_WRITE):
-                        await send(events)
-                except TimeoutError:
-                    raise _StalledError from None
-                if result.finished:
-                    return result
-                await asyncio.sleep(0)  # A backlog must not hold the loop.
-
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._is_streaming = True
-        await send(_events(answer.opening()))
-        try:
-            async with asyncio.TaskGroup() as group:
-                relays = [group.create_task(relay(*numbered)) for numbered in enumerate(streams)]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        await send(_events(answer.closing([relay.result() for relay in relays]), is_last=True))
-
-    def _explained(self, error: Exception) -> ApiError:
+    def _explained(self, error: Exception, body: Body | None = None) -> ApiError:
         """A grammar or a bias can fail a request while it runs, which is then its own fault."""
         if isinstance(error, ApiError):
             return error
@@ -142,9 +117,108 @@ class Exchange(Response):
         except ApiError as failure:
             logger.error("A request failed with the engine: %s", summary(error))
             return failure
-        body = self._request
         is_restricted = body and (body.has_grammar or body.logit_bias or body.min_tokens)
         if is_restricted and isinstance(error, ValueError | FloatingPointError) and not isinstance(error, MemoryError):
             return ApiError(400, str(error))
         logger.error("A request failed", exc_info=error)
         return ApiError(500, f"The request failed: {summary(error)}")
+
+
+class Query(Exchange):
+    """A request that needs the tokenizer and not the engine. `work` gives the response's JSON, beside the loop."""
+
+    def __init__(self, service: Service, work: Callable[[Service, bytes], Any]) -> None:
+        super().__init__(service)
+        self._work = work
+
+    async def _respond(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = await self._service.computed(lambda: json_response(self._work(self._service, data)), len(data))
+        except Exception as error:
+            failure = self._explained(error)
+            self._service.metrics.count_error(failure.status)
+            response = failure.response(scope["path"])
+        await response(scope, receive, send)
+
+
+class Generation(Exchange):
+    def __init__(self, service: Service, parse: Parse, kind: type[Answer]) -> None:
+        super().__init__(service)
+        self._parse = parse
+        self._kind = kind
+        self._body: Body | None = None
+        self._answer: Answer | None = None
+        self._events: _EventStream | None = None
+
+    def _parsed(self, data: bytes) -> Body:
+        body = self._body = self._parse(data)
+        self._answer = self._kind(body, self._service.model, self._service.token_text)
+        return body
+
+    async def _respond(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        log = RequestLog.of(scope)
+        try:
+            async with self._service.started(self._parsed, data, log) as (body, streams, num_prompt_tokens):
+                assert self._answer
+                if body.stream:
+                    return await self._stream(body, self._answer, streams, num_prompt_tokens, send)
+                results = [_unaborted(await final(stream, body)) for stream in streams]
+            whole = functools.partial(self._answer.whole, results)
+            is_slow = body.has_logprobs or getattr(body, "echo", False)
+            response = Response(await asyncio.to_thread(whole) if is_slow else whole(), media_type="application/json")
+        except _StalledError:
+            return None
+        except Exception as error:
+            failure = self._explained(error, self._body)
+            self._service.metrics.count_error(log.fail(failure.status))
+            if await self._fail_in_stream(failure, send):
+                return None
+            response = failure.response(scope["path"])
+        return await response(scope, receive, send)
+
+    async def _fail_in_stream(self, failure: ApiError, send: Send) -> bool:
+        """Returns whether the error has been sent as an event."""
+        answer = self._answer
+        if not (answer and self._body and self._body.stream):
+            return False
+        if self._events is None and answer.STREAMS_OVERFLOW and isinstance(failure, ContextOverflowError):
+            await self._open(answer, 0, send)
+        if self._events:
+            await self._events.write_events(answer.failing(failure), is_last=True)
+        return self._events is not None
+
+    async def _open(self, answer: Answer, num_prompt_tokens: int, send: Send) -> _EventStream:
+        events = self._events = _EventStream(send, answer)
+        await events.start()
+        await events.write_events(answer.opening(num_prompt_tokens))
+        return events
+
+    async def _stream(
+        self, body: Body, answer: Answer, streams: list[RequestStream], num_prompt_tokens: int, send: Send
+    ) -> None:
+        events = await self._open(answer, num_prompt_tokens, send)
+
+        async def relay(number: int, stream: RequestStream) -> RequestOutput:
+            outputs = iter(stream)
+
+            def take() -> tuple[RequestOutput, str]:
+                result = _unaborted(next(outputs))
+                return result, answer.framed(answer.chunks(number, result))
+
+            while True:
+                await stream.until_output()
+                result, text = await asyncio.to_thread(take) if body.scores_prompt else take()
+                await events.write(text)
+                if result.finished:
+                    return result
+                await asyncio.sleep(0)  # A backlog must not hold the loop.
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                keeping_alive = group.create_task(events.keep_alive())
+                relays = [group.create_task(relay(*numbered)) for numbered in enumerate(streams)]
+                await asyncio.wait(relays)
+                keeping_alive.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        await events.write_events(answer.closing([relay.result() for relay in relays]), is_last=True)

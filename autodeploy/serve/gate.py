@@ -6,8 +6,11 @@ import ipaddress
 import re
 from collections.abc import Callable
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp
 
+from autodeploy.core.serving import ServerConfig
 from autodeploy.serve.errors import ApiError
 
 _SECONDS_FOR_A_BODY = 60
@@ -20,19 +23,36 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def check_caller(request: Request, api_key: str | None) -> None:
-    """Checks the API key, or the `Origin` header if the server has no key.
+def is_allowed_origin(origin: str, config: ServerConfig) -> bool:
+    """Whether a web page may call. Otherwise any page that the user has open could reach a server on loopback."""
+    if is_loopback(re.sub(r"^https?://|:\d+$", "", origin)):
+        return True
+    if config.allowed_origins is None:
+        return config.api_key is not None
+    return "*" in config.allowed_origins or origin in config.allowed_origins
 
-    Without that, any web page that the user has open could reach a server on loopback.
-    """
-    if api_key is None:
-        origin = request.headers.get("origin")
-        if origin is not None and not is_loopback(re.sub(r"^https?://|:\d+$", "", origin)):
-            raise ApiError(403, "Requests from other sites' pages are refused, unless the server has an API key")
+
+def check_caller(request: Request, config: ServerConfig) -> None:
+    origin = request.headers.get("origin")
+    if origin is not None and not is_allowed_origin(origin, config):
+        raise ApiError(403, "Requests from other sites' pages need an API key on the server, or --allowed-origins")
+    if config.api_key is None:
         return
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if not (hmac.compare_digest(given.strip().encode(), api_key.encode()) and scheme.lower() == "bearer"):
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    offered = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+    if not any(hmac.compare_digest(key.strip().encode(), config.api_key.encode()) for key in offered):
         raise ApiError(401, "The API key is missing or wrong: send 'Authorization: Bearer KEY'", code="invalid_api_key")
+
+
+class CrossOrigin(CORSMiddleware):
+    """Answers a browser's preflight, and lets the pages that may call read the responses."""
+
+    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
+        super().__init__(app, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=["X-Request-Id"])
+        self._config = config
+
+    def is_allowed_origin(self, origin: str) -> bool:
+        return is_allowed_origin(origin, self._config)
 
 
 async def read_body(request: Request, limit: int, on_growth: Callable[[int], None]) -> bytes:

@@ -29,8 +29,21 @@ def bind(host: str, port: int) -> socket.socket:
     return bound
 
 
-def url_of(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def url_of(host: str, port: int, *, has_tls: bool) -> str:
+    return f"{'https' if has_tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def check_tls(options: dict[str, Any]) -> None:
+    """Has uvicorn load the files of its `ssl_` options, which it would otherwise do only after the model."""
+    if not options:
+        return
+    if "ssl_certfile" not in options:
+        raise ValueError(f"--{min(options).replace('_', '-')} needs --ssl-certfile")
+    try:
+        uvicorn.Config(lambda *_: None, interface="asgi3", ws="none", log_config=None, **options).load()
+    except OSError as error:
+        files = ", ".join(str(value) for name, value in options.items() if name.endswith(("file", "certs")))
+        raise OSError(f"cannot set up TLS from {files}: {error}") from None
 
 
 @contextlib.contextmanager
@@ -49,8 +62,8 @@ class Server(uvicorn.Server):
     After a signal, open requests have `drain_seconds` to finish. `give_up` then ends the rest with an error.
     """
 
-    def __init__(self, app: Any, drain_seconds: int, give_up: Callable[[], None]) -> None:
-        options: Any = {"lifespan": "off", "ws": "none", "log_level": "warning", "server_header": False}
+    def __init__(self, app: Any, drain_seconds: int, give_up: Callable[[], None], **tls: Any) -> None:
+        options: Any = {"lifespan": "off", "ws": "none", "log_level": "warning", "server_header": False} | tls
         super().__init__(
             uvicorn.Config(app, timeout_graceful_shutdown=drain_seconds + _SECONDS_TO_SEND_ERRORS, **options)
         )
@@ -60,8 +73,9 @@ class Server(uvicorn.Server):
     def serve_on(self, bound: socket.socket) -> None:
         gc.freeze()  # Or every full collection would stall the event loop to scan all that start-up has left.
         bound.listen(self.config.backlog)
+        host, port = bound.getsockname()[:2]
         with handling_signals(self.handle_exit):  # Uvicorn raises the signal again once it has drained.
-            logger.info("Serving on %s", url_of(*bound.getsockname()[:2]))
+            logger.info("Serving on %s", url_of(host, port, has_tls=self.config.is_ssl))
             self.run([bound])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

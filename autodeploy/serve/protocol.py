@@ -1,126 +1,119 @@
-"""The schemas of request bodies. A field that is not here is refused by name, unless it is null."""
+"""The bodies of OpenAI's completion and chat requests. The other APIs' requests are converted into a chat."""
 
-import difflib
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import numpy as np
-import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 from autodeploy.serve.errors import ApiError
+from autodeploy.serve.fields import Fields, Json, Many, RequestFields
 
-# Unsupported fields, with the values that have no effect and so are accepted.
-_NEUTRAL: dict[str, list[Any]] = {
-    "best_of": [1],
-    "functions": [[]],
+MAX_MESSAGES = 10_000
+_MAX_PROMPTS = 256
+_MAX_PARTS = 10_000
+_GUIDED = "guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar", "ebnf", "structural_tag"
+_LENGTHS = "max_new_tokens", "max_output_tokens", "n_predict", "num_predict"
+# Of OpenAI, vLLM, SGLang and llama.cpp.
+_UNSUPPORTED: dict[str, list[Any]] = {
+    **{name: [] for name in (*_GUIDED, *_LENGTHS, "audio", "chat_template", "prompt_embeds", "web_search_options")},
+    **{name: [] for name in ("allowed_token_ids", "enable_thinking", "thinking", "lora_path", "thinking_token_budget")},
+    **{name: [[]] for name in ("bad_words", "documents", "functions", "logits_processors", "lora", "samplers")},
+    **{name: [{}] for name in ("kv_transfer_params", "mm_processor_kwargs", "vllm_xargs")},
+    **{name: [1] for name in ("best_of", "length_penalty", "repeat_penalty", "tfs_z", "typical_p")},
+    **{name: [0] for name in ("dry_multiplier", "dynatemp_range", "mirostat", "top_a", "xtc_probability")},
+    **{name: [False] for name in ("echo", "return_tokens_as_token_ids", "use_beam_search")},
     "function_call": ["none"],
     "modalities": [["text"]],
-    "parallel_tool_calls": [False, True],
-    "service_tier": ["auto", "default"],
-    "store": [False],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
+    "truncation_side": ["left"],
 }
-_MAX_PROMPTS = 256
-_MAX_FIELDS = 256
-_MAX_PARTS = 10_000
-_MAX_STRUCTURES = 2**17
-# One fault is enough. Listing a million would take long.
-Ids = Annotated[list[int], Field(fail_fast=True)]
-Texts = Annotated[list[str], Field(fail_fast=True)]
+_ADVICE = {
+    **dict.fromkeys(_GUIDED, "Use structured_outputs."),
+    **dict.fromkeys(_LENGTHS, "Use max_tokens."),
+    **dict.fromkeys(("functions", "function_call"), "Use tools and tool_choice."),
+    "enable_thinking": "Use reasoning_effort, or put it in chat_template_kwargs.",
+    "thinking": "Use reasoning_effort.",
+    "repeat_penalty": "Use repetition_penalty.",
+}
+BOOKKEEPING = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "priority", "request_id"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt"),
+)
 
 
-def _check_structures(data: bytes) -> None:
-    """Refuses too many arrays, objects and fields before they are parsed: each costs far more than its few bytes."""
-    if len(data) <= _MAX_STRUCTURES or sum(map(data.count, b"[{:")) <= _MAX_STRUCTURES:
-        return
-    codes = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
-    if sum(map(outside_strings.count, b"[{:")) > _MAX_STRUCTURES:
-        raise ApiError(400, f"The body has more than the limit of {_MAX_STRUCTURES:,} arrays, objects and fields")
+class StreamOptions(Fields):
+    HARMLESS = ("include_obfuscation",)
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-def _check_counts(given: dict[str, Any]) -> None:
-    """Refuses too many prompts or fields before pydantic, which would block the server while it lists them all."""
-    prompt = given.get("prompt")
-    wanted = given.get("response_format")
-    if isinstance(prompt, list) and len(prompt) > _MAX_PROMPTS and not isinstance(prompt[0], int):
-        raise ApiError(400, f"prompt is over this server's limit of {_MAX_PROMPTS} prompts", param="prompt")
-    nested = [given.get("stream_options"), wanted, wanted.get("json_schema") if isinstance(wanted, dict) else None]
-    if isinstance(prediction := given.get("prediction"), dict):
-        parts = prediction.get("content")
-        if isinstance(parts, list) and len(parts) > _MAX_PARTS:
-            raise ApiError(400, f"prediction is over this server's limit of {_MAX_PARTS:,} parts", param="prediction")
-        nested += [prediction, *(parts if isinstance(parts, list) else ())]
-    if any(isinstance(part, dict) and len(part) > _MAX_FIELDS for part in (given, *nested)):
-        raise ApiError(400, f"An object in the body has more than {_MAX_FIELDS} fields")
-
-
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-
-class StreamOptions(_Strict):
-    include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
-
-
-class Schema(_Strict):
+class Schema(Fields):
     """The `json_schema` of a `response_format`.
 
     The schema is always enforced. Its name and description are not shown to the model.
     """
 
-    name: str | None = None
-    description: str | None = None
-    strict: bool | None = None
-    definition: dict[str, Any] = Field(alias="schema")
+    HARMLESS = "name", "description", "strict"
+
+    definition: Json = Field(alias="schema")
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(Fields):
+    UNSUPPORTED: ClassVar = {"schema": []}
+    ADVICE: ClassVar = {"schema": "Put it in response_format.json_schema."}
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema | None = None
 
 
-class TextPart(_Strict):
+class TextPart(Fields):
     type: Literal["text"]
     text: str
 
 
-class Prediction(_Strict):
+class Prediction(Fields):
     type: Literal["content"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+    content: str | Many[TextPart]
 
     @property
     def text(self) -> str:
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
-class Sampling(_Strict):
+class Reasoning(Fields):
+    HARMLESS = "summary", "generate_summary", "context"
+    UNSUPPORTED: ClassVar = {"max_tokens": [], "enabled": [True], "exclude": [False]}
+
+    effort: str | None = None
+
+
+class Sampling(RequestFields):
     """The fields that go to `SamplingParams` as they are: OpenAI's, then our own."""
 
     n: int = Field(1, ge=1)
     seed: int | None = None
-    stop: str | Texts | None = None
+    stop: str | Many[str] | None = None
     temperature: float = Field(1, ge=0, le=2)
     top_p: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: dict[str, Any] | None = None
+    logit_bias: Json | None = None
 
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
-    stop_token_ids: Ids | None = None
+    stop_token_ids: Many[int] | None = None
     include_stop_str_in_output: bool | None = None
     detokenize: bool | None = None
     skip_special_tokens: bool | None = None
     prompt_logprobs: int | None = Field(None, ge=0)
-    json_schema: str | dict[str, Any] | None = None
+    json_schema: str | Json | None = None
     regex: str | None = None
+    structured_outputs: Json | None = None
     speculate: bool | None = None
     trace: bool | None = None
     ratio_test: bool | None = None
@@ -132,7 +125,11 @@ class Sampling(_Strict):
 
 
 class Body(Sampling):
+    HARMLESS = *BOOKKEEPING, "verbosity", "parallel_tool_calls", "spaces_between_special_tokens"
+    UNSUPPORTED = _UNSUPPORTED
+    ADVICE = _ADVICE
     DEFAULT_MAX_TOKENS: ClassVar[int | None] = None
+    CLAMPS_MAX_TOKENS: ClassVar[bool] = False
 
     model: str | None = None
     max_tokens: int | None = None
@@ -141,12 +138,14 @@ class Body(Sampling):
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
     return_token_ids: bool = False
-    user: str | None = None
+    cache_salt: str | None = None
+    truncate_prompt_tokens: int | None = None
+    add_special_tokens: bool = True
 
     @property
     def has_grammar(self) -> bool:
         is_formatted = self.response_format is not None and self.response_format.type != "text"
-        return is_formatted or self.json_schema is not None or self.regex is not None
+        return is_formatted or any(form is not None for form in (self.json_schema, self.regex, self.structured_outputs))
 
     @property
     def has_logprobs(self) -> bool:
@@ -157,48 +156,82 @@ class Body(Sampling):
         return self.has_logprobs and (self.prompt_logprobs is not None or getattr(self, "echo", False))
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
-        _check_structures(data)
-        try:
-            given = pydantic_core.from_json(
-                data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False
-            )
-        except ValueError as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}") from None
-        if not isinstance(given, dict):
-            raise ApiError(400, "The body must be a JSON object")
-        _check_counts(given)
-        given = {name: value for name, value in given.items() if value not in (None, *_NEUTRAL.get(name, ()))}
-        for name in (name for name in given if name not in cls.model_fields):
-            nearest = [] if name in _NEUTRAL else difflib.get_close_matches(name[:80], cls.model_fields, 1, 0.8)
-            message = f"The field {name!r:.80} is not supported."
-            if nearest:
-                message += f" Did you mean {nearest[0]!r}?"
-            raise ApiError(400, message, param=name[:80], code="unsupported_parameter")
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            faults = error.errors(include_input=False, include_url=False)
-            place = ".".join(str(part)[:80] for part in faults[0]["loc"][: 1 if len(faults) > 1 else None])
-            reasons = ", or ".join(
-                dict.fromkeys(fault["msg"] for fault in faults[:4] if fault["loc"][0] == faults[0]["loc"][0])
-            )
-            raise ApiError(400, f"{place}: {reasons}", param=str(faults[0]["loc"][0])) from None
+    def checked(cls, given: Json) -> Self:
+        """Refuses too many prompts or parts before pydantic has gone through them."""
+        prompt = given.get("prompt")
+        if isinstance(prompt, list) and len(prompt) > _MAX_PROMPTS and not isinstance(prompt[0], int):
+            raise ApiError(400, f"prompt is over this server's limit of {_MAX_PROMPTS} prompts", param="prompt")
+        parts = prediction.get("content") if isinstance(prediction := given.get("prediction"), dict) else None
+        if isinstance(parts, list) and len(parts) > _MAX_PARTS:
+            raise ApiError(400, f"prediction is over this server's limit of {_MAX_PARTS:,} parts", param="prediction")
+        return super().checked(given)
 
 
 class CompletionBody(Body):
     DEFAULT_MAX_TOKENS = 16
 
-    prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)]
+    prompt: str | Many[int] | Many[str] | Many[Many[int]]
     logprobs: int | None = Field(None, ge=0)
     echo: bool = False
 
 
 class ChatBody(Body):
-    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True, min_length=1, max_length=10_000)]
+    messages: Annotated[Many[Json], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0)
+    tools: Many[Json] = Field(default_factory=list)
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None
+    include_reasoning: bool = True
+    add_special_tokens: bool = False
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    @property
+    def has_grammar(self) -> bool:
+        functions = (tool.get("function", tool) for tool in self.tools)
+        is_strict = any(isinstance(function, dict) and function.get("strict") for function in functions)
+        return super().has_grammar or is_strict or (bool(self.tools) and self.tool_choice not in (None, "auto"))
+
+
+class ConvertedBody(ChatBody):
+    """The chat that another API's request, its `source`, stands for. Agents ask for more tokens than may fit."""
+
+    CLAMPS_MAX_TOKENS = True
+
+    source: Any
+
+
+class AgentRequest(RequestFields):
+    """The fields that another API's request has in common with a chat. The chat's others are refused."""
+
+    UNSUPPORTED: ClassVar[dict[str, Any]] = (
+        {name: [] for name in ChatBody.model_fields} | _UNSUPPORTED | {"n": [1], "logprobs": [False]}
+    )
+
+    model: str | None = None
+    stream: bool = False
+    temperature: float = Field(1, ge=0, le=2)
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    speculate: bool | None = None
+    cache_salt: str | None = None
+    chat_template_kwargs: Json | None = None
+
+    def chat_fields(self) -> Json:
+        raise NotImplementedError
+
+    @classmethod
+    def parse_as_chat(cls, data: bytes) -> ConvertedBody:
+        request = cls.parse(data)
+        shared = {name: getattr(request, name) for name in AgentRequest.model_fields}
+        return ConvertedBody.checked(shared | request.chat_fields() | {"source": request})

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
-import time
+import dataclasses
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 from autodeploy.core.errors import summary
 from autodeploy.core.outputs import RequestOutput
+from autodeploy.core.prompts import Encoded
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.serving import ServerConfig
 from autodeploy.llm import LLM
@@ -15,18 +17,31 @@ from autodeploy.runtime.input_processor import PreparedRequest
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.serve import translate
 from autodeploy.serve.errors import ApiError
+from autodeploy.serve.fields import log_ignored
 from autodeploy.serve.metrics import Metrics
-from autodeploy.serve.protocol import Body
+from autodeploy.serve.protocol import Body, ChatBody
+from autodeploy.serve.request_log import RequestLog
+
+T = TypeVar("T")
+Parse = Callable[[bytes], Body]
 
 _PREPARERS = 4
 _LARGE_BODY_BYTES = 2**16
 _LARGEST_BODIES_HELD = 32
 
 
+class Started(NamedTuple):
+    body: Body
+    streams: list[RequestStream]  # One for each prompt.
+    num_prompt_tokens: int
+
+
 async def final(stream: RequestStream, body: Body) -> RequestOutput:
-    """The final output. Many logprobs take long to put together, which is then done beside the event loop."""
+    """The final output. Many logprobs, or a long chat to parse, take long, so that is done beside the event loop."""
     await stream.until_finished()
-    return await asyncio.to_thread(stream.result) if body.has_logprobs else stream.result()
+    return (
+        await asyncio.to_thread(stream.result) if body.has_logprobs or isinstance(body, ChatBody) else stream.result()
+    )
 
 
 class Service:
@@ -98,54 +113,79 @@ class Service:
         finally:
             self._large_body_bytes -= held
 
+    async def computed(self, work: Callable[[], T], num_bytes: int) -> T:
+        """Runs what a body of that size asks of the tokenizer. It holds one place in the queue meanwhile."""
+        self.check_room()
+        self._admitted += 1
+        try:
+            threads = self._large_preparer if num_bytes > _LARGE_BODY_BYTES else self._preparers
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
+        finally:
+            self._admitted -= 1
+
+    def counted(self, body: Body) -> Encoded:
+        """A body's one prompt, even if the context could not hold it."""
+        self.check_model(body.model)
+        try:
+            return translate.encode(
+                body, self._engine.encoder.unlimited(), self._llm.tokenizer, self.config, self.max_seq_len
+            )[0]
+        except ValueError as error:
+            raise translate.refusal(error, body, self.max_seq_len) from None
+
     @contextlib.asynccontextmanager
-    async def started(self, kind: type[Body], data: bytes) -> AsyncIterator[tuple[Body, list[RequestStream]]]:
+    async def started(self, parse: Parse, data: bytes, log: RequestLog) -> AsyncIterator[Started]:
         """Parses a body and runs it. A large one waits for its turn as bytes, which take the least memory."""
         is_large = len(data) > _LARGE_BODY_BYTES
         threads = self._large_preparer if is_large else self._preparers
         async with contextlib.AsyncExitStack() as stack:
             async with self._large_turn if is_large else contextlib.nullcontext():
                 loop = asyncio.get_running_loop()
-                body = await loop.run_in_executor(threads, kind.parse, data) if is_large else kind.parse(data)
-                streams = await stack.enter_async_context(self._running(body, threads))
-            yield body, streams
+                body = await loop.run_in_executor(threads, parse, data) if is_large else parse(data)
+                started = await stack.enter_async_context(self._running(body, threads, log))
+            yield started
 
     @contextlib.asynccontextmanager
-    async def _running(self, body: Body, threads: ThreadPoolExecutor) -> AsyncIterator[list[RequestStream]]:
-        """A stream for each prompt. On leaving, they are aborted, and keep their places until the engine lets go."""
+    async def _running(self, body: Body, threads: ThreadPoolExecutor, log: RequestLog) -> AsyncIterator[Started]:
+        """On leaving, its streams are aborted, and keep their places until the engine lets go."""
         self.check_model(body.model)
         self.check_room(samples := translate.sample_count(body, self.config))
         self._admitted += samples
-        arrival = time.perf_counter()
         streams = []
         try:
             threads = self._grammar_compiler if body.has_grammar else threads
             prepared = await asyncio.get_running_loop().run_in_executor(threads, self._prepare, body)
-            self._engine.submit([sequence for request in prepared for sequence in request.sequences])
+            self._engine.submit(
+                [sequence for request in prepared for sequence in request.sequences], arrived_at=log.arrived_at
+            )
             streams = [request.stream for request in prepared]
-            yield streams
+            yield Started(body, streams, sum(len(request.sequences[0].request.prompt) for request in prepared))
         except RuntimeError:
             self.check_health()
             raise
         finally:
             for stream in streams:
                 stream.abort()
-            self._settling.add(task := asyncio.create_task(self._settle(body, streams, samples, arrival)))
-            task.add_done_callback(self._settling.discard)
+            log.settling = asyncio.create_task(self._settle(body, streams, samples, log))
+            self._settling.add(log.settling)
+            log.settling.add_done_callback(self._settling.discard)
 
     def _prepare(self, body: Body) -> list[PreparedRequest]:
         try:
             params = translate.sampling_params(body, self.config)
-            prompts = translate.encode(body, self._engine.encoder, self._llm.tokenizer, self.config)
-            translate.check_sizes(body, params, [len(prompt.token_ids) for prompt in prompts], self.max_seq_len)
+            if params.prediction is not None and not self._engine.has_suffix_drafts:
+                log_ignored("field, of no use without suffix drafts (--draft auto),", "prediction")
+                params = dataclasses.replace(params, prediction=None)
+            prompts = translate.encode(body, self._engine.encoder, self._llm.tokenizer, self.config, self.max_seq_len)
+            params = translate.fitted(body, params, [len(prompt.token_ids) for prompt in prompts], self.max_seq_len)
             return [self._engine.prepare(prompt, params, streaming=body.stream) for prompt in prompts]
         except ValueError as error:
-            raise translate.refusal(error, body) from None
+            raise translate.refusal(error, body, self.max_seq_len) from None
 
-    async def _settle(self, body: Body, streams: list[RequestStream], samples: int, arrival: float) -> None:
+    async def _settle(self, body: Body, streams: list[RequestStream], samples: int, log: RequestLog) -> None:
         try:
             for stream in streams:
                 with contextlib.suppress(Exception):  # Its caller has been told, or has gone.
-                    self.metrics.count(await final(stream, body), stream.finished_at - arrival)
+                    log.add(await final(stream, body), stream.finished_at)
         finally:
             self._admitted -= samples

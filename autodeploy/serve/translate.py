@@ -1,6 +1,6 @@
 """Turns a body into prompts and `SamplingParams`, within the server's limits."""
 
-import inspect
+import dataclasses
 import json
 import re
 from typing import Any
@@ -9,24 +9,28 @@ from autodeploy.core.errors import PromptTooLongError
 from autodeploy.core.prompts import Encoded, PromptEncoder, split_prompts
 from autodeploy.core.sampling import MAX_PREDICTION_LENGTH, SamplingParams
 from autodeploy.core.serving import ServerConfig
-from autodeploy.serve.errors import ApiError
+from autodeploy.serve.conversation import encode_conversation
+from autodeploy.serve.errors import ApiError, ContextOverflowError
 from autodeploy.serve.protocol import Body, ChatBody, CompletionBody, Sampling
 
-_ROLES = "system", "developer", "user", "assistant", "tool"
-_MESSAGE_FIELDS = "role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content"
 _MAX_LISTED_IDS = 1024
 _MAX_LOGPROBS = 2**19
 
 
-def refusal(error: ValueError, body: Body) -> ApiError:
+def refusal(error: ValueError, body: Body, max_seq_len: int) -> ApiError:
     """Turns an engine error into a 400. Most such errors start with their argument's name, which gives `param`."""
-    prompt = "messages" if isinstance(body, ChatBody) else "prompt"
-    first_word = re.split(r"\W", str(error))[0]
     if isinstance(error, PromptTooLongError):
-        return ApiError(400, str(error), param=prompt, code="context_length_exceeded")
+        prompt = "messages" if isinstance(body, ChatBody) else "prompt"
+        return ContextOverflowError(str(error), prompt, error.num_tokens, max_seq_len - 1)
+    first_word = re.split(r"\W", str(error))[0]
     if first_word == "json_schema" and body.response_format:
         first_word = "response_format"
     return ApiError(400, str(error), param=first_word if first_word in type(body).model_fields else None)
+
+
+def _json_bytes(value: Any) -> int:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return 0 if value is None else len(text.encode())
 
 
 def _limit(name: str, size: int | None, limit: int, unit: str = "") -> None:
@@ -48,13 +52,14 @@ def _schema(body: Body, config: ServerConfig) -> Any:
     if (wanted := body.response_format) and (wanted.type == "json_schema") != (wanted.json_schema is not None):
         raise ApiError(400, "response_format has a json_schema exactly when that is its type", param="response_format")
     if wanted and wanted.type != "text":
-        if schema is not None or body.regex is not None:
-            raise ApiError(400, "response_format excludes json_schema and regex", param="response_format")
+        if any(form is not None for form in (schema, body.regex, body.structured_outputs)):
+            raise ApiError(
+                400, "response_format excludes json_schema, regex and structured_outputs", param="response_format"
+            )
         name = "response_format"
         schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
-    text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
-    _limit(name, None if schema is None else len(text.encode()), config.max_schema_bytes, " bytes")
-    _limit("regex", len((body.regex or "").encode()), config.max_schema_bytes, " bytes")
+    for field, form in {name: schema, "regex": body.regex, "structured_outputs": body.structured_outputs}.items():
+        _limit(field, _json_bytes(form), config.max_schema_bytes, " bytes")
     return schema
 
 
@@ -78,8 +83,6 @@ def wanted_tokens(body: Body) -> int | None:
 
 
 def sampling_params(body: Body, config: ServerConfig) -> SamplingParams:
-    if body.stream_options and not body.stream:
-        raise ApiError(400, "stream_options needs stream to be true", param="stream_options")
     for name in ("logit_bias", "stop_token_ids"):
         _limit(name, len(getattr(body, name) or ()), _MAX_LISTED_IDS, " tokens")
     fields = {name: getattr(body, name) for name in Sampling.model_fields}
@@ -93,43 +96,42 @@ def sampling_params(body: Body, config: ServerConfig) -> SamplingParams:
     return SamplingParams(max_tokens=body.DEFAULT_MAX_TOKENS if wanted is None else wanted, **fields)
 
 
-def check_sizes(body: Body, params: SamplingParams, lengths: list[int], max_seq_len: int) -> None:
-    """Checks the context length, and the sizes that grow with the number of prompts. `lengths` are the prompts'."""
+def fitted(body: Body, params: SamplingParams, lengths: list[int], max_seq_len: int) -> SamplingParams:
+    """Checks the context length, and the sizes that grow with the number of prompts. `lengths` are the prompts'.
+
+    An answer with logprobs and no `max_tokens` may go on until it has the most logprobs that a request can have.
+    """
     _limit(
         "prediction", len(params.prediction or "") * len(lengths), MAX_PREDICTION_LENGTH, " characters in all prompts"
     )
-    if (wanted := wanted_tokens(body)) and max(lengths) + wanted > max_seq_len:
+    wanted = wanted_tokens(body)
+    if wanted and max(lengths) + wanted > max_seq_len and not body.CLAMPS_MAX_TOKENS:
         message = f"The prompt has {max(lengths)} tokens and max_tokens is {wanted}, but the context holds only "
         raise ApiError(400, message + str(max_seq_len), param="max_tokens", code="context_length_exceeded")
     answer, prompt = (0 if count is None else count + 1 for count in (params.logprobs, params.prompt_logprobs))
-    entries = params.n * sum(
-        length * prompt + (params.max_tokens or max_seq_len - length) * answer for length in lengths
-    )
-    if entries > _MAX_LOGPROBS:
+    for_prompts = params.n * sum(lengths) * prompt
+    per_token = params.n * len(lengths) * answer
+    if params.max_tokens is None and per_token:
+        most = max((_MAX_LOGPROBS - for_prompts) // per_token, params.min_tokens or 1)
+        params = dataclasses.replace(
+            params, max_tokens=min(most, max(max_seq_len - min(lengths), params.min_tokens or 1))
+        )
+    if (entries := for_prompts + per_token * (params.max_tokens or 0)) > _MAX_LOGPROBS:
         message = f"The request could return {entries:,} logprobs, and the limit is {_MAX_LOGPROBS:,}: "
         raise ApiError(400, message + "ask for fewer, or lower n or max_tokens", param="logprobs")
+    return params
 
 
-def _checked_message(message: dict[str, Any]) -> dict[str, Any]:
-    if message.get("role") not in _ROLES:
-        raise ApiError(400, f"A message's role must be one of {', '.join(_ROLES)}", param="messages")
-    for name in (name for name, value in message.items() if name not in _MESSAGE_FIELDS and value not in (None, [])):
-        raise ApiError(400, f"A message's field {name!r:.80} is not supported", param="messages")
-    return {name: value for name, value in message.items() if value not in (None, [])}
-
-
-def encode(body: Body, encoder: PromptEncoder, tokenizer: Any, config: ServerConfig) -> list[Encoded]:
+def encode(body: Body, encoder: PromptEncoder, tokenizer: Any, config: ServerConfig, max_seq_len: int) -> list[Encoded]:
+    keep = body.truncate_prompt_tokens
+    if keep == -1:  # As many as leave room for the answer.
+        keep = max(max_seq_len - max(wanted_tokens(body) or body.DEFAULT_MAX_TOKENS or 1, 1), 1)
+    how: Any = {"add_special_tokens": body.add_special_tokens, "truncate_prompt_tokens": keep}
     if isinstance(body, CompletionBody):
-        return [encoder.encode(prompt) for prompt in split_prompts(body.prompt)]
-    assert isinstance(body, ChatBody)
-    # Only the template's own variables: an argument of transformers could name a template, which is a program.
-    reserved = {"self", "messages", *(inspect.signature(tokenizer.apply_chat_template).parameters if tokenizer else ())}
-    for name in reserved & body.chat_template_kwargs.keys():
-        raise ApiError(400, f"chat_template_kwargs may not set {name!r}", param="chat_template_kwargs")
-    template = str(config.chat_template or encoder.chat_templates())
-    for name in (name for name in body.chat_template_kwargs if not name or name not in template):
-        raise ApiError(400, f"The chat template has no variable {name!r:.80}", param="chat_template_kwargs")
-    is_opened = not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
-    options = {"add_generation_prompt": is_opened, "continue_final_message": body.continue_final_message}
-    messages = list(map(_checked_message, body.messages))
-    return [encoder.encode_chat(messages, chat_template=config.chat_template, **options, **body.chat_template_kwargs)]
+        prompts = [encoder.encode(prompt, **how) for prompt in split_prompts(body.prompt)]
+    else:
+        assert isinstance(body, ChatBody)
+        prompts = [encode_conversation(body, encoder, tokenizer, config, **how)]
+    for tool in prompts[0].plan.tools.enforced if prompts[0].plan else ():
+        _limit("tools", _json_bytes(tool.parameters), config.max_schema_bytes, " bytes in a schema that is enforced")
+    return [prompt._replace(cache_salt=body.cache_salt) for prompt in prompts]

@@ -14,7 +14,7 @@ from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.heads.attached import AttachedHead
 from autodeploy.factories.heads.config import HeadConfig
 from autodeploy.factories.heads.detect import NAMES
-from autodeploy.factories.heads.factory import EMBEDDING, EagleDrafterFactory, head_remapping
+from autodeploy.factories.heads.factory import EMBEDDING, HeadFactory, head_remapping
 
 TRAINED_HERE = "trained_with_autodeploy"
 """A flag in the config of a head that a run has written, whatever its layout."""
@@ -35,7 +35,7 @@ class InitialHead:
     """An EAGLE-3 head in any trainer's layout, checked against the target as the engine checks it."""
 
     def __init__(self, name: str | os.PathLike[str], target: CausalLMFactory, tokenizer: object) -> None:
-        self._files = files = EagleDrafterFactory(name)
+        self._files = files = HeadFactory(name)
         method = None if files.location.is_file() else files.method
         if method != "eagle3":
             raise ValueError(f"init must be an EAGLE-3 head, and {name} is {NAMES[method or 'draft_model']}")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from autodeploy.core.interfaces import FINAL_NORM, RunPart, WeightSource
+from autodeploy.core.interfaces import FINAL_NORM, RunPart
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import MAX_DEPTH
@@ -19,6 +19,7 @@ from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
 from autodeploy.factories.drafters.loading import Setting
 from autodeploy.factories.hollow import hollow_out
 from autodeploy.factories.keymap import Source, misfit, require_fit, tied_groups
+from autodeploy.factories.load_report import ReportingWeights
 from autodeploy.factories.weights import MappedWeights, RandomWeights
 from autodeploy.kernels import ops
 
@@ -61,7 +62,7 @@ class _Part:
     """Implements `Exportable`. Nothing can tell when a user's code has changed, so it is never cached."""
 
     name: str
-    weights: WeightSource
+    weights: ReportingWeights
     structure: Any
 
     def structure_key(self) -> None:
@@ -113,7 +114,7 @@ class CustomHead(TreeDrafter):
         with self._files._refusing(f"be built as a {self._kind.__name__}"), torch.device("meta"):
             return self._kind(config).float().eval()
 
-    def _weights(self, head: DraftHead) -> WeightSource:
+    def _weights(self, head: DraftHead) -> ReportingWeights:
         if (checkpoint := self._files.checkpoint) is None:
             return RandomWeights(head, torch.float32)
         expected, sources, unexpected, misfits = head.state_dict(), {}, [], []

@@ -30,7 +30,7 @@ class DFlash(HeadDrafter):
     is_parallel = True
 
     def __init__(self, setting: Setting) -> None:
-        self._head = head = AttachedHead(setting.files, setting.config, setting.target, setting.tokenizer)
+        head = AttachedHead(setting.files, setting.config, setting.target, setting.tokenizer)
         self._size, self._mask_token = head.config.block_size, head.config.mask_token_id
         if self._mask_token >= head.config.vocab_size:
             raise ValueError(f"the mask token of {head.name}, {self._mask_token}, is outside the target's vocabulary")

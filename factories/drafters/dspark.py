@@ -86,7 +86,7 @@ class _Levels:
 class DSpark(DFlash):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        head, config = self._head, self._head.config
+        head, config = self.head, self.head.config
         # A dynamic tree of a given size is EAGLE-2's, whose nodes score their own log-probabilities.
         self._uses_confidence = config.enable_confidence_head and setting.config.is_automatic
         if not (config.markov_rank or config.enable_confidence_head):
@@ -99,7 +99,7 @@ class DSpark(DFlash):
             self.parts["draft_markov"] = head.part(_Markov, *slot)
 
     def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
-        config = self._head.config
+        config = self.head.config
         if not (config.markov_rank or self._uses_confidence):
             return super().propose(step, accepted, hidden_states, run)
         start = self._begin(step, accepted, shift=True)

@@ -9,6 +9,7 @@ from autodeploy.factories.heads.attached import AttachedHead
 
 class HeadDrafter(TreeDrafter):
     def __init__(self, setting: Setting, head: AttachedHead, *, deepest: int | None = None) -> None:
+        self.head = head
         config = head.config
         drafted = config.draft_vocab_size if config.has_d2t else min(config.draft_vocab_size, head.shared_vocab_size)
         vocabulary = Vocabulary(config.vocab_size, drafted, head.token_map)

@@ -9,7 +9,7 @@ from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.heads.factory import EagleDrafterFactory
+from autodeploy.factories.heads.factory import HeadFactory
 
 
 @dataclass
@@ -23,9 +23,9 @@ class Setting:
     method: str = ""
 
     @functools.cached_property
-    def files(self) -> EagleDrafterFactory:
+    def files(self) -> HeadFactory:
         """Those of `speculative_model`, which are fetched only now."""
-        return EagleDrafterFactory(
+        return HeadFactory(
             self.config.speculative_model,
             self.engine.skip_loading_weights,
             revision=self.config.revision,

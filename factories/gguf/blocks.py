@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import gguf
 import numpy as np
 import torch
 from torch import Tensor
@@ -105,6 +104,8 @@ def _q3_k(blocks: Tensor) -> Decoded:
 
 def _as_bytes(name: str, blocks: Tensor) -> Decoded:
     """Any type in which each 16 weights are small multiples of one step, which is their greatest common divisor."""
+    import gguf  # Not before it is needed, so that a bare machine can run the GPU check.
+
     values = gguf.dequantize(blocks.flatten(1).numpy(), gguf.GGMLQuantizationType[name]).reshape(len(blocks), -1, 16)
     exponents = np.frexp(np.abs(values).max(2, keepdims=True))[1] - 32
     integers = np.ldexp(np.nan_to_num(values), -exponents).astype(np.int64)

@@ -7,7 +7,6 @@ from typing import Any
 import transformers
 
 from autodeploy.core.disk_cache import file_identities
-from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.gguf import tokenizer
@@ -17,6 +16,7 @@ from autodeploy.factories.gguf.config import config_fields, fit_config
 from autodeploy.factories.gguf.mtp import GgufHead
 from autodeploy.factories.gguf.weights import GgufWeights, fit_gguf
 from autodeploy.factories.keymap import KeyMap, Remapping
+from autodeploy.factories.load_report import ReportingWeights
 
 
 class GgufFactory(CausalLMFactory):
@@ -27,7 +27,7 @@ class GgufFactory(CausalLMFactory):
         return None if self.skip_loading_weights else self._file
 
     @functools.cached_property
-    def _base_weights(self) -> WeightSource:
+    def _base_weights(self) -> ReportingWeights:
         if self.skip_loading_weights:
             return super()._base_weights
         weights = GgufWeights(self._file, self._config_fields, self._key_map.sources)

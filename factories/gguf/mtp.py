@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.gguf.checkpoint import GgufCheckpoint
 from autodeploy.factories.gguf.keys import Config
 from autodeploy.factories.gguf.names import name_map, stored_keys
 from autodeploy.factories.gguf.weights import GgufWeights, find_misfits
 from autodeploy.factories.keymap import Source, require_fit
+from autodeploy.factories.load_report import ReportingWeights
 
 # Within the block, for what no decoder layer has. A head of two blocks is folded into one.
 _STORED_AS = {
@@ -38,7 +38,7 @@ class GgufHead:
         require_fit(head, self._file, missing, [], [*misfits, *(f"{key} has no place in it" for key in unused)])
         return sources
 
-    def weights(self, sources: dict[str, Source], head: Callable[[], Any]) -> WeightSource:
+    def weights(self, sources: dict[str, Source], head: Callable[[], Any]) -> ReportingWeights:
         return GgufWeights(self._file, self._config, sources)
 
     def _keys_of(self, name: str) -> list[str] | None:

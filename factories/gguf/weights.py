@@ -14,6 +14,7 @@ from autodeploy.factories.gguf.hybrid_weights import RESTORERS, DeltaHeads
 from autodeploy.factories.gguf.keys import Config
 from autodeploy.factories.gguf.names import name_map, stored_keys
 from autodeploy.factories.keymap import KeyMap, Source, misfit, require_fit, tied_groups
+from autodeploy.factories.load_report import LoadReport
 from autodeploy.kernels.weight_format import WeightFormat
 
 _BLOCK = re.compile(r"^blk\.\d+\.")
@@ -34,6 +35,12 @@ class GgufWeights:
 
     def read(self, name: str) -> torch.Tensor:
         return self.restored(name, self._checkpoint.read)
+
+    def report(self) -> LoadReport:
+        report = LoadReport.of(self._checkpoint, self._sources)
+        for key in {*ROPE_TENSORS}.intersection(report.ignored):  # The config is made from these.
+            report.ignored.remove(key)
+        return report
 
     def restored(self, name: str, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
         keys = self._sources[name].keys

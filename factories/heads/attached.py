@@ -1,6 +1,7 @@
 """A draft head bound to one target: the hidden states that it reads, the weights that it shares, and its graphs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +9,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from autodeploy.core.interfaces import FINAL_NORM, WeightSource
+from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.core.progress import logger
-from autodeploy.core.speculative import SpeculativeConfig
+from autodeploy.core.speculative import NAMED_BOUNDARIES, SpeculativeConfig
 from autodeploy.factories import tracing
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.heads.config import BLOCK_METHODS, EAGLE3_METHODS, HeadConfig
-from autodeploy.factories.heads.factory import EMBEDDING, OUTPUT, EagleDrafterFactory, head_remapping
+from autodeploy.factories.heads.factory import EMBEDDING, OUTPUT, HeadFactory, head_remapping
 from autodeploy.factories.hollow import hollow_out
 from autodeploy.factories.keymap import Remapping, tied_groups
 from autodeploy.factories.weights import BorrowingWeights
@@ -46,10 +47,11 @@ def _aux_hidden_layers(
     advice = "Name the layers whose outputs it reads in eagle3_layers_to_capture."
     if (chosen := settings.eagle3_layers_to_capture) is not None:
         last = layers if config.use_aux_hidden_state else FINAL_NORM
-        aux_hidden_layers = tuple(dict.fromkeys(last if layer == -1 else int(layer) + 1 for layer in chosen))
+        special: dict[int | str, int] = {-1: last, **NAMED_BOUNDARIES}
+        aux_hidden_layers = tuple(dict.fromkeys(special[own] if own in special else int(own) + 1 for own in chosen))
         if config.method not in BLOCK_METHODS or isinstance(chosen, Set):
-            aux_hidden_layers = tuple(sorted(aux_hidden_layers))
-        origin = f"eagle3_layers_to_capture={sorted(chosen)}"
+            aux_hidden_layers = tuple(sorted(aux_hidden_layers, key=lambda own: (own == FINAL_NORM, own)))
+        origin = f"eagle3_layers_to_capture={list(chosen)}"
         advice = "Layers count from 0, and -1 is the last."
     elif config.aux_hidden_layers is not None:
         aux_hidden_layers = config.aux_hidden_layers
@@ -78,13 +80,14 @@ class AttachedHead:
     """
 
     def __init__(
-        self, factory: EagleDrafterFactory, settings: SpeculativeConfig, target: CausalLMFactory, tokenizer: object
+        self, factory: HeadFactory, settings: SpeculativeConfig, target: CausalLMFactory, tokenizer: object
     ) -> None:
         self.name = factory.name
         self.factory = factory
         config = factory.read_config(settings.method)
         _check_made_for(self.name, config, target, tokenizer)
-        self.aux_hidden_layers = _aux_hidden_layers(self.name, config, settings, target)
+        self._settings = settings
+        self._target = target
         if settings.rope_theta is not None:
             rope = {**config.rope_parameters, "rope_theta": float(settings.rope_theta)}
             config = dataclasses.replace(config, rope_parameters=rope)
@@ -113,6 +116,10 @@ class AttachedHead:
         self.shared_vocab_size = min(config.markov_vocab_size or config.vocab_size, target.vocab_size)
         self.token_map = None if token_map is None else token_map.where(token_map < self.shared_vocab_size, -1)
 
+    @functools.cached_property
+    def aux_hidden_layers(self) -> tuple[int, ...]:
+        return _aux_hidden_layers(self.name, self.config, self._settings, self._target)
+
     def weight_bytes(self, rounding: WeightFormat | None) -> int:
         meta_tensors = self.factory.build_model("meta", self.config).named_parameters()
         stored = [(name, meta_tensor) for name, meta_tensor in meta_tensors if name not in self.borrowed]
@@ -129,7 +136,7 @@ class HeadPart:
     """One of a head's graphs, as an `Exportable`."""
 
     name: str
-    weights: WeightSource
+    weights: BorrowingWeights
     head: AttachedHead
     wrapper: Callable[[Any], torch.nn.Module]
     example: tuple[torch.Tensor, ...]

@@ -1,4 +1,4 @@
-"""The factory for draft heads."""
+"""The factory for draft heads, which knows nothing of their targets."""
 
 import functools
 import re
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from autodeploy.core.errors import CheckpointError
-from autodeploy.core.interfaces import WeightSource
 from autodeploy.core.progress import logger
 from autodeploy.factories.base import Factory
 from autodeploy.factories.heads.config import HeadConfig
@@ -20,6 +19,7 @@ from autodeploy.factories.heads.eagle import Eagle3DrafterForCausalLM, EagleDraf
 from autodeploy.factories.heads.layers import Head
 from autodeploy.factories.heads.peagle import PEagleDrafterForCausalLM
 from autodeploy.factories.keymap import STALE_BUFFERS, Remapping, Source, misfit, require_fit
+from autodeploy.factories.load_report import ReportingWeights
 from autodeploy.factories.weight_files import has_weights
 from autodeploy.factories.weights import MappedWeights, RandomWeights
 
@@ -37,17 +37,6 @@ _MODULES = {
 _FOR_TRAINING = r"^model\.(t2d|verifier_(lm_head|norm)\.weight)$"
 
 
-class _Absent(torch.nn.Module):
-    """A placeholder for a layer that a head borrows from its target. It raises, so the layer is never left random."""
-
-    def __init__(self, problem: str) -> None:
-        super().__init__()
-        self.problem = problem
-
-    def forward(self, *_: Any) -> torch.Tensor:
-        raise CheckpointError(self.problem)
-
-
 def _renamed(model: Head, key: str) -> str:
     for pattern, replacement in model._checkpoint_conversion_mapping.items():
         key = re.sub(pattern, replacement, key)
@@ -60,8 +49,8 @@ def head_remapping(model: Head, keys: list[str]) -> Remapping:
     return Remapping(list(model._checkpoint_conversion_mapping.items()), names, [])
 
 
-class EagleDrafterFactory(Factory):
-    """Builds and loads an EAGLE-1, EAGLE-2, EAGLE-3, P-EAGLE, DFlash or DSpark head, in any trainer's format."""
+class HeadFactory(Factory):
+    """Reads and builds an EAGLE-1, EAGLE-2, EAGLE-3, P-EAGLE, DFlash or DSpark head, in any trainer's format."""
 
     @functools.cached_property
     def shapes(self) -> Shapes:
@@ -90,20 +79,6 @@ class EagleDrafterFactory(Factory):
         with self._refusing("be built"), torch.device(device):
             return _MODULES[config.method](config).eval()
 
-    def load_or_random_init(self, model: Head, device: str | torch.device) -> None:
-        """Loads the checkpoint in place, or random weights with `skip_loading_weights`.
-
-        Without a target, a layer that the head would borrow from it is absent, and raises when it is used.
-        """
-        borrowed = self.borrowed(model.config) if self.checkpoint else []
-        weights = self.weights(model, borrowed)
-        self.token_map(model.config, weights)
-        for name in borrowed:
-            problem = f"{self.name} has no {name}, and takes its target's: load it through LLM, or set that layer"
-            model.set_submodule(name.removesuffix(".weight"), _Absent(problem))
-        state = {name: weights.read(name).to(device, old.dtype, copy=True) for name, old in model.state_dict().items()}
-        model.load_state_dict(state, assign=True)
-
     def borrowed(self, config: HeadConfig) -> list[str]:
         """The embedding and LM head weights that the checkpoint lacks, and that the target can supply."""
         if config.hidden_size != config.target_hidden_size:
@@ -113,7 +88,7 @@ class EagleDrafterFactory(Factory):
             usable.remove(EMBEDDING)
         return [name for name in usable if name.removeprefix("model.") not in self.shapes]
 
-    def weights(self, model: Head, borrowed: Collection[str]) -> WeightSource:
+    def weights(self, model: Head, borrowed: Collection[str]) -> ReportingWeights:
         """The head's weights. Raises unless the checkpoint has exactly the tensors not borrowed, in their shapes."""
         if (checkpoint := self.checkpoint) is None:
             return RandomWeights(model, model.config.dtype)
@@ -132,7 +107,7 @@ class EagleDrafterFactory(Factory):
         require_fit(model, checkpoint, missing, unexpected, misfits)
         return MappedWeights(checkpoint, sources, lambda: model)
 
-    def token_map(self, config: HeadConfig, weights: WeightSource) -> torch.Tensor | None:
+    def token_map(self, config: HeadConfig, weights: ReportingWeights) -> torch.Tensor | None:
         """The target's token id for each draft token id. `d2t` holds the differences."""
         if not config.has_d2t:
             return None

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from autodeploy.core.disk_cache import remembered
+from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.heads.config import HeadConfig
 from autodeploy.kernels.ops import ACTIVATIONS
 from autodeploy.kernels.ops.markers import visibility
+from autodeploy.kernels.quantized_tensor import as_plain
 
 Angles = tuple[Tensor, Tensor]
 Attend = Callable[..., Tensor]
@@ -152,3 +154,8 @@ class Head(nn.Module):
             self.model.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.int32))
         self.norm = norm(config, config.use_last_layernorm)
         self.lm_head = nn.Linear(config.hidden_size, config.draft_vocab_size, bias=config.lm_head_bias)
+
+    def load_weights(self, weights: WeightSource, device: str | torch.device) -> None:
+        meta_tensors = self.state_dict().items()
+        state = {name: as_plain(weights.read(name)).to(device, old.dtype, copy=True) for name, old in meta_tensors}
+        self.load_state_dict(state, assign=True)

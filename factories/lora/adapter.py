@@ -9,9 +9,9 @@ import torch
 
 from autodeploy.core.disk_cache import file_identities
 from autodeploy.core.errors import CheckpointError, UnsupportedModelError
-from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.keymap import listed, misfit, names_of
+from autodeploy.factories.load_report import LoadReport, ReportingWeights
 from autodeploy.factories.lora.branch import DOWN, GAIN, UP, Branch, as_linear, attach, dora_gain, kind_of
 from autodeploy.factories.lora.config import LoraConfig
 from autodeploy.factories.weight_files import ADAPTER_CONFIG, ADAPTER_NAMES
@@ -176,7 +176,9 @@ def _resized(model: Any, vocab_size: int | None) -> dict[str, torch.Tensor]:
 class AdaptedWeights:
     """A `WeightSource` with the base's weights, those that the adapter replaces, and those of its branches."""
 
-    def __init__(self, base: WeightSource, base_groups: list[list[str]], adapter: Adapter, fitted: AdapterMap) -> None:
+    def __init__(
+        self, base: ReportingWeights, base_groups: list[list[str]], adapter: Adapter, fitted: AdapterMap
+    ) -> None:
         self._base = base
         self._base_names = {name: group[0] for group in base_groups for name in group}
         self._checkpoint = adapter.checkpoint
@@ -189,6 +191,14 @@ class AdaptedWeights:
         if name in self._keys:
             return self._checkpoint.format_of([self._keys[name]])
         return FLOAT32 if name.endswith(f".{GAIN}") else self._base.format(self._base_names[name])
+
+    def report(self) -> LoadReport:
+        base = self._base.report()
+        kept = {name: keys for name, keys in base.sources.items() if name not in self._keys}
+        replaced = [key for name, keys in base.sources.items() if name in self._keys for key in keys]
+        own = {name: [key] for name, key in self._keys.items()}
+        own |= {f"{module}.{GAIN}": [branch.magnitude] for module, branch in self._branches.items() if branch.magnitude}
+        return LoadReport(kept | own, ignored=base.ignored + replaced, random=base.random)
 
     def read(self, name: str) -> torch.Tensor:
         module, _, attribute = name.rpartition(".")

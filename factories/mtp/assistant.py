@@ -8,12 +8,12 @@ import transformers
 from torch import Tensor
 from torch.fx import GraphModule
 
-from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories import tracing
 from autodeploy.factories.base import Factory
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.hollow import hollow_out
 from autodeploy.factories.keymap import KeyMap, Remapping, fit, remapping, tied_groups
+from autodeploy.factories.load_report import ReportingWeights
 from autodeploy.factories.weights import BorrowingWeights, MappedWeights, RandomWeights
 from autodeploy.kernels import ops
 from autodeploy.kernels.weight_format import WeightFormat
@@ -71,9 +71,9 @@ class AssistantHead:
         self.borrowed = {_BORROWED + target.layout.embedding: target.layout.embedding}
 
     @functools.cached_property
-    def weights(self) -> WeightSource:
+    def weights(self) -> ReportingWeights:
         if checkpoint := self._files.checkpoint:
-            own: WeightSource = MappedWeights(checkpoint, self._key_map.sources, lambda: self._meta_model)
+            own: ReportingWeights = MappedWeights(checkpoint, self._key_map.sources, lambda: self._meta_model)
         else:
             own = RandomWeights(self._meta_model, self._target.stored_dtype)
         return BorrowingWeights(own, self._target.weights, self.borrowed)

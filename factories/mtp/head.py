@@ -8,11 +8,11 @@ from torch.fx import GraphModule
 
 from autodeploy.core.disk_cache import remembered
 from autodeploy.core.errors import CheckpointError
-from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories import implementations, tracing
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.hollow import hollow_out
 from autodeploy.factories.keymap import Remapping, Source
+from autodeploy.factories.load_report import ReportingWeights
 from autodeploy.factories.mtp.module import MtpSlot, build_head
 from autodeploy.factories.weights import BorrowingWeights, RandomWeights
 from autodeploy.kernels.weight_format import WeightFormat
@@ -48,9 +48,9 @@ class MtpHead:
         self.borrowed = {name: name for name in facts["borrowed"]}
 
     @functools.cached_property
-    def weights(self) -> WeightSource:
+    def weights(self) -> ReportingWeights:
         if self._source.checkpoint is None:
-            own: WeightSource = RandomWeights(self._on_meta.head, self._source.stored_dtype)
+            own: ReportingWeights = RandomWeights(self._on_meta.head, self._source.stored_dtype)
         else:
             own = self._stored.weights(self._sources, lambda: self._on_meta.head)
         return BorrowingWeights(own, self._target.weights, self.borrowed)

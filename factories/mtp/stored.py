@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.keymap import Source, find_sources, require_fit
+from autodeploy.factories.load_report import ReportingWeights
 from autodeploy.factories.weights import MappedWeights
 
 _OWN_PREFIX = re.compile(r"(model\.)?mtp[._]")
@@ -42,7 +42,7 @@ class StoredHead:
         require_fit(head, self._checkpoint, [name for name in own if name not in sources], unexpected, misfits)
         return {name: sources[name] for name in own}
 
-    def weights(self, sources: dict[str, Source], head: Callable[[], Any]) -> WeightSource:
+    def weights(self, sources: dict[str, Source], head: Callable[[], Any]) -> ReportingWeights:
         assert self._checkpoint
         return MappedWeights(self._checkpoint, sources, head)
 

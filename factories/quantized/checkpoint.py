@@ -70,6 +70,12 @@ class QuantizedCheckpoint(Checkpoint):
         tensor = QuantizedTensor.of(StoredMatrix(weight.format, read, order), weight.shape)
         return tensor.mT if weight.is_transposed else tensor
 
+    def all_keys(self) -> list[str]:
+        return self._stored.all_keys()
+
+    def stored_as(self, key: str) -> list[str]:
+        return sorted(self._weights[key][0].used) if key in self._weights else [key]
+
     def is_filler(self, key: str) -> bool:
         """GPTQ's writers save a bias of zeros for a layer that has none."""
         return key.removesuffix("bias") + "weight" in self._weights and not self.read(key).any()

@@ -8,6 +8,7 @@ namespace ad {
 struct BuildTree {
   Ints parents, depths, slots, first_child, next_sibling;
 
+#ifndef __CUDACC__
   explicit BuildTree(Args args)
       : parents(args.tensor(), "parents", -1, -1),
         depths(output(args)),
@@ -16,6 +17,7 @@ struct BuildTree {
         next_sibling(output(args)) {}
 
   i64 requests() const { return parents.rows; }
+#endif
 
   AD_STAGE Fault check(Block& block, i64 b) const {
     for (i64 node = block.thread(); node < parents.cols; node += block.size()) {
@@ -39,6 +41,7 @@ struct BuildTree {
   }
 
  private:
+#ifndef __CUDACC__
   // On a device, the caller has allocated the outputs.
   Ints output(Args& args) const {
     require(parents.cols >= 1 && parents.cols <= kMaxNodes, "a tree must have 1 to 4096 nodes");
@@ -46,6 +49,7 @@ struct BuildTree {
     if (out.storage) out.resize(DType::i64, parents.rows, parents.cols);
     return Ints(out, "an output", parents.rows, parents.cols);
   }
+#endif
 
   AD_ANYWHERE i64 child_after(i64 b, i64 parent, i64 node) const {
     while (++node < parents.cols)

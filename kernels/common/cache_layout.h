@@ -11,6 +11,7 @@ class CacheLayout {
  public:
   static constexpr i64 kBlock = 16;
 
+#ifndef __CUDACC__
   CacheLayout(const Tensor& keys, const Tensor& values, i64 page_size)
       : page_size(page_size),
         keys_(keys.data),
@@ -25,6 +26,7 @@ class CacheLayout {
             "k_cache and v_cache do not have the paged layout");
     require(page_size > 0, "the cache needs a positive page size");
   }
+#endif
 
   AD_ANYWHERE i64 heads() const { return heads_; }
   AD_ANYWHERE i64 key_dim() const { return key_dim_; }

@@ -10,10 +10,12 @@ struct CommitPath {
   CacheLayout cache;
   bool wide;
 
+#ifndef __CUDACC__
   explicit CommitPath(Args args) : CommitPath(args, take_caches(args)) {}
 
   // A block takes one head of one request. On a GPU, the heads are those of all layers.
   i64 requests() const { return paths.rows * cache.heads(); }
+#endif
 
   AD_STAGE Fault check(Block& block, i64 task) const {
     if (task % cache.heads()) return Fault::none;
@@ -45,6 +47,7 @@ struct CommitPath {
   }
 
  private:
+#ifndef __CUDACC__
   struct Caches {
     const Tensor &keys, &values;
   };
@@ -57,6 +60,7 @@ struct CommitPath {
         cache(caches.keys, caches.values, args.integer()) {
     with_float_type(caches.keys.dtype, [&]<class T>(T*) { wide = sizeof(T) == 4; });
   }
+#endif
 
   AD_ANYWHERE bool is_paged(i64 b, i64 index) const {
     return index / cache.page_size < pages.cols && cache.holds(pages(b, index / cache.page_size));

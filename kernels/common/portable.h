@@ -3,14 +3,24 @@
 // An op is a struct, built on the host from its arguments' shapes, with two stages that each take a block of
 // threads and one request: `check` reads the data and returns a fault, and `run` writes the results. No request
 // runs unless all pass. A block has `thread()`, `size()`, `sync()`, `sum(value)` and kMaxNodes of `scratch()`.
+//
+// NVRTC takes neither host code nor standard headers, so a CUDA compiler sees only an op's members and stages.
 #pragma once
 
-#include "tensor.h"
-
 #ifdef __CUDACC__
-#define AD_ANYWHERE __host__ __device__
+namespace ad {
+using i64 = long long;
+using int16_t = short;
+using int32_t = int;
+using uint16_t = unsigned short;
+using uint32_t = unsigned;
+}  // namespace ad
+#define AD_ANYWHERE __device__
 #define AD_DEVICE __device__
 #else
+#include <cmath>
+
+#include "tensor.h"
 #define AD_ANYWHERE
 #define AD_DEVICE
 #endif
@@ -24,6 +34,7 @@ constexpr i64 kMaxNodes = 4096;
 
 enum class Fault : int { none, parent, link, not_a_tree, slot, token, path, page };
 
+#ifndef __CUDACC__
 inline const char* explain(Fault fault) {
   switch (fault) {
     case Fault::parent:
@@ -45,10 +56,12 @@ inline const char* explain(Fault fault) {
       return "";
   }
 }
+#endif
 
 // A contiguous int32 or int64 tensor.
 class Ints {
  public:
+#ifndef __CUDACC__
   // `rows` and `cols` are the shape that it must have: -1 for any size, and no `cols` for a vector.
   Ints(const Tensor& tensor, const char* name, i64 rows, i64 cols = kVector)
       : rows(tensor.rows()), cols(tensor.cols()), data_(tensor.data), wide_(tensor.dtype == DType::i64) {
@@ -59,6 +72,7 @@ class Ints {
     else
       require_shape(tensor, name, {rows, cols});
   }
+#endif
 
   AD_ANYWHERE i64 size() const { return rows * cols; }
   AD_ANYWHERE i64 operator[](i64 at) const {
@@ -81,10 +95,12 @@ class Ints {
   bool wide_;
 };
 
+#ifndef __CUDACC__
 inline float* floats_of(const Tensor& tensor, const char* name, std::initializer_list<i64> shape) {
   if (tensor.dtype != DType::f32) throw std::invalid_argument(std::string(name) + " must be float32");
   require_shape(tensor, name, shape);
   return tensor.floats();
 }
+#endif
 
 }  // namespace ad

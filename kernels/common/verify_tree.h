@@ -1,8 +1,6 @@
 // The two acceptance rules. Both walk down from the root, trying each node's children in order.
 #pragma once
 
-#include <cmath>
-
 #include "portable.h"
 
 namespace ad {
@@ -11,6 +9,7 @@ namespace ad {
 struct LinkedTrees {
   Ints predicts, accept_index, accept_token_num, candidates, slots, first_child, next_sibling;
 
+#ifndef __CUDACC__
   explicit LinkedTrees(Args& args)
       : predicts(args.tensor(), "predicts", -1),
         accept_index(args.tensor(), "accept_index", -1, -1),
@@ -22,6 +21,7 @@ struct LinkedTrees {
     require(nodes() >= 1 && nodes() <= kMaxNodes, "candidates must have 1 to 4096 nodes per request");
     require(accept_index.cols >= 1, "accept_index needs a column for the root");
   }
+#endif
 
   AD_ANYWHERE i64 requests() const { return accept_index.rows; }
   AD_ANYWHERE i64 nodes() const { return candidates.cols; }
@@ -74,7 +74,9 @@ struct LinkedTrees {
 struct VerifyGreedy : LinkedTrees {
   Ints chosen;
 
+#ifndef __CUDACC__
   explicit VerifyGreedy(Args args) : LinkedTrees(args), chosen(args.tensor(), "target_predict", requests(), nodes()) {}
+#endif
 
   AD_STAGE Fault check(Block& block, i64 b) const {
     return check_links(block, b, predicts.size() < chosen.size() ? predicts.size() : chosen.size());
@@ -97,6 +99,7 @@ struct SampleTargetOnly : LinkedTrees {
   i64 vocabulary;
   float threshold_single, threshold_acc;
 
+#ifndef __CUDACC__
   explicit SampleTargetOnly(Args args) : LinkedTrees(args) {
     coins = floats_of(args.tensor(), "uniform_samples", {requests(), nodes()});
     const Tensor& probabilities = args.tensor();
@@ -112,6 +115,7 @@ struct SampleTargetOnly : LinkedTrees {
     args.integer();  // `deterministic` can only be met.
     final_coins = floats_of(args.tensor(), "uniform_samples_for_final_sampling", {requests()});
   }
+#endif
 
   AD_STAGE Fault check(Block& block, i64 b) const {
     if (const Fault fault = check_links(block, b, predicts.size()); fault != Fault::none) return fault;

@@ -1,57 +1,43 @@
-"""Compiles the CUDA sources with nvcc, into a cache from which a stale or damaged library is rebuilt."""
+"""Compiles the CUDA ops' kernels, into a cache from which a stale or damaged cubin is rebuilt."""
 
+import contextlib
 import hashlib
-import os
-import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
 from autodeploy.kernels.cache_folder import cache_folder
+from autodeploy.kernels.cuda import compilers
 
 SOURCE = Path(__file__).with_name("acceptance.cu")
-_FLAGS = ("-std=c++20", "-O2", "-shared", "-Xcompiler", "-fPIC", "--fmad=false")
-
-
-def find_nvcc() -> str | None:
-    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
-    folders = [*(f"{home}/bin" for home in homes if home), os.environ.get("PATH", ""), "/usr/local/cuda/bin"]
-    return shutil.which("nvcc", path=os.pathsep.join(folders))
 
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _staging_folder(folder: Path) -> Path:
-    """The cache's folder, or a temporary one if that cannot be written."""
-    try:
+def _recipe() -> bytes:
+    headers = [*SOURCE.parent.glob("*.h"), *(SOURCE.parents[1] / "common").glob("*.h")]
+    return b"".join(file.read_bytes() for file in (SOURCE, Path(compilers.__file__), *sorted(headers)))
+
+
+def _store(name: str, cubin: bytes) -> None:
+    """A cache that cannot be written costs the next start a second."""
+    folder = cache_folder()
+    with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(dir=folder))
-    except OSError:
-        return Path(tempfile.mkdtemp(dir=tempfile.mkdtemp()))
+        with tempfile.TemporaryDirectory(dir=folder) as staging:
+            (staged := Path(staging, name)).write_bytes(cubin)
+            staged.replace(folder / name)
 
 
-def library_for(architecture: str) -> Path:
-    """The library for an architecture such as "sm_90". Its name ends with the checksum of its contents."""
-    headers = sorted((SOURCE.parents[1] / "common").glob("*.h"))
-    recipe = b"".join(file.read_bytes() for file in (SOURCE, *headers)) + repr(_FLAGS).encode()
-    stem = f"cuda-{architecture}-{_digest(recipe)}"
-    for file in cache_folder().glob(f"{stem}-*.so"):
-        if file.stem == f"{stem}-{_digest(file.read_bytes())}":
-            return file
-
-    if (nvcc := find_nvcc()) is None:
-        raise FileNotFoundError(
-            "autodeploy compiles its CUDA ops at first use, and found no nvcc: install the CUDA toolkit, "
-            "and put it on PATH or set CUDA_HOME"
-        )
-    staging = _staging_folder(cache_folder())
-    try:
-        built = staging / "library.so"
-        command = [nvcc, *_FLAGS, f"-arch={architecture}", str(SOURCE), "-o", str(built)]
-        if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
-            raise RuntimeError(f"{nvcc} could not compile {SOURCE.name} for {architecture}:\n{result.stderr}")
-        return built.replace(staging.parent / f"{stem}-{_digest(built.read_bytes())}.so")
-    finally:
-        shutil.rmtree(staging)
+def cubin_for(architecture: str, driver_version: int | None = None) -> bytes:
+    """The kernels for an architecture such as "sm_90". A cached file's name ends with the checksum of its contents."""
+    compiler = compilers.find_compiler(driver_version)
+    stem = f"cuda-{architecture}-{_digest(_recipe() + repr((compiler.name, compiler.version)).encode())}"
+    for file in cache_folder().glob(f"{stem}-*.cubin"):
+        with contextlib.suppress(OSError):
+            if file.stem == f"{stem}-{_digest(cubin := file.read_bytes())}":
+                return cubin
+    cubin = compiler.compile(SOURCE, architecture)
+    _store(f"{stem}-{_digest(cubin)}.cubin", cubin)
+    return cubin

@@ -2,22 +2,57 @@
 
 import ctypes
 import functools
+import importlib.metadata
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
 from autodeploy.kernels import native
-from autodeploy.kernels.cuda.build import library_for
+from autodeploy.kernels.cuda.build import cubin_for
+from autodeploy.kernels.cuda.driver import Driver
 
 
-class Library:
-    def __init__(self, path: Path) -> None:
-        self._library = ctypes.CDLL(str(path))
-        self._library.ad_launch.argtypes = (ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
-        self._library.ad_error.restype = self._library.ad_explain.restype = ctypes.c_char_p
+class Launch(ctypes.Structure):
+    """The grid of an op's kernels, and the bytes of the struct that they take (`Launch` in arguments.cpp)."""
+
+    _fields_ = (
+        ("blocks", ctypes.c_int64),
+        ("threads", ctypes.c_int64),
+        ("size", ctypes.c_int64),
+        ("op", ctypes.c_ubyte * 512),
+    )
+
+
+@functools.cache
+def _host_library() -> ctypes.CDLL:
+    path = importlib.metadata.distribution("autodeploy").locate_file("autodeploy/kernels/lib/libautodeploy_cuda.so")
+    library = ctypes.CDLL(str(path))
+    library.ad_describe.restype = library.ad_explain.restype = ctypes.c_char_p
+    return library
+
+
+def describe(op: OpOverload, args: Sequence[Any], outputs: Sequence[native.Slot]) -> Launch:
+    """`args` have slots for their tensors. A wrong shape, type or number raises a `ValueError`."""
+    launch = Launch()
+    encoded = native.encode_call(op, args, outputs)
+    if reason := _host_library().ad_describe(op._opname.encode(), encoded, ctypes.byref(launch)):
+        raise ValueError(f"{op._opname}: {reason.decode()}")
+    return launch
+
+
+class Kernels:
+    """The ops' kernels on one device. A call only queues launches, so a CUDA graph can capture it."""
+
+    def __init__(self, driver: Driver, cubin: bytes) -> None:
+        self._driver = driver
+        self._cubin = cubin
+
+    @functools.cached_property
+    def _module(self) -> ctypes.c_void_p:
+        """Loaded after torch has launched a kernel from this thread, which makes the device's context current."""
+        return self._driver.load(self._cubin)
 
     def run(self, op: OpOverload, fake: Callable[..., Any], args: Sequence[Any], stream: int, *, wait: bool) -> Any:
         """The op's fake allocates its outputs. Malformed data leaves them -1, and raises if the call may `wait`."""
@@ -25,18 +60,23 @@ class Library:
         outputs = fake(*args)
         slots = native.bind_arguments(op, args, device)
         results = [native.Slot().bind(output.fill_(-1), device=device) for output in outputs or ()]
+        launch = describe(op, slots, results)
         status = torch.zeros(1, dtype=torch.int32, device=device)
-        encoded = native.encode_call(op, slots, results)
-        if failure := self._library.ad_launch(op._opname.encode(), encoded, status.data_ptr(), stream):
-            raise (ValueError if failure == 1 else RuntimeError)(f"{op._opname}: {self._library.ad_error().decode()}")
+        parameters = launch.op, ctypes.c_void_p(status.data_ptr())
+        for stage in ("check", "run") if launch.blocks else ():
+            name = f"{stage}_{op._opname}"
+            self._driver.launch(self._module, name, launch.blocks, launch.threads, stream, parameters)
         if wait and (fault := int(status)):
-            raise ValueError(f"{op._opname}: {self._library.ad_explain(fault).decode()}")
+            raise ValueError(f"{op._opname}: {_host_library().ad_explain(fault).decode()}")
         return outputs
 
 
 @functools.cache
-def _library(capability: tuple[int, int]) -> Library:
-    return Library(library_for("sm_{}{}".format(*capability)))
+def kernels_for(index: int) -> Kernels:
+    """Compiles them for the GPU of that number, or raises a `RuntimeError` that says why it cannot."""
+    driver = Driver()
+    architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(index))
+    return Kernels(driver, cubin_for(architecture, driver.version()))
 
 
 def call(op: OpOverload, fake: Callable[..., Any], *args: Any) -> Any:
@@ -44,5 +84,5 @@ def call(op: OpOverload, fake: Callable[..., Any], *args: Any) -> Any:
     if args[0].device != device:
         raise ValueError(f"{op._opname}: its tensors must be on one device; got {args[0].device} and {device}")
     with torch.cuda.device(device):
-        library, stream = _library(torch.cuda.get_device_capability()), torch.cuda.current_stream().cuda_stream
-        return library.run(op, fake, args, stream, wait=not torch.cuda.is_current_stream_capturing())
+        stream = torch.cuda.current_stream().cuda_stream
+        return kernels_for(device.index).run(op, fake, args, stream, wait=not torch.cuda.is_current_stream_capturing())

@@ -11,6 +11,7 @@ from autodeploy.kernels.triton import (
     conv,
     drafting,
     experts,
+    kv_cache,
     logits,
     matmul,
     noise,

@@ -5,9 +5,10 @@ from torch import Tensor
 
 import triton.language as tl
 from autodeploy.kernels import ops
-from autodeploy.kernels.ops import packing
 from autodeploy.kernels.triton.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.triton.matmul import PANEL, TILE, finish, product, tiling_for
+from autodeploy.kernels.triton.matmul import PANEL, TILE, finish, prepare, product
+from autodeploy.kernels.triton.tiles import default_shape
+from autodeploy.kernels.weight_format import WeightFormat
 from triton.language import constexpr
 
 
@@ -48,14 +49,14 @@ def _group(groups: Value, routes: Value, count: Count, BLOCK: constexpr) -> None
 @kernel
 def _experts(
     out: Value, x: Value, weight: Value, bias: Value, groups: Value, count: Count, X_STRIDE: constexpr,
-    SLOT_STRIDE: constexpr, SLOTS: constexpr, INPUTS: constexpr, WIDTH: constexpr, ROWS: constexpr, STAGES: constexpr,
-    LAYOUT: constexpr,
+    SLOT_STRIDE: constexpr, SLOTS: constexpr, INPUTS: constexpr, WIDTH: constexpr, OUTPUTS: constexpr, ROWS: constexpr,
+    STAGES: constexpr, LAYOUT: constexpr,
 ) -> None:  # fmt: skip
     STACKED: constexpr = (WIDTH + 2 * PANEL - 1) // (2 * PANEL) * (2 * PANEL)
     BLOCKS: constexpr = (INPUTS + TILE - 1) // TILE
     tile, expert = tl.program_id(0), tl.program_id(1)
     group = groups + expert * (count + 1)
-    outputs = expert * STACKED + tl.minimum(tile * TILE + tl.arange(0, TILE), STACKED - 1)
+    outputs = expert * STACKED + tl.minimum(tile * OUTPUTS + tl.arange(0, OUTPUTS), STACKED - 1)
     if bias is not None:
         bias += expert * WIDTH
     found = tl.load(group)
@@ -84,7 +85,8 @@ def packed_expert_linear(
     sizes = stride(x), slot_stride, stride(chosen), slots, experts, inputs, width, lanes(max(inputs, width))
     launch(_route, (rows, slots), out, routes, x, chosen, bias, *sizes)
     launch(_group, (experts,), groups, routes, count, 512)
-    x, tiling = tiling_for(x, min(2 * count // experts + 1, rows), weight, weight_format)
-    grid, shapes = (cdiv(width, packing.TILE), experts), (stride(x), slot_stride, slots, inputs, width)
-    launch(_experts, grid, out, x, weight, bias, groups, count, *shapes, **tiling)
+    tile = default_shape(WeightFormat.of(weight_format), min(2 * count // experts + 1, rows))
+    x, options = prepare(x, weight, weight_format, tile)
+    grid, shapes = (cdiv(width, tile.outputs), experts), (stride(x), slot_stride, slots, inputs, width)
+    launch(_experts, grid, out, x, weight, bias, groups, count, *shapes, **options)
     return out

@@ -18,7 +18,10 @@ Real = tl.float32
 
 KERNELS: dict[OpOverload, Callable[..., Any]] = {}
 SIZED: dict[OpOverload, str] = {}
-"""The ops whose results no shape bounds, and the keyword by which a launcher is told. Without it, it waits to see."""
+"""The ops whose results or launches depend on values, and the keyword by which a launcher is told of those.
+
+Without it, a launcher waits to see them, or launches all that could be needed.
+"""
 
 
 def implements(op: OpOverload, *, sized_by: str | None = None) -> Callable[[F], F]:

@@ -2,8 +2,10 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
+import triton
 import triton.language as tl
 from autodeploy.kernels import ops
 from autodeploy.kernels.triton.launch import KERNELS, Real, Value, cdiv, implements, kernel, lanes, launch, stride
@@ -17,7 +19,9 @@ def _norm(
     RESIDUAL_STRIDE: constexpr, WIDTH: constexpr, GROUP: constexpr, CENTRED: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    at, inside = tl.program_id(1) * GROUP + lane, lane < GROUP
+    # For a result of 16 bits, Triton would give each thread eight values, and so sum them in another order.
+    at = tl.max_contiguous(tl.program_id(1) * GROUP + lane, 4)
+    inside = lane < GROUP
     values = tl.load(x + row * X_STRIDE + at, inside, 0.0)
     if residual is not None:
         values += tl.load(residual + row * RESIDUAL_STRIDE + at, inside, 0.0)
@@ -31,9 +35,12 @@ def _norm(
 
 
 def _normed(
-    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool
-) -> tuple[Tensor, Tensor | None]:
-    out, summed = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, *, centred: bool,
+    dtype: torch.dtype = torch.float32,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """The norm is rounded to `dtype`, and the sum is not."""
+    out = x.new_empty(x.shape, dtype=dtype)
+    summed = None if residual is None else x.new_empty(x.shape)
     block, grid = lanes(len(weight)), (len(x), x.shape[1] // len(weight))
     sizes = stride(x), 0 if residual is None else stride(residual), x.shape[1], len(weight), centred, block
     launch(_norm, grid, out, summed, x, residual, weight, bias, eps, *sizes, num_warps=min(cdiv(block, 256), 16))
@@ -42,8 +49,8 @@ def _normed(
 
 KERNELS[ops.add_rms_norm] = functools.partial(_normed, centred=False)
 KERNELS[ops.add_layer_norm] = functools.partial(_normed, centred=True)
-KERNELS[ops.rms_norm] = lambda x, *rest: _normed(x, None, *rest, centred=False)[0]
-KERNELS[ops.layer_norm] = lambda x, *rest: _normed(x, None, *rest, centred=True)[0]
+KERNELS[ops.rms_norm] = lambda x, *rest, **options: _normed(x, None, *rest, centred=False, **options)[0]
+KERNELS[ops.layer_norm] = lambda x, *rest, **options: _normed(x, None, *rest, centred=True, **options)[0]
 
 
 @kernel
@@ -63,20 +70,24 @@ def rope_angles(positions: Tensor, frequencies: Tensor, scale: float) -> tuple[T
     return cos, sin
 
 
+@triton.jit
+def rotated(source: Value, dims: Value, is_inside: Value, cos: Value, sin: Value, HEAD: constexpr) -> Value:
+    """`source` points to elements of a row's heads, and `dims` are their places in those."""
+    partner = tl.load(source + tl.where(dims < HEAD // 2, HEAD // 2, -(HEAD // 2)), is_inside)
+    turned = tl.where(dims < HEAD // 2, -partner, partner) * tl.load(sin + dims, dims < HEAD)
+    return tl.load(source, is_inside) * tl.load(cos + dims, dims < HEAD) + turned
+
+
 @kernel
 def _rope(
     out: Value, x: Value, cos: Value, sin: Value, X_STRIDE: constexpr, COS_STRIDE: constexpr, SIN_STRIDE: constexpr,
     WIDTH: constexpr, HEAD: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    source, lane = x + row * X_STRIDE + at, at % HEAD
-    partner = tl.load(source + tl.where(lane < HEAD // 2, HEAD // 2, -(HEAD // 2)), at < WIDTH)
-    turned = tl.where(lane < HEAD // 2, -partner, partner) * tl.load(sin + row * SIN_STRIDE + lane)
-    tl.store(
-        out + row * WIDTH + at,
-        tl.load(source, at < WIDTH) * tl.load(cos + row * COS_STRIDE + lane) + turned,
-        at < WIDTH,
+    values = rotated(
+        x + row * X_STRIDE + at, at % HEAD, at < WIDTH, cos + row * COS_STRIDE, sin + row * SIN_STRIDE, HEAD
     )
+    tl.store(out + row * WIDTH + at, values, at < WIDTH)
 
 
 @implements(ops.rope)

@@ -8,19 +8,18 @@ import triton.language as tl
 from autodeploy.kernels import ops
 from autodeploy.kernels.triton import tables as t
 from autodeploy.kernels.triton.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.triton.logits import first_key
-from autodeploy.kernels.triton.ranking import INF, is_finite, ordered, over_vocabulary, unordered, value_of
+from autodeploy.kernels.triton.ranking import INF, over_vocabulary
 from autodeploy.kernels.triton.tables import described
+from autodeploy.kernels.triton.truncation import truncate
 from triton.language import constexpr
 
 _IN_PROMPT = constexpr(2**30)
-_CANDIDATES = constexpr(16)
-_DIGIT = constexpr(4)  # The bits of a threshold that one pass over a row settles.
+_ADJUSTED_AT_ONCE = 256  # Rows, each of which needs a count for every token.
 
 
 @kernel
 def _restrict(
-    out: Value, logits: Value, rows: Value, masks: Value, token_map: Value, STRIDE: constexpr, WORDS: constexpr,
+    out: Value, logits: Value, rows: Value, masks: Value, token_map: Value, mask_words: Count, STRIDE: constexpr,
     WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -29,7 +28,7 @@ def _restrict(
         x = tl.where(tl.load(token_map + at, at < WIDTH) < 0, -INF, x)
     if masks is not None:
         mask = tl.load(rows + row * t.ROW + t.MASK)
-        words = tl.load(masks + mask * WORDS + at // 32, (at < WIDTH) & (mask >= 0), -1)
+        words = tl.load(masks + mask * mask_words + at // 32, (at < WIDTH) & (mask >= 0), -1)
         x = tl.where((words >> at % 32) & 1 == 0, -INF, x)
     tl.store(out + row * WIDTH + at, x, at < WIDTH)
 
@@ -99,56 +98,7 @@ def _adjust(
             tl.store(x + at, values, seen != 0)
 
 
-@triton.jit
-def _threshold(
-    x: Value, floor: Value, peak: Value, temperature: Value, wanted: Value, WEIGHED: constexpr, WIDTH: constexpr,
-    BLOCK: constexpr,
-) -> Value:  # fmt: skip
-    """The largest value from which up there are `wanted` of the entries above `floor`, or that share of their weight.
-
-    It is found a digit at a time. Every candidate sums in the same order, so a higher one never has more.
-    """
-    STEP: constexpr = max(BLOCK // 8, 32)
-    digits, found = tl.arange(0, _CANDIDATES).to(tl.int64), tl.full((), -(2**31), tl.int64)
-    for shift in range(32 - _DIGIT, -1, -_DIGIT):
-        candidates = (found + (digits << shift)).to(tl.int32)
-        held = tl.zeros((_CANDIDATES, STEP), tl.float32)
-        for start in range(0, WIDTH, STEP):
-            at = start + tl.arange(0, STEP)
-            values = tl.load(x + at, at < WIDTH, -INF)
-            weights = tl.where(
-                (values >= floor) & (at < WIDTH), tl.exp((values - peak) / temperature) if WEIGHED else 1.0, 0.0
-            )
-            held += tl.where(ordered(values)[None, :] >= candidates[:, None], weights[None, :], 0.0)
-        totals = tl.sum(held, 1)
-        if WEIGHED and shift == 32 - _DIGIT:
-            wanted *= tl.max(totals)
-        found += tl.max(tl.where((totals >= wanted) & (totals > 0), digits, 0)) << shift
-    return tl.where(found > ordered(floor), unordered(found.to(tl.int32)), floor)
-
-
-@kernel
-def _truncate(out: Value, rows: Value, settings: Value, factors: Value, WIDTH: constexpr, BLOCK: constexpr) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    _, setting, numbers, temperature = described(rows, settings, factors, row)
-    top_k, top_p, min_p = tl.load(setting + t.TOP_K), tl.load(numbers + t.TOP_P), tl.load(numbers + t.MIN_P)
-    has_top_k = (top_k > 0) & (top_k < WIDTH)
-    if (temperature > 0) & (has_top_k | (top_p < 1) | (min_p > 0)):
-        x = out + row * WIDTH
-        peak = value_of(first_key(x, WIDTH, BLOCK))
-        if is_finite(peak):
-            floor = tl.minimum(peak + temperature * tl.log(min_p), peak)
-            if has_top_k:
-                floor = _threshold(x, floor, peak, temperature, top_k.to(tl.float32), False, WIDTH, BLOCK)
-            if top_p < 1:
-                floor = _threshold(x, floor, peak, temperature, top_p, True, WIDTH, BLOCK)
-            tl.debug_barrier()
-            for start in range(0, WIDTH, BLOCK):
-                at = start + tl.arange(0, BLOCK)
-                tl.store(x + at, -INF, tl.load(x + at, at < WIDTH, INF) < floor)
-
-
-@implements(ops.process_logits)
+@implements(ops.process_logits, sized_by="truncates")
 def process_logits(
     logits: Tensor,
     rows: Tensor,
@@ -160,16 +110,22 @@ def process_logits(
     masks: Tensor | None,
     token_map: Tensor | None,
     columns: Tensor | None,
+    truncates: bool = True,
 ) -> Tensor:
-    """Either of `logits` and `rows` may have the more padding."""
+    """Either of `logits` and `rows` may have the more padding. Unless it `truncates`, no row may ask for that."""
     count, width = min(len(logits), len(rows)), logits.shape[1]
     out, block, options = logits.new_empty(count, width), min(lanes(width), 4096), over_vocabulary(width)
     words = masks.shape[1] if masks is not None and len(masks) else 0
     tensors = out, logits, rows, masks if words else None, token_map
-    launch(_restrict, (count, cdiv(width, block)), *tensors, stride(logits), words, width, block)
+    launch(_restrict, (count, cdiv(width, block)), *tensors, words, stride(logits), width, block)
     if len(token_lists):
-        tables = out.new_empty(out.shape, dtype=torch.int32), rows, suffixes, settings, factors, token_lists, biases
+        marks = out.new_empty(min(count, _ADJUSTED_AT_ONCE), width, dtype=torch.int32)
+        tables = settings, factors, token_lists, biases, columns
         known = 0 if columns is None else len(columns)
-        launch(_adjust, (count,), out, *tables, columns, suffixes.shape[1], known, **options)
-    launch(_truncate, (count,), out, rows, settings, factors, **options)
+        for start in range(0, count, _ADJUSTED_AT_ONCE):
+            part = out[start : start + _ADJUSTED_AT_ONCE]
+            own = part, marks, rows[start:], suffixes[start:]
+            launch(_adjust, (len(part),), *own, *tables, suffixes.shape[1], known, **options)
+    if truncates:
+        truncate(out, rows, settings, factors)
     return out

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from autodeploy import LLM, SamplingParams
+from autodeploy import LLM, SamplingParams, UnsupportedModelError
 from autodeploy.train import Eagle3TargetModel
 from tests.architectures import sweep
 from tests.architectures.tiny import tiny_of
@@ -41,6 +41,14 @@ def test_a_family(model_type, tmp_path, heads):
     model.save_pretrained(tmp_path / "wide")
     assert_equals_transformers(tmp_path / "wide", model)
     assert_speculation_is_exact(tmp_path / "wide")
+
+    if model_type == "qwen4_text":
+        head = {"model": heads["eagle3"], "eagle3_layers_to_capture": LAYERS}
+        with pytest.raises(UnsupportedModelError, match="several residual streams"):
+            LLM(tmp_path / "wide", speculative_config=head)
+        return
+    if model_type == "zamba2":  # The backend "hf" runs transformers' prefill, which alone clamps the time step.
+        model.config.time_step_min = 1e-30
 
     output = model.get_output_embeddings()
     output.weight.data = favour(output.weight.data, FAVOURED)

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from autodeploy.compiler import placement
 from autodeploy.core import device
 from autodeploy.kernels.triton import launch
-from tests.gpu import interpreter  # noqa: F401
+from tests.gpu import addresses, interpreter  # noqa: F401
 
 _start = launch.start
 _tape = None  # The capture that is under way.
@@ -32,6 +32,7 @@ def _queue(action):
 
 def _launch(function, grid, args, options):
     def run():
+        addresses.confine_to(args)
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             _start(function, grid, args, options)
 
@@ -83,6 +84,14 @@ class EmulatedDevice:
     def __init__(self, index):
         pass
 
+    def identity(self):
+        return ["an emulated GPU"]
+
+    def seconds(self, work):
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
     def free_bytes(self):
         return self.free
 
@@ -109,11 +118,12 @@ class EmulatedDevice:
 
 @contextlib.contextmanager
 def emulated():
-    """Within this, `device="cuda"` gives the stand-in."""
+    """Within this, `device="cuda"` gives the stand-in. Start-up leaves out what would take the interpreter minutes."""
     changes = [
         (launch, "start", _launch),
         (placement, "CudaDevice", EmulatedDevice),
-        (placement, "_WARMED_ROWS", ()),
+        (placement.OnGpu, "warms_up", False),
+        (placement, "_check_kernels", lambda gpu, config: None),
         (device, "gpu_problem", lambda index: None),
     ]
     with contextlib.ExitStack() as undo:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import importlib.util
 import unittest
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -30,6 +32,9 @@ from tests.train.runs import SHORT, save_teacher
 
 CHAIN = {"max_draft_len": 2, "suffix_drafts": False}
 TREE = CHAIN | {"use_dynamic_tree": True, "dynamic_tree_max_topK": 2, "max_total_draft_tokens": 4}
+QUANTIZED = Path(__file__).parents[1] / "data/quantized"
+# The checkpoints among these have experts too, and the last is a hybrid.
+KINDS = "latent_with_experts", "hybrid", "mamba2", "int4", "gptq", "mxfp4", "gguf/qwen35-moe-fused.gguf"
 
 
 def on_gpu(model, drafting=None, **options):
@@ -136,6 +141,34 @@ def a_family_matches_transformers(model_type, dtype, folder, size):
     torch.testing.assert_close(logprobs, expected, atol=2e-4 if dtype == torch.float32 else 0.02, rtol=0)
 
 
+def _model_of(kind, folder):
+    """A model, and the options that it needs."""
+    if kind == "int4":
+        return _target(folder), {"quantization": "int4"}
+    if kind == "hybrid":
+        return save_hybrid(folder, layers=2), {"max_seq_len": 28}  # One page, which is less than a table of slots.
+    if kind == "latent_with_experts":
+        tiny_of("deepseek_v3", num_hidden_layers=1, first_k_dense_replace=0).save_pretrained(folder)
+        return folder, {}
+    if kind == "mamba2":
+        tiny_of(kind, num_hidden_layers=1).save_pretrained(folder)
+        return folder, {}
+    if kind.startswith("gguf") and not importlib.util.find_spec("gguf"):
+        raise unittest.SkipTest("needs the gguf package")
+    return QUANTIZED / kind, {}
+
+
+def a_kind_of_model_decodes_exactly(kind, folder, size):
+    """Compiling compares it with transformers. A request is then repeated, with its first answer as the drafts."""
+    model, options = _model_of(kind, folder)
+    [prompt] = random_prompts(1, 2 * size, 2 * size)
+    params = SamplingParams(max_tokens=4 * size, logprobs=2, temperature=2, seed=0, ignore_eos=True, detokenize=False)
+    with on_gpu(model, {"method": "suffix", "max_draft_len": 2}, **options) as llm:
+        first, second = (llm.generate(prompt, params)[0] for _ in range(2))
+    assert outcome(second) == outcome(first)
+    assert second.metrics.accepted > first.metrics.accepted
+
+
 def named_rules_match_the_cpu(folder, size):
     target = _target(folder, torch.float32)
     drafting = {"model": save_noisy_copy(target, folder / "noisy", 0.05), "quantization": None, **CHAIN}
@@ -173,7 +206,7 @@ def a_hybrid_runs_ahead(has_drafter, folder, size):
     """Steps that ran ahead, one of them in vain, leave the states and their checkpoints as the CPU's."""
     target = save_hybrid(folder / "target", layers=2)
     drafting = {"model": save_noisy_copy(target, folder / "noisy", 0.01), **TREE} if has_drafter else None
-    prompts, length = random_prompts(2, 2, 3), (30 if has_drafter else 12) * size
+    prompts, length = random_prompts(2, 2, 3), (44 if has_drafter else 12) * size
     params = [SamplingParams(max_tokens=length, temperature=0.5, seed=seed, ignore_eos=True) for seed in range(2)]
     cpu = LLM(target, device="cpu", dtype="float32")
     ids = cpu.generate(prompts[0], params[0])[0].outputs[0].token_ids
@@ -187,7 +220,9 @@ def a_hybrid_runs_ahead(has_drafter, folder, size):
     finally:
         run_ahead.TRUSTED_AFTER = trusted
     assert list(map(outcome, results)) == list(map(outcome, expected + cpu.generate(*next_turn)))
-    assert runner.num_overlapped > 2 and runner.num_discarded > 0 and results[2].metrics.cached_tokens >= 8
+    assert runner.num_overlapped > 2, runner.num_overlapped
+    assert runner.num_discarded > 0
+    assert results[2].metrics.cached_tokens >= 8
     assert not has_drafter or results[1].metrics.accepted > 0
 
 
@@ -241,6 +276,7 @@ CHECKS = {
         (a_long_prompt_in_bfloat16,),
         (a_family_matches_transformers, "gpt_oss", torch.float32),
         (a_family_matches_transformers, "gpt2", torch.float16),
+        *((a_kind_of_model_decodes_exactly, kind) for kind in KINDS),
         (named_rules_match_the_cpu,),
         (steps_run_ahead, False),
         (steps_run_ahead, True),

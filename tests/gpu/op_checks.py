@@ -7,7 +7,8 @@ import torch
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.triton import KERNELS
-from autodeploy.kernels.triton.matmul import split_count
+from autodeploy.kernels.triton.key_runs import count_runs
+from autodeploy.kernels.triton.tiles import Matrix, candidates
 from tests.kernels.cases import CASES, FLOATS, ints, is_computed, randn, results, weight_in
 from tests.kernels.invariance import ROWWISE, Sequence, assert_ignores_other_rows, assert_nodes_equal_their_paths
 from tests.kernels.stateful import LAYERS, assert_every_route_gives_the_same_bits
@@ -58,19 +59,22 @@ def matches_its_reference(name, device):
 
 
 def linear_ignores_the_row_count(name, gated, device):
-    """Few rows share their splits among programs, and many do not."""
+    """Few rows share their splits among programs, and so do many where the matrix is narrow."""
     form, width = FORMATS[name], 40 if gated else 70
     x, weight = randn(130, 1600), weight_in(form, width, 1600)
     weight = packing.interleave(weight, weight_in(form, width, 1600)) if gated else weight
     packed = packing.pack(weight, form, True).to(device)
-    assert split_count(2, 1600 // packing.TILE) == 3
+    matrix = Matrix.of(packed, form)
+    assert matrix.splits == 3
 
-    def run(rows):
-        return KERNELS[ops.packed_linear](rows.to(device), packed, form, width, gated, None, "silu").cpu()
+    def run(rows, **options):
+        return KERNELS[ops.packed_linear](rows.to(device), packed, form, width, gated, None, "silu", **options).cpu()
 
     together = run(x)
-    for rows in (1, 2, 17, 64):
+    for rows in (1, 17, 64):
         assert torch.equal(run(x[-rows:]), together[-rows:])
+    alone = candidates(matrix, 1)[-1]._replace(stages=3, shares_splits=False)
+    assert torch.equal(run(x[-2:], tile=alone), together[-2:])
     expected = ops.packed_linear(x, packing.pack(weight, form), form, width, gated, None, "silu")
     torch.testing.assert_close(together, expected, atol=1e-4 if name == "float32" else 0.05, rtol=0)
 
@@ -121,14 +125,31 @@ def a_state_ignores_its_route(name, device):
     assert_every_route_gives_the_same_bits(name, KERNELS, device)
 
 
-def splits_take_several_tiles(device):
-    """With 64 heads there are four splits."""
-    q, k, v = (randn(3, 64 * 16) for _ in range(3))
-    caches = [randn(*shape).half() for shape in ops.cache_shapes(512, 64, 16, 16)]
-    tables = ints([[0, 3, 447, 447]]), ints([[-1, 0, 0]]), torch.arange(16).flip(0)[None]
-    args = q, k, v, *caches, *tables, 32, 0.25, 0, True
-    actual = KERNELS[ops.paged_attention](*for_a_gpu(ops.paged_attention, args, device))
-    torch.testing.assert_close(actual.cpu(), ops.paged_attention(*args), atol=1e-3, rtol=0)
+def one_program_joins_runs_as_several_do(context, window, device):
+    """A chunk that ends in a tree. Its rows' far keys end, and with a window start, in different runs."""
+    q, k, v = randn(21, 64), randn(21, 16), randn(21, 16)
+    slots = 32 * (context // 32 + 2)
+    caches = [randn(*shape).half() for shape in ops.cache_shapes(slots, 1, 16, 16)]
+    tables = (
+        ints([[0, 21, context - 10, context + 6]]),
+        ints([[-1, 0, 0, 1, 2]]),
+        torch.arange(slots // 32).flip(0)[None],
+    )
+    args = q, k, v, *caches, *tables, 32, 0.25, window, True
+    assert count_runs(context // 64, 9) > count_runs(context // 64 - 1, 9) > 1
+    on_device = for_a_gpu(ops.paged_attention, args, device)
+    apart, joined = (KERNELS[ops.paged_attention](*on_device, joins_runs=joins).cpu() for joins in (False, True))
+    assert torch.equal(apart, joined)
+    torch.testing.assert_close(apart, ops.paged_attention(*args), atol=1e-3, rtol=0)
+
+
+def attention_rotates_and_rounds_as_other_ops_would(device):
+    op, args = CASES["paged_attention-float16-24"]
+    angles = randn(26, 24).to(device), randn(26, 24).to(device)
+    q, k, *rest = for_a_gpu(op, args, device)
+    expected = results(KERNELS[op], op, [*(KERNELS[ops.rope](x, *angles) for x in (q, k)), *rest])
+    actual = results(functools.partial(KERNELS[op], angles=angles, dtype=torch.bfloat16), op, [q, k, *rest])
+    torch.testing.assert_close(actual, [expected[0].bfloat16(), *expected[1:]], atol=0, rtol=0)
 
 
 def rowwise_ops_ignore_the_other_rows(name, device):
@@ -162,6 +183,7 @@ CHECKS = {
     **_named(rowwise_ops_ignore_the_other_rows, *[(name,) for name in ROWWISE]),
     **_named(a_state_ignores_its_route, *[(name,) for name in LAYERS]),
     **_named(latent_attention_is_invariant),
-    **_named(splits_take_several_tiles),
+    **_named(one_program_joins_runs_as_several_do, (576, 0), (8768, 0), (8768, 320)),
+    **_named(attention_rotates_and_rounds_as_other_ops_would),
     **_named(wide_rows_match_the_cpu),
 }

@@ -1,4 +1,4 @@
-"""Runs every check on a real GPU, without pytest: `python -m tests.gpu.run [--emulate] [--only TEXT]`.
+"""Runs a group of checks on a real GPU, without pytest: `python -m tests.gpu.run ops|engine [--emulate] [--only TEXT]`.
 
 It prints a line of JSON for each. Kernels compile on the host, so there is a process for most cores. One that has met
 a failure is replaced, since a fault on the GPU spoils all that its process does later.
@@ -19,6 +19,7 @@ from queue import Empty, SimpleQueue
 from tests.gpu import engine_checks, op_checks
 
 _SIZE = 4
+GROUPS = {"ops": op_checks.CHECKS, "engine": engine_checks.ON_A_GPU_ALONE | engine_checks.CHECKS}
 
 
 def run_one(name, emulate):
@@ -35,7 +36,7 @@ def run_one(name, emulate):
             elif emulate and name in engine_checks.ON_A_GPU_ALONE:
                 raise unittest.SkipTest("needs a GPU")
             else:
-                (engine_checks.CHECKS | engine_checks.ON_A_GPU_ALONE)[name](Path(folder), 1 if emulate else _SIZE)
+                GROUPS["engine"][name](Path(folder), 1 if emulate else _SIZE)
     except unittest.SkipTest as reason:
         return "skipped", str(reason)
     except Exception:
@@ -61,15 +62,14 @@ def _serve(names, emulate):
 
 def main():
     parser = argparse.ArgumentParser()
+    parser.add_argument("group", choices=GROUPS)
     parser.add_argument("--emulate", action="store_true")
     parser.add_argument("--only", default="")
     args, names = parser.parse_args(), SimpleQueue()
-    groups = {"Engine checks": engine_checks.ON_A_GPU_ALONE | engine_checks.CHECKS, "Op checks": op_checks.CHECKS}
-    for group, checks in groups.items():
-        chosen = [name for name in checks if args.only in name]
-        print(json.dumps({"group": group, "checks": chosen}), flush=True)
-        for name in chosen:
-            names.put(name)
+    chosen = [name for name in GROUPS[args.group] if args.only in name]
+    print(json.dumps({"checks": chosen}), flush=True)
+    for name in chosen:
+        names.put(name)
     with ThreadPoolExecutor(count := max(min(os.cpu_count() - 3, 12), 1)) as threads:
         list(threads.map(_serve, [names] * count, [args.emulate] * count))
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gpu.emulation import emulated
-from tests.gpu.engine_checks import CHECKS
+from tests.gpu.engine_checks import CHECKS, KINDS
 from tests.tiers import usually_without
 
 SLOW = [
@@ -17,6 +17,7 @@ SLOW = [
     "a_hybrid_runs_ahead-True",
     "speculation_equals_plain_decoding-mtp",
     "speculation_equals_plain_decoding-assistant",
+    *(f"a_kind_of_model_decodes_exactly-{kind}" for kind in KINDS if kind not in ("latent_with_experts", "int4")),
 ]
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from triton.runtime.errors import InterpreterError
 
 from autodeploy.kernels import ops
 from autodeploy.kernels.triton import KERNELS
@@ -25,3 +26,10 @@ def test_panels_are_refused():
     op, args = CASES["packed_linear-float16-1"]
     with pytest.raises(ValueError, match="packed as tiles"):
         KERNELS[op](*args)
+
+
+@pytest.mark.parametrize(("fault", "columns", "shift"), [("outside its tensor", 7, 0), ("misaligned", 8, 2)])
+def test_the_interpreter_refuses_an_address_that_a_gpu_would(fault, columns, shift):
+    weight = torch.frombuffer(bytearray(64), dtype=torch.float32, offset=shift, count=8)
+    with emulated(), pytest.raises(InterpreterError, match=fault):
+        KERNELS[ops.rms_norm](torch.ones(1, 8), weight, torch.ones(columns), 1e-5)

@@ -2,20 +2,24 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from autodeploy import LLM, InsufficientMemoryError, SamplingParams, UnsupportedModelError
-from autodeploy.compiler.placement import check_static
+from autodeploy.compiler.placement import blank_step, check_static
 from autodeploy.core import device
-from autodeploy.core.step_inputs import NO_NODE, StepInputs
+from autodeploy.core.step_inputs import NO_NODE, Axis, StepInputs
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops.sampling import Row
-from autodeploy.kernels.triton import KERNELS
-from autodeploy.runtime.gpu.buckets import Buckets, row_buckets
+from autodeploy.kernels.triton import KERNELS, launch
+from autodeploy.runtime.gpu.buckets import Buckets, Variant, row_buckets
+from autodeploy.runtime.gpu.cuda_graphs import Capturer, CudaGraphCache
+from autodeploy.runtime.gpu.program import Program
+from autodeploy.runtime.gpu.runner import queue_step
 from autodeploy.runtime.spec_decode.planner import Planner
 from autodeploy.runtime.spec_decode.step_timer import StepCost
 from autodeploy.train import train_head
 from autodeploy.transforms.graph import calls
-from tests.gpu.compile_ahead import large_step
+from tests.gpu.compile_ahead import META, large_step
 from tests.gpu.elsewhere import ELSEWHERE, Elsewhere
 from tests.gpu.emulation import EmulatedDevice, emulated
 from tests.gpu.engine_checks import on_gpu
@@ -37,8 +41,13 @@ def card():
         yield EmulatedDevice
 
 
-def test_a_large_step_neither_waits_nor_sizes_anything_by_data(monkeypatch):
-    step, buckets = large_step(), Buckets(512, 256)
+@pytest.fixture(scope="module")
+def large():
+    return large_step()
+
+
+def test_a_large_step_neither_waits_nor_sizes_anything_by_data(large, monkeypatch):
+    step, buckets = large, Buckets(512, 256)
     check_static([step], buckets)
     assert len(calls(step, ops.commit_path)) == 1
     for fault in (lambda x, rows: x[rows.tolist()], lambda x, rows: x[rows.nonzero()[:, 0]]):
@@ -73,11 +82,65 @@ def test_running_out_of_memory_names_a_setting_and_costs_no_later_request(card, 
     assert ids[0] == ids[1]
 
 
-def test_a_step_that_cannot_be_captured_still_gives_its_tokens(card, target, monkeypatch, caplog):
-    llm, params = on_gpu(target, **SMALL), SamplingParams(max_tokens=3)
-    monkeypatch.setattr(card, "capture", out_of_memory)
+@pytest.mark.parametrize("fails_at_start", [False, True])
+def test_after_a_failed_capture_steps_run_eagerly_with_one_warning(card, target, monkeypatch, caplog, fails_at_start):
+    attempts = []
+    llm = None if fails_at_start else on_gpu(target, **SMALL)
+    monkeypatch.setattr(card, "capture", lambda *_: out_of_memory(attempts.append(1)))
+    params = SamplingParams(max_tokens=3)
+    assert solo(llm or on_gpu(target, **SMALL), [[1, 2]], params) == solo(LLM(target), [[1, 2]], params)
+    assert (len(attempts), caplog.text.count("could not be captured")) == (1, 1)
+
+
+def test_enforce_eager_captures_nothing_and_still_times_its_steps(card, target, monkeypatch, caplog):
+    monkeypatch.delattr(card, "capture")
+    llm, params = on_gpu(target, enforce_eager=True, **SMALL), SamplingParams(max_tokens=4)
     assert solo(llm, [[1]], params) == solo(LLM(target), [[1]], params)
-    assert "could not be captured" in caplog.text
+    assert engine_of(llm).runner.num_captures == 1 and "captured" not in caplog.text
+
+
+def doubled(inputs):
+    return [inputs["tokens"] * 2], None
+
+
+def test_ranks_do_not_go_on_without_a_graph(card, monkeypatch):
+    monkeypatch.setattr(card, "capture", out_of_memory)
+    with pytest.raises(RuntimeError, match="Pass enforce_eager=True"):
+        Capturer(card(0), enforce_eager=False, has_ranks=True).capture(print)
+
+
+@pytest.mark.parametrize(("rows", "is_captured"), [(512, True), (513, False)])
+def test_a_large_step_gets_no_graph_and_no_result_lies_in_pinned_memory(card, monkeypatch, rows, is_captured):
+    staged = []
+    monkeypatch.setattr(card, "download", lambda _, source: staged.append(source.clone()) or staged[-1].numpy)
+    inputs = {"tokens": torch.arange(rows)}
+    graph = CudaGraphCache(Capturer(card(0), enforce_eager=False, has_ranks=False)).get(inputs, None, doubled)
+    graph.upload(inputs)
+    [result] = graph.start()()
+    staged[0].zero_()
+    assert torch.equal(result, 2 * inputs["tokens"]) and graph.is_captured == is_captured
+
+
+@pytest.mark.parametrize("rows", [1, 96])
+def test_a_layer_of_the_large_model_takes_nine_launches(large, monkeypatch, rows):
+    """Two norms, four products and three for attention, and no cast or copy of torch's."""
+    launches = []
+    monkeypatch.setattr(launch, "start", lambda function, *_: launches.append(function.fn.__name__))
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if not (op.is_view or "empty" in op.__name__):
+                launches.append(op.__name__)
+            return op(*args, **kwargs or {})
+
+    program = Program(large, META)
+    step = blank_step(program.input_names, Buckets(512, 256), {Axis.ROWS: rows}, META)
+    with Counting():
+        queue_step([program], step, Variant(passes=0, ranked=0, tested=0, truncates=False))
+    second, third = [at for at, name in enumerate(launches) if name == "_write"][1:3]
+    attention = ["_write", "_attend_far", "_attend_near"]
+    assert launches[second:third] == [*attention, "_linear", "_norm", "_linear", "_linear", "_norm", "_linear"]
+    assert "_weigh" not in launches
 
 
 def test_an_image(card, tmp_path):
@@ -106,30 +169,13 @@ def test_the_planner_fills_a_bucket_whose_rows_are_free(given_costs):
 def test_padding_follows_the_declared_inputs():
     assert Row(*NO_NODE) == Row(request=-1, offset=0, depth=0)
     buckets = Buckets(64, 4)
-    values = {name: tensor[:0].numpy() for name, tensor in buckets.blank(1, 1, []).named().items()}
+    values = {name: tensor[:0].numpy() for name, tensor in buckets.blank({Axis.ROWS: 1}, []).named().items()}
     values |= {"tokens": [7, 8, 9], "spans": [[0, 1, 0, 0], [1, 1, 5, 5], [2, 1, 0, 9]], "pages": [[1], [2, 3], []]}
     values |= {"nodes": [Row(0, 0, 0), Row(1, 0, 0)], "logit_rows": [0, 1, 2], "prompt_tokens": [5]}
     padded = buckets.pad(StepInputs.from_lists(values | {"logprob_counts": [1, 2, 3]}))
     assert (padded.tokens.tolist(), padded.spans[3].tolist()) == ([7, 8, 9, 0], [3, 0, 0, 0])
     assert padded.page_tables["pages"].tolist() == [[1, -1, -1, -1], [2, 3, -1, -1], [-1] * 4, [-1] * 4]
     assert (padded.logprob_counts.tolist(), padded.nodes[2].tolist()) == ([1, 2, 0, 0, 3, 0, 0, 0], list(NO_NODE))
-
-
-@pytest.mark.parametrize(
-    ("name", "capability", "message"),
-    [
-        ("cuda:2", (9, 0), "GPU number 2, and torch finds only 2"),
-        ("cuda", (7, 5), "8.0 or later, and this GPU has 7.5"),
-    ],
-)
-def test_a_gpu_that_will_not_do_is_named(monkeypatch, name, capability, message):
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    for function, value in {"is_available": True, "device_count": 2, "get_device_capability": capability}.items():
-        monkeypatch.setattr(torch.cuda, function, lambda *_, value=value: value)
-    with pytest.raises(ValueError, match=message):
-        LLM("never-opened", device=name)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
-    assert device.chosen_device(None) == "cuda"
 
 
 def test_training_leaves_no_tensor_on_the_host(tmp_path, monkeypatch):

@@ -95,7 +95,7 @@ def test_aborts_with_a_tree_leak_nothing(engine, expected):
 
 def test_a_spliced_step_is_one_native_call(engine):
     for method in METHODS:
-        [executor] = engine_of(engine(method, DYNAMIC)).runner._executors
+        [executor] = engine_of(engine(method, DYNAMIC)).runner.executors
         assert [isinstance(stage, native.Program) for stage in executor._stages] == [True]
 
 

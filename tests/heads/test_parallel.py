@@ -81,7 +81,7 @@ def test_the_output_is_that_of_plain_decoding(narrow, folders, reference, name, 
     assert list(map(outcome, results)) == solo(reference, prompts, MIXED)
     assert 0 < sum(r.metrics.accepted for r in results) < sum(r.metrics.drafted for r in results)
     assert_all_pages_free(llm)
-    [executor] = engine_of(llm).runner._executors
+    [executor] = engine_of(llm).runner.executors
     assert [isinstance(stage, native.Program) for stage in executor._stages] == [True]
 
 

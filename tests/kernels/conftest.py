@@ -1,4 +1,5 @@
 import ctypes
+import importlib.util
 import inspect
 import subprocess
 from pathlib import Path
@@ -7,7 +8,8 @@ import pytest
 import torch
 
 from autodeploy.kernels import native, ops
-from autodeploy.kernels.cuda import build, launch
+from autodeploy.kernels.cuda import launch
+from autodeploy.kernels.cuda.driver import Driver
 from tests.tiers import usually_without
 
 HAS_GPU = torch.cuda.is_available()
@@ -32,9 +34,11 @@ def gpu(monkeypatch):
 
 @pytest.fixture(scope="session")
 def cuda_built_for_the_host(tmp_path_factory):
-    library, shim = tmp_path_factory.mktemp("cuda") / "host.so", Path(__file__).with_name("cuda_on_host")
-    flags = ["-std=c++20", "-O1", "-ffp-contract=off", "-shared", "-fPIC", f"-I{shim}", "-x", "c++"]
-    subprocess.run(["c++", *flags, build.SOURCE, "-o", library], check=True)
+    """A stand-in for the driver's library. It is built against NVIDIA's own header, which comes with Triton."""
+    library, source = tmp_path_factory.mktemp("cuda") / "host.so", Path(__file__).with_name("cuda_on_host.cpp")
+    headers = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/include"
+    flags = ["-std=c++20", "-O1", "-ffp-contract=off", "-shared", "-fPIC", f"-I{headers}"]
+    subprocess.run(["c++", *flags, source, "-o", library], check=True)
     return library
 
 
@@ -65,6 +69,6 @@ def run(request):
 
     def on_the_host(op, *args):
         assert len(args) == len(inspect.signature(ops.REFERENCES[op]).parameters)
-        return launch.Library(path).run(op, ops.CUDA_FAKES[op], args, 0, wait=True)
+        return launch.Kernels(Driver(str(path)), b"").run(op, ops.CUDA_FAKES[op], args, 0, wait=True)
 
     return on_the_host

@@ -1,14 +1,18 @@
 """Building the CUDA ops, and what only a GPU can show. `test_acceptance.py` checks their results."""
 
+import os
+import re
+import sys
+
 import pytest
 import torch
 
-from autodeploy.kernels import ops
-from autodeploy.kernels.cuda import build, launch
+from autodeploy.kernels import native, ops
+from autodeploy.kernels.cuda import build, compilers, launch
+from autodeploy.kernels.cuda.driver import Driver
 from tests.kernels.cases import CASES, results
 from tests.kernels.trees import SAMPLE, in_order, random_problem, sglang_example
 
-needs_nvcc = pytest.mark.skipif(build.find_nvcc() is None, reason="needs nvcc")
 ONE_CASE_EACH = {op._opname: (op, args) for op, args in CASES.values() if op in ops.CUDA_FAKES}
 
 
@@ -16,31 +20,82 @@ def on_gpu(args):
     return [arg.cuda() if isinstance(arg, torch.Tensor) else arg for arg in args]
 
 
-@needs_nvcc
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_it_compiles_once_and_loads(architecture, monkeypatch):
-    path = build.library_for(architecture)
-    assert architecture.encode() in path.read_bytes()
-    monkeypatch.setattr(build, "find_nvcc", lambda: None)
-    assert build.library_for(architecture) == path
-    named = sglang_example() | {"threshold_acc": 2.0}  # Refused on the host, before any launch.
-    with pytest.raises(ValueError, match="threshold_acc must lie"):
-        launch.Library(path).run(SAMPLE, ops.CUDA_FAKES[SAMPLE], in_order(SAMPLE, named), 0, wait=True)
+@pytest.fixture
+def without_nvcc(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(compilers, "find_nvcc", lambda: None)
 
 
-@needs_nvcc
-def test_a_damaged_library_is_rebuilt(tmp_path, monkeypatch):
-    whole = build.library_for("sm_80")
-    (tmp_path / whole.name).write_bytes(whole.read_bytes()[:1000])
+@pytest.fixture
+def without_nvrtc(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
+
+
+def assert_holds_the_kernels(cubin, architecture):
+    assert cubin.startswith(b"\x7fELF") and architecture.encode() in cubin
+    assert all(f"\0{stage}_{name}\0".encode() in cubin for stage in ("check", "run") for name in ONE_CASE_EACH)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90"])
+def test_nvrtc_compiles_them_once(architecture, without_nvcc, monkeypatch):
+    cubin = build.cubin_for(architecture)
+    assert_holds_the_kernels(cubin, architecture)
+    monkeypatch.delattr(compilers.Nvrtc, "compile")
+    assert build.cubin_for(architecture) == cubin
+
+
+@pytest.mark.skipif(compilers.find_nvcc() is None, reason="needs nvcc")
+def test_nvcc_stands_in_for_nvrtc(without_nvrtc):
+    assert compilers.find_compiler().name == "nvcc"
+    assert_holds_the_kernels(build.cubin_for("sm_90"), "sm_90")
+
+
+def test_the_host_and_the_device_give_each_op_one_size(tmp_path):
+    header = build.SOURCE.with_name("ops.h")
+    structs = dict(re.findall(r"APPLY\((\w+), (\w+)\)", header.read_text()))
+    lines = [f'#include "{header}"']
+    for name, (op, args) in ONE_CASE_EACH.items():
+        outputs = [native.Slot().bind(output) for output in ops.CUDA_FAKES[op](*args) or ()]
+        size = launch.describe(op, native.bind_arguments(op, args), outputs).size
+        lines.append(f"static_assert(sizeof(ad::{structs[name]}) == {size});")
+    (source := tmp_path / "sizes.cu").write_text("\n".join(lines))
+    compilers.Nvrtc().compile(source, "sm_90")
+    source.write_text("\n".join(lines).replace("==", "!="))
+    with pytest.raises(compilers.CompilerError, match="static assertion failed"):
+        compilers.Nvrtc().compile(source, "sm_90")
+
+
+def test_a_damaged_cubin_is_rebuilt_and_a_cache_is_not_needed(tmp_path, monkeypatch):
+    monkeypatch.setattr(compilers.Nvrtc, "compile", lambda *_: b"whole")
     monkeypatch.setenv("AUTODEPLOY_CACHE", str(tmp_path))
-    assert build.library_for("sm_80").stat().st_size == whole.stat().st_size
+    build.cubin_for("sm_80")
+    [file] = tmp_path.iterdir()
+    file.write_bytes(b"who")
+    assert build.cubin_for("sm_80") == file.read_bytes() == b"whole"
+    monkeypatch.setenv("AUTODEPLOY_CACHE", os.devnull)
+    assert build.cubin_for("sm_80") == b"whole"
 
 
-def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
-    monkeypatch.setenv("AUTODEPLOY_CACHE", str(tmp_path))
-    monkeypatch.setattr(build, "find_nvcc", lambda: None)
-    with pytest.raises(FileNotFoundError, match="found no nvcc"):
-        build.library_for("sm_90")
+def test_a_missing_compiler_is_named(without_nvcc, without_nvrtc):
+    with pytest.raises(compilers.CompilerError, match="neither NVRTC nor nvcc"):
+        build.cubin_for("sm_90")
+
+
+@pytest.mark.parametrize(("release", "message"), [("11.8", "need 12 or later"), ("13.1", "driver runs only CUDA 12")])
+def test_an_nvcc_that_will_not_do_is_named(release, message, without_nvrtc, tmp_path, monkeypatch):
+    (nvcc := tmp_path / "bin/nvcc").parent.mkdir()
+    nvcc.write_text(f"#!/bin/sh\necho Cuda compilation tools, release {release}, V{release}.89")
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    with pytest.raises(compilers.CompilerError, match=f"nvcc is of CUDA {release}, and .*{message}"):
+        build.cubin_for("sm_90", driver_version=12)
+
+
+def test_the_drivers_version_and_errors_are_read(cuda_built_for_the_host):
+    driver = Driver(str(cuda_built_for_the_host))
+    assert driver.version() == 12
+    with pytest.raises(RuntimeError, match="cuModuleGetFunction: named symbol not found"):
+        driver.launch(driver.load(b""), "absent", 1, 1, 0, ())
 
 
 def test_the_ops_are_registered_for_cuda():

@@ -69,14 +69,21 @@ def falcon_multiplier(key, config):
     return multipliers.get(key.split(".")[-2], 1)
 
 
+def stored_decay_rates(target):
+    names = [name for name in target.checkpoint.all_keys() if name.endswith(".ssm_a")]
+    return torch.cat([target.checkpoint.read(name).flatten() for name in names])
+
+
 def assert_same_weights(target, model):
     """Also rounds the model's weights as the file has."""
     config = model.config
     for key, parameter in stored_tensors(model).items():
         weight = target.weights.read(key)
         round_as_in_the_file(key, parameter, weight, config)
-        if key.endswith("A_log"):  # The file has the exponentials, which are all that the model uses.
-            assert torch.equal(weight.exp(), parameter.exp()), key
+        if key.endswith("A_log"):
+            # The file has float32 exponentials, whose last bit depends on the processor that wrote it.
+            assert torch.equal(weight.bfloat16().float(), parameter), key
+            assert torch.isin(-weight.double().exp().float(), stored_decay_rates(target)).all(), key
         else:
             multiplier = falcon_multiplier(key, config) if config.model_type == "falcon_h1" else 1
             assert torch.equal(weight, parameter * multiplier), key

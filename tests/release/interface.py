@@ -18,7 +18,7 @@ from autodeploy.core.serving import ServerConfig
 from autodeploy.serve import create_app
 from autodeploy.serve.protocol import ChatBody, CompletionBody
 
-MODULES = ["", ".factories", ".kernels.acceptance", ".scale", ".serve", ".train", ".transforms"]
+MODULES = ["", ".factories", ".inspect", ".kernels.acceptance", ".scale", ".serve", ".testing", ".train", ".transforms"]
 MANUAL = " ".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
 REQUEST_STREAM = ["__aiter__", "__await__", "__iter__", "abort", "finished", "outputs", "request_id", "result"]
 
@@ -109,7 +109,7 @@ def server(llm):
     for path, methods in app.openapi()["paths"].items():
         yield from (f"{method.upper()} {path}" for method in methods)
     for body in (ChatBody, CompletionBody):
-        yield from (f"{body.__name__}.{field}" for field in body.model_fields)
+        yield from (f"{body.__name__}.{field}" for field in (*body.model_fields, *body.HARMLESS))
     with TestClient(app) as client:
         metrics = client.get("/metrics").text
     yield from (f"metric {line}" for line in re.findall(r"^# TYPE ((?:vllm|autodeploy):.*)", metrics, re.MULTILINE))

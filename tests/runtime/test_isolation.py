@@ -87,6 +87,6 @@ def test_a_long_prompt_that_just_fits_is_tokenised_as_a_whole():
 def test_an_unknown_field_cannot_be_assigned():
     params = SamplingParams()
     params.max_tokens = 2
-    for name, advice in (("max_token", "Did you mean 'max_tokens'"), ("guided_json", "Use json_schema or regex")):
+    for name, advice in (("max_token", "Did you mean 'max_tokens'"), ("guided_json", "Use structured_outputs")):
         with pytest.raises(ValueError, match=advice):
             setattr(params, name, 2)

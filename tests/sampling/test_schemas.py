@@ -190,5 +190,6 @@ def test_a_draft_decides_neither_a_failure_nor_an_end(token):
         except ValueError as error:
             yield str(error)
 
-    expected = [False, "the json_schema or regex cannot be followed: too complex" if token == 2 else [0]]
+    failure = "the grammar of the tools, structured_outputs, json_schema or regex cannot be followed: too complex"
+    expected = [False, failure if token == 2 else [0]]
     assert list(outcomes(Tree([0, 1, 2, 3], [-1, 0, 0, 0]))) == list(outcomes(Tree.root(0))) == expected

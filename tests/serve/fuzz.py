@@ -4,6 +4,7 @@ python -m tests.serve.fuzz --seconds 120
 """
 
 import argparse
+import copy
 import itertools
 import json
 import random
@@ -40,6 +41,51 @@ _KEYS = [
 _NAMES = ["a", "b", "ab", 'é"']
 _PATTERNS = ["^a$", "^(a|b)$", "^a", "b$", "^[ab]{2}$", "^.{0,2}$", "^$", "(", "(?=a)", r"^\d+$"]
 _TYPES = ["object", "array", "string", "integer", "number", "boolean", "null"]
+_SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+_FUNCTION = {"name": "f", "description": "d", "parameters": _SCHEMA, "strict": True}
+_CHAT = {
+    "messages": [
+        {"role": "user", "content": "a"},
+        {
+            "role": "assistant",
+            "reasoning": "a",
+            "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}],
+        },
+        {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "a"}]},
+    ],
+    "tools": [{"type": "function", "function": _FUNCTION}],
+}
+_MESSAGES = {
+    "system": [{"type": "text", "text": "a"}],
+    "messages": [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "a"}]},
+    ],
+    "tools": [{"name": "f", "input_schema": _SCHEMA}],
+    "tool_choice": {"type": "tool", "name": "f"},
+    "thinking": {"type": "enabled", "budget_tokens": 1},
+}
+_AGENT_BODIES = {
+    CHAT: _CHAT | {"tool_choice": {"type": "function", "function": {"name": "f"}}, "reasoning": {"effort": "low"}},
+    "/v1/responses": {
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "a"}]},
+            {"type": "custom_tool_call", "call_id": "1", "name": "c", "input": "a"},
+            {"type": "custom_tool_call_output", "call_id": "1", "output": "a"},
+        ],
+        "tools": [
+            {"type": "namespace", "name": "n", "tools": [{"type": "function", **_FUNCTION}]},
+            {"type": "custom", "name": "c"},
+        ],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "c"}]},
+        "text": {"format": {"type": "json_schema", "schema": _SCHEMA}},
+    },
+    "/v1/messages": _MESSAGES,
+    "/v1/messages/count_tokens": _MESSAGES,
+    "/tokenize": _CHAT,
+    "/detokenize": {"tokens": [1, 2]},
+}
 
 
 def any_value(rng, depth=2):
@@ -107,6 +153,23 @@ def any_request(rng):
     return CHAT if is_chat else COMPLETE, body
 
 
+def _mutated(rng, value):
+    """With one of its values, at any depth, replaced."""
+    if not (value and isinstance(value, dict | list)) or rng.random() < 0.15:
+        return any_value(rng)
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    changed = copy.copy(value)
+    changed[key] = _mutated(rng, value[key])
+    return changed
+
+
+def any_agent_request(rng):
+    path = rng.choice(list(_AGENT_BODIES))
+    limit = {} if "token" in path else {"max_output_tokens" if "responses" in path else "max_tokens": 2}
+    body = _mutated(rng, _AGENT_BODIES[path] | {"stream": rng.random() < 0.5})
+    return path, body | limit if isinstance(body, dict) else [body]
+
+
 def _is_valid(text, schema):
     try:
         return jsonschema.Draft202012Validator(schema).is_valid(json.loads(text))
@@ -120,7 +183,7 @@ def try_seed(server, punctuation, seed):
     """The status, and what is wrong with the answer."""
     rng = random.Random(seed)
     if seed % 2:
-        path, body = any_request(rng)
+        path, body = any_request(rng) if seed % 4 == 1 else any_agent_request(rng)
     else:
         sampling = {"n": 4, "seed": 0, "max_tokens": 40, "logit_bias": dict.fromkeys(punctuation, 4)}
         path, body = COMPLETE, {"prompt": "a", "json_schema": any_schema(rng), **sampling}
@@ -153,7 +216,7 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        save_tokenizer(save_tiny(Path(folder)))
+        save_tokenizer(save_tiny(Path(folder), max_position_embeddings=2048))
         llm = LLM(folder, speculative_config="auto")
     end = time.monotonic() + args.seconds
     statuses, problems = fuzz(

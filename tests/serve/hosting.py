@@ -13,8 +13,8 @@ MESSAGES = [{"role": "user", "content": "Hello é"}]
 
 
 @contextlib.contextmanager
-def hosted(llm, drain_seconds=60, **options):
-    server = Server(create_app(llm, **options), drain_seconds, llm.shutdown)
+def hosted(llm, drain_seconds=60, tls=None, **options):
+    server = Server(create_app(llm, **options), drain_seconds, llm.shutdown, **tls or {})
     with bind("127.0.0.1", 0) as bound:
         bound.listen()
         endpoint = Endpoint(bound.getsockname()[1])

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import time
 
 import pytest
 
@@ -56,12 +57,18 @@ def server(plain):
             "response_format",
             "200 bytes",
         ),
-        ({"stream_options": {"include_usage": True}}, "stream_options", "needs stream"),
-        ({"stream": True, "stream_options": {"other": 1}}, "stream_options", "stream_options.other"),
+        ({"stream": True, "stream_options": {"include_usage": 1}}, "stream_options", "stream_options.include_usage"),
+        ({"guided_regex": "a"}, "guided_regex", "Use structured_outputs"),
+        ({"use_beam_search": True}, "use_beam_search", "not supported"),
+        ({"structured_outputs": {"choice": ["a" * 200]}}, "structured_outputs", "200 bytes"),
+        ({"structured_outputs": {"grammar": "a"}}, "structured_outputs", "no rule"),
+        ({"cache_salt": ""}, "cache_salt", "1 to 1,024"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "must be -1"),
         ({"asd_budget": 1, "temperature": 0}, "asd_budget", "speculative_config"),
         ({"prompt": ["a"] * 256, "logprobs": 20, "max_tokens": 100}, "logprobs", "limit is 524,288"),
         ({"stream_options": dict.fromkeys(map(str, range(999)), 1)}, None, "more than 256 fields"),
-        ({"messages": MESSAGES, "chat_template_kwargs": {"think": 1}}, "chat_template_kwargs", "no variable 'think'"),
+        ({"messages": MESSAGES, "tool_choice": "required"}, "tool_choice", "no tools"),
+        ({"messages": MESSAGES, "reasoning_effort": "much"}, "reasoning_effort", "must be one of"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "king", "content": "x"}]}, "messages", "role"),
         ({"messages": [{"role": "user", "content": 5}]}, None, "content"),
@@ -131,6 +138,13 @@ def test_health_returns_by_itself_after_a_passing_fault(tiny):
         assert server.ask("/health")[0] == 200
 
 
+def assert_admitted_soon(server, **fields):
+    """The engine counts a request as over a moment before the server frees its place."""
+    while (status := server.ask(COMPLETE, LONG | fields)[0]) == 429:
+        time.sleep(0.05)
+    assert status == 200
+
+
 def test_a_client_that_stops_reading_loses_its_place(tiny, monkeypatch):
     monkeypatch.setattr(exchange, "_SECONDS_FOR_A_WRITE", 0.2)
     with LLM(tiny, max_batch_size=16) as llm, hosted(llm, max_queue=0) as server, socket.socket() as deaf:
@@ -139,7 +153,7 @@ def test_a_client_that_stops_reading_loses_its_place(tiny, monkeypatch):
         body = json.dumps({"messages": MESSAGES, "n": 16, "logprobs": True, "top_logprobs": 20, "stream": True})
         deaf.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         server.wait_for(request_success_total=16)
-        assert server.ask(COMPLETE, LONG)[0] == 200
+        assert_admitted_soon(server)
 
 
 def test_other_routes_answer_in_the_same_shape(server):
@@ -203,7 +217,8 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_it(tiny):
         server.wait_for(request_success_total=3)
         assert server.metrics()["vllm:generation_tokens_total"] <= 1
         assert_all_pages_free(llm)
-        assert [server.ask(COMPLETE, LONG | {"n": n})[0] for n in (3, 4)] == [200, 400]
+        assert_admitted_soon(server, n=3)
+        assert server.ask(COMPLETE, LONG | {"n": 4})[0] == 400
 
 
 def test_a_request_that_forbids_every_token_costs_only_itself(server):

@@ -10,7 +10,7 @@ from tests.serve.fuzz import fuzz
 from tests.serve.hosting import COMPLETE, hosted
 
 SMALL = {"prompt": "x", "max_tokens": 1}
-LARGE = SMALL | {"user": "a" * 2**17}
+LARGE = SMALL | {"max_tokens": 2, "user": "a" * 2**17}
 
 
 def test_random_requests_and_schemas(plain):
@@ -32,7 +32,7 @@ def test_large_bodies_take_turns_within_a_limit_and_small_ones_pass_them(plain, 
     has_begun, may_go_on = threading.Event(), threading.Event()
 
     def encode(body, *args, real=translate.encode):
-        if body.user:
+        if body.max_tokens == LARGE["max_tokens"]:
             has_begun.set()
             may_go_on.wait()
         return real(body, *args)

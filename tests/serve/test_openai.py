@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from autodeploy import LLM, SamplingParams
-from benchmarks import serve_load
+from benchmarks import agent_clients, serve_load
 from benchmarks.served import events, served
 from tests.models import SMALL
 from tests.serve.hosting import CHAT
@@ -21,7 +21,7 @@ IDS = {"return_token_ids": True}
 
 @pytest.fixture(scope="module")
 def server():
-    with served(SMALL, "--draft", ROOT / "tests/data/smollm2-135m-eagle3", "--max-model-len", 256) as running:
+    with served(SMALL, "--draft", ROOT / "tests/data/smollm2-135m-eagle3", "--max-model-len", 768) as running:
         yield running
 
 
@@ -125,6 +125,24 @@ def test_the_clients_errors(client):
     with pytest.raises(openai.BadRequestError) as caught:
         client.chat.completions.create(model=SMALL, messages=QUESTION, tools=[{"type": "function"}], stream=True)
     assert (caught.value.param, caught.value.type) == ("tools", "invalid_request_error")
+
+
+@pytest.mark.parametrize("client", agent_clients.CLIENTS)
+def test_a_loop_of_call_result_and_answer(server, client):
+    loop = agent_clients.CLIENTS[client](agent_clients.Session(server.url, SMALL, is_forced=True))
+    assert loop.cities in (["Oslo"], ["Lima"])
+    assert loop.answer.strip()
+
+
+def test_a_forced_call_is_the_same_without_drafts(client, llm):
+    request = {"messages": [{"role": "user", "content": agent_clients.QUESTION}], "tools": [agent_clients.CHAT_TOOL]}
+    request["tool_choice"] = {"type": "function", "function": {"name": "get_weather"}}
+    [expected] = llm.chat(sampling_params=SamplingParams(temperature=1, seed=3), **request)[0].outputs
+    served = client.chat.completions.create(model=SMALL, seed=3, extra_body=IDS, **request)
+    [choice] = served.choices
+    assert (choice.token_ids, choice.finish_reason) == (expected.token_ids, "tool_calls")
+    assert [call.function.model_dump() for call in choice.message.tool_calls] == list(map(vars, expected.tool_calls))
+    assert served.usage.completion_tokens_details.accepted_prediction_tokens > 0
 
 
 def test_a_mixed_load(server, llm):

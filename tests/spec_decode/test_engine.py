@@ -106,7 +106,7 @@ def test_only_proposed_tokens_count_as_drafted(tiny):
 def test_passes_without_rows_are_skipped(tiny, tiny_draft):
     llm = speculative(tiny, tiny_draft, None)
     llm.generate(PROMPTS[0], SamplingParams(max_tokens=3, speculate=False))
-    [executor] = engine_of(llm).runner._executors
+    [executor] = engine_of(llm).runner.executors
     seconds = executor.kernel_seconds()
     assert seconds["grow_trees"] == seconds["rank_drafts"] == 0 < seconds["select_trees"]
 

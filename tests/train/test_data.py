@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from autodeploy import LLM, SamplingParams
+from autodeploy.compiler.recorder import Recorder
 from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.train import train_head
@@ -16,7 +17,6 @@ from autodeploy.train.config import TrainConfig
 from autodeploy.train.data import shards
 from autodeploy.train.data.dataset import Row, read_rows
 from autodeploy.train.data.plan import plan
-from autodeploy.train.recorder import Recorder
 from autodeploy.train.target.teacher import Teacher
 from tests.heads.reference import FINAL, load_model, target_states
 from tests.models import random_prompts, save_tiny

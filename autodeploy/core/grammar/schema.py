@@ -9,6 +9,8 @@ from typing import Any
 from urllib.parse import unquote
 
 MAX_DEPTH = 256
+# Unbounded white space lets a weak model fill its whole answer with it.
+WHITE_SPACE = r"[\x20\x0A\x0D\x09]{1,20}"
 
 Schema = dict[str, Any]
 
@@ -31,7 +33,7 @@ _FORMAT_PATTERNS = {
     "fraction": "^-?[0-9]+(/[1-9][0-9]*)?$",
 }
 # llguidance has no formats for the names of properties.
-_NAME_PATTERNS = _FORMAT_PATTERNS | {
+NAME_PATTERNS = _FORMAT_PATTERNS | {
     "uuid": f"^{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}$",
     "date": "^[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)$",
 }
@@ -54,7 +56,7 @@ def _subschemas(schema: Schema, *also_under: str) -> Iterator[Schema]:
         yield from (child for child in children if isinstance(child, dict))
 
 
-def _referred(schema: Schema, root: Schema) -> Schema | None:
+def referred(schema: Schema, root: Schema) -> Schema | None:
     """What the schema's `$ref` points to in this document."""
     reference = schema.get("$ref")
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
@@ -73,7 +75,7 @@ def _check_depth(root: Schema) -> None:
     def height(schema: Schema, depth: int) -> int:
         if id(schema) not in heights and depth <= MAX_DEPTH:
             heights[id(schema)] = tallest = 0
-            for child in filter(None, (*_subschemas(schema), _referred(schema, root))):
+            for child in filter(None, (*_subschemas(schema), referred(schema, root))):
                 tallest = max(tallest, 1 + height(child, depth + 1))
             heights[id(schema)] = tallest
         if depth + heights.get(id(schema), 0) > MAX_DEPTH:
@@ -128,7 +130,7 @@ def _allowed_names(names: Schema) -> Schema | None:
         return {"properties": dict.fromkeys(listed, True), "additionalProperties": False}
     pattern = None
     if rules.keys() <= {"pattern", "format"}:
-        pattern = rules.get("pattern") or _NAME_PATTERNS.get(str(rules.get("format")))
+        pattern = rules.get("pattern") or NAME_PATTERNS.get(str(rules.get("format")))
     elif rules.keys() <= {"minLength", "maxLength"} and all(type(length) is int for length in rules.values()):
         pattern = rf"^[\s\S]{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
     return {"patternProperties": {pattern: True}, "additionalProperties": False} if isinstance(pattern, str) else None
@@ -137,7 +139,7 @@ def _allowed_names(names: Schema) -> Schema | None:
 def _restate_property_names(schema: Schema, root: Schema) -> None:
     names = schema.get("propertyNames")
     if isinstance(names, dict) and names.keys() - _ANNOTATIONS == {"$ref"}:
-        names = _referred(names, root)
+        names = referred(names, root)
     if isinstance(names, dict) and (allowed := _allowed_names(names)) is not None:
         del schema["propertyNames"]
         if allowed:
@@ -155,14 +157,16 @@ def _restate_unions(schema: Schema) -> None:
         schema["anyOf"] = [False if member == {"not": {}} else member for member in members]  # zod's undefined.
 
 
-def enforceable(root: Any) -> Any:
-    """Rewrites a parsed schema in place, and returns it."""
+def enforceable(root: Any, *, closes_objects: bool = False) -> Any:
+    """Rewrites a parsed schema in place, and returns it. With `closes_objects`, no unlisted property is allowed."""
     if not isinstance(root, dict):
         return root
     _check_depth(root)
     pending = [root]
     while pending:
         schema = pending.pop()
+        if closes_objects and schema.keys() & {"properties", "patternProperties"}:
+            schema.setdefault("additionalProperties", False)
         _restate_property_names(schema, root)
         _restate_unions(schema)
         _restate_format(schema)

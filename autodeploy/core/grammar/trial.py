@@ -13,7 +13,7 @@ import sys
 import threading
 from pathlib import Path
 
-# The limits for every 32,768 characters of a schema or a regex, or part of that.
+# The limits for every 32,768 characters of a grammar's source, or part of that.
 CHARACTERS_PER_SHARE = 2**15
 CPU_SECONDS = 0.6
 MEMORY_BYTES = 2**29
@@ -26,7 +26,7 @@ class _Helper:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def ask(self, question: list[object]) -> str | int:
+    def ask(self, question: list[object]) -> list[str] | int:
         """The answer, or the exit status of a helper that died over it."""
         with self._lock:
             try:
@@ -66,12 +66,16 @@ os.register_at_fork(after_in_child=lambda: vars(_helper).update(vars(_Helper()))
 atexit.register(_helper.stop)
 
 
-def problem_with(grammar: str, characters: int, *, explore: bool) -> str:
-    """Why a grammar cannot be used; empty if it can. With `explore`, some of its paths are searched for dead ends."""
+def tried(grammar: str, characters: int, *, explore: bool, is_gbnf: bool = False) -> tuple[str, str]:
+    """Why a grammar cannot be used, which is empty if it can; and its JSON form, if it is in GBNF.
+
+    With `explore`, some of its paths are searched for dead ends.
+    """
     shares = max(-(-characters // CHARACTERS_PER_SHARE), 1)
-    answer = _helper.ask([grammar, shares * CPU_SECONDS, shares * MEMORY_BYTES, explore])
-    if isinstance(answer, str):
-        return answer
+    answer = _helper.ask([grammar, shares * CPU_SECONDS, shares * MEMORY_BYTES, explore, is_gbnf])
+    if isinstance(answer, list):
+        problem, converted = answer
+        return problem, converted
     if answer == -signal.SIGPROF:
-        return f"compiling it takes more than the limit of {shares * CPU_SECONDS:.1f} s of CPU time"
-    return f"compiling it overflows the stack, or the limit of {shares * MEMORY_BYTES >> 20} MiB"
+        return f"compiling it takes more than the limit of {shares * CPU_SECONDS:.1f} s of CPU time", ""
+    return f"compiling it overflows the stack, or the limit of {shares * MEMORY_BYTES >> 20} MiB", ""

@@ -113,6 +113,11 @@ class KVCacheManager:
         for model in models:
             self._num_cached[model][sequence] = max(hits) * self.page_size
 
+    def reset_prefix_cache(self) -> None:
+        """No later sequence finds what is cached now, which is evicted in its turn. Any thread may call it."""
+        if self._hashes:
+            self._hashes.generation += 1
+
     def page_hashes(self, sequence: Sequence, start: int, end: int, max_tokens: int) -> list[bytes]:
         """The hashes of the pages that hold the tokens from `start` to `end`, and lie wholly within `max_tokens`."""
         if self._hashes is None:

@@ -8,10 +8,16 @@ from weakref import WeakKeyDictionary
 from autodeploy.runtime.request import Sequence
 
 
+def _root_hash(generation: int, salt: str | None) -> bytes:
+    """What comes before a first page. Its function is not the pages', so that no salt can stand in for a page."""
+    return hashlib.blake2s(f"{generation} {salt or ''}".encode(errors="surrogatepass")).digest()
+
+
 class PageHashes:
-    """A page's hash covers every token and image up to the page's end. Each is computed when first needed."""
+    """A page's hash covers the salt, and every token and image up to the page's end. Each is computed when needed."""
 
     def __init__(self, page_size: int) -> None:
+        self.generation = 0  # Sequences that start in different ones share no hash.
         self._page_size = page_size
         self._known: WeakKeyDictionary[Sequence, list[bytes]] = WeakKeyDictionary()
 
@@ -25,7 +31,8 @@ class PageHashes:
             end = start + self._page_size
             tokens = array.array("q", sequence.tokens[start:end]).tobytes()
             images = [image.digest for image in sequence.request.images if start <= image.positions[0] < end]
-            hashes.append(hashlib.sha256(b"".join([*hashes[-1:], tokens, *images])).digest())
+            before = hashes[-1] if hashes else _root_hash(self.generation, sequence.request.cache_salt)
+            hashes.append(hashlib.sha256(b"".join([before, tokens, *images])).digest())
         return hashes[index]
 
     def key(self, sequence: Sequence, index: int, token_shift: int) -> Hashable:

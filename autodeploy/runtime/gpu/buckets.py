@@ -11,6 +11,7 @@ from torch import Tensor
 from autodeploy.core.asd import AsdLimits
 from autodeploy.core.step import Accepted, Logprobs, Proposal, StepOutputs
 from autodeploy.core.step_inputs import INPUT_SPECS, Axis, DraftLimits, DraftRow, Span, StepInputs, spec_of
+from autodeploy.kernels.ops.recurrent import FIRST_CHECKPOINT
 from autodeploy.kernels.ops.sampling import Factors, Rule, Settings
 
 
@@ -32,19 +33,28 @@ def _num_tested(step: StepInputs) -> int:
     return int((step.column("settings", Settings, "rule") == Rule.RATIO_TEST).sum())
 
 
+def _truncates(step: StepInputs) -> bool:
+    """Whether any sequence samples with top-k, top-p or min-p."""
+    factors = Factors(*step.factors.numpy().T)
+    is_cut = (step.column("settings", Settings, "top_k") > 0) | (factors.top_p < 1) | (factors.min_p > 0)
+    return bool(np.any(is_cut & (factors.temperature > 0)))
+
+
 class Variant(NamedTuple):
     """What a graph depends on beside the shapes of its inputs. See `Program`."""
 
     passes: int
     ranked: int
     tested: int
+    truncates: bool
 
 
 def variant_of(step: StepInputs) -> Variant:
     passes = 0
     if step.column("draft_plans", DraftRow, "max_draft_seq_len").any() or len(step.draft_backlog):
         passes = max(int(step.column("draft_plans", DraftRow, "depth").max()), 1)
-    return Variant(passes, _rounded(int(step.logprob_counts.numpy().max()), 8, 4), _rounded(_num_tested(step)))
+    ranked = _rounded(int(step.logprob_counts.numpy().max()), 8, 4)
+    return Variant(passes, ranked, _rounded(_num_tested(step)), _truncates(step))
 
 
 def _axis_sizes(step: StepInputs) -> dict[Axis | None, int]:
@@ -87,7 +97,7 @@ class Buckets:
             Axis.SEQUENCES: (1, 2),
             Axis.TREE_SIZE: (16, 4),
             Axis.TREE_DEPTH: (1, 32),
-            Axis.PAGES: (least_pages, 4),
+            Axis.PAGES: (max(least_pages, FIRST_CHECKPOINT), 4),  # Kernels read the earlier columns of any state table.
             Axis.LISTED_TOKENS: (1024, 4),
             Axis.BIASES: (1024, 4),
             Axis.TESTED_DRAFTS: (4, 4),
@@ -98,16 +108,16 @@ class Buckets:
     def pad(self, step: StepInputs) -> StepInputs:
         return _padded(step, self._bucket(_axis_sizes(step)))
 
-    def blank(self, rows: int, sequences: int, page_tables: Iterable[str]) -> StepInputs:
-        """A step of padding alone. It costs as much memory as any other with these rows, and writes to no cache."""
+    def blank(self, sizes: Mapping[Axis, int], page_tables: Iterable[str]) -> StepInputs:
+        """A step of padding alone. It costs as much memory as any other of these sizes, and writes to no cache."""
         row_types: dict[str, Any] = {"spans": Span, "settings": Settings, "factors": Factors, "asd_limits": AsdLimits}
         row_types |= {"draft_plans": DraftRow, "draft_limits": DraftLimits}
         values: dict[str, Any] = {name: [] for name in (*INPUT_SPECS, *page_tables)}
         values |= {name: [[0] * len(row_type._fields)] for name, row_type in row_types.items()}
         step = StepInputs.from_lists(values)
-        sizes = _axis_sizes(step)
-        sizes |= {Axis.ROWS: rows, Axis.NODES: rows, Axis.SEQUENCES: sequences, Axis.LISTED_TOKENS: 1, Axis.BIASES: 1}
-        return _padded(step, self._bucket(sizes))
+        least = _axis_sizes(step)
+        least.update(sizes.items())
+        return _padded(step, self._bucket(least))
 
     def _bucket(self, sizes: Mapping[Axis | None, int]) -> dict[Axis, int]:
         bucket = {axis: _rounded(sizes[axis], *ladder) for axis, ladder in self._ladders.items()}

@@ -15,6 +15,7 @@ from autodeploy.runtime.gpu.device import CudaDevice
 
 _ALIGNMENT = 16  # Triton compiles apart for pointers that are not so aligned.
 _MOST_GRAPHS = 512
+MOST_CAPTURED_ROWS = 512  # A larger step takes longer than its launches do, and its graph would only hold memory.
 
 Work = Callable[[dict[str, Tensor]], tuple[list[Tensor], Any]]
 """Queues kernels on the static inputs. Returns the results, and whatever else should be kept with the graph."""
@@ -45,15 +46,44 @@ class _Layout:
         return [np.ndarray(shape, dtype, block, start) for start, _, shape, _, dtype in self._places]
 
 
-class CudaGraphRunner:
-    """The CUDA graph of one bucket. Its first run is a real one, after which it is captured."""
+class Capturer:
+    """Captures steps, unless `enforce_eager` forbids it, and until that has failed.
 
-    def __init__(self, device: CudaDevice, inputs: Mapping[str, Tensor], work: Work, cache: "CudaGraphCache") -> None:
+    Before torch 2.13, a failed capture leaves the allocator as if it were still going on, so it is not tried again.
+    """
+
+    def __init__(self, device: CudaDevice, *, enforce_eager: bool, has_ranks: bool) -> None:
+        self.device = device
+        self.is_eager = enforce_eager
+        self._has_ranks = has_ranks
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None] | None:
+        """What replays `work`, or `None`. Ranks cannot go on after a failure, since they must capture alike."""
+        if self.is_eager:
+            return None
+        try:
+            return self.device.capture(work)
+        except RuntimeError as error:
+            reason = f"A step could not be captured as a CUDA graph ({summary(error)})"
+            if self._has_ranks:
+                raise RuntimeError(f"{reason}. Pass enforce_eager=True") from error
+            logger.warning("%s, so steps that have none yet will run as with enforce_eager=True.", reason)
+        self.is_eager = True
+        release_memory()
+        return None
+
+
+class CudaGraphRunner:
+    """The CUDA graph of one bucket. Its first run is a real one, after which it is captured, or else stays eager."""
+
+    def __init__(self, capturer: Capturer, inputs: Mapping[str, Tensor], work: Work, cache: "CudaGraphCache") -> None:
+        self.has_run = False
         self.captured: Any = None  # What `work` returned beside its results.
-        self._device = device
+        self._capturer = capturer
+        self._device = capturer.device
         self._work = work
         self._buffer = cache.buffer
-        self._has_ranks = cache.has_ranks
+        self._is_worth_a_graph = len(inputs.get("tokens", ())) <= MOST_CAPTURED_ROWS
         self._layout = _Layout(list(inputs.values()), _ALIGNMENT)
         self._block = self._buffer("inputs", self._layout.size)
         self._inputs = dict(zip(inputs, self._layout.tensors(self._block), strict=True))
@@ -78,22 +108,15 @@ class CudaGraphRunner:
         """Queues it on the inputs that are on the device, and returns what waits for its results."""
         if self._replay is None:
             self._queue()
-            self._capture()
+            if self._is_worth_a_graph:
+                self._replay = self._capturer.capture(self._queue)
         else:
             self._replay()
+        self.has_run = True
         wait = self._device.download(self._results)
         layout = self._result_layout
-        return lambda: [torch.from_numpy(array) for array in layout.arrays(wait())]
-
-    def _capture(self) -> None:
-        """The step has run, so a failure costs only speed. Ranks cannot go on, since they must capture alike."""
-        try:
-            self._replay = self._device.capture(self._queue)
-        except RuntimeError as error:
-            if self._has_ranks:
-                raise
-            logger.warning("A step stays slow, since it could not be captured as a CUDA graph: %s", summary(error))
-            release_memory()
+        # Results outlive the step, and pinned memory that another thread frees during a capture would spoil it.
+        return lambda: [torch.from_numpy(array) for array in layout.arrays(wait().copy())]
 
     def _queue(self) -> None:
         results, self.captured = self._work(self._inputs)
@@ -106,16 +129,16 @@ class CudaGraphRunner:
 class CudaGraphCache:
     """The graphs of all buckets. They share their buffers, since a step's results are copied out before the next."""
 
-    def __init__(self, device: CudaDevice, *, has_ranks: bool) -> None:
-        self.has_ranks = has_ranks
-        self._device = device
+    def __init__(self, capturer: Capturer) -> None:
+        self._capturer = capturer
+        self._device = capturer.device
         self._graphs: OrderedDict[Hashable, CudaGraphRunner] = OrderedDict()
         self._buffers: dict[str, Tensor] = {}
 
     def get(self, inputs: Mapping[str, Tensor], variant: Hashable, work: Work) -> CudaGraphRunner:
         key = variant, *(tensor.shape for tensor in inputs.values())
         if key not in self._graphs:
-            self._graphs[key] = CudaGraphRunner(self._device, inputs, work, self)
+            self._graphs[key] = CudaGraphRunner(self._capturer, inputs, work, self)
             if len(self._graphs) > _MOST_GRAPHS:
                 self._graphs.popitem(last=False)
         self._graphs.move_to_end(key)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import statistics
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,8 @@ from torch import Tensor, distributed
 from autodeploy.core.device import release_memory
 
 _SECONDS_TO_ABORT = 10
+_TIMINGS = 15
+_FILLER_BYTES = 2**28  # More than an L2 cache holds.
 
 
 class Nccl:
@@ -52,6 +55,31 @@ class CudaDevice:
     def active(self) -> Iterator[None]:
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             yield
+
+    def identity(self) -> list[str]:
+        """What its kernels' bits and speed depend on, beside torch's version and our own code."""
+        import triton
+
+        capability = "sm_{}{}".format(*torch.cuda.get_device_capability(self.device))
+        return [torch.cuda.get_device_name(self.device), capability, f"Triton {triton.__version__}"]
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The median time of what `work` queues, each time from a cold L2 cache.
+
+        A launch from Python can take longer than its kernel, so the GPU is first given enough to fall behind the host.
+        """
+        filler = torch.zeros(_FILLER_BYTES // 4, device=self.device)
+        work()
+        for _ in range(4 * _TIMINGS):
+            filler.sum()
+        intervals = []
+        for _ in range(_TIMINGS):
+            filler.sum()
+            start = self.record_event()
+            work()
+            intervals.append((start, self.record_event()))
+        self._stream.synchronize()
+        return statistics.median(start.elapsed_time(end) for start, end in intervals) / 1000
 
     def free_bytes(self) -> int:
         release_memory()

@@ -1,8 +1,9 @@
 """Queues a graph's kernels on a GPU, node by node. That happens twice for a bucket: to run it, and to capture it."""
 
+import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +12,13 @@ from torch.fx.node import map_arg
 
 from autodeploy.core.step import Phase
 from autodeploy.kernels import ops
+from autodeploy.runtime.gpu.fusion import Call, fuse_rotations, fuse_rounding
 
 _VIEWS = torch.ops.aten.narrow.default, operator.getitem
+
+
+def _note_user(last_users: dict[Node, Node], user: Node, source: Node) -> None:
+    last_users[source] = user
 
 
 class Program:
@@ -30,20 +36,33 @@ class Program:
         self.input_names = [node.name for node in self._inputs]
         self._sized = {node: SIZED[node.target] for node in nodes if node.target in SIZED}
         self._constants: dict[Node, torch.Tensor] = {}
-        self._calls: dict[Node, Callable[..., Any]] = {}
+        self._launchers: dict[Node, Callable[..., Any]] = {}
         for node in nodes[:-1]:
             if node.op == "get_attr":
                 self._constants[node] = operator.attrgetter(node.target)(module).to(device)
             elif node.op == "call_module":
-                self._calls[node] = module.get_submodule(node.target)
+                self._launchers[node] = module.get_submodule(node.target)
             elif node.target in KERNELS or node.target in _VIEWS:
-                self._calls[node] = KERNELS.get(node.target, node.target)
+                self._launchers[node] = KERNELS.get(node.target, node.target)
             elif node.op != "placeholder":
                 raise ValueError(f"cannot lower {node.name}: {node.target} has no GPU kernel")
+        self._calls = {node: Call(node.args, {}) for node in self._launchers}
+        fuse_rotations(self._calls)
+        fuse_rounding(self._calls, self._constants)
         self.kernel_calls = sum(node.target in ops.NATIVE_OPS for node in self._calls)
+
+        last_users: dict[Node, Node] = {}
+        for node, arguments in [*self._calls.items(), (nodes[-1], self._output)]:
+            map_arg(arguments, functools.partial(_note_user, last_users, node))
         self._ending: dict[Node, list[Node]] = defaultdict(list)
-        for source, last_user in {source: node for node in nodes for source in node.all_input_nodes}.items():
+        for source, last_user in last_users.items():
             self._ending[last_user].append(source)
+
+    def products(self) -> Iterator[Call]:
+        """Each call of `packed_linear`, with its weights in their places and `None` for its rows."""
+        for node, call in self._calls.items():
+            if node.target is ops.packed_linear:
+                yield Call(map_arg(call.args, self._constants.get), call.options)
 
     def __call__(
         self,
@@ -64,7 +83,8 @@ class Program:
             if on_phase and node.meta.get("phase", phase) != phase:
                 on_phase(phase := node.meta["phase"])
             told = {self._sized[node]: sizes[self._sized[node]]} if sizes and node in self._sized else {}
-            values[node] = call(*map_arg(node.args, values.__getitem__), **told)
+            args, options = map_arg(call, values.__getitem__)
+            values[node] = self._launchers[node](*args, **options, **told)
             for source in self._ending[node]:
                 del values[source]
             if "idle" in node.meta:

@@ -15,8 +15,7 @@ from autodeploy.core.step import Phase, StepOutputs
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.runtime.gpu import run_ahead
 from autodeploy.runtime.gpu.buckets import Buckets, Variant, unpad, variant_of
-from autodeploy.runtime.gpu.cuda_graphs import CudaGraphCache, CudaGraphRunner
-from autodeploy.runtime.gpu.device import CudaDevice
+from autodeploy.runtime.gpu.cuda_graphs import Capturer, CudaGraphCache, CudaGraphRunner
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.model_runner import DrafterSeconds, ModelRunner, run_graphs
 
@@ -52,24 +51,23 @@ class GpuModelRunner(ModelRunner):
 
     def __init__(
         self,
-        device: CudaDevice,
+        capturer: Capturer,
         programs: Sequence[Program],
         buckets: Buckets,
         *,
         is_timed: bool,
         ahead: run_ahead.RunAhead | None,
-        has_ranks: bool,
     ) -> None:
         self.row_buckets = buckets.rows
         self.run_ahead_slots = 1 + ahead.max_depth + ahead.num_lookahead_slots if ahead else 0
         self.num_overlapped = 0  # The steps that ran ahead and were used,
         self.num_discarded = 0  # and those that were not.
-        self._device = device
+        self._device = capturer.device
         self._programs = programs
         self._buckets = buckets
         self._is_timed = is_timed
         self._ahead = ahead
-        self._graphs = CudaGraphCache(device, has_ranks=has_ranks)
+        self._graphs = CudaGraphCache(capturer)
         self._phase_seconds = dict.fromkeys(Phase, 0.0)
         self._guess: run_ahead.Guess | None = None
         self._running_ahead: _Started | None = None
@@ -97,8 +95,8 @@ class GpuModelRunner(ModelRunner):
         self._running_ahead = self._guess = None
         inputs = padded.named()
         with self._device.active(), explaining_memory("during a step", _STEP_ADVICE):
-            graph = self._graphs.get(inputs, (variant, guesses), functools.partial(self._queue, variant, guesses))
-            was_captured = graph.is_captured
+            graph = self._graph_for(inputs, variant, guesses)
+            had_run = graph.has_run
             if started and was_guessed and started.graph is graph:
                 self.num_overlapped += 1
                 graph.upload_some(padded.page_tables)
@@ -106,18 +104,30 @@ class GpuModelRunner(ModelRunner):
                 self.num_discarded += started is not None
                 graph.upload(inputs)
                 started = _Started(graph, graph.start())
-            if self._right_guesses >= run_ahead.TRUSTED_AFTER and not run_ahead.nears_an_end(padded):
+            is_trusted = graph.is_captured and self._right_guesses >= run_ahead.TRUSTED_AFTER
+            if is_trusted and not run_ahead.nears_an_end(padded):
                 graph.upload_some(run_ahead.next_state_tables(padded))
                 self._running_ahead = _Started(graph, graph.start())
             results = started.results()
         if guesses and self._ahead:
             self._guess = run_ahead.Guess(padded, results[-len(run_ahead.REWRITTEN) :], self._ahead)
-        if was_captured:
+        if had_run:
             for (phase, start), (_, end) in itertools.pairwise(graph.captured.events):
                 self._phase_seconds[phase] += start.elapsed_time(end) / 1000
         else:
             self.num_captures += 1
         return pytree.tree_map_only(int, results.__getitem__, graph.captured.outputs)
+
+    def warm_up(self, blank: StepInputs, variant: Variant, *, is_decoding: bool) -> None:
+        """Captures the graph of a bucket on a step of padding, unless it has one."""
+        inputs = blank.named()
+        graph = self._graph_for(inputs, variant, guesses=is_decoding and self._ahead is not None)
+        if not graph.has_run:
+            graph.upload(inputs)
+            graph.start()()
+
+    def _graph_for(self, inputs: dict[str, Tensor], variant: Variant, guesses: bool) -> CudaGraphRunner:
+        return self._graphs.get(inputs, (variant, guesses), functools.partial(self._queue, variant, guesses))
 
     def _queue(self, variant: Variant, guesses: bool, inputs: dict[str, Tensor]) -> tuple[list[Tensor], _Captured]:
         from autodeploy.kernels.triton.ahead import follow_on
@@ -146,11 +156,11 @@ class GpuModelRunner(ModelRunner):
 class FollowerProgram:
     """Runs a later rank's share of a step, without waiting for it."""
 
-    def __init__(self, device: CudaDevice, program: Program) -> None:
+    def __init__(self, capturer: Capturer, program: Program) -> None:
         self.input_names = program.input_names
-        self._device = device
+        self._device = capturer.device
         self._program = program
-        self._graphs = CudaGraphCache(device, has_ranks=True)
+        self._graphs = CudaGraphCache(capturer)
 
     def __call__(self, *tensors: Tensor, threads: int | None = None, key: Hashable = None) -> None:
         inputs = dict(zip(self.input_names, tensors, strict=True))

@@ -1,11 +1,22 @@
 """Gathers a request's updates into the outputs that its caller sees."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-from autodeploy.core.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, TraceEntry, add_counts
+from autodeploy.core.outputs import (
+    AnswerPart,
+    CompletionOutput,
+    Logprob,
+    RequestMetrics,
+    RequestOutput,
+    TraceEntry,
+    add_counts,
+)
+from autodeploy.core.prompts import Encoded
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.token_text import TokenText
+from autodeploy.runtime.output.answer_reader import AnswerReader
 from autodeploy.runtime.output.stop_checker import Finish
 from autodeploy.runtime.request import SequenceUpdate, TopLogprobs
 
@@ -13,10 +24,12 @@ from autodeploy.runtime.request import SequenceUpdate, TopLogprobs
 class _Completion:
     """All that one sequence has generated so far."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, reader: AnswerReader | None, *, is_chat: bool) -> None:
         self.metrics = RequestMetrics()
         self.trace: list[TraceEntry] = []
         self._index = index
+        self._reader = reader
+        self._is_chat = is_chat
         self._finish: Finish | None = None
         self._text = ""
         self._token_ids: list[int] = []
@@ -35,6 +48,20 @@ class _Completion:
             self._cumulative_logprob += ranked[token].logprob
         if update.trace:
             self.trace.append(update.trace)
+        if self._reader:
+            self._reader.add(update.token_ids, self._text, update.finish)
+
+    def _chat_fields(self) -> dict[str, Any]:
+        if not self._is_chat:
+            return {}
+        plain = (AnswerPart("content", self._text),) if self._text else ()
+        parts = self._reader.parts if self._reader else plain
+        return {
+            "content": "".join(part.text for part in parts if part.kind == "content"),
+            "reasoning_content": "".join(part.text for part in parts if part.kind == "reasoning") or None,
+            "tool_calls": [part.call for part in parts if part.call],
+            "parts": parts,
+        }
 
     def snapshot(self, *, with_logprobs: bool) -> CompletionOutput:
         completion = CompletionOutput(
@@ -47,6 +74,7 @@ class _Completion:
             stop_reason=self._finish.stop_reason if self._finish else None,
             text_diff=self._text[self._shown_characters :],
             token_ids_diff=self._token_ids[self._shown_tokens :],
+            **self._chat_fields(),
         )
         self._shown_characters = len(self._text)
         self._shown_tokens = len(self._token_ids)
@@ -77,17 +105,20 @@ class OutputBuilder:
     def __init__(
         self,
         request_id: str,
-        prompt: str | None,
-        prompt_ids: list[int],
+        prompt: Encoded,
         params: SamplingParams,
         token_text: TokenText | None,
+        readers: Sequence[AnswerReader] = (),
     ) -> None:
         self.request_id = request_id
-        self._prompt = prompt
-        self._prompt_ids = list(prompt_ids)
+        self._prompt = prompt.text
+        self._prompt_ids = list(prompt.token_ids)
         self._params = params
         self._token_text = token_text
-        self._completions = [_Completion(index) for index in range(params.n)]
+        self._completions = [
+            _Completion(index, readers[index] if readers else None, is_chat=prompt.plan is not None)
+            for index in range(params.n)
+        ]
         self._outputs: list[Any] = [None] * params.n
         self._stale = set(range(params.n))  # The outputs that are out of date, or whose diffs have been shown.
         self._unfinished = set(range(params.n))

@@ -20,6 +20,8 @@ class DrafterScheduler:
 
     def __init__(self, drafter: Drafter, kv_cache: KVCacheManager, max_num_tokens: int, *, may_pause: bool) -> None:
         self.shape = drafter.shape
+        self.max_seq_len = drafter.max_seq_len
+        self.most_draft_slots = max(drafter.num_lookahead_slots, 1 + drafter.shape.fed)  # Beyond the target's.
         self._drafter = drafter
         self._kv_cache = kv_cache
         self._max_backlog = max_num_tokens
@@ -64,7 +66,7 @@ class DrafterScheduler:
         if not sequence.params.speculate:
             return 0
         end = sequence.request.max_length + (1 if self._kv_cache.enable_prefix_caching else -1)
-        return min(end, self._drafter.max_seq_len)
+        return min(end, self.max_seq_len)
 
     def _depths(self, sequences: list[Sequence], max_depth: int, planner: Planner | None) -> dict[Sequence, int]:
         named_rule_depth = min(self.shape.depth, NAMED_RULE_DEPTH) if planner else self.shape.depth

@@ -1,5 +1,6 @@
 """Keeps each sequence's drafts between steps, and gives a step those that it will verify."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
@@ -30,7 +31,8 @@ class _Drafts:
     tree: Tree | None = None
     draft_probs: torch.Tensor | None = None
     candidates: Items[Candidate] = ()
-    first_draft: int | None = None  # The drafter's.
+    model: ScoredTree | None = None  # What each source proposed.
+    suffix: ScoredTree | None = None
 
 
 class SpecDecodeManager:
@@ -90,6 +92,15 @@ class SpecDecodeManager:
         if self.planner:
             self.timer.start(batch)
 
+    def sources(self, scheduled: ScheduledSequence) -> list[dict[str, float]]:
+        """For a trace: the probability that each source gave each node of a step's tree. Call it before `commit`."""
+        drafts = self._drafts[scheduled.sequence]
+        sources: list[dict[str, float]] = [{} for _ in scheduled.tree.tokens]
+        for name, scored in (("drafter", drafts.model), ("suffix", drafts.suffix)):
+            for node, prob in scored.probs_in(scheduled.tree).items() if scored else ():
+                sources[node][name] = 0.0 if math.isnan(prob) else prob
+        return sources
+
     def commit(self, scheduled: ScheduledSequence, result: SequenceResult, num_new: int) -> None:
         """Learns from the `num_new` tokens that a sequence has just gained, and prepares its next drafts."""
         sequence = scheduled.sequence
@@ -100,13 +111,14 @@ class SpecDecodeManager:
             return
         new_tokens = sequence.tokens[-num_new:]
         if drafts := self._drafts.pop(sequence, None):
-            if drafts.first_draft is not None:
-                self.monitor.add(sequence, drafts.first_draft, new_tokens[0])
+            if drafts.model and len(drafts.model.probs) > 1:
+                self.monitor.add(sequence, drafts.model.tree.tokens[1], new_tokens[0])
             if drafts.candidates:
                 drafts.candidates[0].learn(new_tokens)
         if sequence.finished:
-            if self._suffixes:
+            if self._suffixes and sequence.request.cache_salt is None:
                 self._suffixes.finish(sequence, sequence.tokens)
+            self.forget(sequence)
             return
         model = result.drafted.scored
         if self.planner and is_exact(sequence):
@@ -114,7 +126,7 @@ class SpecDecodeManager:
         else:
             drafts = self._fixed_drafts(sequence, result.drafted)
         if drafts:
-            drafts.first_draft = model.tree.tokens[1] if model and len(model.probs) > 1 else None
+            drafts.model = model
             self._drafts[sequence] = drafts
 
     def finish_step(self, batch: Batch) -> None:
@@ -124,7 +136,7 @@ class SpecDecodeManager:
         self.monitor.warn_once()
 
     def forget(self, sequence: Sequence) -> None:
-        """Drops what is kept for a sequence that was aborted."""
+        """Drops what is kept for a sequence."""
         self._drafts.pop(sequence, None)
         if self._suffixes:
             self._suffixes.forget(sequence)
@@ -163,18 +175,19 @@ class SpecDecodeManager:
             self.timer.on_drafted(num_new, fed_nodes)
         candidates = merge(sequence.tokens[-1], model, suffix, planner.acceptance)
         planner.observe_tree(candidates, fed_nodes)
-        return _Drafts(candidates=candidates)
+        return _Drafts(candidates=candidates, suffix=suffix)
 
     def _fixed_drafts(self, sequence: Sequence, drafted: Drafted) -> _Drafts:
         tree = drafted.scored.tree if drafted.scored else Tree.root(sequence.tokens[-1])
         if is_exact(sequence):
             suffix = self._look_up(sequence, num_drafted=len(tree.tokens) - 1)
-            return _Drafts(tree.joined(suffix.tree) if suffix else tree)
+            return _Drafts(tree.joined(suffix.tree) if suffix else tree, suffix=suffix)
         if self.drafter or not (suffix := self._look_up(sequence)):
             return _Drafts(tree, drafted.draft_probs)
         if not sequence.params.ratio_test:
-            return _Drafts(suffix.tree)
-        return _Drafts(suffix.tree, functional.one_hot(torch.tensor(suffix.tree.tokens), self._vocab_size)[1:].float())
+            return _Drafts(suffix.tree, suffix=suffix)
+        certain = functional.one_hot(torch.tensor(suffix.tree.tokens), self._vocab_size)[1:].float()
+        return _Drafts(suffix.tree, certain, suffix=suffix)
 
     def _look_up(self, sequence: Sequence, num_drafted: int = 0) -> ScoredTree | None:
         """The sequence's suffix drafts. Under a named rule, they are a chain from its own text, whatever the load."""
@@ -191,6 +204,7 @@ class SpecDecodeManager:
         capacity = sequence.request.max_length
         if prediction := sequence.request.prediction:
             self._suffixes.predict(sequence, sequence.request.prompt, prediction, capacity)
+        reads_pool = sequence.request.cache_salt is None
         return self._suffixes.draft(
-            sequence, sequence.tokens, capacity, num_drafts, depth, alone=not is_exact(sequence)
+            sequence, sequence.tokens, capacity, num_drafts, depth, alone=not is_exact(sequence), reads_pool=reads_pool
         )

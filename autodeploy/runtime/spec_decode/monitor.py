@@ -7,7 +7,7 @@ from autodeploy.runtime.request import Sequence
 
 _FEWEST_TREES = 20
 _ENOUGH_TREES = 100
-_MIN_ACCEPTANCE_RATE = 0.15
+MIN_ACCEPTANCE_RATE = 0.15
 _NOT_FINITE = "The drafter's logits are not finite, so its drafts are dropped. Output is unaffected."
 
 
@@ -31,13 +31,13 @@ class DrafterMonitor:
         """Verification hides a drafter's faults from the output, so this is the only sign of one."""
         # The planner soon stops a drafter that is never right, so a clear case must not need many trees.
         confidence = min((self._num_trees - _FEWEST_TREES) / (_ENOUGH_TREES - _FEWEST_TREES), 1)
-        if self._num_right >= _MIN_ACCEPTANCE_RATE * self._num_trees * confidence:
+        if self._num_right >= MIN_ACCEPTANCE_RATE * self._num_trees * confidence:
             return None
         return (
             f"The drafter is probably mismatched: its first draft was right in {self._num_right / self._num_trees:.0%} "
             f"of {self._num_trees} steps. Output is unaffected, but slower. Check that it was made for this very "
-            "target and chat template; for a head, check eagle3_layers_to_capture and rope_theta too, or run "
-            "`autodeploy train`."
+            "target and chat template. For a head, `autodeploy check` tries other values of eagle3_layers_to_capture "
+            "and rope_theta, and `autodeploy train` makes a new one."
         )
 
     def warn_once(self) -> None:

@@ -57,13 +57,21 @@ class SuffixDrafter:
             self._add(index, text)
 
     def draft(
-        self, owner: Hashable, tokens: Sequence[int], max_length: int, drafts: int, depth: int, *, alone: bool = False
+        self,
+        owner: Hashable,
+        tokens: Sequence[int],
+        max_length: int,
+        drafts: int,
+        depth: int,
+        *,
+        alone: bool = False,
+        reads_pool: bool = True,
     ) -> ScoredTree:
         """The likeliest tree after `owner`'s tokens. With `alone`, it is a chain that no other sequence bears on."""
         if (index := self._indexes.get(owner)) is None:
             index = self._indexes[owner] = _SuffixIndex(max_length)
         self._index.point_at(index.slot)
-        self._shared.point_at((self._empty if alone else self._pool).slot)
+        self._shared.point_at((self._pool if reads_pool and not alone else self._empty).slot)
         self._tokens.hold(tokens[index.length :])
         self._limits.hold((drafts, depth, alone))
         index.length = len(tokens)

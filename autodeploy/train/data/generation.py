@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from tqdm import tqdm
 
+from autodeploy.compiler.recorder import Recorder, Recording
 from autodeploy.core.progress import logger
 from autodeploy.core.prompts import PromptEncoder
 from autodeploy.train.config import TrainConfig
@@ -17,7 +18,6 @@ from autodeploy.train.data.dataset import Row
 from autodeploy.train.data.plan import Task, plan
 from autodeploy.train.data.shards import Sample, ShardWriter, can_train_on, read_entries
 from autodeploy.train.data_parallel import DataParallelGroup
-from autodeploy.train.recorder import Recorder, Recording
 from autodeploy.train.run import Run
 from autodeploy.train.target.teacher import Teacher
 

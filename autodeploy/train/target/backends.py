@@ -10,6 +10,7 @@ from torch.fx import Interpreter
 from autodeploy.compiler.check import check_against_eager
 from autodeploy.compiler.models import structure
 from autodeploy.compiler.probe import probe_sequences
+from autodeploy.compiler.recorder import Recorder
 from autodeploy.core.ambient import compiling
 from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.errors import UnsupportedModelError
@@ -20,7 +21,6 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.runtime.distributed.group import join_launched
 from autodeploy.runtime.gpu.device import Nccl
-from autodeploy.train.recorder import Recorder
 from autodeploy.transforms.connect_ranks import connect_ranks
 from autodeploy.transforms.context import Context
 from autodeploy.transforms.graph import calls

@@ -7,6 +7,7 @@ import os
 import torch
 from torch import Tensor
 
+from autodeploy.compiler.recorder import Recorder
 from autodeploy.core import device
 from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.interfaces import FINAL_NORM
@@ -14,7 +15,6 @@ from autodeploy.factories.models import open_model
 from autodeploy.kernels.quantized_tensor import QuantizedTensor
 from autodeploy.train.config import TrainConfig, captured_layers
 from autodeploy.train.initial_head import InitialHead
-from autodeploy.train.recorder import Recorder
 
 _DEFAULT_MAX_SEQ_LEN = 2048
 _MIN_DRAFT_VOCAB_SIZE = 6144

@@ -1,4 +1,4 @@
-"""Formats engine outputs as OpenAI responses, whole or as the chunks of a stream."""
+"""Formats engine outputs as the responses of OpenAI's completions and chat, whole or as the chunks of a stream."""
 
 import dataclasses
 import json
@@ -9,10 +9,12 @@ from typing import Any
 
 from autodeploy.core.outputs import CompletionOutput, Logprob, RequestOutput
 from autodeploy.core.token_text import TokenText
+from autodeploy.serve.answer import Answer, call_id
+from autodeploy.serve.errors import ApiError
+from autodeploy.serve.fields import Json
 from autodeploy.serve.offsets import TextOffsets, echo_offsets
 from autodeploy.serve.protocol import Body, ChatBody, CompletionBody
 
-Json = dict[str, Any]
 Ranked = dict[int, Logprob]
 _IMPOSSIBLE = -9999.0  # JSON has no infinity.
 
@@ -43,7 +45,7 @@ def usage(results: Sequence[RequestOutput]) -> Json:
     }
 
 
-class Answer:
+class CompletionAnswer(Answer):
     """The response to one completion request.
 
     Choices are numbered through the samples of one prompt after another.
@@ -54,10 +56,10 @@ class Answer:
     CHUNK = "text_completion"
 
     def __init__(self, body: Body, model: str, token_text: TokenText) -> None:
-        self._body = body
-        self._token_text = token_text
+        super().__init__(body, model, token_text)
         self._head = {"id": f"{self.PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._wants_running_usage = bool(body.stream_options and body.stream_options.continuous_usage_stats)
         self._shown: dict[int, tuple[int, int]] = {}
         self._ended: set[int] = set()
         self._offsets: dict[int, TextOffsets] = {}
@@ -68,15 +70,23 @@ class Answer:
         rest = json.dumps(self._head | {"object": self.WHOLE, "usage": usage(list(map(self._asked_for, results)))})
         return f'{rest[:-1]}, "choices": [{", ".join(choices)}]}}'
 
-    def opening(self) -> list[Json]:
-        return []
-
     def chunks(self, number: int, result: RequestOutput) -> list[Json]:
         """The stream chunks for what is new in the output of prompt `number`."""
-        return [self._chunk(choice) for choice in self._choices(number, result)]
+        so_far = {"usage": usage([self._asked_for(result)])} if self._wants_running_usage else {}
+        return [self._chunk(choice) | so_far for choice in self._choices(number, result)]
 
     def closing(self, results: Sequence[RequestOutput]) -> list[Json]:
         return [self._chunk() | {"usage": usage(list(map(self._asked_for, results)))}] if self._wants_usage else []
+
+    def failing(self, error: ApiError) -> list[Json]:
+        return [error.body()]
+
+    def framed(self, events: Sequence[Json], *, is_last: bool = False) -> str:
+        lines = "".join(f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events)
+        return lines + "data: [DONE]\n\n" * is_last
+
+    def keep_alive(self) -> str:
+        return ": waiting\n\n"
 
     def _chunk(self, *choices: Json) -> Json:
         return self._head | {"object": self.CHUNK, "choices": choices} | ({"usage": None} if self._wants_usage else {})
@@ -104,7 +114,9 @@ class Answer:
                 output, text_diff=output.text[characters:], token_ids_diff=output.token_ids[tokens:]
             )
             choice = {"index": index, **self._content(index, result, output, is_first=is_first)}
-            choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
+            has_called = output.finish_reason == "stop" and bool(output.tool_calls)
+            choice["finish_reason"] = "tool_calls" if has_called else output.finish_reason
+            choice["stop_reason"] = output.stop_reason
             if self._body.return_token_ids:
                 choice["token_ids"] = output.token_ids_diff
                 if is_first:
@@ -165,14 +177,18 @@ def _new_ranks(output: CompletionOutput) -> list[tuple[int, Any]]:
     return list(zip(output.token_ids_diff, (output.logprobs or [])[start:], strict=False))
 
 
-class ChatAnswer(Answer):
+class ChatAnswer(CompletionAnswer):
     """The response to one chat completion request."""
 
     PREFIX = "chatcmpl"
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
 
-    def opening(self) -> list[Json]:
+    def __init__(self, body: Body, model: str, token_text: TokenText) -> None:
+        super().__init__(body, model, token_text)
+        self._sent: dict[int, tuple[int, int, int]] = {}  # The lengths of the reasoning, the content and the calls.
+
+    def opening(self, num_prompt_tokens: int) -> list[Json]:
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._chunk({"index": index, **first}) for index in range(self._body.n)]
 
@@ -184,9 +200,25 @@ class ChatAnswer(Answer):
             for token, ranked in _new_ranks(output)
         ]
         logprobs = {"logprobs": None if output.logprobs is None else {"content": entries, "refusal": None}}
+        new = self._new_parts(index, output)
+        if (reasoning := new.pop("reasoning_content", None)) and self._body.include_reasoning:
+            new |= {"reasoning_content": reasoning, "reasoning": reasoning}  # vLLM's clients read the second.
         if self._body.stream:
-            return {"delta": {"content": output.text_diff}} | logprobs
-        return {"message": {"role": "assistant", "content": output.text_diff, "refusal": None}} | logprobs
+            return {"delta": new} | logprobs
+        content = new["content"] or (None if output.tool_calls else "")
+        return {"message": {"role": "assistant", **new, "content": content, "refusal": None}} | logprobs
+
+    def _new_parts(self, index: int, output: CompletionOutput) -> Json:
+        """A call is sent once it is whole, since only then is it known to be good."""
+        reasoning, content = output.reasoning_content or "", output.content or ""
+        sent_reasoning, sent_content, sent_calls = self._sent.get(index, (0, 0, 0))
+        self._sent[index] = len(reasoning), len(content), len(output.tool_calls)
+        calls = [
+            {"id": call_id(), "type": "function", "function": vars(call)} | ({"index": at} if self._body.stream else {})
+            for at, call in enumerate(output.tool_calls[sent_calls:], sent_calls)
+        ]
+        optional = {"reasoning_content": reasoning[sent_reasoning:], "tool_calls": calls}
+        return {"content": content[sent_content:]} | {name: value for name, value in optional.items() if value}
 
     def _entry(self, token: int, entry: Logprob) -> Json:
         return {"token": self._name(token), "logprob": _finite(entry), "bytes": list(self._token_text.bytes_of(token))}

@@ -1,0 +1,1 @@
+"""The four checks behind `autodeploy check` and `autodeploy.testing`."""

@@ -1,0 +1,110 @@
+"""The check of the drafter: its acceptance on the target's own answers, and for a head, how it reads the target."""
+
+import json
+import warnings
+
+import torch
+
+from autodeploy.check.deployment import Deployment
+from autodeploy.check.head_scorer import HeadScorer, Text
+from autodeploy.check.readings import Neighbourhood, Reading
+from autodeploy.check.verdict import Verdict, failing_on_refusal
+from autodeploy.core.ambient import compiling
+from autodeploy.core.outputs import RequestOutput, rates_per_position
+from autodeploy.core.progress import logger
+from autodeploy.core.sampling import SamplingParams
+from autodeploy.factories.drafters.head import HeadDrafter
+from autodeploy.factories.heads.attached import AttachedHead
+from autodeploy.runtime.spec_decode.monitor import MIN_ACCEPTANCE_RATE
+
+_ENOUGH_TOKENS = 1000
+
+
+def _answers(deployment: Deployment, prompts: list[list[int]], max_tokens: int) -> list[RequestOutput]:
+    logger.info("Drafting the answers to %d prompts", len(prompts))
+    with warnings.catch_warnings(), deployment.open(speculative_config=deployment.chain()) as llm:
+        warnings.filterwarnings("ignore", "The drafter")  # The verdict says it.
+        return llm.generate(prompts, SamplingParams(max_tokens=max_tokens, temperature=0, detokenize=False))
+
+
+def _recorded(deployment: Deployment, answers: list[RequestOutput], boundaries: tuple[int, ...]) -> list[Text]:
+    recorder = deployment.open_recorder(boundaries)
+    try:
+        texts = [[*answer.prompt_token_ids, *answer.outputs[0].token_ids] for answer in answers]
+        recordings = [recorder.start(tokens[:-1], max_tokens=1) for tokens in texts]
+        states = [recording.states().float().chunk(len(boundaries), 1) for recording in recordings]
+    finally:
+        recorder.stop()
+    return [
+        Text(torch.tensor(tokens), len(answer.prompt_token_ids), dict(zip(boundaries, own, strict=True)))
+        for tokens, answer, own in zip(texts, answers, states, strict=True)
+    ]
+
+
+def _target_rope_theta(deployment: Deployment) -> float | None:
+    parameters = getattr(deployment.target.build_model().config.get_text_config(), "rope_parameters", None) or {}
+    return float(parameters["rope_theta"]) if "rope_theta" in parameters else None
+
+
+def _try_readings(deployment: Deployment, head: AttachedHead, answers: list[RequestOutput], verdict: Verdict) -> None:
+    stated = Reading(head.aux_hidden_layers, head.config.rope_parameters["rope_theta"])
+    with compiling():
+        neighbourhood = Neighbourhood(stated, deployment.target.layout.layers, _target_rope_theta(deployment))
+        texts = _recorded(deployment, answers, neighbourhood.boundaries)
+        logger.info("Scoring other readings of the head")
+        best, scores = neighbourhood.search(HeadScorer(head, texts))
+    count = len(scores[stated].is_right)
+    verdict.details["readings"] = [
+        {**reading.settings(), "is_stated": reading == stated, "acceptance": score.acceptance}
+        for reading, score in scores.items()
+    ]
+    if best != stated:
+        verdict.details["better_setting"] = setting = best.settings(beside=stated)
+        verdict.findings.append(
+            f"The head is right on {scores[best].acceptance:.1%} of {count:,} tokens with {json.dumps(setting)} in "
+            f"speculative_config, and on {scores[stated].acceptance:.1%} as it is, with "
+            f"{json.dumps(stated.settings(beside=best))}."
+        )
+        return
+    runner_up = max((own for own in scores if own != stated), key=lambda own: scores[own].acceptance)
+    verdict.notes.append(
+        f"None of {len(scores) - 1} other readings is clearly better. The head is right on "
+        f"{scores[stated].acceptance:.1%} of {count:,} tokens, and the best of them on "
+        f"{scores[runner_up].acceptance:.1%}: {json.dumps(runner_up.settings(beside=stated))}."
+    )
+    if count < _ENOUGH_TOKENS:
+        verdict.notes.append(f"A small fault can pass on fewer than {_ENOUGH_TOKENS:,} tokens: give more prompts.")
+
+
+@failing_on_refusal
+def check_drafter(deployment: Deployment, prompts: list[list[int]], max_tokens: int) -> Verdict:
+    if deployment.config.speculative_config is None:
+        return Verdict("No drafter was given.", is_skipped=True)
+    drafter = deployment.drafter
+    answers = _answers(deployment, prompts, max_tokens)
+    rates = rates_per_position([answer.metrics for answer in answers])
+    decoded = sum(len(answer.outputs[0].token_ids) - 1 for answer in answers)
+    steps = sum(answer.metrics.steps - 1 for answer in answers)
+    if not steps:
+        return Verdict("Nothing was drafted.", ["Every answer ended with its first token: give other prompts."])
+    shares = ", ".join(f"{rate:.0%}" for rate in rates) or "none"
+    verdict = Verdict(
+        f"Accepted at each position: {shares}. {decoded / steps:.2f} tokens a step, over {steps:,} steps."
+    )
+    verdict.details = {"acceptance_per_position": rates, "tokens_per_step": decoded / steps, "steps": steps}
+    verdict.details |= {"readings": [], "better_setting": None}
+    if drafter is None:  # Suffix drafts have nothing that could fail to fit.
+        return verdict
+    if not rates:
+        verdict.findings.append(
+            f"It made no drafts: its logits are not finite, or the prompts pass its {drafter.max_seq_len:,} positions."
+        )
+        return verdict
+    if isinstance(drafter, HeadDrafter):
+        _try_readings(deployment, drafter.head, answers, verdict)
+    if rates[0] < MIN_ACCEPTANCE_RATE:
+        verdict.findings.append(
+            f"Under {MIN_ACCEPTANCE_RATE:.0%} of its first drafts are accepted, so it probably does not fit: check "
+            "that it was made for this very target and chat template."
+        )
+    return verdict

@@ -1,0 +1,94 @@
+"""Transformers as the reference for a deployment: in float32, on weights that are rounded as the engine's are."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autodeploy.check.deployment import Deployment
+from autodeploy.compiler.check import Tolerance
+from autodeploy.compiler.models import structure
+from autodeploy.compiler.rounding import Rounding
+from autodeploy.core.kv_cache_spec import KVCacheSpec
+from autodeploy.kernels import ops
+from autodeploy.transforms.caches import cache_specs
+from autodeploy.transforms.context import Context
+from autodeploy.transforms.graph import calls
+from autodeploy.transforms.settings import Pipeline
+
+# A graph that has lost its window is found by the config's.
+_WINDOW_FIELDS = "sliding_window", "attention_chunk_size"
+
+
+class Run(NamedTuple):
+    """The logits at some positions of one sequence, and each layer's output there, if those were captured."""
+
+    logits: Tensor
+    layers: list[Tensor]
+
+
+class _Hooks:
+    """Keep only some rows, since a long prompt's logits would take gigabytes."""
+
+    def __init__(self, rows: Tensor, *, by_decoding: bool) -> None:
+        self.layers: dict[torch.nn.Module, list[Tensor]] = {}
+        self.has_selected = False
+        self._rows = slice(None) if by_decoding else rows
+
+    def add_to(self, model: Any) -> None:
+        if isinstance(self._rows, Tensor) and (lm_head := model.get_output_embeddings()) is not None:
+            lm_head.register_forward_pre_hook(self._select)
+        count = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
+        lists = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+        for layer in next((layers for layers in lists if len(layers) == count), ()):
+            self.layers[layer] = []
+            layer.register_forward_hook(self._keep)
+
+    def _select(self, _: torch.nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        self.has_selected = True
+        return args[0][:, self._rows], *args[1:]
+
+    def _keep(self, layer: torch.nn.Module, _: Any, output: Any) -> None:
+        states = output if isinstance(output, Tensor) else output[0]
+        if states.ndim == 3:
+            self.layers[layer].append(states[0, self._rows].clone())
+
+
+class Reference:
+    """Set `by_decoding` to run a hybrid one token at a time, which is the path that the engine follows."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self._target = target = deployment.target
+        config = deployment.config.for_checkpoint(target.stored_dtype)
+        self.context = Context(
+            target.weights,
+            config.weight_format(config.quantization),
+            cache_dtype=config.cache_dtype,
+            image_entry=target.image_entry,
+            gpu=None if config.device == "cpu" else torch.device(config.device),
+        )
+        pipeline = Pipeline(config.transforms)
+        graph, _ = structure(target, self.context, pipeline)
+        specs = [spec for spec in cache_specs(graph, self.context) if isinstance(spec, KVCacheSpec)]
+        stated = target.build_model().config.get_text_config()
+        windows = [*(spec.max_lookback for spec in specs), *(getattr(stated, name, None) for name in _WINDOW_FIELDS)]
+        self.windows = sorted({window for window in windows if isinstance(window, int) and window > 0})
+        pipeline.run(pipeline.before_loading, graph, self.context)
+        self.rounding = Rounding(graph, self.context)
+        self.tolerance = Tolerance(graph, self.rounding)
+        self.is_recurrent = bool(calls(graph, ops.recurrence))
+        self.by_decoding = False
+
+    def run(self, tokens: Sequence[int], rows: Tensor, *, is_noisy: bool = False) -> Run:
+        """With `is_noisy`, the kernels' rounding of activations and of the KV cache is imitated."""
+        hooks = _Hooks(rows, by_decoding=self.by_decoding)
+        forward = self._target.decoded_logits if self.by_decoding else self._target.eager_logits
+        weights = self.rounding.noisy_weights if is_noisy else self.rounding.weights
+        with self.rounding.imitated() if is_noisy else contextlib.nullcontext():
+            [logits] = forward([tokens], weights, hooks.add_to)
+        layers = [torch.cat(states) for states in hooks.layers.values()] if all(hooks.layers.values()) else []
+        if self.by_decoding:
+            layers = [states[rows] for states in layers]
+        return Run(logits if hooks.has_selected else logits[rows], layers)

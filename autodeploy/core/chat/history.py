@@ -1,0 +1,113 @@
+"""Puts tools, past calls, results and reasoning where a template reads them, or else in the generic form."""
+
+import json
+from collections.abc import Sequence
+
+from autodeploy.core.chat import known
+from autodeploy.core.chat.derivation import with_reasoning
+from autodeploy.core.chat.format import ChatFormat
+from autodeploy.core.chat.messages import Json, Message
+
+_TOOLS_PROMPT = """# Tools
+
+You can call these functions:
+<tools>
+{tools}
+</tools>
+
+To call one, write its name and arguments in exactly this form, and then wait for the result:
+{example}"""
+_EXAMPLE = {"name": "function_name", "arguments": {"argument_name": "value"}}
+
+
+def _reasoning_placed(form: ChatFormat, message: Message) -> Message:
+    text = message.fields.get("reasoning_content") or message.fields.get("reasoning")
+    if not text or form.reasoning_key is None:
+        return message
+    if not isinstance(text, str):
+        raise ValueError(f"messages must have a string as their reasoning_content; got {text!r:.80}")
+    if message.calls and message.text and not form.shows_reasoning_beside_content:
+        text = f"{text}\n\n{message.text}"
+        message = message.with_parts([])
+    return with_reasoning(message, form.reasoning_key, text)
+
+
+def _calls_as_text(message: Message) -> Message:
+    written = Message.of(message.role, known.GENERIC_CALLS.write(message.functions))
+    return message._replace(calls=[]).without_fields("tool_calls").followed_by(written, "\n")
+
+
+def _results_as_user_turns(messages: Sequence[Message]) -> list[Message]:
+    turns: list[Message] = []
+    follows_result = False
+    for message in messages:
+        turn = message
+        if message.role == "tool":
+            images = [part for part in message.parts if part["type"] != "text"]
+            turn = Message.of("user", known.GENERIC_RESULT.format(message.text))
+            turn = turn.with_parts(images + turn.parts)
+        if follows_result and message.role == "tool":
+            turn = turns.pop().followed_by(turn, "\n")
+        turns.append(turn)
+        follows_result = message.role == "tool"
+    return turns
+
+
+def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Each later call of a turn becomes a turn of its own, after the result of the one before."""
+    turns: list[Message] = []
+    waiting: list[Json] = []
+    is_answered = True
+
+    def add_turn(call: Json) -> None:
+        turns.append(Message.checked({"role": "assistant", "content": "", "tool_calls": [call]}))
+
+    for message in messages:
+        if message.role == "tool" and waiting and is_answered:
+            add_turn(waiting.pop(0))
+        while message.role != "tool" and waiting:
+            add_turn(waiting.pop(0))
+        turns.append(message._replace(calls=message.calls[:1]))
+        waiting += message.calls[1:]
+        is_answered = message.role == "tool"
+    for call in waiting:
+        add_turn(call)
+    return turns
+
+
+def _results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Most templates show no ids, so the model can match results to calls only by their order."""
+    ordered: list[Message] = []
+    results: list[Message] = []
+    places: dict[str, int] = {}
+    for message in (*messages, None):
+        if message and message.role == "tool":
+            results.append(message)
+            continue
+        ordered += sorted(results, key=lambda result: places.get(str(result.fields.get("tool_call_id")), len(places)))
+        results = []
+        if message:
+            ordered.append(message)
+            places = {call["id"]: at for at, call in enumerate(message.calls) if isinstance(call.get("id"), str)}
+    return ordered
+
+
+def _tools_described(form: ChatFormat, messages: list[Message], tools: Sequence[Json]) -> list[Message]:
+    listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+    example = (form.syntax.calls or known.GENERIC_CALLS).write([_EXAMPLE])
+    description = Message.of("system", _TOOLS_PROMPT.format(tools=listed, example=example))
+    if messages[0].role in ("system", "developer"):
+        return [messages[0].followed_by(description), *messages[1:]]
+    return [description, *messages]
+
+
+def arranged(form: ChatFormat, given: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
+    messages = [_reasoning_placed(form, message) for message in given]
+    if any(message.calls for message in messages):
+        messages = _results_in_order(messages)
+        if not form.shows_calls:
+            messages = [_calls_as_text(message) if message.calls else message for message in messages]
+            messages = messages if form.shows_results else _results_as_user_turns(messages)
+        elif form.syntax.calls and not form.syntax.calls.is_parallel:
+            messages = _one_call_a_turn(messages)
+    return _tools_described(form, messages, tools) if tools and not form.shows_tools else messages

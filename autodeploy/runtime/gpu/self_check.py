@@ -1,0 +1,149 @@
+"""Checks at the first start on a kind of GPU that a row's bits ignore its neighbours there, and remembers the verdict.
+
+That rests on how the tensor cores round, and on how this Triton lays out sums, which only the device itself can show.
+Each case runs the same rows in the ways between which a batch can choose.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autodeploy.core.errors import summary
+from autodeploy.core.progress import logger
+from autodeploy.kernels import ops
+from autodeploy.kernels.ops import packing
+from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
+from autodeploy.kernels.triton import KERNELS
+from autodeploy.kernels.triton.tiles import default_shape
+from autodeploy.kernels.weight_format import INT4, WeightFormat
+from autodeploy.runtime.gpu import device_cache
+from autodeploy.runtime.gpu.device import CudaDevice
+
+Findings = Iterator[tuple[str, bool]]
+"""What a case has compared, and whether that agreed."""
+
+_PARENTS = [-1, 0, 0, 2, 1, 3]
+_PATH = [0, 2, 3, 5]
+
+
+def have_same_bits(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+class _Cases:
+    def __init__(self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._cache_dtype = cache_dtype
+        self._generator = torch.Generator().manual_seed(0)
+
+    def by_op(self) -> dict[str, Callable[[], Findings]]:
+        return {
+            "packed_linear": self._linear,
+            "rms_norm": self._norm,
+            "paged_attention": self._attention,
+            "process_logits": self._truncation,
+            "build_tree": self._tree,
+        }
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+    def _run(self, op: Any, *args: Any, **options: Any) -> Any:
+        moved = [arg.to(self._device, copy=True) if isinstance(arg, Tensor) else arg for arg in args]
+        results = KERNELS[op](*moved, **options)
+        return results.cpu() if isinstance(results, Tensor) else [result.cpu() for result in results]
+
+    def _linear(self) -> Findings:
+        x = self._random(100, 1536)
+        for form in (WeightFormat.of(self._dtype), INT4):
+            matrix = self._random(128, 1536) / 40
+            options = str(form), len(matrix), False, None, "none"
+            weight = packing.pack(matrix, form, tiled=True), *options
+            together = self._run(ops.packed_linear, x, *weight, tile=default_shape(form, len(x)))
+            expected = ops.packed_linear(x, packing.pack(matrix, form), *options)
+            yield f"the CPU's kernel, with {form.codes}", torch.allclose(together, expected, atol=0.05, rtol=0)
+            for rows in (1, 40):
+                apart = self._run(ops.packed_linear, x[-rows:], *weight)
+                yield f"{rows} of {len(x)} rows alone, with {form.codes}", have_same_bits(apart, together[-rows:])
+
+    def _norm(self) -> Findings:
+        x = self._random(16, 4096)
+        weights = self._random(4096), None, 1e-5
+        together = self._run(ops.rms_norm, x, *weights)
+        yield "a row alone", have_same_bits(self._run(ops.rms_norm, x[-1:], *weights), together[-1:])
+        rounded = self._run(ops.rms_norm, x, *weights, dtype=self._dtype)
+        yield "rounding within the kernel", have_same_bits(rounded, together.to(self._dtype))
+
+    def _attention(self) -> Findings:
+        """A tree of six nodes after 14 rows of a prompt, at a context of two runs."""
+        root = 384
+        q = self._random(20, 512)
+        k = self._random(20, 128)
+        v = self._random(20, 128)
+        caches = [self._random(*shape).to(self._cache_dtype) for shape in ops.cache_shapes(512, 1, 128, 128)]
+        paging = torch.arange(16).flip(0)[None], 32
+
+        def arguments(rows: Any, first_index: int, parents: list[int]) -> tuple[Any, ...]:
+            tables = torch.tensor([[0, len(q[rows]), first_index, root]]), torch.tensor([parents])
+            return q[rows], k[rows], v[rows], *caches, *tables, *paging, 128**-0.5, 0, True
+
+        whole = arguments(slice(None), root - 14, _PARENTS)
+        expected = ops.paged_attention(*whole)  # It also leaves the prompt's rows in the cache.
+        tree = self._run(ops.paged_attention, *whole, joins_runs=True)
+        yield "the CPU's kernel", torch.allclose(tree, expected, atol=0.02, rtol=0)
+        yield "a program for each run", have_same_bits(self._run(ops.paged_attention, *whole, joins_runs=False), tree)
+        rows = [14 + node for node in _PATH]
+        chain = self._run(ops.paged_attention, *arguments(rows, root, list(range(-1, len(rows) - 1))))
+        yield "a path without its tree", have_same_bits(chain, tree[rows])
+
+    def _truncation(self) -> Findings:
+        """No row's threshold lies within rounding of the next logit's, so the CPU must find the same ones."""
+        self._generator.manual_seed(0)
+        logits = self._random(3, 5000) * 3
+        rows = torch.tensor([Row(0, 0, 0)] * len(logits))
+        suffixes = torch.full((len(logits), 1), -1)
+        settings = torch.tensor([Settings(*[0] * len(Settings._fields))._replace(rule=Rule.EXACT, top_k=900)])
+        tables = settings, torch.tensor([Factors(1.0, 0.9)]), rows[0, :0], logits[0, :0], None, None, None
+        together = self._run(ops.process_logits, logits, rows, suffixes, *tables)
+        yield "the CPU's kernel", have_same_bits(together, ops.process_logits(logits, rows, suffixes, *tables))
+        alone = self._run(ops.process_logits, logits[-1:], rows[-1:], suffixes[-1:], *tables)
+        yield "a row alone", have_same_bits(alone, together[-1:])
+
+    def _tree(self) -> Findings:
+        """The CUDA ops are compiled and launched alike, so one stands for all."""
+        parents = torch.tensor([_PARENTS])
+        yield "the CPU's kernel", all(map(torch.equal, self._run(ops.build_tree, parents), ops.build_tree(parents)))
+
+
+def _refusal(device: CudaDevice, fault: str) -> ValueError:
+    setting = ", ".join(device.identity())
+    return ValueError(
+        f"This GPU ({setting}) cannot be used: {fault}. Pass device='cpu', or try another version of torch"
+    )
+
+
+def _first_fault(device: CudaDevice, cases: _Cases) -> str:
+    """Empty if all agree. A kernel that cannot be compiled or started is no verdict, so that raises."""
+    for op, case in cases.by_op().items():
+        try:
+            for compared, agrees in case():
+                if not agrees:
+                    return f"outputs would not be exact, since the result of {op} differs for {compared}"
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise _refusal(device, f"{op} failed to run ({summary(error)})") from error
+    return ""
+
+
+def check_invariance(device: CudaDevice, dtype: torch.dtype, cache_dtype: torch.dtype) -> None:
+    key = ["invariance", str(dtype), str(cache_dtype)]
+    if (fault := device_cache.recall(device, key)) is None:
+        logger.info("Checking the kernels on this GPU")
+        fault = _first_fault(device, _Cases(device.device, dtype, cache_dtype))
+        device_cache.remember(device, key, fault)
+    if fault:
+        raise _refusal(device, fault)

@@ -1,0 +1,156 @@
+"""Formats an answer as a response's output items, and as their events."""
+
+import json
+import time
+import uuid
+from collections.abc import Sequence
+
+from autodeploy.core.outputs import AnswerPart, RequestOutput, ToolCall
+from autodeploy.core.token_text import TokenText
+from autodeploy.serve.answer import BlockAnswer, call_id
+from autodeploy.serve.errors import ApiError
+from autodeploy.serve.fields import Json
+from autodeploy.serve.protocol import Body, ConvertedBody
+from autodeploy.serve.responses.request import ResponsesRequest
+from autodeploy.serve.responses.tools import CUSTOM_ARGUMENT
+
+# For each type of item: the start of its id, the name of its text's events, and that text's field.
+_ITEMS = {
+    "reasoning": ("rs", "reasoning_text", "text"),
+    "message": ("msg", "output_text", "text"),
+    "function_call": ("fc", "function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+}
+
+
+def _content_part(item_type: str, text: str) -> Json:
+    if item_type == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+class ResponsesAnswer(BlockAnswer):
+    STREAMS_OVERFLOW = True  # Codex knows it only as `response.failed`.
+
+    def __init__(self, body: Body, model: str, token_text: TokenText) -> None:
+        super().__init__(body, model, token_text)
+        assert isinstance(body, ConvertedBody)
+        request: ResponsesRequest = body.source
+        self._tools = {tool.function["name"]: tool for tool in request.offered}
+        self._items: list[Json] = []
+        self._num_events = 0
+        echoed = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"
+        self._head: Json = {
+            "id": f"resp_{uuid.uuid4().hex}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "store": False,
+            **{name: getattr(request, name) for name in (*echoed, "tool_choice", "tools")},
+        }
+
+    def opening(self, num_prompt_tokens: int) -> list[Json]:
+        return [{"type": f"response.{name}", "response": self._response()} for name in ("created", "in_progress")]
+
+    def closing(self, results: Sequence[RequestOutput]) -> list[Json]:
+        response = self._final(results[0])
+        return [{"type": f"response.{response['status']}", "response": response}]
+
+    def failing(self, error: ApiError) -> list[Json]:
+        code = error.code or ("server_error" if error.status >= 500 else "invalid_prompt")
+        response = self._response() | {"status": "failed", "error": {"code": code, "message": str(error)}}
+        return [{"type": "response.failed", "response": response}]
+
+    def keep_alive(self) -> str:
+        """An event, since Codex does not count a comment as a sign of life."""
+        return self.framed([{"type": "response.in_progress", "response": self._response()}])
+
+    def framed(self, events: Sequence[Json], *, is_last: bool = False) -> str:
+        numbered = [event | {"sequence_number": number} for number, event in enumerate(events, self._num_events)]
+        self._num_events += len(events)
+        return super().framed(numbered)
+
+    def _response(self) -> Json:
+        blank = dict.fromkeys(("error", "incomplete_details", "usage"))
+        return self._head | blank | {"status": "in_progress", "output": self._items[: self._num_closed]}
+
+    def _final(self, result: RequestOutput) -> Json:
+        [output] = result.outputs
+        reasoning = output.reasoning_content
+        num_reasoning = (
+            len(self._token_text.tokenizer.encode(reasoning, add_special_tokens=False, verbose=False))
+            if reasoning
+            else 0
+        )
+        usage = {
+            "input_tokens": len(result.prompt_token_ids),
+            "input_tokens_details": {"cached_tokens": result.metrics.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": len(output.token_ids),
+            "output_tokens_details": {"reasoning_tokens": min(num_reasoning, len(output.token_ids))},
+            "total_tokens": len(result.prompt_token_ids) + len(output.token_ids),
+        }
+        ending: Json = {"status": "completed"}
+        if output.finish_reason == "length":
+            ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return self._response() | ending | {"usage": usage}
+
+    def _shown(self, parts: Sequence[AnswerPart]) -> Sequence[AnswerPart]:
+        return list(map(self._with_custom_input, parts))
+
+    def _with_custom_input(self, part: AnswerPart) -> AnswerPart:
+        """A custom tool's call carries its bare input in place of JSON. Without one it is malformed, and so content."""
+        if not (part.call and self._tools[part.call.name].is_custom):
+            return part
+        text = json.loads(part.call.arguments).get(CUSTOM_ARGUMENT)
+        if not isinstance(text, str):
+            return AnswerPart("content", f"{part.call.name}({part.call.arguments})")
+        return part._replace(call=ToolCall(part.call.name, text))
+
+    def _new_item(self, part: AnswerPart) -> Json:
+        if part.kind == "reasoning":
+            return {"type": "reasoning", "summary": [], "content": []}
+        if not part.call:
+            return {"type": "message", "role": "assistant", "content": []}
+        tool = self._tools[part.call.name]
+        item = (
+            {"type": "custom_tool_call", "input": ""} if tool.is_custom else {"type": "function_call", "arguments": ""}
+        )
+        return (
+            item | {"call_id": call_id(), "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+        )
+
+    def _event(self, name: str, index: int, /, **fields: object) -> Json:
+        item = self._items[index]
+        event = {"type": f"response.{name}", "item_id": item["id"], "output_index": index, **fields}
+        if "content" in item:
+            event["content_index"] = 0
+        return event | ({"logprobs": []} if name.startswith("output_text") else {})
+
+    def _open(self, index: int, part: AnswerPart) -> list[Json]:
+        item = self._new_item(part)
+        item |= {"id": f"{_ITEMS[item['type']][0]}_{uuid.uuid4().hex}", "status": "in_progress"}
+        self._items.append(item)
+        added = [{"type": "response.output_item.added", "output_index": index, "item": item}]
+        return (
+            added
+            if part.call
+            else [*added, self._event("content_part.added", index, part=_content_part(item["type"], ""))]
+        )
+
+    def _grow(self, index: int, part: AnswerPart, text: str) -> list[Json]:
+        return [self._event(f"{_ITEMS[self._items[index]['type']][1]}.delta", index, delta=text)]
+
+    def _close(self, index: int, part: AnswerPart, *, is_cut: bool) -> list[Json]:
+        item = self._items[index] | {"status": "incomplete" if is_cut else "completed"}
+        _, name, field = _ITEMS[item["type"]]
+        if part.call:
+            item[field] = part.call.arguments
+            events = [self._event(f"{name}.done", index, name=item["name"], **{field: item[field]})]
+        else:
+            item["content"] = [_content_part(item["type"], part.text)]
+            events = [
+                self._event(f"{name}.done", index, text=part.text),
+                self._event("content_part.done", index, part=item["content"][0]),
+            ]
+        self._items[index] = item
+        return [*events, {"type": "response.output_item.done", "output_index": index, "item": item}]

@@ -1,0 +1,1 @@
+"""What vLLM's scripts import beside `LLM` and `SamplingParams`."""

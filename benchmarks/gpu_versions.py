@@ -1,0 +1,32 @@
+"""The first rows of `gpu_check`: versions and, with `--gpu`, the GPU. It exits with the reason if that will not do."""
+
+import importlib.metadata
+import platform
+import sys
+
+import torch
+
+from autodeploy.core.device import gpu_index, gpu_problem
+from autodeploy.kernels.cuda.compilers import find_compiler
+from autodeploy.kernels.cuda.driver import Driver
+from benchmarks.gpu_section import report
+
+
+def main(*, needs_gpu: bool) -> None:
+    report("Python", platform.python_version())
+    report("torch", f"{torch.__version__}, for CUDA {torch.version.cuda}" if torch.version.cuda else torch.__version__)
+    for package in ("triton", "transformers"):
+        report(package, next((found.version for found in importlib.metadata.distributions(name=package)), "missing"))
+    if not needs_gpu:
+        return
+    if problem := gpu_problem(index := gpu_index("cuda")):
+        sys.exit(f"The GPU cannot be used: {problem}")
+    compiler = find_compiler()
+    report("CUDA ops", "{} {}.{}, on a driver for CUDA {}".format(compiler.name, *compiler.version, Driver().version()))
+    gpu = torch.cuda.get_device_properties(index)
+    size = f"{gpu.multi_processor_count} multiprocessors, {gpu.total_memory / 1e9:.0f} GB"
+    report("GPU", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {size}")
+
+
+if __name__ == "__main__":
+    main(needs_gpu="--gpu" in sys.argv)
