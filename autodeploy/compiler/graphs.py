@@ -9,30 +9,16 @@ from typing import Any
 from torch.fx import GraphModule
 
 from autodeploy.compiler.models import compile_model
-from autodeploy.core.errors import UnsupportedModelError
-from autodeploy.core.interfaces import LOGITS, Drafter
+from autodeploy.core.interfaces import Drafter
 from autodeploy.core.kv_cache_spec import CacheSpec
 from autodeploy.core.speculative import DecodingConfig, SpeculativeConfig
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.transforms.caches import cache_specs
 from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import outputs, shape
 from autodeploy.transforms.load_weights import packed_matrices
 from autodeploy.transforms.pipeline import PassReport
 from autodeploy.transforms.settings import Pipeline
 from autodeploy.transforms.splice import splice, splice_apart
-
-
-def _check_captured_width(target: CausalLMFactory, module: GraphModule, boundaries: tuple[int, ...]) -> None:
-    if not boundaries:
-        return
-    widths = {name: shape(node)[-1] for name, node in outputs(module).items()}
-    hidden_size = target.layout.hidden_size
-    if widths["features"] != sum(widths["logits"] if own == LOGITS else hidden_size for own in boundaries):
-        raise UnsupportedModelError(
-            f"{target.name} cannot feed a head: the hidden states that it would read are not of the model's hidden "
-            f"size, {hidden_size}, as with several residual streams (hyper-connections). Use a draft model, or 'auto'"
-        )
 
 
 class Graphs:
@@ -44,7 +30,6 @@ class Graphs:
         self._pipeline = pipeline
         context = dataclasses.replace(context, image_entry=target.image_entry)
         module, self.report = compile_model(target, context, "target", pipeline)
-        _check_captured_width(target, module, context.aux_hidden_layers)
         self.models = {"target": module}
         packed = packed_matrices(module)
         if drafter is not None:

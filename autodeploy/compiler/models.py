@@ -9,11 +9,12 @@ from autodeploy.compiler.check import CompileCheck
 from autodeploy.compiler.graph_cache import load_graph, store_graph
 from autodeploy.core import disk_cache
 from autodeploy.core.errors import UnsupportedModelError, warn_caller
-from autodeploy.core.interfaces import Exportable
+from autodeploy.core.interfaces import LOGITS, Exportable
 from autodeploy.core.progress import logger
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.kernels import native
 from autodeploy.transforms.context import Context
+from autodeploy.transforms.graph import outputs, shape
 from autodeploy.transforms.isolate_fallbacks import fallback_ops
 from autodeploy.transforms.pipeline import REQUIRED, PassReport
 from autodeploy.transforms.settings import Pipeline
@@ -45,6 +46,18 @@ def structure(model: Exportable, context: Context, pipeline: Pipeline) -> tuple[
     if key:
         store_graph([key, context.aux_hidden_layers], module, report)
     return module, report
+
+
+def _check_captured_width(target: CausalLMFactory, module: GraphModule, boundaries: tuple[int, ...]) -> None:
+    if not boundaries:
+        return
+    widths = {name: shape(node)[-1] for name, node in outputs(module).items()}
+    hidden_size = target.layout.hidden_size
+    if widths["features"] != sum(widths["logits"] if own == LOGITS else hidden_size for own in boundaries):
+        raise UnsupportedModelError(
+            f"{target.name} cannot feed a head: the hidden states that it would read are not of the model's hidden "
+            f"size, {hidden_size}, as with several residual streams (hyper-connections). A draft model would work"
+        )
 
 
 def _load(
@@ -84,6 +97,8 @@ def compile_model(
     context = dataclasses.replace(context, graph=role)
     pipeline = pipeline or Pipeline()
     module, report = structure(model, context, pipeline)
+    if isinstance(model, CausalLMFactory):
+        _check_captured_width(model, module, context.aux_hidden_layers)
     if isinstance(model, CausalLMFactory) and pipeline.checks and not context.on_meta:
         report += _load_and_check(model, module, context, pipeline)
     else:
