@@ -11,6 +11,7 @@ A *wide* head, such as that of latent attention, does not fit in shared memory. 
 key, and programs share out its query heads and the dimensions of its value.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from autodeploy.kernels.triton.launch import Count, Real, Value, cdiv, implement
 from autodeploy.kernels.triton.ranking import INF
 from autodeploy.kernels.triton.rowwise import rope
 from autodeploy.kernels.triton.spans import read_span, request_lanes, request_of
-from triton.language import constexpr
+from triton.language import constexpr, target_info
 from triton.language.extra import libdevice
 
 KEYS = constexpr(64)
@@ -228,12 +229,6 @@ def _attend_far(
             joined = _join(joined, state)
             state = _blank(ROWS * MEMBERS, VALUE_DIMS)
     peak, total, out = joined
-    # Found again, so that no register holds them through the loop.
-    request = request_of(spans, requests, row_tile, ROWS, REQUESTS)
-    first_row, count, _, _ = read_span(spans, request)
-    start = (row_tile - first_row // ROWS - request * (ROWS > 1)) * ROWS
-    is_live = (start + lane // MEMBERS < count) & (members < GROUP)
-    cells = (first_row + start + lane // MEMBERS) * (HEADS * GROUP) + head.to(tl.int32) * GROUP + members
     own_run = tl.where(runs > 1, run - run_of(low // KEYS, DOUBLINGS), 0)  # Counted from the first that the row sees.
     is_live &= (own_run >= 0) & (own_run < runs)
     cells = (cells * runs + own_run).to(tl.int64)
@@ -312,13 +307,20 @@ def _attend_near(
 
 
 class _Shape(NamedTuple):
-    """What a program of `_attend_far` takes. It follows from the heads and the cache's type, never from the rows."""
+    """What a program of `_attend_far` takes. It follows from the heads, the cache and the GPU, never from the rows."""
 
     key_dims: int
     value_dims: int
     members: int
     rows: int
     stages: int
+
+
+@functools.cache
+def _most_lanes() -> int:
+    """Before sm_90, and on sm_120, every warp holds all of a program's queries in registers, where 64 would spill."""
+    target = target_info.current_target()
+    return 64 if target is None or 90 <= target.arch < 120 else 32
 
 
 def _shape_for(dtype: torch.dtype, group: int, key_dim: int, value_dim: int) -> _Shape:
@@ -331,7 +333,7 @@ def _shape_for(dtype: torch.dtype, group: int, key_dim: int, value_dim: int) -> 
         value_dims = min(value_dims, _FLOAT32_VALUE_DIMS)
     elif max(key_dim, value_dim) > _MOST_DIMS:
         key_dims = _WIDE_KEY_DIMS
-    width = 64 if is_small else _LEAST_LANES
+    width = _most_lanes() if is_small else _LEAST_LANES
     members = min(lanes(group, 1), width)
     return _Shape(key_dims, value_dims, members, width // members, stages=3 if is_small else 1)
 
