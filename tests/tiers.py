@@ -59,6 +59,7 @@ MARKED = {
         "test_scenarios.py::test_scenario_b[eagle3-qwen3_moe-2]",
     ),
     "emulated": (
+        "gpu/test_attention_lanes.py",
         "gpu/test_engine.py",
         "gpu/test_kernels.py",
         "gpu/test_runtime.py",
