@@ -16,10 +16,16 @@ from autodeploy.cli.main import _parser
 from autodeploy.core.compat import engine_config
 from autodeploy.core.serving import ServerConfig
 from autodeploy.serve import create_app
+from autodeploy.serve.messages.request import MessagesRequest
 from autodeploy.serve.protocol import ChatBody, CompletionBody
+from autodeploy.serve.responses.request import ResponsesRequest
+from autodeploy.serve.tokens import DetokenizeBody, TokenizeBody
+from autodeploy.vllm_api.modules import MODULES as VLLM_MODULES
 
 MODULES = ["", ".factories", ".inspect", ".kernels.acceptance", ".scale", ".serve", ".testing", ".train", ".transforms"]
 MANUAL = " ".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+# These look public, or share a name with something in the manual, but are not promised.
+INTERNAL = re.compile(r"llm\.engine_client|.*EagleDrafterFactory\.(borrowed|weights|quantization_config)")
 REQUEST_STREAM = ["__aiter__", "__await__", "__iter__", "abort", "finished", "outputs", "request_id", "result"]
 
 
@@ -64,6 +70,8 @@ def exported_names():
             elif inspect.isfunction(value):
                 yield from signature(name, value)
             yield name
+    for path, values in VLLM_MODULES.items():
+        yield from (f"autodeploy.{path}.{value.__name__}" for value in values)
 
 
 def listed_in_refusal(options):
@@ -108,7 +116,7 @@ def server(llm):
     app = create_app(llm)
     for path, methods in app.openapi()["paths"].items():
         yield from (f"{method.upper()} {path}" for method in methods)
-    for body in (ChatBody, CompletionBody):
+    for body in (ChatBody, CompletionBody, ResponsesRequest, MessagesRequest, TokenizeBody, DetokenizeBody):
         yield from (f"{body.__name__}.{field}" for field in (*body.model_fields, *body.HARMLESS))
     with TestClient(app) as client:
         metrics = client.get("/metrics").text
@@ -117,7 +125,8 @@ def server(llm):
 
 def interface(model):
     with LLM(model, speculative_config={"method": "ngram", "max_draft_len": 2}) as llm:
-        return sorted({*exported_names(), *engine_options(), *results(llm), *flags(), *server(llm)})
+        lines = {*exported_names(), *engine_options(), *results(llm), *flags(), *server(llm)}
+    return sorted(line for line in lines if not INTERNAL.match(line))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Greedy and seeded answers of the test models: `python -m tests.release.tokens` prints them, to pin a release."""
+"""Greedy and seeded answers of the test models: `python -m tests.release.tokens` prints them as they were pinned."""
 
 import json
 import tempfile
