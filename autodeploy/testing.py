@@ -1,6 +1,6 @@
 """The checks of `autodeploy check`, as assertions for your own tests. `options` are `LLM`'s; see docs/checking.md."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autodeploy.check.compilation import check_compilation
@@ -21,13 +21,22 @@ def _require(verdict: Verdict) -> None:
         raise AssertionError("\n".join(verdict.lines()))
 
 
+def _with_drafter(drafter: Model, options: Mapping[str, Any]) -> dict[str, Any]:
+    fields = options.get("speculative_config") or {}
+    if not isinstance(fields, Mapping) or fields.keys() & {"model", "speculative_model", "speculative_model_dir"}:
+        raise ValueError(
+            "with target=, the first argument is the drafter, and speculative_config a dict of its other fields"
+        )
+    return {**options, "speculative_config": {**fields, "model": drafter}}
+
+
 def assert_weights_load(model_or_head: Model, target: Model | None = None, **options: Any) -> None:
     """Every tensor has its key, and is finite and trained. With a `target`, the first argument is its drafter."""
     __tracebackhide__ = True
 
     def check() -> Verdict:
         if target is not None:
-            return check_weights(Deployment(target, {"speculative_config": {"model": model_or_head}, **options}))
+            return check_weights(Deployment(target, _with_drafter(model_or_head, options)))
         if head := lone_head(model_or_head, options):
             return check_lone_head(head)
         return check_weights(Deployment(model_or_head, options))

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from autodeploy.check.batch_dependence import batch_dependent_op
@@ -26,13 +25,17 @@ class _Request(NamedTuple):
 
 
 def _requests(deployment: Deployment, prompts: list[list[int]], max_seq_len: int) -> list[_Request]:
-    """Each prompt greedily and sampled, and one that is sure to fill two pages of the prefix cache."""
+    """Each prompt greedily and sampled, and one that is sure to fill two pages of the prefix cache.
+
+    All end within `max_seq_len`, since the same KV cache can give an engine without a drafter a longer context.
+    """
     page = deployment.config.kv_cache_config.tokens_per_block
     made_up = deployment.random_ids(min(2 * page + 5, max(max_seq_len - _MAX_TOKENS, 1)), "pages")
     labelled = {f"prompt {index}": prompt for index, prompt in enumerate(prompts)} | {"a made-up prompt": made_up}
-    greedy = SamplingParams(max_tokens=_MAX_TOKENS, temperature=0, logprobs=2, ignore_eos=True, detokenize=False)
     requests = []
     for index, (label, prompt) in enumerate(labelled.items()):
+        length = max(min(_MAX_TOKENS, max_seq_len - len(prompt)), 1)
+        greedy = SamplingParams(max_tokens=length, temperature=0, logprobs=2, ignore_eos=True, detokenize=False)
         seed = (deployment.seed + index) % 2**63
         sampled = dataclasses.replace(greedy, temperature=0.8, top_p=0.95 if index % 2 else 1, seed=seed)
         requests += [_Request(f"{label}, greedy", prompt, greedy), _Request(f"{label}, seed {seed}", prompt, sampled)]
@@ -62,47 +65,50 @@ def _difference(expected: RequestOutput, actual: RequestOutput) -> str | None:
     return None
 
 
-def _runs(deployment: Deployment, requests: list[_Request]) -> Iterator[tuple[str, list[RequestOutput]]]:
+def _runs(deployment: Deployment, prompts: list[list[int]]) -> tuple[list[_Request], dict[str, list[RequestOutput]]]:
     """The planner may choose to draft nothing, so its drafter also runs as a fixed chain."""
     config = deployment.config
     speculation = config.speculative_config
-    everything = min(len(requests), config.max_batch_size)
+    runs = {}
     with deployment.open() as llm:
+        requests = _requests(deployment, prompts, llm.config.max_seq_len or 0)
+        everything = min(len(requests), config.max_batch_size)
         if speculation:
-            yield "alone", _run(llm, requests, 1)
+            runs["alone"] = _run(llm, requests, 1)
         for size in sorted({min(_SMALL_BATCH, everything), everything} - {1}):
-            yield f"in batches of {size}", _run(llm, requests, size)
+            runs[f"in batches of {size}"] = _run(llm, requests, size)
         if config.kv_cache_config.enable_block_reuse:
-            yield "from the prefix cache", _run(llm, requests[::-1], everything, from_cache=True)[::-1]
+            runs["from the prefix cache"] = _run(llm, requests[::-1], everything, from_cache=True)[::-1]
     chain = deployment.chain() if speculation else None
     chunk = min(max(_CHUNK, 1 + (chain.max_draft_len or 0) if chain else 0), config.max_num_tokens)
     with deployment.open(speculative_config=chain, max_num_tokens=chunk) as llm:
-        yield f"in chunks of {chunk}" + " with a fixed chain" * bool(chain), _run(llm, requests, everything)
+        runs[f"in chunks of {chunk}" + " with a fixed chain" * bool(chain)] = _run(llm, requests, everything)
+    return requests, runs
 
 
 @failing_on_refusal
 def check_equality(deployment: Deployment, prompts: list[list[int]]) -> Verdict:
     """The measure is an engine without a drafter, which runs each request alone, on an empty cache."""
     logger.info("Comparing outputs")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The drafter")  # Whether it fits is another check's concern.
+        requests, outputs = _runs(deployment, prompts)
     with deployment.open(speculative_config=None) as llm:
-        requests = _requests(deployment, prompts, llm.config.max_seq_len or 0)
         expected = _run(llm, requests, 1)
     verdict = Verdict("")
     runs = verdict.details["runs"] = []
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The drafter")  # Whether it fits is another check's concern.
-        for name, results in _runs(deployment, requests):
-            triples = zip(requests, expected, results, strict=True)
-            differing = {own.label: found for own, *pair in triples if (found := _difference(*pair))}
-            counts = {
-                count: sum(getattr(result.metrics, count) for result in results)
-                for count in ("drafted", "accepted", "cached_tokens")
-            }
-            runs.append({"run": name, "differing": differing, **counts})
-            for label, found in itertools.islice(differing.items(), 1):
-                verdict.findings.append(
-                    f"{len(differing)} of {len(requests)} requests differ {name}. For {label}: {found}."
-                )
+    for name, results in outputs.items():
+        triples = zip(requests, expected, results, strict=True)
+        differing = {own.label: found for own, *pair in triples if (found := _difference(*pair))}
+        counts = {
+            count: sum(getattr(result.metrics, count) for result in results)
+            for count in ("drafted", "accepted", "cached_tokens")
+        }
+        runs.append({"run": name, "differing": differing, **counts})
+        for label, found in itertools.islice(differing.items(), 1):
+            verdict.findings.append(
+                f"{len(differing)} of {len(requests)} requests differ {name}. For {label}: {found}."
+            )
 
     drafted, accepted, cached = (sum(run[count] for run in runs) for count in ("drafted", "accepted", "cached_tokens"))
     outcome = "Not identical" if verdict.findings else "Identical"

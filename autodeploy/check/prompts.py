@@ -46,7 +46,8 @@ def default_prompts(deployment: Deployment) -> list[list[int]]:
     else:
         encoder = deployment.encoder.unlimited()
         prompts = [encoder.encode_question(question).token_ids for question in _QUESTIONS]
-    return [prompt[-(deployment.max_seq_len // 2) :] for prompt in prompts]
+    context = min(deployment.max_seq_len, deployment.config.kv_cache_config.max_tokens or deployment.max_seq_len)
+    return [prompt[-max(context // 2, 1) :] for prompt in prompts]
 
 
 def encoded_prompts(deployment: Deployment, prompts: Any) -> list[list[int]]:

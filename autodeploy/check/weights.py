@@ -31,6 +31,7 @@ class _Scan(NamedTuple):
     report: LoadReport
     not_finite: dict[str, int]
     looks: dict[str, Look]
+    zero_factors: dict[str, bool]  # For each of a LoRA branch's two matrices.
 
     @property
     def is_trained(self) -> bool:
@@ -47,14 +48,31 @@ def _count_not_finite(tensor: torch.Tensor) -> int:
 
 
 def _scan(weights: ReportingWeights) -> _Scan:
-    scan = _Scan(weights.report(), {}, {})
+    scan = _Scan(weights.report(), {}, {}, {})
     for name, keys in track(list(scan.report.sources.items()), "Reading weights"):
         tensor = weights.read(name)
         if count := _count_not_finite(tensor):
             scan.not_finite[keys[0]] = count
-        elif f".{ADAPTER_PREFIX}" not in name and (look := look_of(tensor)):  # Training hardly moves LoRA's A.
+        elif f".{ADAPTER_PREFIX}" in name:  # Training hardly moves LoRA's A, so it has no look.
+            if tensor.ndim == 2:
+                scan.zero_factors[name] = not tensor.any()
+        elif look := look_of(tensor):
             scan.looks[keys[0]] = look
     return scan
+
+
+def _judge_adapter(role: str, scan: _Scan, verdict: Verdict) -> list[str]:
+    """The keys of its untrained matrices. PEFT starts one of each branch's two at zero, so that it adds nothing."""
+    zeros = [scan.report.sources[name][0] for name, is_zero in scan.zero_factors.items() if is_zero]
+    if not zeros:
+        return []
+    if 2 * len(zeros) < len(scan.zero_factors):
+        verdict.notes.append(f"Some branches of the {role}'s adapter add nothing. These are zero: {listed(zeros)}.")
+    else:
+        verdict.findings.append(
+            f"The {role}'s adapter is untrained, and adds nothing. These are zero: {listed(zeros)}."
+        )
+    return zeros
 
 
 def _judge(role: str, scan: _Scan, verdict: Verdict, *, should_be_trained: bool) -> None:
@@ -75,6 +93,7 @@ def _judge(role: str, scan: _Scan, verdict: Verdict, *, should_be_trained: bool)
             f"{len(untrained)} of the {role}'s {len(scan.looks)} matrices look untrained, "
             "so it is taken for a test's random model."
         )
+    zeros = _judge_adapter(role, scan, verdict)
     if report.borrowed:
         verdict.notes.append(f"The {role} borrows the target's {listed(set(report.borrowed.values()))}.")
     if report.absent:
@@ -82,7 +101,7 @@ def _judge(role: str, scan: _Scan, verdict: Verdict, *, should_be_trained: bool)
     if report.ignored:
         verdict.notes.append(f"The {role}'s ignored keys: {listed(report.ignored)}.")
     kinds = {kind: getattr(report, kind) for kind in ("loaded", "renamed", "borrowed", "ignored")}
-    verdict.details[role] = kinds | {"not_finite": scan.not_finite, "untrained": list(untrained)}
+    verdict.details[role] = kinds | {"not_finite": scan.not_finite, "untrained": [*untrained, *zeros]}
 
 
 def _verdict(scans: dict[str, _Scan]) -> Verdict:

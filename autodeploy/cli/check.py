@@ -11,6 +11,7 @@ from autodeploy.check.prompts import default_prompts
 from autodeploy.check.verdict import Verdict
 from autodeploy.check.verdicts import ANSWER_TOKENS, NAMES, verdicts
 from autodeploy.cli import flags, options
+from autodeploy.cli.repeats import warning_once
 from autodeploy.core.errors import CheckpointError, UnsupportedModelError
 from autodeploy.core.progress import logger
 
@@ -44,8 +45,8 @@ def _given_prompts(args: argparse.Namespace) -> list[str] | None:
 
 
 def _verdicts(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
-    if args.max_tokens < 2:
-        raise ValueError("--max-tokens must be 2 or more, since an answer's first token is not drafted")
+    if args.max_tokens < 3:
+        raise ValueError("--max-tokens must be 3 or more, since an answer's first and last tokens are not drafted")
     prompts = _given_prompts(args)
     try:
         deployment = Deployment(args.model, options.llm_options(args))
@@ -73,6 +74,7 @@ def _print(name: str, verdict: Verdict) -> None:
         print(f"{'':{_INDENT}}Add this to --speculative-config: {json.dumps(setting)}")
 
 
+@warning_once()
 def run(args: argparse.Namespace) -> int:
     found = {}
     for name, verdict in _verdicts(args):

@@ -58,6 +58,14 @@ def test_a_drafter_that_does_not_fit_fails_alone(check, tiny, tmp_path):
     assert "does not fit" in json.loads(out)["drafter"]["findings"][0]
 
 
+def test_a_small_kv_cache_shortens_the_context_and_is_said_once(check, tiny, tiny_draft):
+    """Beside a tree, it holds fewer tokens than in the engine that gives the reference."""
+    tree = json.dumps({"eagle_choices": [[0], [1], [2], [0, 0], [1, 0], [2, 0], [0, 0, 0]]})
+    code, out, err = check(tiny, "--draft", tiny_draft, "--speculative-config", tree, "--kv-cache-tokens", 64, "--json")
+    assert (code, statuses(out)) == (0, ["passed"] * 4)
+    assert err.count("The KV cache holds 64 tokens, so") == err.count("drafts, so that is max_seq_len") == 1
+
+
 @pytest.mark.parametrize("fault", ["nan", "truncated", "config"])
 def test_weights_that_cannot_run_end_the_check(check, tiny, tmp_path, fault):
     save_edited(tiny, tmp_path, lambda tensors: tensors["model.norm.weight"].fill_(torch.nan if fault == "nan" else 1))
@@ -75,7 +83,7 @@ def test_weights_that_cannot_run_end_the_check(check, tiny, tmp_path, fault):
     ("flags", "message"),
     [
         (["--limit", 2], "--limit applies to your own prompts"),
-        (["--max-tokens", 1], "2 or more"),
+        (["--max-tokens", 2], "3 or more"),
         (["--prompt", ""], "--prompt is empty"),
         (["--prompt", "x" * 300], "max_seq_len"),
         (["--max-seq-len", 999], "only 128 positions"),

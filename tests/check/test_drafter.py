@@ -16,7 +16,7 @@ from autodeploy.cli.main import main
 from autodeploy.core.interfaces import FINAL_NORM
 from tests.heads.made import HEADS, IDS
 from tests.heads.parallel import PARALLEL_HEADS
-from tests.models import SMALL, edit_config, random_prompts
+from tests.models import SMALL, edit_config, random_prompts, save_noisy_copy
 from tests.tiers import usually_without
 from tests.train.test_trained_head import HEAD
 
@@ -84,6 +84,30 @@ def test_the_final_norm_can_be_read_beside_other_layers(narrow, heads):
         accepted += bool(score.is_right[index])
         index += 1 + bool(score.is_right[index])
     assert 0 < accepted == answers[0].metrics.accepted
+
+
+def test_few_steps_are_not_called_a_misfit(tiny, tmp_path):
+    deployment = Deployment(tiny, {"speculative_config": {"model": save_noisy_copy(tiny, tmp_path, scale=1)}})
+    [finding] = drafter.check_drafter(deployment, [[1, 2, 3]], 8).findings
+    assert "too few to tell" in finding
+
+
+def test_a_drafter_with_a_short_context_says_where_it_stops(tiny, tmp_path):
+    short = edit_config(save_noisy_copy(tiny, tmp_path, scale=0), max_position_embeddings=16)
+    deployment = Deployment(tiny, {"speculative_config": {"model": short, "max_draft_len": 1}})
+    verdict = drafter.check_drafter(deployment, [[1, 2, 3]], 40)
+    assert (verdict.status, verdict.details["acceptance_per_position"]) == ("passed", [1])
+    assert verdict.notes[0] == "It stops at its 16 positions, so 6 of the 33 steps had drafts."
+    [finding] = drafter.check_drafter(deployment, [list(range(20))], 8).findings
+    assert finding == "It made no drafts: the prompts pass its 16 positions."
+
+
+def test_readings_are_scored_on_the_answers_that_fit_in_memory(narrow, heads, monkeypatch):
+    monkeypatch.setattr(drafter, "_MAX_RECORDED_BYTES", 2 * 11 * 8 * 64 * 4)  # Tokens, boundaries, width, float32.
+    deployment = Deployment(narrow, {"speculative_config": {"model": heads["eagle3"]}})
+    notes = drafter.check_drafter(deployment, random_prompts(3, 5, 5), 6).notes
+    assert notes[0] == "To save memory, readings were scored on 2 of 3 answers."
+    assert "of 10 tokens" in notes[1]
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from autodeploy import CheckpointError
 from autodeploy.check.deployment import Deployment
@@ -18,6 +18,7 @@ from tests.heads.made import EMBEDDING, HEADS, Made
 from tests.heads.test_published_cases import DATA, MEANINGS, TARGET, assert_close, case
 from tests.models import save_edited, tiny_model
 from tests.mtp.made import save_with_head
+from tests.other_tokenizer import save_with_other_tokenizer
 
 QUANTIZED = Path(__file__).parents[1] / "data" / "quantized"
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -98,6 +99,18 @@ def test_a_gguf_file_an_adapter_and_a_model_in_memory(tmp_path):
     assert details(model)["target"]["loaded"] == list(model.state_dict())
 
 
+def test_an_adapter_that_adds_nothing_is_untrained(tmp_path):
+    adapted(saved_base(tmp_path / "base"), tmp_path / "adapter", use_dora=True)
+    file = tmp_path / "adapter" / "adapter_model.safetensors"
+    tensors = load_file(file)
+    ups = [key for key in tensors if "lora_B" in key]
+    for zeros, status in (([], "passed"), (ups[1:], "passed"), (ups, "failed")):
+        save_file(tensors | {key: torch.zeros_like(tensors[key]) for key in zeros}, file)
+        verdict = check_weights(Deployment(tmp_path / "adapter", {}))
+        named = [key for key in verdict.details["target"]["untrained"] if "lora_" in key]
+        assert (verdict.status, sorted(named)) == (status, sorted(zeros))
+
+
 def test_an_mtp_heads_keys_are_ignored_only_while_it_is_unused(tmp_path):
     save_with_head(tmp_path)
     own = [key for key in keys_in(tmp_path / "model.safetensors") if key.startswith("mtp.")]
@@ -155,6 +168,15 @@ def test_what_does_not_load_fails_the_assertion(narrow, tiny, heads, tmp_path):
     ]:
         with pytest.raises(AssertionError, match=message):
             assert_weights_load(*arguments, **options)
+
+
+def test_a_speculative_config_adds_to_the_drafter_and_cannot_replace_it(tiny, tmp_path):
+    drafter = save_with_other_tokenizer(tiny, tmp_path)
+    with pytest.raises(AssertionError, match="another tokenizer"):
+        assert_weights_load(drafter, tiny)
+    assert_weights_load(drafter, tiny, speculative_config={"allow_tokenizer_mismatch": True})
+    with pytest.raises(ValueError, match="the first argument is the drafter"):
+        assert_weights_load(drafter, tiny, speculative_config={"model": tiny})
 
 
 def test_a_wrong_argument_is_an_error_and_no_finding(narrow, heads, tmp_path):
