@@ -21,8 +21,11 @@ from autodeploy.inspect.step_sections import sections
 from autodeploy.kernels import ops
 from autodeploy.kernels.weight_format import INT8
 from autodeploy.transforms import calls, emit
+from tests.factories.layouts import edit_json
+from tests.factories.test_fine_tunes import adapted
 from tests.heads.made import FAVOURED
 from tests.models import save_tiny
+from tests.quantized.originals import DATA, safetensors_original
 
 MARKUP = ["</text></svg><h1>", "<script>document.title='run'</script>", "<img src=x>", "&amp;\"'"]
 
@@ -60,6 +63,22 @@ def test_configs_are_enough_for_a_model_that_fits_no_machine(inspect, tmp_path):
     assert "\x1b" not in out
 
 
+def test_an_adapter_has_its_keys_and_its_bases_formats(inspect, tmp_path):
+    adapted(safetensors_original(), tmp_path, target_modules=["q_proj"])
+    edit_json(tmp_path / "adapter_config.json", base_model_name_or_path=str(DATA / "awq"))
+    found = json.loads(inspect(tmp_path, "--json", "--html", tmp_path / "page.html"))
+    assert (found["model"], found["adapter"]) == (str(DATA / "awq"), str(tmp_path))
+    formats = {node["module"]: node["weight_format"] for node in found["steps"]["step"] if node["weight_format"]}
+    assert formats["layers.0.self_attn.o_proj"] == "uint4,scale=float16,zero_points"
+    names = [f"model.layers.{layer}.self_attn.q_proj.lora_{part}" for layer in range(2) for part in "AB"]
+    assert found["keys"]["adapter"]["names"] == {f"base_model.model.{name}.weight": name for name in names}
+
+
+def test_a_pass_can_be_switched_off(inspect, tiny):
+    out = inspect(tiny, "--transforms", '{"fuse_qkv": false}', "--after", "pack_weights")
+    assert "self_attn.k_proj" in out and "self_attn.qkv" not in out
+
+
 def test_ops_left_on_aten_are_named(inspect, tmp_path, monkeypatch):
     monkeypatch.setitem(transformers.activations.ACT2FN, "laplace", lambda: torch.atan)
     out = inspect(save_tiny(tmp_path, hidden_act="laplace"))
@@ -82,6 +101,8 @@ def test_one_pass(inspect, tiny, tiny_draft):
     [
         (["--prompt", "hi", "--json"], "--prompt needs --profile, or else --draft"),
         (["--prompt", "", "--profile"], "--prompt is empty"),
+        (["--after", ""], "--after is empty"),
+        (["--tokenizer", "other"], "need --prompt or --profile"),
         (["--device", "cpu"], "need --prompt or --profile"),
         (["--html", "no/such/page.html"], "folder that exists"),
     ],

@@ -13,6 +13,7 @@ from autodeploy.core import device
 from autodeploy.core.step import Phase
 from autodeploy.inspect import run_graph
 from autodeploy.inspect.profile import measure, summarise
+from autodeploy.inspect.profile_tables import step_ratio
 from autodeploy.inspect.step_timing import Parts, StepClock, TimedOp, TimedStep
 from autodeploy.inspect.traffic import Traffic
 from autodeploy.kernels import ops
@@ -123,6 +124,8 @@ def test_a_profiled_step_is_set_against_unprofiled_ones_of_its_size():
     summary = summarise("speculative", [*unprofiled, step(2, 99, 4), step(5, 99, 24), step(9, 99, 800)])
     assert (summary.profiled_steps, summary.unprofiled_steps) == (2, 4)
     assert (summary.parts_seconds, summary.unprofiled_seconds, summary.ratio) == (20, 40, 0.5)
+    assert "unreliable" in step_ratio(summary)
+    assert "unreliable" not in step_ratio(summarise("speculative", [step(2, 10), step(2, 99, 4.5)]))
     assert summarise("speculative", [*unprofiled, step(9, 99, 800)]) is None
 
 
@@ -132,6 +135,13 @@ def test_what_cannot_be_profiled_is_said(plain, tiny):
     profile = measure(LLM(tiny, speculative_config={"method": "ngram"}), PROMPT, 2)
     assert [step.kind for step in profile.steps] == ["plain"]
     assert "Too few steps verified drafts" in profile.notes[0]
+
+
+@pytest.mark.parametrize("has_tokenizer", [False, True])
+def test_the_built_in_prompt_leaves_half_of_a_short_context(tiny, tmp_path, capsys, has_tokenizer):
+    command = ["inspect", save_tiny(tmp_path), "--profile", "--max-seq-len", 16, "--json"]
+    assert main(list(map(str, command + ["--tokenizer", tiny] * has_tokenizer))) == 0
+    assert json.loads(capsys.readouterr().out)["profile"]["prompt_tokens"] == 8
 
 
 def test_a_gpu_is_refused_before_anything_is_compiled(monkeypatch, capsys):

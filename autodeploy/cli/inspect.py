@@ -7,6 +7,7 @@ from typing import Any
 
 from autodeploy import LLM
 from autodeploy.cli import flags, options
+from autodeploy.cli.repeats import warning_once
 from autodeploy.core.compat import engine_config
 from autodeploy.core.device import chosen_device
 from autodeploy.core.staging import staging_folder
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_options(parser)
     flags.add_draft_options(parser)
     flags.add_precision_options(parser)
+    parser.add_argument("--transforms", type=flags.json_object, metavar="JSON", help="the passes to switch off")
     shown = parser.add_mutually_exclusive_group()
     shown.add_argument("--after", metavar="PASS", help="print the graph after this pass")
     shown.add_argument("--diff", metavar="PASS", help="print what this pass changed")
@@ -46,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-tokens", type=flags.positive, metavar="N", help=f"of that answer (default: {_MAX_TOKENS})"
     )
     parser.add_argument("--raw", action="store_true", help="do not wrap the prompt in the model's chat template")
+    parser.add_argument("--tokenizer", metavar="NAME", help="a Hub id or folder (default: the model's)")
     flags.add_device_option(parser)
 
 
@@ -54,12 +57,13 @@ def _shows_trees(args: argparse.Namespace) -> bool:
 
 
 def _check(args: argparse.Namespace) -> None:
+    for name in ("after", "diff", "graph", "prompt"):
+        if getattr(args, name) == "":
+            raise ValueError(f"--{name} is empty")
     if args.graph and not (args.after or args.diff):
         raise ValueError("--graph needs --after or --diff")
-    if args.prompt == "":
-        raise ValueError("--prompt is empty")
-    if not (args.prompt or args.profile) and (args.max_tokens or args.raw or args.device):
-        raise ValueError("--max-tokens, --raw and --device need --prompt or --profile")
+    if not (args.prompt or args.profile) and (args.max_tokens or args.raw or args.tokenizer or args.device):
+        raise ValueError("--max-tokens, --raw, --tokenizer and --device need --prompt or --profile")
     if args.prompt and not (args.profile or _shows_trees(args)):
         raise ValueError("--prompt needs --profile, or else --draft with --html or --json, which show its trees")
     if args.html and (args.html.is_dir() or not args.html.parent.is_dir()):
@@ -87,17 +91,26 @@ def _one_pass(inspection: Inspection, args: argparse.Namespace) -> tuple[list[st
     return lines, {"diff": findings.graph_difference(graph, name, hunks)}
 
 
+def _prompt(llm: LLM, args: argparse.Namespace) -> list[int]:
+    """The built-in one is cut to leave half of a short context for the answer."""
+    if args.prompt:
+        return options.encode_prompts(llm, [args.prompt], raw=args.raw)[0]
+    prompt = _PROFILED_IDS
+    if llm.tokenizer is not None:
+        [prompt] = options.encode_with(llm.engine_client.encoder.unlimited(), [_PROFILED_PROMPT], raw=args.raw)
+    return prompt[-((llm.config.max_seq_len or 0) // 2) :]
+
+
 def _run_model(args: argparse.Namespace) -> tuple[Answer | None, Profile | None]:
     if not (args.prompt or args.profile):
         return None, None
     with LLM(args.model, **options.llm_options(args)) as llm:
-        prompt, max_tokens = _PROFILED_IDS, args.max_tokens or _MAX_TOKENS
-        if args.prompt or llm.tokenizer is not None:
-            [prompt] = options.encode_prompts(llm, [args.prompt or _PROFILED_PROMPT], raw=args.raw)
+        prompt, max_tokens = _prompt(llm, args), args.max_tokens or _MAX_TOKENS
         profile = measure(llm, prompt, max_tokens) if args.profile else None
         return answer(llm, prompt, max_tokens) if _shows_trees(args) else None, profile
 
 
+@warning_once()
 def run(args: argparse.Namespace) -> int:
     _check(args)
     is_one_pass = bool(args.after or args.diff)

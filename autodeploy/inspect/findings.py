@@ -33,6 +33,7 @@ def graph_difference(graph: str, name: str, hunks: list[Hunk]) -> dict[str, Any]
 def findings(inspection: Inspection, answer: Answer | None, profile: Profile | None) -> dict[str, Any]:
     return {
         "model": inspection.model,
+        "adapter": inspection.adapter,
         "draft": inspection.draft,
         "passes": [
             {name: getattr(own, name) for name in ("graph", "name", "matches", "seconds", "cached")}

@@ -13,8 +13,11 @@ from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories import hub
+from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters.mtp import settle_auto
 from autodeploy.factories.keymap import Remapping
+from autodeploy.factories.lora.adapter import Adapter, is_adapter
+from autodeploy.factories.models import open_model
 from autodeploy.factories.weight_files import has_all_weights
 from autodeploy.inspect.difference import Hunk, difference
 from autodeploy.inspect.listing import Entry, listing
@@ -24,10 +27,20 @@ from autodeploy.transforms.isolate_fallbacks import fallback_ops
 from autodeploy.transforms.settings import Pipeline
 
 
-def _at_hand(name: str | os.PathLike[str], revision: str | None, config: EngineConfig) -> tuple[hub.Resolved, bool]:
-    """A model's folder with no weights fetched, and whether it lacks them."""
+def _at_hand(
+    name: str | os.PathLike[str], revision: str | None, config: EngineConfig, **options: Any
+) -> tuple[hub.Resolved, bool]:
+    """A model's folder with no weights fetched, and whether it lacks them. An adapter's weights are its base's."""
     folder = hub.resolve(name, revision=revision, weights=False, code=config.trust_remote_code)
-    return hub.Resolved(str(name), folder), not has_all_weights(folder)
+    model = hub.Resolved(str(name), folder)
+    if is_adapter(folder):
+        folder = open_model(model, True, trust_remote_code=config.trust_remote_code, **options).location
+    return model, not has_all_weights(folder)
+
+
+def _adapter_remapping(target: CausalLMFactory, adapter: Adapter) -> Remapping:
+    names = {key: name for name, keys in target.weights.report().sources.items() for key in keys}
+    return Remapping([], {key: names.get(key) for key in adapter.checkpoint.entries}, [])
 
 
 def _described(boundary: int) -> str:
@@ -40,7 +53,8 @@ class Inspection:
     @compiling()
     def __init__(self, config: EngineConfig, *, keep_listings: bool) -> None:
         self.listings: dict[str, dict[str, list[Entry]]] = {}
-        model, is_bare = _at_hand(config.model, config.revision, config)
+        of_config = {"hf_config_path": config.hf_config_path, "hf_overrides": config.hf_overrides}
+        model, is_bare = _at_hand(config.model, config.revision, config, **of_config)
         target = open_target(dataclasses.replace(config, model=model, skip_loading_weights=is_bare))
         config = settle_auto(config, target)
         if isinstance(speculation := config.speculative_config, SpeculativeConfig) and speculation.speculative_model:
@@ -59,13 +73,17 @@ class Inspection:
 
         self.models = graphs.models
         self.model, self.draft = target.name, speculation.name if speculation else None
-        self.title = self.model + (f" with {self.draft}" if self.draft else "")
+        self.adapter = target.adapter.name if target.adapter else None
+        self.title = self.model + (f", adapted by {self.adapter}" if self.adapter else "")
+        self.title += f" with {self.draft}" if self.draft else ""
         self.captured = list(map(_described, aux_hidden_layers))
         self.fallbacks = {name: fallback_ops(module) for name, module in graphs.models.items()}
         parts: dict[str, Any] = {"target": target, **(drafter.parts if drafter else {})}
         self.remappings: dict[str, Remapping] = {
             role: parts[role].remapping() for role in ("target", "draft") if role in parts
         }
+        if target.adapter:
+            self.remappings["adapter"] = _adapter_remapping(target, target.adapter)
 
     def difference(self, graph: str, name: str) -> list[Hunk]:
         """What that pass changed. A graph's first adds everything."""

@@ -6,6 +6,7 @@ from autodeploy.inspect.listing import short_format
 from autodeploy.inspect.profile import Cost, PassProfile, Profile, StepProfile
 
 COLUMNS = "Weights", "Calls", "ms", "Share", "MB", "GB/s"
+_TRUSTED_RATIOS = 0.9, 1.1
 
 
 def setting(profile: Profile) -> str:
@@ -29,7 +30,10 @@ def step_sum(step: StepProfile) -> str:
 
 def step_ratio(step: StepProfile) -> str:
     counts = f"{step.profiled_steps} profiled and {step.unprofiled_steps} unprofiled steps, in turns"
-    return f"That is {step.ratio:.1%} of an unprofiled step's {1e3 * step.unprofiled_seconds:.2f} ms ({counts})."
+    ratio = f"That is {step.ratio:.1%} of an unprofiled step's {1e3 * step.unprofiled_seconds:.2f} ms ({counts})."
+    if _TRUSTED_RATIOS[0] <= step.ratio <= _TRUSTED_RATIOS[1]:
+        return ratio
+    return f"{ratio} So these times are unreliable: raise --max-tokens, or use an idle machine."
 
 
 def cells(cost: Cost, total: Cost) -> list[str]:
