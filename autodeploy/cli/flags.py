@@ -48,7 +48,7 @@ def add_draft_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--draft",
         metavar="DRAFTER",
-        help="a draft head, a smaller model with the same tokenizer, or 'auto' for neither",
+        help="a draft head, a smaller model, or 'auto' for suffix drafts and the model's MTP head if it has one",
     )
     parser.add_argument("--draft-len", type=positive, metavar="N", help="tokens per draft (default: automatic)")
     parser.add_argument(
