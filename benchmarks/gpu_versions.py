@@ -3,20 +3,37 @@
 import importlib.metadata
 import platform
 import sys
+import tomllib
 
 import torch
+from packaging.requirements import Requirement
 
 from autodeploy.core.device import gpu_index, gpu_problem
 from autodeploy.kernels.cuda.compilers import find_compiler
 from autodeploy.kernels.cuda.driver import Driver
+from benchmarks.gpu_check import ROOT
 from benchmarks.gpu_section import report
+
+
+def _installed(package: str) -> str:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), "missing")
+
+
+def report_transformers() -> None:
+    """No installation has checked its version. An older one refuses hybrids and some heads, on any device."""
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    [wanted] = (own.specifier for own in map(Requirement, listed) if own.name == "transformers")
+    version = _installed("transformers")
+    report(
+        "transformers", version, str(wanted), met=version != "missing" and wanted.contains(version, prereleases=True)
+    )
 
 
 def main(*, needs_gpu: bool) -> None:
     report("Python", platform.python_version())
     report("torch", f"{torch.__version__}, for CUDA {torch.version.cuda}" if torch.version.cuda else torch.__version__)
-    for package in ("triton", "transformers"):
-        report(package, next((found.version for found in importlib.metadata.distributions(name=package)), "missing"))
+    report("triton", _installed("triton"))
+    report_transformers()
     if not needs_gpu:
         return
     if problem := gpu_problem(index := gpu_index("cuda")):

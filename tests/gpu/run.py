@@ -16,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
+from benchmarks.gpu_section import watching_fallbacks
 from tests.gpu import engine_checks, op_checks
 
 _SIZE = 4
@@ -24,13 +25,13 @@ GROUPS = {"ops": op_checks.CHECKS, "engine": engine_checks.ON_A_GPU_ALONE | engi
 
 def run_one(name, emulate):
     """The outcome, and its reason."""
-    setting = contextlib.nullcontext()
+    setting, fallbacks = contextlib.nullcontext(), []
     if emulate:
         from tests.gpu.emulation import emulated
 
         setting = emulated()
     try:
-        with setting, tempfile.TemporaryDirectory() as folder:
+        with setting, watching_fallbacks(fallbacks.append), tempfile.TemporaryDirectory() as folder:
             if name in op_checks.CHECKS:
                 op_checks.CHECKS[name]("cpu" if emulate else "cuda")
             elif emulate and name in engine_checks.ON_A_GPU_ALONE:
@@ -41,7 +42,7 @@ def run_one(name, emulate):
         return "skipped", str(reason)
     except Exception:
         return "failed", traceback.format_exc(-3)
-    return "passed", ""
+    return ("failed", fallbacks[0]) if fallbacks else ("passed", "")
 
 
 def _serve(names, emulate):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.gpu_section import watching_fallbacks
 from tests.gpu.emulation import emulated
 from tests.gpu.engine_checks import CHECKS, KINDS
 from tests.tiers import usually_without
@@ -23,5 +24,7 @@ SLOW = [
 
 @pytest.mark.parametrize("name", usually_without(SLOW, CHECKS))
 def test_in_the_interpreter(name, tmp_path):
-    with emulated():
+    fallbacks = []
+    with emulated(), watching_fallbacks(fallbacks.append):
         CHECKS[name](tmp_path, 1)
+    assert not fallbacks

@@ -8,10 +8,15 @@ import sys
 import time
 
 import pytest
+import torch
 
-from benchmarks import gpu_check
+from autodeploy.runtime.gpu.cuda_graphs import Capturer
+from benchmarks import gpu_check, gpu_versions
 from benchmarks.gpu_check import Section
+from benchmarks.gpu_section import section
 from benchmarks.thread_scaling import thread_counts
+from tests.gpu import run
+from tests.gpu.emulation import EmulatedDevice
 
 SCRIPT = """
 import json, os, sys, time
@@ -50,12 +55,34 @@ def test_a_section_that_hangs_loses_neither_its_results_nor_the_later_sections(t
     ]
 
 
+def fall_back(*_):
+    Capturer(EmulatedDevice(0), enforce_eager=False, has_ranks=False).capture(torch.ones(1).item)
+
+
+def test_a_failed_capture_fails_its_check_and_its_section(monkeypatch, capsys):
+    monkeypatch.setitem(run.GROUPS, "engine", {"eager": fall_back})
+    outcome, reason = run.run_one("eager", emulate=True)
+    assert outcome == "failed" and "could not be captured" in reason
+    assert "Traceback" in capsys.readouterr().err
+    monkeypatch.setattr(sys, "argv", ["section", "--emulate"])
+    with section(argparse.ArgumentParser()):
+        fall_back()
+    assert json.loads(capsys.readouterr().out)["met"] is False
+
+
 @pytest.mark.thorough
 def test_its_sections_need_none_of_the_packages_that_a_bare_machine_lacks():
     lacking = "gguf", "loky", "llguidance", "fastapi", "pydantic", "uvicorn"
     modules = {section.command[0] for section in gpu_check.SECTIONS.values()} | {"benchmarks.gpu_versions"}
     script = f"import sys; sys.modules.update(dict.fromkeys({lacking})); import {', '.join(modules)}"
     subprocess.run([sys.executable, "-c", script], cwd=gpu_check.ROOT, check=True)
+
+
+@pytest.mark.parametrize(("version", "met"), [("5.17.0", False), ("missing", False), ("5.99.0.dev0", True)])
+def test_a_transformers_that_is_too_old_is_named(monkeypatch, capsys, version, met):
+    monkeypatch.setattr(gpu_versions, "_installed", lambda _: version)
+    gpu_versions.report_transformers()
+    assert json.loads(capsys.readouterr().out)["met"] is met
 
 
 def test_threads_double_up_to_all_cores():

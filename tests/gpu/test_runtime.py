@@ -1,5 +1,8 @@
 """Buckets, memory, ranks and refusals, on an emulated GPU."""
 
+import gc
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,6 +16,7 @@ from autodeploy.kernels.ops.sampling import Row
 from autodeploy.kernels.triton import KERNELS, launch
 from autodeploy.runtime.gpu.buckets import Buckets, Variant, row_buckets
 from autodeploy.runtime.gpu.cuda_graphs import Capturer, CudaGraphCache
+from autodeploy.runtime.gpu.device import CudaDevice
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.runner import queue_step
 from autodeploy.runtime.spec_decode.planner import Planner
@@ -90,6 +94,17 @@ def test_after_a_failed_capture_steps_run_eagerly_with_one_warning(card, target,
     params = SamplingParams(max_tokens=3)
     assert solo(llm or on_gpu(target, **SMALL), [[1, 2]], params) == solo(LLM(target), [[1, 2]], params)
     assert (len(attempts), caplog.text.count("could not be captured")) == (1, 1)
+
+
+def test_a_spoilt_capture_is_reported_with_its_cause(monkeypatch, caplog):
+    """As on a GPU, ending the capture fails too."""
+    graph = mock.Mock(**{"capture_end.side_effect": RuntimeError("failed due to a previous error during capture")})
+    for name, value in {"CUDAGraph": graph, "Stream": None, "graph_pool_handle": None}.items():
+        monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=value))
+    capturer = Capturer(CudaDevice(0), enforce_eager=False, has_ranks=False)
+    assert capturer.capture(mock.Mock(side_effect=RuntimeError("not permitted when stream is capturing"))) is None
+    graph.capture_end.assert_called_once()
+    assert "not permitted" in caplog.text and gc.isenabled()
 
 
 def test_enforce_eager_captures_nothing_and_still_times_its_steps(card, target, monkeypatch, caplog):

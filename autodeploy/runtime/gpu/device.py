@@ -103,8 +103,11 @@ class CudaDevice:
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 work()
-            finally:
-                graph.capture_end()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # It would only say that there was an earlier error.
+                    graph.capture_end()
+                raise
+            graph.capture_end()
         finally:
             if was_collecting:
                 gc.enable()
