@@ -56,6 +56,14 @@ def add_draft_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_tokenizer_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tokenizer", metavar="NAME", help="a Hub id or folder (default: the model's)")
+
+
+def add_transforms_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--transforms", type=json_object, metavar="JSON", help="the passes to switch off")
+
+
 def add_device_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda where there is a GPU)")
 
@@ -77,8 +85,8 @@ def add_llm_options(parser: argparse.ArgumentParser) -> None:
         "--world-size", *flag_names("tensor_parallel_size"), type=positive, metavar="N", help="tensor parallel size"
     )
     parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    parser.add_argument("--tokenizer", metavar="NAME", help="a Hub id or folder (default: the model's)")
-    parser.add_argument("--transforms", type=json_object, metavar="JSON", help="the passes to switch off")
+    add_tokenizer_option(parser)
+    add_transforms_option(parser)
     for name, text in {
         "--enforce-eager": "use no CUDA graphs",
         "--skip-tokenizer-init": "take and give only token ids",

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_options(parser)
     flags.add_draft_options(parser)
     flags.add_precision_options(parser)
-    parser.add_argument("--transforms", type=flags.json_object, metavar="JSON", help="the passes to switch off")
+    flags.add_transforms_option(parser)
     shown = parser.add_mutually_exclusive_group()
     shown.add_argument("--after", metavar="PASS", help="print the graph after this pass")
     shown.add_argument("--diff", metavar="PASS", help="print what this pass changed")
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-tokens", type=flags.positive, metavar="N", help=f"of that answer (default: {_MAX_TOKENS})"
     )
     parser.add_argument("--raw", action="store_true", help="do not wrap the prompt in the model's chat template")
-    parser.add_argument("--tokenizer", metavar="NAME", help="a Hub id or folder (default: the model's)")
+    flags.add_tokenizer_option(parser)
     flags.add_device_option(parser)
 
 

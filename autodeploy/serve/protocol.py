@@ -89,21 +89,27 @@ class Reasoning(Fields):
     effort: str | None = None
 
 
-class Sampling(RequestFields):
-    """The fields that go to `SamplingParams` as they are: OpenAI's, then our own."""
+class _CommonSampling(RequestFields):
+    """The fields of `Sampling` that the Responses and Messages APIs take too."""
 
-    n: int = Field(1, ge=1)
     seed: int | None = None
-    stop: str | Many[str] | None = None
     temperature: float = Field(1, ge=0, le=2)
     top_p: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: Json | None = None
-
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    speculate: bool | None = None
+
+
+class Sampling(_CommonSampling):
+    """The fields that go to `SamplingParams` as they are: OpenAI's, then our own."""
+
+    n: int = Field(1, ge=1)
+    stop: str | Many[str] | None = None
+    logit_bias: Json | None = None
+
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     stop_token_ids: Many[int] | None = None
@@ -114,7 +120,6 @@ class Sampling(RequestFields):
     json_schema: str | Json | None = None
     regex: str | None = None
     structured_outputs: Json | None = None
-    speculate: bool | None = None
     trace: bool | None = None
     ratio_test: bool | None = None
     threshold_single: float | None = None
@@ -206,7 +211,7 @@ class ConvertedBody(ChatBody):
     source: Any
 
 
-class AgentRequest(RequestFields):
+class AgentRequest(_CommonSampling):
     """The fields that another API's request has in common with a chat. The chat's others are refused."""
 
     UNSUPPORTED: ClassVar[dict[str, Any]] = (
@@ -215,15 +220,6 @@ class AgentRequest(RequestFields):
 
     model: str | None = None
     stream: bool = False
-    temperature: float = Field(1, ge=0, le=2)
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    repetition_penalty: float | None = None
-    speculate: bool | None = None
     cache_salt: str | None = None
     chat_template_kwargs: Json | None = None
 
