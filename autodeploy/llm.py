@@ -7,7 +7,7 @@ import gc
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch.fx import GraphModule
@@ -25,7 +25,6 @@ from autodeploy.core.prompts import Conversation, Encoded, Prompt, split_convers
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.threads import limit_default_threads
 from autodeploy.core.validation import check_names
-from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters.mtp import settle_auto
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.transforms.pipeline import PassReport
@@ -33,12 +32,6 @@ from autodeploy.vllm_api.arguments import EngineArgs
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Progress = bool | Callable[..., Iterable[Any]]
-
-
-def _generation_config(model: Any, target: CausalLMFactory) -> dict[str, Any]:
-    if isinstance(model, torch.nn.Module):
-        return cast(Any, model).generation_config.to_diff_dict()
-    return target.read_json("generation_config.json") if target.has_file("generation_config.json") else {}
 
 
 @contextlib.contextmanager
@@ -96,7 +89,7 @@ class LLM:
         self.report: list[PassReport] = compiled.report
         self.engine_client = compiled.client  # For the server, the command and Ray. It is not public.
         self._graphs = compiled.graphs
-        self._generation_config = _generation_config(model, target)
+        self._generation_config = target.generation_config()
         if config.seed is not None:
             self.engine_client.seed_requests(config.seed)
 

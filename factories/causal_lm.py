@@ -126,6 +126,10 @@ class CausalLMFactory(Factory):
         tokenizer = self.load_tokenizer()
         return {} if tokenizer is None else tokenizer.get_vocab()
 
+    def generation_config(self) -> dict[str, Any]:
+        """What the checkpoint says of generating, in the fields of a generation_config.json."""
+        return self.read_json("generation_config.json") if self.has_file("generation_config.json") else {}
+
     def stop_ids(self, tokenizer: Any) -> set[int]:
         """The tokens at which transformers ends an answer, or the tokenizer's EOS if there are none."""
         own = getattr(tokenizer, "eos_token_id", None)
@@ -303,7 +307,7 @@ class CausalLMFactory(Factory):
             return Layout(config.hidden_size, config.num_hidden_layers, *names)
 
     def _eos_token_ids(self, from_config: Any) -> set[int]:
-        generation = self.read_json("generation_config.json") if self.has_file("generation_config.json") else {}
+        generation = self.generation_config()
         choices: Any = self.hf_overrides.get("eos_token_id"), generation.get("eos_token_id"), from_config, []
         stated: Any = next(ids for ids in choices if ids is not None)
         ids = stated if isinstance(stated, list | tuple) else [stated]

@@ -69,6 +69,9 @@ class InMemoryFactory(CausalLMFactory):
     def has_file(self, name: str) -> bool:
         return False
 
+    def generation_config(self) -> dict[str, Any]:
+        return self._model.generation_config.to_diff_dict()
+
     def stored_keys(self) -> list[str]:
         return list(self._model.state_dict())
 
