@@ -11,10 +11,8 @@ from autodeploy.core.errors import CheckpointError, UnsupportedModelError, summa
 from autodeploy.factories import hub
 from autodeploy.factories.checkpoint import Checkpoint, stored_keys
 from autodeploy.factories.quantized.checkpoint import QuantizedCheckpoint
-from autodeploy.factories.quantized.schemes import layouts_of
-
-# Where older folders describe their quantisation, and with which method.
-_QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+from autodeploy.factories.quantized.description import find_quantization_config
+from autodeploy.factories.quantized.schemes import scheme_of
 
 
 def _special_float(value: dict[str, Any]) -> Any:
@@ -55,18 +53,12 @@ class Factory:
             return None
         if not (config := self.quantization_config):
             return Checkpoint(self.location)
-        layouts = layouts_of(config, self.name)
-        return QuantizedCheckpoint(Checkpoint(self.location), layouts, config)
+        scheme = scheme_of(config, self.name)
+        return QuantizedCheckpoint(Checkpoint(self.location), scheme)
 
     @functools.cached_property
     def quantization_config(self) -> dict[str, Any] | None:
-        fields = self.read_json("config.json") | self.hf_overrides
-        if stated := fields.get("quantization_config") or fields.get("compression_config"):
-            return stated
-        for name, method in _QUANTIZATION_FILES.items():
-            if self.has_file(name):
-                return {"quant_method": method} | self.read_json(name)
-        return None
+        return find_quantization_config(self, self.hf_overrides)
 
     def stored_keys(self) -> list[str]:
         """The checkpoint's keys, for the files that are available locally."""

@@ -11,8 +11,7 @@ from torch.nn import functional
 from autodeploy.core.errors import CheckpointError, UnsupportedModelError, summary
 from autodeploy.factories.checkpoint import Checkpoint, Entry
 from autodeploy.factories.quantized.layer import Layer, Quantized, Tensors
-from autodeploy.factories.quantized.layouts import Config
-from autodeploy.factories.quantized.schemes import Layouts
+from autodeploy.factories.quantized.schemes import Scheme
 from autodeploy.kernels.quantized_rows import QuantizedRows
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
 
@@ -43,7 +42,7 @@ def _read_rows(weight: Quantized, tensors: Tensors, order: Tensor | None, rows: 
 
 
 class QuantizedCheckpoint(Checkpoint):
-    def __init__(self, stored: Checkpoint, layouts: Layouts, config: Config) -> None:
+    def __init__(self, stored: Checkpoint, scheme: Scheme) -> None:
         self.location = stored.location
         self.files = stored.files
         self._stored = stored
@@ -51,13 +50,13 @@ class QuantizedCheckpoint(Checkpoint):
         if scaled := next((key for key in stored.entries if key.endswith(".pre_quant_scale")), None):
             raise UnsupportedModelError(f"{scaled} rescales a layer's inputs, which is not supported")
         self.entries = {key: entry for key, entry in stored.entries.items() if not _UNUSED.search(key)}
-        for marker, describe in layouts.items():
+        for marker, describe in scheme.layouts.items():
             for key in [key for key in self.entries if key.endswith(marker)]:
                 layer = Layer(stored, key.removesuffix(marker))
                 if marker == "_scale" and not layer.has(""):
                     continue  # A parameter of the model's own, such as a `layer_scale`.
                 try:
-                    self._add(layer, describe(layer, config), stored.entries[key])
+                    self._add(layer, describe(layer, scheme.config), stored.entries[key])
                 except (KeyError, TypeError, ZeroDivisionError, UnicodeError, json.JSONDecodeError) as error:
                     raise CheckpointError(f"{key} or its quantization_config is malformed: {summary(error)}") from error
 

@@ -1,7 +1,7 @@
 """Tells from a `quantization_config` which layouts a checkpoint may hold, and refuses every other scheme by name."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.factories.quantized import layouts
@@ -86,12 +86,17 @@ _SCHEMES = {
 }
 
 
-def layouts_of(config: Config, name: str) -> Layouts:
+class Scheme(NamedTuple):
+    layouts: Layouts
+    config: Config
+
+
+def scheme_of(config: Config, name: str) -> Scheme:
     """`name` is the model's."""
     try:
         method = config.get("quant_method") or ("modelopt" if "quant_algo" in config else None)
         _require("quant_method", method, _SCHEMES)
-        return _SCHEMES[str(method)](config)
+        return Scheme(_SCHEMES[str(method)](config), config)
     except (AttributeError, TypeError) as error:
         raise UnsupportedModelError(f"{name} has a malformed quantization_config: {error}") from error
     except UnsupportedModelError as error:
