@@ -8,8 +8,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autodeploy.core.errors import CheckpointError, UnsupportedModelError, summary
+from autodeploy.core.opened_files import OpenedFiles
 from autodeploy.factories import hub
 from autodeploy.factories.checkpoint import Checkpoint, stored_keys
+from autodeploy.factories.model_files import open_files
 from autodeploy.factories.quantized.checkpoint import QuantizedCheckpoint
 from autodeploy.factories.quantized.description import find_quantization_config
 from autodeploy.factories.quantized.schemes import scheme_of
@@ -24,7 +26,8 @@ class Factory:
     """Base class for building a model from a Hub id, a folder or a GGUF file.
 
     The weights are at `location`. The config and the tokenizer are in `folder`, which is the same unless
-    `hf_config_path` is given. With `skip_loading_weights`, only the config is needed.
+    `hf_config_path` is given. With `skip_loading_weights`, only the config is needed. All of them must stay as they
+    are in `opened`.
     """
 
     def __init__(
@@ -46,15 +49,22 @@ class Factory:
         self.folder_name = str(hf_config_path or model)
         if hf_config_path is not None:
             self.folder = hub.resolve(hf_config_path, revision=None, weights=False, code=trust_remote_code)
+        self.opened = open_files(self.location, self.folder, weights=not skip_loading_weights, code=trust_remote_code)
+
+    @functools.cached_property
+    def opened(self) -> OpenedFiles:
+        """A model in memory has no files."""
+        return OpenedFiles([])
 
     @functools.cached_property
     def checkpoint(self) -> Checkpoint | None:
         if self.skip_loading_weights:
             return None
-        if not (config := self.quantization_config):
-            return Checkpoint(self.location)
-        scheme = scheme_of(config, self.name)
-        return QuantizedCheckpoint(Checkpoint(self.location), scheme)
+        with self.opened.reading():
+            if not (config := self.quantization_config):
+                return Checkpoint(self.location)
+            scheme = scheme_of(config, self.name)
+            return QuantizedCheckpoint(Checkpoint(self.location), scheme)
 
     @functools.cached_property
     def quantization_config(self) -> dict[str, Any] | None:
@@ -68,6 +78,11 @@ class Factory:
         return (self.folder / name).is_file()
 
     def read_json(self, name: str) -> dict[str, Any]:
+        self.opened.add([self.folder / name])
+        with self.opened.reading(self.folder / name):
+            return self._parse_json(name)
+
+    def _parse_json(self, name: str) -> dict[str, Any]:
         if not self.has_file(name):
             raise FileNotFoundError(
                 f"{self.folder} has no {name}: give a model in the Hugging Face layout, or one GGUF file "

@@ -12,6 +12,7 @@ import torch
 from safetensors import safe_open
 
 from autodeploy.core.errors import CheckpointError, InsufficientMemoryError, summary
+from autodeploy.core.opened_files import OpenedFiles
 from autodeploy.factories.weight_files import is_index, main_file, read_index, weight_files
 from autodeploy.kernels.weight_format import WeightFormat
 
@@ -88,15 +89,17 @@ class Checkpoint:
     """A lazy reader of a checkpoint's tensors.
 
     A file is memory-mapped only while one of its tensors is alive, so reading does not double the memory in use.
+    Whoever keeps a tensor must therefore copy it. A file that has changed since it was opened is refused.
     """
 
     def __init__(self, folder: Path, files: list[Path] | None = None) -> None:
         self.location = folder
         self.files = files or weight_files(folder)
+        self._opened = OpenedFiles(self.files)
         self.entries: dict[str, Entry] = {}
         self._unmappable: tuple[Path, dict[str, torch.Tensor]] | None = None
         for file in self.files:
-            with _reading(file):
+            with self._opened.reading(file), _reading(file):
                 entries = self._describe(file)
             for key in entries.keys() & self.entries.keys():
                 if not _are_identical(self.read(key), self._read_from(file, key)):
@@ -128,7 +131,7 @@ class Checkpoint:
         return self._read_from(self.entries[key].file, key)
 
     def _read_from(self, file: Path, key: str) -> torch.Tensor:
-        with _reading(file):
+        with self._opened.reading(file), _reading(file):
             if file.suffix != ".safetensors":
                 return self._unpickle(file)[key].detach()
             with safe_open(file, "pt") as tensors:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from autodeploy.core.disk_cache import deferred_writes
 from autodeploy.factories import hub
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.in_memory import InMemoryFactory
@@ -34,6 +35,7 @@ def _base_of(adapter: Adapter, *, weights: bool, code: bool) -> hub.Resolved:
     return hub.Resolved(name, location)
 
 
+@deferred_writes()
 def open_model(
     model: Name | torch.nn.Module,
     skip_loading_weights: bool = False,

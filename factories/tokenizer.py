@@ -8,24 +8,27 @@ import transformers
 
 from autodeploy.core import disk_cache
 from autodeploy.core.errors import CheckpointError, summary
+from autodeploy.core.opened_files import OpenedFiles
 from autodeploy.factories import hub
-
-_FILES = ("tokenizer*.json", "tokenizer.model*", "tekken.json", "vocab.json", "vocab.txt", "spiece.model")
+from autodeploy.factories.model_files import TOKENIZER_FILES, describing_files
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _FILES)
+    return any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
 
 
 def _class_key(folder: Path, trust_remote_code: bool) -> list[Any]:
-    files = sorted(file for file in folder.iterdir() if file.is_file())
+    files = describing_files(folder, code=trust_remote_code)
     return ["tokenizer class", str(folder), disk_cache.file_identities(files), trust_remote_code]
 
 
 def load_tokenizer(folder: Path, name: str, *, trust_remote_code: bool) -> Any:
     """Loads the tokenizer in `folder`, which the user called `name`; `None` if there is none."""
-    if not has_tokenizer(folder):
-        return None
+    with disk_cache.deferred_writes(), OpenedFiles(describing_files(folder, code=trust_remote_code)).reading():
+        return _load(folder, name, trust_remote_code) if has_tokenizer(folder) else None
+
+
+def _load(folder: Path, name: str, trust_remote_code: bool) -> Any:
     try:
         # Choosing the class takes a second of imports, and calls to the Hub, so the choice is cached on disk.
         if not (chosen := disk_cache.read(_class_key(folder, trust_remote_code))):

@@ -9,10 +9,12 @@ from torch.fx import GraphModule
 from autodeploy.compiler.capacity import add_caches, check_fits, memory_of_ranks, size_caches
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.compiler.placement import Placement, place
+from autodeploy.compiler.same_checkpoint import check_same_checkpoint
 from autodeploy.compiler.spawn import spawn_ranks
 from autodeploy.core.ambient import compiling
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import Drafter
+from autodeploy.core.opened_files import whole_load
 from autodeploy.core.progress import logger
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories import hub
@@ -211,6 +213,7 @@ def build(
 
     One without a drafter gives the hidden states of the `recorded` layers to the requests that ask for them.
     """
+    target.opened.check()  # It may have been opened long ago.
     config = config.for_checkpoint(target.stored_dtype)
     eos_ids = target.stop_ids(tokenizer)
     pipeline = Pipeline(config.transforms)
@@ -223,6 +226,8 @@ def build(
         drafter = None if ranks and ranks.rank else drafter
         placement = place(config, ranks)
         with placement.building():
+            if ranks:
+                check_same_checkpoint(target, ranks)
             check_fits(
                 config, target, drafter, placement.sharers / (ranks.size if ranks else 1), placement.free_bytes()
             )
@@ -238,7 +243,8 @@ def build(
                 ranks=ranks,
                 gpu=placement.gpu,
             )
-            graphs = Graphs(target, drafter, context, pipeline)
+            with whole_load():  # Each rank checks its files before any can start.
+                graphs = Graphs(target, drafter, context, pipeline)
             if ranks and ranks.rank:
                 rank = _follow(graphs, ranks, placement)
             else:

@@ -11,6 +11,7 @@ from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
+from autodeploy.core.opened_files import Stamp, whole_load
 from autodeploy.core.progress import logger
 from autodeploy.core.staging import staging_folder
 
@@ -55,7 +56,7 @@ def _warn_unwritable(folder: Path, reason: str) -> None:
 
 def file_identities(files: Iterable[Path]) -> list[Any]:
     """The part of a key that changes when these files do."""
-    return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return list(map(Stamp.of, files))
 
 
 def _store(path: Path, payload: bytes) -> None:
@@ -71,14 +72,18 @@ def _store(path: Path, payload: bytes) -> None:
 
 @contextlib.contextmanager
 def deferred_writes() -> Iterator[None]:
-    """What this thread writes meanwhile is stored at the end, and only if nothing was raised."""
+    """What this thread writes meanwhile is stored at the end, and only if nothing was raised.
+
+    That is a `whole_load`, so no entry is stored whose key describes other files than those that were read.
+    """
     if _deferred.get() is not None:  # The outermost decides.
         yield
         return
     entries: dict[Path, bytes] = {}
     previous = _deferred.set(entries)
     try:
-        yield
+        with whole_load():
+            yield
     finally:
         _deferred.reset(previous)
     for path, payload in entries.items():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from autodeploy.core.errors import CheckpointError
+from autodeploy.core.opened_files import whole_load
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories.heads.attached import AttachedHead
 from autodeploy.factories.heads.config import HeadConfig
@@ -71,6 +72,7 @@ class EagleDrafterFactory(HeadFactory):
             config = self._attached.config
         return super().build_model(device, config)
 
+    @whole_load()
     def load_or_random_init(self, model: Head, device: str | torch.device) -> LoadReport:
         """Loads the checkpoint in place, or random weights with `skip_loading_weights`.
 

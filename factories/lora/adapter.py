@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autodeploy.core.disk_cache import file_identities
 from autodeploy.core.errors import CheckpointError, UnsupportedModelError
+from autodeploy.core.opened_files import OpenedFiles
 from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.keymap import listed, misfit, names_of
 from autodeploy.factories.load_report import LoadReport, ReportingWeights
 from autodeploy.factories.lora.branch import DOWN, GAIN, UP, Branch, as_linear, attach, dora_gain, kind_of
 from autodeploy.factories.lora.config import LoraConfig
+from autodeploy.factories.model_files import describing_files
 from autodeploy.factories.weight_files import ADAPTER_CONFIG, ADAPTER_NAMES
 from autodeploy.kernels.weight_format import FLOAT32, WeightFormat
 
@@ -47,13 +48,16 @@ class Adapter:
             raise FileNotFoundError(f"{name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter")
         self.folder = folder
         self.name = name
-        self.config = LoraConfig.read(folder / ADAPTER_CONFIG)
-        if not (files := [folder / file for file in ADAPTER_NAMES if (folder / file).exists()]):
-            raise FileNotFoundError(f"{folder} has no adapter weights: expected {' or '.join(ADAPTER_NAMES)}")
-        self.checkpoint = Checkpoint(folder, files[:1])
+        weights = [folder / file for file in ADAPTER_NAMES if (folder / file).exists()][:1]
+        self.opened = OpenedFiles([*describing_files(folder, code=False), *weights])
+        with self.opened.reading():
+            self.config = LoraConfig.read(folder / ADAPTER_CONFIG)
+            if not weights:
+                raise FileNotFoundError(f"{folder} has no adapter weights: expected {' or '.join(ADAPTER_NAMES)}")
+            self.checkpoint = Checkpoint(folder, weights)
 
     def cache_key(self) -> list[Any]:
-        return [self.config.fields, file_identities(self.checkpoint.files)]
+        return [self.config.fields, [self.opened.stamps[file] for file in self.checkpoint.files]]
 
     def fit(self, model: Any, groups: list[list[str]]) -> AdapterMap:
         """`model` is the base on the meta device, and `groups` are its tied tensors."""
