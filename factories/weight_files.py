@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
 from autodeploy.core.errors import CheckpointError, summary
@@ -46,10 +47,29 @@ def read_index(index: Path) -> dict[str, str]:
     return {key: _inside(shard, index) for key, shard in shards.items()}
 
 
+def _further_shards(folder: Path) -> set[str]:
+    """Those that an index adds to `model.safetensors`, as AutoRound's does for an MTP head.
+
+    Transformers ignores an index there, and it may be left over from another save. So it counts only if it lists that
+    file's tensors exactly.
+    """
+    try:
+        shards = read_index(folder / SAFE_WEIGHTS_INDEX_NAME)
+        with safe_open(folder / SAFE_WEIGHTS_NAME, "pt") as tensors:
+            stored = set(tensors.keys())
+    except (OSError, CheckpointError, SafetensorError):  # A fault of the whole file is reported when it is read.
+        return set()
+    listed = {key for key, shard in shards.items() if shard == SAFE_WEIGHTS_NAME}
+    return set(shards.values()) - {SAFE_WEIGHTS_NAME} if listed == stored else set()
+
+
 def main_file(folder: Path, is_there: Callable[[str], object] | None = None) -> Path | None:
     """The file with all the weights, or else their index. `is_there` may fetch a file before it answers."""
     is_there = is_there or (lambda name: (folder / name).exists())
-    return next((folder / name for name in candidates(folder) if is_there(name)), None)
+    name = next(filter(is_there, candidates(folder)), None)
+    if name == SAFE_WEIGHTS_NAME and (further := _further_shards(folder)) and all(map(is_there, sorted(further))):
+        name = SAFE_WEIGHTS_INDEX_NAME
+    return None if name is None else folder / name
 
 
 def weight_files(folder: Path) -> list[Path]:
