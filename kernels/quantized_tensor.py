@@ -85,12 +85,13 @@ class QuantizedTensor(Tensor):
         return any(self.matrices[serial].format.is_quantized for serial in serials)
 
     def dequantize(self) -> Tensor:
+        """The values are contiguous, as this tensor claims to be: `reshape` picks a view by that claim."""
         values = torch.zeros(self.row_ids.numel(), self.inputs, device="cpu")
         step = max(_WEIGHTS_AT_ONCE // self.inputs, 1)
         for part, row_ids in zip(values.split(step), self.row_ids.flatten().split(step), strict=True):
             for matrix, places, rows in self._by_matrix(row_ids):
                 part[places] = matrix.dequantize(rows, self.inputs)
-        return values.view(*self.serials.shape, self.inputs).movedim(-1, self.input_dim)
+        return values.view(*self.serials.shape, self.inputs).movedim(-1, self.input_dim).contiguous()
 
     def with_inputs(self, places: Tensor) -> "QuantizedTensor":
         """Input k of the result is this tensor's input `places[k]`. The codes stay as they are stored."""

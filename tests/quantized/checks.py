@@ -18,9 +18,10 @@ def formats_in(llm, graph="target"):
 
 
 def _round_to_8_bits(_, inputs):
-    groups = inputs[0].unflatten(-1, (-1, 32))
+    width = inputs[0].shape[-1]
+    groups = torch.nn.functional.pad(inputs[0], (0, -width % 32)).unflatten(-1, (-1, 32))
     scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
-    return ((groups / scales).round() * scales).flatten(-2)
+    return ((groups / scales).round() * scales).flatten(-2)[..., :width]
 
 
 def assert_close_to_transformers(llm, model):
