@@ -13,6 +13,19 @@ from autodeploy.factories.gguf.keys import Config, Keys
 
 _MLP = {"feed_forward_length": "intermediate_size"}
 _RMS_EPSILON = "attention.layer_norm_rms_epsilon"
+# Keys that change nothing in any architecture when they have these values.
+_NEUTRAL = {
+    "attention.causal": True,
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+    "expert_shared_feed_forward_length": 0,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+    "rope.scaling.finetuned": True,
+}
 
 
 class Architecture(NamedTuple):
@@ -32,6 +45,11 @@ class Architecture(NamedTuple):
     folded: Mapping[str, Any] = {}  # Multipliers that are in the weights now, so the original config's no longer hold.
     neutral: Mapping[str, Any] = {}  # Keys that change nothing when they have these values.
     unused: Collection[str] = ()  # Keys that change nothing whatever their values.
+
+    def consequential(self, keys: Config) -> Config:
+        """Without the neutral and the unused."""
+        neutral = {**_NEUTRAL, **self.neutral}
+        return {key: value for key, value in keys.items() if key not in self.unused and neutral.get(key) != value}
 
 
 _EXPERTS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
@@ -86,7 +104,7 @@ _GRANITE_HYBRID = Architecture(
     interleaves_heads=True,
     sizes=_MLP | _MAMBA2_LAYERS | {"expert_shared_feed_forward_length": "shared_intermediate_size"},
     fields=_EXPERTS | _MULTIPLIERS,
-    derived=(hybrid.granite, heads),
+    derived=(hybrid.granite, heads, hybrid.without_rope),
     implied={"num_local_experts": 0},
     unused=_NO_ROPE,
 )
@@ -108,7 +126,8 @@ _ARCHITECTURES = {
         "gemma3_text",
         adds_one_to_norms=True,
         fields=_WINDOW | {"final_logit_softcapping": "final_logit_softcapping"},
-        derived=(heads, rope, partial(windows, period=6), gemma),
+        # Ollama's files state neither RoPE's base nor its scaling.
+        derived=(heads, partial(rope, default_base=None), partial(windows, period=6), gemma),
     ),
     "phi3": Architecture("phi3", fields=_WINDOW),
     "smollm3": Architecture(
@@ -140,6 +159,7 @@ _ARCHITECTURES = {
     "lfm2moe": _LFM2._replace(
         model_type="lfm2_moe",
         sizes={**_LFM2.sizes, **_NARROW_EXPERTS},
+        fields={"expert_weights_scale": "routed_scaling_factor"},
         derived=(*_LFM2.derived, hybrid.lfm2_experts),
         implied={"norm_topk_prob": True, "routed_scaling_factor": 1.0},
         neutral=_SIGMOID_ROUTER,

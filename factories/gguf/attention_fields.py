@@ -1,13 +1,12 @@
 """The config's fields for attention and RoPE. Each function takes the keys that it needs, and the fields so far."""
 
+import math
+
+from autodeploy.factories.gguf.checkpoint import ROPE_TENSORS
 from autodeploy.factories.gguf.keys import Config, Keys
 
-ROPE_TENSORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
-
 _YARN = {
-    "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
-    "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
     "yarn_truncate": "truncate",
@@ -28,8 +27,29 @@ def heads(keys: Keys, config: Config) -> Config:
     }
 
 
-def rope(keys: Keys, config: Config) -> Config:
-    own = {"rope_type": "default", "rope_theta": keys.take("rope.freq_base", _DEFAULT_ROPE_BASE)}
+def _yarn(keys: Keys, config: Config) -> Config:
+    """The converter has one key for a config's `attention_factor`, which replaces YaRN's scale of attention, and for
+    its `attn_factor`, which transformers passes over. The second is meant to cancel that scale, or else comes with an
+    `extrapolation_factor`."""
+    factor = keys.take("rope.scaling.factor")
+    if not isinstance(factor, int | float) or not factor > 0:
+        raise keys.refusal(f"rope.scaling.factor is {factor!r:.80}, not a positive number")
+    usual = 1 + 0.1 * math.log(max(factor, 1))
+    stated = keys.take("rope.scaling.yarn_attn_factor", usual)
+    is_known = isinstance(stated, int | float) and any(
+        math.isclose(stated, known, rel_tol=1e-5) for known in (usual, 1 / usual)
+    )
+    if not (is_known or "rope.scaling.yarn_ext_factor" in keys.left):
+        raise keys.refusal(
+            f"rope.scaling.yarn_attn_factor={stated!r:.40} may have been attention_factor, which transformers applies, "
+            "or attn_factor, which it does not"
+        )
+    truncation = {"truncate": False} if config["model_type"] == "gpt_oss" else {}  # Older files do not say.
+    return {"rope_type": "yarn", "factor": factor} | truncation | keys.take_renamed(_YARN, "rope.scaling.")
+
+
+def rope(keys: Keys, config: Config, default_base: float | None = _DEFAULT_ROPE_BASE) -> Config:
+    own = {"rope_type": "default", "rope_theta": keys.take("rope.freq_base", default_base)}
     rotated = keys.take_size("rope.dimension_count", config["head_dim"])
     if config["model_type"] in _WITH_PARTIAL_ROPE:
         own["partial_rotary_factor"] = rotated / config["head_dim"]
@@ -39,15 +59,15 @@ def rope(keys: Keys, config: Config) -> Config:
     divisors, short, long = (name in checkpoint.entries and checkpoint.read(name).tolist() for name in ROPE_TENSORS)
     kind = keys.take("rope.scaling.type", "none")
     if kind == "yarn" and not (divisors or short or long):
-        truncation = {"truncate": False} if config["model_type"] == "gpt_oss" else {}  # Older files do not say.
-        return {"rope_parameters": own | {"rope_type": kind} | truncation | keys.take_renamed(_YARN, "rope.scaling.")}
+        return {"rope_parameters": own | _yarn(keys, config)}
     length = config["max_position_embeddings"]
     short_length = keys.take_size("rope.scaling.original_context_length", length)
     if kind == "linear" and not (divisors or short or long):
         return {"rope_parameters": own | {"rope_type": kind, "factor": keys.take("rope.scaling.factor")}}
     if kind == "none" and not (divisors or short or long):
         return {"rope_parameters": own}
-    if kind not in ("none", "longrope") or not ((short and long) or divisors):
+    has_one_kind = not (short or long) if divisors else short and long
+    if kind not in ("none", "longrope") or not has_one_kind:
         raise keys.refusal(f"its RoPE scaling {kind!r:.80} is unknown, or does not fit its tensors")
     # Llama 3's scaling is stored only as a divisor for each frequency, which is what LongRoPE takes.
     own |= {

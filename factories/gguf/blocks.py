@@ -56,6 +56,12 @@ def _mxfp4(blocks: Tensor) -> Decoded:
     return _codes(blocks, 32, (1, 4, 16)), {"scales": blocks[..., 0]}
 
 
+def _nvfp4(blocks: Tensor) -> Decoded:
+    """The matrix's own factor is a tensor apart. Scales have no sign, and their code for NaN stands for 0."""
+    scales = (blocks[..., :4] & 127).masked_fill(blocks[..., :4] & 127 == 127, 0)
+    return _codes(blocks, 64, (4, 4, 8)), {"block_scales": torch.ones(blocks.shape[:2]), "scales": scales}
+
+
 def _six_bit_scales(blocks: Tensor) -> dict[str, Tensor]:
     """The first 16 bytes of a Q4_K or Q5_K block. Each word here holds a byte of four groups."""
     scales, offsets, nibbles = blocks[..., 4:16].contiguous().view(torch.int32).permute(2, 0, 1).contiguous()
@@ -132,7 +138,7 @@ class BlockType(NamedTuple):
 _PLAIN = WeightFormat("uint4", scale="float16")
 _K = WeightFormat("uint4", block=256, scale="int8", block_scale="float16")
 _BYTES = WeightFormat("uint8", zero=128, group=16, scale="float32")
-_WITHOUT_KERNELS = "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4"
+_WITHOUT_KERNELS = "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0"
 
 BLOCK_TYPES = {
     "Q4_0": BlockType(replace(_PLAIN, zero=8), _q4_0),
@@ -142,6 +148,7 @@ BLOCK_TYPES = {
     "Q8_0": BlockType(replace(_PLAIN, codes="uint8", zero=128), _q8_0),
     "IQ4_NL": BlockType(replace(_PLAIN, codes="iq4"), _q4_0),
     "MXFP4": BlockType(WeightFormat("e2m1", scale="e8m0"), _mxfp4),
+    "NVFP4": BlockType(WeightFormat("e2m1", group=16, block=64, scale="e4m3", block_scale="float32"), _nvfp4),
     "Q4_K": BlockType(replace(_K, offset="int8"), _q4_k),
     "Q5_K": BlockType(replace(_K, codes="uint5", offset="int8"), _q5_k),
     "Q6_K": BlockType(replace(_K, codes="uint6", zero=32, group=16), _q6_k),

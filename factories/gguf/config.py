@@ -1,22 +1,23 @@
 """Makes a transformers config from a GGUF file's metadata, or refuses if any key that may matter is left over."""
 
 from autodeploy.factories.gguf.architectures import architecture_of
-from autodeploy.factories.gguf.checkpoint import EMBEDDING, OUTPUT, GgufCheckpoint
+from autodeploy.factories.gguf.checkpoint import EMBEDDING, OUTPUT, ROPE_TENSORS, GgufCheckpoint
 from autodeploy.factories.gguf.keys import Config, Keys
+from autodeploy.factories.gguf.metadata import listed_keys
 
-# Keys that change nothing when they have these values.
-_NEUTRAL = {
-    "attention.causal": True,
-    "expert_count": 0,
-    "expert_used_count": 0,
-    "expert_group_count": 1,
-    "expert_group_used_count": 1,
-    "expert_shared_feed_forward_length": 0,
-    "rope.scaling.attn_factor": 1,
-    "rope.scaling.factor": 1,
-    "rope.scaling.yarn_ext_factor": 1,
-    "rope.scaling.finetuned": True,
-}
+# Converters have dropped these models' sliding windows. Each is known, with its fine-tunes, by the values of some keys,
+# where `None` means that a key is absent.
+_DROPPED_WINDOWS: list[tuple[Config, Config]] = [
+    (  # Mistral 7B v0.1. Later ones, and Llama 3, have the same sizes with another base.
+        {"llama.block_count": 32, "llama.feed_forward_length": 14336, "llama.attention.head_count_kv": 8}
+        | {"llama.rope.freq_base": 10000, "llama.rope.scaling.type": None, "llama.expert_count": None},
+        {"model_type": "mistral", "sliding_window": 4096},
+    ),
+    (  # Phi-3's 4k models, in the first files.
+        {"phi3.context_length": 4096, "phi3.attention.sliding_window": None},
+        {"sliding_window": 2047},
+    ),
+]
 
 
 def config_fields(checkpoint: GgufCheckpoint, name: str) -> Config:
@@ -24,7 +25,7 @@ def config_fields(checkpoint: GgufCheckpoint, name: str) -> Config:
     architecture = architecture_of(checkpoint.metadata, name)
     keys = Keys(checkpoint, name)
     if not architecture.model_type or EMBEDDING not in checkpoint.entries:
-        raise keys.refusal("that needs an embedding, and one of the architectures that docs/quantization.md lists")
+        raise keys.refusal("that needs an embedding, and one of the architectures that docs/gguf.md lists")
     epsilon_key, epsilon_field = architecture.epsilon
     config: Config = {
         "model_type": architecture.model_type,
@@ -48,23 +49,12 @@ def config_fields(checkpoint: GgufCheckpoint, name: str) -> Config:
     for derive in architecture.derived:
         config |= derive(keys, config)
     repeated = {"attention.value_length": config.get("head_dim"), "vocab_size": config["vocab_size"]}
-    neutral = {**_NEUTRAL, **repeated, **architecture.neutral}
-    left = {key: value for key, value in keys.left.items() if key not in architecture.unused}
-    if unread := [f"{key}={value!r:.40}" for key, value in left.items() if neutral.get(key) != value]:
-        raise keys.refusal(f"it would leave out {', '.join(unread[:5])}")
+    left = architecture.consequential(keys.left)
+    if unread := {key: value for key, value in left.items() if repeated.get(key) != value}:
+        raise keys.refusal(f"it would leave out {listed_keys(unread)}")
+    if "rope_parameters" not in config and (tables := checkpoint.entries.keys() & {*ROPE_TENSORS}):
+        raise keys.refusal(f"it has no RoPE, and would leave out {min(tables)}")
+    for signs, dropped in _DROPPED_WINDOWS:
+        if all(checkpoint.metadata.get(key) == value for key, value in signs.items()):
+            config |= dropped
     return config
-
-
-def fit_config(fields: Config, checkpoint: GgufCheckpoint) -> Config:
-    """An original config.json, for what the file holds: the text model, with the file's embeddings and formats."""
-    tying = {name: value for name, value in fields.items() if name == "tie_word_embeddings"}
-    text = tying | fields.get("text_config", fields)
-    fields = {name: value for name, value in text.items() if name != "quantization_config"}
-    if EMBEDDING in checkpoint.entries:  # The converter may drop the rows that pad a vocabulary.
-        fields["vocab_size"] = checkpoint.entries[EMBEDDING].shape[0]
-    folded = dict(architecture_of(checkpoint.metadata, str(checkpoint.location)).folded)
-    if OUTPUT in checkpoint.entries:
-        fields["tie_word_embeddings"] = False
-    elif "lm_head_multiplier" in folded:  # A tied head has the embedding's multiplier in it, and not its own.
-        folded["lm_head_multiplier"] = fields.get("lm_head_multiplier", 1.0) / fields.get("embedding_multiplier", 1.0)
-    return fields | folded

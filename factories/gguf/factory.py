@@ -6,17 +6,20 @@ from typing import Any
 
 import transformers
 
-from autodeploy.core.disk_cache import file_identities
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.checkpoint import Checkpoint
 from autodeploy.factories.gguf import tokenizer
 from autodeploy.factories.gguf.architectures import architecture_of
 from autodeploy.factories.gguf.checkpoint import GgufCheckpoint
-from autodeploy.factories.gguf.config import config_fields, fit_config
+from autodeploy.factories.gguf.config import config_fields
+from autodeploy.factories.gguf.generation import generation_fields, warn_of_other_samplers
+from autodeploy.factories.gguf.metadata import check_metadata
 from autodeploy.factories.gguf.mtp import GgufHead
+from autodeploy.factories.gguf.original_config import check_config, fit_config
+from autodeploy.factories.gguf.token_types import end_token_ids
 from autodeploy.factories.gguf.weights import GgufWeights, fit_gguf
 from autodeploy.factories.keymap import KeyMap, Remapping
-from autodeploy.factories.load_report import ReportingWeights
+from autodeploy.factories.load_report import LoadReport, ReportingWeights
 
 
 class GgufFactory(CausalLMFactory):
@@ -35,9 +38,14 @@ class GgufFactory(CausalLMFactory):
         return weights
 
     def _own_tokenizer(self) -> Any:
-        if (original := super()._own_tokenizer()) is not None:
-            return original
-        return tokenizer.load_gguf_tokenizer(self._file.metadata, self.name, file_identities(self._file.files))
+        if (original := super()._own_tokenizer()) is None:
+            return tokenizer.load_gguf_tokenizer(self._file.metadata, self.name, self._file.identity)
+        original.chat_template = original.chat_template or tokenizer.chat_templates(self._file.metadata)
+        return original
+
+    def generation_config(self) -> dict[str, Any]:
+        """The file's, under what the original's generation_config.json says."""
+        return generation_fields(self._file.metadata) | super().generation_config()
 
     def vocabulary(self) -> dict[str, int]:
         return tokenizer.vocabulary(self._file.metadata)
@@ -46,14 +54,19 @@ class GgufFactory(CausalLMFactory):
         return GgufHead(self._file, self._config_fields)
 
     def remapping(self) -> Remapping:
-        names = {key: name for name, source in self._key_map.sources.items() for key in source.keys}
+        sources = LoadReport.of(self._file, self._key_map.sources).sources
+        names = {key: name for name, keys in sources.items() for key in keys}
         tied = [group for group in self._key_map.groups if len(group) > 1]
-        return Remapping([], {key: names.get(key) for key in self._file.entries}, tied)
+        return Remapping([], {key: names.get(key) for key in self._file.all_keys()}, tied)
 
     @functools.cached_property
     def _file(self) -> GgufCheckpoint:
-        file = GgufCheckpoint(self.location)
+        with self.opened.reading():
+            file = GgufCheckpoint(self.location)
+        self.opened.add(file.files)
         architecture_of(file.metadata, self.name)  # Refuses one whose tensors we could misread.
+        check_metadata(file.metadata, self.name)
+        warn_of_other_samplers(file.metadata, self.name)
         return file
 
     @functools.cached_property
@@ -63,10 +76,12 @@ class GgufFactory(CausalLMFactory):
         return fit_config(self.read_json("config.json"), self._file)
 
     def _fit(self) -> KeyMap:
+        if self.folder != self.location:
+            check_config(self._stored_config(), self._file, self.name, self.hf_overrides)
         return fit_gguf(self._meta_model, self._file, self._config_fields)
 
     def _eos_token_ids(self, from_config: Any) -> set[int]:
-        stated = () if "eos_token_id" in self.hf_overrides else tokenizer.end_token_ids(self._file.metadata)
+        stated = () if "eos_token_id" in self.hf_overrides else end_token_ids(self._file.metadata)
         return super()._eos_token_ids(from_config) | {index for index in stated if index < self.vocab_size}
 
     def _stored_config(self) -> Any:

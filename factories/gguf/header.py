@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ import numpy as np
 from autodeploy.core.errors import CheckpointError, summary
 from autodeploy.factories.gguf.blocks import BLOCK_TYPES
 from autodeploy.factories.hub import is_gguf
+
+Metadata = Mapping[str, Any]
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MAX_DIMS = 4
@@ -44,6 +47,7 @@ class _Reader(gguf.GGUFReader):
         return {
             name: self._arrays[end(field)] if field.types == [gguf.GGUFValueType.ARRAY] else field.contents()
             for name, field in self.fields.items()
+            if not name.startswith("GGUF.")  # The library lists the header's counts among the keys.
         }
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:

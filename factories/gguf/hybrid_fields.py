@@ -64,6 +64,12 @@ def granite(keys: Keys, config: Config) -> Config:
     return attention_layers(keys, config) | _mamba_biases(keys) | {"mamba_expand": expand, "mamba_d_head": head_dim}
 
 
+def without_rope(keys: Keys, config: Config) -> Config:
+    """Granite's files use this key as the switch for RoPE. Where it is absent, llama.cpp would apply it."""
+    keys.take("rope.scaling.finetuned")
+    return {}
+
+
 def bamba(keys: Keys, config: Config) -> Config:
     fields = granite(keys, config)
     kinds = fields.pop("layer_types")

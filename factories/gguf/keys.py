@@ -1,21 +1,32 @@
 """The metadata keys of a GGUF file's architecture, from which its config is made."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.factories.gguf.checkpoint import GgufCheckpoint
+from autodeploy.factories.gguf.header import Metadata
 
 Config = dict[str, Any]
 """The fields of a config.json."""
+
+# These describe the encoders of images and sound, and where their outputs go. Text does not depend on them.
+_OF_ENCODERS = re.compile(r"(vision|audio|mm)\..*|n_deepstack_layers|deepstack_mapping|(image|vision_\w+)_token_id")
+
+
+def architecture_keys(metadata: Metadata) -> Config:
+    """Those of the language model, without their prefix."""
+    prefix = f"{metadata['general.architecture']}."
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    return {key: value for key, value in own.items() if not _OF_ENCODERS.fullmatch(key)}
 
 
 class Keys:
     """An architecture's metadata, without its prefix. Each key is taken once, so what is left was never read."""
 
     def __init__(self, checkpoint: GgufCheckpoint, name: str) -> None:
-        prefix = f"{checkpoint.metadata['general.architecture']}."
-        self.left = {key.removeprefix(prefix): v for key, v in checkpoint.metadata.items() if key.startswith(prefix)}
+        self.left = architecture_keys(checkpoint.metadata)
         self.checkpoint = checkpoint
         self._name = name
         self._blocks = self.take_size("block_count")

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from autodeploy.core.errors import CheckpointError, summary
+from autodeploy.core.progress import logger
 from autodeploy.factories.gguf.architectures import architecture_of
-from autodeploy.factories.gguf.attention_fields import ROPE_TENSORS
-from autodeploy.factories.gguf.checkpoint import GgufCheckpoint
+from autodeploy.factories.gguf.checkpoint import ROPE_TENSORS, GgufCheckpoint
 from autodeploy.factories.gguf.hybrid_weights import RESTORERS, DeltaHeads
 from autodeploy.factories.gguf.keys import Config
 from autodeploy.factories.gguf.names import name_map, stored_keys
-from autodeploy.factories.keymap import KeyMap, Source, misfit, require_fit, tied_groups
+from autodeploy.factories.keymap import KeyMap, Source, listed, misfit, require_fit, tied_groups
 from autodeploy.factories.load_report import LoadReport
 from autodeploy.kernels.weight_format import WeightFormat
 
@@ -111,4 +111,6 @@ def fit_gguf(model: Any, checkpoint: GgufCheckpoint, config: Config) -> KeyMap:
     used = {key for group in groups if group[0] in sources for key in sources[group[0]].keys}
     unused = list(checkpoint.entries.keys() - used - {*ROPE_TENSORS})
     require_fit(model, checkpoint, missing, unused, misfits)
+    if checkpoint.encoder_keys:
+        logger.warning("A GGUF model takes only text, so these are not loaded: %s", listed(checkpoint.encoder_keys))
     return KeyMap(sources, groups)

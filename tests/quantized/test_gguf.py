@@ -39,8 +39,8 @@ def test_every_type_decodes_to_exactly_the_librarys_values():
 
 def test_nvfp4_decodes_to_exactly_the_librarys_values():
     """No tool quantises to it, so the blocks are random."""
-    blocks = torch.randint(127, (5, 4, 36), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    blocks[..., 4:] *= 2
+    blocks = torch.randint(256, (8, 4, 36), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    blocks[..., :4] = torch.arange(128).view(8, 4, 4)
     expected = gguf.dequantize(blocks.flatten(1).numpy(), gguf.GGMLQuantizationType.NVFP4)
     assert torch.equal(BLOCK_TYPES["NVFP4"].read(blocks).dequantize(), torch.tensor(expected))
 
@@ -49,11 +49,17 @@ def test_a_split_file_of_every_type_runs_on_its_codes():
     with pytest.warns(AutodeployWarning, match=r"IQ1_M, .*Q2_K.* take 0\.\d MB of memory instead of 0\.\d MB"):
         model = checks.with_weights(wide_llama(), open_model(SPLIT[0]).weights)
         llm = checks.drafting_for_itself(SPLIT[0])
-    assert set(checks.formats_in(llm)) == {str(own.format) for own in BLOCK_TYPES.values()}
+    assert set(checks.formats_in(llm)) == {str(BLOCK_TYPES[name].format) for name in BLOCK_TYPES.keys() - {"NVFP4"}}
     # Four layers of four GEMMs and the output layer, and more where a layer's types differ.
     assert len(checks.formats_in(llm)) == 17 + 5
     checks.assert_close_to_transformers(llm, model)
     checks.assert_speculation_is_exact(llm)
+
+
+@pytest.mark.parametrize("name", GGUF_MODELS)
+def test_the_original_config_agrees_with_its_file(name, tmp_path):
+    gguf_original(name).config.save_pretrained(tmp_path)
+    assert not open_model(FOLDER / f"{name}.gguf", hf_config_path=tmp_path).weights.report().ignored
 
 
 @pytest.mark.parametrize("name", GGUF_MODELS)

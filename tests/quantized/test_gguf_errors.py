@@ -1,4 +1,4 @@
-"""Damaged GGUF files, metadata that cannot be honoured, and the choice of a file by its type."""
+"""Damaged GGUF files, files that change, and metadata that cannot be honoured."""
 
 import random
 import shutil
@@ -8,11 +8,11 @@ import gguf
 import numpy as np
 import pytest
 
-from autodeploy import LLM, CheckpointError, UnsupportedModelError
-from autodeploy.factories import hub
+from autodeploy import LLM, CheckpointError, SamplingParams, UnsupportedModelError
 from autodeploy.factories.gguf.checkpoint import GgufCheckpoint
+from autodeploy.factories.gguf.header import read_header
 from autodeploy.factories.models import open_model
-from tests.models import save_tokenizer
+from tests.models import outcome, save_tokenizer
 from tests.quantized.edits import rewritten
 from tests.quantized.originals import DATA, gguf_original
 
@@ -89,6 +89,64 @@ def test_a_missing_or_misplaced_part_is_named(tmp_path):
         LLM(first)
 
 
+def test_parts_that_lack_a_tensor_are_refused(tmp_path):
+    for file in SPLIT:
+        data = bytearray(file.read_bytes())
+        data[data.index(b"split.tensors.count") + len("split.tensors.count") + 4] += 1
+        (tmp_path / file.name).write_bytes(data)
+    with pytest.raises(CheckpointError, match=r"hold 39 tensors, but split\.tensors\.count is 40"):
+        LLM(tmp_path / SPLIT[0].name)
+
+
+def replace_with_other_weights(file):
+    """By a rename, with the same size and time of writing."""
+    other = file.with_name("next")
+    other.write_bytes(file.read_bytes()[:-64] + bytes(64))
+    shutil.copystat(file, other)
+    other.replace(file)
+
+
+@pytest.mark.parametrize("part", [0, 1])
+@pytest.mark.filterwarnings("ignore:.*no kernels of their own")
+def test_no_tensor_is_read_from_a_part_that_was_replaced(part, tmp_path):
+    files = [tmp_path / file.name for file in SPLIT]
+    for source, file in zip(SPLIT, files, strict=True):
+        shutil.copy(source, file)
+    target = open_model(files[0])
+    tensors = {key: target.checkpoint.read(key) for key in target.checkpoint.entries}
+    replace_with_other_weights(files[part])
+    refusal = f"{files[part].name} was changed after the model was opened"
+    for key, entry in target.checkpoint.entries.items():
+        if entry.file == files[part]:
+            with pytest.raises(CheckpointError, match=refusal):
+                tensors[key].dequantize() if entry.quantized_as else target.checkpoint.read(key)
+    with pytest.raises(CheckpointError, match=refusal):
+        target.opened.check()
+
+
+def test_a_file_that_is_replaced_after_its_header_was_read_is_refused(monkeypatch, tmp_path):
+    def read_then_replace(file):
+        header = read_header(file)
+        replace_with_other_weights(file)
+        return header
+
+    monkeypatch.setattr("autodeploy.factories.gguf.checkpoint.read_header", read_then_replace)
+    with pytest.raises(CheckpointError, match="was changed after the model was opened"):
+        LLM(shutil.copy(FILE, tmp_path))
+
+
+def test_a_running_engine_does_not_read_its_file(tmp_path):
+    file = tmp_path / "model.gguf"
+    shutil.copy(FILE.with_name("qwen35.gguf"), file)
+    chat, params = [{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=6, logprobs=2, temperature=0)
+    with LLM(file, speculative_config={"method": "mtp", "max_draft_len": 2}) as llm:
+        before = outcome(llm.chat(chat, params)[0])
+        with file.open("r+b") as opened:  # In place, so that a mapping would see it.
+            opened.write(bytes(file.stat().st_size))
+        llm.reset_prefix_cache()
+        assert outcome(llm.chat(chat, params)[0]) == before
+
+
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
@@ -100,6 +158,11 @@ def test_a_missing_or_misplaced_part_is_named(tmp_path):
         ({"llama.block_count": 2**30}, "block_count is"),
         ({"llama.context_length": None}, "no context_length"),
         ({"general.architecture": "rwkv7"}, "architecture 'rwkv7'"),
+        ({"general.rotated": True}, "left out: general.rotated=True"),
+        ({"general.sampling.order": "new"}, "left out: general.sampling.order='new'"),
+        ({"acme.rotation": "random"}, "left out: acme.rotation='random'"),
+        ({"tokenizer.ggml.remove_extra_whitespaces": True}, "leave out tokenizer.ggml.remove_extra_whitespaces=True"),
+        ({"tokenizer.ggml.metaspace.prepend_scheme": "first"}, "prepend_scheme is 'first'"),
         ({"general.type": "adapter"}, "not a model"),
         ({"tokenizer.ggml.pre": "new"}, "pre-tokenizer 'new'.*tokenizer= or hf_config_path="),
         ({"tokenizer.ggml.pre": None}, "pre-tokenizer None"),
@@ -113,7 +176,7 @@ def test_metadata_that_cannot_be_honoured_is_named(metadata, message, tmp_path):
 
 
 def test_the_original_model_supplies_what_the_file_cannot(tmp_path):
-    file = rewritten(tmp_path, {"llama.something_new": 1, "tokenizer.ggml.pre": "new"})
+    file = rewritten(tmp_path, {"llama.use_parallel_residual": True, "tokenizer.ggml.pre": "new"})
     gguf_original("llama3").config.save_pretrained(tmp_path / "original")
     save_tokenizer(tmp_path / "original")
     target = open_model(file, hf_config_path=tmp_path / "original")
@@ -124,7 +187,10 @@ def test_the_original_model_supplies_what_the_file_cannot(tmp_path):
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
-        ({"blk.0.attn_q.scale": (np.ones(1, np.float32), None)}, "unexpected tensors: blk.0.attn_q.scale"),
+        ({"blk.0.attn_q.shift": (np.ones(1, np.float32), None)}, "unexpected tensors: blk.0.attn_q.shift"),
+        ({"blk.0.attn_x.scale": (np.ones(1, np.float32), None)}, "unexpected tensors: blk.0.attn_x.scale"),
+        ({"output_norm.scale": (np.ones(1, np.float32), None)}, "unexpected tensors: output_norm.scale"),
+        ({"blk.0.attn_q.scale": (np.ones(2, np.float32), None)}, r"attn_q.scale .* of shape \[2\], not one"),
         ({"blk.1.ffn_up.weight": None}, "missing tensors: model.layers.1.mlp.up_proj.weight"),
         ({"output_norm.weight": (np.ones(7, np.float32), None)}, r"output_norm.weight has shape \[7\]"),
         ({"blk.0.attn_q.weight": (np.ones((7, 32), np.float32), None)}, "blk.0.attn_q.weight cannot make"),
@@ -133,68 +199,6 @@ def test_the_original_model_supplies_what_the_file_cannot(tmp_path):
 def test_tensors_that_do_not_fit_are_named(tensors, message, tmp_path):
     with pytest.raises(CheckpointError, match=message):
         LLM(rewritten(tmp_path, tensors=tensors))
-
-
-REPOSITORY = [
-    *(f"m-{kind}.gguf" for kind in ("Q4_K_M", "UD-Q4_K_M", "UD-Q4_K_XL", "BF16", "f16", "Q4_0_4_4", "Q4_0")),
-    *("mmproj-F16.gguf", "README.md", "a-Q2_K.gguf", "b-Q2_K.gguf"),
-    *("Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"),
-]
-
-
-@pytest.fixture
-def fetched(monkeypatch, tmp_path):
-    """The patterns that are asked of a Hub which has `REPOSITORY`."""
-    patterns = []
-    monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: REPOSITORY)
-    monkeypatch.setattr(
-        hub, "snapshot_download", lambda _, **asked: patterns.extend(asked["allow_patterns"]) or tmp_path
-    )
-    return patterns
-
-
-def resolve(name):
-    return hub.resolve(name, revision=None, weights=True, code=False)
-
-
-@pytest.mark.parametrize(
-    ("tag", "files"),
-    [
-        ("q4_k_m", ["m-Q4_K_M.gguf"]),
-        ("UD-Q4_K_M", ["m-UD-Q4_K_M.gguf"]),
-        ("Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
-        ("F16", ["m-f16.gguf"]),
-        ("Q4_0", ["m-Q4_0.gguf"]),
-        ("a-Q2_K.gguf", ["a-Q2_K.gguf"]),
-        ("Q8_0", REPOSITORY[-2:]),
-    ],
-)
-def test_only_the_named_type_is_fetched(tag, files, fetched, tmp_path):
-    assert resolve(f"org/repo:{tag}") == tmp_path / files[0]
-    assert fetched == files
-
-
-@pytest.mark.parametrize(("tag", "message"), [("Q4_K", "no GGUF file .* m-Q4_K_M.gguf"), ("Q2_K", "2 GGUF files")])
-def test_a_type_that_names_no_one_file_lists_the_choices(tag, message, fetched):
-    with pytest.raises(FileNotFoundError, match=message):
-        resolve(f"org/repo:{tag}")
-    assert not fetched
-
-
-def test_a_file_that_was_fetched_is_found_without_the_network(monkeypatch, tmp_path):
-    def unreachable(*_, **__):
-        raise ConnectionError("no network")
-
-    monkeypatch.setattr(hub, "list_repo_files", unreachable)
-    repository, commit = tmp_path / "models--org--repo", "0" * 40
-    for folder in ("refs", f"snapshots/{commit}"):
-        (repository / folder).mkdir(parents=True)
-    (repository / "refs/main").write_text(commit)
-    file = shutil.copy(FILE, repository / "snapshots" / commit / "m-Q8_0.gguf")
-    options = {"revision": None, "weights": True, "code": False, "cache_dir": tmp_path}
-    assert hub.resolve("org/repo:Q8_0", **options) == file
-    with pytest.raises(OSError, match=r"'org/other'.*no network"):
-        hub.resolve("org/other:Q8_0", **options)
 
 
 def test_a_file_is_known_by_its_start_whatever_its_name(tmp_path):

@@ -224,6 +224,7 @@ def test_older_qwen_files_give_the_same_weights(tmp_path):
         ("lfm2-moe", {"lfm2moe.expert_gating_func": 1}, "leave out expert_gating_func=1"),
         ("nemotron-h-moe", {"nemotron_h_moe.expert_used_count": [0, 2, 0]}, r"expert_used_count is \[0, 2, 0\]"),
         ("jamba", {"jamba.attention.head_count_kv": [2, 2, 0]}, "do not come at regular intervals"),
+        ("granite-hybrid", {"granitehybrid.rope.scaling.finetuned": None}, "no rope.scaling.finetuned"),
         ("falcon-h1-tied", {}, "LM head is tied.*hf_config_path="),
     ],
 )
