@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,8 @@ from transformers.utils.hub import cached_files
 
 from autodeploy.core.errors import summary
 from autodeploy.factories import weight_files
+from autodeploy.factories.gguf.file_names import tagged_files
 
-SPLIT_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
@@ -97,32 +96,14 @@ def _gguf_files_in(folder: Path) -> list[str]:
     return [file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf")]
 
 
-def _tagged_files(repository: str, tag: str, files: list[str]) -> list[str]:
-    """The parts of the one model whose name is `tag` or ends in it. Of Q4_K_M and UD-Q4_K_M, the shorter is taken."""
-    models: dict[str, list[str]] = {}
-    for file in sorted(files):
-        if file.endswith(".gguf") and "mmproj" not in file.lower():  # That is a vision tower.
-            split = SPLIT_NAME.fullmatch(file)
-            models.setdefault(split["stem"] if split else file.removesuffix(".gguf"), []).append(file)
-    ending = re.compile(rf"(^|[-./_]){re.escape(tag.removesuffix('.gguf'))}$", re.IGNORECASE)
-    found = [stem for stem in models if ending.search(stem)]
-    bases = [ending.sub("", Path(stem).name) for stem in found]
-    shortest = [stem for stem, base in zip(found, bases, strict=True) if all(b.startswith(base) for b in bases)]
-    if len(shortest) != 1:
-        problem = f"{len(found)} GGUF files that match" if found else "no GGUF file that matches"
-        names = ", ".join(f"{stem}.gguf" for stem in found or models) or "none"
-        raise FileNotFoundError(f"{repository} has {problem} {tag!r}. Give a type or a file's name, of these: {names}")
-    return models[shortest[0]]
-
-
 def _resolve_tagged(repository: str, tag: str, **options: Any) -> Path:
     if (folder := Path(repository).expanduser()).is_dir():
-        return folder / _tagged_files(repository, tag, _gguf_files_in(folder))[0]
+        return folder / tagged_files(repository, tag, _gguf_files_in(folder))[0]
     try:
         files = list_repo_files(repository, revision=options["revision"])
     except Exception as error:
         return _resolve_tagged(str(_cached_snapshot(repository, error, **options)), tag)
-    parts = _tagged_files(repository, tag, files)
+    parts = tagged_files(repository, tag, files)
     return _download(repository, allow_patterns=list(map(glob.escape, parts)), **options) / parts[0]
 
 
