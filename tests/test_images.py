@@ -1,10 +1,16 @@
+import contextlib
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import transformers
 from PIL import Image
 
-from autodeploy import LLM, KvCacheConfig, SamplingParams, UnsupportedModelError
-from autodeploy.core.images import read_image
+from autodeploy import LLM, CheckpointError, KvCacheConfig, SamplingParams, UnsupportedModelError
+from autodeploy.core.images import MAX_IMAGES, read_image
+from autodeploy.factories.vision_tower import Tower
 from tests.llava import TOKENS_PER_IMAGE, conversation, data_url, picture, save_llava
 from tests.models import outcome, speculative
 
@@ -105,22 +111,140 @@ def test_a_text_model_refuses_images(plain):
         plain.chat(CHATS[0])
 
 
-def test_images_that_need_more_than_embeddings_are_refused(llava, monkeypatch):
-    llm, real = LLM(llava[0]), transformers.LlavaModel.forward
+def give_images_other_positions(monkeypatch):
+    real = transformers.LlavaModel.forward
 
     def forward(self, input_ids, position_ids=None, **rest):
-        return real(self, input_ids, position_ids=torch.zeros_like(input_ids), **rest)
+        if rest.get("pixel_values") is not None:
+            position_ids = torch.zeros_like(input_ids)
+        return real(self, input_ids, position_ids=position_ids, **rest)
 
     monkeypatch.setattr(transformers.LlavaModel, "forward", forward)
+
+
+def test_images_that_need_more_than_embeddings_are_refused(llava, monkeypatch):
+    llm = LLM(llava[0])
+    give_images_other_positions(monkeypatch)
     with pytest.raises(UnsupportedModelError, match="reach its decoder through position_ids"):
         llm.chat(CHATS[0])
 
 
+def test_such_a_model_keeps_no_tower_and_starts_again_without_its_processor(tmp_path, monkeypatch):
+    save_llava(tmp_path, num_hidden_layers=1)
+    monkeypatch.setattr(Tower, "__init__", None)
+    with monkeypatch.context() as patch:
+        give_images_other_positions(patch)
+        first = LLM(tmp_path)
+    monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", None)
+    for llm in (first, LLM(tmp_path)):
+        assert llm.chat(CHATS[2], PARAMS)[0].prompt == "[user]No picture.>"
+        with pytest.raises(UnsupportedModelError, match="reach its decoder through position_ids"):
+            llm.chat(CHATS[0])
+
+
+def test_a_processor_that_cannot_be_loaded_stops_only_what_needs_it(llava, tmp_path):
+    shutil.copytree(llava[0], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "processor_config.json").write_text("{")
+    llm = LLM(tmp_path)
+    assert len(llm.generate("hello", PARAMS)[0].outputs[0].token_ids) == 20
+    with pytest.raises(CheckpointError, match=r"the processor in .* cannot be loaded"):
+        llm.chat(CHATS[0])
+
+
 def test_truncation_cuts_no_image(cold):
-    encode = cold.engine_client.encoder.encode_chat
-    whole = encode(CHATS[0])
-    needed = len(whole.token_ids) - whole.images[0].positions[0]
-    cut = encode(CHATS[0], truncate_prompt_tokens=needed)
-    assert (cut.token_ids, cut.images[0].positions) == (whole.token_ids[-needed:], list(range(TOKENS_PER_IMAGE)))
+    client = cold.engine_client
+    whole = client.encoder.encode_chat(CHATS[0]).token_ids
+    needed = len(whole) - whole.index(256)
+    cut = client.encoder.encode_chat(CHATS[0], truncate_prompt_tokens=needed)
+    request = client.prepare(cut, PARAMS, streaming=False).sequences[0].request
+    assert (request.prompt, request.images[0].positions) == (whole[-needed:], list(range(TOKENS_PER_IMAGE)))
     with pytest.raises(ValueError, match="truncate_prompt_tokens would cut an image"):
-        encode(CHATS[0], truncate_prompt_tokens=needed - 1)
+        client.encoder.encode_chat(CHATS[0], truncate_prompt_tokens=needed - 1)
+
+
+@pytest.fixture
+def tower_runs(monkeypatch):
+    """Returns how many there have been since it was last called."""
+    real, runs = Tower.embeddings, []
+    monkeypatch.setattr(Tower, "embeddings", lambda *arguments: runs.append(1) or real(*arguments))
+
+    def count():
+        since = len(runs)
+        runs.clear()
+        return since
+
+    return count
+
+
+def ask(llm, chat, salt=None):
+    client = llm.engine_client
+    return client.start(client.encoder.encode_chat(chat)._replace(cache_salt=salt), PARAMS, streaming=False).result()
+
+
+def test_an_image_is_shared_only_within_a_salt_and_until_a_reset(llava, cold, tower_runs):
+    llm, runs = LLM(llava[0]), []
+    for salt in ("one", "other", None, "one", None):
+        ask(llm, CHATS[0], salt)
+        runs.append(tower_runs())
+    assert runs == [1, 1, 1, 0, 0]
+    llm.reset_prefix_cache()
+    for engine in (llm, cold, cold):
+        ask(engine, CHATS[0])
+        assert tower_runs() == 1
+
+
+def test_a_conversation_of_the_most_images_embeds_each_once(tmp_path, tower_runs, monkeypatch):
+    monkeypatch.setattr("autodeploy.runtime.image_cache.free_bytes", lambda: 0)
+    save_llava(tmp_path, num_hidden_layers=1, max_position_embeddings=1100)
+    llm, pictures = LLM(tmp_path), list(map(picture, range(MAX_IMAGES)))
+    ask(llm, conversation(*pictures[:-1]))
+    assert tower_runs() == MAX_IMAGES - 1
+    assert ask(llm, conversation(*pictures)).num_cached_tokens > 900
+    assert tower_runs() == 1
+
+
+def test_the_cache_keeps_to_its_bytes_and_changes_no_output(llava, cold, tower_runs):
+    llm, chat = LLM(llava[0]), conversation(*map(picture, range(3)), picture(0))
+    expected = outcome(ask(cold, chat))
+    cache = llm.engine_client._input_processor.image_cache
+    cache.max_bytes = 2 * TOKENS_PER_IMAGE * 64 * 4
+    tower_runs()
+    for runs in (3, 1, 1):
+        assert (outcome(ask(llm, chat)), tower_runs()) == (expected, runs)
+        assert sum(states.untyped_storage().nbytes() for states in cache._kept.values()) == cache.max_bytes
+
+
+def test_counting_tokens_and_a_refused_request_do_not_run_the_tower(cold, tower_runs):
+    assert cold.engine_client.encoder.unlimited().encode_chat(CHATS[1]).token_ids.count(256) == 2 * TOKENS_PER_IMAGE
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        cold.chat(CHATS[1], SamplingParams(stop_token_ids=[999]))
+    assert tower_runs() == 0
+
+
+@contextlib.contextmanager
+def paused_in_the_tower(llm, chat, monkeypatch):
+    """Yields the future of that chat's result."""
+    real, paused, resume = Tower.embeddings, threading.Event(), threading.Event()
+
+    def embeddings(*arguments):
+        if not paused.is_set():
+            paused.set()
+            assert resume.wait(60)
+        return real(*arguments)
+
+    monkeypatch.setattr(Tower, "embeddings", embeddings)
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            result = thread.submit(ask, llm, chat)
+            assert paused.wait(60)
+            yield result
+        finally:
+            resume.set()
+
+
+def test_a_running_tower_holds_up_no_other_request(llava, cold, monkeypatch):
+    llm, expected = LLM(llava[0]), [outcome(ask(cold, chat)) for chat in CHATS]
+    ask(llm, CHATS[1])
+    with paused_in_the_tower(llm, CHATS[0], monkeypatch) as slow:
+        others = [outcome(ask(llm, chat)) for chat in CHATS[1:3]]
+    assert [outcome(slow.result()), *others] == expected[:3]

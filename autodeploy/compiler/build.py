@@ -22,13 +22,14 @@ from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.factories.drafters import load_drafter
 from autodeploy.factories.models import open_model
 from autodeploy.factories.tokenizer import load_tokenizer
-from autodeploy.factories.vision import Vision
+from autodeploy.factories.vision import TowerEmbedder, Vision, open_vision
 from autodeploy.runtime.cache.manager import KVCacheManager
 from autodeploy.runtime.client import EngineClient
 from autodeploy.runtime.distributed.group import TensorParallelGroup, join_launched
 from autodeploy.runtime.distributed.lockstep import Follower, Leader
 from autodeploy.runtime.distributed.runner import TensorParallelRunner
 from autodeploy.runtime.engine import Engine
+from autodeploy.runtime.image_cache import ImageCache, image_budget
 from autodeploy.runtime.input_processor import InputProcessor
 from autodeploy.runtime.model_runner import ModelRunner
 from autodeploy.runtime.scheduler import Scheduler
@@ -71,6 +72,7 @@ def _engine(
     drafter: Drafter | None,
     vocab_size: int,
     max_batch_size: int,
+    rope_switches: set[int],
 ) -> Engine:
     spec_decode = None
     if speculation := config.speculative_config:
@@ -84,6 +86,7 @@ def _engine(
         max_batch_size=max_batch_size,
         max_num_tokens=config.max_num_tokens,
         run_ahead_slots=runner.run_ahead_slots,
+        rope_switches=rope_switches,
     )
     return Engine(runner, kv_cache, scheduler, spec_decode)
 
@@ -133,7 +136,7 @@ def _lead(
         ranks.exchange(None)
         runner = TensorParallelRunner(runner, ranks, _input_names(module), commit_inputs)
         leader = runner.leader
-    engine = _engine(config, runner, kv_cache, drafter, target.vocab_size, state_budget.sequences)
+    engine = _engine(config, runner, kv_cache, drafter, target.vocab_size, state_budget.sequences, graphs.rope_switches)
     return _Rank(engine, leader, steps, max_seq_len)
 
 
@@ -222,8 +225,9 @@ def build(
     if config.world_size > 1 and ranks is None:
         _ = target.weights  # A bad checkpoint is refused before any process is started.
         ranks = join_launched(config.world_size) or spawn_ranks(config, target, aux_hidden_layers)
+    is_follower = bool(ranks and ranks.rank)
     try:
-        drafter = None if ranks and ranks.rank else drafter
+        drafter = None if is_follower else drafter
         placement = place(config, ranks)
         with placement.building():
             if ranks:
@@ -232,7 +236,7 @@ def build(
                 config, target, drafter, placement.sharers / (ranks.size if ranks else 1), placement.free_bytes()
             )
             rounding = config.weight_format(config.quantization)
-            may_verify = config.speculative_config is not None or bool(ranks and ranks.rank)  # Rank 0 alone is told.
+            may_verify = config.speculative_config is not None or is_follower  # Rank 0 alone is told.
             context = Context(
                 target.weights,
                 rounding,
@@ -245,7 +249,9 @@ def build(
             )
             with whole_load():  # Each rank checks its files before any can start.
                 graphs = Graphs(target, drafter, context, pipeline)
-            if ranks and ranks.rank:
+                vision = None if tokenizer is None else open_vision(target)  # Images come only in a chat.
+                embedder = TowerEmbedder(target, vision) if isinstance(vision, Vision) and not is_follower else None
+            if ranks and is_follower:
                 rank = _follow(graphs, ranks, placement)
             else:
                 rank = _lead(config, target, drafter, graphs, ranks, placement)
@@ -253,9 +259,17 @@ def build(
         if ranks:
             ranks.close()
         raise
-    speculates = config.speculative_config is not None
+    image_cache = None
+    if embedder and rank.engine:
+        image_cache = ImageCache(embedder, image_budget(rank.engine.kv_cache, rank.max_seq_len, embedder))
     input_processor = InputProcessor(
-        tokenizer, target.vocab_size, rank.max_seq_len, eos_ids, speculates=speculates, vision=Vision.of(target)
+        tokenizer,
+        target.vocab_size,
+        rank.max_seq_len,
+        eos_ids,
+        speculates=config.speculative_config is not None,
+        vision=vision,
+        image_cache=image_cache,
     )
     client = EngineClient(rank.engine, input_processor, overlap=config.async_scheduling, lockstep=rank.lockstep)
     return Compiled(client, graphs.models | rank.steps, graphs.report, rank.max_seq_len)

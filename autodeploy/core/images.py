@@ -4,7 +4,7 @@ import base64
 import binascii
 import io
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -25,6 +25,20 @@ class PromptImage(NamedTuple):
     positions: list[int]
     states: torch.Tensor
     digest: bytes
+
+
+class ImageEmbedder(Protocol):
+    image_token: int
+    bytes_per_token: int
+
+    def embed(self, image: Any) -> torch.Tensor:
+        """A row for each of the image's tokens, which depends on its pixels alone. Threads may call this together."""
+
+
+def blank_image(size: tuple[int, int]) -> Any:
+    from PIL import Image
+
+    return Image.new("RGB", size)
 
 
 def _bytes_of(url: str) -> bytes:

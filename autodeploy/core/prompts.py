@@ -10,7 +10,7 @@ from autodeploy.core.chat.format import ChatFormats
 from autodeploy.core.chat.messages import Message
 from autodeploy.core.chat.prompt import AnswerPlan, ChatOptions, chat_prompt
 from autodeploy.core.errors import PromptTooLongError
-from autodeploy.core.images import MAX_IMAGES, MAX_TOTAL_PIXELS, PromptImage, read_image
+from autodeploy.core.images import MAX_IMAGES, MAX_TOTAL_PIXELS, read_image
 from autodeploy.core.validation import check_choice, is_integer
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -29,19 +29,19 @@ _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 class Encoded(NamedTuple):
     text: str | None
     token_ids: list[int]
-    images: tuple[PromptImage, ...] = ()
+    images: tuple[Any, ...] = ()  # PIL images, in the order of their tokens.
     cache_salt: str | None = None  # It is checked with the rest of the request.
     plan: AnswerPlan | None = None  # A chat has one.
 
 
 class ImageReader(Protocol):
+    image_token: int
+
     @property
     def chat_template(self) -> Any: ...
 
     def expand(self, text: str, images: Sequence[Any], *, add_special_tokens: bool, is_marked: bool) -> list[int]:
         """The ids of a text, with as many tokens for each image as that needs."""
-
-    def place(self, ids: Sequence[int], images: Sequence[Any]) -> tuple[PromptImage, ...]: ...
 
 
 def _as_list(items: Any) -> Any:
@@ -145,13 +145,13 @@ class PromptEncoder:
     ) -> Encoded:
         kept = self._checked(ids[-keep:] if keep else ids)
         if len(kept) == len(ids):
-            return Encoded(text, kept, vision.place(kept, images))
-        if (first := vision.place(ids, images)[0].positions[0]) < len(ids) - len(kept):
+            return Encoded(text, kept, tuple(images))
+        if (first := ids.index(vision.image_token)) < len(ids) - len(kept):
             raise ValueError(
                 f"truncate_prompt_tokens would cut an image: it keeps {len(kept)} tokens, "
                 f"and the first image starts {len(ids) - first} before the end"
             )
-        return Encoded(self._tokenizer.decode(kept), kept, vision.place(kept, images))
+        return Encoded(self._tokenizer.decode(kept), kept, tuple(images))
 
     def encode_question(self, text: Any) -> Encoded:
         """As a user's message if the model has a chat template, and otherwise as it is."""

@@ -97,7 +97,7 @@ class EngineClient:
         self._seeds = random.Random(int(seed))
 
     def prepare(self, prompt: Encoded, params: Any, *, streaming: bool) -> PreparedRequest:
-        """Checks a request. It may take seconds over a grammar."""
+        """Checks a request. It may take seconds over a grammar or an image."""
         self.check_open()
         if self._seeds and isinstance(params, SamplingParams) and params.seed is None:
             params = dataclasses.replace(params)  # It checks the fields that have been assigned.
@@ -153,6 +153,8 @@ class EngineClient:
             self.check_open()
             if self.engine:
                 self.engine.kv_cache.reset_prefix_cache()
+            if image_cache := self._input_processor.image_cache:
+                image_cache.clear()
 
     @property
     def failure(self) -> BaseException | None:
@@ -190,6 +192,7 @@ class EngineClient:
                 engine.runner.interrupt()
         self.wait_until_idle()
         self.engine = None  # Streams outlive the engine, and must not keep the weights.
+        self._input_processor.image_cache = None
         if engine:
             engine.runner.close()
         if isinstance(follower := self._lockstep, Follower):
@@ -200,6 +203,8 @@ class EngineClient:
         """Only the forking thread lives on in a child. An engine that no other was using works there as it is."""
         self._lock = threading.RLock()
         self._statistics.lock = threading.Lock()
+        if image_cache := self._input_processor.image_cache:
+            image_cache.lock = threading.Lock()
         self._thread = None
         if self._is_stepping or self._lockstep or (self.engine and not self.engine.runner.survives_fork):
             self._closed_as = self._closed_as or _FORKED

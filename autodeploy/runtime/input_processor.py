@@ -15,6 +15,7 @@ from autodeploy.core.step import Tree
 from autodeploy.core.token_text import TokenText
 from autodeploy.runtime.constraint import Constraint
 from autodeploy.runtime.grammar_vocabulary import GrammarVocabulary
+from autodeploy.runtime.image_cache import ImageCache
 from autodeploy.runtime.output.answer_reader import AnswerReader
 from autodeploy.runtime.output.builder import OutputBuilder
 from autodeploy.runtime.output.detokenizer import Detokenizer
@@ -48,7 +49,9 @@ class InputProcessor:
         *,
         speculates: bool,
         vision: ImageReader | None,
+        image_cache: ImageCache | None = None,
     ) -> None:
+        self.image_cache = image_cache  # A rank that runs no request itself has none.
         self.encoder = PromptEncoder(tokenizer, vocab_size, max_seq_len, vision)
         self.token_text = TokenText(tokenizer)
         self._vocabulary = GrammarVocabulary(self.token_text, vocab_size)
@@ -85,6 +88,8 @@ class InputProcessor:
             first = Detokenizer(token_text, ids, skip_special_tokens=params.skip_special_tokens)
             detokenizers = [first.copy() for _ in range(params.n)]
 
+        image_cache = self.image_cache  # The tower comes last, so that a refused request does not run it.
+        images = image_cache.place(ids, prompt.images, prompt.cache_salt) if image_cache and prompt.images else ()
         sequences: list[Sequence] = []
         queue = OutputQueue(params.n, lambda: abort(sequences), streaming=streaming)
         output = OutputProcessor(queue, [] if params.stop else detokenizers)
@@ -96,7 +101,7 @@ class InputProcessor:
             stop_tokens,
             seed,
             output.deliver,
-            images=prompt.images,
+            images=images,
             prediction=prediction,
             cache_salt=prompt.cache_salt,
         )
