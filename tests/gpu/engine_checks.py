@@ -28,7 +28,8 @@ from tests.models import (
 )
 from tests.mtp.assistants import save_gemma
 from tests.mtp.made import save_with_head
-from tests.train.runs import SHORT, save_teacher
+from tests.runtime.targets import LONGROPE
+from tests.train.runs import LONG, save_teacher
 
 CHAIN = {"max_draft_len": 2, "suffix_drafts": False}
 TREE = CHAIN | {"use_dynamic_tree": True, "dynamic_tree_max_topK": 2, "max_total_draft_tokens": 4}
@@ -169,6 +170,19 @@ def a_kind_of_model_decodes_exactly(kind, folder, size):
     assert second.metrics.accepted > first.metrics.accepted
 
 
+def longrope_switches_as_on_the_cpu(folder, size):
+    """One request passes the original length within a tree, beside one that starts beyond it."""
+    target = _target(folder, torch.float32, rope_parameters=LONGROPE | {"original_max_position_embeddings": 5 * size})
+    drafting = {"model": target, "quantization": None, **CHAIN}
+    prompts = [random_prompts(1, length, length)[0] for length in (4 * size - 1, 5 * size + 1)]
+    params = SamplingParams(max_tokens=7 * size, temperature=2, seed=0)
+    with on_gpu(target, drafting) as llm:
+        results = llm.generate(prompts, params)
+    expected = LLM(target, device="cpu", dtype="float32").generate(prompts, params)
+    assert list(map(outcome, results)) == list(map(outcome, expected))
+    assert results[1].metrics.accepted == results[1].metrics.drafted > 0
+
+
 def named_rules_match_the_cpu(folder, size):
     target = _target(folder, torch.float32)
     drafting = {"model": save_noisy_copy(target, folder / "noisy", 0.05), "quantization": None, **CHAIN}
@@ -240,7 +254,7 @@ def an_op_without_a_kernel_is_captured(folder, size):
 
 def a_head_is_trained(folder, size):
     """Its data comes from the engine on the GPU, and so does the final check."""
-    result = train_head(save_teacher(folder / "teacher"), folder / "head", device="cuda", progress=False, **SHORT)
+    result = train_head(save_teacher(folder / "teacher"), folder / "head", device="cuda", progress=False, **LONG)
     assert min(result.acceptance[0], result.engine_acceptance[0]) > 0.3
 
 
@@ -277,6 +291,7 @@ CHECKS = {
         (a_family_matches_transformers, "gpt_oss", torch.float32),
         (a_family_matches_transformers, "gpt2", torch.float16),
         *((a_kind_of_model_decodes_exactly, kind) for kind in KINDS),
+        (longrope_switches_as_on_the_cpu,),
         (named_rules_match_the_cpu,),
         (steps_run_ahead, False),
         (steps_run_ahead, True),

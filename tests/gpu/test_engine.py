@@ -13,6 +13,7 @@ SLOW = [
     "speculation_equals_plain_decoding-dspark",
     "speculation_equals_plain_decoding-peagle",
     "a_confidence_reaches_the_planner",
+    "longrope_switches_as_on_the_cpu",
     "a_family_matches_transformers-gpt2-float16",
     "a_family_matches_transformers-jamba-float32",
     "a_hybrid_runs_ahead-True",

@@ -8,6 +8,8 @@ from tests.models import save_tokenizer, tiny_model
 
 ROOT = Path(__file__).parents[2]
 SHORT = {"max_data_tokens": 1500, "max_answer_tokens": 24, "epochs": 12, "draft_vocab_size": 200, "max_seq_len": 64}
+# Enough for the head to be right on over a third of its first drafts. A `SHORT` one learns next to nothing.
+LONG = {"max_data_tokens": 16_000, "max_answer_tokens": 32, "epochs": 20, "max_seq_len": 64}
 
 
 def save_teacher(folder, **overrides):

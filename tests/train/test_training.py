@@ -17,7 +17,7 @@ from autodeploy.train.unroll import unroll
 from tests.heads.probe import CHAIN, unrounded
 from tests.heads.reference import Eagle, assert_same_drafts
 from tests.models import random_prompts, save_tiny
-from tests.train.runs import SHORT, flags, torchrun
+from tests.train.runs import LONG, SHORT, flags, torchrun
 
 
 def reported(text):
@@ -26,8 +26,7 @@ def reported(text):
 
 
 def test_the_command_trains_a_head_that_the_engine_accepts(teacher, tmp_path, capsys):
-    options = {"max_data_tokens": 16_000, "max_answer_tokens": 32, "epochs": 20, "max_seq_len": 64}
-    assert main(["train", str(teacher), "--output", str(tmp_path), *flags(options)]) == 0
+    assert main(["train", str(teacher), "--output", str(tmp_path), *flags(LONG)]) == 0
     out, err = capsys.readouterr()
     first, *_, last = reported(err)
     trainer, engine = reported(out.lower().replace(", trainer:", "").replace(", engine:", ""))

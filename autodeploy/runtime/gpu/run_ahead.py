@@ -86,11 +86,14 @@ class Guess:
         old = self._inputs[name].numpy()
         new = step.page_tables[name].numpy()
         _, rows, first_index, _ = step.spans.numpy().T
-        num_slots = first_index + rows + self._settings.num_lookahead_slots
+        page_size, num_lookahead_slots, max_depth = self._settings
         columns = np.arange(new.shape[1])
         if name.endswith(STATE_TABLE_SUFFIX):
-            is_reached = (columns - FIRST_CHECKPOINT + 1) * self._settings.page_size <= num_slots[:, None]
+            # A state goes only along the accepted path, and a drafter's on to the new root.
+            furthest = first_index + np.minimum(rows, 1 + max_depth) + min(num_lookahead_slots, 1)
+            is_reached = (columns - FIRST_CHECKPOINT + 1) * page_size <= furthest[:, None]
             is_needed = (columns < FIRST_CHECKPOINT) | (is_reached & (new >= 0))
         else:
-            is_needed = (columns * self._settings.page_size < num_slots[:, None]) & (new >= 0)
+            num_slots = first_index + rows + num_lookahead_slots
+            is_needed = (columns * page_size < num_slots[:, None]) & (new >= 0)
         return old.shape == new.shape and bool((old == new)[is_needed].all())
