@@ -11,12 +11,16 @@ from torch.nn import functional
 from autodeploy.core.errors import CheckpointError, UnsupportedModelError, summary
 from autodeploy.factories.checkpoint import Checkpoint, Entry
 from autodeploy.factories.quantized.layer import Layer, Quantized, Tensors
+from autodeploy.factories.quantized.recognise import MARKERS
 from autodeploy.factories.quantized.schemes import Scheme
 from autodeploy.kernels.quantized_rows import QuantizedRows
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
 
 # Scales for rounding activations and the KV cache. The engine finds its own for each row, which is more precise.
-_UNUSED = re.compile(r"\.((input|output)_(global_scale|scale|zero_point)|activation_scale|(k|v|q|kv|prob)_scale)$")
+_UNUSED = re.compile(
+    r"(\.|_proj_)((input|output|prob_output)_(global_scale|scale|scale_ub|zero_point)|activation_scale)$"
+    r"|\.((k|v|q|kv|prob)_scale|(k|v|q)_zero_point|k_proj\.k_bias|v_proj\.v_bias)$"
+)
 
 
 def _input_order(layer: Layer, weight: Quantized) -> Tensor | None:
@@ -50,15 +54,16 @@ class QuantizedCheckpoint(Checkpoint):
         if scaled := next((key for key in stored.entries if key.endswith(".pre_quant_scale")), None):
             raise UnsupportedModelError(f"{scaled} rescales a layer's inputs, which is not supported")
         self.entries = {key: entry for key, entry in stored.entries.items() if not _UNUSED.search(key)}
-        for marker, describe in scheme.layouts.items():
+        for marker, layout_of in MARKERS.items():
             for key in [key for key in self.entries if key.endswith(marker)]:
                 layer = Layer(stored, key.removesuffix(marker))
-                if marker == "_scale" and not layer.has(""):
-                    continue  # A parameter of the model's own, such as a `layer_scale`.
                 try:
-                    self._add(layer, describe(layer, scheme.config), stored.entries[key])
+                    if describe := layout_of(layer, scheme):
+                        self._add(layer, describe(layer, scheme), stored.entries[key])
                 except (KeyError, TypeError, ZeroDivisionError, UnicodeError, json.JSONDecodeError) as error:
                     raise CheckpointError(f"{key} or its quantization_config is malformed: {summary(error)}") from error
+        if not self._weights and not scheme.is_known:  # Some methods round floats while they load.
+            raise scheme.refusal(f"quant_method is {scheme.method!r}, and no layer has a layout that is known")
 
     def read(self, key: str) -> Tensor:
         if key not in self._weights:
