@@ -38,7 +38,7 @@ def _is_plain(name: str, given: Any, length: int) -> bool:
 def _up_to_decoder(target: CausalLMFactory) -> tuple[Any, dict[torch.Tensor, str]]:
     """A hollow model. Text is embedded as zeros, which shows whether anything modifies it before the decoder."""
     model, names = target.hollow_model()
-    if not isinstance(embedding := model.get_input_embeddings(), torch.nn.Embedding):
+    if not hasattr(embedding := model.get_input_embeddings(), "embedding_dim"):
         raise NeedsMoreThanEmbeddings(f"a {type(embedding).__name__}, in place of its embedding")
     embedding.forward = lambda ids: torch.zeros(*ids.shape, embedding.embedding_dim)
     model.get_decoder().register_forward_pre_hook(_stop, with_kwargs=True)

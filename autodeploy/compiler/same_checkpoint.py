@@ -24,7 +24,7 @@ def _sampled_digest(file: Path) -> bytes:
 
 def _digests(target: CausalLMFactory) -> dict[str, bytes]:
     """By names that do not depend on where a copy lies."""
-    files = {}
+    files: dict[str, Path] = {}
     for owner, source in (("model", target), ("adapter", target.adapter)):
         if source and source.checkpoint:
             files |= {f"the {owner}'s weight file {n}": file for n, file in enumerate(source.checkpoint.files, 1)}
