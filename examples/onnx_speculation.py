@@ -36,19 +36,24 @@ class Model:
 
 def generate(folder: Path, prompt: list[int], max_tokens: int = 64, depth: int = 3) -> tuple[list[int], int]:
     """The answer, and how many of its tokens were drafts."""
-    stops = json.loads((folder / "export.json").read_text())["eos_token_ids"]
+    manifest = json.loads((folder / "export.json").read_text())
+    stops, switches = manifest["eos_token_ids"], manifest.get("rope_switches", [])
     target, head = Model(folder / "target.onnx"), Model(folder / "draft.onnx")
     project = onnxruntime.InferenceSession(folder / "draft_input.onnx")
     tokens, drafts, accepted = list(prompt), list[int](), 0
     while True:
+        if len(tokens) - 1 in switches:  # Longrope changes its frequencies here, which makes the cache stale.
+            target.length = 0
         start = target.length
-        verified = target.run(tokens[start:] + drafts, 1 + len(drafts))
+        rows = tokens[start:] + drafts
+        lengths = {"rope_lengths": np.full(len(rows), len(tokens))} if switches else {}
+        verified = target.run(rows, 1 + len(drafts), **lengths)
         for token, draft in zip(verified["logits"].argmax(1).tolist(), [*drafts, None], strict=True):
             tokens.append(token)
             accepted += token == draft
             if token in stops or len(tokens) == len(prompt) + max_tokens:
                 return tokens[len(prompt) :], accepted
-            if token != draft:
+            if token != draft or len(tokens) - 1 in switches:
                 break
         # The head pairs the target's state at each kept row with the token after it, then goes on from its own states.
         target.length, head.length, drafts = len(tokens) - 1, start, []

@@ -25,7 +25,8 @@ from autodeploy.factories.load_report import ReportingWeights
 from autodeploy.factories.lora.adapter import AdaptedWeights, Adapter, AdapterMap
 from autodeploy.factories.mtp.stored import StoredHead
 from autodeploy.factories.overrides import overridden_fields
-from autodeploy.factories.rotary import fix_rotary_length
+from autodeploy.factories.rotary import switch_rope_by_row
+from autodeploy.factories.time_steps import limit_time_steps
 from autodeploy.factories.tokenizer import has_tokenizer, load_tokenizer
 from autodeploy.factories.weights import MappedWeights, RandomWeights
 from autodeploy.kernels.weight_format import WeightFormat
@@ -47,7 +48,8 @@ class Layout(NamedTuple):
 class CausalLMFactory(Factory):
     """Provides a causal LM's config, graph and weights, without ever holding the whole model in memory.
 
-    `max_seq_len` fixes the RoPE frequencies of a model that would choose them by each sequence's length.
+    `rope_switches` are the lengths within `max_seq_len` beyond which the model changes its RoPE frequencies. If there
+    are any, its graph has the input `rope_lengths`.
     """
 
     def __init__(
@@ -69,8 +71,8 @@ class CausalLMFactory(Factory):
         self.is_capped_for_sparsity: bool = facts["is_capped_for_sparsity"]
         self.image_token: int | None = facts["image_token"]
         self._has_vision = facts["has_vision"]
-        self._length = min(max_seq_len or self.max_positions, self.max_positions)
-        self._is_long = [self._length > short for short in facts["short_lengths"]]
+        longest = min(max_seq_len or self.max_positions, self.max_positions)
+        self.rope_switches: list[int] = [switch for switch in facts["rope_switches"] if switch < longest]
         self._stated_dtype = DTYPES.get(facts["dtype"], torch.float32)
         self.vocab_size: int = (self.adapter_map and self.adapter_map.vocab_size) or facts["vocab_size"]
         self.eos_token_ids = self._eos_token_ids(facts["eos_token_id"])
@@ -154,7 +156,7 @@ class CausalLMFactory(Factory):
 
     def structure_key(self) -> list[Any] | None:
         """The compile cache key for everything that determines the exported graph."""
-        key: list[Any] = [self._definition, self._is_long, [group for group in self._groups if len(group) > 1]]
+        key: list[Any] = [self._definition, self.rope_switches, [group for group in self._groups if len(group) > 1]]
         if self.adapter and self.adapter_map:
             key += [self.adapter_map, {name: entry.shape for name, entry in self.adapter.checkpoint.entries.items()}]
         return key
@@ -172,15 +174,17 @@ class CausalLMFactory(Factory):
         return model.eval()
 
     def hollow_model(self, implementation: str = "eager") -> tuple[Any, dict[torch.Tensor, str]]:
-        """The model with placeholder weights that take no memory, and the name of each placeholder."""
+        """The model with placeholder weights that take no memory, and the name of each placeholder.
+
+        An eager one computes as transformers does. Any other is for tracing one token.
+        """
         model = self.build_model(implementation)
         with self._refusing("be built as a causal language model"):
             names = hollow_out(model, self._groups)
-            self.fix_rotary_length(model)
+            if implementation != "eager":
+                switch_rope_by_row(model, self.rope_switches)
+                limit_time_steps(model)
         return model, names
-
-    def fix_rotary_length(self, model: Any) -> None:
-        fix_rotary_length(model, self._length)
 
     def export(self) -> GraphModule:
         """Exports the graph that maps one token and its position to its logits, and a hybrid's states to the next."""
@@ -188,11 +192,12 @@ class CausalLMFactory(Factory):
 
         implementation = implementations.register()
         model, names = self.hollow_model(implementation)
+        rope_lengths = [tracing.one_index()] if self.rope_switches else []
         with self._refusing("be exported"), implementations.explain_errors():
             if not state_tracing.has_states(model):
-                return tracing.export(model, names)
+                return tracing.export(model, names, *rope_lengths)
             states = state_tracing.zero_states(self.hollow_model(implementation)[0])
-            example = tracing.one_index(), tracing.one_index(), states
+            example = tracing.one_index(), tracing.one_index(), states, *rope_lengths
             return tracing.export_module(state_tracing.OneTokenWithStates(model), names, *example)
 
     def eager_logits(
@@ -203,19 +208,6 @@ class CausalLMFactory(Factory):
         add_hooks(model)
         with self._refusing("be run by transformers"), torch.no_grad(), StreamWeights(names, weights or self.weights):
             return model(input_ids=torch.tensor(sequences), use_cache=False).logits
-
-    def decoded_logits(
-        self, sequences: Sequence[Sequence[int]], weights: WeightSource, add_hooks: AddHooks = id
-    ) -> torch.Tensor:
-        """As `eager_logits`, for a hybrid model, one token at a time. That reads every weight for each token."""
-        from autodeploy.factories import state_tracing
-
-        model, names = self.hollow_model()
-        add_hooks(model)
-        with self._refusing("be run by transformers"), torch.no_grad():
-            states = state_tracing.zero_states(self.hollow_model(implementations.register())[0])
-            with StreamWeights(names, weights):
-                return state_tracing.decoded_logits(model, torch.tensor(sequences), states)
 
     def remapping(self) -> Remapping:
         """The mapping from checkpoint keys to the model's names, for the files that are available locally."""

@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 
 from autodeploy.core.errors import UnsupportedModelError
-from autodeploy.factories.rotary import scaled_length, short_lengths
+from autodeploy.factories.rotary import rope_switches, scaled_length
 
 _LENGTH_FIELDS = "max_position_embeddings", "max_target_positions", "max_seq_len", "max_sequence_length", "seq_length"
 _DEFAULT_MAX_POSITIONS = 2048
@@ -39,7 +39,7 @@ def config_facts(config: Any, name: str) -> dict[str, Any]:
         "max_positions": usable,
         "is_capped_for_sparsity": usable < positions,
         "dtype": str(config.dtype).removeprefix("torch."),
-        "short_lengths": short_lengths(text),
+        "rope_switches": rope_switches(text),
         "has_vision": has_vision,
         "image_token": getattr(config, "image_token_id", None) if has_vision else None,
     }

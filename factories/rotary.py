@@ -1,21 +1,30 @@
-"""Pins the RoPE frequencies that transformers would otherwise choose by the longest sequence in each batch."""
+"""Lets each row of a step have its own RoPE frequencies, where transformers picks them by the batch's longest."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import contextvars
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+_ROPE_LENGTHS: contextvars.ContextVar[Tensor | None] = contextvars.ContextVar("rope_lengths", default=None)
 
 
-def short_lengths(config: Any) -> list[int]:
-    """The lengths beyond which a model switches to its long-context RoPE frequencies or scales."""
+def rope_switches(config: Any) -> list[int]:
+    """The lengths beyond which a model changes to its long-context RoPE frequencies or scales."""
     given = getattr(config, "rope_parameters", None) or {}
     parameter_sets = [rope for rope in (given, *given.values()) if isinstance(rope, Mapping)]
-    return [
+    lengths = {
         rope.get("original_max_position_embeddings", 0)
         for rope in parameter_sets
-        if rope.keys() & {"long_factor", "long_mscale"}
-    ]
+        if any(rope.get(f"long_{name}") != rope.get(f"short_{name}") for name in ("factor", "mscale"))
+    }
+    return sorted(lengths)
 
 
 def scaled_length(config: Any, stated: int) -> int:
@@ -42,29 +51,65 @@ class _LastPosition(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _at_length(forward: Callable[..., Any], length: int) -> Callable[..., Any]:
-    def fixed(*args: Any, **kwargs: Any) -> Any:
-        with _LastPosition(length - 1):
-            return forward(*args, **kwargs)
-
-    return fixed
+def _rope_types(module: Any) -> dict[str | None, str]:
+    """By layer type, or under `None` if the module serves all layers."""
+    stated = getattr(module, "rope_type", "default")
+    return stated if isinstance(stated, dict) else {None: stated}
 
 
-def fix_rotary_length(model: torch.nn.Module, length: int) -> None:
-    """Makes every sequence use the RoPE frequencies of one of `length` tokens.
+def _at_length(rotary: Any, length: int) -> Callable[..., Any]:
+    """The module's forward pass, with the frequencies of a sequence of `length` tokens.
 
     Dynamic RoPE changes no frequency within the model's context length.
     """
+    pinned = copy.deepcopy(rotary)
+    kinds = _rope_types(pinned)
+    for layer_type, kind in kinds.items():
+        if kind == "longrope":  # The call leaves the frequencies in the module's buffer.
+            last = torch.tensor([[length - 1]])
+            pinned(last.float(), last, *filter(None, [layer_type]))
+    kinds = {key: "default" if kind in ("longrope", "dynamic") else kind for key, kind in kinds.items()}
+    pinned.rope_type = kinds.get(None, kinds)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with _LastPosition(length - 1):
+            return pinned.forward(*args, **kwargs)
+
+    return forward
+
+
+def _switching(rotary: Any, switches: Sequence[int]) -> Callable[..., Any]:
+    shortest = _at_length(rotary, 1)
+    beyond = {switch: _at_length(rotary, switch + 1) for switch in switches}
+
+    def forward(x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        tables = shortest(x, position_ids, *args, **kwargs)
+        lengths = _ROPE_LENGTHS.get()
+        for switch, longer in beyond.items():
+            is_beyond = (position_ids + 1 if lengths is None else lengths).reshape(1, 1, 1) > switch
+            tables = tree_map(
+                functools.partial(torch.where, is_beyond), longer(x, position_ids, *args, **kwargs), tables
+            )
+        return tables
+
+    return forward
+
+
+def switch_rope_by_row(model: torch.nn.Module, switches: Sequence[int]) -> None:
+    """Prepares a model for tracing one token, whose frequencies then follow from `given_rope_lengths`.
+
+    Outside that context, the token is taken to be its sequence's last.
+    """
     module: Any
     for module in model.modules():
-        stated = getattr(module, "rope_type", "default")
-        kinds = stated if isinstance(stated, dict) else {None: stated}
-        if set(kinds.values()) == {"default"}:
-            continue
-        for layer_type, kind in kinds.items():
-            if kind == "longrope":
-                last = torch.tensor([[length - 1]], device=next(module.buffers()).device)
-                module(last.float(), last, *filter(None, [layer_type]))
-        kinds = {key: "default" if kind in ("longrope", "dynamic") else kind for key, kind in kinds.items()}
-        module.rope_type = kinds.get(None, kinds)
-        module.forward = _at_length(module.forward, length)
+        if set(_rope_types(module).values()) != {"default"}:
+            module.forward = _switching(module, switches)
+
+
+@contextlib.contextmanager
+def given_rope_lengths(lengths: Tensor | None) -> Iterator[None]:
+    token = _ROPE_LENGTHS.set(lengths)
+    try:
+        yield
+    finally:
+        _ROPE_LENGTHS.reset(token)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
+from autodeploy.factories.rotary import given_rope_lengths
 from autodeploy.factories.tracing import Wrapper, one_index
 
 
@@ -71,9 +72,12 @@ class _TracedCache(transformers.Cache):
 class OneTokenWithStates(Wrapper):
     """Each new state is returned under the name of the graph's input for the old one."""
 
-    def forward(self, tokens: Tensor, positions: Tensor, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    def forward(
+        self, tokens: Tensor, positions: Tensor, state: dict[str, Tensor], rope_lengths: Tensor | None = None
+    ) -> dict[str, Tensor]:
         cache = _TracedCache(state)
-        result = self.model(input_ids=tokens[None], position_ids=positions[None], cache=cache, use_cache=True)
+        with given_rope_lengths(rope_lengths):
+            result = self.model(input_ids=tokens[None], position_ids=positions[None], cache=cache, use_cache=True)
         return {"logits": result.logits[0]} | {f"state_{name}": new for name, new in cache.updated.items()}
 
 
@@ -83,23 +87,3 @@ def zero_states(model: Any) -> dict[str, Tensor]:
         results = OneTokenWithStates(model)(one_index(), one_index(), {})
     del results["logits"]
     return {name.removeprefix("state_"): torch.zeros(()).expand(state.shape) for name, state in results.items()}
-
-
-def decoded_logits(model: Any, tokens: Tensor, states: dict[str, Tensor]) -> Tensor:
-    """Transformers' logits on the path that is exported: one token at a time, from the `zero_states`.
-
-    Its other path, for prefill, sums in another order, and only that one applies Mamba-2's `time_step_limit`.
-    """
-    cache = transformers.DynamicCache(config=model.config)
-    for name, state in states.items():
-        kind, layer, index = name.split("_")
-        zeros = state.new_zeros(len(tokens), *state.shape[1:])
-        if kind == "conv":
-            cache.update_conv_state(zeros, int(layer), int(index), conv_kernel_size=state.shape[-1])
-        else:
-            cache.update_recurrent_state(zeros, int(layer), int(index))
-    rows = []
-    for position, column in enumerate(tokens.split(1, 1)):
-        positions = torch.full_like(column, position)
-        rows.append(model(input_ids=column, position_ids=positions, cache=cache, use_cache=True).logits)
-    return torch.cat(rows, 1)

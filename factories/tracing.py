@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from autodeploy.core.ambient import context_variables_per_thread
+from autodeploy.factories.rotary import given_rope_lengths
 
 
 def traced_path(path: str) -> str:
@@ -30,13 +31,17 @@ class Wrapper(torch.nn.Module):
 
 
 class _OneToken(Wrapper):
-    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {"logits": self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False).logits[0]}
+    def forward(
+        self, tokens: torch.Tensor, positions: torch.Tensor, rope_lengths: torch.Tensor | None = None
+    ) -> dict[str, torch.Tensor]:
+        with given_rope_lengths(rope_lengths):
+            result = self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False)
+        return {"logits": result.logits[0]}
 
 
-def export(model: torch.nn.Module, names: dict[torch.Tensor, str]) -> GraphModule:
+def export(model: torch.nn.Module, names: dict[torch.Tensor, str], *rope_lengths: torch.Tensor) -> GraphModule:
     """Exports a hollow model. In the result, each stored tensor is a meta attribute under its name in `names`."""
-    return export_module(_OneToken(model), names, one_index(), one_index())
+    return export_module(_OneToken(model), names, one_index(), one_index(), *rope_lengths)
 
 
 def one_index() -> torch.Tensor:

@@ -5,6 +5,7 @@ import torch
 
 from autodeploy import LLM, UnsupportedModelError
 from autodeploy.compiler import probe
+from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.kernels import ops
 from autodeploy.transforms import splice
 from autodeploy.transforms.graph import arguments, calls
@@ -69,6 +70,13 @@ def test_a_step_that_misreads_its_inputs(model, monkeypatch, spoil, stage):
 
     monkeypatch.setattr(probe, "build_inputs", build_inputs)
     with pytest.raises(UnsupportedModelError, match=stage):
+        LLM(model)
+
+
+def test_a_reference_without_a_finite_logit_vouches_for_nothing(model, monkeypatch):
+    real = CausalLMFactory.eager_logits
+    monkeypatch.setattr(CausalLMFactory, "eager_logits", lambda *args: real(*args) * torch.nan)
+    with pytest.raises(UnsupportedModelError, match="would be wrong"):
         LLM(model)
 
 

@@ -23,7 +23,7 @@ from tests.serve.ray_processes import ray_environment, ray_timeout, run_with_ray
 from tests.train.runs import ROOT, save_teacher
 
 MANUAL = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
-PAGES = MANUAL | {"CONTRIBUTING.md": ROOT / "CONTRIBUTING.md"}
+PAGES = MANUAL | {name: ROOT / name for name in ("CONTRIBUTING.md", "CHANGELOG.md")}
 
 
 def blocks(name, *languages):

@@ -18,18 +18,18 @@ from tests.heads.made import FAVOURED
 from tests.heads.probe import CHAIN, DYNAMIC, STATIC
 from tests.models import assert_all_pages_free, check_cache_after_every_step, engine_of, save_noisy_copy
 from tests.quantized.originals import DATA
-from tests.runtime.targets import KINDS, METHODS, save_target
+from tests.runtime.targets import KINDS, METHODS, ROPE_SWITCH, save_target
 from tests.spec_decode.machine import Machine
 from tests.tiers import thorough
 
-ENGINES = int(os.environ.get("AUTODEPLOY_TEST_CASES", "530")) // 10
+ENGINES = int(os.environ.get("AUTODEPLOY_TEST_CASES", "580")) // 10
 CACHES = ["full", *KINDS]
 ONLY_CACHES = os.environ.get("AUTODEPLOY_TEST_CACHES", "").split()
 ROUNDED = ["int8", "int4"]
 STORED = {name: DATA / name for name in ("gptq-act-order", "nf4", "fp8", "modelopt-nvfp4")}
 STORED["gguf"] = min(DATA.glob("gguf/every-type-*.gguf"))
 # `make test` has every drafter and kind of cache, but leaves most of their pairs to `make test-all`.
-SLOW_SEEDS = {*range(10, 5 * len(CACHES))} - {13, 14, 18, 19, 21, 23}
+SLOW_SEEDS = {*range(10, 5 * len(CACHES))} - {13, 14, 17, 19, 21, 23, 24, 28}
 SCHEDULE = {"draft_len_schedule": {1: 4, 2: 0, 4: 1}}
 
 
@@ -141,6 +141,9 @@ def test_every_request_equals_its_solo_run(models, seed, record_property):
     requests = [random_request(rng, prefixes, letters) for _ in range(16)]
     torch.set_num_threads(1)
     expected = [reference.generate(*request)[0] for request in requests]
+    if kind_of(seed) == "longrope":
+        spans = [(len(solo.prompt_token_ids), len(solo.outputs[0].token_ids)) for solo in expected]
+        assert any(prompt <= ROPE_SWITCH < prompt + answer - 1 for prompt, answer in spans), "no request crosses it"
     if engine_of(llm).spec_decode.has_suffix_drafts:
         requests = [
             (prompt, with_prediction(rng, params, solo.outputs[0].text))

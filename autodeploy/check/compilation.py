@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autodeploy.check.comparison import Block, Comparison
+from autodeploy.check.comparison import Comparison
 from autodeploy.check.deployment import Deployment
 from autodeploy.check.first_difference import first_difference
 from autodeploy.check.reference import Reference
@@ -44,12 +44,19 @@ def _open(deployment: Deployment) -> tuple[LLM, str | None]:
 
 
 def _answer(llm: LLM, deployment: Deployment, prompts: list[list[int]], windows: list[int]) -> _Answer:
-    """The prompts are joined into one that passes every window by two pages. Decoding then crosses one more."""
+    """The prompts are joined into one that passes every window by two pages. Decoding then crosses one more.
+
+    The prompt passes longrope's switch too, so that one pass of transformers has the answer's frequencies.
+    """
     page = llm.config.kv_cache_config.tokens_per_block
     context = llm.config.max_seq_len or 0
     decoded = min(_DECODED, context // 2)
     wanted = max(_SHORTEST, max(windows, default=0) + max(2 * page, _COMPARED_AT_EACH_PLACE))
     length = min(math.ceil(wanted / page) * page - decoded // 2, context - decoded)
+    for switch in deployment.target.rope_switches:
+        if switch + 1 < context and (switch <= _LONGEST_WINDOW or switch < length + decoded):
+            length = max(length, switch + 1)
+            decoded = min(decoded, context - length)
     prompt = [*itertools.chain(*prompts), *deployment.random_ids(length, "filler")][:length]
     count = min(_RANKED, deployment.target.vocab_size)
     options: dict[str, Any] = {"logprobs": count, "prompt_logprobs": count, "ignore_eos": True, "detokenize": False}
@@ -68,11 +75,6 @@ def _compared_positions(length: int, windows: list[int]) -> Tensor:
     return positions[positions < length]
 
 
-def _compare(reference: Reference, answer: _Answer, positions: Tensor) -> tuple[Comparison, list[Block]]:
-    comparison = Comparison(reference, answer.tokens, positions, answer.ranked[positions])
-    return comparison, comparison.blocks(answer.logprobs[positions])
-
-
 @failing_on_refusal
 def check_compilation(deployment: Deployment, prompts: list[list[int]]) -> Verdict:
     with compiling():
@@ -85,10 +87,8 @@ def check_compilation(deployment: Deployment, prompts: list[list[int]]) -> Verdi
     logger.info("Running %d tokens in transformers", len(answer.tokens))
     with compiling():
         positions = _compared_positions(len(answer.tokens), crossed)
-        comparison, blocks = _compare(reference, answer, positions)
-        if reference.is_recurrent and any(block.is_wrong for block in blocks):
-            reference.by_decoding = True  # Transformers' prefill and its decoding can disagree.
-            comparison, blocks = _compare(reference, answer, positions)
+        comparison = Comparison(reference, answer.tokens, positions, answer.ranked[positions])
+        blocks = comparison.blocks(answer.logprobs[positions])
         wrong = next((block for block in blocks if block.is_wrong), None)
         difference = first_difference(deployment, comparison, wrong) if wrong else None
 

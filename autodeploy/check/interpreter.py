@@ -55,7 +55,9 @@ class _Run:
         self._call_op = call_op
 
     def token_input(self, node: Node) -> list[Tensor]:
-        return list((self._tokens if node.name == "tokens" else torch.arange(len(self._tokens))).split(1))
+        length = len(self._tokens)
+        inputs = {"tokens": self._tokens, "rope_lengths": torch.full((length,), length)}
+        return list(inputs.get(node.name, torch.arange(length)).split(1))
 
     def states(self, state: Node, update: list[Node]) -> list[Tensor]:
         """The state before each token."""

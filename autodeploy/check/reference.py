@@ -12,10 +12,8 @@ from autodeploy.compiler.check import Tolerance
 from autodeploy.compiler.models import structure
 from autodeploy.compiler.rounding import Rounding
 from autodeploy.core.kv_cache_spec import KVCacheSpec
-from autodeploy.kernels import ops
 from autodeploy.transforms.caches import cache_specs
 from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import calls
 from autodeploy.transforms.settings import Pipeline
 
 # A graph that has lost its window is found by the config's.
@@ -32,13 +30,13 @@ class Run(NamedTuple):
 class _Hooks:
     """Keep only some rows, since a long prompt's logits would take gigabytes."""
 
-    def __init__(self, rows: Tensor, *, by_decoding: bool) -> None:
+    def __init__(self, rows: Tensor) -> None:
         self.layers: dict[torch.nn.Module, list[Tensor]] = {}
         self.has_selected = False
-        self._rows = slice(None) if by_decoding else rows
+        self._rows = rows
 
     def add_to(self, model: Any) -> None:
-        if isinstance(self._rows, Tensor) and (lm_head := model.get_output_embeddings()) is not None:
+        if (lm_head := model.get_output_embeddings()) is not None:
             lm_head.register_forward_pre_hook(self._select)
         count = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
         lists = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
@@ -57,8 +55,6 @@ class _Hooks:
 
 
 class Reference:
-    """Set `by_decoding` to run a hybrid one token at a time, which is the path that the engine follows."""
-
     def __init__(self, deployment: Deployment) -> None:
         self._target = target = deployment.target
         config = deployment.config.for_checkpoint(target.stored_dtype)
@@ -78,17 +74,12 @@ class Reference:
         pipeline.run(pipeline.before_loading, graph, self.context)
         self.rounding = Rounding(graph, self.context)
         self.tolerance = Tolerance(graph, self.rounding)
-        self.is_recurrent = bool(calls(graph, ops.recurrence))
-        self.by_decoding = False
 
     def run(self, tokens: Sequence[int], rows: Tensor, *, is_noisy: bool = False) -> Run:
         """With `is_noisy`, the kernels' rounding of activations and of the KV cache is imitated."""
-        hooks = _Hooks(rows, by_decoding=self.by_decoding)
-        forward = self._target.decoded_logits if self.by_decoding else self._target.eager_logits
+        hooks = _Hooks(rows)
         weights = self.rounding.noisy_weights if is_noisy else self.rounding.weights
         with self.rounding.imitated() if is_noisy else contextlib.nullcontext():
-            [logits] = forward([tokens], weights, hooks.add_to)
+            [logits] = self._target.eager_logits([tokens], weights, hooks.add_to)
         layers = [torch.cat(states) for states in hooks.layers.values()] if all(hooks.layers.values()) else []
-        if self.by_decoding:
-            layers = [states[rows] for states in layers]
         return Run(logits if hooks.has_selected else logits[rows], layers)

@@ -25,10 +25,13 @@ _MAX_TOLERANCE = 0.25
 
 
 def _row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Weights that hold NaN are no fault of the compiler's, and are reported when a request meets them."""
+    """Weights that hold NaN are no fault of the compiler's, and are reported when a request meets them.
+
+    But if transformers alone gives no finite logit, nothing vouches for the graph's.
+    """
     finite = expected.isfinite()
     if not finite.any():
-        return torch.zeros(expected.shape[:-1])
+        return torch.full(expected.shape[:-1], torch.inf if actual.isfinite().all() else 0.0)
     errors = (actual - expected).where(finite, 0).square().mean(-1).sqrt() / expected[finite].std().clamp_min(1e-30)
     return errors.nan_to_num(torch.inf, torch.inf)
 
@@ -91,7 +94,6 @@ class CompileCheck:
         self._sequences = probe_sequences(model.vocab_size, model.max_positions)
         self._rounding = Rounding(packed, context)
         self._tolerance = Tolerance(packed, self._rounding)
-        self._is_recurrent = bool(calls(packed, ops.recurrence))
         if not context.rank:
             self._expected = model.eager_logits(self._sequences, self._rounding.weights)
             if self._rounding.of_activations:  # That of the KV cache alone is seldom large enough to be asked for.
@@ -108,17 +110,7 @@ class CompileCheck:
         rows = self._probed(loaded)
         if self._context.rank:
             return
-        try:
-            self._judge(rows, self._expected, has_own_passes=has_own_passes)
-        except UnsupportedModelError:
-            if not self._is_recurrent:
-                raise
-            # Transformers' prefill and decoding can disagree. The engine follows decoding, which is slower to check.
-            decoded = self._model.decoded_logits(self._sequences, self._rounding.weights)
-            self._judge(rows, decoded, has_own_passes=has_own_passes)
-
-    def _judge(self, rows: list[ProbedRow], logits: torch.Tensor, *, has_own_passes: bool) -> None:
-        expected = torch.stack([logits[row.sequence, row.position] for row in rows])
+        expected = torch.stack([self._expected[row.sequence, row.position] for row in rows])
         errors = _row_errors(torch.stack([row.logits for row in rows]), expected)
         typical = self._tolerance.typical
         for stage in dict.fromkeys(row.stage for row in rows):

@@ -39,6 +39,10 @@ class Graphs:
                 draft_context = Context(part.weights, drafter.weight_format, shared=shared, **placed)
                 self.models[role], passes = compile_model(part, draft_context, role, pipeline)
                 self.report += passes
+        sources = [target, *(drafter.parts.values() if drafter else ())]
+        self.rope_switches = {
+            switch for model in sources if isinstance(model, CausalLMFactory) for switch in model.rope_switches
+        }
         self.kv_cache_specs: list[CacheSpec] = []
         for role, module in self.models.items():
             self.kv_cache_specs += cache_specs(module, self._cache_context(role))

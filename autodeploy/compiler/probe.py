@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from autodeploy.core.kv_cache_spec import StateSpec
+from autodeploy.core.rope_range import RopeRange
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.core.step_inputs import StepInputs
@@ -105,8 +106,10 @@ class _Probe:
             # The first needs no logits for its prompt, so the step selects rows.
             params = SamplingParams(prompt_logprobs=0 if index else None)
             request = Request(tokens[: len(tokens) // 2], params, len(tokens) + 1, {}, 0, lambda _: None)
-            self._sequences.append(Sequence(request))
-            self._kv_cache.add(self._sequences[-1])
+            sequence = Sequence(request)
+            sequence.rope_range = RopeRange(len(tokens))  # Transformers reads it whole.
+            self._sequences.append(sequence)
+            self._kv_cache.add(sequence)
 
     def step(self, stage: str, end: int, *, has_decoys: bool = False) -> None:
         """Takes every sequence's KV cache to `end` tokens. Those beyond its prompt are drafts, and are accepted."""

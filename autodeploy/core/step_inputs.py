@@ -100,6 +100,8 @@ class StepInputs:
 
     tokens: Tensor = _input(np.int64, Axis.ROWS)
     positions: Tensor = _input(np.int64, Axis.ROWS)
+    # For each row, a length in its sequence's `RopeRange`. It stays the same while the sequence grows within that.
+    rope_lengths: Tensor = _input(np.int64, Axis.ROWS)
     spans: Tensor = _input(np.int64, Axis.SEQUENCES, None)
     parents: Tensor = _input(np.int64, Axis.SEQUENCES, Axis.TREE_SIZE, padding=-1)
     logit_rows: Tensor = _input(np.int64, Axis.LOGIT_ROWS)

@@ -43,6 +43,8 @@ def _logits(sequence: list[int], session: Any) -> np.ndarray:
             "logit_rows": np.arange(len(positions)),
         }
         feed |= {"past_positions": np.arange(positions[0]), "mask": positions[:, None] >= np.arange(positions[-1] + 1)}
+        if any(own.name == "rope_lengths" for own in session.get_inputs()):
+            feed["rope_lengths"] = np.full_like(positions, len(sequence))
         logits, *presents = session.run(["logits", *(name.replace("past", "present") for name in caches)], feed)
         feed |= dict(zip(caches, presents, strict=True))
         chunks.append(logits)
@@ -100,6 +102,7 @@ def _write(config: EngineConfig, folder: Path) -> None:
         "graphs": {role: f"{role}.onnx" for role in models},
         "vocab_size": target.vocab_size,
         "max_seq_len": config.max_seq_len or target.max_positions,
+        "rope_switches": target.rope_switches,
         "eos_token_ids": sorted(target.stop_ids(tokenizer)),
         "drafter": drafter and {**drafter.facts, "boundaries": aux_hidden_layers, "max_seq_len": drafter.max_seq_len},
     }

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from autodeploy.core.kv_cache_spec import STATE_TABLE_SUFFIX
+from autodeploy.core.rope_range import RopeRange
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.core.step_inputs import INPUT_SPECS
@@ -124,6 +125,7 @@ class _Prefill:
         params = SamplingParams(max_tokens=None, temperature=0, ignore_eos=True)
         [sequence] = client.prepare(prompt, params, streaming=False).sequences
         length = len(sequence.tokens)
+        sequence.rope_range = RopeRange(length)
         scheduled = ScheduledSequence(sequence, 0, length - 1, Tree.root(sequence.tokens[-1]))
         num_slots = length
         self._most_drafted = 0

@@ -97,6 +97,10 @@ class Engine:
             if update and update.trace:
                 update.trace.sources.extend(self.spec_decode.sources(scheduled))
             self.spec_decode.commit(scheduled, result, num_new)
+        if sequence.has_outgrown_rope and not sequence.finished:
+            self.scheduler.restart(sequence)
+            if self.spec_decode:
+                self.spec_decode.forget(sequence)
         return update
 
     def _end(self, sequence: Sequence, error: BaseException | None) -> SequenceUpdate:

@@ -10,6 +10,7 @@ import torch
 
 from autodeploy.core.images import PromptImage
 from autodeploy.core.outputs import RequestMetrics, TraceEntry
+from autodeploy.core.rope_range import RopeRange
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.runtime.constraint import Constraint
@@ -82,6 +83,7 @@ class Sequence:
         self.metrics = MetricsRecorder()
         self.arrived_at = time.perf_counter()
         self.finished = False
+        self.rope_range = RopeRange()  # That of its KV cache. The scheduler sets it.
         self._new_constraint = new_constraint
         self._answer: list[int] = []
         self._stop_checker = stop_checker or StopChecker(
@@ -115,12 +117,20 @@ class Sequence:
             return 0
         return self.unscored_prompt.start if self.unscored_prompt else len(self.tokens) - 1
 
+    @property
+    def has_outgrown_rope(self) -> bool:
+        """Whether its next token needs other RoPE frequencies than its KV cache has."""
+        return len(self.tokens) > self.rope_range.longest
+
     def accept(self, tree: Tree, verified: Verified) -> SequenceUpdate:
-        """Appends the target's token at each node of the accepted path, up to the first that ends the sequence."""
+        """Appends the target's token at each node of the accepted path, up to the first that ends the sequence.
+
+        Nodes beyond the `rope_range` were run with the wrong frequencies, so their tokens are dropped.
+        """
         is_first_step = len(self.tokens) == len(self.request.prompt)
         finish = None
         count = 0
-        while count < len(verified.tokens) and finish is None:
+        while count < len(verified.tokens) and finish is None and not self.has_outgrown_rope:
             finish = self._append(verified.tokens[count])
             count += 1
         accepted = verified.path[1 : count + 1]

@@ -1,8 +1,10 @@
 """Chooses each step's rows. It works in plain integers, and knows nothing of models or tensors."""
 
 from collections import deque
+from collections.abc import Collection
 from typing import NamedTuple
 
+from autodeploy.core.rope_range import RopeRange
 from autodeploy.core.step import Tree
 from autodeploy.runtime.batch import Batch, ScheduledSequence
 from autodeploy.runtime.cache.manager import KVCacheManager, Model
@@ -48,6 +50,7 @@ class Scheduler:
     any one sequence, so every sequence ends.
 
     `run_ahead_slots` are held beyond a step's needs, where there is room, so that a GPU can start the next one early.
+    `rope_switches` are the lengths beyond which a model changes its RoPE frequencies.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Scheduler:
         max_batch_size: int,
         max_num_tokens: int,
         run_ahead_slots: int = 0,
+        rope_switches: Collection[int] = (),
     ) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -68,6 +72,7 @@ class Scheduler:
         self._max_batch_size = max_batch_size
         self._max_num_tokens = max_num_tokens
         self._run_ahead_slots = run_ahead_slots
+        self._rope_switches = rope_switches
 
     def schedule(self) -> Schedule:
         """The final batch, with its drafts, its grammar masks and all the pages that it writes."""
@@ -86,6 +91,12 @@ class Scheduler:
                 self._allocate_ahead(scheduled)
         self._update_stats()
         return schedule
+
+    def restart(self, sequence: Sequence) -> None:
+        """Has a running sequence prefill all its tokens again. It goes last, so that the others keep decoding."""
+        self._kv_cache.free(sequence)
+        self.running.remove(sequence)
+        self._start(sequence)
 
     def remove_finished(self) -> None:
         """Frees all that the finished sequences held."""
@@ -131,9 +142,13 @@ class Scheduler:
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) == self._max_batch_size:
             return False
-        self.running.append(self.waiting.popleft())
-        self._kv_cache.add(self.running[-1])
+        self._start(self.waiting.popleft())
         return True
+
+    def _start(self, sequence: Sequence) -> None:
+        sequence.rope_range = RopeRange.around(len(sequence.tokens), self._rope_switches)
+        self.running.append(sequence)
+        self._kv_cache.add(sequence)
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         """A drafter that cannot lag must skip with the target. One that can skips as far as its own pages go."""

@@ -23,6 +23,7 @@ def _target_inputs(batch: Batch) -> dict[str, Any]:
     """The packed rows, and those of them that need logits: the tree nodes, then the prompt rows."""
     tokens: list[int] = []
     positions: list[int] = []
+    rope_lengths: list[int] = []
     spans: list[Span] = []
     node_rows: list[int] = []
     node_counts: list[int] = []
@@ -34,6 +35,7 @@ def _target_inputs(batch: Batch) -> dict[str, Any]:
         start = scheduled.num_cached
         root_position = len(sequence.tokens) - 1
         spans.append(Span(len(tokens), scheduled.num_rows, start, root_position))
+        rope_lengths += [sequence.rope_range.shortest] * scheduled.num_rows
         for position in scheduled.scored_prompt:
             prompt_rows.append(len(tokens) + position - start)
             prompt_counts.append(_num_ranked(sequence.params.prompt_logprobs))
@@ -49,6 +51,7 @@ def _target_inputs(batch: Batch) -> dict[str, Any]:
     return {
         "tokens": tokens,
         "positions": positions,
+        "rope_lengths": rope_lengths,
         "spans": spans,
         "parents": [scheduled.tree.parents for scheduled in batch],
         "logit_rows": node_rows + prompt_rows,

@@ -61,14 +61,22 @@ class DraftModel(TreeDrafter):
                 f"but {model.name} has only {model.max_positions} positions"
             )
         self._shared = shared
+        self._switches_rope = bool(model.rope_switches)
         if shared:
             self.facts["draft_ids"] = shared.draft_ids.tolist()
         self.parts, self.weight_bytes = {"draft": model}, model.weight_bytes(self.weight_format)
 
     def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
+        rope_lengths = step.rope_lengths  # For each row that the next pass can go on from.
+
         def predict(rows: DraftPass, parents: Any) -> Any:
+            nonlocal rope_lengths
             if self._shared:  # Trees, settings and noise all go by the target's ids.
                 rows = rows._replace(tokens=ops.gather_rows(self._shared.draft_ids, rows.tokens))
-            return run("draft", **rows._asdict(), parents=parents)["logits"]
+            inputs = rows._asdict()
+            if self._switches_rope:
+                inputs["rope_lengths"] = ops.gather_rows(rope_lengths, rows.sources)
+                rope_lengths = ops.gather_rows(inputs["rope_lengths"], rows.logit_rows)
+            return run("draft", **inputs, parents=parents)["logits"]
 
         return self._grow(self._begin(step, accepted, shift=False), predict)

@@ -47,8 +47,6 @@ def test_a_family(model_type, tmp_path, heads):
         with pytest.raises(UnsupportedModelError, match="several residual streams"):
             LLM(tmp_path / "wide", speculative_config=head)
         return
-    if model_type == "zamba2":  # The backend "hf" runs transformers' prefill, which alone clamps the time step.
-        model.config.time_step_min = 1e-30
 
     output = model.get_output_embeddings()
     output.weight.data = favour(output.weight.data, FAVOURED)

@@ -4,11 +4,8 @@ from transformers.models.llama import modeling_llama
 
 from autodeploy import LLM, AutodeployWarning, SamplingParams, UnsupportedModelError
 from autodeploy.kernels import ops
-from tests.architectures.trial import assert_speculation_is_exact
 from tests.models import (
     assert_matches_transformers,
-    eager_logits,
-    engine_logprobs,
     outcome,
     random_prompts,
     save_tiny,
@@ -29,12 +26,6 @@ VARIANTS = {
     "qwen3": ("qwen3", {"head_dim": 24}),
     "gpt2-layer-scaled": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "granite": ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.25}),
-}
-LONGROPE = {
-    "rope_type": "longrope",
-    "short_factor": [1.0 + n / 8 for n in range(8)],
-    "long_factor": [2.0 + n for n in range(8)],
-    **SCALED,
 }
 
 
@@ -59,21 +50,6 @@ def test_on_native_kernels(name, tmp_path):
 def test_with_ops_left_to_aten(model_type, overrides, tmp_path):
     with pytest.warns(AutodeployWarning, match="no native kernel"):
         check(tmp_path, model_type, overrides, transforms={"decompose": False})
-
-
-@pytest.mark.parametrize(("model_type", "more"), [("llama", {}), ("phimoe", {"short_mscale": 1.1, "long_mscale": 1.4})])
-def test_longrope_takes_the_frequencies_of_max_seq_len(model_type, more, tmp_path):
-    model = tiny_model(model_type, rope_parameters=LONGROPE | more)
-    model.save_pretrained(tmp_path)
-    [prompt] = random_prompts(1, 20, 20)
-    for max_seq_len in (32, 33):
-        ids, logprobs = engine_logprobs(LLM(tmp_path, dtype="float32", max_seq_len=max_seq_len), prompt, 8)
-        padded = [*ids, *[0] * (max_seq_len - 27)]
-        torch.testing.assert_close(logprobs, eager_logits(model, prompt, padded)[:8].log_softmax(1), atol=1e-4, rtol=0)
-        assert torch.allclose(logprobs, eager_logits(model, prompt, ids).log_softmax(1), atol=1e-2) == (
-            max_seq_len == 32
-        )
-    assert_speculation_is_exact(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,9 @@ def assert_equals_transformers(folder, model, **options):
     [prompt] = random_prompts(1, 40, 40)
     with LLM(folder, dtype="float32", max_num_tokens=23, **options) as llm:
         ids, logprobs = engine_logprobs(llm, prompt, 20)
-    reference = decoded_logits if state_tracing.has_states(model) else eager_logits
+    limits = {tuple(module.time_step_limit) for module in model.modules() if hasattr(module, "time_step_limit")}
+    is_limited = bool(limits - {(0, torch.inf)})  # Transformers' one-token path leaves the limit out.
+    reference = decoded_logits if state_tracing.has_states(model) and not is_limited else eager_logits
     torch.testing.assert_close(logprobs, reference(model, prompt, ids).log_softmax(1), atol=1e-4, rtol=0)
 
 

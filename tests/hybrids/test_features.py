@@ -10,10 +10,17 @@ from autodeploy import LLM, InsufficientMemoryError, SamplingParams, Unsupported
 from autodeploy.cli.main import main
 from autodeploy.train import Eagle3TargetModel, train_head
 from tests.architectures.tiny import tiny_of
-from tests.architectures.trial import PARAMS, PROMPTS, TREE
+from tests.architectures.trial import (
+    PARAMS,
+    PROMPTS,
+    TREE,
+    assert_equals_transformers,
+    assert_speculation_is_exact,
+    decoded_logits,
+)
 from tests.heads.made import favour
 from tests.hybrids.made import save_hybrid
-from tests.models import engine_logprobs, engine_of, outcome, save_noisy_copy, save_tokenizer, solo, speculative
+from tests.models import eager_logits, engine_of, outcome, save_noisy_copy, save_tokenizer, solo, speculative
 from tests.tiers import thorough
 from tests.train.runs import SHORT
 
@@ -111,14 +118,27 @@ def test_a_model_without_attention_has_no_limit_of_its_own_and_takes_overrides(t
     assert len(result.outputs[0].token_ids) == 2
 
 
-def test_where_transformers_disagrees_with_itself_the_engine_follows_its_decoding(tmp_path):
-    """Only its prefill applies the limit."""
-    found = []
-    for name, fields in {"limited": {"time_step_limit": (0.0, 0.005)}, "free": {}}.items():
-        tiny_of("mamba2", **fields).save_pretrained(tmp_path / name)
-        with LLM(tmp_path / name) as llm:
-            found.append(engine_logprobs(llm, PROMPTS[0], 4)[1])
-    assert torch.equal(*found)
+@pytest.mark.parametrize(("model_type", "limit"), [("mamba2", (0.01, 0.02)), thorough("nemotron_h", (0.0, 0.005))])
+def test_the_time_step_is_limited_as_in_transformers_prefill(tmp_path, model_type, limit):
+    model = tiny_of(model_type, time_step_limit=limit)
+    model.save_pretrained(tmp_path)
+    answer = PROMPTS[1][:8]
+    prefill, decoding = (path(model, PROMPTS[0], answer) for path in (eager_logits, decoded_logits))
+    assert (prefill - decoding).abs().max() > 1e-3, "the limit changes too little to be tested"
+    assert_equals_transformers(tmp_path, model)
+    assert_speculation_is_exact(tmp_path)
+
+
+def test_a_graph_that_only_transformers_decoding_agrees_with_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTODEPLOY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("autodeploy.factories.causal_lm.limit_time_steps", id)
+    tiny_of("mamba2", time_step_limit=(1.0, 2.0)).save_pretrained(tmp_path / "model")
+    with pytest.raises(UnsupportedModelError, match="would be wrong"):
+        LLM(tmp_path / "model")
+    target, ids = Eagle3TargetModel.from_pretrained(tmp_path / "model", backend="graph"), torch.tensor([[1, 2]])
+    with pytest.raises(UnsupportedModelError, match="would be wrong"):
+        target.set_aux_hidden_states_layers([0, 1, 2])
+        target.generate_eagle3_data(ids, ids > 0, ids > 0)
 
 
 def test_sparse_attention_runs_as_far_as_it_is_dense(tmp_path, caplog):

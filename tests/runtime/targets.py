@@ -10,6 +10,15 @@ from tests.other_tokenizer import save_with_other_tokenizer
 
 DENSE = {"num_local_experts": 1, "moe_layers": [], "intermediate_size_mlp": 88, "head_dim": 16}
 LATENT = {"kv_lora_rank": 24, "q_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
+ROPE_SWITCH = 20
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "short_factor": [1.0 + n / 8 for n in range(8)],
+    "long_factor": [2.0 + n for n in range(8)],
+    "original_max_position_embeddings": ROPE_SWITCH,
+}
 TARGETS = {
     "window": ("mistral", {"sliding_window": 6}),
     "mixed": (
@@ -18,6 +27,7 @@ TARGETS = {
     ),
     "chunked": ("llama4_text", {"attention_chunk_size": 10, **DENSE}),
     "latent": ("deepseek_v3", {"first_k_dense_replace": 8, "num_key_value_heads": 4, **LATENT}),
+    "longrope": ("llama", {"rope_parameters": LONGROPE}),
 }
 _MIXED = ["linear_attention", "full_attention", "linear_attention", "linear_attention"] * 2
 HYBRIDS = {

@@ -8,13 +8,17 @@ from weakref import WeakKeyDictionary
 from autodeploy.runtime.request import Sequence
 
 
-def _root_hash(generation: int, salt: str | None) -> bytes:
+def _root_hash(generation: int, sequence: Sequence) -> bytes:
     """What comes before a first page. Its function is not the pages', so that no salt can stand in for a page."""
-    return hashlib.blake2s(f"{generation} {salt or ''}".encode(errors="surrogatepass")).digest()
+    scope = f"{generation} {sequence.rope_range.shortest} {sequence.request.cache_salt or ''}"
+    return hashlib.blake2s(scope.encode(errors="surrogatepass")).digest()
 
 
 class PageHashes:
-    """A page's hash covers the salt, and every token and image up to the page's end. Each is computed when needed."""
+    """A page's hash covers the salt, the RoPE frequencies, and every token and image up to the page's end.
+
+    Each is computed when it is needed.
+    """
 
     def __init__(self, page_size: int) -> None:
         self.generation = 0  # Sequences that start in different ones share no hash.
@@ -31,7 +35,7 @@ class PageHashes:
             end = start + self._page_size
             tokens = array.array("q", sequence.tokens[start:end]).tobytes()
             images = [image.digest for image in sequence.request.images if start <= image.positions[0] < end]
-            before = hashes[-1] if hashes else _root_hash(self.generation, sequence.request.cache_salt)
+            before = hashes[-1] if hashes else _root_hash(self.generation, sequence)
             hashes.append(hashlib.sha256(b"".join([before, tokens, *images])).digest())
         return hashes[index]
 

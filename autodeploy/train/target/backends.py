@@ -16,6 +16,7 @@ from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.core.interfaces import LOGITS, WeightSource
 from autodeploy.core.progress import logger
+from autodeploy.core.rope_range import RopeRange
 from autodeploy.factories.causal_lm import CausalLMFactory
 from autodeploy.kernels import ops
 from autodeploy.kernels.weight_format import WeightFormat
@@ -23,7 +24,6 @@ from autodeploy.runtime.distributed.group import join_launched
 from autodeploy.runtime.gpu.device import Nccl
 from autodeploy.transforms.connect_ranks import connect_ranks
 from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import calls
 from autodeploy.transforms.load_weights import load_weights
 from autodeploy.transforms.pipeline import run_passes
 from autodeploy.transforms.settings import Pipeline
@@ -53,13 +53,23 @@ class Eager:
         self._model = target.auto_class.from_pretrained(
             target.folder, dtype=dtype, attn_implementation="eager", trust_remote_code=target.trust_remote_code
         ).to(device)
-        target.fix_rotary_length(self._model)
+        self._rope_switches = target.rope_switches
         lists = (module for module in self._model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
         if (stack := next((stack for stack in lists if len(stack) == target.layout.layers), None)) is None:
             raise UnsupportedModelError(f"the layers of {target.name} do not form one list, so none can be captured")
         self._layers = [stack[layer] for layer in layers]
 
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        lengths = mask.sum(1).tolist()
+        if len({RopeRange.around(length, self._rope_switches) for length in lengths if length}) <= 1:
+            return self._run(ids, mask)
+        # Transformers would give every row the RoPE frequencies of the longest.
+        features, logits = zip(
+            *(self._run(ids[[row]], mask[[row]]) for row, own in enumerate(lengths) if own), strict=True
+        )
+        return torch.cat(features), torch.cat(logits)
+
+    def _run(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         # Hooks, since transformers' own `hidden_states` gives the last layer's only after the final norm.
         states: dict[torch.nn.Module, Tensor] = {}
 
@@ -124,12 +134,7 @@ class Graph:
         run_passes([load_weights, connect_ranks], self._module, context, "target")
         self._module.to(device)
         actual = torch.stack([self._run(probe)["logits"].cpu() for probe in probes])
-        try:
-            check_against_eager(target.name, actual, expected)
-        except UnsupportedModelError:
-            if not calls(self._module, ops.recurrence):
-                raise
-            check_against_eager(target.name, actual, target.decoded_logits(probes, context.weights))
+        check_against_eager(target.name, actual, expected)
 
     def __call__(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         sequences = _sequences(ids, mask)
@@ -142,7 +147,11 @@ class Graph:
 
     def _run(self, sequence: list[int]) -> dict[str, Tensor]:
         rows = torch.arange(len(sequence), device=self._device)
-        return _OnAten(self._module).run(rows.new_tensor(sequence), rows, rows)
+        inputs = {"tokens": rows.new_tensor(sequence), "positions": rows, "logit_rows": rows}
+        inputs["rope_lengths"] = torch.full_like(rows, len(sequence))
+        return _OnAten(self._module).run(
+            *(inputs[node.name] for node in self._module.graph.find_nodes(op="placeholder"))
+        )
 
 
 class Native:
