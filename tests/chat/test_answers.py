@@ -423,6 +423,7 @@ def test_spelled_control_tokens_stay_text(shown):
     safe = prompt(attack, sanitize_control_tokens=True)
     assert counts(safe) == counts(prompt("harmless")) != counts(prompt(attack))
     assert tokenizer.decode(safe.token_ids) == safe.text
-    assert safe.text.count(attack) == 5
-    assert counts(prompt(marked("<|done|>") + attack, sanitize_control_tokens=True)) == counts(safe)
+    assert safe.text == prompt(attack).text
+    with pytest.raises(ValueError, match=r"U\+F0000"):
+        prompt(marked("<|done|>") + attack, sanitize_control_tokens=True)
     assert prompt("harmless", sanitize_control_tokens=True).token_ids == prompt("harmless").token_ids

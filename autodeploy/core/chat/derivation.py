@@ -34,9 +34,9 @@ PROBE_TOOLS: list[Json] = [
 TYPED_CALL: Json = {"name": _NAMES[0], "arguments": _TYPED_ARGUMENTS}
 _REASONING_KEYS = "reasoning_content", "reasoning", THINKING_PART  # transformers copies the first to `thinking`.
 
-_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 # Texts are compared by these, so that <think> and <tool_call> have nothing in common.
-_ATOM = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
+_ATOM = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
 _EMPTY_PAIR = re.compile(r"(<([^<>/\s]+)>)\s*(</\2>)\s*$")
 
 
@@ -67,6 +67,10 @@ def _gaps(text: str, sentinels: Sequence[str]) -> list[str]:
             raise ValueError("it leaves out a part of a call")
         gaps.append(gap)
     return [*gaps, text]
+
+
+def _has_call(turn: str) -> bool:
+    return any(sentinel in turn for sentinel in (_NAMES[0], *_TYPED_ARGUMENTS))
 
 
 def with_reasoning(message: Message, key: str, text: str) -> Message:
@@ -108,8 +112,37 @@ class Prober:
         return self.shows_tools([{"type": "function", "function": {"name": _NAMES[0]}}])
 
     def shows_calls(self) -> bool:
-        turn = self._turn(calling([TYPED_CALL]))
-        return any(sentinel in turn for sentinel in (_NAMES[0], *_TYPED_ARGUMENTS))
+        return _has_call(self._turn(calling([TYPED_CALL])))
+
+    def shows_text_beside_calls(self) -> bool:
+        turn = self._turn(calling([TYPED_CALL], _ANSWER))
+        return _ANSWER in turn and _has_call(turn)
+
+    def drops_text_beside_answered_calls(self) -> bool:
+        """Whether it takes that text for reasoning, and leaves it out once an answer follows."""
+        result = Message.of("tool", "Done").with_fields(tool_call_id=PROBE_ID)
+        text = self._render(calling([TYPED_CALL], _ANSWER), result, Message.of("assistant", "Done"), tools=PROBE_TOOLS)
+        return bool(text) and _ANSWER not in text
+
+    def drops_keyword_parameters(self) -> bool:
+        """Whether it leaves out a parameter that is named as one of a schema's keywords is."""
+
+        def shows(name: str) -> bool:
+            parameters = {"type": "object", "properties": {name: {"type": "string", "description": _THOUGHT}}}
+            tool = PROBE_TOOLS[0] | {"function": PROBE_TOOLS[0]["function"] | {"parameters": parameters}}
+            return _THOUGHT in self._render(tools=[tool], add_generation_prompt=True)
+
+        return shows("probekeya") and not shows("description")
+
+    def trims_parts(self) -> bool:
+        """Whether it loses the white space where one text part meets the next."""
+        parts = [{"type": "text", "text": text} for text in (f"{_ANSWER}\t", f"\t{_THOUGHT}")]
+        text = self._render(Message.of("assistant", "Hi"), Message.checked({"role": "user", "content": parts}))
+        between = re.search(rf"{_ANSWER}(\s*){_THOUGHT}", text)
+        return between is not None and between[1].count("\t") < 2
+
+    def thinking_prompt(self) -> str:
+        return self._render(add_generation_prompt=True, enable_thinking=True, thinking=True)
 
     def shows_reasoning_beside_content(self, key: str) -> bool:
         """Whether a turn with calls may have both."""
@@ -119,8 +152,8 @@ class Prober:
         for key in _REASONING_KEYS:
             for message in (Message.of("assistant", _ANSWER), calling([TYPED_CALL])):
                 before, found, after = self._turn(with_reasoning(message, key, _THOUGHT)).partition(_THOUGHT)
-                opening = re.search(rf"(?:{_TAG})\w*\s*$", before)
-                closing = re.match(rf"\s*({_TAG})", after)
+                opening = re.search(rf"(?:{TAG})\w*\s*$", before)
+                closing = re.match(rf"\s*({TAG})", after)
                 if found and opening and closing:
                     return ReasoningFound(Reasoning(opening[0].strip(), closing[1]), key)
         # A template that drops all reasoning still closes it at once when told not to think, or cuts history at it.

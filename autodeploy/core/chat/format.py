@@ -2,16 +2,18 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from autodeploy.core.chat import known
 from autodeploy.core.chat.control_tokens import control_tokens, pattern_of
-from autodeploy.core.chat.derivation import PROBE_TOOLS, TYPED_CALL, Prober, calling
+from autodeploy.core.chat.derivation import PROBE_TOOLS, TAG, TYPED_CALL, Prober, calling
 from autodeploy.core.chat.messages import Json, Message
 from autodeploy.core.chat.parser import AnswerParser
 from autodeploy.core.chat.rendering import knows_role
 from autodeploy.core.chat.response_template import ResponseTemplate, check_template, template_for
+from autodeploy.core.chat.shield import Markers
 from autodeploy.core.chat.syntax import PROBE_ID, CallSyntax, Syntax
 from autodeploy.core.chat.tools import Tools
 
@@ -48,16 +50,26 @@ class ChatFormat:
         self.shows_bare_tools = prober.shows_bare_tools()
         self.shows_calls = prober.shows_calls()
         self.shows_reasoning_beside_content = prober.shows_reasoning_beside_content(self.reasoning_key or "reasoning")
+        self.shows_text_beside_calls = prober.shows_text_beside_calls()
+        self.keeps_text_beside_calls = self.shows_text_beside_calls and not prober.drops_text_beside_answered_calls()
+        self.drops_keyword_parameters = prober.drops_keyword_parameters()
+        self.trims_parts = prober.trims_parts()
         self._problem = ""
         self.syntax, self.template = self._derived(prober, Syntax(reasoning=reasoning))
         if spec is not None:
             self.template = ResponseTemplate(spec)
+        self.opens_reasoning = bool(self.template.open_reasoning(prober.thinking_prompt()))
 
         markers = self.template.marker_text
         generic = "" if self.shows_calls else known.GENERIC_RESULT
         self.control_ids = control_tokens(tokenizer, "\n".join((source, markers, generic)))
-        self.control_pattern = pattern_of(self.control_ids)
         self.markers = {index: text for text, index in self.control_ids.items() if text in markers}
+        reasoning_tags = set(re.findall(TAG, "".join(self.syntax.reasoning or ())))
+        self.reasoning_markers = Markers(reasoning_tags)
+        self.controls = Markers({*self.control_ids, *reasoning_tags})
+        self.control_pattern = pattern_of(self.control_ids)
+        self.marker_pattern = pattern_of({*self.markers.values(), *reasoning_tags})
+        self.call_marker_pattern = pattern_of(set(self.markers.values()) - reasoning_tags)
         written = "\n".join(_texts(self.syntax))
         self.grammar_ids = {text: index for text, index in self.control_ids.items() if text in written}
 

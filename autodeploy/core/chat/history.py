@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from autodeploy.core.chat import known
 from autodeploy.core.chat.derivation import with_reasoning
 from autodeploy.core.chat.format import ChatFormat
-from autodeploy.core.chat.messages import Json, Message
+from autodeploy.core.chat.messages import INSTRUCTIONS, Json, Message
 
 _TOOLS_PROMPT = """# Tools
 
@@ -20,8 +20,29 @@ To call one, write its name and arguments in exactly this form, and then wait fo
 _EXAMPLE = {"name": "function_name", "arguments": {"argument_name": "value"}}
 
 
+def _has_space_between(before: str, after: str) -> bool:
+    return before[-1].isspace() or after[0].isspace()
+
+
+def _text_apart_from_calls(form: ChatFormat, messages: Sequence[Message]) -> list[Message]:
+    """Where the template would not show both, a turn's text becomes a turn of its own, before that of its calls."""
+    answers = (at for at, message in enumerate(messages) if message.role == "assistant" and not message.calls)
+    last_answer = max(answers, default=0)
+    turns: list[Message] = []
+    for at, message in enumerate(messages):
+        shows_both = form.keeps_text_beside_calls if at < last_answer else form.shows_text_beside_calls
+        if shows_both or not message.calls:
+            turns.append(message)
+        elif message.text.strip():
+            turns.append(Message.of(message.role, "").with_parts(message.parts))
+            turns.append(message.with_parts([])._replace(takes_no_text=True))
+        else:
+            turns.append(message._replace(takes_no_text=True))
+    return turns
+
+
 def _reasoning_placed(form: ChatFormat, message: Message) -> Message:
-    text = message.fields.get("reasoning_content") or message.fields.get("reasoning")
+    text = message.reasoning
     if not text or form.reasoning_key is None:
         return message
     if not isinstance(text, str):
@@ -96,13 +117,18 @@ def _tools_described(form: ChatFormat, messages: list[Message], tools: Sequence[
     listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
     example = (form.syntax.calls or known.GENERIC_CALLS).write([_EXAMPLE])
     description = Message.of("system", _TOOLS_PROMPT.format(tools=listed, example=example))
-    if messages[0].role in ("system", "developer"):
+    if messages[0].role in INSTRUCTIONS:
         return [messages[0].followed_by(description), *messages[1:]]
     return [description, *messages]
 
 
 def arranged(form: ChatFormat, given: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
-    messages = [_reasoning_placed(form, message) for message in given]
+    messages = (
+        [message.with_joined_parts("", _has_space_between) for message in given] if form.trims_parts else [*given]
+    )
+    if form.shows_calls:
+        messages = _text_apart_from_calls(form, messages)
+    messages = [_reasoning_placed(form, message) for message in messages]
     if any(message.calls for message in messages):
         messages = _results_in_order(messages)
         if not form.shows_calls:

@@ -2,14 +2,18 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from autodeploy.core.errors import summary
 from autodeploy.core.images import PART_TYPES
+from autodeploy.core.json_structures import MAX_STRUCTURES, has_too_many_structures
 
 Json = dict[str, Any]
 
 THINKING_PART = "thinking part"
+INSTRUCTIONS = "system", "developer"
+_REASONING_FIELDS = "reasoning_content", "reasoning"
 
 
 class Form(NamedTuple):
@@ -41,15 +45,36 @@ def _with_function(call: Json, change: Callable[[Json], Json]) -> Json:
     return call | {"function": change(dict(call["function"]))} if "function" in call else change(call)
 
 
+def _arguments_text(call: Json) -> str:
+    arguments = call.get("function", call).get("arguments")
+    if isinstance(arguments, str | None):
+        return arguments or ""
+    try:
+        return json.dumps(arguments, ensure_ascii=False, default=str)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"a past call's 'arguments' are not JSON: {summary(error)}") from error
+
+
+def _whole_object(fields: list[tuple[str, Any]]) -> Json:
+    if len(whole := dict(fields)) < len(fields):
+        raise ValueError("a key is repeated")
+    return whole
+
+
 def _with_arguments_as(kind: type, function: Json) -> Json:
-    """A model may have written arguments that are not JSON, and those stay text."""
+    """A model may have written arguments that no object can hold, and those stay text."""
     arguments = function.get("arguments")
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        if kind is dict and isinstance(arguments, str):
-            return function | {"arguments": json.loads(arguments or "{}")}
-        if kind is str and isinstance(arguments, Mapping):
-            return function | {"arguments": json.dumps(arguments, ensure_ascii=False)}
-    return function
+    if arguments is None or (kind is dict and isinstance(arguments, Mapping)):
+        return function
+    text = _arguments_text(function)
+    with contextlib.suppress(ValueError, RecursionError):
+        if kind is dict and isinstance(parsed := json.loads(text or "{}", object_pairs_hook=_whole_object), dict):
+            return function | {"arguments": parsed}
+    return function | {"arguments": text}
+
+
+def _joined(first: Any, second: Any, separator: str = "\n\n") -> str:
+    return separator.join(str(text) for text in (first, second) if text)
 
 
 class Message(NamedTuple):
@@ -57,6 +82,7 @@ class Message(NamedTuple):
     parts: list[Json]
     calls: list[Json]
     thinking_part: str = ""  # Reasoning, for a template that takes it among the content's parts.
+    takes_no_text: bool = False  # The template cannot show text beside these calls.
 
     @classmethod
     def checked(cls, given: Any) -> "Message":
@@ -76,12 +102,20 @@ class Message(NamedTuple):
         return self.fields["role"]
 
     @property
+    def texts(self) -> list[str]:
+        return [part["text"] for part in self.parts if part["type"] == "text"]
+
+    @property
     def text(self) -> str:
-        return "\n".join(part["text"] for part in self.parts if part["type"] == "text")
+        return "\n".join(self.texts)
+
+    @property
+    def reasoning(self) -> Any:
+        return next(filter(None, map(self.fields.get, _REASONING_FIELDS)), None)
 
     @property
     def functions(self) -> list[Json]:
-        """Each call's name and arguments, the latter as an object unless they are not JSON."""
+        """Each call's name and arguments, the latter as an object if they are one."""
         return [_with_arguments_as(dict, dict(call.get("function", call))) for call in self.calls]
 
     def with_functions(self, functions: list[Json]) -> "Message":
@@ -97,25 +131,51 @@ class Message(NamedTuple):
     def with_parts(self, parts: list[Json]) -> "Message":
         return self._replace(fields=self.fields | {"content": ""}, parts=parts)
 
+    def with_texts(self, texts: Sequence[str]) -> "Message":
+        """With these in its text parts."""
+        rest = iter(texts)
+        parts = [part | {"text": next(rest)} if part["type"] == "text" else part for part in self.parts]
+        return self._replace(parts=parts)
+
+    def with_joined_parts(self, separator: str, joins: Callable[[str, str], bool]) -> "Message":
+        """Neighbouring text parts become one, where `joins` says so of their texts."""
+        runs: list[list[Json]] = []
+        for part in (part for part in self.parts if part["type"] != "text" or part["text"]):
+            if runs and runs[-1][-1]["type"] == part["type"] == "text" and joins(runs[-1][-1]["text"], part["text"]):
+                runs[-1].append(part)
+            else:
+                runs.append([part])
+        parts = [run[0] | {"text": separator.join(own["text"] for own in run)} if run[1:] else run[0] for run in runs]
+        return self._replace(parts=parts or self.parts)
+
     def followed_by(self, other: "Message", separator: str = "\n\n") -> "Message":
-        """One message with the content and the calls of both."""
+        """One message with the reasoning, the content and the calls of both."""
         parts = self.parts + other.parts
         if self.parts and other.parts and self.parts[-1]["type"] == other.parts[0]["type"] == "text":
-            joined = separator.join(filter(None, (self.parts[-1]["text"], other.parts[0]["text"])))
+            joined = _joined(self.parts[-1]["text"], other.parts[0]["text"], separator)
             parts = [*self.parts[:-1], {"type": "text", "text": joined}, *other.parts[1:]]
-        joint = Message(other.fields | self.fields, parts, self.calls + other.calls, self.thinking_part)
-        return joint.with_parts(parts)
+        fields = other.fields | self.fields
+        if reasoning := _joined(self.reasoning, other.reasoning):
+            fields |= {name: reasoning for name in _REASONING_FIELDS if name in fields}
+        thinking = _joined(self.thinking_part, other.thinking_part)
+        return Message(fields, parts, self.calls + other.calls, thinking, self.takes_no_text).with_parts(parts)
 
     @property
     def num_characters(self) -> int:
-        return sum(len(part["text"]) for part in self.parts if part["type"] == "text")
+        """Those of its text and of its calls' arguments."""
+        return sum(map(len, [*self.texts, *map(_arguments_text, self.calls)]))
 
     def marked(self, index: int) -> "Message":
-        """The same message, with a marker in place of each text that is not empty, and of each call."""
-        parts = [part | {"text": f"mark{index}text"} if part.get("text") else part for part in self.parts]
-        marker = {"name": f"mark{index}call", "arguments": {"markkey": f"mark{index}call"}}
+        """The same message with a word in place of each text that is not empty, and of each call.
+
+        Only what a template is likeliest to leave out has the index in its word: the last text, or else the calls.
+        """
+        last = max((at for at, text in enumerate(self.texts) if text), default=None)
+        texts = [text and f"mark{index if at == last else ''}text" for at, text in enumerate(self.texts)]
+        word = f"mark{'' if self.text.strip() else index}call"
+        marker = {"name": word, "arguments": {"markkey": word}}
         calls = [_with_function(call, lambda function: function | marker) for call in self.calls]
-        return self._replace(parts=parts, calls=calls)
+        return self.with_texts(texts)._replace(calls=calls)
 
     def in_form(self, form: Form) -> Json:
         message = dict(self.fields)
@@ -138,3 +198,13 @@ class Message(NamedTuple):
                 for call in self.calls
             ]
         return message
+
+
+def check_arguments(messages: Sequence[Message]) -> None:
+    """Arguments in JSON text are parsed later, so they have the limit that a server's whole body has."""
+    texts = [_arguments_text(call).encode(errors="replace") for message in messages for call in message.calls]
+    if has_too_many_structures(texts):
+        raise ValueError(
+            f"messages have more than the limit of {MAX_STRUCTURES:,} arrays, objects and fields in the 'arguments' "
+            "of their calls"
+        )

@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from autodeploy.core.chat import history
+from autodeploy.core.chat import history, shielding
 from autodeploy.core.chat.answer_grammar import AnswerGrammar
-from autodeploy.core.chat.control_tokens import Shield
 from autodeploy.core.chat.format import ChatFormat
-from autodeploy.core.chat.messages import Json, Message
+from autodeploy.core.chat.messages import Json, Message, check_arguments
 from autodeploy.core.chat.parser import AnswerParser
 from autodeploy.core.chat.rendering import render
+from autodeploy.core.chat.shield import Shield
 from autodeploy.core.chat.tools import Tools
 from autodeploy.core.validation import check_choice, check_flags
 
@@ -117,10 +117,10 @@ def _variables(source: str, options: ChatOptions) -> Json:
     return implied | dict.fromkeys(_SWITCHES, options.wants_reasoning) | dict(options.variables)
 
 
-def _plan(form: ChatFormat, text: str, last: Message, options: ChatOptions) -> AnswerPlan:
+def _plan(form: ChatFormat, shield: Shield, text: str, last: Message, options: ChatOptions) -> AnswerPlan:
     markers = form.syntax.reasoning
     if options.continue_final_message:
-        opening = form.template.answer_so_far(text, last.text)
+        opening = shield.restored(form.template.answer_so_far(text, last.text))
         is_reasoning = bool(markers and opening.lstrip().startswith(markers.open) and markers.close not in opening)
         is_past_reasoning = bool(opening.strip())
     else:
@@ -150,9 +150,19 @@ def chat_prompt(form: ChatFormat, messages: Sequence[Message], options: ChatOpti
     tools += options.checked_tools.built_in
     variables = _variables(form.source, options)
     last = messages[-1]
-    shield = Shield(form.control_pattern, form.markers.values())
-    if options.sanitize_control_tokens:
-        messages, tools, variables = list(map(shield.hide_in, messages)), shield.hide(tools), shield.hide(variables)
+    shield = Shield()
+    sanitizes = options.sanitize_control_tokens
+    check_arguments(messages)
+    try:
+        messages = shielding.hidden(
+            form, shield, messages, sanitizes=sanitizes, continues=options.continue_final_message
+        )
+        tags = form.controls.names if sanitizes else ()
+        tools = shield.hide_keys(tools, tags, hides_names=form.drops_keyword_parameters)
+        if sanitizes:
+            tools, variables = shield.hide(tools, form.controls), shield.hide(variables, form.controls)
+    except RecursionError as error:
+        raise ValueError("messages, tools or chat_template_kwargs are nested too deeply") from error
     template = functools.partial(
         form.apply,
         add_generation_prompt=options.add_generation_prompt,
@@ -163,9 +173,5 @@ def chat_prompt(form: ChatFormat, messages: Sequence[Message], options: ChatOpti
     text = render(template, history.arranged(form, messages, tools), prefers_parts=form.prefers_parts)
     if options.reasoning_effort == "none" and form.syntax.reasoning and form.template.open_reasoning(text):
         text += form.syntax.reasoning.close * (not options.wants_reasoning)  # This template has no switch.
-    plan = _plan(form, text, last, options)
-    return (
-        ChatPrompt(shield.restored(text), shield.restored(text, is_marked=True), plan)
-        if shield.is_used
-        else ChatPrompt(text, None, plan)
-    )
+    marked_text = shield.with_marks(text, form.control_pattern) if sanitizes else None
+    return ChatPrompt(shield.restored(text), marked_text, _plan(form, shield, text, last, options))
