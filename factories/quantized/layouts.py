@@ -136,7 +136,7 @@ def scaled_bytes(layer: Layer, scheme: Scheme) -> Quantized:
         layer.entry("_zero_point", layer.entry(scale).shape, dtype=torch.int8)
     is_mxfp8 = not is_integer and layer.entry(scale).dtype == torch.uint8
     scale_type = "e8m0" if is_mxfp8 else layer.scale_type(scale)
-    divides = scheme.divides_by(scale)
+    divides = scheme.scales_divide
 
     def read(tensors: Tensors, rows: Tensor) -> Rows:
         def for_rows(values: Tensor) -> Tensor:
@@ -144,6 +144,7 @@ def scaled_bytes(layer: Layer, scheme: Scheme) -> Quantized:
             values = values.view(torch.uint8) if values.itemsize == 1 else values
             return groups.spread(values[rows // outputs, rows % outputs // block_rows])
 
+        scheme.check_scale(scale)  # Only now: a tool may have left an MTP head, which nothing reads, as it found it.
         codes = tensors("").view(torch.uint8).flatten(0, -2)[rows]
         scales = for_rows(tensors(scale))
         fields = {"scales": 1 / to_floats(scales, scale_type) if divides else scales}

@@ -60,6 +60,11 @@ class Scheme:
         groups = self._values("weights")
         self.needs_zero_points = bool(groups) and all(group.get("symmetric") is False for group in groups)
         self.needs_group_index = self._reorders_inputs(groups)
+        # DeepSeek multiplies by `weight_scale_inv`, and GPTQModel divides.
+        self.scales_divide = bool(self._find("weight_scale_semantics", "weight_scale_method"))
+        if self.scales_divide:
+            for semantics in config.get("weight_scale_semantics"), *self._values("weight_scale_semantics"):
+                self._require("weight_scale_semantics", semantics, ["inverse"])
         if self.method in ("gptq", "awq"):
             is_awq = self.packing == "awq"
             option = f"the number of {self.method.upper()} bits"
@@ -87,17 +92,12 @@ class Scheme:
             self._require("zero_point, beside a pack_method,", self._config.get("zero_point", True), [True])
         return packing
 
-    def divides_by(self, scale: str) -> bool:
-        """For the scale whose key has this end. DeepSeek multiplies by `_scale_inv`, and GPTQModel divides."""
-        if self._find("weight_scale_semantics", "weight_scale_method"):
-            for semantics in self._config.get("weight_scale_semantics"), *self._values("weight_scale_semantics"):
-                self._require("weight_scale_semantics", semantics, ["inverse"])
-            if scale != "_scale_inv":
-                raise self.refusal(f"weight_scale_semantics is 'inverse', but a layer has a weight{scale}")
-            return True
-        if scale == "_scale_inv" and self.method not in _WITH_INVERSE_SCALES:
+    def check_scale(self, end: str) -> None:
+        """Raises unless `scales_divide` is known to hold for the scales whose keys have this end."""
+        if self.scales_divide and end != "_scale_inv":
+            raise self.refusal(f"weight_scale_semantics is 'inverse', but a layer has a weight{end}")
+        if end == "_scale_inv" and not self.scales_divide and self.method not in _WITH_INVERSE_SCALES:
             raise self.refusal(f"quant_method is {self.method!r}, whose weight_scale_inv may multiply or divide")
-        return False
 
     def refusal(self, problem: str) -> UnsupportedModelError:
         return UnsupportedModelError(

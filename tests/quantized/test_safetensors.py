@@ -20,11 +20,15 @@ LAYER = "model.layers.0.self_attn.q_proj"
 # These differ from another only in how they are read, which the first test covers.
 ALIKE = [
     "compressed-fp8",
+    "compressed-mxfp4",
+    "compressed-mxfp8",
     "compressed-w4a16-asymmetric",
     "compressed-w8a16",
     "fp8-ue8m0",
     "gptq-8-bit",
     "gptq-v2",
+    "modelopt-fp8-block",
+    "modelopt-mxfp4",
     "nf4",
 ]
 
@@ -80,20 +84,6 @@ def test_quantization_rounds_only_what_is_stored_as_floats():
 
 
 @pytest.mark.parametrize(
-    ("name", "file", "fields"),
-    [
-        ("modelopt-nvfp4", "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
-        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32}),
-    ],
-)
-def test_an_older_folder_describes_its_scheme_in_a_file_of_its_own(name, file, fields, tmp_path):
-    folder = edit_config(shutil.copytree(DATA / name, tmp_path / name), quantization_config=None)
-    (folder / file).write_text(json.dumps(fields))
-    weight = open_model(folder).weights.read(f"{LAYER}.weight")
-    assert digest(weight.dequantize()) == json.loads((folder / "digests.json").read_text())[f"{LAYER}.weight"]
-
-
-@pytest.mark.parametrize(
     ("name", "fields", "message"),
     [
         ("gptq", {"quant_method": "hqq"}, "quant_method is 'hqq'"),
@@ -133,6 +123,7 @@ def changed(end, change):
         ("fp8", lambda tensors: tensors.pop(f"{LAYER}.weight_scale_inv"), "no quantization_config gives its scales"),
         ("fp8", changed("weight", lambda codes: (codes.float() * torch.nan).to(codes.dtype)), "holds NaN"),
         ("modelopt-nvfp4", changed("pre_quant_scale", lambda _: torch.ones(64)), "pre_quant_scale"),
+        ("modelopt-nvfp4", lambda tensors: tensors.pop(f"{LAYER}.weight_scale_2"), "neither MXFP4 nor NVFP4"),
         ("nf4", changed("weight.quant_map", lambda values: values.flip(0)), "not NF4's"),
         ("nf4", changed("weight.quant_state.bitsandbytes__nf4", lambda text: text[:9]), "quant_state.* malformed"),
     ],

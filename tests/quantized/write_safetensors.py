@@ -109,6 +109,23 @@ def modelopt_fp8(weight):
     return tensors, codes.dequantize(torch.float32, scale=scale)
 
 
+def modelopt_fp8_block(weight):
+    from modelopt.torch.quantization.qtensor import FP8QTensor
+
+    blocks = {-1: 32, -2: 32}
+    codes, scales = FP8QTensor.quantize(weight, block_sizes=blocks)
+    tensors = {"weight": codes._quantized_data, "weight_scale": scales[:, None, :, None]}  # As its exporter saves them.
+    return tensors, codes.dequantize(torch.float32, scale=scales, block_sizes=blocks)
+
+
+def modelopt_mxfp4(weight):
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor
+
+    codes, scales = MXFP4QTensor.quantize(weight, 32)
+    tensors = {"weight": codes._quantized_data, "weight_scale": scales.view(len(weight), -1)}
+    return tensors, codes.dequantize(torch.float32, scale=scales, block_sizes={-1: 32})
+
+
 def nf4(weight, nested):
     from bitsandbytes import functional
 
@@ -128,6 +145,7 @@ def _schemes():
         yield name, config | {"quant_method": "gptq"}, functools.partial(gptq, **options)
     yield "awq", {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}, awq
     fp4 = {"num_bits": 4, "type": "float", "scale_dtype": torch.float8_e4m3fn, "zp_dtype": torch.float8_e4m3fn}
+    mx = {"type": "float", "group_size": 32, "scale_dtype": torch.uint8, "zp_dtype": torch.uint8}
     for name, format_name, arguments in [
         ("w4a16", "pack-quantized", {"num_bits": 4, "strategy": "group", "group_size": 32}),
         ("w4a16-asymmetric", "pack-quantized", {"num_bits": 4, "group_size": 32, "symmetric": False}),
@@ -136,6 +154,8 @@ def _schemes():
         ("fp8", "float-quantized", {"num_bits": 8, "type": "float", "strategy": "tensor"}),
         ("fp8-block", "float-quantized", {"type": "float", "strategy": "block", "block_structure": [16, 32]}),
         ("nvfp4", "nvfp4-pack-quantized", fp4 | {"strategy": "tensor_group", "group_size": 16}),
+        ("mxfp4", "mxfp4-pack-quantized", mx | {"num_bits": 4}),
+        ("mxfp8", "mxfp8-quantized", mx | {"num_bits": 8}),
     ]:
         config = {}
         yield (
@@ -148,6 +168,8 @@ def _schemes():
         yield name, config, functools.partial(block_fp8, config=config)
     yield "modelopt-nvfp4", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, modelopt_nvfp4
     yield "modelopt-fp8", {"quant_method": "modelopt", "quant_algo": "FP8"}, modelopt_fp8
+    yield "modelopt-fp8-block", {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, modelopt_fp8_block
+    yield "modelopt-mxfp4", {"quant_method": "modelopt", "quant_algo": "MXFP4"}, modelopt_mxfp4
     bitsandbytes = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
     for name, nested in [("nf4", False), ("nf4-nested", True)]:
         yield name, bitsandbytes | {"bnb_4bit_use_double_quant": nested}, functools.partial(nf4, nested=nested)
