@@ -7,8 +7,9 @@ import torch
 from tqdm import tqdm
 
 from autodeploy import RequestOutput, SamplingParams
-from autodeploy.cli import flags, options
+from autodeploy.cli import flags, options, rows
 from autodeploy.cli.rates import Rates, rates_of, ratio, shown
+from autodeploy.core.prompt_rows import warn_of_unused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,29 +26,35 @@ def _print_table(rates: dict[str, Rates]) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    prompts = options.prompts_from(args)
+    prompts = rows.rows_from(args)
+    rules = [params.acceptance_rule for params in rows.checked_params(prompts, args)]
+    warn_of_unused(prompts, lambda row: row.ids)
     with options.open_llm(args, enable_prefix_caching=False) as llm:  # Each side must run its own prefill.
         draft = llm.config.speculative_config and llm.config.speculative_config.name
         results: dict[str, list[RequestOutput]] = {"plain": [], "speculative": []} if draft else {"plain": []}
-        encoded = options.encode_prompts(llm, prompts, raw=args.raw)
-        llm.generate(encoded[0][:8], SamplingParams(max_tokens=4))  # Warms up.
-        for index, ids in enumerate(tqdm(encoded, "Timing", leave=False, disable=None)):
+        client = llm.engine_client
+        encoded = rows.encoded(client.encoder, prompts, raw=args.raw)
+        llm.generate(encoded[0].token_ids[:8], SamplingParams(max_tokens=4))  # Warms up.
+        for index, row in enumerate(tqdm(prompts, "Timing", leave=False, disable=None)):
             for side in sorted(results, reverse=index % 2 == 1):  # Taking turns to go first evens out drift.
-                results[side] += llm.generate(ids, options.params_from(args, speculate=side != "plain", seed=index))
-        warning = llm.engine_client.drafter_warning
+                params = rows.params_of(row, args, speculate=side != "plain", seed=index)
+                with row.naming_its_place():
+                    results[side].append(client.start(encoded[index], params, streaming=False).result())
+        warning = client.drafter_warning
 
     rates = {side: rates_of(outputs) for side, outputs in results.items()}
     speed_up = identical = None
-    rule = options.params_from(args).acceptance_rule
+    differing: list[str] = []  # The rule of each prompt whose two answers differ.
     if draft:
         speed_up = ratio(rates["speculative"].decode_tokens_per_second, rates["plain"].decode_tokens_per_second)
-        pairs = zip(results["plain"], results["speculative"], strict=True)
-        identical = all(plain.outputs[0].token_ids == other.outputs[0].token_ids for plain, other in pairs)
+        answers = zip(rules, results["plain"], results["speculative"], strict=True)
+        differing = [rule for rule, plain, other in answers if plain.outputs[0].token_ids != other.outputs[0].token_ids]
+        identical = not differing
     if args.json:
         setting = {
             "model": args.model,
             "draft": draft,
-            "acceptance_rule": rule,
+            "acceptance_rule": ", ".join(dict.fromkeys(rules)),
             "prompts": len(prompts),
             "threads": torch.get_num_threads(),
         }
@@ -62,4 +69,4 @@ def run(args: argparse.Namespace) -> int:
             print(f"Speed-up: {shown(speed_up, '.2f')}x. Outputs identical: {'yes' if identical else 'NO'}.")
         if warning:
             print(warning)
-    return 1 if identical is False and rule == "exact" else 0
+    return 1 if "exact" in differing else 0

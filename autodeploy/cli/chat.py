@@ -2,10 +2,12 @@
 
 import argparse
 import sys
+from typing import Any
 
 from autodeploy import LLM
 from autodeploy.cli import flags, options
 from autodeploy.cli.terminal import stream_text
+from autodeploy.core.prompt_rows import PromptRow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,13 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", metavar="TEXT", help="answer this one message and leave")
 
 
-def _converse(llm: LLM, history: list[dict[str, str]], text: str, args: argparse.Namespace) -> None:
+def _converse(llm: LLM, history: list[dict[str, Any]], text: str, args: argparse.Namespace) -> None:
     """Streams the answer to one message, and adds both to `history` once the answer is complete."""
     message = {"role": "user", "content": text}
-    stream = llm.generate_async(
-        options.encode_chat(llm, [*history, message]), options.params_from(args), streaming=True
-    )
-    history += [message, {"role": "assistant", "content": stream_text(stream).outputs[0].text}]
+    client = llm.engine_client
+    prompt = PromptRow("", [*history, message]).encoded(client.encoder, raw=False)
+    [output] = stream_text(client.start(prompt, options.params_from(args), streaming=True)).outputs
+    reasoning = {"reasoning_content": output.reasoning_content} if output.reasoning_content else {}
+    history += [message, {"role": "assistant", "content": output.content, **reasoning}]
 
 
 def run(args: argparse.Namespace) -> int:

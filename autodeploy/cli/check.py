@@ -10,10 +10,11 @@ from autodeploy.check.deployment import Deployment
 from autodeploy.check.prompts import default_prompts
 from autodeploy.check.verdict import Verdict
 from autodeploy.check.verdicts import ANSWER_TOKENS, NAMES, verdicts
-from autodeploy.cli import flags, options
+from autodeploy.cli import flags, options, rows
 from autodeploy.cli.repeats import warning_once
 from autodeploy.core.errors import CheckpointError, UnsupportedModelError
 from autodeploy.core.progress import logger
+from autodeploy.core.prompt_rows import PromptRow, answer_fields, warn_of_unused
 
 _MAX_PROMPTS = 256
 _INDENT = 22
@@ -33,14 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
-def _given_prompts(args: argparse.Namespace) -> list[str] | None:
+def _given_prompts(args: argparse.Namespace) -> list[PromptRow] | None:
     if args.prompt is None and args.prompts is None:
         if args.raw or args.limit:
             raise ValueError(f"{'--raw' if args.raw else '--limit'} applies to your own prompts: give --prompts")
         return None
-    prompts = options.prompts_from(args)
+    prompts = rows.rows_from(args)
     if len(prompts) > _MAX_PROMPTS:
         raise ValueError(f"{args.prompts} has {len(prompts):,} prompts, and a check takes {_MAX_PROMPTS}: pass --limit")
+    warn_of_unused(prompts, lambda row: [*row.ids, *answer_fields(row)])
     return prompts
 
 
@@ -57,7 +59,7 @@ def _verdicts(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
     if prompts is None:
         encoded = default_prompts(deployment)
     else:
-        encoded = options.encode_with(deployment.encoder, prompts, raw=args.raw)
+        encoded = [prompt.token_ids for prompt in rows.encoded(deployment.encoder, prompts, raw=args.raw)]
     yield from verdicts(deployment, encoded, args.max_tokens)
 
 

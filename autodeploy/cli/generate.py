@@ -10,11 +10,12 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from autodeploy import LLM
-from autodeploy.cli import flags, options
+from autodeploy import LLM, SamplingParams
+from autodeploy.cli import flags, options, rows
 from autodeploy.cli.rates import rates_of, ratio, shown
 from autodeploy.cli.terminal import stream_text
-from autodeploy.core.outputs import record_of
+from autodeploy.core.prompt_rows import PromptRow, answer_of, warn_of_unused
+from autodeploy.core.prompts import Encoded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _stream_one(llm: LLM, ids: list[int], args: argparse.Namespace) -> int:
+def _stream_one(llm: LLM, prompt: Encoded, args: argparse.Namespace) -> int:
     seed = secrets.randbits(64)  # Both answers need the same one.
-    result = stream_text(llm.generate_async(ids, options.params_from(args, seed=seed), streaming=True))
+    result = stream_text(llm.engine_client.start(prompt, options.params_from(args, seed=seed), streaming=True))
     rates = rates_of([result])
     speed = f"{len(result.outputs[0].token_ids)} tokens at {shown(rates.decode_tokens_per_second, '.1f')} tok/s"
     print(f"\n{speed}, {shown(rates.tokens_per_step, '.2f')} tokens per step", file=sys.stderr)
@@ -38,7 +39,7 @@ def _stream_one(llm: LLM, ids: list[int], args: argparse.Namespace) -> int:
     if not args.compare:
         return 0
     print("Answering again without speculation...", file=sys.stderr)
-    [plain] = llm.generate(ids, options.params_from(args, speculate=False, seed=seed))
+    [plain] = llm.generate(prompt.token_ids, options.params_from(args, speculate=False, seed=seed))
     plain_rate = rates_of([plain]).decode_tokens_per_second
     identical = plain.outputs[0].token_ids == result.outputs[0].token_ids
     speed_up = shown(ratio(rates.decode_tokens_per_second, plain_rate), ".2f")
@@ -49,26 +50,40 @@ def _stream_one(llm: LLM, ids: list[int], args: argparse.Namespace) -> int:
     return 0 if identical or result.acceptance_rule != "exact" else 1
 
 
-def _print_records(prompts: list[str], records: Iterable[dict[str, Any]], out: TextIO) -> int:
+def _print_answers(given: list[PromptRow], answers: Iterable[dict[str, Any]], out: TextIO) -> int:
     failures = 0
-    for prompt, record in zip(tqdm(prompts, "Generating", leave=False, disable=None), records, strict=True):
-        failures += "error" in record
-        tqdm.write(json.dumps({"prompt": prompt, **record}), out)
+    for row, answer in zip(tqdm(given, "Generating", leave=False, disable=None), answers, strict=True):
+        failures += "error" in answer
+        tqdm.write(json.dumps(row.label | answer), out)
         out.flush()
     if failures:
-        raise ValueError(f"{failures} of {len(prompts)} prompts failed; their lines have the key 'error'")
+        raise ValueError(f"{failures} of {len(given)} prompts failed; their lines have the key 'error'")
     return 0
 
 
-def _answer_on_ray(prompts: list[str], args: argparse.Namespace) -> int:
-    from autodeploy.scale import batches, connect
+def _answer_on_ray(given: list[PromptRow], params: list[SamplingParams], args: argparse.Namespace) -> int:
+    from autodeploy.scale import connect
+    from autodeploy.scale.prompt_rows import answers_in_order
 
-    params = options.params_from(args)
-    given = options.llm_options(args, has_replicas=True)
+    llm_options = options.llm_options(args, has_replicas=True)
     out = sys.stdout  # Ray prints its notices there, such as a replica's death.
     with contextlib.redirect_stdout(sys.stderr), connect(args.ray_address, replicas=args.replicas):
-        given |= {"replicas": args.replicas, "threads": args.threads, "as_chat": not args.raw}
-        return _print_records(prompts, batches.records_in_order(prompts, args.model, params, **given), out)
+        requests = list(zip(given, params, strict=True))
+        answers = answers_in_order(
+            requests, args.model, llm_options, replicas=args.replicas, threads=args.threads, raw=args.raw
+        )
+        return _print_answers(given, answers, out)
+
+
+def _answer_here(llm: LLM, given: list[PromptRow], params: list[SamplingParams], *, raw: bool) -> int:
+    """All rows are checked before any runs."""
+    client = llm.engine_client
+    requests = []
+    for row, own in zip(given, params, strict=True):
+        with row.naming_its_place():
+            requests.append(client.prepare(row.encoded(client.encoder, raw=raw), own, streaming=False))
+    client.submit([sequence for request in requests for sequence in request.sequences])
+    return _print_answers(given, (answer_of(request.stream.result) for request in requests), sys.stdout)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -76,12 +91,12 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--compare needs --draft and --prompt. For a file of prompts, use `autodeploy bench`")
     if args.replicas and not args.prompts:
         raise ValueError("--replicas needs --prompts")
-    prompts = options.prompts_from(args)
+    given = rows.rows_from(args)
+    params = rows.checked_params(given, args)
+    warn_of_unused(given)
     if args.replicas:
-        return _answer_on_ray(prompts, args)
+        return _answer_on_ray(given, params, args)
     with options.open_llm(args) as llm:
-        encoded = options.encode_prompts(llm, prompts, raw=args.raw)
-        if not args.prompts:
-            return _stream_one(llm, encoded[0], args)
-        streams = [llm.generate_async(ids, options.params_from(args)) for ids in encoded]
-        return _print_records(prompts, (record_of(stream.result) for stream in streams), sys.stdout)
+        if args.prompts:
+            return _answer_here(llm, given, params, raw=args.raw)
+        return _stream_one(llm, given[0].encoded(llm.engine_client.encoder, raw=args.raw), args)

@@ -10,6 +10,7 @@ from autodeploy.cli import flags, options
 from autodeploy.cli.repeats import warning_once
 from autodeploy.core.compat import engine_config
 from autodeploy.core.device import chosen_device
+from autodeploy.core.prompt_rows import PromptRow
 from autodeploy.core.staging import staging_folder
 from autodeploy.core.validation import check_choice
 from autodeploy.inspect import findings
@@ -94,7 +95,7 @@ def _one_pass(inspection: Inspection, args: argparse.Namespace) -> tuple[list[st
 def _prompt(llm: LLM, args: argparse.Namespace) -> list[int]:
     """The built-in one is cut to leave half of a short context for the answer."""
     if args.prompt:
-        return options.encode_prompts(llm, [args.prompt], raw=args.raw)[0]
+        return PromptRow("", args.prompt).encoded(llm.engine_client.encoder, raw=args.raw).token_ids
     prompt = _PROFILED_IDS
     if llm.tokenizer is not None:
         [prompt] = options.encode_with(llm.engine_client.encoder.unlimited(), [_PROFILED_PROMPT], raw=args.raw)

@@ -1,6 +1,7 @@
-"""Counts the arrays, objects and fields of JSON text without parsing it: each costs far more than its few bytes."""
+"""Checks on JSON text from outside: its number of structures, and that no field replaces another."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,21 @@ def _outside_strings(data: bytes) -> bytes:
 
 
 def has_too_many_structures(documents: Sequence[bytes]) -> bool:
-    """Whether they have more than `MAX_STRUCTURES` together."""
+    """Counts their arrays, objects and fields without parsing them, since each costs far more than its few bytes."""
     if sum(map(_count, documents)) <= MAX_STRUCTURES:
         return False
     return sum(_count(_outside_strings(data)) for data in documents) > MAX_STRUCTURES
+
+
+class RepeatedKeyError(ValueError):
+    """An object has two fields of one name."""
+
+
+def whole_object(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook`. Without one, the last of two fields of one name would win."""
+    whole: dict[str, Any] = {}
+    for name, value in fields:
+        if name in whole:
+            raise RepeatedKeyError(f"an object has the field {name!r:.80} twice")
+        whole[name] = value
+    return whole

@@ -246,7 +246,7 @@ def test_the_structures_of_all_arguments_are_counted_before_any_is_parsed(option
     model = scripted("generic")
     over_half = json.dumps({"a": "[" * (MAX_STRUCTURES // 2)})
     assert model.prompt([*QUESTION, *[calling(over_half)] * 2], truncate_prompt_tokens=8)  # Within strings.
-    monkeypatch.setattr("autodeploy.core.chat.messages._whole_object", lambda _: pytest.fail("parsed"))
+    monkeypatch.setattr("autodeploy.core.chat.messages.whole_object", lambda _: pytest.fail("parsed"))
     unclosed_quote, lists = calling('{"a": "'), calling('{"a": ' + "[" * (MAX_STRUCTURES // 2))
     with pytest.raises(ValueError, match="131,072 arrays, objects and fields in the 'arguments'"):
         model.prompt([*QUESTION, calling('{"a": 1}'), unclosed_quote, lists, lists], **options)

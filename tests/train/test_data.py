@@ -80,6 +80,14 @@ def test_a_sharegpt_rows_system_message_and_a_bad_first_line(teacher, tmp_path):
     assert rows_of(teacher, file, skip_bad_rows=True) == [("[system]be[user]hi>", "")] * 2
 
 
+def test_a_rows_fields_are_used_or_named(teacher, tmp_path, caplog):
+    (file := tmp_path / "rows.csv").write_text("system,prompt,max_tokens,answer\nbe, hi ,2,yo\n,so,,\n")
+    assert rows_of(teacher, file) == [("[system]be[user] hi >", ""), ("[user]so>", "")]
+    both = {"prompt": "a", "system": "be", "messages": [USER | {"role": "system"}, USER]}
+    assert rows_of(teacher, [both] * 2)[0] == ("[system]be[system]hi[user]hi>", "")
+    assert [f"'{name}' is not used" in caplog.text for name in ("max_tokens", "answer", "prompt")] == [True] * 3
+
+
 @pytest.mark.parametrize("template", ["{{ raise_exception('no') }}", "deaf"])
 def test_a_template_that_takes_no_plain_message(teacher, tmp_path, template):
     (shutil.copytree(teacher, tmp_path / "model") / "chat_template.jinja").write_text(template)

@@ -132,9 +132,13 @@ class ChatFormats:
             lambda source, spec: ChatFormat(tokenizer, source, json.loads(spec), prefers_parts=prefers_parts)
         )
 
+    @property
+    def has_template(self) -> bool:
+        return bool(getattr(self._tokenizer, "chat_template", None))
+
     def of(self, template: str | None, spec: Json | None, *, has_tools: bool) -> ChatFormat:
         """`template` is a template's text, or the name of one of the tokenizer's. `None` takes the model's own."""
-        if not (template or self._tokenizer.chat_template):
+        if not (template or self.has_template):
             raise ValueError("this model's tokenizer has no chat template: pass chat_template, or use generate()")
         source = self._tokenizer.get_chat_template(template or None, [] if has_tools else None)
         if spec is None:

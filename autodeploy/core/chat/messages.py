@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from autodeploy.core.errors import summary
 from autodeploy.core.images import PART_TYPES
-from autodeploy.core.json_structures import MAX_STRUCTURES, has_too_many_structures
+from autodeploy.core.json_structures import MAX_STRUCTURES, has_too_many_structures, whole_object
 
 Json = dict[str, Any]
 
@@ -55,12 +55,6 @@ def _arguments_text(call: Json) -> str:
         raise ValueError(f"a past call's 'arguments' are not JSON: {summary(error)}") from error
 
 
-def _whole_object(fields: list[tuple[str, Any]]) -> Json:
-    if len(whole := dict(fields)) < len(fields):
-        raise ValueError("a key is repeated")
-    return whole
-
-
 def _with_arguments_as(kind: type, function: Json) -> Json:
     """A model may have written arguments that no object can hold, and those stay text."""
     arguments = function.get("arguments")
@@ -68,7 +62,7 @@ def _with_arguments_as(kind: type, function: Json) -> Json:
         return function
     text = _arguments_text(function)
     with contextlib.suppress(ValueError, RecursionError):
-        if kind is dict and isinstance(parsed := json.loads(text or "{}", object_pairs_hook=_whole_object), dict):
+        if kind is dict and isinstance(parsed := json.loads(text or "{}", object_pairs_hook=whole_object), dict):
             return function | {"arguments": parsed}
     return function | {"arguments": text}
 

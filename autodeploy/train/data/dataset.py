@@ -1,8 +1,6 @@
 """Tokenizes the user's prompts and conversations. All are validated before any work begins."""
 
-import contextlib
 import hashlib
-import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,17 +10,13 @@ import numpy as np
 from tqdm import tqdm
 
 from autodeploy.core.progress import logger
+from autodeploy.core.prompt_rows import PromptRow, chat_arguments, row_of, warn_of_unused
 from autodeploy.core.prompts import PromptEncoder
 from autodeploy.core.record_files import Record, read_records
 from autodeploy.train.config import TrainConfig
 from autodeploy.train.target.teacher import Teacher
 
-_SHAREGPT_ROLES = {
-    "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
-    "observation": "tool",
-}
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_OPTIONS = "tools", "reasoning_effort", "chat_template_kwargs"
 
 
 class Row(NamedTuple):
@@ -36,36 +30,9 @@ class Row(NamedTuple):
         return self.answer_start == len(self.ids)
 
 
-def _message(turn: Any, number: int) -> dict[str, Any]:
-    if not isinstance(turn, Mapping):
-        raise ValueError(f"message {number} must be an object with role and content, or from and value")
-    message = dict(turn) if "role" in turn else {"role": turn.get("from"), "content": turn.get("value")}
-    role = _SHAREGPT_ROLES.get(str(message["role"]), message["role"])
-    content = message.get("content")
-    if role not in _ROLES:
-        raise ValueError(f"message {number} has the role {role!r:.40}, which is none of {', '.join(_ROLES)}")
-    is_blank = not (content.strip() if isinstance(content, str) else content)
-    if is_blank and role in ("user", "assistant") and not message.get("tool_calls"):
-        raise ValueError(f"message {number} is empty")
-    return message | {"role": role}
-
-
-def _tools(given: Any) -> dict[str, Any]:
-    """The `tools` option for the chat template. ShareGPT files hold it as a JSON string."""
-    with contextlib.suppress(ValueError, RecursionError):
-        given = json.loads(given) if isinstance(given, str) else given
-    if given and not isinstance(given, list):
-        raise ValueError("tools must be a list, or one as JSON")
-    return {"tools": given} if given else {}
-
-
-def _conversation(turns: Any, fields: Mapping[str, Any], encoder: PromptEncoder) -> tuple[list[int], int]:
-    if not isinstance(turns, list | tuple) or not turns:
-        raise ValueError("a conversation must be a list of at least one message")
-    messages = [_message(turn, number) for number, turn in enumerate(turns, 1)]
-    if fields.get("system") and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": fields["system"]})
-    options = _tools(fields.get("tools"))
+def _conversation(given: PromptRow, encoder: PromptEncoder) -> tuple[list[int], int]:
+    messages = given.messages
+    options = chat_arguments({name: value for name, value in given.options.items() if name in _OPTIONS})
     is_finished = messages[-1]["role"] == "assistant"
     ids = encoder.encode_chat(messages, add_generation_prompt=not is_finished, **options).token_ids
     if not is_finished:
@@ -76,30 +43,21 @@ def _conversation(turns: Any, fields: Mapping[str, Any], encoder: PromptEncoder)
     return ids, min(len(asked), len(ids) - 1)
 
 
-def _row(record: Record, teacher: Teacher, encoder: PromptEncoder) -> Row:
-    value = record.value()
-    fields: Mapping[str, Any] = {}
-    if isinstance(value, list | tuple):
-        fields = {"messages": value}
-    elif isinstance(value, Mapping):
-        fields = value
-    key = next((key for key in ("messages", "conversations", "conversation") if key in fields), None)
-    try:
-        prompt = "" if key else record.prompt()
-    except ValueError as error:
-        raise ValueError(f"{error}. A conversation goes under messages or conversations") from error
-    try:
+def _row(given: PromptRow, teacher: Teacher, encoder: PromptEncoder) -> Row:
+    with given.naming_its_place():
         if teacher.has_chat_template:
-            turns = fields[key] if key else [{"role": "user", "content": prompt}]
-            ids, answer_start = _conversation(turns, fields, encoder)
-        elif key:
-            raise ValueError(f"this is a conversation, and {teacher.target.name} has no chat template: give plain text")
+            ids, answer_start = _conversation(given, encoder)
+        elif given.chat_fields:
+            fields = " and ".join(given.chat_fields)
+            raise ValueError(f"this row has {fields}, and {teacher.target.name} has no chat template: give plain text")
         else:
-            ids = encoder.encode(prompt).token_ids
+            ids = encoder.encode(given.prompt).token_ids
             answer_start = len(ids)
-    except ValueError as error:
-        raise ValueError(f"{record.place}: {error}") from error
     return Row(np.array(ids, dtype=np.int32), answer_start)
+
+
+def _not_for_training(given: PromptRow) -> list[str]:
+    return [*given.ids, *given.sampling, *(name for name in given.options if name not in _OPTIONS)]
 
 
 def _records(prompts: Any) -> Iterable[Record]:
@@ -117,13 +75,17 @@ def read_rows(config: TrainConfig, teacher: Teacher) -> list[Row]:
         raise ValueError(f"{teacher.target.name} has no tokenizer, so it cannot read prompts")
     encoder = PromptEncoder(teacher.tokenizer, teacher.target.vocab_size, teacher.max_seq_len)
     rows = []
+    read = []
     for record in tqdm(_records(config.prompts), "Reading rows", delay=2, disable=None if config.progress else True):
         try:
-            rows.append(_row(record, teacher, encoder))
+            given = row_of(record, prefers_conversation=True)
+            rows.append(_row(given, teacher, encoder))
+            read.append(given)
         except ValueError as error:
             if not config.skip_bad_rows:
                 raise ValueError(f"{error}. To leave such rows out, set skip_bad_rows") from error
             logger.warning("Skipping %s", error)
+    warn_of_unused(read, _not_for_training)
     if len(rows) < (1 if config.synthetic_fraction else 2):
         source = config.prompts if isinstance(config.prompts, str | os.PathLike) else "prompts"
         raise ValueError(f"{source} holds {len(rows)} usable rows, and training needs two: one is held out")

@@ -1,0 +1,71 @@
+"""Answers the rows of a prompt file on Ray's replicas."""
+
+import json
+import logging
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow
+import ray
+
+from autodeploy.core.prompt_rows import PromptRow, answer_of
+from autodeploy.core.sampling import SamplingParams
+from autodeploy.runtime.output.stream import RequestStream
+from autodeploy.scale.cluster import Replica, plan_replicas
+
+_BATCH_SIZE = 64
+_RETRIES = 5
+
+
+class _Answer:
+    """Rows travel pickled, since a table would give each the fields of all the others."""
+
+    def __init__(self, replica: Replica, raw: bool) -> None:
+        self._llm = replica.open()
+        self._raw = raw
+
+    def __call__(self, batch: pyarrow.Table) -> pyarrow.Table:
+        started = [self._start(*pickle.loads(request)) for request in batch["request"].to_pylist()]
+        answers = [own if isinstance(own, dict) else answer_of(own.result) for own in started]
+        return pyarrow.table({"answer": list(map(json.dumps, answers))})
+
+    def _start(self, row: PromptRow, params: SamplingParams) -> RequestStream | dict[str, Any]:
+        client = self._llm.engine_client
+        try:
+            return client.start(row.encoded(client.encoder, raw=self._raw), params, streaming=False)
+        except ValueError as error:
+            return {"error": str(error)}
+
+
+def answers_in_order(
+    requests: Sequence[tuple[PromptRow, SamplingParams]],
+    model: str,
+    llm_options: dict[str, Any],
+    *,
+    replicas: int,
+    threads: int | None,
+    raw: bool,
+) -> Iterator[dict[str, Any]]:
+    """What `answer_of` gives for each row."""
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order, context.enable_progress_bars = True, False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    size = min(-(-len(requests) // replicas), _BATCH_SIZE)
+    pickled = list(map(pickle.dumps, requests))
+    blocks = [pyarrow.table({"request": pickled[start : start + size]}) for start in range(0, len(pickled), size)]
+    replica = plan_replicas(model, llm_options, replicas, threads)
+    try:
+        answers = ray.data.from_arrow(blocks).map_batches(
+            _Answer,
+            batch_size=size,
+            batch_format="pyarrow",
+            compute=ray.data.ActorPoolStrategy(size=replicas),
+            fn_constructor_args=(replica, raw),
+            max_restarts=-1,
+            max_task_retries=_RETRIES,
+            **replica.resources,
+        )
+        yield from (json.loads(row["answer"]) for row in answers.iter_rows())
+    except ray.exceptions.RayError as error:
+        raise ValueError(f"The replicas failed: {str(error).strip().splitlines()[-1]}") from error
