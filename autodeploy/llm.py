@@ -18,7 +18,7 @@ from autodeploy.core.ambient import compiling
 from autodeploy.core.compat import check_call, encoding_options, engine_config, without_unset
 from autodeploy.core.device import release_memory
 from autodeploy.core.errors import warn_caller
-from autodeploy.core.generation_config import recommended_params
+from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.core.metrics import Metric
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.prompts import Conversation, Encoded, Prompt, split_conversations, split_prompts
@@ -81,6 +81,9 @@ class LLM:
         limit_default_threads()
         target = open_target(config)
         config = settle_auto(config, target)
+        self._generation_config = GenerationConfig.chosen(
+            config.generation_config, target.generation_config(), config.override_generation_config
+        )
         self.tokenizer = open_tokenizer(config, target)
         compiled = build(config, target, self.tokenizer)
         if isinstance(model, torch.nn.Module):  # The engine has its own copy of the weights.
@@ -89,7 +92,6 @@ class LLM:
         self.report: list[PassReport] = compiled.report
         self.engine_client = compiled.client  # For the server, the command and Ray. It is not public.
         self._graphs = compiled.graphs
-        self._generation_config = target.generation_config()
         if config.seed is not None:
             self.engine_client.seed_requests(config.seed)
 
@@ -179,8 +181,8 @@ class LLM:
         return self.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What the model's generation config recommends. No request uses these unless it is given them."""
-        return recommended_params(self._generation_config)
+        """What the model's generation config recommends. Only a server gives these to its requests unasked."""
+        return self._generation_config.params(self.config.max_seq_len or 0)
 
     def get_metrics(self) -> list[Metric]:
         """What the engine has done so far, as the server's `/metrics` shows it."""

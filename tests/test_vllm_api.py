@@ -16,7 +16,7 @@ from autodeploy.cli.main import _parser
 from autodeploy.cli.options import llm_options
 from autodeploy.core.compat import engine_config
 from autodeploy.core.config import EngineConfig
-from autodeploy.core.generation_config import recommended_params
+from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.inputs import TokensPrompt
 from autodeploy.utils.argparse_utils import FlexibleArgumentParser
 
@@ -101,11 +101,12 @@ def test_engine_args_from_flags_or_keywords():
 
 def test_serve_has_a_flag_for_every_engine_option():
     given = {"dtype": "half", "device": "cpu", "quantization": "int8", "kv_cache_dtype": "float32"}
-    given |= dict.fromkeys(("hf_config_path", "adapter", "revision", "tokenizer"), "name")
+    given |= dict.fromkeys(("hf_config_path", "adapter", "revision", "tokenizer", "generation_config"), "name")
     given |= dict.fromkeys(("hf_overrides", "transforms"), '{"a": false}')
     given |= dict.fromkeys(("max_seq_len", "max_batch_size", "max_num_tokens", "world_size", "seed"), "3")
     given |= dict.fromkeys(("kv_cache_tokens", "tokens_per_block", "max_state_checkpoints"), "3")
     given |= {"speculative_config": '{"method": "ngram"}', "free_gpu_memory_fraction": "0.5"}
+    given["override_generation_config"] = '{"top_k": 3}'
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
     flags += ["--skip-loading-weights", "--trust-remote-code", "--disable-overlap-scheduler", "--enforce-eager"]
     config, default = served_config(*flags, "--no-enable-prefix-caching"), EngineConfig("model")
@@ -148,10 +149,15 @@ def test_a_seed_makes_a_run_repeatable_and_a_model_gives_its_defaults(tiny, plai
 
 
 def test_a_generation_config_may_forbid_sampling_or_be_wrong():
+    def recommended_params(stated):
+        return GenerationConfig.chosen("auto", stated, None).params(128)
+
     stated = {"do_sample": False, "temperature": 0.6, "repetition_penalty": 1.1}
     assert recommended_params(stated) == SamplingParams(repetition_penalty=1.1)
     with pytest.raises(CheckpointError, match=r"generation_config\.json, top_p must be"):
         recommended_params({"top_p": 7})
+    with pytest.warns(AutodeployWarning, match=r"not applied: num_beams=4$"):
+        assert recommended_params({"num_beams": 4, "top_k": 5}) == SamplingParams(top_k=5)
 
 
 def test_after_a_reset_nothing_is_cached(plain):

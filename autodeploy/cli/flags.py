@@ -12,7 +12,11 @@ from autodeploy.core.flag_values import add_lacking_flags, context_length, flag_
 from autodeploy.kernels.weight_format import QUANTIZATIONS
 
 SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "asd_budget": float}
-LACKING_FLAGS = vllm_options.ENGINE | vllm_options.SERVER
+
+
+def lacking_flags(*, serves: bool) -> dict[str, vllm_options.Lacking]:
+    table = vllm_options.ENGINE | vllm_options.SERVER
+    return vllm_options.but_generation(table) if serves else table
 
 
 def positive(text: str) -> int:
@@ -76,7 +80,7 @@ def add_precision_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-cache-dtype", choices=["auto", *DTYPES], default="auto")
 
 
-def add_llm_options(parser: argparse.ArgumentParser) -> None:
+def add_llm_options(parser: argparse.ArgumentParser, *, serves: bool = False) -> None:
     add_model_options(parser)
     add_draft_options(parser)
     add_precision_options(parser)
@@ -97,7 +101,7 @@ def add_llm_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--load-format", help=argparse.SUPPRESS)
     for name in ("--async-scheduling", "--enable-chunked-prefill"):
         parser.add_argument(name, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
-    add_lacking_flags(parser, LACKING_FLAGS)
+    add_lacking_flags(parser, lacking_flags(serves=serves))
 
 
 def add_capacity_options(parser: argparse.ArgumentParser) -> None:

@@ -8,19 +8,20 @@ from typing import Any
 import torch
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.flags import LACKING_FLAGS, SAMPLING_FLAGS
+from autodeploy.cli.flags import SAMPLING_FLAGS, lacking_flags
 from autodeploy.cli.prompt_files import FilePrompt, read_prompts
 from autodeploy.core.compat import is_mtp_method, warn_unused
+from autodeploy.core.generation_config import NONE, OF_THE_MODEL
 from autodeploy.core.prompts import PromptEncoder
 from autodeploy.core.speculative import NGRAM_METHODS
-from autodeploy.core.vllm_options import take_lacking
+from autodeploy.core.vllm_options import GENERATION, take_lacking
 
 _LLM_FLAGS = (
     *("device", "dtype", "kv_cache_dtype", "quantization", "world_size", "enforce_eager"),
     *("hf_config_path", "hf_overrides", "adapter", "revision", "trust_remote_code"),
     *("max_seq_len", "max_batch_size", "max_num_tokens", "seed", "transforms"),
     *("tokenizer", "skip_tokenizer_init", "skip_loading_weights", "disable_overlap_scheduler"),
-    *("load_format", "async_scheduling", "enable_chunked_prefill"),
+    *("load_format", "async_scheduling", "enable_chunked_prefill", *GENERATION),
 )
 _CACHE_FLAGS = {
     "free_gpu_memory_fraction": "free_gpu_memory_fraction",
@@ -59,7 +60,7 @@ def speculative_config(args: argparse.Namespace) -> dict[str, Any] | None:
 def llm_options(args: argparse.Namespace, *, has_replicas: bool = False) -> dict[str, Any]:
     """Those that the command has flags for. Unless `has_replicas`, it also sets the number of threads."""
     flags = dict(vars(args))
-    warn_unused(take_lacking(flags, LACKING_FLAGS, as_flags=True))
+    warn_unused(take_lacking(flags, lacking_flags(serves=flags.get("command") == "serve"), as_flags=True))
     if flags.get("ray_address") is not None and not has_replicas:
         raise ValueError("--ray-address needs --replicas")
     if args.threads and not has_replicas:
@@ -72,6 +73,8 @@ def llm_options(args: argparse.Namespace, *, has_replicas: bool = False) -> dict
     for name in ("adapter", "tokenizer"):
         if has_replicas and (path := flags.get(name)) and Path(path).exists():
             given[name] = str(Path(path).resolve())
+    if has_replicas and (path := flags.get("generation_config")) not in (None, OF_THE_MODEL, NONE):
+        given["generation_config"] = str(Path(path).resolve())
     return given | {"speculative_config": drafting}
 
 

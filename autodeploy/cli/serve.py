@@ -1,7 +1,6 @@
 """Serve a model over OpenAI's and Anthropic's APIs."""
 
 import argparse
-import dataclasses
 import json
 import logging
 import os
@@ -14,7 +13,6 @@ from autodeploy.core.compat import engine_config
 from autodeploy.core.errors import AutodeployWarning
 from autodeploy.core.progress import logger
 from autodeploy.core.serving import ServerConfig
-from autodeploy.core.speculative import SpeculativeConfig
 
 _LIMITS = {
     "max_body_bytes": "bytes in a request",
@@ -22,6 +20,7 @@ _LIMITS = {
     "max_logprobs": "top logprobs per position",
     "max_schema_bytes": "bytes in a JSON schema or a regular expression",
     "max_queue": "sequences that may queue behind a full batch",
+    "max_render_seconds": "seconds of CPU time that the chat template may take for a request",
 }
 _TLS_OPTIONS = {
     "ssl_certfile": "FILE",
@@ -79,7 +78,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text in _LIMITS.items():
         text = f"the most {text} (default: {getattr(ServerConfig, name)})"
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=text)
-    flags.add_llm_options(parser)
+    parser.add_argument(
+        "--generation-config",
+        metavar="SOURCE",
+        help="of the sampling defaults: 'auto' for the model's (default), 'vllm' for none, or a folder",
+    )
+    parser.add_argument(
+        "--override-generation-config", type=flags.json_object, metavar="JSON", help="sampling defaults to replace"
+    )
+    flags.add_llm_options(parser, serves=True)
     flags.add_capacity_options(parser)
     flags.add_replica_options(parser)
 
@@ -105,6 +112,12 @@ def _origins(given: list[str] | None) -> Any:
         raise ValueError(f"--allowed-origins is not a valid JSON list: {error}") from None
 
 
+def _asks_for_a_pool(drafting: dict[str, Any]) -> bool:
+    """An engine has a pool of suffix drafts by default, and the server uses it only if that is spelled out."""
+    suffixes = drafting.get("suffix_drafts", drafting)
+    return isinstance(suffixes, dict) and bool(suffixes.get("is_public_pool"))
+
+
 def _server_options(args: argparse.Namespace) -> dict[str, Any]:
     settings = {name: getattr(args, name) for name in _LIMITS}
     settings["served_model_name"] = args.model if args.served_model_name is None else args.served_model_name
@@ -113,26 +126,9 @@ def _server_options(args: argparse.Namespace) -> dict[str, Any]:
     settings["response_template"] = args.response_template and _response_template(args.response_template)
     settings["sanitize_control_tokens"] = args.sanitize_control_tokens
     settings["allowed_origins"] = _origins(args.allowed_origins)
+    settings["pool_per_credential"] = _asks_for_a_pool(args.speculative_config or {})
     ServerConfig(**settings)
     return settings
-
-
-def _llm_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The engine's options, with the suffix pool private unless the user asked for a public one.
-
-    Otherwise clients could learn each other's text from their drafts.
-    """
-    given = options.llm_options(args, has_replicas=args.replicas is not None)
-    speculation = engine_config(args.model, given | {"device": "cpu"}).speculative_config
-    if speculation and speculation.suffixes:
-        has_drafter = isinstance(speculation, SpeculativeConfig)
-        stated = given["speculative_config"].get("suffix_drafts") if has_drafter else given["speculative_config"]
-        is_public = isinstance(stated, dict) and bool(stated.get("is_public_pool"))
-        suffixes = dataclasses.replace(speculation.suffixes, is_public_pool=is_public)
-        given["speculative_config"] = (
-            given["speculative_config"] | {"suffix_drafts": suffixes} if has_drafter else suffixes
-        )
-    return given
 
 
 def run(args: argparse.Namespace) -> int:
@@ -142,7 +138,8 @@ def run(args: argparse.Namespace) -> int:
     settings = _server_options(args)
     tls = {name: value for name in _TLS_OPTIONS if (value := getattr(args, name)) is not None}
     process.check_tls(tls)
-    given = _llm_options(args)
+    given = options.llm_options(args, has_replicas=args.replicas is not None)
+    engine_config(args.model, given | {"device": "cpu"})  # So that a bad option is refused before Ray is started.
     if not gate.is_loopback(args.host) and settings["api_key"] is None:
         message = f"Anyone who can reach {args.host} can use this server, since it has no --api-key."
         warnings.warn(message, AutodeployWarning, stacklevel=1)

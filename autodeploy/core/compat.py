@@ -71,8 +71,8 @@ def _field_names(config: type) -> list[str]:
     return [field.name for field in dataclasses.fields(config)]
 
 
-OPTION_NAMES = (
-    *_field_names(EngineConfig),
+OPTION_NAMES = (  # Those that no table of `vllm_options` lists.
+    *(name for name in _field_names(EngineConfig) if name not in vllm_options.GENERATION),
     *(*_ENGINE_NAMES, *_ENGINE_SWITCHES, *_CACHE_NAMES, *_MEANINGLESS, "enable_chunked_prefill"),
 )
 
@@ -195,8 +195,8 @@ def encoding_options(given: Any) -> dict[str, Any]:
 def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
     """`None` leaves an option unset. Options that have no effect here are named in one warning."""
     options = dict(given)
-    unused = vllm_options.take_lacking(options, vllm_options.ENGINE | vllm_options.OFFLINE)
-    check_names(options, OPTION_NAMES, "LLM")
+    unused = vllm_options.take_lacking(options, vllm_options.but_generation(vllm_options.ENGINE | vllm_options.OFFLINE))
+    check_names(options, (*OPTION_NAMES, *vllm_options.GENERATION), "LLM")
     options = {name: value for name, value in options.items() if value is not None}
     unused += [f"{name}={options.pop(name)!r}" for name in _MEANINGLESS if name in options]
     if options.get("load_format") in _OTHER_LOADERS:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from autodeploy.core.device import check_device
+from autodeploy.core.generation_config import OF_THE_MODEL, check_override
 from autodeploy.core.speculative import DecodingConfig
 from autodeploy.core.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number
 from autodeploy.kernels import native
@@ -75,6 +76,8 @@ class EngineConfig:
     enforce_eager: bool = False
     seed: int | None = None
     transforms: object = None
+    generation_config: str | os.PathLike[str] = OF_THE_MODEL
+    override_generation_config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, ("auto", *DTYPES))
@@ -96,6 +99,14 @@ class EngineConfig:
         check_device(self.device)
         if self.hf_overrides is not None and not _is_json_object(self.hf_overrides):
             raise ValueError(f"hf_overrides must be a dict that config.json could hold; got {self.hf_overrides!r:.80}")
+        if not isinstance(self.generation_config, str | os.PathLike):
+            raise ValueError(
+                f"generation_config must be 'auto', 'vllm' or a folder; got {self.generation_config!r:.80}"
+            )
+        if (override := self.override_generation_config) is not None:
+            if not _is_json_object(override):
+                raise ValueError(f"override_generation_config must be a dict of JSON values; got {override!r:.80}")
+            check_override(override)
         if self.tokenizer is not None and self.skip_tokenizer_init:
             raise ValueError("tokenizer and skip_tokenizer_init=True contradict each other: drop one")
 

@@ -31,11 +31,13 @@ class ServerConfig(KnownKeywords):
     response_template: dict[str, Any] | None = None
     sanitize_control_tokens: bool = True
     allowed_origins: Sequence[str] | None = None
+    pool_per_credential: bool = False
     max_body_bytes: int = 2**23
     max_n: int = 16
     max_logprobs: int = 20
     max_schema_bytes: int = 2**15
     max_queue: int = 256
+    max_render_seconds: int = 10
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -46,7 +48,7 @@ class ServerConfig(KnownKeywords):
                 check_integer(option.name, value, 0 if option.name in ("max_queue", "max_logprobs") else 1)
             elif option.type == str | None and not (isinstance(value, str) and value.strip()):
                 raise ValueError(f"{option.name} must be a string that is not empty")
-        check_flags(self, "sanitize_control_tokens")
+        check_flags(self, "sanitize_control_tokens", "pool_per_credential")
         if self.response_template is not None:
             check_template(self.response_template)
         if self.allowed_origins is not None:

@@ -20,6 +20,10 @@ _DYNAMIC_DEPTH = 8
 _LONGEST_NGRAM = 1024
 
 
+class PooledSalt(str):
+    """A `cache_salt` whose requests draft from each other's text. Those with any other salt use no pool."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class DecodingConfig(KnownKeywords):
     """The fields that all methods share. docs/drafters.md describes those of every config."""

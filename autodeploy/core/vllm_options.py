@@ -28,7 +28,7 @@ _OWN_KERNELS = "the engine has its own kernels and compiler"
 _HUB_FILES = "transformers reads the model's Hugging Face files"
 _FROM_TEMPLATE = "the format is derived from the chat template"
 _ONE_ADAPTER = "one LoRA adapter serves the whole engine, by adapter= or --adapter"
-_NO_DEFAULTS = "only get_default_sampling_params() reads generation_config.json"
+_OWN_SAMPLING = "only `serve` has sampling defaults; this command samples as its flags say"
 _LOGS = "the server's --log-level sets what is logged"
 _CACHE_SIZE = "size the KV cache by kv_cache_config's max_tokens, or --kv-cache-tokens"
 _ROPE = "change the config by hf_overrides"
@@ -70,8 +70,8 @@ ENGINE = {
     "runner": _refused(_GENERATES, "auto", "generate"),
     "convert": _refused(_GENERATES, "auto", "none"),
     "enable_prompt_embeds": _refused("a prompt is text or token ids", False),
-    "generation_config": _ignored(_NO_DEFAULTS),
-    "override_generation_config": _refused("give each request its sampling parameters", {}),
+    "generation_config": _ignored(_OWN_SAMPLING, "vllm"),
+    "override_generation_config": _refused(_OWN_SAMPLING, {}),
     "logits_processors": _refused("use logit_bias or structured_outputs", []),
     "logprobs_mode": _refused("logprobs are always the model's own", "raw_logprobs"),
     "guided_decoding_backend": _ignored(_GRAMMARS, "auto", "guidance"),
@@ -84,6 +84,8 @@ ENGINE = {
     **dict.fromkeys(("spec_method", "spec_model", "spec_tokens"), _refused("put it in speculative_config")),
     "reasoning_parser": _ignored(_FROM_TEMPLATE, ""),
 }
+# `LLM` and the server take these of `ENGINE`, and the other commands lack them.
+GENERATION = "generation_config", "override_generation_config"
 # `LLM` lacks these, and the server has them.
 OFFLINE = {
     "chat_template": _refused("give it to chat()"),
@@ -124,6 +126,10 @@ CALL = {
     "chat_template_content_format": SERVER["chat_template_content_format"],
     "guided_options_request": _refused("use SamplingParams(structured_outputs=...)"),
 }
+
+
+def but_generation(table: Mapping[str, Lacking]) -> dict[str, Lacking]:
+    return {name: lacking for name, lacking in table.items() if name not in GENERATION}
 
 
 def take_lacking(options: dict[str, Any], table: Mapping[str, Lacking], *, as_flags: bool = False) -> list[str]:

@@ -16,12 +16,13 @@ from starlette.types import Receive, Scope, Send
 
 from autodeploy.core.compat import engine_config
 from autodeploy.core.errors import summary
+from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.core.progress import logger
 from autodeploy.core.serving import ServerConfig
 from autodeploy.scale.board import MetricsBoard
 from autodeploy.scale.cluster import Replica
 from autodeploy.serve import create_app, gate
-from autodeploy.serve.process import handling_signals, url_of
+from autodeploy.serve.process import handling_signals, share_the_gil_finely, url_of
 
 _APPLICATION = "autodeploy"
 _SECONDS_TO_END = 15
@@ -55,6 +56,7 @@ class Engine:
         logger.setLevel(log_level)
         logger.propagate = False
         _keep_to_loopback()
+        share_the_gil_finely()
         self._app = create_app(replica.open(), **options)
         self._service = self._app.state.service
         self._board = MetricsBoard(board, serve.get_replica_context().replica_id.unique_id, self._service.metrics.text)
@@ -62,6 +64,10 @@ class Engine:
 
     async def __call__(self, request: Request) -> Response:
         return _Forwarded(self._app, request)
+
+    async def generation(self) -> tuple[GenerationConfig, int]:
+        """For the command to log, since Ray keeps a replica's log in a file. The second is `max_seq_len`."""
+        return self._service.generation, self._service.max_seq_len
 
     async def check_health(self) -> None:
         """Raises if the engine has failed, so that Ray replaces the replica. Otherwise posts its metrics."""
@@ -91,11 +97,13 @@ def serve_replicas(
     try:
         serve.start(http_options={"host": host, "port": port, **tls}, proxy_location="HeadOnly", logging_config=quiet)
         try:
-            serve.run(
+            replicas = serve.run(
                 deployment.bind(replica, options, uuid.uuid4().hex, logger.getEffectiveLevel()), name=_APPLICATION
             )
         except RuntimeError as error:
             raise ValueError(f"The replicas could not start: {str(error).strip().splitlines()[-1]}") from error
+        generation, max_seq_len = replicas.generation.remote().result()
+        generation.log(max_seq_len)
         with handling_signals(lambda *_: stopped.set()):
             logger.info("Serving on %s", url_of(host, port, has_tls=bool(tls)))
             stopped.wait()

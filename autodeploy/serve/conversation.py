@@ -3,12 +3,11 @@
 import inspect
 from typing import Any
 
-from autodeploy.core.images import PART_TYPES
 from autodeploy.core.prompts import Encoded, PromptEncoder
 from autodeploy.core.serving import ServerConfig
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json, log_ignored
-from autodeploy.serve.protocol import ChatBody
+from autodeploy.serve.protocol import ChatBody, is_image
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _FIELDS = "role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning"
@@ -31,11 +30,7 @@ def _without_result_images(message: Json) -> Json:
     """A result stays in an agent's history, so refusing it would end the session. The model is told instead."""
     if message["role"] != "tool" or not isinstance(message.get("content"), list):
         return message
-    return message | {"content": [unreadable("image") if _is_image(part) else part for part in message["content"]]}
-
-
-def _is_image(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in PART_TYPES
+    return message | {"content": [unreadable("image") if is_image(part) else part for part in message["content"]]}
 
 
 def unreadable(kind: str) -> Json:

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable
 from typing import Any
 
 from starlette.requests import Request
@@ -16,10 +15,11 @@ from autodeploy.core.progress import logger
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.serve import gate
 from autodeploy.serve.answer import Answer
-from autodeploy.serve.errors import ApiError, ContextOverflowError, json_response
+from autodeploy.serve.errors import ApiError, ContextOverflowError
 from autodeploy.serve.protocol import Body
 from autodeploy.serve.request_log import RequestLog
-from autodeploy.serve.service import Parse, Service, final
+from autodeploy.serve.service import Parse, ParseQuestion, Service, final
+from autodeploy.serve.translate import with_defaults
 
 _SECONDS_OF_SILENCE = 10  # Agents give up on a stream without events, and a long prefill has none of its own.
 _SECONDS_FOR_A_WRITE = 60
@@ -125,15 +125,16 @@ class Exchange(Response):
 
 
 class Query(Exchange):
-    """A request that needs the tokenizer and not the engine. `work` gives the response's JSON, beside the loop."""
+    """A request that needs the tokenizer and not the engine."""
 
-    def __init__(self, service: Service, work: Callable[[Service, bytes], Any]) -> None:
+    def __init__(self, service: Service, parse: ParseQuestion) -> None:
         super().__init__(service)
-        self._work = work
+        self._parse = parse
 
     async def _respond(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        client = self._service.clients.of(Request(scope))
         try:
-            response = await self._service.computed(lambda: json_response(self._work(self._service, data)), len(data))
+            response = await self._service.computed(self._parse, data, client)
         except Exception as error:
             failure = self._explained(error)
             self._service.metrics.count_error(failure.status)
@@ -151,14 +152,15 @@ class Generation(Exchange):
         self._events: _EventStream | None = None
 
     def _parsed(self, data: bytes) -> Body:
-        body = self._body = self._parse(data)
+        body = self._body = with_defaults(self._parse(data), self._service.generation)
         self._answer = self._kind(body, self._service.model, self._service.token_text)
         return body
 
     async def _respond(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         log = RequestLog.of(scope)
+        client = self._service.clients.of(Request(scope))
         try:
-            async with self._service.started(self._parsed, data, log) as (body, streams, num_prompt_tokens):
+            async with self._service.started(self._parsed, data, client, log) as (body, streams, num_prompt_tokens):
                 assert self._answer
                 if body.stream:
                     return await self._stream(body, self._answer, streams, num_prompt_tokens, send)

@@ -19,8 +19,9 @@ Json = dict[str, Any]
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # One fault is enough. Listing a million would take long.
 
-_MAX_FIELDS = 256
+MAX_FIELDS = 256
 _MAX_STRUCTURES = 2**17
+_MAX_ITEMS = 2**18
 _MAX_LOGGED = 1024
 _LIKENESS_OF_A_MISSPELLING = 0.9
 _logged: set[str] = set()
@@ -38,14 +39,14 @@ def unsupported(name: str, advice: str = "") -> ApiError:
     return ApiError(400, message, param=name[:80], code="unsupported_parameter")
 
 
-def _check_structures(data: bytes) -> None:
-    """Refuses too many arrays, objects and fields before they are parsed: each costs far more than its few bytes."""
-    if len(data) <= _MAX_STRUCTURES or sum(map(data.count, b"[{:")) <= _MAX_STRUCTURES:
+def _check_count(data: bytes, marks: bytes, limit: int, what: str) -> None:
+    """Refuses too many of what these marks stand for, before they are parsed: each costs far more than its bytes."""
+    if len(data) <= limit or sum(map(data.count, marks)) <= limit:
         return
     codes = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
-    if sum(map(outside_strings.count, b"[{:")) > _MAX_STRUCTURES:
-        raise ApiError(400, f"The body has more than the limit of {_MAX_STRUCTURES:,} arrays, objects and fields")
+    if sum(map(outside_strings.count, marks)) > limit:
+        raise ApiError(400, f"The body has more than the limit of {limit:,} {what}")
 
 
 def _refusal(error: ValidationError) -> ApiError:
@@ -75,8 +76,8 @@ class Fields(BaseModel):
     def _known_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        if len(given) > _MAX_FIELDS:
-            raise ApiError(400, f"An object in the body has more than {_MAX_FIELDS} fields")
+        if len(given) > MAX_FIELDS:
+            raise ApiError(400, f"An object in the body has more than {MAX_FIELDS} fields")
         known = {}
         for name, value in given.items():
             if value is None or (name in cls.HARMLESS and name not in cls.model_fields):
@@ -98,6 +99,8 @@ class Fields(BaseModel):
 class RequestFields(Fields):
     """A whole body."""
 
+    HOLDS_TOKEN_IDS: ClassVar[bool] = False  # Then its lists may be long, and have limits of their own.
+
     @classmethod
     def _on_unknown(cls, name: str) -> None:
         for nearest in difflib.get_close_matches(name[:80], cls.model_fields, 1, _LIKENESS_OF_A_MISSPELLING):
@@ -113,7 +116,9 @@ class RequestFields(Fields):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        _check_structures(data)
+        _check_count(data, b"[{:", _MAX_STRUCTURES, "arrays, objects and fields")
+        if not cls.HOLDS_TOKEN_IDS:
+            _check_count(data, b",", _MAX_ITEMS, "items in its arrays and objects")
         try:
             given = pydantic_core.from_json(
                 data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False

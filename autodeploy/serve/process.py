@@ -3,16 +3,22 @@
 import asyncio
 import contextlib
 import gc
+import os
 import signal
 import socket
+import sys
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import uvicorn
+from fastapi import FastAPI
 
 from autodeploy.core.progress import logger
 
 _SECONDS_TO_SEND_ERRORS = 5
+_SECONDS_FOR_THREADS = 2
+_GIL_SECONDS = 0.0005
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -56,31 +62,74 @@ def handling_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
             signal.signal(number, old)
 
 
+def _exit_at_once() -> None:
+    """An orderly exit would wait for every thread, and abort the process over a daemon that is inside torch."""
+    logger.warning("Exiting without waiting for the work that is still running")
+    os._exit(0)
+
+
+class _ExitDeadline:
+    """Ends the process if its block has not ended by a time that it was given."""
+
+    def __init__(self) -> None:
+        self._timers: list[threading.Timer] = []
+
+    def set(self, seconds: float) -> None:
+        self._timers.append(threading.Timer(seconds, _exit_at_once))
+        self._timers[-1].start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for timer in self._timers:
+            timer.cancel()
+
+
+def share_the_gil_finely() -> None:
+    """After each native call, the engine waits that long for a thread that is busy rendering. The default is 5 ms."""
+    sys.setswitchinterval(_GIL_SECONDS)
+
+
 class Server(uvicorn.Server):
     """A uvicorn server that drains on a signal.
 
-    After a signal, open requests have `drain_seconds` to finish. `give_up` then ends the rest with an error.
+    After a signal, open requests have `drain_seconds` to finish. The rest then get an error: `give_up` ends those
+    that are in the engine.
     """
 
-    def __init__(self, app: Any, drain_seconds: int, give_up: Callable[[], None], **tls: Any) -> None:
+    def __init__(self, app: FastAPI, drain_seconds: int, give_up: Callable[[], None], **tls: Any) -> None:
         options: Any = {"lifespan": "off", "ws": "none", "log_level": "warning", "server_header": False} | tls
         super().__init__(
             uvicorn.Config(app, timeout_graceful_shutdown=drain_seconds + _SECONDS_TO_SEND_ERRORS, **options)
         )
         self._drain_seconds = drain_seconds
         self._give_up = give_up
+        self._preparers = app.state.service.preparers
+        self._deadline: _ExitDeadline | None = None
 
     def serve_on(self, bound: socket.socket) -> None:
+        """Serves as this process's one job, and shuts the engine down. If that takes too long, the process exits."""
+        share_the_gil_finely()
         gc.freeze()  # Or every full collection would stall the event loop to scan all that start-up has left.
         bound.listen(self.config.backlog)
         host, port = bound.getsockname()[:2]
-        with handling_signals(self.handle_exit):  # Uvicorn raises the signal again once it has drained.
+        # Uvicorn raises the signal again once it has drained.
+        with handling_signals(self.handle_exit), _ExitDeadline() as self._deadline:
             logger.info("Serving on %s", url_of(host, port, has_tls=self.config.is_ssl))
             self.run([bound])
+            self._give_up()
+            self._deadline.set(_SECONDS_FOR_THREADS)
+            self._preparers.join()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Draining %d open requests", len(self.server_state.tasks))
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(self._drain_seconds, loop.run_in_executor, None, self._give_up)
+        if self._deadline:
+            self._deadline.set(self._drain_seconds + _SECONDS_TO_SEND_ERRORS + _SECONDS_FOR_THREADS)
+        timer = asyncio.get_running_loop().call_later(self._drain_seconds, self._end_the_rest)
         await super().shutdown(sockets)
         timer.cancel()
+
+    def _end_the_rest(self) -> None:
+        self._preparers.give_up()
+        asyncio.get_running_loop().run_in_executor(None, self._give_up)

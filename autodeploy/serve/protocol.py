@@ -4,8 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
+from autodeploy.core.images import PART_TYPES
+from autodeploy.runtime.input_processor import MAX_SALT_LENGTH
 from autodeploy.serve.errors import ApiError
-from autodeploy.serve.fields import Fields, Json, Many, RequestFields
+from autodeploy.serve.fields import MAX_FIELDS, Fields, Json, Many, RequestFields
 
 MAX_MESSAGES = 10_000
 _MAX_PROMPTS = 256
@@ -40,6 +42,10 @@ BOOKKEEPING = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "priority", "request_id"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt"),
 )
+
+
+def is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in PART_TYPES
 
 
 class StreamOptions(Fields):
@@ -93,7 +99,7 @@ class _CommonSampling(RequestFields):
     """The fields of `Sampling` that the Responses and Messages APIs take too."""
 
     seed: int | None = None
-    temperature: float = Field(1, ge=0, le=2)
+    temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
@@ -143,7 +149,7 @@ class Body(Sampling):
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
     return_token_ids: bool = False
-    cache_salt: str | None = None
+    cache_salt: str | None = Field(None, min_length=1, max_length=MAX_SALT_LENGTH)
     truncate_prompt_tokens: int | None = None
     add_special_tokens: bool = True
 
@@ -151,6 +157,10 @@ class Body(Sampling):
     def has_grammar(self) -> bool:
         is_formatted = self.response_format is not None and self.response_format.type != "text"
         return is_formatted or any(form is not None for form in (self.json_schema, self.regex, self.structured_outputs))
+
+    @property
+    def has_images(self) -> bool:
+        return False
 
     @property
     def has_logprobs(self) -> bool:
@@ -174,6 +184,7 @@ class Body(Sampling):
 
 class CompletionBody(Body):
     DEFAULT_MAX_TOKENS = 16
+    HOLDS_TOKEN_IDS = True
 
     prompt: str | Many[int] | Many[str] | Many[Many[int]]
     logprobs: int | None = Field(None, ge=0)
@@ -194,13 +205,18 @@ class ChatBody(Body):
     add_special_tokens: bool = False
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: Json = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict, max_length=MAX_FIELDS)
 
     @property
     def has_grammar(self) -> bool:
         functions = (tool.get("function", tool) for tool in self.tools)
         is_strict = any(isinstance(function, dict) and function.get("strict") for function in functions)
         return super().has_grammar or is_strict or (bool(self.tools) and self.tool_choice not in (None, "auto"))
+
+    @property
+    def has_images(self) -> bool:
+        contents = (message.get("content") for message in self.messages)
+        return any(is_image(part) for content in contents if isinstance(content, list) for part in content)
 
 
 class ConvertedBody(ChatBody):

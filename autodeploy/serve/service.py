@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
+from starlette.responses import Response
+
+from autodeploy.core.allowance import until_revoked
 from autodeploy.core.errors import summary
+from autodeploy.core.grammar.cache import grammars_salted
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.prompts import Encoded
 from autodeploy.core.sampling import SamplingParams
@@ -16,18 +19,25 @@ from autodeploy.llm import LLM
 from autodeploy.runtime.input_processor import PreparedRequest
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.serve import translate
-from autodeploy.serve.errors import ApiError
-from autodeploy.serve.fields import log_ignored
+from autodeploy.serve.clients import Client, Clients
+from autodeploy.serve.errors import ApiError, json_response
+from autodeploy.serve.fields import Json, log_ignored
 from autodeploy.serve.metrics import Metrics
+from autodeploy.serve.preparers import LARGE_BODY_BYTES, Preparers, Turn
 from autodeploy.serve.protocol import Body, ChatBody
 from autodeploy.serve.request_log import RequestLog
 
-T = TypeVar("T")
 Parse = Callable[[bytes], Body]
+ParseQuestion = Callable[["Service", bytes], "Question"]
 
-_PREPARERS = 4
-_LARGE_BODY_BYTES = 2**16
 _LARGEST_BODIES_HELD = 32
+
+
+class Question(NamedTuple):
+    """A parsed request that needs the tokenizer and not the engine."""
+
+    answer: Callable[[], Json]
+    has_images: bool = False
 
 
 class Started(NamedTuple):
@@ -49,23 +59,25 @@ class Service:
 
     def __init__(self, llm: LLM, config: ServerConfig) -> None:
         llm.engine_client.check_open()
+        speculation = llm.config.speculative_config
+        if config.pool_per_credential and not (speculation and (own := speculation.suffixes) and own.is_public_pool):
+            raise ValueError("pool_per_credential needs an LLM that has suffix drafts, with is_public_pool")
         self._llm = llm
         self._engine = llm.engine_client
         self.config = config
         self.model = config.served_model_name or str(llm.config.model)
         self.max_seq_len = llm.config.max_seq_len or 0
+        self.generation = llm._generation_config
+        self.generation.check()
+        self.generation.log(self.max_seq_len)
         self.token_text = self._engine.token_text
         self.metrics = Metrics(self.model, self._engine.stats)
         self.metrics_text = self.metrics.text  # Replicas answer for each other.
         self.capacity = llm.config.max_batch_size + config.max_queue
         self._admitted = 0
         self._large_body_bytes = 0
-        # Tokenising would stall every stream. Large bodies and grammars cost the most time and memory, so each kind
-        # takes turns on a thread of its own, and other requests do not wait for them.
-        self._preparers = ThreadPoolExecutor(_PREPARERS, "autodeploy-inputs")
-        self._grammar_compiler = ThreadPoolExecutor(1, "autodeploy-grammars")
-        self._large_preparer = ThreadPoolExecutor(1, "autodeploy-large-inputs")
-        self._large_turn = asyncio.Lock()
+        self.clients = Clients(pool_per_credential=config.pool_per_credential)
+        self.preparers = Preparers(config.max_render_seconds)
         self._probe: RequestStream | None = None
         self._settling: set[asyncio.Task[None]] = set()
 
@@ -101,7 +113,7 @@ class Service:
 
         def grow(size: int) -> None:
             nonlocal held
-            if size <= _LARGE_BODY_BYTES:
+            if size <= LARGE_BODY_BYTES:
                 return
             if self._large_body_bytes + size - held > _LARGEST_BODIES_HELD * self.config.max_body_bytes:
                 raise ApiError(429, "The server holds too many large requests. Try again later", code="queue_full")
@@ -113,13 +125,14 @@ class Service:
         finally:
             self._large_body_bytes -= held
 
-    async def computed(self, work: Callable[[], T], num_bytes: int) -> T:
-        """Runs what a body of that size asks of the tokenizer. It holds one place in the queue meanwhile."""
+    async def computed(self, parse: ParseQuestion, data: bytes, client: Client) -> Response:
+        """Answers what a body asks of the tokenizer. It holds one place in the queue meanwhile."""
         self.check_room()
         self._admitted += 1
         try:
-            threads = self._large_preparer if num_bytes > _LARGE_BODY_BYTES else self._preparers
-            return await asyncio.get_running_loop().run_in_executor(threads, work)
+            async with self.preparers.turn(client, len(data)) as turn:
+                question = await turn.run(lambda: parse(self, data))
+                return await turn.run(lambda: json_response(question.answer()), has_images=question.has_images)
         finally:
             self._admitted -= 1
 
@@ -134,27 +147,26 @@ class Service:
             raise translate.refusal(error, body, self.max_seq_len) from None
 
     @contextlib.asynccontextmanager
-    async def started(self, parse: Parse, data: bytes, log: RequestLog) -> AsyncIterator[Started]:
+    async def started(self, parse: Parse, data: bytes, client: Client, log: RequestLog) -> AsyncIterator[Started]:
         """Parses a body and runs it. A large one waits for its turn as bytes, which take the least memory."""
-        is_large = len(data) > _LARGE_BODY_BYTES
-        threads = self._large_preparer if is_large else self._preparers
+        is_large = len(data) > LARGE_BODY_BYTES
         async with contextlib.AsyncExitStack() as stack:
-            async with self._large_turn if is_large else contextlib.nullcontext():
-                loop = asyncio.get_running_loop()
-                body = await loop.run_in_executor(threads, parse, data) if is_large else parse(data)
-                started = await stack.enter_async_context(self._running(body, threads, log))
+            async with self.preparers.turn(client, len(data)) as turn:
+                body = await turn.run(lambda: parse(data)) if is_large else parse(data)
+                started = await stack.enter_async_context(self._running(body, client.salt(body.cache_salt), turn, log))
             yield started
 
     @contextlib.asynccontextmanager
-    async def _running(self, body: Body, threads: ThreadPoolExecutor, log: RequestLog) -> AsyncIterator[Started]:
+    async def _running(self, body: Body, salt: str, turn: Turn, log: RequestLog) -> AsyncIterator[Started]:
         """On leaving, its streams are aborted, and keep their places until the engine lets go."""
         self.check_model(body.model)
         self.check_room(samples := translate.sample_count(body, self.config))
         self._admitted += samples
         streams = []
         try:
-            threads = self._grammar_compiler if body.has_grammar else threads
-            prepared = await asyncio.get_running_loop().run_in_executor(threads, self._prepare, body)
+            prepared = await turn.run(
+                lambda: self._prepare(body, salt), has_images=body.has_images, has_grammar=body.has_grammar
+            )
             self._engine.submit(
                 [sequence for request in prepared for sequence in request.sequences], arrived_at=log.arrived_at
             )
@@ -170,17 +182,25 @@ class Service:
             self._settling.add(log.settling)
             log.settling.add_done_callback(self._settling.discard)
 
-    def _prepare(self, body: Body) -> list[PreparedRequest]:
+    def _prepare(self, body: Body, salt: str) -> list[PreparedRequest]:
         try:
-            params = translate.sampling_params(body, self.config)
-            if params.prediction is not None and not self._engine.has_suffix_drafts:
-                log_ignored("field, of no use without suffix drafts (--draft auto),", "prediction")
-                params = dataclasses.replace(params, prediction=None)
-            prompts = translate.encode(body, self._engine.encoder, self._llm.tokenizer, self.config, self.max_seq_len)
-            params = translate.fitted(body, params, [len(prompt.token_ids) for prompt in prompts], self.max_seq_len)
-            return [self._engine.prepare(prompt, params, streaming=body.stream) for prompt in prompts]
+            with grammars_salted(salt):
+                prompts, params = self._translated(body)
+                return [
+                    self._engine.prepare(prompt._replace(cache_salt=salt), params, streaming=body.stream)
+                    for prompt in until_revoked(prompts)
+                ]
         except ValueError as error:
             raise translate.refusal(error, body, self.max_seq_len) from None
+
+    def _translated(self, body: Body) -> tuple[list[Encoded], SamplingParams]:
+        params = translate.sampling_params(body, self.config, self.generation)
+        if params.prediction is not None and not self._engine.has_suffix_drafts:
+            log_ignored("field, of no use without suffix drafts (--draft auto),", "prediction")
+            params = dataclasses.replace(params, prediction=None)
+        prompts = translate.encode(body, self._engine.encoder, self._llm.tokenizer, self.config, self.max_seq_len)
+        lengths = [len(prompt.token_ids) for prompt in prompts]
+        return prompts, translate.fitted(body, params, lengths, self.max_seq_len)
 
     async def _settle(self, body: Body, streams: list[RequestStream], samples: int, log: RequestLog) -> None:
         try:

@@ -4,7 +4,7 @@ from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json, Many, RequestFields
 from autodeploy.serve.messages.request import MessagesRequest
 from autodeploy.serve.protocol import Body, ChatBody, CompletionBody
-from autodeploy.serve.service import Service
+from autodeploy.serve.service import Question, Service
 
 _TOKENS_ALWAYS_DECODED = 2**18
 
@@ -34,6 +34,8 @@ class TokenizeBody(RequestFields):
 
 
 class DetokenizeBody(RequestFields):
+    HOLDS_TOKEN_IDS = True
+
     model: str | None = None
     tokens: Many[int]
 
@@ -43,17 +45,21 @@ def _check_tokenizer(service: Service) -> None:
         raise ApiError(400, "This model has no tokenizer")
 
 
-def tokenize(service: Service, data: bytes) -> Json:
+def tokenize(service: Service, data: bytes) -> Question:
     body = TokenizeBody.parse(data)
     _check_tokenizer(service)
     service.check_model(body.model)
     request = body.as_request()
-    tokens = [] if body.prompt == "" else service.counted(request).token_ids
-    spelled = service.token_text.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": service.max_seq_len, "tokens": tokens, "token_strs": spelled}
+
+    def answer() -> Json:
+        tokens = [] if body.prompt == "" else service.counted(request).token_ids
+        spelled = service.token_text.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+        return {"count": len(tokens), "max_model_len": service.max_seq_len, "tokens": tokens, "token_strs": spelled}
+
+    return Question(answer, request.has_images)
 
 
-def detokenize(service: Service, data: bytes) -> Json:
+def detokenize(service: Service, data: bytes) -> Question:
     body = DetokenizeBody.parse(data)
     _check_tokenizer(service)
     service.check_model(body.model)
@@ -62,8 +68,9 @@ def detokenize(service: Service, data: bytes) -> Json:
     size = len(service.token_text.tokenizer)
     for token in (token for token in body.tokens if not 0 <= token < size):
         raise ApiError(400, f"tokens has the id {token}, outside the vocabulary (0 to {size - 1})", param="tokens")
-    return {"prompt": service.token_text.decode(body.tokens)}
+    return Question(lambda: {"prompt": service.token_text.decode(body.tokens)})
 
 
-def count_tokens(service: Service, data: bytes) -> Json:
-    return {"input_tokens": len(service.counted(MessagesRequest.parse_as_chat(data)).token_ids)}
+def count_tokens(service: Service, data: bytes) -> Question:
+    body = MessagesRequest.parse_as_chat(data)
+    return Question(lambda: {"input_tokens": len(service.counted(body).token_ids)}, body.has_images)

@@ -5,7 +5,9 @@ import json
 import re
 from typing import Any
 
+from autodeploy.core.allowance import until_revoked
 from autodeploy.core.errors import PromptTooLongError
+from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.core.prompts import Encoded, PromptEncoder, split_prompts
 from autodeploy.core.sampling import MAX_PREDICTION_LENGTH, SamplingParams
 from autodeploy.core.serving import ServerConfig
@@ -82,7 +84,22 @@ def wanted_tokens(body: Body) -> int | None:
     return next(iter(lengths), None)
 
 
-def sampling_params(body: Body, config: ServerConfig) -> SamplingParams:
+def with_defaults(body: Body, generation: GenerationConfig) -> Body:
+    """With the sampling fields that it leaves out, and with no more tokens than the server's limit."""
+    changes = {"temperature": 1.0} if body.temperature is None else {}
+    changes |= generation.defaults(vars(body))
+    if (limit := generation.token_limit) and (wanted := wanted_tokens(body)) and wanted > limit:
+        changes |= {name: limit for name in ("max_tokens", "max_completion_tokens") if getattr(body, name, None)}
+    return body.model_copy(update=changes)
+
+
+def _default_max_tokens(body: Body, generation: GenerationConfig) -> int | None:
+    """As in vLLM, a completion's own default comes before the checkpoint's."""
+    length = body.DEFAULT_MAX_TOKENS or (generation.max_tokens and max(generation.max_tokens, body.min_tokens or 0))
+    return min(filter(None, (length, generation.token_limit)), default=None)
+
+
+def sampling_params(body: Body, config: ServerConfig, generation: GenerationConfig) -> SamplingParams:
     for name in ("logit_bias", "stop_token_ids"):
         _limit(name, len(getattr(body, name) or ()), _MAX_LISTED_IDS, " tokens")
     fields = {name: getattr(body, name) for name in Sampling.model_fields}
@@ -93,7 +110,7 @@ def sampling_params(body: Body, config: ServerConfig) -> SamplingParams:
         fields["prompt_logprobs"] = max(fields["logprobs"], body.prompt_logprobs or 0)
     if wanted == 0 and getattr(body, "echo", False):  # The prompt is only to be scored, so its one token is left out.
         wanted = 1
-    return SamplingParams(max_tokens=body.DEFAULT_MAX_TOKENS if wanted is None else wanted, **fields)
+    return SamplingParams(max_tokens=_default_max_tokens(body, generation) if wanted is None else wanted, **fields)
 
 
 def fitted(body: Body, params: SamplingParams, lengths: list[int], max_seq_len: int) -> SamplingParams:
@@ -111,11 +128,13 @@ def fitted(body: Body, params: SamplingParams, lengths: list[int], max_seq_len: 
     answer, prompt = (0 if count is None else count + 1 for count in (params.logprobs, params.prompt_logprobs))
     for_prompts = params.n * sum(lengths) * prompt
     per_token = params.n * len(lengths) * answer
-    if params.max_tokens is None and per_token:
-        most = max((_MAX_LOGPROBS - for_prompts) // per_token, params.min_tokens or 1)
-        params = dataclasses.replace(
-            params, max_tokens=min(most, max(max_seq_len - min(lengths), params.min_tokens or 1))
+    if wanted is None and body.DEFAULT_MAX_TOKENS is None and per_token:
+        bounds = (
+            (_MAX_LOGPROBS - for_prompts) // per_token,
+            max_seq_len - min(lengths),
+            params.max_tokens or max_seq_len,
         )
+        params = dataclasses.replace(params, max_tokens=max(min(bounds), params.min_tokens or 1))
     if (entries := for_prompts + per_token * (params.max_tokens or 0)) > _MAX_LOGPROBS:
         message = f"The request could return {entries:,} logprobs, and the limit is {_MAX_LOGPROBS:,}: "
         raise ApiError(400, message + "ask for fewer, or lower n or max_tokens", param="logprobs")
@@ -128,10 +147,10 @@ def encode(body: Body, encoder: PromptEncoder, tokenizer: Any, config: ServerCon
         keep = max(max_seq_len - max(wanted_tokens(body) or body.DEFAULT_MAX_TOKENS or 1, 1), 1)
     how: Any = {"add_special_tokens": body.add_special_tokens, "truncate_prompt_tokens": keep}
     if isinstance(body, CompletionBody):
-        prompts = [encoder.encode(prompt, **how) for prompt in split_prompts(body.prompt)]
+        prompts = [encoder.encode(prompt, **how) for prompt in until_revoked(split_prompts(body.prompt))]
     else:
         assert isinstance(body, ChatBody)
         prompts = [encode_conversation(body, encoder, tokenizer, config, **how)]
     for tool in prompts[0].plan.tools.enforced if prompts[0].plan else ():
         _limit("tools", _json_bytes(tool.parameters), config.max_schema_bytes, " bytes in a schema that is enforced")
-    return [prompt._replace(cache_salt=body.cache_salt) for prompt in prompts]
+    return prompts

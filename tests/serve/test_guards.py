@@ -8,9 +8,7 @@ import time
 import pytest
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli import serve
-from autodeploy.cli.main import _parser, main
-from autodeploy.core.compat import engine_config
+from autodeploy.cli.main import main
 from autodeploy.serve import create_app, exchange
 from autodeploy.serve.process import bind
 from benchmarks.served import events
@@ -62,7 +60,7 @@ def server(plain):
         ({"use_beam_search": True}, "use_beam_search", "not supported"),
         ({"structured_outputs": {"choice": ["a" * 200]}}, "structured_outputs", "200 bytes"),
         ({"structured_outputs": {"grammar": "a"}}, "structured_outputs", "no rule"),
-        ({"cache_salt": ""}, "cache_salt", "1 to 1,024"),
+        ({"cache_salt": ""}, "cache_salt", "at least 1 character"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "must be -1"),
         ({"asd_budget": 1, "temperature": 0}, "asd_budget", "speculative_config"),
         ({"prompt": ["a"] * 256, "logprobs": 20, "max_tokens": 100}, "logprobs", "limit is 524,288"),
@@ -76,6 +74,11 @@ def server(plain):
         ({"messages": [{"role": "user", "content": "x", "audio": {"id": 1}}]}, "messages", "'audio'"),
         ({"messages": MESSAGES, "top_logprobs": 1}, "top_logprobs", "needs logprobs"),
         ({"messages": MESSAGES, "max_tokens": 1, "max_completion_tokens": 2}, "max_tokens", "disagree"),
+        (
+            {"messages": MESSAGES, "chat_template_kwargs": dict.fromkeys(map(str, range(257)))},
+            "chat_template_kwargs",
+            "256",
+        ),
         ({"messages": MESSAGES, "chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
         ({"messages": MESSAGES, "chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "may not set"),
     ],
@@ -248,20 +251,6 @@ def test_open_requests_get_an_error_when_the_engine_ends(tiny, ending):
             assert (status, "the device is lost" in body["error"]["message"]) == (503, True)
             llm.shutdown()
             assert server.ask(COMPLETE, LONG)[0] == 503
-
-
-@pytest.mark.parametrize(
-    ("flags", "is_public"),
-    [
-        (["--draft=auto"], False),
-        (["--draft=some/model"], False),
-        (["--draft=auto", '--speculative-config={"is_public_pool": true}'], True),
-        (["--draft=some/model", '--speculative-config={"suffix_drafts": {"is_public_pool": true}}'], True),
-    ],
-)
-def test_clients_share_no_drafts_unless_that_is_asked_for(flags, is_public):
-    options = serve._llm_options(_parser().parse_args(["serve", "model", *flags]))
-    assert engine_config("model", options).speculative_config.suffixes.is_public_pool == is_public
 
 
 def test_the_command_refuses_a_busy_port_before_it_loads(capsys):

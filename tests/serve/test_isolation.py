@@ -7,7 +7,7 @@ import pytest
 
 from autodeploy.serve import service, translate
 from tests.serve.fuzz import fuzz
-from tests.serve.hosting import COMPLETE, hosted
+from tests.serve.hosting import CHAT, COMPLETE, MESSAGES, hosted
 
 SMALL = {"prompt": "x", "max_tokens": 1}
 LARGE = SMALL | {"max_tokens": 2, "user": "a" * 2**17}
@@ -49,3 +49,17 @@ def test_large_bodies_take_turns_within_a_limit_and_small_ones_pass_them(plain, 
         finally:
             may_go_on.set()
         assert [server.ask(COMPLETE, body)[0] for body in (SMALL, LARGE)] == [200, 200]
+
+
+def test_long_lists_are_refused_unparsed_but_for_token_ids(plain):
+    many = [1] * (2**18 + 2)
+    with hosted(plain) as server:
+        status, body = server.ask(CHAT, {"messages": MESSAGES, "chat_template_kwargs": {"many": many}})
+        assert (status, "262,144 items" in body["error"]["message"]) == (400, True)
+        assert server.ask(COMPLETE, SMALL | {"prompt": many, "truncate_prompt_tokens": 9})[0] == 200
+
+
+def test_a_namespace_is_limited_before_it_is_repeated_in_its_tools_names(agent_server):
+    namespace = {"type": "namespace", "name": "n" * 257, "tools": [{"type": "function", "name": "f"}]}
+    status, body = agent_server.ask("/v1/responses", {"input": "Hi", "tools": [namespace]})
+    assert (status, body["error"]["message"]) == (400, "tools: a namespace's name is over the limit of 256")

@@ -17,6 +17,7 @@ from tests.serve.ray_processes import SECONDS_TO_EXIT, ray_environment, ray_time
 from tests.train.runs import ROOT
 
 pytestmark = ray_timeout
+PRIVATE = {"prompt": "private " * 5, "max_tokens": 1}
 
 
 def is_running(process):
@@ -30,11 +31,18 @@ def test_served_replicas(tiny, tiny_draft, plain, tmp_path):
     jobs = serve_load.make_jobs(plain, 60, 12)
     arguments = [tiny, "--draft", tiny_draft, "--draft-len=3", "--replicas=2"]
     arguments += ["--speculative-config", json.dumps({"suffix_drafts": {"max_draft_len": 16}})]
+    arguments += ["--override-generation-config", json.dumps({"presence_penalty": 0.0, "max_new_tokens": 121})]
     # A flat distribution over whole characters, where only a prediction could give many right drafts in a row.
     asked = {"prompt": "x", "max_tokens": 40, "temperature": 2, "seed": 1, "trace": True}
     asked["logit_bias"] = dict.fromkeys(range(94, 256), -100)
     with ray_environment(tmp_path) as environment, served(*arguments, env=environment) as server:
         assert serve_load.run_jobs(server, jobs, 8) == {"finished": 42, "dropped": 12, "malformed": 6}
+        assert "override_generation_config: presence_penalty=0.0, max_new_tokens=121" in server.log
+        limited = server.ask(COMPLETE, {"prompt": "x", "max_tokens": 999, "ignore_eos": True})[1]
+        assert limited["usage"]["completion_tokens"] == 121
+        usages = [server.ask(COMPLETE, PRIVATE, Authorization=f"Bearer {key}")[1]["usage"] for key in "abcaaa"]
+        cached = [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages]
+        assert (cached[:3], max(cached)) == ([0, 0, 0], 32)
         [unaided] = server.ask(COMPLETE, asked)[1]["choices"]
         prediction = {"type": "content", "content": unaided["text"]}
         [aided] = server.ask(COMPLETE, asked | {"prediction": prediction})[1]["choices"]

@@ -6,6 +6,7 @@ import pytest
 
 from autodeploy import LLM, AutodeployWarning, NGramDecodingConfig, SamplingParams
 from autodeploy.cli.main import main
+from autodeploy.core.speculative import PooledSalt
 from autodeploy.core.step import Tree
 from autodeploy.runtime.spec_decode.suffixes import SuffixDrafter
 from tests.models import outcome, random_prompts, solo, speculative
@@ -61,6 +62,15 @@ def test_earlier_requests_count_within_the_memory_limit():
     assert drafted(old[:20], 3, earlier=[old, new], is_public_pool=False).tree.tokens == old[19:20]
     assert drafted(old[:20], 3, earlier=[old, new], max_pool_bytes=2**11).tree.tokens == old[19:20]
     assert drafted(new[:20], 3, earlier=[old, new], max_pool_bytes=2**11).tree.tokens == new[19:23]
+
+
+def test_only_a_pooled_salt_has_a_pool_and_the_latest_eight_keep_theirs():
+    drafter = SuffixDrafter(NGramDecodingConfig(max_pool_bytes=2**16))
+    salts = [None, "plain", *map(PooledSalt, "abcdefghi")]
+    for number, salt in enumerate(salts):
+        drafter.finish("earlier", [1, 2, 3, 100 + number], salt)
+    found = [drafter.draft(salt, [1, 2, 3], 3, 8, 1, salt=salt).tree.tokens[1:] for salt in salts]
+    assert found == [[100], [], [], *([100 + number] for number in range(3, 11))]
 
 
 @pytest.mark.parametrize(

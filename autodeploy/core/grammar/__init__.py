@@ -4,13 +4,13 @@ Each result is in llguidance's JSON form, `{"grammars": [...]}`. Each error star
 """
 
 import contextlib
-import functools
 import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from autodeploy.core.errors import summary
+from autodeploy.core.grammar.cache import remembered
 from autodeploy.core.grammar.schema import WHITE_SPACE, enforceable
 from autodeploy.core.grammar.trial import tried
 
@@ -51,7 +51,7 @@ def _in_json_form(lark: str) -> str:
     return json.dumps({"grammars": [{"lark_grammar": lark}]})
 
 
-@functools.lru_cache(64)
+@remembered
 def _from_schema(name: str, text: str, style: JsonStyle) -> str:
     from llguidance import LLMatcher  # Not before it is needed, so that a bare machine can run the GPU check.
 
@@ -67,7 +67,7 @@ def _from_schema(name: str, text: str, style: JsonStyle) -> str:
     return _usable(name, grammar, len(whole), explore=True)
 
 
-@functools.lru_cache(64)
+@remembered
 def _from_regex(name: str, text: str) -> str:
     from llguidance import LLMatcher
 
@@ -76,7 +76,7 @@ def _from_regex(name: str, text: str) -> str:
     return _usable(name, grammar, len(text), explore=False)
 
 
-@functools.lru_cache(64)
+@remembered
 def _from_rules(name: str, text: str) -> str:
     with _reading(name, text):
         is_gbnf = _GBNF_RULE.search(text) is not None
@@ -89,7 +89,7 @@ def _from_rules(name: str, text: str) -> str:
     return _usable(name, _in_json_form(text + start), len(text), explore=True)
 
 
-@functools.lru_cache(64)
+@remembered
 def check_lark(name: str, rules: str) -> None:
     """For rules that this package has written from a user's schemas."""
     with _reading(name, rules):

@@ -116,8 +116,8 @@ class SpecDecodeManager:
             if drafts.candidates:
                 drafts.candidates[0].learn(new_tokens)
         if sequence.finished:
-            if self._suffixes and sequence.request.cache_salt is None:
-                self._suffixes.finish(sequence, sequence.tokens)
+            if self._suffixes:
+                self._suffixes.finish(sequence, sequence.tokens, sequence.request.cache_salt)
             self.forget(sequence)
             return
         model = result.drafted.scored
@@ -204,7 +204,7 @@ class SpecDecodeManager:
         capacity = sequence.request.max_length
         if prediction := sequence.request.prediction:
             self._suffixes.predict(sequence, sequence.request.prompt, prediction, capacity)
-        reads_pool = sequence.request.cache_salt is None
+        salt = sequence.request.cache_salt
         return self._suffixes.draft(
-            sequence, sequence.tokens, capacity, num_drafts, depth, alone=not is_exact(sequence), reads_pool=reads_pool
+            sequence, sequence.tokens, capacity, num_drafts, depth, alone=not is_exact(sequence), salt=salt
         )

@@ -4,13 +4,14 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from autodeploy.core.speculative import NGramDecodingConfig
+from autodeploy.core.speculative import NGramDecodingConfig, PooledSalt
 from autodeploy.core.step import ScoredTree, Tree
 from autodeploy.kernels import memory, native, ops
 from autodeploy.kernels.ops.suffix import INDEX_COLUMNS
 
 _SPARE_ROWS = 3
 _LONGEST_MATCH = 64
+_MAX_SALTED_POOLS = 8  # They share one more `max_pool_bytes`.
 _LEAD_TOKENS = 12  # Of the prompt's end, before a prediction. With more, one lucky first token would cost many rows.
 
 
@@ -24,7 +25,8 @@ class _SuffixIndex:
 
 
 class SuffixDrafter:
-    """Keeps an index for each running sequence, and a pool for finished ones.
+    """Keeps an index for each running sequence, and pools for finished ones: one for no salt, and one for each
+    `PooledSalt` that has lately finished a sequence.
 
     Its kernel calls are bound once, since going through torch's dispatcher would cost more than they do.
     """
@@ -32,8 +34,9 @@ class SuffixDrafter:
     def __init__(self, config: NGramDecodingConfig) -> None:
         self._indexes: dict[Hashable, _SuffixIndex] = {}
         self._empty = _SuffixIndex(0)
-        pool_capacity = config.max_pool_bytes // (INDEX_COLUMNS * torch.int32.itemsize) - _SPARE_ROWS
-        self._pool = _SuffixIndex(pool_capacity) if config.is_public_pool else self._empty
+        self._has_pools = config.is_public_pool
+        self._pool_capacity = config.max_pool_bytes // (INDEX_COLUMNS * torch.int32.itemsize) - _SPARE_ROWS
+        self._pools: dict[str | None, _SuffixIndex] = {}  # By salt. The last is the one most lately added to.
 
         self._index, self._shared, self._tokens, self._limits = (native.Slot() for _ in range(4))
         self._buffers = native.Buffers(3)
@@ -65,13 +68,13 @@ class SuffixDrafter:
         depth: int,
         *,
         alone: bool = False,
-        reads_pool: bool = True,
+        salt: str | None = None,
     ) -> ScoredTree:
         """The likeliest tree after `owner`'s tokens. With `alone`, it is a chain that no other sequence bears on."""
         if (index := self._indexes.get(owner)) is None:
             index = self._indexes[owner] = _SuffixIndex(max_length)
         self._index.point_at(index.slot)
-        self._shared.point_at((self._pool if reads_pool and not alone else self._empty).slot)
+        self._shared.point_at((self._empty if alone else self._pools.get(salt, self._empty)).slot)
         self._tokens.hold(tokens[index.length :])
         self._limits.hold((drafts, depth, alone))
         index.length = len(tokens)
@@ -79,11 +82,16 @@ class SuffixDrafter:
         drafted, parents, probs = (slot.tolist() for slot in self._outputs)
         return ScoredTree(Tree(drafted, parents), probs)
 
-    def finish(self, owner: Hashable, tokens: Sequence[int]) -> None:
-        """Moves a finished sequence's text to the pool, for later ones to draft from."""
+    def finish(self, owner: Hashable, tokens: Sequence[int], salt: str | None = None) -> None:
+        """Moves a finished sequence's text to its salt's pool, if that has one, for later ones to draft from."""
         self.forget(owner)
-        if self._pool is not self._empty:
-            self._add(self._pool, [*tokens, -1])
+        if not (self._has_pools and isinstance(salt, PooledSalt | None)):
+            return
+        capacity = self._pool_capacity if salt is None else self._pool_capacity // _MAX_SALTED_POOLS
+        self._pools[salt] = pool = self._pools.pop(salt, None) or _SuffixIndex(capacity)
+        self._add(pool, [*tokens, -1])
+        if len(salts := [own for own in self._pools if own is not None]) > _MAX_SALTED_POOLS:
+            del self._pools[salts[0]]
 
     def forget(self, owner: Hashable) -> None:
         self._indexes.pop(owner, None)

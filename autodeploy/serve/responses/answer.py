@@ -39,13 +39,15 @@ class ResponsesAnswer(BlockAnswer):
         self._tools = {tool.function["name"]: tool for tool in request.offered}
         self._items: list[Json] = []
         self._num_events = 0
-        echoed = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"
+        echoed = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls"
         self._head: Json = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
             "store": False,
+            "temperature": body.temperature,
+            "top_p": body.top_p,
             **{name: getattr(request, name) for name in (*echoed, "tool_choice", "tools")},
         }
 

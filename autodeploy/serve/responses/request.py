@@ -1,7 +1,9 @@
 """A request to `/v1/responses`, and the chat that it stands for."""
 
 import functools
+import itertools
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -194,26 +196,37 @@ class ResponsesRequest(AgentRequest):
     def _messages(self) -> list[Json]:
         """The assistant's neighbouring items are one turn."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in self.input:
-            if isinstance(item, _Output):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _chat_content(item.output)})
-            elif isinstance(item, _Message) and item.role != "assistant":
-                messages.append({"role": item.role, "content": _chat_content(item.content)})
-            elif not isinstance(item, _MoreTools):
-                if not messages or messages[-1]["role"] != "assistant":
-                    messages.append({"role": "assistant", "content": "", "reasoning_content": None, "tool_calls": []})
-                _add_to_turn(messages[-1], item)
+        spoken = (item for item in self.input if not isinstance(item, _MoreTools))
+        for is_turn, group in itertools.groupby(spoken, _is_the_assistants):
+            items = list(group)
+            messages += [_as_turn(items)] if is_turn else map(_as_message, items)
         return messages
 
 
-def _add_to_turn(turn: Json, item: _Message | _Call | _Reasoning) -> None:
-    if isinstance(item, _Call):
-        turn["tool_calls"].append(item.as_chat_call())
-        return
-    if _Image in map(type, item.content):
+def _is_the_assistants(item: _Item) -> bool:
+    return isinstance(item, _Call | _Reasoning) or (isinstance(item, _Message) and item.role == "assistant")
+
+
+def _as_message(item: _Item) -> Json:
+    if isinstance(item, _Output):
+        return {"role": "tool", "tool_call_id": item.call_id, "content": _chat_content(item.output)}
+    assert isinstance(item, _Message)
+    return {"role": item.role, "content": _chat_content(item.content)}
+
+
+def _lines(parts: Sequence[_Text | _Refusal | _Image]) -> str:
+    if _Image in map(type, parts):
         raise ApiError(400, "input: an assistant's message cannot hold an image", param="input")
-    field, parts = (
-        ("content", item.content) if isinstance(item, _Message) else ("reasoning_content", item.content or item.summary)
-    )
-    texts = filter(None, (turn[field], *(part.as_part()["text"] for part in parts)))
-    turn[field] = "\n".join(texts) or turn[field]
+    return "\n".join(filter(None, (part.as_part()["text"] for part in parts)))
+
+
+def _as_turn(items: Sequence[_Item]) -> Json:
+    said = [part for item in items if isinstance(item, _Message) for part in item.content]
+    thought = [part for item in items if isinstance(item, _Reasoning) for part in item.content or item.summary]
+    calls = [item.as_chat_call() for item in items if isinstance(item, _Call)]
+    return {
+        "role": "assistant",
+        "content": _lines(said),
+        "reasoning_content": _lines(thought) or None,
+        "tool_calls": calls,
+    }

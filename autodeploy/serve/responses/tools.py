@@ -7,6 +7,7 @@ from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json, log_ignored
 
 CUSTOM_ARGUMENT = "input"
+_MAX_NAMESPACE_LENGTH = 256
 
 
 class OfferedTool(NamedTuple):
@@ -17,6 +18,9 @@ class OfferedTool(NamedTuple):
 
 
 def flat_name(name: str, namespace: str | None) -> str:
+    """A namespace is repeated in each of its tools' names, so its length is checked before theirs can be."""
+    if namespace and len(namespace) > _MAX_NAMESPACE_LENGTH:
+        raise ApiError(400, f"tools: a namespace's name is over the limit of {_MAX_NAMESPACE_LENGTH}", param="tools")
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 

@@ -1,0 +1,37 @@
+"""Remembers checked grammars, apart for each of a server's clients.
+
+A check takes long enough to be timed, so a shared cache would confirm a guess at another client's schema.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_MAX_ENTRIES = 64
+_salt: ContextVar[str | None] = ContextVar("grammar_salt", default=None)
+
+
+@contextlib.contextmanager
+def grammars_salted(salt: str) -> Iterator[None]:
+    """Within it, this thread finds only the grammars that were checked under the same salt."""
+    token = _salt.set(salt)
+    try:
+        yield
+    finally:
+        _salt.reset(token)
+
+
+def remembered(check: Callable[..., T]) -> Callable[..., T]:
+    @functools.lru_cache(_MAX_ENTRIES)
+    def under_salt(_: str | None, *arguments: Hashable) -> T:
+        return check(*arguments)
+
+    @functools.wraps(check)
+    def under_present_salt(*arguments: Hashable) -> T:
+        return under_salt(_salt.get(), *arguments)
+
+    return under_present_salt
