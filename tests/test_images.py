@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 
 from autodeploy import LLM, CheckpointError, KvCacheConfig, SamplingParams, UnsupportedModelError
+from autodeploy.core.allowance import Allowance, OverAllowance
 from autodeploy.core.images import MAX_IMAGES, read_image
 from autodeploy.factories.vision_tower import Tower
 from tests.llava import TOKENS_PER_IMAGE, conversation, data_url, picture, save_llava
@@ -212,6 +213,14 @@ def test_the_cache_keeps_to_its_bytes_and_changes_no_output(llava, cold, tower_r
     for runs in (3, 1, 1):
         assert (outcome(ask(llm, chat)), tower_runs()) == (expected, runs)
         assert sum(states.untyped_storage().nbytes() for states in cache._kept.values()) == cache.max_bytes
+
+
+def test_no_further_image_is_embedded_for_a_client_that_has_left(cold, tower_runs, monkeypatch):
+    allowance, real = Allowance(60), Tower.embeddings
+    monkeypatch.setattr(Tower, "embeddings", lambda *given: setattr(allowance, "is_revoked", True) or real(*given))
+    with pytest.raises(OverAllowance):
+        allowance.run(lambda: ask(cold, CHATS[1]))
+    assert tower_runs() == 1
 
 
 def test_counting_tokens_and_a_refused_request_do_not_run_the_tower(cold, tower_runs):

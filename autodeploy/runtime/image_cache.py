@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autodeploy.core.allowance import until_revoked
 from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.core.images import ImageEmbedder, PromptImage
 from autodeploy.core.kv_cache_spec import KVCacheSpec
@@ -51,7 +52,7 @@ class ImageCache:
         """Pairs each image's embeddings with the positions of its placeholder tokens."""
         digests = list(map(_digest, images))
         states = self._take(digests, salt)  # All at once, so that a new image does not push the others out.
-        for digest, image in zip(digests, images, strict=True):
+        for digest, image in until_revoked(zip(digests, images, strict=True)):
             if digest not in states:
                 states[digest] = self._embedder.embed(image)
                 self._keep((salt, digest), states[digest])
