@@ -11,7 +11,7 @@ import transformers
 from torch.fx import GraphModule
 
 from autodeploy.core.config import DTYPES
-from autodeploy.core.disk_cache import file_identities, remembered
+from autodeploy.core.disk_cache import deferred_writes, file_identities, remembered
 from autodeploy.core.errors import CheckpointError, UnsupportedModelError
 from autodeploy.core.interfaces import WeightSource
 from autodeploy.core.progress import logger
@@ -222,7 +222,8 @@ class CausalLMFactory(Factory):
 
     def _remembered(self, label: Any, compute: Callable[[], Any]) -> Any:
         """Keeps a fact about the model in the compile cache, which spares later starts transformers' model code."""
-        return remembered([label, self._definition], compute)
+        with deferred_writes(), self.opened.reading():
+            return remembered([label, self._definition], compute)
 
     def _build_base(self, implementation: str) -> Any:
         config = self._read_config()  # A fresh copy, since building the model modifies it.

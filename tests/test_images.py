@@ -255,5 +255,11 @@ def test_a_running_tower_holds_up_no_other_request(llava, cold, monkeypatch):
     llm, expected = LLM(llava[0]), [outcome(ask(cold, chat)) for chat in CHATS]
     ask(llm, CHATS[1])
     with paused_in_the_tower(llm, CHATS[0], monkeypatch) as slow:
-        others = [outcome(ask(llm, chat)) for chat in CHATS[1:3]]
-    assert [outcome(slow.result()), *others] == expected[:3]
+        others = [outcome(ask(llm, chat)) for chat in CHATS[1:]]
+    assert [outcome(slow.result()), *others] == expected
+
+
+def test_a_thread_that_starts_beside_a_tower_has_all_threads(cold, monkeypatch):
+    torch.set_num_threads(2)
+    with paused_in_the_tower(cold, CHATS[0], monkeypatch), ThreadPoolExecutor(1) as thread:
+        assert thread.submit(torch.get_num_threads).result() == 2

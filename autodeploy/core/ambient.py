@@ -16,16 +16,22 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from autodeploy.core import disk_cache
 
-# torch.export keeps its state in globals, and so does `plain_torch`. So one thread has them at a time.
+# torch.export keeps its state in globals. So one thread has them at a time.
 _lock = threading.RLock()
+_plain_threads: list[int] = []  # Those within `plain_torch`, once for each time that they have entered it.
+_plain_threads_changed = threading.Condition()
+_process_settings = contextlib.ExitStack()
 
 
-def _reset_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
+def _forget_other_threads() -> None:
+    global _lock, _plain_threads_changed
+    _lock, _plain_threads_changed = threading.RLock(), threading.Condition()
+    _plain_threads[:] = [thread for thread in _plain_threads if thread == threading.get_ident()]
+    if not _plain_threads:
+        _process_settings.close()
 
 
-os.register_at_fork(after_in_child=_reset_lock)
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 @contextlib.contextmanager
@@ -51,26 +57,53 @@ def _without_function_modes() -> Iterator[None]:
             torch.overrides._push_mode(mode)
 
 
-def _unless_on(thread: int, hook: Callable[..., Any], *args: Any) -> Any:
-    return None if threading.get_ident() == thread else hook(*args)
+def _unless_plain(hook: Callable[..., Any], *args: Any) -> Any:
+    return None if threading.get_ident() in _plain_threads else hook(*args)
 
 
 @contextlib.contextmanager
 def _without_global_hooks(hooks: dict[int, Any]) -> Iterator[None]:
     """Hooks on all modules go on running for other threads."""
     originals = dict(hooks)
-    hooks.update({key: functools.partial(_unless_on, threading.get_ident(), hook) for key, hook in originals.items()})
+    hooks.update({key: functools.partial(_unless_plain, hook) for key, hook in originals.items()})
     try:
         yield
     finally:
         hooks.update({key: hook for key, hook in originals.items() if key in hooks})
 
 
+def _make_process_plain() -> None:
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    _process_settings.enter_context(_set_to(torch.float32, torch.get_default_dtype(), torch.set_default_dtype))
+    if matmul.fp32_precision not in ("none", "ieee"):
+        _process_settings.enter_context(
+            _set_to("ieee", matmul.fp32_precision, functools.partial(setattr, matmul, "fp32_precision"))
+        )
+    for hooks in (nn_module._global_forward_pre_hooks, nn_module._global_forward_hooks):
+        _process_settings.enter_context(_without_global_hooks(hooks))
+
+
+@contextlib.contextmanager
+def _plain_process() -> Iterator[None]:
+    """The settings that all threads share. The first thread to come changes them, and the last to go restores them."""
+    with _lock, _plain_threads_changed:
+        if not _plain_threads:
+            _make_process_plain()
+        _plain_threads.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _plain_threads_changed:
+            _plain_threads.remove(threading.get_ident())
+            if not _plain_threads:
+                _process_settings.close()
+            _plain_threads_changed.notify_all()
+
+
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
-    """Torch as it is after its import. The caller's settings come back at the end."""
-    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    with _lock, contextlib.ExitStack() as stack:
+    """Torch as it is after its import. The caller's settings come back at the end. Threads may be in it together."""
+    with _plain_process(), contextlib.ExitStack() as stack:
         stack.enter_context(_without_function_modes())
         stack.enter_context(_disable_current_modes())
         stack.enter_context(torch.inference_mode(False))
@@ -78,15 +111,17 @@ def plain_torch() -> Iterator[None]:
         stack.enter_context(
             _set_to(False, torch.is_autocast_enabled("cuda"), functools.partial(torch.set_autocast_enabled, "cuda"))
         )
-        stack.enter_context(_set_to(torch.float32, torch.get_default_dtype(), torch.set_default_dtype))
-        if matmul.fp32_precision not in ("none", "ieee"):
-            stack.enter_context(
-                _set_to("ieee", matmul.fp32_precision, functools.partial(setattr, matmul, "fp32_precision"))
-            )
         flushes_denormals = not torch.tensor(torch.finfo(torch.float32).tiny) / 2
         stack.enter_context(_set_to(False, flushes_denormals, torch.set_flush_denormal))
-        for hooks in (nn_module._global_forward_pre_hooks, nn_module._global_forward_hooks):
-            stack.enter_context(_without_global_hooks(hooks))
+        yield
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """Waits for other threads to leave `plain_torch`, and keeps them out."""
+    with _lock:
+        with _plain_threads_changed:
+            _plain_threads_changed.wait_for(lambda: set(_plain_threads) <= {threading.get_ident()})
         yield
 
 
@@ -133,5 +168,5 @@ def _without_advice_on_kernels() -> Iterator[None]:
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """A compile depends on nothing that the caller has set, and goes into the compile cache only if it succeeds."""
-    with plain_torch(), _without_advice_on_kernels(), disk_cache.deferred_writes():
+    with _alone(), plain_torch(), _without_advice_on_kernels(), disk_cache.deferred_writes():
         yield

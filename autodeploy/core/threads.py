@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 
 import psutil
 import torch
 
 from autodeploy.core.progress import logger
+
+_switching = threading.Lock()
+os.register_at_fork(before=_switching.acquire, after_in_parent=_switching.release, after_in_child=_switching.release)
 
 
 def limit_default_threads() -> None:
@@ -31,8 +35,13 @@ def limit_default_threads() -> None:
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
     """For torch's own arithmetic, whose last bits would otherwise depend on the thread count."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    with _switching:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        # That has also set the count with which new threads start. Only another thread can set it back alone.
+        restorer = threading.Thread(target=torch.set_num_threads, args=(threads,))
+        restorer.start()
+        restorer.join()
     try:
         yield
     finally:

@@ -156,6 +156,16 @@ def test_a_refused_load_leaves_nothing_in_the_compile_cache(folder, tmp_path, mo
     assert not (tmp_path / "cache").exists()
 
 
+def test_a_model_that_was_opened_earlier_stores_nothing_under_its_new_files(folder, tmp_path, monkeypatch):
+    target = open_model(folder)
+    assert target.checkpoint
+    monkeypatch.setenv("AUTODEPLOY_CACHE", str(tmp_path / "cache"))
+    rename_over(folder / WHOLE)
+    with refused_for(folder / WHOLE):
+        target.structure_key()
+    assert not (tmp_path / "cache").exists()
+
+
 def test_the_compile_cache_tells_files_of_one_size_and_time_apart(tmp_path):
     def tie(tensors):
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()

@@ -50,9 +50,10 @@ class Eager:
                 "GGUF or adapted model: pass backend='engine' or 'graph'"
             )
         _ = target.weights  # Refuses a checkpoint for which transformers would leave weights random.
-        self._model = target.auto_class.from_pretrained(
-            target.folder, dtype=dtype, attn_implementation="eager", trust_remote_code=target.trust_remote_code
-        ).to(device)
+        with target.opened.reading():
+            self._model = target.auto_class.from_pretrained(
+                target.folder, dtype=dtype, attn_implementation="eager", trust_remote_code=target.trust_remote_code
+            ).to(device)
         self._rope_switches = target.rope_switches
         lists = (module for module in self._model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
         if (stack := next((stack for stack in lists if len(stack) == target.layout.layers), None)) is None:
