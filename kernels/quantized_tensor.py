@@ -85,13 +85,12 @@ class QuantizedTensor(Tensor):
         return any(self.matrices[serial].format.is_quantized for serial in serials)
 
     def dequantize(self) -> Tensor:
-        """The values are contiguous, as this tensor claims to be: `reshape` picks a view by that claim."""
         values = torch.zeros(self.row_ids.numel(), self.inputs, device="cpu")
         step = max(_WEIGHTS_AT_ONCE // self.inputs, 1)
         for part, row_ids in zip(values.split(step), self.row_ids.flatten().split(step), strict=True):
             for matrix, places, rows in self._by_matrix(row_ids):
                 part[places] = matrix.dequantize(rows, self.inputs)
-        return values.view(*self.serials.shape, self.inputs).movedim(-1, self.input_dim).contiguous()
+        return values.view(*self.serials.shape, self.inputs).movedim(-1, self.input_dim)
 
     def with_inputs(self, places: Tensor) -> "QuantizedTensor":
         """Input k of the result is this tensor's input `places[k]`. The codes stay as they are stored."""
@@ -134,7 +133,7 @@ def as_plain(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
 
 
-# Each of the following returns `None` for arguments with which its op would not keep the rows whole.
+# Each of the following returns `None`, or plain values, where its op would not keep the rows whole.
 
 
 def _same(op: Any, tensor: QuantizedTensor, **_: Any) -> Tensor:
@@ -155,13 +154,14 @@ def _viewed(op: Any, tensor: QuantizedTensor, *args: Any) -> Any:
     return None if any(piece is None for piece in pieces) else pieces
 
 
-def _reshaped(op: Any, tensor: QuantizedTensor, sizes: Sequence[int]) -> Tensor | None:
+def _reshaped(op: Any, tensor: QuantizedTensor, sizes: Sequence[int]) -> Tensor:
+    """`reshape` asks for a view since the tensor claims to be contiguous, which its transposed values are not."""
     sizes = [tensor.numel() // -math.prod(sizes) if size == -1 else size for size in sizes]
     rows_before = math.prod(tensor.shape[: tensor.input_dim])
     for dim, size in enumerate(sizes):
         if size == tensor.inputs and math.prod(sizes[:dim]) == rows_before:
             return tensor._with_rows(tensor.row_ids.reshape(*sizes[:dim], 1, *sizes[dim + 1 :]), dim)
-    return None
+    return tensor.dequantize().reshape(sizes)
 
 
 def _selected(op: Any, tensor: QuantizedTensor, dim: int, index: Tensor) -> Tensor | None:
