@@ -11,6 +11,7 @@ from typing import Any
 from autodeploy.cli import flags, options
 from autodeploy.core.compat import engine_config
 from autodeploy.core.errors import AutodeployWarning
+from autodeploy.core.json_files import read_json_object
 from autodeploy.core.progress import logger
 from autodeploy.core.serving import ServerConfig
 
@@ -93,12 +94,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _response_template(path: Path) -> Any:
     """The file holds a spec, or is a tokenizer_config.json with one."""
-    try:
-        spec = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"--response-template {path} is not valid JSON: {error}") from None
-    if not isinstance(spec, dict):
-        raise ValueError(f"--response-template {path} must hold a JSON object")
+    spec = read_json_object(path)
     return spec.get("response_template", spec)
 
 

@@ -1,13 +1,13 @@
 """The sampling settings that a checkpoint recommends, or that its user puts in their place."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from autodeploy.core.errors import CheckpointError, summary, warn_caller
+from autodeploy.core.errors import CheckpointError, warn_caller
+from autodeploy.core.json_files import read_json_object
 from autodeploy.core.progress import logger
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.validation import check_choice, check_names
@@ -61,13 +61,7 @@ def _read(file: Path) -> dict[str, Any]:
         raise FileNotFoundError(
             f"generation_config must be {OF_THE_MODEL!r}, {NONE!r} or a folder with a {_FILE}, and there is no {file}"
         )
-    try:
-        fields = json.loads(file.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file} is not valid JSON: {summary(error)}") from None
-    if not isinstance(fields, dict):
-        raise ValueError(f"{file} must hold a JSON object")
-    return fields
+    return read_json_object(file)
 
 
 @dataclass(frozen=True)
