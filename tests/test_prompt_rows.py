@@ -24,7 +24,7 @@ ODD_TEXTS = [
     "\x85\x1c\x1f\xa0x\x0b\xa0",
 ]
 ROWS = [
-    {"id": "q1", "system": "Be", "prompt": "Hi", "max_tokens": 2, "answer": "unread"},
+    {"id": "q1", "system": "Be", "prompt": "Hi", "max_tokens": 2.0, "answer": "unread"},
     {"custom_id": 7, "messages": [USER, ANSWER, USER], "temperature": 0.9, "sampling_params": {"seed": 3}},
     {"messages": [USER, ANSWER], "continue_final_message": True, "max_tokens": None},
 ]
@@ -193,7 +193,7 @@ def test_every_character_survives(tmp_path, name):
 
 def test_a_tables_columns_are_a_rows_fields(tmp_path, caplog):
     (tmp_path / "a.csv").write_bytes(
-        b"My prompts\nID,System,prompt,max_tokens,ignore_eos,stop,regex,notes,,system\n"
+        b"My prompts\nID,System,prompt,Max tokens,ignore_eos,stop,regex,notes,,system\n"
         b'007,Be,"a\r\nb",2,TRUE,1,2,x,y,z\n8,,b,,,"[""a""]",,,,\n'
     )
     first, second = rows_in(tmp_path / "a.csv")

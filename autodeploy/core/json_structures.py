@@ -1,15 +1,12 @@
 """Checks on JSON text from outside: its number of structures, and that no field replaces another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 MAX_STRUCTURES = 2**17
-
-
-def _count(data: bytes) -> int:
-    return sum(map(data.count, b"[{:"))
+MAX_ITEMS = 2**18
 
 
 def _outside_strings(data: bytes) -> bytes:
@@ -17,11 +14,20 @@ def _outside_strings(data: bytes) -> bytes:
     return codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
 
 
-def has_too_many_structures(documents: Sequence[bytes]) -> bool:
-    """Counts their arrays, objects and fields without parsing them, since each costs far more than its few bytes."""
-    if sum(map(_count, documents)) <= MAX_STRUCTURES:
-        return False
-    return sum(_count(_outside_strings(data)) for data in documents) > MAX_STRUCTURES
+def _has_more(documents: Sequence[bytes], marks: bytes, limit: int) -> bool:
+    def count(texts: Iterable[bytes]) -> int:
+        return sum(data.count(mark) for data in texts for mark in marks)
+
+    return count(documents) > limit and count(map(_outside_strings, documents)) > limit
+
+
+def broken_limit(documents: Sequence[bytes], *, counts_items: bool = True) -> str | None:
+    """The limit that they are over together, found without parsing: a structure costs far more than its few bytes."""
+    if _has_more(documents, b"[{:", MAX_STRUCTURES):
+        return f"{MAX_STRUCTURES:,} arrays, objects and fields"
+    if counts_items and _has_more(documents, b",", MAX_ITEMS):
+        return f"{MAX_ITEMS:,} items in its arrays and objects"
+    return None
 
 
 class RepeatedKeyError(ValueError):

@@ -100,7 +100,8 @@ def _at(place: str) -> Iterator[None]:
 def _message(turn: Any, number: int) -> Json:
     if not isinstance(turn, Mapping):
         raise ValueError(f"message {number} must be an object with role and content, or from and value")
-    message = {name if "role" in turn else _SHAREGPT_FIELDS.get(name, name): value for name, value in turn.items()}
+    renamed = {} if "role" in turn else _SHAREGPT_FIELDS
+    message = {renamed.get(str(name), str(name)): value for name, value in turn.items()}
     role = _SHAREGPT_ROLES.get(str(message.get("role")), message.get("role"))
     content = message.get("content")
     if role not in _ROLES:
@@ -154,6 +155,11 @@ def _take_options(fields: Json) -> Json:
     return options
 
 
+def _is_whole(value: Any) -> bool:
+    """pandas writes the integers of a column with gaps as floats."""
+    return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+
+
 def _take_sampling(fields: Json) -> Json:
     sampling = {name: fields.pop(name) for name in _SAMPLING_FIELDS if name in fields}
     if not isinstance(nested := fields.pop("sampling_params", {}), Mapping):
@@ -161,7 +167,7 @@ def _take_sampling(fields: Json) -> Json:
     for name, value in nested.items():
         if value is not None and sampling.setdefault(name, value) != value:
             raise ValueError(f"{name} and the one in sampling_params disagree: give only one")
-    return sampling
+    return {name: int(value) if _is_whole(value) else value for name, value in sampling.items()}
 
 
 def _is_conversation(name: str, value: Any) -> bool:

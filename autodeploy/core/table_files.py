@@ -58,7 +58,7 @@ def _is_filled(cell: str) -> bool:
 def _field_names(header: list[str]) -> list[str]:
     """A column without a name, or with an earlier one's, is called by its number too."""
     names: dict[str, None] = {}
-    for number, name in enumerate(map(str.lower, header), 1):
+    for number, name in enumerate(("_".join(cell.lower().split()) for cell in header), 1):
         names[name if name and name not in names else f"{name} (column {number})".strip()] = None
     return list(names)
 

@@ -7,7 +7,7 @@ import random
 import pytest
 from tokenizers import AddedToken
 
-from autodeploy.core.json_structures import MAX_STRUCTURES
+from autodeploy.core.json_structures import MAX_ITEMS, MAX_STRUCTURES
 from tests.chat.scripted import QUESTION, Scripted, scripted, tool
 from tests.chat.templates import ALL, template
 from tests.tokenizer_kinds import byte_level
@@ -248,8 +248,10 @@ def test_the_structures_of_all_arguments_are_counted_before_any_is_parsed(option
     assert model.prompt([*QUESTION, *[calling(over_half)] * 2], truncate_prompt_tokens=8)  # Within strings.
     monkeypatch.setattr("autodeploy.core.chat.messages.whole_object", lambda _: pytest.fail("parsed"))
     unclosed_quote, lists = calling('{"a": "'), calling('{"a": ' + "[" * (MAX_STRUCTURES // 2))
-    with pytest.raises(ValueError, match="131,072 arrays, objects and fields in the 'arguments'"):
+    with pytest.raises(ValueError, match="'arguments' has more than the limit of 131,072 arrays"):
         model.prompt([*QUESTION, calling('{"a": 1}'), unclosed_quote, lists, lists], **options)
+    with pytest.raises(ValueError, match="262,144 items"):
+        model.prompt([*QUESTION, *[calling('{"a": [' + "," * (MAX_ITEMS // 2 + 1))] * 2], **options)
 
 
 def test_arguments_count_towards_the_length_before_they_are_rendered(monkeypatch):

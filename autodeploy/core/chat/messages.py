@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from autodeploy.core.errors import summary
 from autodeploy.core.images import PART_TYPES
-from autodeploy.core.json_structures import MAX_STRUCTURES, has_too_many_structures, whole_object
+from autodeploy.core.json_structures import broken_limit, whole_object
 
 Json = dict[str, Any]
 
@@ -195,10 +195,7 @@ class Message(NamedTuple):
 
 
 def check_arguments(messages: Sequence[Message]) -> None:
-    """Arguments in JSON text are parsed later, so they have the limit that a server's whole body has."""
+    """Arguments in JSON text are parsed later, so they have the limits that a server's whole body has."""
     texts = [_arguments_text(call).encode(errors="replace") for message in messages for call in message.calls]
-    if has_too_many_structures(texts):
-        raise ValueError(
-            f"messages have more than the limit of {MAX_STRUCTURES:,} arrays, objects and fields in the 'arguments' "
-            "of their calls"
-        )
+    if limit := broken_limit(texts):
+        raise ValueError(f"the JSON in past calls' 'arguments' has more than the limit of {limit}")
