@@ -12,10 +12,15 @@ import torch
 from autodeploy.core.errors import CheckpointError, summary
 from autodeploy.core.progress import logger
 from autodeploy.factories.checkpoint import Checkpoint
+from autodeploy.factories.expert_rules import expert_rules
 from autodeploy.factories.extra_tensors import harmless_extras
 
-# Constants that older versions of transformers saved, and that models now compute.
-STALE_BUFFERS = r"(^|\.)(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(bias|masked_bias))$"
+# What trainers and older versions of transformers saved, and models now compute: rotary tables, positions and masks.
+# `_extra_state` is the bookkeeping of Transformer Engine's layers.
+STALE_BUFFERS = (
+    r"(^|\.)((original_)?inv_freq|_?(cos|sin)_cached|freqs_cis|position_ids|causal_mask|_extra_state"
+    r"|(attn|attention)\.(bias|masked_bias))$"
+)
 
 
 class Source(NamedTuple):
@@ -62,13 +67,13 @@ def listed(names: Iterable[str]) -> str:
 
 
 def _rules(model: Any) -> tuple[list[Any], list[Any]]:
-    """Transformers' conversion rules for the model: those that only rename, and those that also change tensors."""
+    """The conversion rules that only rename, and those that also change tensors. Transformers' come first."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter
 
     rules = getattr(model, "conversion_rules", None) or get_model_conversion_mapping(model)  # An MTP head has its own.
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    return [rule for rule in rules if not isinstance(rule, WeightConverter)], converters
+    return [rule for rule in rules if not isinstance(rule, WeightConverter)], converters + expert_rules(model)
 
 
 def convert(model: Any, source: Source, read: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -90,6 +95,7 @@ def _match_keys(model: Any, stored: Iterable[str]) -> tuple[dict[str, Source], l
 
     expected = model.state_dict()
     rules = _rules(model)
+    computed = {name for name, _ in model.named_buffers(remove_duplicate=False)} - expected.keys()
     ignored = [STALE_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
     sources: dict[str, Source] = {}
     unexpected = []
@@ -100,7 +106,7 @@ def _match_keys(model: Any, stored: Iterable[str]) -> tuple[dict[str, Source], l
             pattern = None
         keys, patterns, _ = sources.get(name, Source([], []))
         if name not in expected:
-            if not any(re.search(rule, name) for rule in ignored):
+            if name not in computed and not any(re.search(rule, name) for rule in ignored):
                 unexpected.append(key)
         elif pattern is not None and patterns is not None:
             sources[name] = Source([*keys, key], [*patterns, pattern], name)

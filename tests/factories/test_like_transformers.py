@@ -68,6 +68,17 @@ def test_an_extra_tensor_that_could_change_the_result_is_refused(tmp_path, key):
         LLM(edit_config(folder, num_nextn_predict_layers=1))
 
 
+def test_tables_that_a_trainer_saved_and_the_model_computes_are_left_out(tmp_path):
+    ends = "rotary_emb.cos_cached", "rotary_emb._sin_cached", "rotary_emb.inv_freq", "q_proj._extra_state"
+    tables = {f"model.layers.0.self_attn.{end}": torch.ones(4, 8) for end in ends}
+    tables["model.embed_tokens.embed_scale"] = torch.tensor(3.0)  # A buffer of Gemma's that is not meant to be saved.
+    folder = save_edited(
+        save_tiny(tmp_path / "a", "gemma", head_dim=16), tmp_path / "b", lambda own: own.update(tables)
+    )
+    with LLM(folder, dtype="float32") as llm:
+        assert_matches_transformers(llm, transformers.AutoModelForCausalLM.from_pretrained(folder))
+
+
 def test_two_shards_that_disagree_are_refused(tmp_path):
     first, second, *_ = sorted(save_layout(tmp_path, "sharded", "metaspace").glob("model-*"))
     save_file(load_file(second) | {key: tensor + 1 for key, tensor in load_file(first).items()}, second)
