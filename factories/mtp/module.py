@@ -1,11 +1,11 @@
 """Builds an MTP head out of the target's own layer and norm classes, with transformers' `MtpModel`."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autodeploy.factories.mtp.stored import TEXT_MODEL_PREFIX
 from autodeploy.factories.tracing import Wrapper
 
 _STATEFUL_LAYERS = "linear_attention", "conv"
@@ -23,8 +23,8 @@ class _Blocks(torch.nn.ModuleList):
 def _refuse_unsupported(target: Any, config: Any) -> None:
     if getattr(config, "mtp_use_dedicated_embeddings", False):
         raise ValueError("mtp_use_dedicated_embeddings is not supported")
-    if hasattr(target.get_decoder(), "hyper_connection_mixer"):
-        raise ValueError("it reads several residual streams (hyper-connections), which is not supported")
+    if hasattr(target.get_decoder(), "hyper_connection_mixer") or getattr(config, "hc_mult", 1) > 1:
+        raise ValueError("its layers have several residual streams (hyper-connections), which is not supported")
 
 
 def _describe_head(config: Any, block_types: list[str] | None) -> None:
@@ -56,8 +56,22 @@ def build_head(target: Any) -> Any:
         if block_types:
             layer = head.layers[0]
             layer.mtp_block = _Blocks(type(layer.mtp_block)(head.config, index) for index in range(len(block_types)))
-    head.conversion_rules = [*_block_rules(len(block_types or ())), *copy.deepcopy(head.get_weight_conversions(target))]
+    head.layers[0].mtp_block.register_forward_hook(_hidden_states_alone)
+    head.conversion_rules = _conversion_rules(head, target, len(block_types or ()))
     return head.eval()
+
+
+def _hidden_states_alone(block: torch.nn.Module, inputs: Any, outputs: Any) -> Tensor:
+    """Some layers also return what later layers reuse, such as their indexer's choice. A head has no later layer."""
+    return outputs[0] if isinstance(outputs, tuple) else outputs
+
+
+def _conversion_rules(head: Any, target: Any, block_count: int) -> list[Any]:
+    """The decoder's own rules apply, since a multimodal target confines them to the keys under its text model."""
+    from transformers.core_model_loading import WeightRenaming
+
+    without_wrapper = WeightRenaming(f"^{TEXT_MODEL_PREFIX}", "")
+    return [without_wrapper, *_block_rules(block_count), *head.get_weight_conversions(target.get_decoder())]
 
 
 def _block_rules(count: int) -> list[Any]:

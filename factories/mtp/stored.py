@@ -9,9 +9,10 @@ from autodeploy.factories.keymap import Source, find_sources, require_fit
 from autodeploy.factories.load_report import ReportingWeights
 from autodeploy.factories.weights import MappedWeights
 
-_OWN_PREFIX = re.compile(r"(model\.)?mtp[._]")
+TEXT_MODEL_PREFIX = r"(?:model\.|language_model\.)*"  # A multimodal model's wrappers come in either order.
+_OWN_PREFIX = re.compile(rf"{TEXT_MODEL_PREFIX}mtp[._]")
 # The DeepSeek layout goes on numbering the decoder's layers. These modules tell it from a model that has been cut.
-_LAYER = re.compile(r"(model\.)?layers\.(?P<layer>\d+)\.")
+_LAYER = re.compile(rf"{TEXT_MODEL_PREFIX}layers\.(?P<layer>\d+)\.")
 _ONLY_IN_A_HEAD = re.compile(r"\.(enorm|hnorm|eh_proj|shared_head)\.")
 _LATER_MODULE = re.compile(r"layers\.[1-9]\d*\.")
 

@@ -68,7 +68,7 @@ class Head(nn.Module):
         self.layout = layout
         self._target = [target]
         self.embedding_norm, self.hidden_norm = (copy.deepcopy(_final_norm(body)) for _ in range(2))
-        self.projection = nn.Linear(2 * target.config.hidden_size, target.config.hidden_size, bias=False)
+        self.projection = nn.Linear(2 * body.config.hidden_size, body.config.hidden_size, bias=False)
         generator = torch.Generator().manual_seed(2)
         with torch.no_grad():
             self.projection.weight.normal_(0, 0.15, generator=generator)
@@ -95,19 +95,32 @@ class Head(nn.Module):
             states = torch.cat([states, own[:, -1:]], 1)
         return logits[0, -1]
 
-    def stored(self, scratch, *, fuses_experts=False):
-        self.body.save_pretrained(scratch, save_original_format=not fuses_experts)
+    def named_tensors(self):
+        """Its own tensors under the layout's names, with the experts stacked."""
         tensors = {}
-        for key, tensor in load_file(scratch / "model.safetensors").items():
-            if within := key.partition(".layers.")[2]:
+        for name, tensor in self.body.state_dict().items():
+            if within := name.partition(".layers.")[2]:
                 tensors[self.layout.layer + (within if self.layout is NEMOTRON else within.removeprefix("0."))] = tensor
         modules = self.embedding_norm, self.hidden_norm, self.projection, _final_norm(self.body)
-        tensors |= {
-            f"{name}.weight": own.weight.data.clone() for name, own in zip(self.layout, modules, strict=False) if name
-        }
-        return {
-            key.replace(".L.", f".{self._target[0].config.num_hidden_layers}."): own for key, own in tensors.items()
-        }
+        tensors |= {f"{name}.weight": own.weight.data for name, own in zip(self.layout, modules, strict=False) if name}
+        layers = self._target[0].config.get_text_config().num_hidden_layers
+        return {key.replace(".L.", f".{layers}."): own for key, own in tensors.items()}
+
+
+def experts_one_by_one(tensors):
+    """With views of each expert's matrices, as linear layers hold them, in place of the stacks."""
+    results = {}
+    for key, tensor in tensors.items():
+        owner, _, name = key.rpartition(".")
+        if not owner.endswith(".experts"):
+            results[key] = tensor
+            continue
+        is_llama4s = ".feed_forward." in key and key.startswith("language_model.")  # They have their inputs first.
+        names = ["gate_proj", "up_proj"] if name == "gate_up_proj" else [name]
+        for expert, matrix in enumerate(tensor.mT if is_llama4s else tensor):
+            parts = zip(names, matrix.chunk(len(names)), strict=True)
+            results |= {f"{owner}.{expert}.{part}.weight": rows for part, rows in parts}
+    return results
 
 
 def tiny_pair(model_type, **fields):
@@ -119,10 +132,11 @@ def tiny_pair(model_type, **fields):
     return target, Head(target, tiny_of(model_type, **counts[1] | of_body | shared), layout)
 
 
-def save_pair(folder, target, head, **options):
+def save_pair(folder, target, head, *, fuses_experts=False):
     target.save_pretrained(folder)
     save_tokenizer(folder)
-    tensors = load_file(folder / "model.safetensors") | head.stored(folder / "scratch", **options)
+    stored = head.named_tensors() if fuses_experts else experts_one_by_one(head.named_tensors())
+    tensors = load_file(folder / "model.safetensors") | {key: own.clone() for key, own in stored.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     if head.layout is not QWEN:
         fields = json.loads((folder / "config.json").read_text())

@@ -124,6 +124,13 @@ def test_options_that_are_not_implemented_are_refused_by_name(model, tmp_path):
         LLM(transformers.AutoModelForCausalLM.from_pretrained(model), speculative_config={"method": "mtp"})
 
 
+def test_a_head_of_layers_with_several_residual_streams_is_refused_by_name(tmp_path):
+    tiny_of("hy_v4").config.save_pretrained(tmp_path)
+    target = open_model(tmp_path, skip_loading_weights=True)
+    with pytest.raises(UnsupportedModelError, match="several residual streams"):
+        MtpHead(target, target)
+
+
 def test_inspect_shows_it(model, capsys):
     assert main(["inspect", str(model), "--draft", "auto"]) == 0
     out = capsys.readouterr().out
