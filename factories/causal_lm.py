@@ -1,5 +1,6 @@
 """The factory for any causal language model that transformers defines."""
 
+import copy
 import functools
 import math
 import os
@@ -324,6 +325,10 @@ class CausalLMFactory(Factory):
                 f"{self.name} is a draft head. Give its target as the model, and the head in speculative_config"
             )
         with self._refusing("be loaded"):
+            if model_type := self.hf_overrides.get("model_type"):  # The stated one may need code of its own.
+                return transformers.AutoConfig.for_model(
+                    **copy.deepcopy(self._config_fields) | {"model_type": model_type}
+                )
             try:
                 return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
             except ValueError as error:

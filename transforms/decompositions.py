@@ -113,6 +113,12 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     return picked.reshape((*x.shape[:first], *runs.shape, *x.shape[end:])).to(x.dtype)
 
 
+def _fill_under_mask(x: Tensor, indices: Sequence[Any], fill: Tensor, accumulate: bool = False) -> Any:
+    mask, *others = indices
+    is_masked_fill = not others and mask.dtype == torch.bool and mask.shape == x.shape and fill.ndim == 0
+    return torch.where(mask, fill, x) if is_masked_fill and not accumulate else NotImplemented
+
+
 def _top(x: Tensor, count: int, dim: int = -1, largest: bool = True, *_: Any) -> tuple[Tensor, Tensor]:
     last = x.float().movedim(dim, -1)
     places = ops.top_columns(_flat(last if largest else -last), last.shape[-1], count)
@@ -188,6 +194,7 @@ _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.scatter.value: _scatter,
     aten.scatter_add.default: functools.partial(_scatter, accumulate=True),
     aten.index.Tensor: _index,
+    aten.index_put.default: _fill_under_mask,
     aten.index_select.default: lambda x, dim, index: _index(x, [*[None] * (dim % x.ndim), index]),
     aten.embedding.default: lambda table, ids, *_: _index(table, [ids]),
     aten.topk.default: _top,

@@ -10,12 +10,12 @@ from autodeploy.factories.models import open_model
 from autodeploy.kernels.quantized_tensor import as_plain
 from autodeploy.kernels.weight_format import WeightFormat
 from tests.architectures.trial import PROMPTS, TREE
-from tests.models import eager_logits, engine_logprobs, outcome, random_prompts, solo
+from tests.models import eager_logits, edit_config, engine_logprobs, outcome, random_prompts, solo
 from tests.mtp.following import assert_drafts_follow
 from tests.mtp.test_drafts import with_head
-from tests.published import configs, schemes
+from tests.published import configs
 from tests.published.checkpoints import CHECKPOINTS, PARTS, Published
-from tests.published.made import save_published, write_config
+from tests.published.made import save_published
 from tests.quantized.checks import formats_in
 from tests.tiers import usually_without
 
@@ -61,7 +61,6 @@ def exact_results(llm):
     return results
 
 
-@pytest.mark.filterwarnings("ignore:.*run slowly row by row. index_put,")  # Kimi K2.5 masks its image tokens so.
 @pytest.mark.parametrize("name", usually_without(CHECKPOINTS.keys() - USUAL, CHECKPOINTS))
 def test_a_checkpoint(name, tmp_path):
     published = CHECKPOINTS[name]
@@ -90,7 +89,11 @@ def test_under_default_settings_auto_takes_the_head(name, tmp_path):
         assert sum(result.metrics.accepted for result in exact_results(llm)) > 0
 
 
-def test_kimi_k2_is_refused_since_transformers_has_no_code_for_its_model_type(tmp_path):
-    write_config(tmp_path, Published(configs.KIMI_K2, PARTS, schemes.FP8_BLOCKS))
+def test_kimi_k2_brings_its_own_code_and_runs_on_deepseeks_when_asked(tmp_path):
+    as_deepseek = {"model_type": "deepseek_v3"}
+    model, _ = save_published(tmp_path, Published(configs.KIMI_K2 | as_deepseek, PARTS))
+    edit_config(tmp_path, model_type="kimi_k2")
     with pytest.raises(UnsupportedModelError, match="it brings its own code"):
         LLM(tmp_path)
+    with LLM(tmp_path, dtype="float32", hf_overrides=as_deepseek) as llm:
+        torch.testing.assert_close(*logprobs_and_transformers(llm, model), atol=2e-4, rtol=0)
