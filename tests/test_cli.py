@@ -49,6 +49,11 @@ def test_sampling_flags(run, tiny, tiny_draft, plain):
     assert (code, json.loads(out)["acceptance_rule"]) == (0, "asd")
 
 
+def test_sampling_params_do_not_override_a_flag_silently(run, tiny):
+    code, _, err = run("generate", tiny, "--prompt", "hi", "--sampling-params", '{"max_tokens": 3}')
+    assert (code, "--max-tokens is in --sampling-params too" in err) == (1, True)
+
+
 def test_generate_prints_a_line_per_prompt(run, tiny, plain, prompts):
     code, out, _ = run("generate", tiny, "--prompts", prompts, "--raw", "--limit", 2)
     expected = [result.outputs[0].token_ids for result in plain.generate(["one", "two"], PARAMS)]

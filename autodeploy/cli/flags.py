@@ -137,6 +137,7 @@ def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> N
     parser.add_argument(
         "--max-tokens", type=positive, default=max_tokens, metavar="N", help="per answer (default: %(default)s)"
     )
+    parser.set_defaults(default_max_tokens=max_tokens)
     for name, kind in SAMPLING_FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="ends an answer; may be repeated")
@@ -149,6 +150,6 @@ def add_engine_options(parser: argparse.ArgumentParser, *, max_tokens: int) -> N
 def add_prompt_options(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
     source = parser.add_mutually_exclusive_group(required=required)
     source.add_argument("--prompt", metavar="TEXT")
-    source.add_argument("--prompts", type=Path, metavar="FILE", help="JSON Lines, JSON, or one prompt per line")
+    source.add_argument("--prompts", type=Path, metavar="FILE", help="JSON Lines, JSON, CSV, TSV or plain text")
     parser.add_argument("--limit", type=positive, metavar="N", help="use only the first N prompts")
     parser.add_argument("--raw", action="store_true", help="do not wrap prompts in the model's chat template")

@@ -9,7 +9,7 @@ import torch
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.cli.flags import SAMPLING_FLAGS, lacking_flags
-from autodeploy.cli.prompt_files import FilePrompt, read_prompts
+from autodeploy.cli.prompt_files import FilePrompt
 from autodeploy.core.compat import is_mtp_method, warn_unused
 from autodeploy.core.generation_config import NONE, OF_THE_MODEL
 from autodeploy.core.prompts import PromptEncoder
@@ -38,12 +38,6 @@ _RULE_FIELDS = (
     "asd_local_ratio",
     "asd_max_mismatches",
 )
-
-
-def prompts_from(args: argparse.Namespace) -> list[str]:
-    if args.prompt == "":
-        raise ValueError("--prompt is empty")
-    return read_prompts(args.prompts)[: args.limit] if args.prompts else [args.prompt]
 
 
 def speculative_config(args: argparse.Namespace) -> dict[str, Any] | None:
@@ -97,7 +91,8 @@ def params_from(args: argparse.Namespace, *, speculate: bool = True, seed: int |
     names = *SAMPLING_FLAGS, "seed", "stop", "regex", "json_schema", "max_tokens", "ignore_eos"
     flags = {name: value for name in names if (value := getattr(args, name)) is not None}
     more = args.sampling_params or {}
-    for name in flags.keys() & more.keys() - {"max_tokens", "ignore_eos"}:  # Those two have defaults.
+    defaults = {"max_tokens": args.default_max_tokens, "ignore_eos": False}
+    for name in (name for name in flags.keys() & more.keys() if flags[name] != defaults.get(name)):
         raise ValueError(f"--{name.replace('_', '-')} is in --sampling-params too: give only one")
     params = SamplingParams(**{"seed": seed, **flags, **more})
     wants_details = params.trace or params.logprobs is not None or params.prompt_logprobs is not None

@@ -2,9 +2,7 @@
 
 import dataclasses
 import json
-import logging
 import os
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow
@@ -16,7 +14,7 @@ from autodeploy.core.validation import check_integer
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.scale.cluster import Replica, plan_replicas
 
-_BATCH_SIZE = 64
+BATCH_SIZE = 64
 _RETRIES = 5
 _COLUMNS = {
     "generated_text": ("text", pyarrow.string()),
@@ -80,7 +78,7 @@ def generate_dataset(
     *,
     replicas: int = 1,
     threads: int | None = None,
-    batch_size: int = _BATCH_SIZE,
+    batch_size: int = BATCH_SIZE,
     as_chat: bool = False,
     **llm_options: Any,
 ) -> "ray.data.Dataset":
@@ -89,28 +87,20 @@ def generate_dataset(
     if not isinstance(params := sampling_params or SamplingParams(), SamplingParams) or params.n != 1:
         raise ValueError("sampling_params must be a SamplingParams whose n is 1: repeat a row for more answers")
     replica = plan_replicas(model, llm_options, replicas, threads)
+    return on_replicas(dataset, Generate, (params, as_chat), replica, replicas, batch_size)
+
+
+def on_replicas(
+    dataset: "ray.data.Dataset", worker: type, arguments: tuple[Any, ...], replica: Replica, count: int, batch_size: int
+) -> "ray.data.Dataset":
+    """Gives each batch, as a table, to one of `count` actors. Each is a `worker(replica, *arguments)`."""
     return dataset.map_batches(
-        Generate,
+        worker,
         batch_size=batch_size,
         batch_format="pyarrow",
-        compute=ray.data.ActorPoolStrategy(size=replicas),
-        fn_constructor_args=(replica, params, as_chat),
+        compute=ray.data.ActorPoolStrategy(size=count),
+        fn_constructor_args=(replica, *arguments),
         max_restarts=-1,
         max_task_retries=_RETRIES,
         **replica.resources,
     )
-
-
-def records_in_order(prompts: Sequence[str], model: str, params: SamplingParams, **options: Any) -> Iterator[Any]:
-    """What `record_of` gives for each prompt."""
-    context = ray.data.DataContext.get_current()
-    context.execution_options.preserve_order, context.enable_progress_bars = True, False
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    size = min(-(-len(prompts) // options["replicas"]), _BATCH_SIZE)
-    blocks = [pyarrow.table({"prompt": prompts[start : start + size]}) for start in range(0, len(prompts), size)]
-    try:
-        for row in generate_dataset(ray.data.from_arrow(blocks), model, params, batch_size=size, **options).iter_rows():
-            columns = {name: row[column] for column, (name, _) in _COLUMNS.items() if row[column] is not None}
-            yield columns | json.loads(row["details"])
-    except ray.exceptions.RayError as error:
-        raise ValueError(f"The replicas failed: {str(error).strip().splitlines()[-1]}") from error

@@ -12,10 +12,8 @@ import ray
 from autodeploy.core.prompt_rows import PromptRow, answer_of
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.runtime.output.stream import RequestStream
+from autodeploy.scale.batches import BATCH_SIZE, on_replicas
 from autodeploy.scale.cluster import Replica, plan_replicas
-
-_BATCH_SIZE = 64
-_RETRIES = 5
 
 
 class _Answer:
@@ -51,21 +49,12 @@ def answers_in_order(
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order, context.enable_progress_bars = True, False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    size = min(-(-len(requests) // replicas), _BATCH_SIZE)
+    size = min(-(-len(requests) // replicas), BATCH_SIZE)
     pickled = list(map(pickle.dumps, requests))
     blocks = [pyarrow.table({"request": pickled[start : start + size]}) for start in range(0, len(pickled), size)]
     replica = plan_replicas(model, llm_options, replicas, threads)
     try:
-        answers = ray.data.from_arrow(blocks).map_batches(
-            _Answer,
-            batch_size=size,
-            batch_format="pyarrow",
-            compute=ray.data.ActorPoolStrategy(size=replicas),
-            fn_constructor_args=(replica, raw),
-            max_restarts=-1,
-            max_task_retries=_RETRIES,
-            **replica.resources,
-        )
+        answers = on_replicas(ray.data.from_arrow(blocks), _Answer, (raw,), replica, replicas, size)
         yield from (json.loads(row["answer"]) for row in answers.iter_rows())
     except ray.exceptions.RayError as error:
         raise ValueError(f"The replicas failed: {str(error).strip().splitlines()[-1]}") from error

@@ -8,10 +8,10 @@ import difflib
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-import numpy as np
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from autodeploy.core.json_structures import broken_limit
 from autodeploy.core.progress import logger
 from autodeploy.serve.errors import ApiError
 
@@ -20,8 +20,6 @@ T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # One fault is enough. Listing a million would take long.
 
 MAX_FIELDS = 256
-_MAX_STRUCTURES = 2**17
-_MAX_ITEMS = 2**18
 _MAX_LOGGED = 1024
 _LIKENESS_OF_A_MISSPELLING = 0.9
 _logged: set[str] = set()
@@ -37,16 +35,6 @@ def log_ignored(what: str, name: str) -> None:
 def unsupported(name: str, advice: str = "") -> ApiError:
     message = f"The field {name!r:.80} is not supported. {advice}".rstrip()
     return ApiError(400, message, param=name[:80], code="unsupported_parameter")
-
-
-def _check_count(data: bytes, marks: bytes, limit: int, what: str) -> None:
-    """Refuses too many of what these marks stand for, before they are parsed: each costs far more than its bytes."""
-    if len(data) <= limit or sum(map(data.count, marks)) <= limit:
-        return
-    codes = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))].tobytes()
-    if sum(map(outside_strings.count, marks)) > limit:
-        raise ApiError(400, f"The body has more than the limit of {limit:,} {what}")
 
 
 def _refusal(error: ValidationError) -> ApiError:
@@ -116,9 +104,8 @@ class RequestFields(Fields):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        _check_count(data, b"[{:", _MAX_STRUCTURES, "arrays, objects and fields")
-        if not cls.HOLDS_TOKEN_IDS:
-            _check_count(data, b",", _MAX_ITEMS, "items in its arrays and objects")
+        if limit := broken_limit([data], counts_items=not cls.HOLDS_TOKEN_IDS):
+            raise ApiError(400, f"The body has more than the limit of {limit}")
         try:
             given = pydantic_core.from_json(
                 data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from autodeploy.core.errors import warn_caller
+from autodeploy.core.prompt_rows import row_of, warn_of_unused
 from autodeploy.core.record_files import read_records
 from autodeploy.core.validation import check_integer
 
@@ -45,8 +46,9 @@ def _file_prompts(args: argparse.Namespace, tokenizer: Any) -> list[str]:
     """In the file's order. None is repeated, since suffix drafts would then flatter the acceptance rate."""
     if args.dataset_path is None:
         raise ValueError(f"--dataset-name {args.dataset_name} needs --dataset-path")
-    records = itertools.islice(read_records(Path(args.dataset_path)), args.num_prompts)
+    records = list(itertools.islice(read_records(Path(args.dataset_path)), args.num_prompts))
     prompts = [record.prompt() for record in records]
+    warn_of_unused(map(row_of, records), lambda row: [*row.chat_fields, *row.sampling])
     if len(prompts) < (args.num_prompts or 1):
         warn_caller(f"{args.dataset_path} has only {len(prompts)} prompts")
     if args.skip_chat_template:
