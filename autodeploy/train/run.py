@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from autodeploy.core.errors import CheckpointError, summary
+from autodeploy.core.progress import logger
 from autodeploy.train.config import TrainConfig
 from autodeploy.train.data_parallel import DataParallelGroup
 from autodeploy.train.files import PARTIAL, move, write_atomic
@@ -26,6 +27,8 @@ from autodeploy.train.initial_head import TRAINED_HERE
 from autodeploy.train.student import ARCHITECTURE
 
 FORMAT = 1
+# Raise it when a release reads the same prompts as other tokens, which changes their fingerprint.
+_ROW_RULES = 2
 # In the order in which they are put in place. Without its config, a folder does not load as a head.
 HEAD_FILES = ("model.safetensors", "training.png", "README.md", "config.json")
 _FOLDER = "training"
@@ -145,6 +148,7 @@ class Run:
             record = {
                 "format": FORMAT,
                 "identity": self._identity,
+                "row_rules": _ROW_RULES,
                 **{name: getattr(self, name) for name in _Clock._fields},
             }
             write_atomic(self._folder / _RECORD, json.dumps(record, indent=2).encode())
@@ -228,6 +232,13 @@ class Run:
             clock = _Clock(*(record[name] and float(record[name]) for name in _Clock._fields))
         if not (self._folder / _STATE).exists():
             changed -= _ONLY_IN_STATE
+        if changed == {"prompts"} and record.get("row_rules", 1) != _ROW_RULES and not self._config.overwrite:
+            logger.warning(
+                "The prompts give other tokens than those of the run in %s, which an earlier release began by other "
+                "rules for reading them. It goes on with the data that it has. If these are new prompts, set overwrite.",
+                self._folder,
+            )
+            return clock
         if changed:
             found = f"{self._folder} holds a run that differs in {', '.join(sorted(changed))}"
             if not self._config.overwrite:

@@ -200,6 +200,24 @@ def test_a_run_stored_in_format_1_resumes(tmp_path, capsys):
     )
 
 
+def test_a_stored_run_resumes_although_its_prompts_are_now_read_otherwise(tmp_path, caplog):
+    """Its release dropped the spaces at a line's end. From then on, the run knows its prompts again."""
+    shutil.copytree(ROOT / "tests/data/training-run-1", tmp_path, dirs_exist_ok=True)
+    prompts, folder = tmp_path / "prompts.txt", tmp_path / "head"
+    prompts.write_text(prompts.read_text().replace("\n", " \n"))
+    shards = contents(folder / "training/shards")
+    options = {"prompts": prompts, "layers": [0, 1, 2], "draft_vocab_size": 100, "epochs": 40, "keep_data": True}
+    options |= {"max_data_tokens": 300, "max_answer_tokens": 12}
+    train_head(tmp_path / "target", folder, **options)
+    assert "It goes on with the data that it has" in caplog.text
+    assert contents(folder / "training/shards") == shards
+    for name in run.HEAD_FILES:
+        (folder / name).unlink()
+    prompts.write_text("other\nprompts\n")
+    with pytest.raises(FileExistsError, match="differs in prompts"):
+        train_head(tmp_path / "target", folder, **options)
+
+
 if __name__ == "__main__":
     before_rename(pytest.MonkeyPatch(), STATE, die_mid_write, skip=3)
     train_head(*sys.argv[1:], **SHORT)
