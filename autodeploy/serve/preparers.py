@@ -1,7 +1,7 @@
 """The threads that parse, render and tokenise requests beside the event loop, and the turns that requests take there.
 
-Large bodies, huge ones, grammars, images and chats that are slow to render each have a lane of one thread, so that they
-wait only for their own kind. Within a lane, clients take turns.
+Large bodies, huge ones, grammars, images and chats that are slow to render each have a lane, so that they wait only for
+their own kind. Within a lane, clients take turns.
 """
 
 import asyncio
@@ -20,21 +20,24 @@ T = TypeVar("T")
 LARGE_BODY_BYTES = 2**16
 _HUGE_BODY_BYTES = 2**20
 _THREADS_FOR_SMALL_BODIES = 4
+_THREADS_FOR_IMAGES = 4
 _SECONDS_OF_A_QUICK_RENDERING = 0.25
 
 
 class _Lane:
-    def __init__(self, name: str, width: int, render_seconds: float) -> None:
+    """A client may have `share` of the lane's `width` threads."""
+
+    def __init__(self, name: str, width: int, render_seconds: float, *, share: int = 1) -> None:
         self.threads = ThreadPoolExecutor(width, f"autodeploy-{name}")
-        self._width = width
+        self._share = share
         self._render_seconds = render_seconds
         self._places = asyncio.Semaphore(width)
         self._shares: WeakValueDictionary[Client, asyncio.Semaphore] = WeakValueDictionary()
 
     @contextlib.asynccontextmanager
     async def place(self, client: Client) -> AsyncIterator[None]:
-        """Only as many of a client's requests queue as the lane has threads. The rest wait behind those."""
-        async with self._shares.setdefault(client, asyncio.Semaphore(self._width)), self._places:
+        """Only a client's share of its requests queue. The rest wait behind those."""
+        async with self._shares.setdefault(client, asyncio.Semaphore(self._share)), self._places:
             yield
 
     async def run(self, work: Callable[[], T]) -> T:
@@ -90,11 +93,11 @@ class Preparers:
     def __init__(self, max_render_seconds: float) -> None:
         quick = min(_SECONDS_OF_A_QUICK_RENDERING, max_render_seconds)
         self._lanes = _Lanes(
-            small=_Lane("inputs", _THREADS_FOR_SMALL_BODIES, quick),
+            small=_Lane("inputs", _THREADS_FOR_SMALL_BODIES, quick, share=_THREADS_FOR_SMALL_BODIES),
             large=_Lane("large-inputs", 1, quick),
             huge=_Lane("huge-inputs", 1, quick),
             grammars=_Lane("grammars", 1, quick),
-            images=_Lane("images", 1, quick),
+            images=_Lane("images", _THREADS_FOR_IMAGES, quick),
             slow=_Lane("slow-chats", 1, max_render_seconds),
         )
         self._open_turns: set[asyncio.Timeout] = set()

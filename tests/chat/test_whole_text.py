@@ -241,6 +241,22 @@ def test_a_parameter_may_be_named_as_a_keyword(name):
     assert [text.count(f"said of {key}") for key in properties] == [1] * 3
 
 
+def test_such_a_parameter_keeps_its_place_among_sorted_ones():
+    keys = ["name", "name.first", "name05", "title", "title-case"]
+    properties = {key: {"type": "string", "description": "x"} for key in reversed(keys)}
+    model = model_with(turns(JOINS, start=NO_KEYWORDS))
+    text = model.prompt(tools=[tool("edit", {"type": "object", "properties": properties})]).text
+    assert text.startswith("edit" + "".join(f" {key}: x" for key in keys))
+
+
+def test_the_characters_that_could_start_a_control_token_are_limited(monkeypatch):
+    monkeypatch.setattr("autodeploy.core.chat.shield.MAX_FLAGS", 10)
+    model, five = model_with(SOURCES["joins"]), {"role": "user", "content": "a" + "<" * 5}
+    assert model.prompt([five] * 2, **SAFE).text.count("<" * 5) == 2
+    with pytest.raises(ValueError, match="limit of 10 characters that could start a control token"):
+        model.prompt([five, five, {"role": "user", "content": "a<"}], **SAFE)
+
+
 @pytest.mark.parametrize("options", [{}, {"truncate_prompt_tokens": 8}], ids=["whole", "truncated"])
 def test_the_structures_of_all_arguments_are_counted_before_any_is_parsed(options, monkeypatch):
     model = scripted("generic")

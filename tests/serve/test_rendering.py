@@ -9,6 +9,7 @@ import threading
 
 import pytest
 
+from autodeploy.core.allowance import Allowance, OverAllowance
 from autodeploy.core.chat import rendering
 from autodeploy.serve import translate
 from autodeploy.serve.clients import Client
@@ -152,3 +153,29 @@ def test_clients_take_turns_in_a_lane():
 
     asyncio.run(prepare_all())
     assert "".join(order) == "abcaaa"
+
+
+def test_a_clients_images_do_not_wait_for_another_clients():
+    preparers, may_end = Preparers(1), threading.Event()
+
+    async def prepare(name, work):
+        async with preparers.turn(Client(name, has_pool=False), 100) as turn:
+            return await turn.run(work, has_images=True)
+
+    async def prepare_all():
+        slow = [prepare(b"a", lambda: may_end.wait(20)) for _ in range(5)]
+        return await asyncio.gather(*slow, prepare(b"b", may_end.set))
+
+    assert asyncio.run(prepare_all())[:5] == [True] * 5
+
+
+@pytest.mark.parametrize("stage", ["shielding.hidden", "history.arranged", "rendering.knows_role"])
+def test_every_stage_of_a_prompt_ends_with_its_allowance(plain, monkeypatch, stage):
+    def endless(*_, **__):
+        while True:
+            pass
+
+    monkeypatch.setattr(f"autodeploy.core.chat.{stage}", endless)
+    messages = [{"role": "developer", "content": "Be brief."}, *MESSAGES]
+    with pytest.raises(OverAllowance):
+        Allowance(0).run(lambda: plain.engine_client.encoder.encode_chat(messages))

@@ -1,5 +1,6 @@
 """Puts tools, past calls, results and reasoning where a template reads them, or else in the generic form."""
 
+import itertools
 import json
 from collections.abc import Sequence
 
@@ -58,19 +59,20 @@ def _calls_as_text(message: Message) -> Message:
     return message._replace(calls=[]).without_fields("tool_calls").followed_by(written, "\n")
 
 
+def _as_user_turn(results: Sequence[Message]) -> Message:
+    """Halves are joined, since adding one result at a time would copy the text again for each."""
+    if half := len(results) // 2:
+        return _as_user_turn(results[:half]).followed_by(_as_user_turn(results[half:]), "\n")
+    images = [part for part in results[0].parts if part["type"] != "text"]
+    turn = Message.of("user", known.GENERIC_RESULT.format(results[0].text))
+    return turn.with_parts(images + turn.parts)
+
+
 def _results_as_user_turns(messages: Sequence[Message]) -> list[Message]:
     turns: list[Message] = []
-    follows_result = False
-    for message in messages:
-        turn = message
-        if message.role == "tool":
-            images = [part for part in message.parts if part["type"] != "text"]
-            turn = Message.of("user", known.GENERIC_RESULT.format(message.text))
-            turn = turn.with_parts(images + turn.parts)
-        if follows_result and message.role == "tool":
-            turn = turns.pop().followed_by(turn, "\n")
-        turns.append(turn)
-        follows_result = message.role == "tool"
+    for role, run in itertools.groupby(messages, lambda message: message.role):
+        alike = list(run)
+        turns += [_as_user_turn(alike)] if role == "tool" else alike
     return turns
 
 

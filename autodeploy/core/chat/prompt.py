@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from autodeploy.core.allowance import metered
 from autodeploy.core.chat import history, shielding
 from autodeploy.core.chat.answer_grammar import AnswerGrammar
 from autodeploy.core.chat.format import ChatFormat
@@ -145,12 +146,10 @@ def _plan(form: ChatFormat, shield: Shield, text: str, last: Message, options: C
     )
 
 
-def chat_prompt(form: ChatFormat, messages: Sequence[Message], options: ChatOptions) -> ChatPrompt:
+def _shielded_text(form: ChatFormat, shield: Shield, messages: Sequence[Message], options: ChatOptions) -> str:
     tools = [tool.given if form.shows_bare_tools else tool.complete for tool in options.checked_tools.offered]
     tools += options.checked_tools.built_in
     variables = _variables(form.source, options)
-    last = messages[-1]
-    shield = Shield()
     sanitizes = options.sanitize_control_tokens
     check_arguments(messages)
     try:
@@ -173,5 +172,15 @@ def chat_prompt(form: ChatFormat, messages: Sequence[Message], options: ChatOpti
     text = render(template, history.arranged(form, messages, tools), prefers_parts=form.prefers_parts)
     if options.reasoning_effort == "none" and form.syntax.reasoning and form.template.open_reasoning(text):
         text += form.syntax.reasoning.close * (not options.wants_reasoning)  # This template has no switch.
-    marked_text = shield.with_marks(text, form.control_pattern) if sanitizes else None
-    return ChatPrompt(shield.restored(text), marked_text, _plan(form, shield, text, last, options))
+    return text
+
+
+def chat_prompt(form: ChatFormat, messages: Sequence[Message], options: ChatOptions) -> ChatPrompt:
+    shield = Shield()
+
+    def texts() -> tuple[str, str | None]:
+        text = _shielded_text(form, shield, messages, options)
+        return text, shield.with_marks(text, form.control_pattern) if options.sanitize_control_tokens else None
+
+    text, marked_text = metered(texts)
+    return ChatPrompt(shield.restored(text), marked_text, _plan(form, shield, text, messages[-1], options))

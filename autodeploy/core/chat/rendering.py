@@ -10,7 +10,6 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from autodeploy.core.allowance import metered
 from autodeploy.core.chat import repairs
 from autodeploy.core.chat.messages import Form, Json, Message
 from autodeploy.core.errors import summary
@@ -130,7 +129,7 @@ def render(template: Template, messages: Sequence[Message], *, prefers_parts: bo
         messages = [
             message.with_fields(role="system") if message.role == "developer" else message for message in messages
         ]
-    text, dropped = metered(lambda: _repaired(template, messages, prefers_parts=prefers_parts))
+    text, dropped = _repaired(template, messages, prefers_parts=prefers_parts)
     if dropped:
         _refuse_dropping(messages, dropped)
     return text

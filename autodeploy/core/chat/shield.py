@@ -15,6 +15,7 @@ from typing import Any
 from autodeploy.core.chat.control_tokens import marked, pattern_of, refuse_marks
 from autodeploy.core.chat.messages import Json, Message
 
+MAX_FLAGS = 2**19  # Each makes the text 16 characters longer.
 _WORD = re.compile(r"\w+")
 _SCHEMA_WORDS = {"type", "name", "title", "description", "properties", "items", "required", "nullable", "enum"}
 _TOOL_WORDS = {*_SCHEMA_WORDS, "function", "parameters", "default", "response"}  # Templates look these keys up.
@@ -32,9 +33,10 @@ class Markers:
         self._middles = "\0".join(spelling[1:-1] for spelling in spellings)
         self._longest = max(map(len, spellings), default=0)
 
-    def flagged(self, text: str, flag: str) -> str:
+    def flagged(self, text: str, flag: str, most: int) -> str:
+        """Only the first `most` starts are flagged."""
         bare = text.strip()  # A template may trim it.
-        text = self._starts.sub(rf"\g<0>{flag}", text)
+        text = self._starts.sub(rf"\g<0>{flag}", text, count=most)
         if not bare or _WORD.fullmatch(bare) or not self._goes_on_with_one(bare):
             return text
         after_first = len(text) - len(text.lstrip()) + 1
@@ -45,15 +47,21 @@ class Markers:
         return any(text[:length] in self._ends for length in lengths) or text in self._middles
 
 
+def _random_digits() -> str:
+    return f"0{secrets.randbelow(10**15):015}"
+
+
 class Shield:
     """One request's flag. Digits survive a template's escapes and changes of case, as transformers' marks would not."""
 
     def __init__(self) -> None:
-        self._flag = f"0{secrets.randbelow(10**15):015}"
+        self._flag = _random_digits()
+        self._key_flag = f"!{_random_digits()}"  # It sorts first, so a template that sorts keys keeps their order.
+        self._flags_left = MAX_FLAGS
 
     def hide(self, value: Any, markers: Markers) -> Any:
         if isinstance(value, str):
-            return markers.flagged(value, self._flag)
+            return self._flagged(value, markers)
         if isinstance(value, Mapping):
             return {self.hide(key, markers): self.hide(item, markers) for key, item in value.items()}
         return [self.hide(item, markers) for item in value] if isinstance(value, list | tuple) else value
@@ -86,15 +94,15 @@ class Shield:
             )
             holds_names = key == "properties" and not is_properties
             own = self.hide_keys(value, tags, hides_names=hides_names, is_properties=holds_names)
-            hidden[key + self._flag if is_hidden else key] = own
+            hidden[key + self._key_flag if is_hidden else key] = own
         return hidden
 
     def restored(self, text: str) -> str:
-        return text.replace(self._flag, "")
+        return text.replace(self._key_flag, "").replace(self._flag, "")
 
     def with_marks(self, text: str, controls: re.Pattern[str]) -> str | None:
         """The restored text, in which the hidden control tokens are `marked`. `None` if it has none."""
-        *flagged, rest = text.split(self._flag)
+        *flagged, rest = text.replace(self._key_flag, self._flag).split(self._flag)
         if not flagged:
             return None
         flags = list(itertools.accumulate(map(len, flagged)))
@@ -108,3 +116,13 @@ class Shield:
             return None
         refuse_marks(plain)
         return with_marks
+
+    def _flagged(self, text: str, markers: Markers) -> str:
+        flagged = markers.flagged(text, self._flag, self._flags_left + 1)
+        self._flags_left -= (len(flagged) - len(text)) // len(self._flag)
+        if self._flags_left < 0:
+            raise ValueError(
+                f"messages have more than the limit of {MAX_FLAGS:,} characters that could start a control token, "
+                "such as '<'"
+            )
+        return flagged
