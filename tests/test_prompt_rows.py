@@ -62,6 +62,15 @@ def assert_answers_the_rows(out, llm):
     assert (lines[1]["custom_id"], lines[1]["messages"]) == (7, ROWS[1]["messages"])
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.csv", 'id,prompt\n1, "a, b"\n\xa0,\u3000\n2, c\n'), ("a.txt", "a, b\n\u3000\n\xa0\nc\n")],
+)
+def test_a_file_that_was_typed_by_hand(tmp_path, name, text):
+    (tmp_path / name).write_text(text, "utf-8")
+    assert [row.prompt for row in rows_in(tmp_path / name)] == ["a, b", "c"]
+
+
 def test_a_rows_fields_apply_and_its_id_comes_back(run, plain):
     code, out, err = run("generate", ROWS)
     assert code == 0

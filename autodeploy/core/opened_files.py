@@ -52,7 +52,7 @@ class OpenedFiles:
                 change = "removed" if now is None else "added" if opened is None else "changed"
                 raise CheckpointError(
                     f"{file} was {change} after the model was opened, so its files may be those of two checkpoints. "
-                    "Load it again once it is saved, or load a copy"
+                    "New permissions or links count too. Load it again once it is saved, or load a copy"
                 )
 
     @contextlib.contextmanager

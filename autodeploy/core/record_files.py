@@ -121,7 +121,7 @@ def read_records(path: Path) -> Iterator[Record]:
     # Not splitlines(), which would also break at the Unicode separators that a prompt may contain.
     # Joining two files leaves the second's byte order mark at the start of a line.
     numbered = enumerate((line.removeprefix("\ufeff") for line in re.split(r"\r\n|\r|\n", text)), 1)
-    lines = [(number, line) for number, line in numbered if line.strip(" \t")]
+    lines = [(number, line) for number, line in numbered if line.strip()]
     if not lines:
         return iter(())
     first = lines[0][1].strip()

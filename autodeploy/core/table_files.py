@@ -52,7 +52,7 @@ def is_table(path: Path, text: str) -> bool:
 
 
 def _is_filled(cell: str) -> bool:
-    return bool(cell.strip(" \t"))
+    return bool(cell.strip())
 
 
 def _field_names(header: list[str]) -> list[str]:
@@ -92,8 +92,9 @@ def read_table(path: Path, text: str) -> Iterator[tuple[int, dict[str, str] | Va
     delimiter = max(headers, key=lambda own: (bool(_prompt_columns(headers[own].cells)), len(headers[own].cells)))
     header, last_header_line = headers[delimiter]
     lines = _LINE_END.split(text, last_header_line)
-    # Spaces after a delimiter belong to the cell, unless the header has them too.
-    is_spaced = len(header) > 1 and f"{delimiter} " in lines[last_header_line - 1]
+    # Spaces after a delimiter belong to the cell, unless the header has them too, or they stand before a quoted cell.
+    has_spaced_quote = re.search(f'{re.escape(delimiter)} +"[^"]', text) is not None
+    is_spaced = len(header) > 1 and (f"{delimiter} " in lines[last_header_line - 1] or has_spaced_quote)
     # In a table of one column, a comma is part of the prompt, whether or not that was quoted.
     rows = _rows(text, delimiter if len(header) > 1 else _NO_DELIMITER, path, bool(stated), is_spaced=is_spaced)
     columns = _prompt_columns(header)

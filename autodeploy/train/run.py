@@ -234,8 +234,8 @@ class Run:
             changed -= _ONLY_IN_STATE
         if changed == {"prompts"} and record.get("row_rules", 1) != _ROW_RULES and not self._config.overwrite:
             logger.warning(
-                "The prompts give other tokens than those of the run in %s, which an earlier release began by other "
-                "rules for reading them. It goes on with the data that it has. If these are new prompts, set overwrite.",
+                "The prompts give other tokens than those of the run in %s, which an earlier release read by other "
+                "rules. It goes on with the data that it has. If these are new prompts, set overwrite.",
                 self._folder,
             )
             return clock

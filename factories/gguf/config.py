@@ -1,5 +1,6 @@
 """Makes a transformers config from a GGUF file's metadata, or refuses if any key that may matter is left over."""
 
+from autodeploy.core.progress import logger
 from autodeploy.factories.gguf.architectures import architecture_of
 from autodeploy.factories.gguf.checkpoint import EMBEDDING, OUTPUT, ROPE_TENSORS, GgufCheckpoint
 from autodeploy.factories.gguf.keys import Config, Keys
@@ -56,5 +57,7 @@ def config_fields(checkpoint: GgufCheckpoint, name: str) -> Config:
         raise keys.refusal(f"it has no RoPE, and would leave out {min(tables)}")
     for signs, dropped in _DROPPED_WINDOWS:
         if all(checkpoint.metadata.get(key) == value for key, value in signs.items()):
+            message = "%s has the sizes of a model whose sliding window of %d converters drop, and gets that window."
+            logger.info(message + " hf_config_path= gives it another config.", name, dropped["sliding_window"])
             config |= dropped
     return config

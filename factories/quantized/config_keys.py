@@ -46,7 +46,9 @@ _HISTORY = _names(
     act_group_aware mse gptaq foem hessian fallback smooth smoother observer observer_kwargs observer_cls round_method
     scale_calculation_mode enable_buffer_reuse max_input_numel weight_merge_groups amp iters lr minmax_lr nsamples
     n_samples seqlen train_bs gradient_accumulate_steps low_gpu_mem_usage enable_minmax_tuning enable_norm_bias_tuning
-    enable_quanted_input use_quant_input enable_alg_ext disable_opt_rtn model_free"""
+    enable_quanted_input use_quant_input enable_alg_ext disable_opt_rtn model_free pack_impl hyb_act v2 v2_alpha
+    v2_memory_device gptaq_alpha gptaq_memory_device hessian_chunk_size offload_to_disk offload_to_disk_path
+    fail_safe"""
 )
 
 # Which kernels another runtime takes.
@@ -110,7 +112,7 @@ class Statement(NamedTuple):
     @property
     def problem(self) -> str | None:
         if self.key not in _KNOWN:
-            return f"{self.path} is a key whose effect is unknown (delete it if it has none)"
+            return f"{self.path} is a key whose effect is unknown (set it to null if it has none)"
         if self.key in _UNSUPPORTED and self.value:
             return f"{self.path} asks for {_UNSUPPORTED[self.key]}"
         pattern = _OTHER_CODES.get(self.key) if self.is_about_weights else None

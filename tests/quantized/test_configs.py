@@ -76,6 +76,7 @@ def assert_has_the_writers_values(folder):
         ("gptq", GPTQ | {"model_file_base_name": "model", "is_marlin_format": False, "exllama_config": {"version": 1}}),
         ("gptq-8-bit", GPTQ | {"dynamic": {"-:.*gate": {}, "+:.*": {"bits": 8}}, "meta": {"quantizer": ["gptqmodel"]}}),
         ("gptq-v2", GPTQ | {"format": "GPTQ_V2", "method": "gptq", "pack_dtype": "int32", "lm_head": False}),
+        ("gptq", GPTQ | {"pack_impl": "cpu", "hyb_act": False}),
         ("awq", AWQ | {"backend": "autoawq", "do_fuse": False, "pack_method": "reorder", "a_later_key": None}),
         ("nf4", {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}),
     ],
@@ -236,6 +237,7 @@ def test_a_text_config_may_hold_it(tmp_path):
         ("awq", None, "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM", "zero_point": True}),
         ("gptq-v2", GPTQ, "quantize_config.json", GPTQ | {"checkpoint_format": "gptq_v2"}),
         ("awq", AWQ, "quantize_config.json", {"bits": 3}),
+        ("gptq", GPTQ | {"new_key": None}, "quantize_config.json", GPTQ | {"new_key": 1}),
     ],
 )
 def test_a_side_file_of_the_same_method_gives_what_config_json_leaves_out(name, config, file, fields, tmp_path):
