@@ -17,7 +17,6 @@ from autodeploy.compiler.build import build, open_target, open_tokenizer
 from autodeploy.core.ambient import compiling
 from autodeploy.core.compat import check_call, encoding_options, engine_config, without_unset
 from autodeploy.core.device import release_memory
-from autodeploy.core.errors import warn_caller
 from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.core.metrics import Metric
 from autodeploy.core.outputs import RequestOutput
@@ -221,8 +220,7 @@ class LLM:
             **encoding_options(tokenization_kwargs),
             **options,
         )
-        if prompt.plan and prompt.plan.unread_calls:
-            warn_caller(f"Calls will be left in the content, since {prompt.plan.unread_calls}")
+        prompt.warn_of_unread_calls()
         return prompt
 
     def _run(

@@ -6,7 +6,6 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from autodeploy.core.errors import warn_caller
 from autodeploy.core.outputs import RequestOutput, record_of
 from autodeploy.core.progress import logger
 from autodeploy.core.prompts import Encoded, PromptEncoder
@@ -77,8 +76,7 @@ class PromptRow:
             )
         options = chat_arguments(self.options) | {"sanitize_control_tokens": True}
         prompt = encoder.encode_chat(self.messages, add_generation_prompt=not continues, **options)
-        if prompt.plan and prompt.plan.unread_calls:
-            warn_caller(f"Calls will be left in the content, since {prompt.plan.unread_calls}")
+        prompt.warn_of_unread_calls()
         return prompt
 
 

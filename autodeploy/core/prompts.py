@@ -9,7 +9,7 @@ from autodeploy.core.chat.control_tokens import encode_marked
 from autodeploy.core.chat.format import ChatFormats
 from autodeploy.core.chat.messages import Message
 from autodeploy.core.chat.prompt import AnswerPlan, ChatOptions, chat_prompt
-from autodeploy.core.errors import PromptTooLongError
+from autodeploy.core.errors import PromptTooLongError, warn_caller
 from autodeploy.core.images import MAX_IMAGES, MAX_TOTAL_PIXELS, read_image
 from autodeploy.core.validation import check_choice, is_integer
 
@@ -32,6 +32,10 @@ class Encoded(NamedTuple):
     images: tuple[Any, ...] = ()  # PIL images, in the order of their tokens.
     cache_salt: str | None = None  # It is checked with the rest of the request.
     plan: AnswerPlan | None = None  # A chat has one.
+
+    def warn_of_unread_calls(self) -> None:
+        if self.plan and self.plan.unread_calls:
+            warn_caller(f"Calls will be left in the content, since {self.plan.unread_calls}")
 
 
 class ImageReader(Protocol):
@@ -155,7 +159,7 @@ class PromptEncoder:
 
     def encode_question(self, text: Any) -> Encoded:
         """As a user's message if the model has a chat template, and otherwise as it is."""
-        if not getattr(self._tokenizer, "chat_template", None):
+        if not self.chat_formats.has_template:
             return self.encode(text)
         return self.encode_chat([{"role": "user", "content": text}], add_generation_prompt=True)
 

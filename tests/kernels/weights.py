@@ -10,7 +10,7 @@ from autodeploy.kernels.quantized_rows import QuantizedRows, to_floats
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
 from autodeploy.kernels.weight_format import INT4, INT8, SCALE_TYPES, WeightFormat
 
-_NVFP4 = WeightFormat("e2m1", group=16, block=64, scale="e4m3", block_scale="float32")
+_NVFP4 = BLOCK_TYPES["NVFP4"].format
 QUANTIZED = {
     "int8": INT8,
     "int4": INT4,

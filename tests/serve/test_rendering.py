@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from autodeploy.core.allowance import Allowance, OverAllowance
-from autodeploy.core.chat import rendering
+from autodeploy.core.chat import prompt
 from autodeploy.serve import translate
 from autodeploy.serve.clients import Client
 from autodeploy.serve.preparers import Preparers
@@ -32,9 +32,9 @@ A_DAY = 86400
 @pytest.fixture
 def slow_lane(monkeypatch):
     """Events for a rendering there: it has begun, and it has ended."""
-    has_begun, has_ended, real = threading.Event(), threading.Event(), rendering._repaired
+    has_begun, has_ended, real = threading.Event(), threading.Event(), prompt.render
 
-    def repaired(*args, **options):
+    def render(*args, **options):
         if "slow-chats" not in threading.current_thread().name:
             return real(*args, **options)
         try:
@@ -43,7 +43,7 @@ def slow_lane(monkeypatch):
         finally:
             has_ended.set()
 
-    monkeypatch.setattr(rendering, "_repaired", repaired)
+    monkeypatch.setattr(prompt, "render", render)
     return has_begun, has_ended
 
 

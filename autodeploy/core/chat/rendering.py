@@ -106,22 +106,6 @@ def render_as_is(template: Template, messages: Sequence[Message], *, prefers_par
     return _rendered(template, messages, trial.form if trial else forms[0])
 
 
-def _repaired(template: Template, messages: Sequence[Message], *, prefers_parts: bool) -> tuple[str, list[int]]:
-    """The text after the fewest repairs that show every message; or else after none, with the messages left out."""
-    trials = []
-    for candidate in repairs.candidates(messages):
-        trial = _best_trial(template, candidate, _forms(candidate, prefers_parts=prefers_parts))
-        if trial and not trial.dropped:
-            try:
-                return _rendered(template, candidate, trial.form), []
-            except ValueError:
-                return _rendered(template, list(map(repairs.with_object_arguments, candidate)), trial.form), []
-        trials.append(trial)
-    trial = trials[0]
-    text = _rendered(template, messages, trial.form if trial else _forms(messages, prefers_parts=prefers_parts)[0])
-    return text, trial.dropped if trial else []
-
-
 def render(template: Template, messages: Sequence[Message], *, prefers_parts: bool) -> str:
     """A conversation that the template refuses, or leaves a message out of, is repaired step by step."""
     has_developer = any(message.role == "developer" for message in messages)
@@ -129,7 +113,17 @@ def render(template: Template, messages: Sequence[Message], *, prefers_parts: bo
         messages = [
             message.with_fields(role="system") if message.role == "developer" else message for message in messages
         ]
-    text, dropped = _repaired(template, messages, prefers_parts=prefers_parts)
-    if dropped:
-        _refuse_dropping(messages, dropped)
+    trials = []
+    for candidate in repairs.candidates(messages):
+        trial = _best_trial(template, candidate, _forms(candidate, prefers_parts=prefers_parts))
+        if trial and not trial.dropped:
+            try:
+                return _rendered(template, candidate, trial.form)
+            except ValueError:
+                return _rendered(template, list(map(repairs.with_object_arguments, candidate)), trial.form)
+        trials.append(trial)
+    trial = trials[0]
+    text = _rendered(template, messages, trial.form if trial else _forms(messages, prefers_parts=prefers_parts)[0])
+    if trial:
+        _refuse_dropping(messages, trial.dropped)
     return text
