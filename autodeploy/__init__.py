@@ -3,14 +3,17 @@
 from importlib.metadata import version
 from pathlib import Path
 
-from autodeploy.core.config import KvCacheConfig
-from autodeploy.core.errors import (
+from autodeploy.base.errors import (
     AutodeployWarning,
     CheckpointError,
     InsufficientMemoryError,
     RankError,
     UnsupportedModelError,
 )
+from autodeploy.compat.engine_args import EngineArgs
+from autodeploy.compat.inputs import TextPrompt, TokensPrompt
+from autodeploy.compat.vllm_modules import register_modules as _register_vllm_modules
+from autodeploy.core.config import KvCacheConfig
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.speculative import (
@@ -26,9 +29,6 @@ from autodeploy.core.speculative import (
 from autodeploy.core.structured_outputs import StructuredOutputsParams
 from autodeploy.factories.drafters import DraftHead, register_drafter
 from autodeploy.llm import LLM
-from autodeploy.vllm_api.arguments import EngineArgs
-from autodeploy.vllm_api.inputs import TextPrompt, TokensPrompt
-from autodeploy.vllm_api.modules import register_modules as _register_vllm_modules
 
 _register_vllm_modules()
 

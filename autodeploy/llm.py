@@ -13,21 +13,21 @@ import torch
 from torch.fx import GraphModule
 from tqdm import tqdm
 
+from autodeploy.base.ambient import compiling
+from autodeploy.base.device import release_memory
+from autodeploy.base.threads import limit_default_threads
+from autodeploy.base.validation import check_names
+from autodeploy.compat.engine_args import EngineArgs
+from autodeploy.compat.options import check_call, encoding_options, engine_config, without_unset
 from autodeploy.compiler.build import build, open_target, open_tokenizer
-from autodeploy.core.ambient import compiling
-from autodeploy.core.compat import check_call, encoding_options, engine_config, without_unset
-from autodeploy.core.device import release_memory
 from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.core.metrics import Metric
 from autodeploy.core.outputs import RequestOutput
-from autodeploy.core.prompts import Conversation, Encoded, Prompt, split_conversations, split_prompts
 from autodeploy.core.sampling import SamplingParams
-from autodeploy.core.threads import limit_default_threads
-from autodeploy.core.validation import check_names
-from autodeploy.factories.drafters.mtp import settle_auto
+from autodeploy.factories.drafters.mtp.drafter import settle_auto
 from autodeploy.runtime.output.stream import RequestStream
+from autodeploy.text.prompts import Conversation, Encoded, Prompt, split_conversations, split_prompts
 from autodeploy.transforms.pipeline import PassReport
-from autodeploy.vllm_api.arguments import EngineArgs
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Progress = bool | Callable[..., Iterable[Any]]
@@ -137,7 +137,7 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
-        """Answers one conversation or many, rendered by the tokenizer's chat template; see docs/tools.md."""
+        """Answers one conversation or many, rendered by the tokenizer's chat template; see docs/guide/tools.md."""
         check_call(others, self.chat)
         encode = functools.partial(
             self._encode_chat,

@@ -1,4 +1,4 @@
-"""The checks of `autodeploy check`, as assertions for your own tests. `options` are `LLM`'s; see docs/checking.md."""
+"""`autodeploy check`, as assertions for your tests. `options` are `LLM`'s; see docs/guide/checking.md."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from autodeploy.check.prompts import default_prompts, encoded_prompts
 from autodeploy.check.verdict import Verdict, failing_on_refusal
 from autodeploy.check.verdicts import COMPARED_PROMPTS
 from autodeploy.check.weights import check_lone_head, check_weights, lone_head
-from autodeploy.core.prompts import Prompt
+from autodeploy.text.prompts import Prompt
 
 __all__ = ["assert_matches_transformers", "assert_same_output", "assert_weights_load"]
 

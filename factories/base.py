@@ -7,14 +7,14 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autodeploy.core.errors import CheckpointError, UnsupportedModelError, summary
-from autodeploy.core.opened_files import OpenedFiles
-from autodeploy.factories import hub
-from autodeploy.factories.checkpoint import Checkpoint, stored_keys
-from autodeploy.factories.model_files import open_files
-from autodeploy.factories.quantized.checkpoint import QuantizedCheckpoint
-from autodeploy.factories.quantized.description import find_quantization_config
-from autodeploy.factories.quantized.schemes import scheme_of
+from autodeploy.base.errors import CheckpointError, UnsupportedModelError, summary
+from autodeploy.base.opened_files import OpenedFiles
+from autodeploy.factories.checkpoint import hub
+from autodeploy.factories.checkpoint.model_files import open_files
+from autodeploy.factories.checkpoint.quantized.checkpoint import QuantizedCheckpoint
+from autodeploy.factories.checkpoint.quantized.description import find_quantization_config
+from autodeploy.factories.checkpoint.quantized.schemes import scheme_of
+from autodeploy.factories.checkpoint.reader import Checkpoint, stored_keys
 
 
 def _special_float(value: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Tree acceptance for use on its own, on CPU or CUDA tensors. docs/acceptance-ops.md describes the arguments."""
+"""Tree acceptance for use on its own, on CPU or CUDA tensors. See docs/reference/acceptance-ops.md."""
 
 from autodeploy.kernels.ops.paged import cache_shapes, commit_path
 from autodeploy.kernels.ops.sglang_tree import build_tree_kernel_efficient

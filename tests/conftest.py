@@ -9,10 +9,10 @@ from autodeploy import LLM
 from autodeploy.kernels import native
 from autodeploy.runtime.spec_decode.planner import Planner
 from tests import tiers
-from tests.architectures.tiny import needs_newer_transformers
-from tests.heads.made import HEADS, save_narrow_target
+from tests.end_to_end.architectures.tiny import needs_newer_transformers
+from tests.factories.drafters.heads.made import HEADS, save_narrow_target
 from tests.models import save_noisy_copy, save_tiny, save_tokenizer
-from tests.spec_decode.machine import Machine
+from tests.runtime.spec_decode.machine import Machine
 
 
 def pytest_addoption(parser):

@@ -7,7 +7,7 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from tests.heads.made import FAVOURED, favour
+from tests.factories.drafters.heads.made import FAVOURED, favour
 from tests.models import TINY, randomised, save_tokenizer
 
 TEMPLATE = (

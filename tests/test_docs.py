@@ -1,7 +1,7 @@
 """The manual's examples run, with tiny models in place of those that they name, and its links lead somewhere."""
 
 import contextlib
-import os
+import importlib.util
 import re
 import shlex
 import subprocess
@@ -13,16 +13,17 @@ import transformers
 
 import autodeploy
 from autodeploy.cli.main import _parser, main
-from benchmarks.served import served
-from tests.heads.made import EMBEDDING, eagle3
+from benchmarks.lib.served import served
+from tests.factories.drafters.heads.made import EMBEDDING, eagle3
+from tests.factories.drafters.mtp.assistants import save_gemma
+from tests.factories.drafters.mtp.made import save_with_head
 from tests.llava import picture, save_llava
 from tests.models import save_noisy_copy
-from tests.mtp.assistants import save_gemma
-from tests.mtp.made import save_with_head
-from tests.serve.ray_processes import ray_environment, ray_timeout, run_with_ray
-from tests.train.runs import ROOT, save_teacher
+from tests.paths import ROOT
+from tests.scale.ray_processes import ray_environment, ray_timeout, run_with_ray
+from tests.train.runs import save_teacher
 
-MANUAL = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+MANUAL = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))}
 PAGES = MANUAL | {name: ROOT / name for name in ("CONTRIBUTING.md", "CHANGELOG.md")}
 
 
@@ -111,13 +112,13 @@ def test_the_modules_that_are_run_exist():
     modules = re.findall(r"python -m ((?:benchmarks|tests)[\w.]+)", manual)
     assert modules
     for module in modules:
-        assert (ROOT / f"{module.replace('.', os.sep)}.py").exists()
+        assert importlib.util.find_spec(module), module
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
-        target = PAGES[page].parent / (path or page)
+        target = PAGES[page].parent / (path or PAGES[page].name)
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)

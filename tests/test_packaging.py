@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.served import served
+from benchmarks.lib.served import served
+from tests.paths import ROOT, TEST_DATA
 from tests.tiers import thorough
-
-ROOT = Path(__file__).parents[1]
 
 
 def output(*command, cwd):
@@ -58,7 +57,7 @@ def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout(tmp_path, tiny, 
     assert "recognise_attention" in output(command, "inspect", *engine, cwd=tmp_path)
     if compiles_kernels:
         assert json.loads(output(command, "check", *engine, "--json", cwd=tmp_path))["passed"]
-        gguf = ROOT / "tests/data/quantized/gguf/llama3.gguf"
+        gguf = TEST_DATA / "quantized/gguf/llama3.gguf"
         request = gguf, "--prompts=prompts", "--raw", "--max-tokens=8"
         assert json.loads(output(command, "generate", *request, cwd=tmp_path))["token_ids"]
     with served(*engine, command=[command], cwd=tmp_path) as server:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from autodeploy.transforms.isolate_fallbacks import PerRow
+from autodeploy.transforms.lower.isolate_fallbacks import PerRow
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from autodeploy.core.validation import check_choice, check_names
-from autodeploy.transforms.context import Context
+from autodeploy.base.validation import check_choice, check_names
+from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.pipeline import (
     CACHE,
     OPTIONAL,

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from autodeploy.check.deployment import Deployment
 from autodeploy.inspect.running import run_graph
 from autodeploy.llm import LLM
-from autodeploy.transforms.module_names import module_name
+from autodeploy.transforms.ir.module_names import module_name
 
 _ROW_COUNTS = 1, 2, 3, 5, 8, 17, 33, 65, 130  # On either side of the usual tiles' sizes.
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autodeploy.base.ambient import compiling
+from autodeploy.base.log import logger
 from autodeploy.check.comparison import Comparison
 from autodeploy.check.deployment import Deployment
 from autodeploy.check.first_difference import first_difference
 from autodeploy.check.reference import Reference
 from autodeploy.check.verdict import Verdict, failing_on_refusal
 from autodeploy.compiler.check import WrongLogitsError
-from autodeploy.core.ambient import compiling
-from autodeploy.core.progress import logger
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.llm import LLM
 

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
+from autodeploy.base.ambient import compiling
+from autodeploy.compat.options import engine_config
 from autodeploy.compiler.build import open_drafter, open_target, open_tokenizer
 from autodeploy.compiler.recorder import Recorder
-from autodeploy.core.ambient import compiling
-from autodeploy.core.compat import engine_config
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import Drafter
-from autodeploy.core.prompts import PromptEncoder
 from autodeploy.core.speculative import DecodingConfig, SpeculativeConfig
-from autodeploy.factories import hub
-from autodeploy.factories.drafters.mtp import settle_auto
+from autodeploy.factories.checkpoint import hub
+from autodeploy.factories.drafters.mtp.drafter import settle_auto
 from autodeploy.llm import LLM
+from autodeploy.text.prompts import PromptEncoder
 from autodeploy.transforms.settings import Pipeline
 
 Model = str | os.PathLike[str] | torch.nn.Module

@@ -6,17 +6,17 @@ import warnings
 
 import torch
 
+from autodeploy.base.ambient import compiling
+from autodeploy.base.log import logger
 from autodeploy.check.deployment import Deployment
 from autodeploy.check.head_scorer import HeadScorer, Text
 from autodeploy.check.readings import Neighbourhood, Reading
 from autodeploy.check.verdict import Verdict, failing_on_refusal
-from autodeploy.core.ambient import compiling
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.outputs import RequestOutput, rates_per_position
-from autodeploy.core.progress import logger
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.factories.drafters.head import HeadDrafter
-from autodeploy.factories.heads.attached import AttachedHead
+from autodeploy.factories.drafters.heads.attached import AttachedHead
 from autodeploy.runtime.spec_decode.monitor import MIN_ACCEPTANCE_RATE
 
 _ENOUGH_TOKENS = 1000

@@ -5,11 +5,11 @@ import itertools
 import warnings
 from typing import NamedTuple
 
+from autodeploy.base.log import logger
 from autodeploy.check.batch_dependence import batch_dependent_op
 from autodeploy.check.deployment import Deployment
 from autodeploy.check.verdict import Verdict, failing_on_refusal
 from autodeploy.core.outputs import RequestOutput
-from autodeploy.core.progress import logger
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.llm import LLM
 

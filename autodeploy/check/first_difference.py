@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from autodeploy.base.errors import UnsupportedModelError
+from autodeploy.base.log import logger
 from autodeploy.check.comparison import Block, Comparison
 from autodeploy.check.deployment import Deployment
 from autodeploy.check.interpreter import CallOp, call_reference, run_sequence
 from autodeploy.check.reference import Run
 from autodeploy.compiler.models import structure
-from autodeploy.core.errors import UnsupportedModelError
-from autodeploy.core.progress import logger
 from autodeploy.kernels import ops
-from autodeploy.transforms.capture_boundaries import capture_boundaries, find_boundaries
-from autodeploy.transforms.graph import numel, outputs, tidy
+from autodeploy.transforms.ir.graph import numel, outputs, tidy
+from autodeploy.transforms.prepare.capture_boundaries import capture_boundaries, find_boundaries
 from autodeploy.transforms.settings import Pipeline
 
 _LOADING = "load_weights"

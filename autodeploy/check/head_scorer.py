@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from autodeploy.check.readings import Reading, Score
-from autodeploy.factories.heads.attached import AttachedHead
-from autodeploy.factories.heads.config import BLOCK_METHODS
-from autodeploy.factories.heads.layers import Rotary
+from autodeploy.factories.drafters.heads.attached import AttachedHead
+from autodeploy.factories.drafters.heads.config import BLOCK_METHODS
+from autodeploy.factories.drafters.heads.layers import Rotary
 
 
 class Text(NamedTuple):

@@ -16,10 +16,10 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from autodeploy.kernels import ops
-from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import aten, is_static, outputs, value
-from autodeploy.transforms.states import state_inputs
-from autodeploy.transforms.stored_weights import evaluate
+from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.graph import aten, is_static, outputs, value
+from autodeploy.transforms.ir.states import state_inputs
+from autodeploy.transforms.ir.stored_weights import evaluate
 
 CallOp = Callable[[Node, Any, Any], Any]
 """Runs one of our ops, given its node and its arguments for all tokens."""

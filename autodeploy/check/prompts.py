@@ -3,7 +3,7 @@
 from typing import Any
 
 from autodeploy.check.deployment import Deployment
-from autodeploy.core.prompts import split_prompts
+from autodeploy.text.prompts import split_prompts
 
 _NOTICE = (
     "The town library will close for repairs from the third of March until the end of April. The roof above the "

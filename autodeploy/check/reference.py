@@ -12,8 +12,8 @@ from autodeploy.compiler.check import Tolerance
 from autodeploy.compiler.models import structure
 from autodeploy.compiler.rounding import Rounding
 from autodeploy.core.kv_cache_spec import KVCacheSpec
-from autodeploy.transforms.caches import cache_specs
-from autodeploy.transforms.context import Context
+from autodeploy.transforms.cache.caches import cache_specs
+from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.settings import Pipeline
 
 # A graph that has lost its window is found by the config's.

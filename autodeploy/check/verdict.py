@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
-from autodeploy.core.errors import CheckpointError, UnsupportedModelError
+from autodeploy.base.errors import CheckpointError, UnsupportedModelError
 
 P = ParamSpec("P")
 

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from autodeploy.base.ambient import compiling
+from autodeploy.base.log import track
+from autodeploy.base.validation import check_names
 from autodeploy.check.deployment import Deployment, Model
 from autodeploy.check.training_signs import Look, look_of
 from autodeploy.check.verdict import Verdict
-from autodeploy.core.ambient import compiling
 from autodeploy.core.interfaces import ADAPTER_PREFIX
-from autodeploy.core.progress import track
 from autodeploy.core.speculative import SpeculativeConfig
-from autodeploy.core.validation import check_names
-from autodeploy.factories.heads.factory import HeadFactory
-from autodeploy.factories.keymap import listed
-from autodeploy.factories.load_report import LoadReport, ReportingWeights
-from autodeploy.factories.lora.adapter import is_adapter
+from autodeploy.factories.checkpoint.keymap import listed
+from autodeploy.factories.checkpoint.load_report import LoadReport, ReportingWeights
+from autodeploy.factories.checkpoint.lora.adapter import is_adapter
+from autodeploy.factories.drafters.heads.factory import HeadFactory
 from autodeploy.kernels.quantized_tensor import as_plain
 
 _ENTRIES_AT_ONCE = 2**24

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from autodeploy import RequestOutput, SamplingParams
 from autodeploy.cli import flags, options, rows
 from autodeploy.cli.rates import Rates, rates_of, ratio, shown
-from autodeploy.core.prompt_rows import warn_of_unused
+from autodeploy.text.prompt_rows import warn_of_unused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from autodeploy import LLM
 from autodeploy.cli import flags, options
 from autodeploy.cli.terminal import stream_text
-from autodeploy.core.prompt_rows import PromptRow
+from autodeploy.text.prompt_rows import PromptRow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

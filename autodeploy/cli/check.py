@@ -6,15 +6,15 @@ import shutil
 import textwrap
 from collections.abc import Iterator
 
+from autodeploy.base.errors import CheckpointError, UnsupportedModelError
+from autodeploy.base.log import logger
 from autodeploy.check.deployment import Deployment
 from autodeploy.check.prompts import default_prompts
 from autodeploy.check.verdict import Verdict
 from autodeploy.check.verdicts import ANSWER_TOKENS, NAMES, verdicts
 from autodeploy.cli import flags, options, rows
 from autodeploy.cli.repeats import warning_once
-from autodeploy.core.errors import CheckpointError, UnsupportedModelError
-from autodeploy.core.progress import logger
-from autodeploy.core.prompt_rows import PromptRow, answer_fields, warn_of_unused
+from autodeploy.text.prompt_rows import PromptRow, answer_fields, warn_of_unused
 
 _MAX_PROMPTS = 256
 _INDENT = 22

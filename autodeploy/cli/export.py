@@ -5,7 +5,7 @@ import importlib.util
 from pathlib import Path
 
 from autodeploy.cli import flags, options
-from autodeploy.core.compat import engine_config
+from autodeploy.compat.options import engine_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

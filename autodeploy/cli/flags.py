@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from autodeploy.core import vllm_options
-from autodeploy.core.compat import DTYPE_NAMES
+from autodeploy.compat import vllm_options
+from autodeploy.compat.flag_values import add_lacking_flags, context_length, flag_names, token_count
+from autodeploy.compat.options import DTYPE_NAMES
 from autodeploy.core.config import DTYPES
-from autodeploy.core.flag_values import add_lacking_flags, context_length, flag_names, token_count
 from autodeploy.kernels.weight_format import QUANTIZATIONS
 
 SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "asd_budget": float}

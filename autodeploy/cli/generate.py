@@ -14,8 +14,8 @@ from autodeploy import LLM, SamplingParams
 from autodeploy.cli import flags, options, rows
 from autodeploy.cli.rates import rates_of, ratio, shown
 from autodeploy.cli.terminal import stream_text
-from autodeploy.core.prompt_rows import PromptRow, answer_of, warn_of_unused
-from autodeploy.core.prompts import Encoded
+from autodeploy.text.prompt_rows import PromptRow, answer_of, warn_of_unused
+from autodeploy.text.prompts import Encoded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

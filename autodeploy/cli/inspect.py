@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from autodeploy import LLM
+from autodeploy.base.device import chosen_device
+from autodeploy.base.staging import staging_folder
+from autodeploy.base.validation import check_choice
 from autodeploy.cli import flags, options
 from autodeploy.cli.repeats import warning_once
-from autodeploy.core.compat import engine_config
-from autodeploy.core.device import chosen_device
-from autodeploy.core.prompt_rows import PromptRow
-from autodeploy.core.staging import staging_folder
-from autodeploy.core.validation import check_choice
+from autodeploy.compat.options import engine_config
 from autodeploy.inspect import findings
 from autodeploy.inspect.answer import Answer, answer
 from autodeploy.inspect.difference import difference_lines
@@ -22,6 +21,7 @@ from autodeploy.inspect.page import render_page
 from autodeploy.inspect.profile import Profile, measure
 from autodeploy.inspect.profile_tables import profile_lines
 from autodeploy.inspect.summary import escaped, summary_lines
+from autodeploy.text.prompt_rows import PromptRow
 
 _MAX_TOKENS = 48
 _PROFILED_PROMPT = "Explain how a bicycle's gears work."

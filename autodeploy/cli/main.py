@@ -11,8 +11,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import autodeploy
+from autodeploy.base.log import logger
 from autodeploy.cli import bench, chat, check, export, generate, inspect, serve, train
-from autodeploy.core.progress import logger
 
 _MODULES = (generate, chat, serve, check, bench, inspect, export, train)
 _COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}

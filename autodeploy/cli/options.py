@@ -10,11 +10,11 @@ import torch
 from autodeploy import LLM, SamplingParams
 from autodeploy.cli.flags import SAMPLING_FLAGS, lacking_flags
 from autodeploy.cli.prompt_files import FilePrompt
-from autodeploy.core.compat import is_mtp_method, warn_unused
+from autodeploy.compat.options import is_mtp_method, warn_unused
+from autodeploy.compat.vllm_options import GENERATION, take_lacking
 from autodeploy.core.generation_config import NONE, OF_THE_MODEL
-from autodeploy.core.prompts import PromptEncoder
 from autodeploy.core.speculative import NGRAM_METHODS
-from autodeploy.core.vllm_options import GENERATION, take_lacking
+from autodeploy.text.prompts import PromptEncoder
 
 _LLM_FLAGS = (
     *("device", "dtype", "kv_cache_dtype", "quantization", "world_size", "enforce_eager"),

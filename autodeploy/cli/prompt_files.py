@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from autodeploy.core.record_files import read_records
+from autodeploy.text.record_files import read_records
 
 
 class FilePrompt(str):

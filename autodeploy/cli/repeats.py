@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from autodeploy.core.progress import logger
+from autodeploy.base.log import logger
 
 
 @contextlib.contextmanager

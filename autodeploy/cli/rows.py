@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Sequence
 
 from autodeploy import SamplingParams
+from autodeploy.base.log import logger
 from autodeploy.cli import options
-from autodeploy.core.progress import logger
-from autodeploy.core.prompt_rows import PromptRow, row_of
-from autodeploy.core.prompts import Encoded, PromptEncoder
-from autodeploy.core.record_files import read_records
+from autodeploy.text.prompt_rows import PromptRow, row_of
+from autodeploy.text.prompts import Encoded, PromptEncoder
+from autodeploy.text.record_files import read_records
 
 
 def rows_from(args: argparse.Namespace) -> list[PromptRow]:

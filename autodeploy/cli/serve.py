@@ -8,12 +8,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from autodeploy.base.errors import AutodeployWarning
+from autodeploy.base.json_files import read_json_object
+from autodeploy.base.log import logger
 from autodeploy.cli import flags, options
-from autodeploy.core.compat import engine_config
-from autodeploy.core.errors import AutodeployWarning
-from autodeploy.core.json_files import read_json_object
-from autodeploy.core.progress import logger
-from autodeploy.core.serving import ServerConfig
+from autodeploy.compat.options import engine_config
+from autodeploy.serve.config import ServerConfig
 
 _LIMITS = {
     "max_body_bytes": "bytes in a request",

@@ -6,23 +6,23 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
+from autodeploy.base.ambient import compiling
+from autodeploy.base.log import logger
+from autodeploy.base.opened_files import whole_load
 from autodeploy.compiler.capacity import add_caches, check_fits, memory_of_ranks, size_caches
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.compiler.placement import Placement, place
 from autodeploy.compiler.same_checkpoint import check_same_checkpoint
 from autodeploy.compiler.spawn import spawn_ranks
-from autodeploy.core.ambient import compiling
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import Drafter
-from autodeploy.core.opened_files import whole_load
-from autodeploy.core.progress import logger
 from autodeploy.core.speculative import SpeculativeConfig
-from autodeploy.factories import hub
-from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.checkpoint import hub
+from autodeploy.factories.checkpoint.tokenizer import load_tokenizer
 from autodeploy.factories.drafters import load_drafter
-from autodeploy.factories.models import open_model
-from autodeploy.factories.tokenizer import load_tokenizer
-from autodeploy.factories.vision import TowerEmbedder, Vision, open_vision
+from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.factories.target.models import open_model
+from autodeploy.factories.target.vision import TowerEmbedder, Vision, open_vision
 from autodeploy.runtime.cache.manager import KVCacheManager
 from autodeploy.runtime.client import EngineClient
 from autodeploy.runtime.distributed.group import TensorParallelGroup, join_launched
@@ -35,10 +35,10 @@ from autodeploy.runtime.model_runner import ModelRunner
 from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.runtime.spec_decode.drafter_scheduler import DrafterScheduler
 from autodeploy.runtime.spec_decode.manager import SpecDecodeManager
-from autodeploy.transforms.context import Context
+from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.pipeline import PassReport
 from autodeploy.transforms.settings import Pipeline
-from autodeploy.transforms.splice import splice_commit
+from autodeploy.transforms.step.splice import splice_commit
 
 
 class Compiled(NamedTuple):

@@ -3,14 +3,14 @@
 import errno
 from collections.abc import Mapping
 
+from autodeploy.base.errors import InsufficientMemoryError
+from autodeploy.base.log import logger
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.compiler.placement import Placement
 from autodeploy.core.config import EngineConfig
-from autodeploy.core.errors import InsufficientMemoryError
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.kv_cache_spec import CacheSpec
-from autodeploy.core.progress import logger
-from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.runtime.cache.pool import PagePool
 from autodeploy.runtime.cache.sizing import CacheSizer, RankMemory
 from autodeploy.runtime.cache.state_group import StateBudget

@@ -7,14 +7,14 @@ from collections.abc import Callable
 import torch
 from torch.fx import GraphModule
 
+from autodeploy.base.errors import UnsupportedModelError
+from autodeploy.base.log import logger
 from autodeploy.compiler.probe import ProbedRow, probe_sequences, run_probe
 from autodeploy.compiler.rounding import Rounding
-from autodeploy.core.errors import UnsupportedModelError
-from autodeploy.core.progress import logger
-from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.kernels import ops
-from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import calls
+from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.graph import calls
 
 # Errors are root mean squares, as a share of the logits' spread.
 _TOLERANCE = 2e-3

@@ -6,8 +6,8 @@ from typing import Any
 import safetensors.torch
 from torch.fx import GraphModule
 
-from autodeploy.core import disk_cache
-from autodeploy.core.progress import logger
+from autodeploy.base import disk_cache
+from autodeploy.base.log import logger
 from autodeploy.transforms import serialise
 from autodeploy.transforms.pipeline import PassReport
 

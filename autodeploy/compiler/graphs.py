@@ -12,13 +12,13 @@ from autodeploy.compiler.models import compile_model
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.kv_cache_spec import CacheSpec
 from autodeploy.core.speculative import DecodingConfig, SpeculativeConfig
-from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.transforms.caches import cache_specs
-from autodeploy.transforms.context import Context
-from autodeploy.transforms.load_weights import packed_matrices
+from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.transforms.cache.caches import cache_specs
+from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.pipeline import PassReport
 from autodeploy.transforms.settings import Pipeline
-from autodeploy.transforms.splice import splice, splice_apart
+from autodeploy.transforms.step.splice import splice, splice_apart
+from autodeploy.transforms.weights.load import packed_matrices
 
 
 class Graphs:

@@ -5,17 +5,17 @@ import time
 
 from torch.fx import GraphModule
 
+from autodeploy.base import disk_cache
+from autodeploy.base.errors import UnsupportedModelError, warn_caller
+from autodeploy.base.log import logger
 from autodeploy.compiler.check import CompileCheck
 from autodeploy.compiler.graph_cache import load_graph, store_graph
-from autodeploy.core import disk_cache
-from autodeploy.core.errors import UnsupportedModelError, warn_caller
 from autodeploy.core.interfaces import LOGITS, Exportable
-from autodeploy.core.progress import logger
-from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.kernels import native
-from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import outputs, shape
-from autodeploy.transforms.isolate_fallbacks import fallback_ops
+from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.graph import outputs, shape
+from autodeploy.transforms.lower.isolate_fallbacks import fallback_ops
 from autodeploy.transforms.pipeline import REQUIRED, PassReport
 from autodeploy.transforms.settings import Pipeline
 

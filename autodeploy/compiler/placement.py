@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from autodeploy.base import device
+from autodeploy.base.errors import UnsupportedModelError, summary
+from autodeploy.base.log import logger
+from autodeploy.base.memory import free_bytes
 from autodeploy.compiler.graphs import Graphs
-from autodeploy.core import device
 from autodeploy.core.config import DTYPES, EngineConfig
-from autodeploy.core.errors import UnsupportedModelError, summary
 from autodeploy.core.interfaces import Drafter
-from autodeploy.core.memory import free_bytes
-from autodeploy.core.progress import logger
 from autodeploy.core.step_inputs import INPUT_SPECS, Axis, StepInputs
 from autodeploy.core.tree import MAX_DEPTH
 from autodeploy.runtime.distributed.group import TensorParallelGroup

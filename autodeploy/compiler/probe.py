@@ -25,11 +25,11 @@ from autodeploy.runtime.gpu.runner import queue_step
 from autodeploy.runtime.model_runner import run_graphs
 from autodeploy.runtime.request import Request, Sequence
 from autodeploy.runtime.step_inputs import build_inputs
-from autodeploy.transforms.caches import cache_specs
-from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import calls, outputs, shape
+from autodeploy.transforms.cache.caches import cache_specs
+from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.graph import calls, outputs, shape
 from autodeploy.transforms.pipeline import CACHE, run_passes
-from autodeploy.transforms.splice import splice
+from autodeploy.transforms.step.splice import splice
 
 _NUM_SEQUENCES, _LENGTH = 3, 12
 _PAGE_SIZE, _PAGES_PER_SEQUENCE = 4, 5

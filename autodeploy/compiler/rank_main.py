@@ -7,9 +7,9 @@ import warnings
 
 from torch import distributed
 
+from autodeploy.base.errors import RankError
 from autodeploy.compiler.build import build, open_target
 from autodeploy.compiler.spawn import READY
-from autodeploy.core.errors import RankError
 from autodeploy.runtime.distributed.group import TensorParallelGroup
 
 

@@ -9,7 +9,7 @@ import torch
 from autodeploy.compiler.build import build
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.sampling import SamplingParams
-from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.runtime.request import Request, Sequence, SequenceUpdate
 
 

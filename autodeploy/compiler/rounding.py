@@ -14,9 +14,9 @@ from autodeploy.kernels.ops import packing
 from autodeploy.kernels.quantized_rows import quantize
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
 from autodeploy.kernels.weight_format import CHUNK, FLOAT32, INT4, INT8, WeightFormat
-from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import aten, calls
-from autodeploy.transforms.stored_weights import LAYOUT_OPS, stored_names
+from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.graph import aten, calls
+from autodeploy.transforms.ir.stored_weights import LAYOUT_OPS, stored_names
 
 
 class RoundedWeights:

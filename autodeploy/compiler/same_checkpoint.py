@@ -3,9 +3,9 @@
 import hashlib
 from pathlib import Path
 
-from autodeploy.core.errors import CheckpointError
+from autodeploy.base.errors import CheckpointError
 from autodeploy.core.interfaces import RankGroup
-from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.target.causal_lm import CausalLMFactory
 
 _SAMPLES = 256
 _SAMPLE_BYTES = 4096

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from torch import distributed
 
-from autodeploy.core import device
+from autodeploy.base import device
+from autodeploy.base.errors import RankError, summary
 from autodeploy.core.config import EngineConfig
-from autodeploy.core.errors import RankError, summary
-from autodeploy.factories import hub
-from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.in_memory import InMemoryFactory
+from autodeploy.factories.checkpoint import hub
+from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.factories.target.in_memory import InMemoryFactory
 from autodeploy.runtime.distributed.group import TensorParallelGroup
 
 READY = b"ready\n"

@@ -1,1 +1,1 @@
-"""Configs, errors and the types that the other folders exchange."""
+"""Configs, outputs and the step's contracts: the types that the other folders exchange."""

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from autodeploy.core.validation import check_integer, check_number
+from autodeploy.base.validation import check_integer, check_number
 
 _LARGEST = 1e30
 

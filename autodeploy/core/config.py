@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from autodeploy.core.device import check_device
+from autodeploy.base.device import check_device
+from autodeploy.base.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number
 from autodeploy.core.generation_config import OF_THE_MODEL, check_override
 from autodeploy.core.speculative import DecodingConfig
-from autodeploy.core.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number
 from autodeploy.kernels import native
 from autodeploy.kernels.weight_format import FLOAT_TYPES, QUANTIZATIONS, WeightFormat
 
@@ -50,7 +50,7 @@ class KvCacheConfig(KnownKeywords):
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """An engine's settings, named as `LLM`'s arguments; docs/api.md describes them."""
+    """An engine's settings, named as `LLM`'s arguments; docs/reference/api.md describes them."""
 
     model: Any  # A name or a path, or a transformers model.
     _: KW_ONLY

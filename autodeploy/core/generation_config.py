@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from autodeploy.core.errors import CheckpointError, warn_caller
-from autodeploy.core.json_files import read_json_object
-from autodeploy.core.progress import logger
+from autodeploy.base.errors import CheckpointError, warn_caller
+from autodeploy.base.json_files import read_json_object
+from autodeploy.base.log import logger
+from autodeploy.base.validation import check_choice, check_names
 from autodeploy.core.sampling import SamplingParams
-from autodeploy.core.validation import check_choice, check_names
 
 OF_THE_MODEL, NONE = "auto", "vllm"
 _FILE = "generation_config.json"

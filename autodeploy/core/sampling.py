@@ -6,10 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from autodeploy.core.asd import AsdLimits, asd_limits
-from autodeploy.core.grammar import regex_grammar, schema_grammar
-from autodeploy.core.structured_outputs import StructuredOutputsParams
-from autodeploy.core.validation import (
+from autodeploy.base.validation import (
     KnownKeywords,
     check_flags,
     check_integer,
@@ -18,6 +15,9 @@ from autodeploy.core.validation import (
     is_integer,
     is_within,
 )
+from autodeploy.core.asd import AsdLimits, asd_limits
+from autodeploy.core.structured_outputs import StructuredOutputsParams
+from autodeploy.grammar import regex_grammar, schema_grammar
 
 MAX_SAMPLES = 100_000
 MAX_STOPS = 256
@@ -28,7 +28,7 @@ _LARGE = 1e6
 
 @dataclass(kw_only=True)
 class SamplingParams(KnownKeywords):
-    """A request's sampling parameters: vLLM's field names, with `None` for unset; docs/sampling.md describes them.
+    """A request's sampling parameters: vLLM's field names, with `None` for unset; see docs/guide/sampling.md.
 
     Decoding is greedy unless `temperature`, `top_p` or `top_k` is given. Only the last six fields, which ask for an
     acceptance rule by name, let the drafts affect the output.

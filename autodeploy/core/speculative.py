@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 from typing import Any, ClassVar
 
-from autodeploy.core.errors import warn_caller
+from autodeploy.base.errors import warn_caller
+from autodeploy.base.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number, is_integer
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.core.tree import MAX_DEPTH, MAX_DRAFTS, MAX_TOP_K, TreeShape, sorted_paths
-from autodeploy.core.validation import KnownKeywords, check_choice, check_flags, check_integer, check_number, is_integer
 from autodeploy.kernels.weight_format import QUANTIZATIONS
 
 NGRAM_METHODS = ("ngram", "suffix", "auto")
@@ -26,7 +26,7 @@ class PooledSalt(str):
 
 @dataclass(frozen=True, kw_only=True)
 class DecodingConfig(KnownKeywords):
-    """The fields that all methods share. docs/drafters.md describes those of every config."""
+    """The fields that all methods share. docs/guide/drafters.md describes those of every config."""
 
     method: ClassVar[str | None] = None
 

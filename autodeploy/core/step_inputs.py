@@ -1,4 +1,4 @@
-"""The step graph's inputs, each declared once with its type, axes and padding; see docs/architecture.md.
+"""The step graph's inputs, each declared once with its type, axes and padding; see docs/internals/architecture.md.
 
 The graph's arguments, the host's tensors, the GPU's buckets and the messages between ranks all follow from that.
 """

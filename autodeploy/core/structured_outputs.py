@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from autodeploy.core.grammar import JsonStyle, choice_grammar, regex_grammar, rules_grammar, schema_grammar
-from autodeploy.core.validation import KnownKeywords, check_choice
+from autodeploy.base.validation import KnownKeywords, check_choice
+from autodeploy.grammar import JsonStyle, choice_grammar, regex_grammar, rules_grammar, schema_grammar
 
 _FORMS = "json", "regex", "choice", "grammar", "json_object"
 _JSON_OPTIONS = "disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"
@@ -12,7 +12,7 @@ _JSON_OPTIONS = "disable_any_whitespace", "disable_additional_properties", "whit
 
 @dataclass
 class StructuredOutputsParams(KnownKeywords):
-    """Exactly one of the first five fields gives the form, and the next three apply to JSON. See docs/sampling.md."""
+    """One of the first five fields gives the form, and the next three apply to JSON. See docs/guide/sampling.md."""
 
     json: Any = None
     regex: str | None = None

@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from autodeploy.core.validation import is_integer
+from autodeploy.base.validation import is_integer
 
 MAX_DEPTH = 32
 MAX_DRAFTS = 255

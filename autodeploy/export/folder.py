@@ -1,4 +1,4 @@
-"""Writes an export, which appears whole or not at all. docs/export.md describes its files."""
+"""Writes an export, which appears whole or not at all. docs/guide/export.md describes its files."""
 
 import json
 import os
@@ -10,18 +10,18 @@ import onnxruntime
 import torch
 from torch.fx import GraphModule
 
+from autodeploy.base.ambient import compiling
+from autodeploy.base.log import logger
+from autodeploy.base.staging import staging_folder
 from autodeploy.compiler.build import open_drafter, open_target
 from autodeploy.compiler.check import check_against_eager
 from autodeploy.compiler.models import structure
 from autodeploy.compiler.probe import probe_sequences
-from autodeploy.core.ambient import compiling
 from autodeploy.core.config import EngineConfig
-from autodeploy.core.progress import logger
-from autodeploy.core.staging import staging_folder
 from autodeploy.export.graph import write_graph
-from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import outputs, shape
+from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.graph import outputs, shape
 from autodeploy.transforms.settings import Pipeline
 
 FORMAT = 1

@@ -9,16 +9,16 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from autodeploy.core.errors import UnsupportedModelError
+from autodeploy.base.errors import UnsupportedModelError
 from autodeploy.export.attention import Attention
 from autodeploy.export.row_ops import RULES, Value
 from autodeploy.export.writer import Writer
 from autodeploy.kernels import ops
-from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import arguments, calls, is_static, outputs, shape, value
-from autodeploy.transforms.isolate_fallbacks import fallback_ops
-from autodeploy.transforms.load_weights import static_inputs
-from autodeploy.transforms.stored_weights import evaluate
+from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.graph import arguments, calls, is_static, outputs, shape, value
+from autodeploy.transforms.ir.stored_weights import evaluate
+from autodeploy.transforms.lower.isolate_fallbacks import fallback_ops
+from autodeploy.transforms.weights.load import static_inputs
 
 LARGE = 2**30  # Bytes of weights. One file cannot pass 2 GiB.
 _ROWS = {"logit_rows": "chosen", "context": "context", "context_positions": "context"}

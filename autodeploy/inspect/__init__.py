@@ -1,4 +1,4 @@
-"""Shows what compiling does to a model, and where a step's time goes; see docs/inspect.md."""
+"""Shows what compiling does to a model, and where a step's time goes; see docs/guide/inspect.md."""
 
 from autodeploy.inspect.running import run_graph
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from autodeploy.inspect.listing import Entry
-from autodeploy.transforms.module_names import any_layer
+from autodeploy.transforms.ir.module_names import any_layer
 
 
 class Change(NamedTuple):

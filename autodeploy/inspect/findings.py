@@ -1,4 +1,4 @@
-"""An inspection as plain values, for `--json`. docs/inspect.md lists the fields."""
+"""An inspection as plain values, for `--json`. docs/guide/inspect.md lists the fields."""
 
 from dataclasses import asdict
 from typing import Any

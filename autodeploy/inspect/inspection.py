@@ -6,24 +6,24 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from autodeploy.base.ambient import compiling
 from autodeploy.compiler.build import open_drafter, open_target
 from autodeploy.compiler.graphs import Graphs
-from autodeploy.core.ambient import compiling
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.core.speculative import SpeculativeConfig
-from autodeploy.factories import hub
-from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.drafters.mtp import settle_auto
-from autodeploy.factories.keymap import Remapping
-from autodeploy.factories.lora.adapter import Adapter, is_adapter
-from autodeploy.factories.models import open_model
-from autodeploy.factories.weight_files import has_all_weights
+from autodeploy.factories.checkpoint import hub
+from autodeploy.factories.checkpoint.keymap import Remapping
+from autodeploy.factories.checkpoint.lora.adapter import Adapter, is_adapter
+from autodeploy.factories.checkpoint.weight_files import has_all_weights
+from autodeploy.factories.drafters.mtp.drafter import settle_auto
+from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.factories.target.models import open_model
 from autodeploy.inspect.difference import Hunk, difference
 from autodeploy.inspect.listing import Entry, listing
-from autodeploy.transforms.context import Context
-from autodeploy.transforms.graph import tidy
-from autodeploy.transforms.isolate_fallbacks import fallback_ops
+from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.graph import tidy
+from autodeploy.transforms.lower.isolate_fallbacks import fallback_ops
 from autodeploy.transforms.settings import Pipeline
 
 

@@ -8,8 +8,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from autodeploy.kernels.weight_format import QUANTIZATIONS, WeightFormat
-from autodeploy.transforms.graph import weight_format
-from autodeploy.transforms.module_names import layer_name, module_name
+from autodeploy.transforms.ir.graph import weight_format
+from autodeploy.transforms.ir.module_names import layer_name, module_name
 
 
 class Entry(NamedTuple):

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from autodeploy.core.progress import track
+from autodeploy.base.log import track
 from autodeploy.core.step import Phase
 from autodeploy.inspect.listing import op_name
 from autodeploy.inspect.step_timing import StepClock, TimedOp, TimedStep
 from autodeploy.inspect.traffic import Traffic
 from autodeploy.kernels import native
 from autodeploy.llm import LLM
-from autodeploy.transforms.graph import aten, weight_format
-from autodeploy.transforms.module_names import any_layer, module_name
+from autodeploy.transforms.ir.graph import aten, weight_format
+from autodeploy.transforms.ir.module_names import any_layer, module_name
 
 _PHASES = 0, 2, 1, 3  # One for each answer. Two in a row profile opposite steps.
 _WARM_UP_TOKENS = 16

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from autodeploy.base.validation import check_choice, check_names
 from autodeploy.core.kv_cache_spec import STATE_TABLE_SUFFIX
 from autodeploy.core.rope_range import RopeRange
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.core.step_inputs import INPUT_SPECS
-from autodeploy.core.validation import check_choice, check_names
 from autodeploy.kernels.ops.paged import BLOCK
 from autodeploy.llm import LLM
 from autodeploy.runtime.batch import DraftPlan, ScheduledSequence
 from autodeploy.runtime.step_inputs import build_inputs
-from autodeploy.transforms.graph import named_arguments
-from autodeploy.transforms.splice import inlined
+from autodeploy.transforms.ir.graph import named_arguments
+from autodeploy.transforms.step.splice import inlined
 
 Watch = Callable[[Node, Any], None]
 

@@ -12,9 +12,9 @@ from torch.fx import GraphModule, Node
 from autodeploy.core.step import Phase
 from autodeploy.inspect.listing import entry_of, op_name, short_format
 from autodeploy.kernels import ops
-from autodeploy.transforms.graph import aten, named_arguments, weight_format
-from autodeploy.transforms.module_names import any_layer, module_name
-from autodeploy.transforms.splice import inlined
+from autodeploy.transforms.ir.graph import aten, named_arguments, weight_format
+from autodeploy.transforms.ir.module_names import any_layer, module_name
+from autodeploy.transforms.step.splice import inlined
 
 _VIEWS = (operator.getitem, aten.narrow.default)
 _FEATURES = "features"

@@ -16,7 +16,7 @@ from autodeploy.inspect.traffic import Traffic, needed_values, traffic
 from autodeploy.llm import LLM
 from autodeploy.runtime.executor import Executor
 from autodeploy.runtime.model_runner import CpuModelRunner, DrafterSeconds, ModelRunner
-from autodeploy.transforms.splice import inlined
+from autodeploy.transforms.step.splice import inlined
 
 _SALT = "profile"  # Keeps an answer out of the pool of suffix drafts, from which the next would be copied whole.
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from autodeploy.factories.keymap import Remapping
+from autodeploy.factories.checkpoint.keymap import Remapping
 from autodeploy.inspect.inspection import Inspection
 
 

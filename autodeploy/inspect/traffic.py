@@ -13,7 +13,7 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.ops.paged import BLOCK
 from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.runtime.executor import Executor
-from autodeploy.transforms.graph import aten, named_arguments
+from autodeploy.transforms.ir.graph import aten, named_arguments
 
 _CACHES = "k_cache", "v_cache", "states", "drafts"
 _TABLES = "spans", "paths", "chosen"

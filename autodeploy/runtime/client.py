@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from autodeploy.core.errors import RankError
-from autodeploy.core.prompts import Encoded
+from autodeploy.base.errors import RankError
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.runtime.distributed.lockstep import Follower, Leader
 from autodeploy.runtime.engine import Engine
@@ -23,6 +22,7 @@ from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.runtime.request import Sequence, SequenceUpdate
 from autodeploy.runtime.scheduler import SchedulerStats
 from autodeploy.runtime.statistics import EngineStats, Statistics
+from autodeploy.text.prompts import Encoded
 
 T = TypeVar("T")
 

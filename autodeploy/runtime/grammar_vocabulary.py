@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
-from autodeploy.core.token_text import TokenText
+from autodeploy.text.token_text import TokenText
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

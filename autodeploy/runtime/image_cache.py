@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from autodeploy.core.allowance import until_revoked
-from autodeploy.core.errors import UnsupportedModelError
-from autodeploy.core.images import ImageEmbedder, PromptImage
+from autodeploy.base.allowance import until_revoked
+from autodeploy.base.errors import UnsupportedModelError
+from autodeploy.base.memory import free_bytes
+from autodeploy.chat.images import ImageEmbedder, PromptImage
 from autodeploy.core.kv_cache_spec import KVCacheSpec
-from autodeploy.core.memory import free_bytes
 from autodeploy.runtime.cache.manager import KVCacheManager
 
 _SHARE_OF_FREE_MEMORY = 0.05

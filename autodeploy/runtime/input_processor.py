@@ -7,12 +7,10 @@ import secrets
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from autodeploy.core.chat.prompt import AnswerPlan
-from autodeploy.core.errors import warn_caller
-from autodeploy.core.prompts import Encoded, ImageReader, PromptEncoder
+from autodeploy.base.errors import warn_caller
+from autodeploy.chat.prompt import AnswerPlan
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.step import Tree
-from autodeploy.core.token_text import TokenText
 from autodeploy.runtime.constraint import Constraint
 from autodeploy.runtime.grammar_vocabulary import GrammarVocabulary
 from autodeploy.runtime.image_cache import ImageCache
@@ -25,6 +23,8 @@ from autodeploy.runtime.output.stop_checker import StopChecker
 from autodeploy.runtime.output.stop_strings import StopStringChecker
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.runtime.request import Request, Sequence
+from autodeploy.text.prompts import Encoded, ImageReader, PromptEncoder
+from autodeploy.text.token_text import TokenText
 
 MAX_LOGPROBS = 2**25
 MAX_SALT_LENGTH = 1024

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from autodeploy.core.images import PromptImage
+from autodeploy.chat.images import PromptImage
 from autodeploy.core.outputs import RequestMetrics, TraceEntry
 from autodeploy.core.rope_range import RopeRange
 from autodeploy.core.sampling import SamplingParams

@@ -1,4 +1,4 @@
-"""Several replicas of an engine on Ray; see docs/scaling.md. It needs `autodeploy[ray]`."""
+"""Several replicas of an engine on Ray; see docs/guide/scaling.md. It needs `autodeploy[ray]`."""
 
 import importlib.util
 

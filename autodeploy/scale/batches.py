@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow
 import ray
 
+from autodeploy.base.validation import check_integer
 from autodeploy.core.outputs import record_of
 from autodeploy.core.sampling import SamplingParams
-from autodeploy.core.validation import check_integer
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.scale.cluster import Replica, plan_replicas
 

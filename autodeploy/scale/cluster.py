@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 import ray
 import torch
 
-from autodeploy.core.compat import engine_config
+from autodeploy.base.errors import summary
+from autodeploy.base.log import logger
+from autodeploy.base.validation import check_integer
+from autodeploy.compat.options import engine_config
 from autodeploy.core.config import KvCacheConfig
-from autodeploy.core.errors import summary
-from autodeploy.core.progress import logger
-from autodeploy.core.validation import check_integer
 from autodeploy.llm import LLM
 
 _LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # The last keeps it on loopback.

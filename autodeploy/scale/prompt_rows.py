@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow
 import ray
 
-from autodeploy.core.prompt_rows import PromptRow, answer_of
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.scale.batches import BATCH_SIZE, on_replicas
 from autodeploy.scale.cluster import Replica, plan_replicas
+from autodeploy.text.prompt_rows import PromptRow, answer_of
 
 
 class _Answer:

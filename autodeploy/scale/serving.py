@@ -14,14 +14,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from autodeploy.core.compat import engine_config
-from autodeploy.core.errors import summary
+from autodeploy.base.errors import summary
+from autodeploy.base.log import logger
+from autodeploy.compat.options import engine_config
 from autodeploy.core.generation_config import GenerationConfig
-from autodeploy.core.progress import logger
-from autodeploy.core.serving import ServerConfig
 from autodeploy.scale.board import MetricsBoard
 from autodeploy.scale.cluster import Replica
 from autodeploy.serve import create_app, gate
+from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.process import handling_signals, share_the_gil_finely, url_of
 
 _APPLICATION = "autodeploy"

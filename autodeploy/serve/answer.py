@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from autodeploy.core.outputs import AnswerPart, RequestOutput
-from autodeploy.core.token_text import TokenText
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
 from autodeploy.serve.protocol import Body
+from autodeploy.text.token_text import TokenText
 
 
 def call_id() -> str:

@@ -11,10 +11,10 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from autodeploy.core.serving import ServerConfig
 from autodeploy.llm import LLM
 from autodeploy.serve import gate, tokens
 from autodeploy.serve.completions import ChatAnswer, CompletionAnswer
+from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.errors import ApiError, json_response
 from autodeploy.serve.exchange import Generation, Query
 from autodeploy.serve.fields import Json, RequestFields

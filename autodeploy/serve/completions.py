@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from autodeploy.core.outputs import CompletionOutput, Logprob, RequestOutput
-from autodeploy.core.token_text import TokenText
 from autodeploy.serve.answer import Answer, call_id
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
 from autodeploy.serve.offsets import TextOffsets, echo_offsets
 from autodeploy.serve.protocol import Body, ChatBody, CompletionBody
+from autodeploy.text.token_text import TokenText
 
 Ranked = dict[int, Logprob]
 _IMPOSSIBLE = -9999.0  # JSON has no infinity.

@@ -3,11 +3,11 @@
 import inspect
 from typing import Any
 
-from autodeploy.core.prompts import Encoded, PromptEncoder
-from autodeploy.core.serving import ServerConfig
+from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json, log_ignored
 from autodeploy.serve.protocol import ChatBody, is_image
+from autodeploy.text.prompts import Encoded, PromptEncoder
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _FIELDS = "role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning"

@@ -9,9 +9,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from autodeploy.core.errors import summary
+from autodeploy.base.errors import summary
+from autodeploy.base.log import logger
 from autodeploy.core.outputs import RequestOutput
-from autodeploy.core.progress import logger
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.serve import gate
 from autodeploy.serve.answer import Answer

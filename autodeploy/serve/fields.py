@@ -11,8 +11,8 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from autodeploy.core.json_structures import broken_limit
-from autodeploy.core.progress import logger
+from autodeploy.base.json_structures import broken_limit
+from autodeploy.base.log import logger
 from autodeploy.serve.errors import ApiError
 
 Json = dict[str, Any]

@@ -10,7 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp
 
-from autodeploy.core.serving import ServerConfig
+from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.errors import ApiError
 
 _SECONDS_FOR_A_BODY = 60

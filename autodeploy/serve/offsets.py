@@ -1,7 +1,7 @@
 """Where each token starts in a completion's text, in characters."""
 
-from autodeploy.core.token_text import REPLACEMENT, TokenText
 from autodeploy.runtime.output.detokenizer import Detokenizer
+from autodeploy.text.token_text import REPLACEMENT, TokenText
 
 
 class TextOffsets:

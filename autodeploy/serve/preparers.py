@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-from autodeploy.core.allowance import Allowance, OverAllowance
+from autodeploy.base.allowance import Allowance, OverAllowance
 from autodeploy.serve.clients import Client
 from autodeploy.serve.errors import ApiError
 

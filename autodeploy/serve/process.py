@@ -14,7 +14,7 @@ from typing import Any, Self
 import uvicorn
 from fastapi import FastAPI
 
-from autodeploy.core.progress import logger
+from autodeploy.base.log import logger
 
 _SECONDS_TO_SEND_ERRORS = 5
 _SECONDS_FOR_THREADS = 2

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from autodeploy.core.images import PART_TYPES
+from autodeploy.chat.images import PART_TYPES
 from autodeploy.runtime.input_processor import MAX_SALT_LENGTH
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import MAX_FIELDS, Fields, Json, Many, RequestFields

@@ -10,8 +10,8 @@ from urllib.parse import quote
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from autodeploy.base.log import logger
 from autodeploy.core.outputs import RequestOutput
-from autodeploy.core.progress import logger
 
 _GIVEN_ID = re.compile(r"[A-Za-z0-9_.:/=+-]{1,128}")
 _POLLED = "/health", "/metrics"

@@ -8,24 +8,24 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from autodeploy.core.allowance import until_revoked
-from autodeploy.core.errors import summary
-from autodeploy.core.grammar.cache import grammars_salted
+from autodeploy.base.allowance import until_revoked
+from autodeploy.base.errors import summary
 from autodeploy.core.outputs import RequestOutput
-from autodeploy.core.prompts import Encoded
 from autodeploy.core.sampling import SamplingParams
-from autodeploy.core.serving import ServerConfig
+from autodeploy.grammar.cache import grammars_salted
 from autodeploy.llm import LLM
 from autodeploy.runtime.input_processor import PreparedRequest
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.serve import translate
 from autodeploy.serve.clients import Client, Clients
+from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.errors import ApiError, json_response
 from autodeploy.serve.fields import Json, log_ignored
 from autodeploy.serve.metrics import Metrics
 from autodeploy.serve.preparers import LARGE_BODY_BYTES, Preparers, Turn
 from autodeploy.serve.protocol import Body, ChatBody
 from autodeploy.serve.request_log import RequestLog
+from autodeploy.text.prompts import Encoded
 
 Parse = Callable[[bytes], Body]
 ParseQuestion = Callable[["Service", bytes], "Question"]

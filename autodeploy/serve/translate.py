@@ -5,15 +5,15 @@ import json
 import re
 from typing import Any
 
-from autodeploy.core.allowance import until_revoked
-from autodeploy.core.errors import PromptTooLongError
+from autodeploy.base.allowance import until_revoked
+from autodeploy.base.errors import PromptTooLongError
 from autodeploy.core.generation_config import GenerationConfig
-from autodeploy.core.prompts import Encoded, PromptEncoder, split_prompts
 from autodeploy.core.sampling import MAX_PREDICTION_LENGTH, SamplingParams
-from autodeploy.core.serving import ServerConfig
+from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.conversation import encode_conversation
 from autodeploy.serve.errors import ApiError, ContextOverflowError
 from autodeploy.serve.protocol import Body, ChatBody, CompletionBody, Sampling
+from autodeploy.text.prompts import Encoded, PromptEncoder, split_prompts
 
 _MAX_LISTED_IDS = 1024
 _MAX_LOGPROBS = 2**19

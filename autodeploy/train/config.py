@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from autodeploy.core.device import chosen_device
-from autodeploy.core.validation import KnownKeywords, check_flags, check_integer, check_number, is_integer, plain_number
+from autodeploy.base.device import chosen_device
+from autodeploy.base.validation import KnownKeywords, check_flags, check_integer, check_number, is_integer, plain_number
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(KnownKeywords):
-    """`train_head`'s options, with `None` for unset; docs/training.md describes them."""
+    """`train_head`'s options, with `None` for unset; docs/guide/training.md describes them."""
 
     prompts: Any = None
     init: str | os.PathLike[str] | None = None

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from autodeploy.core.progress import logger
+from autodeploy.base.log import logger
 
 T = TypeVar("T")
 

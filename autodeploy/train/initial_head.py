@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from autodeploy.core.speculative import SpeculativeConfig
-from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.heads.attached import AttachedHead
-from autodeploy.factories.heads.config import HeadConfig
-from autodeploy.factories.heads.detect import NAMES
-from autodeploy.factories.heads.factory import EMBEDDING, HeadFactory, head_remapping
+from autodeploy.factories.drafters.heads.attached import AttachedHead
+from autodeploy.factories.drafters.heads.config import HeadConfig
+from autodeploy.factories.drafters.heads.detect import NAMES
+from autodeploy.factories.drafters.heads.factory import EMBEDDING, HeadFactory, head_remapping
+from autodeploy.factories.target.causal_lm import CausalLMFactory
 
 TRAINED_HERE = "trained_with_autodeploy"
 """A flag in the config of a head that a run has written, whatever its layout."""

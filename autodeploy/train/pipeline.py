@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from autodeploy.core import device
-from autodeploy.core.errors import AutodeployWarning, CheckpointError
+from autodeploy.base import device
+from autodeploy.base.errors import AutodeployWarning, CheckpointError
 from autodeploy.core.outputs import rates_per_position
 from autodeploy.core.sampling import SamplingParams
-from autodeploy.factories.hub import Resolved
+from autodeploy.factories.checkpoint.hub import Resolved
 from autodeploy.llm import LLM
 from autodeploy.train import report
 from autodeploy.train.config import TrainConfig

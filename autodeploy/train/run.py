@@ -1,6 +1,6 @@
 """The folder of an unfinished run, inside the output folder: its record, its shards and its training state.
 
-docs/training.md describes the format. Every later release must open what an earlier one wrote.
+docs/guide/training.md describes the format. Every later release must open what an earlier one wrote.
 """
 
 import contextlib
@@ -18,8 +18,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
-from autodeploy.core.errors import CheckpointError, summary
-from autodeploy.core.progress import logger
+from autodeploy.base.errors import CheckpointError, summary
+from autodeploy.base.log import logger
 from autodeploy.train.config import TrainConfig
 from autodeploy.train.data_parallel import DataParallelGroup
 from autodeploy.train.files import PARTIAL, move, write_atomic

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autodeploy.factories.heads.dialects import read_config
-from autodeploy.factories.heads.eagle import Eagle3DrafterForCausalLM
+from autodeploy.factories.drafters.heads.dialects import read_config
+from autodeploy.factories.drafters.heads.eagle import Eagle3DrafterForCausalLM
 from autodeploy.train.data.shards import Entry
 from autodeploy.train.target.teacher import Teacher
 

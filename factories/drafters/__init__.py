@@ -7,11 +7,11 @@ import pkgutil
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.speculative import CONFIGS, NGRAM_METHODS, SpeculativeConfig
-from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.checkpoint.lora.adapter import is_adapter
 from autodeploy.factories.drafters.custom import CustomHead, DraftHead
+from autodeploy.factories.drafters.heads.detect import NAMES
 from autodeploy.factories.drafters.loading import LOADERS, Loader, Setting
-from autodeploy.factories.heads.detect import NAMES
-from autodeploy.factories.lora.adapter import is_adapter
+from autodeploy.factories.target.causal_lm import CausalLMFactory
 
 for _file in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_file.name}")

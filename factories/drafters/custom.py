@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from autodeploy.base.validation import check_integer, is_integer
 from autodeploy.core.interfaces import FINAL_NORM, RunPart
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import MAX_DEPTH
-from autodeploy.core.validation import check_integer, is_integer
-from autodeploy.factories import tracing
+from autodeploy.factories.checkpoint.keymap import Source, misfit, require_fit, tied_groups
+from autodeploy.factories.checkpoint.load_report import ReportingWeights
+from autodeploy.factories.checkpoint.weights import MappedWeights, RandomWeights
 from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
 from autodeploy.factories.drafters.loading import Setting
-from autodeploy.factories.hollow import hollow_out
-from autodeploy.factories.keymap import Source, misfit, require_fit, tied_groups
-from autodeploy.factories.load_report import ReportingWeights
-from autodeploy.factories.weights import MappedWeights, RandomWeights
+from autodeploy.factories.target import tracing
+from autodeploy.factories.target.hollow import hollow_out
 from autodeploy.kernels import ops
 
 

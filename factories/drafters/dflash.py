@@ -13,9 +13,9 @@ from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.factories.drafters.base import Start
 from autodeploy.factories.drafters.head import HeadDrafter
+from autodeploy.factories.drafters.heads.attached import AttachedHead
 from autodeploy.factories.drafters.loading import Setting, loads
-from autodeploy.factories.heads.attached import AttachedHead
-from autodeploy.factories.tracing import Wrapper, one_index
+from autodeploy.factories.target.tracing import Wrapper, one_index
 from autodeploy.kernels import ops
 
 

@@ -2,17 +2,17 @@
 
 from typing import Any
 
+from autodeploy.base.log import logger
 from autodeploy.core.interfaces import RunPart
-from autodeploy.core.progress import logger
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
-from autodeploy.factories import hub
-from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.checkpoint import hub
+from autodeploy.factories.checkpoint.tokenizer import first_difference
 from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
 from autodeploy.factories.drafters.loading import Setting, loads
-from autodeploy.factories.models import open_model
-from autodeploy.factories.shared_tokens import SharedTokens, share_tokens
-from autodeploy.factories.tokenizer import first_difference
+from autodeploy.factories.drafters.shared_tokens import SharedTokens, share_tokens
+from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.factories.target.models import open_model
 from autodeploy.kernels import ops
 
 

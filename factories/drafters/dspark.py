@@ -12,9 +12,9 @@ from autodeploy.core.interfaces import RunPart
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.factories.drafters.dflash import DFlash
+from autodeploy.factories.drafters.heads.config import HeadConfig
 from autodeploy.factories.drafters.loading import Setting, loads
-from autodeploy.factories.heads.config import HeadConfig
-from autodeploy.factories.tracing import Wrapper, one_index
+from autodeploy.factories.target.tracing import Wrapper, one_index
 from autodeploy.kernels import ops
 
 

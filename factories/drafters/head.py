@@ -3,8 +3,8 @@
 import torch
 
 from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
+from autodeploy.factories.drafters.heads.attached import AttachedHead
 from autodeploy.factories.drafters.loading import Setting
-from autodeploy.factories.heads.attached import AttachedHead
 
 
 class HeadDrafter(TreeDrafter):

@@ -8,8 +8,8 @@ from typing import TypeVar
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.speculative import SpeculativeConfig
-from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.heads.factory import HeadFactory
+from autodeploy.factories.drafters.heads.factory import HeadFactory
+from autodeploy.factories.target.causal_lm import CausalLMFactory
 
 
 @dataclass

@@ -1,4 +1,4 @@
-// How a packed batch is described; see "Step inputs" in docs/architecture.md.
+// How a packed batch is described; see "Step inputs" in docs/internals/architecture.md.
 #pragma once
 
 #include "../common/tensor.h"

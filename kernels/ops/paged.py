@@ -1,4 +1,4 @@
-"""The paged KV cache, and tree attention over it. docs/architecture.md describes `spans` and `parents`."""
+"""The paged KV cache, and tree attention over it. docs/internals/architecture.md describes `spans` and `parents`."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Acceptance rules that a request asks for by name. docs/sampling.md states them.
+"""Acceptance rules that a request asks for by name. docs/guide/sampling.md states them.
 
 Each walks down a request's tree and rewrites `chosen`, the target's token at each node, so that it names the child to
 accept or the token to end with. The exact rule then follows that path. `logits` come from `process_logits`.

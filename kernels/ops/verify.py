@@ -1,4 +1,4 @@
-"""Acceptance rules over linked trees, with sgl_kernel's names. docs/acceptance-ops.md describes the arguments."""
+"""Acceptance rules over linked trees, with sgl_kernel's names. See docs/reference/acceptance-ops.md."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

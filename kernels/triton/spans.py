@@ -1,4 +1,4 @@
-"""Reading `spans`, which docs/architecture.md describes. A request that is padding has no rows."""
+"""Reading `spans`, which docs/internals/architecture.md describes. A request that is padding has no rows."""
 
 from torch import Tensor
 

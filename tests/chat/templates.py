@@ -2,14 +2,14 @@
 
 import functools
 import re
-from pathlib import Path
 
 import pytest
 from tokenizers import AddedToken
 
+from tests.paths import SHARED_DATA
 from tests.tokenizer_kinds import byte_level
 
-PUBLISHED = Path(__file__).parents[3] / "shared/data/chat-templates"
+PUBLISHED = SHARED_DATA / "chat-templates"
 END = "<|done|>"
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from autodeploy.core.chat.control_tokens import marked
+from autodeploy.chat.control_tokens import marked
 from tests.chat.scripted import EDIT, QUESTION, TOOLS, Scripted, call, calls_of, parsed, scripted, tool
 from tests.chat.templates import OWN, template, tokenizer_for
 from tests.tokenizer_kinds import byte_fallback, byte_level

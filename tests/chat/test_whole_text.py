@@ -7,7 +7,7 @@ import random
 import pytest
 from tokenizers import AddedToken
 
-from autodeploy.core.json_structures import MAX_ITEMS, MAX_STRUCTURES
+from autodeploy.base.json_structures import MAX_ITEMS, MAX_STRUCTURES
 from tests.chat.scripted import QUESTION, Scripted, scripted, tool
 from tests.chat.templates import ALL, template
 from tests.tokenizer_kinds import byte_level
@@ -250,7 +250,7 @@ def test_such_a_parameter_keeps_its_place_among_sorted_ones():
 
 
 def test_the_characters_that_could_start_a_control_token_are_limited(monkeypatch):
-    monkeypatch.setattr("autodeploy.core.chat.shield.MAX_FLAGS", 10)
+    monkeypatch.setattr("autodeploy.chat.shield.MAX_FLAGS", 10)
     model, five = model_with(SOURCES["joins"]), {"role": "user", "content": "a" + "<" * 5}
     assert model.prompt([five] * 2, **SAFE).text.count("<" * 5) == 2
     with pytest.raises(ValueError, match="limit of 10 characters that could start a control token"):
@@ -262,7 +262,7 @@ def test_the_structures_of_all_arguments_are_counted_before_any_is_parsed(option
     model = scripted("generic")
     over_half = json.dumps({"a": "[" * (MAX_STRUCTURES // 2)})
     assert model.prompt([*QUESTION, *[calling(over_half)] * 2], truncate_prompt_tokens=8)  # Within strings.
-    monkeypatch.setattr("autodeploy.core.chat.messages.whole_object", lambda _: pytest.fail("parsed"))
+    monkeypatch.setattr("autodeploy.chat.messages.whole_object", lambda _: pytest.fail("parsed"))
     unclosed_quote, lists = calling('{"a": "'), calling('{"a": ' + "[" * (MAX_STRUCTURES // 2))
     with pytest.raises(ValueError, match="'arguments' has more than the limit of 131,072 arrays"):
         model.prompt([*QUESTION, calling('{"a": 1}'), unclosed_quote, lists, lists], **options)
@@ -272,7 +272,7 @@ def test_the_structures_of_all_arguments_are_counted_before_any_is_parsed(option
 
 def test_arguments_count_towards_the_length_before_they_are_rendered(monkeypatch):
     model = scripted("generic")
-    monkeypatch.setattr("autodeploy.core.chat.prompt.render", lambda *_, **__: pytest.fail("rendered"))
+    monkeypatch.setattr("autodeploy.chat.prompt.render", lambda *_, **__: pytest.fail("rendered"))
     for arguments in (json.dumps({"a": "b" * 300_000}), {"a": "b" * 300_000}):
         with pytest.raises(ValueError, match="too long"):
             model.prompt([*QUESTION, *[calling(arguments)] * 2])

@@ -1,7 +1,5 @@
 """Planted faults in the compiler are found, with their layer and their pass."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -11,15 +9,17 @@ from autodeploy.check.deployment import Deployment
 from autodeploy.check.prompts import default_prompts
 from autodeploy.kernels import ops
 from autodeploy.testing import assert_matches_transformers
-from autodeploy.transforms import arguments, calls, emit, module_name, outputs, settings, splice
-from autodeploy.transforms.insert_paged_attention import insert_paged_attention
-from tests.architectures.tiny import tiny_of
-from tests.hybrids.made import save_hybrid
+from autodeploy.transforms import arguments, calls, emit, module_name, outputs, settings
+from autodeploy.transforms.cache.paged_attention import insert_paged_attention
+from autodeploy.transforms.step import splice
+from tests.end_to_end.architectures.tiny import tiny_of
+from tests.end_to_end.hybrids.made import save_hybrid
 from tests.models import save_tiny
+from tests.paths import TEST_DATA
 from tests.tiers import thorough, usually_without
 
 WINDOW = 150
-QUANTIZED = Path(__file__).parents[1] / "data" / "quantized"
+QUANTIZED = TEST_DATA / "quantized"
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ from autodeploy.check.prompts import default_prompts
 from autodeploy.check.readings import Neighbourhood, Reading, Score
 from autodeploy.cli.main import main
 from autodeploy.core.interfaces import FINAL_NORM
-from tests.heads.made import HEADS, IDS
-from tests.heads.parallel import PARALLEL_HEADS
+from tests.factories.drafters.heads.made import HEADS, IDS
+from tests.factories.drafters.heads.parallel import PARALLEL_HEADS
 from tests.models import SMALL, edit_config, random_prompts, save_noisy_copy
 from tests.tiers import usually_without
 from tests.train.test_trained_head import HEAD

@@ -7,8 +7,9 @@ from autodeploy.check.deployment import Deployment
 from autodeploy.check.equality import check_equality
 from autodeploy.kernels import ops
 from autodeploy.testing import assert_same_output
-from autodeploy.transforms import calls, module_name, splice
-from tests.hybrids.made import save_hybrid
+from autodeploy.transforms import calls, module_name
+from autodeploy.transforms.step import splice
+from tests.end_to_end.hybrids.made import save_hybrid
 from tests.models import random_prompts, save_edited
 from tests.tiers import thorough
 

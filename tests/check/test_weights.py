@@ -1,7 +1,5 @@
 """The check of the weights, and the reports that it is made from."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from safetensors import safe_open
@@ -13,14 +11,15 @@ from autodeploy.check.training_signs import Look, look_of
 from autodeploy.check.weights import check_weights
 from autodeploy.factories import EagleDrafterFactory
 from autodeploy.testing import assert_weights_load
-from tests.factories.test_fine_tunes import adapted, saved_base
-from tests.heads.made import EMBEDDING, HEADS, Made
-from tests.heads.test_published_cases import DATA, MEANINGS, TARGET, assert_close, case
+from tests.factories.checkpoint.test_fine_tunes import adapted, saved_base
+from tests.factories.drafters.heads.made import EMBEDDING, HEADS, Made
+from tests.factories.drafters.heads.test_published_cases import DATA, MEANINGS, TARGET, assert_close, case
+from tests.factories.drafters.mtp.made import save_with_head
+from tests.factories.drafters.other_tokenizer import save_with_other_tokenizer
 from tests.models import save_edited, tiny_model
-from tests.mtp.made import save_with_head
-from tests.other_tokenizer import save_with_other_tokenizer
+from tests.paths import TEST_DATA
 
-QUANTIZED = Path(__file__).parents[1] / "data" / "quantized"
+QUANTIZED = TEST_DATA / "quantized"
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from autodeploy.factories.gguf.blocks import BLOCK_TYPES
+from autodeploy.factories.checkpoint.gguf.blocks import BLOCK_TYPES
 from autodeploy.kernels.quantized_rows import QuantizedRows, to_floats
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
 from autodeploy.kernels.weight_format import INT4, INT8, SCALE_TYPES, WeightFormat

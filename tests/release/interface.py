@@ -6,24 +6,24 @@ import inspect
 import json
 import re
 import sys
-from pathlib import Path
 
 import torch
 from fastapi.testclient import TestClient
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.cli.main import _parser
-from autodeploy.core.compat import engine_config
-from autodeploy.core.serving import ServerConfig
+from autodeploy.compat.options import engine_config
+from autodeploy.compat.vllm_modules import MODULES as VLLM_MODULES
 from autodeploy.serve import create_app
+from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.messages.request import MessagesRequest
 from autodeploy.serve.protocol import ChatBody, CompletionBody
 from autodeploy.serve.responses.request import ResponsesRequest
 from autodeploy.serve.tokens import DetokenizeBody, TokenizeBody
-from autodeploy.vllm_api.modules import MODULES as VLLM_MODULES
+from tests.paths import ROOT
 
 MODULES = ["", ".factories", ".inspect", ".kernels.acceptance", ".scale", ".serve", ".testing", ".train", ".transforms"]
-MANUAL = " ".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+MANUAL = " ".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
 # These look public, or share a name with something in the manual, but are not promised.
 INTERNAL = re.compile(r"llm\.engine_client|.*EagleDrafterFactory\.(borrowed|weights|quantization_config)")
 REQUEST_STREAM = ["__aiter__", "__await__", "__iter__", "abort", "finished", "outputs", "request_id", "result"]

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from autodeploy import LLM, SamplingParams
-from tests.architectures.tiny import tiny_of
+from tests.end_to_end.architectures.tiny import tiny_of
 from tests.models import MEDIUM, SMALL, random_prompts
 
 TINY_MODELS = ["llama", "mistral", "gemma3_text", "gpt_oss", "llama4_text", "deepseek_v3"]

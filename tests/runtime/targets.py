@@ -1,12 +1,12 @@
 """Narrow targets, which the test heads fit, with each kind of KV cache beside the plain one."""
 
-from tests.architectures.tiny import tiny_of
-from tests.heads.made import FAVOURED, favour, save_narrow_target
-from tests.heads.parallel import save_dspark, save_peagle
+from tests.end_to_end.architectures.tiny import tiny_of
+from tests.factories.drafters.heads.made import FAVOURED, favour, save_narrow_target
+from tests.factories.drafters.heads.parallel import save_dspark, save_peagle
+from tests.factories.drafters.mtp.assistants import save_gemma
+from tests.factories.drafters.mtp.made import save_with_head
+from tests.factories.drafters.other_tokenizer import save_with_other_tokenizer
 from tests.models import save_tokenizer
-from tests.mtp.assistants import save_gemma
-from tests.mtp.made import save_with_head
-from tests.other_tokenizer import save_with_other_tokenizer
 
 DENSE = {"num_local_experts": 1, "moe_layers": [], "intermediate_size_mlp": 88, "head_dim": 16}
 LATENT = {"kv_lora_rank": 24, "q_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}

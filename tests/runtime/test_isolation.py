@@ -3,10 +3,10 @@
 import pytest
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.core.errors import PromptTooLongError
-from autodeploy.core.prompts import PromptEncoder
+from autodeploy.base.errors import PromptTooLongError
 from autodeploy.runtime import scheduler
 from autodeploy.runtime.output import builder
+from autodeploy.text.prompts import PromptEncoder
 from tests.models import engine_of, outcome, random_prompts
 from tests.tokenizer_kinds import VOCAB_SIZE, byte_level
 

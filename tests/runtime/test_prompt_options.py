@@ -3,7 +3,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.core.prompts import PromptEncoder
+from autodeploy.text.prompts import PromptEncoder
 
 SHORT = SamplingParams(max_tokens=1)
 QUESTION = [{"role": "user", "content": "hi"}]

@@ -5,7 +5,7 @@ import threading
 
 from autodeploy.serve import create_app
 from autodeploy.serve.process import Server, bind
-from benchmarks.served import Endpoint
+from benchmarks.lib.served import Endpoint
 from tests.models import engine_of
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"

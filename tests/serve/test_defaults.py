@@ -10,7 +10,7 @@ from fastapi.testclient import TestClient
 from autodeploy import LLM, AutodeployWarning, CheckpointError, SamplingParams
 from autodeploy.cli.main import _parser
 from autodeploy.cli.options import llm_options
-from autodeploy.core.compat import engine_config
+from autodeploy.compat.options import engine_config
 from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.serve import create_app
 from tests.serve.hosting import CHAT, COMPLETE, MESSAGES

@@ -11,7 +11,7 @@ from autodeploy import LLM, SamplingParams
 from autodeploy.cli.main import main
 from autodeploy.serve import create_app, exchange
 from autodeploy.serve.process import bind
-from benchmarks.served import events
+from benchmarks.lib.served import events
 from tests.llava import conversation, data_url, picture, save_llava
 from tests.models import assert_all_pages_free, engine_of
 from tests.serve.hosting import CHAT, COMPLETE, MESSAGES, held, hosted

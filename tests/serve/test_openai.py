@@ -8,11 +8,12 @@ import psutil
 import pytest
 
 from autodeploy import LLM, SamplingParams
-from benchmarks import agent_clients, serve_load
-from benchmarks.served import events, served
+from benchmarks.lib.served import events, served
+from benchmarks.serving import agent_clients
+from benchmarks.serving import load as serve_load
 from tests.models import SMALL
+from tests.paths import TEST_DATA
 from tests.serve.hosting import CHAT
-from tests.train.runs import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 QUESTION = [{"role": "user", "content": "Why is the sky blue? 🌍"}]
@@ -21,7 +22,7 @@ IDS = {"return_token_ids": True}
 
 @pytest.fixture(scope="module")
 def server():
-    with served(SMALL, "--draft", ROOT / "tests/data/smollm2-135m-eagle3", "--max-model-len", 768) as running:
+    with served(SMALL, "--draft", TEST_DATA / "smollm2-135m-eagle3", "--max-model-len", 768) as running:
         yield running
 
 

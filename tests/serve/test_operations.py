@@ -15,7 +15,7 @@ import autodeploy
 from autodeploy.cli import serve
 from autodeploy.cli.main import _parser, main
 from autodeploy.serve import fields, translate
-from benchmarks.served import events
+from benchmarks.lib.served import events
 from tests.chat.test_answers import SPEC
 from tests.serve.hosting import CHAT, COMPLETE, MESSAGES, held, hosted
 

@@ -5,10 +5,9 @@ import logging
 import pytest
 from fastapi.testclient import TestClient
 
-from autodeploy import LLM, SamplingParams
+from autodeploy import LLM, SamplingParams, grammar
 from autodeploy.cli import serve
 from autodeploy.cli.main import _parser
-from autodeploy.core import grammar
 from autodeploy.serve import create_app
 from tests.serve.hosting import CHAT, COMPLETE
 

@@ -9,12 +9,12 @@ import threading
 
 import pytest
 
-from autodeploy.core.allowance import Allowance, OverAllowance
-from autodeploy.core.chat import prompt
+from autodeploy.base.allowance import Allowance, OverAllowance
+from autodeploy.chat import prompt
 from autodeploy.serve import translate
 from autodeploy.serve.clients import Client
 from autodeploy.serve.preparers import Preparers
-from benchmarks.served import served
+from benchmarks.lib.served import served
 from tests.llava import data_url, picture
 from tests.serve.hosting import CHAT, COMPLETE, MESSAGES, hosted
 
@@ -72,7 +72,7 @@ def test_one_that_is_slow_and_within_its_time_is_answered(plain, slow_lane):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("autodeploy.serve.preparers._SECONDS_OF_A_QUICK_RENDERING", 0)
-        patch.setattr("autodeploy.core.allowance._SECONDS_BETWEEN_LOOKS", 0.001)
+        patch.setattr("autodeploy.base.allowance._SECONDS_BETWEEN_LOOKS", 0.001)
         with hosted(plain, chat_template=slow + "{% for m in messages %}{{ m.content }}{% endfor %}") as server:
             status, body = server.ask("/tokenize", {"messages": LONG["messages"]})
     assert (status, body["tokens"], slow_lane[0].is_set()) == (200, plain.tokenizer.encode("Hello é" * 100), True)
@@ -175,7 +175,7 @@ def test_every_stage_of_a_prompt_ends_with_its_allowance(plain, monkeypatch, sta
         while True:
             pass
 
-    monkeypatch.setattr(f"autodeploy.core.chat.{stage}", endless)
+    monkeypatch.setattr(f"autodeploy.chat.{stage}", endless)
     messages = [{"role": "developer", "content": "Be brief."}, *MESSAGES]
     with pytest.raises(OverAllowance):
         Allowance(0).run(lambda: plain.engine_client.encoder.encode_chat(messages))

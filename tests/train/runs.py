@@ -2,11 +2,10 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 from tests.models import save_tokenizer, tiny_model
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 SHORT = {"max_data_tokens": 1500, "max_answer_tokens": 24, "epochs": 12, "draft_vocab_size": 200, "max_seq_len": 64}
 # Enough for the head to be right on over a third of its first drafts. A `SHORT` one learns next to nothing.
 LONG = {"max_data_tokens": 16_000, "max_answer_tokens": 32, "epochs": 20, "max_seq_len": 64}

@@ -18,7 +18,7 @@ from autodeploy.train.data import shards
 from autodeploy.train.data.dataset import Row, read_rows
 from autodeploy.train.data.plan import plan
 from autodeploy.train.target.teacher import Teacher
-from tests.heads.reference import FINAL, load_model, target_states
+from tests.factories.drafters.heads.reference import FINAL, load_model, target_states
 from tests.models import random_prompts, save_tiny
 from tests.train.runs import SHORT
 

@@ -16,9 +16,9 @@ from autodeploy.train.initial_head import TRAINED_HERE
 from autodeploy.train.student import Student
 from autodeploy.train.target.teacher import Teacher
 from autodeploy.train.unroll import unroll
-from tests.heads.made import HEADS, drawn, eagle3, eagle3_tensors
-from tests.heads.probe import CHAIN, unrounded
-from tests.heads.reference import load_model, target_states
+from tests.factories.drafters.heads.made import HEADS, drawn, eagle3, eagle3_tensors
+from tests.factories.drafters.heads.probe import CHAIN, unrounded
+from tests.factories.drafters.heads.reference import load_model, target_states
 from tests.models import edit_config, random_prompts, save_edited, save_noisy_copy
 from tests.tiers import usually_without
 from tests.train.runs import SHORT, contents, flags, torchrun, weights
@@ -100,7 +100,7 @@ def test_the_unroll_drafts_as_the_engine_does(narrow, tmp_path, name):
     llm = unrounded(narrow, folder, CHAIN, skip_tokenizer_init=True)
     root, *drafts = llm.generate(prompt, SamplingParams(max_tokens=9, trace=True))[0].trace[0].tokens
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("autodeploy.factories.causal_lm.CausalLMFactory.load_tokenizer", lambda _: None)
+        patch.setattr("autodeploy.factories.target.causal_lm.CausalLMFactory.load_tokenizer", lambda _: None)
         student = Student(Teacher(narrow, TrainConfig(init=folder)), 1.0)
     tokens = [*prompt, root, *drafts]
     features = target_states(load_model(narrow), tokens[:-1], MADE[name].aux_hidden_layers).float()

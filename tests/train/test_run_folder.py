@@ -16,7 +16,8 @@ from autodeploy import CheckpointError
 from autodeploy.train import run, train_head
 from autodeploy.train.data import shards
 from tests.models import save_noisy_copy
-from tests.train.runs import ROOT, SHORT, contents, weights
+from tests.paths import ROOT, TEST_DATA
+from tests.train.runs import SHORT, contents, weights
 
 STATE = "training/state.safetensors"
 
@@ -186,7 +187,7 @@ def test_a_newer_or_damaged_run_is_refused_and_left_alone(teacher, tmp_path):
 
 def test_a_run_stored_in_format_1_resumes(tmp_path, capsys):
     """The stored run was cut off after its second check. No later release may need it to be written again."""
-    shutil.copytree(ROOT / "tests/data/training-run-1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(TEST_DATA / "training-run-1", tmp_path, dirs_exist_ok=True)
     stored, folder = load_file(tmp_path / "head" / STATE), tmp_path / "head"
     options = {"prompts": tmp_path / "prompts.txt", "layers": [0, 1, 2], "draft_vocab_size": 100, "epochs": 40}
     result = train_head(tmp_path / "target", folder, max_data_tokens=300, max_answer_tokens=12, **options)
@@ -196,13 +197,13 @@ def test_a_run_stored_in_format_1_resumes(tmp_path, capsys):
     head = load_file(folder / "model.safetensors")
     assert (head["d2t"] - stored["token_ids"]).tolist() == [-index for index in range(100)]
     assert result.data_tokens == sum(
-        len(load_file(file)["tokens"]) for file in ROOT.glob("tests/data/training-run-1/*/*/shards/*")
+        len(load_file(file)["tokens"]) for file in TEST_DATA.glob("training-run-1/*/*/shards/*")
     )
 
 
 def test_a_stored_run_resumes_although_its_prompts_are_now_read_otherwise(tmp_path, caplog):
     """Its release dropped the spaces at a line's end. From then on, the run knows its prompts again."""
-    shutil.copytree(ROOT / "tests/data/training-run-1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(TEST_DATA / "training-run-1", tmp_path, dirs_exist_ok=True)
     prompts, folder = tmp_path / "prompts.txt", tmp_path / "head"
     prompts.write_text(prompts.read_text().replace("\n", " \n"))
     shards = contents(folder / "training/shards")

@@ -8,7 +8,7 @@ import torch
 from torch import distributed
 
 from autodeploy.train import Eagle3TargetModel
-from tests.heads.reference import load_model, target_states
+from tests.factories.drafters.heads.reference import load_model, target_states
 from tests.models import save_edited, save_tiny
 from tests.train.runs import torchrun
 

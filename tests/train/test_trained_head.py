@@ -11,11 +11,11 @@ from autodeploy.train.data.shards import Sample, ShardWriter, read_entries
 from autodeploy.train.scoring import Scorer
 from autodeploy.train.student import Student
 from autodeploy.train.target.teacher import Teacher
+from tests.end_to_end.test_real_models import QUESTIONS
 from tests.models import SMALL, outcome
-from tests.test_real_models import QUESTIONS
-from tests.train.runs import ROOT
+from tests.paths import TEST_DATA
 
-HEAD = ROOT / "tests/data/smollm2-135m-eagle3"
+HEAD = TEST_DATA / "smollm2-135m-eagle3"
 
 
 def encoded(llm, questions):

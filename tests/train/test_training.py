@@ -14,8 +14,8 @@ from autodeploy.train.data.packing import Pack
 from autodeploy.train.data.shards import ShardWriter, read_entries
 from autodeploy.train.optimiser import Optimiser
 from autodeploy.train.unroll import unroll
-from tests.heads.probe import CHAIN, unrounded
-from tests.heads.reference import Eagle, assert_same_drafts
+from tests.factories.drafters.heads.probe import CHAIN, unrounded
+from tests.factories.drafters.heads.reference import Eagle, assert_same_drafts
 from tests.models import random_prompts, save_tiny
 from tests.train.runs import LONG, SHORT, flags, torchrun
 

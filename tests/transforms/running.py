@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from autodeploy.runtime.executor import Executor
-from autodeploy.transforms.insert_paged_attention import kv_cache_specs
+from autodeploy.transforms.cache.paged_attention import kv_cache_specs
 from autodeploy.transforms.pipeline import CACHE, run_passes
 
 

@@ -5,9 +5,9 @@ from collections import Counter
 
 import torch
 
-from autodeploy.factories.tracing import export_module, one_index
+from autodeploy.factories.target.tracing import export_module, one_index
 from autodeploy.kernels.weight_format import WeightFormat
-from autodeploy.transforms.context import Context
+from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.pipeline import STRUCTURE, run_passes
 
 TOKENS, POSITIONS = torch.tensor([3]), torch.tensor([5])

@@ -4,9 +4,9 @@ import torch
 from autodeploy import UnsupportedModelError
 from autodeploy.compiler.models import compile_model
 from autodeploy.core.interfaces import FINAL_NORM
-from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.transforms.context import Context
-from tests.heads.reference import FINAL, load_model, target_states
+from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.transforms.ir.context import Context
+from tests.factories.drafters.heads.reference import FINAL, load_model, target_states
 from tests.models import random_prompts, save_tiny
 from tests.transforms.running import run_sequences
 

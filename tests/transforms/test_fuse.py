@@ -1,10 +1,10 @@
 import torch
 from torch.nn import functional as F
 
-from autodeploy.transforms.fuse_activation import fuse_activation
-from autodeploy.transforms.fuse_gate_up import fuse_gate_up
-from autodeploy.transforms.fuse_qkv import fuse_qkv
-from autodeploy.transforms.fuse_residual_norm import fuse_residual_norm
+from autodeploy.transforms.fuse.activation import fuse_activation
+from autodeploy.transforms.fuse.gate_up import fuse_gate_up
+from autodeploy.transforms.fuse.qkv import fuse_qkv
+from autodeploy.transforms.fuse.residual_norm import fuse_residual_norm
 from tests.transforms.small import Case
 
 WEIGHTS = {"a": (16, 16), "b": (16, 16), "c": (8, 16), "bias": (16,)}

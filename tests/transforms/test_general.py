@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from autodeploy.export.graph import write_graph
 from autodeploy.runtime.executor import Executor
-from autodeploy.transforms.isolate_fallbacks import fallback_ops, isolate_fallbacks
+from autodeploy.transforms.lower.isolate_fallbacks import fallback_ops, isolate_fallbacks
 from autodeploy.transforms.pipeline import WEIGHTS
 from tests.transforms.small import Case
 

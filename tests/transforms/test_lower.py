@@ -10,12 +10,12 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.weight_format import INT8
 from autodeploy.runtime.executor import Executor
 from autodeploy.transforms import serialise
-from autodeploy.transforms.insert_paged_attention import insert_paged_attention, kv_cache_specs
-from autodeploy.transforms.isolate_fallbacks import fallback_ops, isolate_fallbacks
+from autodeploy.transforms.cache.paged_attention import insert_paged_attention, kv_cache_specs
+from autodeploy.transforms.lower.isolate_fallbacks import fallback_ops, isolate_fallbacks
 from autodeploy.transforms.pipeline import WEIGHTS, run_passes
-from autodeploy.transforms.select_logit_rows import select_logit_rows
-from autodeploy.transforms.simplify import simplify
-from autodeploy.transforms.states import find_token_mixers
+from autodeploy.transforms.prepare.simplify import simplify
+from autodeploy.transforms.recognise.token_mixers import find_token_mixers
+from autodeploy.transforms.step.select_logit_rows import select_logit_rows
 from tests.transforms.small import Case
 
 TOKENS, POSITIONS, ROWS = torch.tensor([3, 1, 4, 1, 5]), torch.arange(5), torch.tensor([4, 2])

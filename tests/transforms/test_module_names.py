@@ -5,7 +5,7 @@ from torch.fx import Graph
 from autodeploy import LLM
 from autodeploy.kernels import ops
 from autodeploy.transforms import calls, module_name, weight_format
-from autodeploy.transforms.module_names import any_layer, fused_name, layer_name
+from autodeploy.transforms.ir.module_names import any_layer, fused_name, layer_name
 
 
 def test_each_gemm_has_its_module_and_format_even_from_the_compile_cache(plain, tiny):

@@ -5,14 +5,14 @@ from transformers.activations import ACT2FN
 
 from autodeploy import UnsupportedModelError
 from autodeploy.kernels import ops
-from autodeploy.transforms.lower_to_rows import lower_to_rows
-from autodeploy.transforms.recognise_activations import recognise_activations
-from autodeploy.transforms.recognise_attention import recognise_attention
-from autodeploy.transforms.recognise_conv import recognise_conv
-from autodeploy.transforms.recognise_linear import recognise_linear
-from autodeploy.transforms.recognise_norms import recognise_norms
-from autodeploy.transforms.recognise_rope import recognise_rope
-from autodeploy.transforms.simplify import simplify
+from autodeploy.transforms.lower.to_rows import lower_to_rows
+from autodeploy.transforms.prepare.simplify import simplify
+from autodeploy.transforms.recognise.activations import recognise_activations
+from autodeploy.transforms.recognise.attention import recognise_attention
+from autodeploy.transforms.recognise.conv import recognise_conv
+from autodeploy.transforms.recognise.linear import recognise_linear
+from autodeploy.transforms.recognise.norms import recognise_norms
+from autodeploy.transforms.recognise.rope import recognise_rope
 from tests.transforms.small import Case
 
 

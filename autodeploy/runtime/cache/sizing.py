@@ -4,8 +4,8 @@ import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from autodeploy.base.errors import InsufficientMemoryError
 from autodeploy.core.config import EngineConfig
-from autodeploy.core.errors import InsufficientMemoryError
 from autodeploy.core.kv_cache_spec import CacheSpec, KVCacheSpec, StateSpec
 from autodeploy.runtime.cache.pool import PagePool
 

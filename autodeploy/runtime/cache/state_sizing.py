@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from autodeploy.base.errors import InsufficientMemoryError
+from autodeploy.base.log import logger
 from autodeploy.core.config import EngineConfig
-from autodeploy.core.errors import InsufficientMemoryError
 from autodeploy.core.kv_cache_spec import StateSpec
-from autodeploy.core.progress import logger
 from autodeploy.runtime.cache.pool import PagePool
 from autodeploy.runtime.cache.sizing import RankMemory
 from autodeploy.runtime.cache.state_group import StateBudget

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from autodeploy.core.errors import RankError, summary
+from autodeploy.base.errors import RankError, summary
 
 # A process that dies closes its sockets, which is seen at once. These are for one that is frozen or cut off.
 STEP_TIMEOUT = datetime.timedelta(seconds=20)

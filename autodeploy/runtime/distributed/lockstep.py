@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from autodeploy.core.errors import RankError
+from autodeploy.base.errors import RankError
 from autodeploy.runtime.distributed.group import TensorParallelGroup
 
 T = TypeVar("T")

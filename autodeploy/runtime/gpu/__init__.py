@@ -1,1 +1,1 @@
-"""Runs the step graph on a GPU, as CUDA graphs; see docs/gpu.md."""
+"""Runs the step graph on a GPU, as CUDA graphs; see docs/guide/gpu.md."""

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autodeploy.core.device import release_memory
-from autodeploy.core.errors import summary
-from autodeploy.core.progress import logger
+from autodeploy.base.device import release_memory
+from autodeploy.base.errors import summary
+from autodeploy.base.log import logger
 from autodeploy.runtime.gpu.device import CudaDevice
 
 _ALIGNMENT = 16  # Triton compiles apart for pointers that are not so aligned.

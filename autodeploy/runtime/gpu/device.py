@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from autodeploy.core.device import release_memory
+from autodeploy.base.device import release_memory
 
 _SECONDS_TO_ABORT = 10
 _TIMINGS = 15

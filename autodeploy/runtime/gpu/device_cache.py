@@ -4,7 +4,7 @@ import contextvars
 import json
 from typing import Any
 
-from autodeploy.core import disk_cache
+from autodeploy.base import disk_cache
 from autodeploy.runtime.gpu.device import CudaDevice
 
 

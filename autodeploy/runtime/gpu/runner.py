@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from autodeploy.core.errors import InsufficientMemoryError
+from autodeploy.base.errors import InsufficientMemoryError
 from autodeploy.core.step import Phase, StepOutputs
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.runtime.gpu import run_ahead

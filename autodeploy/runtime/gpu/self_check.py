@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autodeploy.core.errors import summary
-from autodeploy.core.progress import logger
+from autodeploy.base.errors import summary
+from autodeploy.base.log import logger
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings

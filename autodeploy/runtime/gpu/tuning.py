@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from autodeploy.core.progress import logger
+from autodeploy.base.log import logger
 from autodeploy.kernels import ops
 from autodeploy.kernels.triton import KERNELS, tiles
 from autodeploy.kernels.triton.matmul import operand_type

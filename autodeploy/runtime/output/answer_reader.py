@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from autodeploy.core.chat.prompt import AnswerPlan
+from autodeploy.chat.prompt import AnswerPlan
 from autodeploy.core.outputs import AnswerPart
 from autodeploy.runtime.output.detokenizer import Detokenizer
 from autodeploy.runtime.output.stop_checker import Finish

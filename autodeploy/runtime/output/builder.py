@@ -13,12 +13,12 @@ from autodeploy.core.outputs import (
     TraceEntry,
     add_counts,
 )
-from autodeploy.core.prompts import Encoded
 from autodeploy.core.sampling import SamplingParams
-from autodeploy.core.token_text import TokenText
 from autodeploy.runtime.output.answer_reader import AnswerReader
 from autodeploy.runtime.output.stop_checker import Finish
 from autodeploy.runtime.request import SequenceUpdate, TopLogprobs
+from autodeploy.text.prompts import Encoded
+from autodeploy.text.token_text import TokenText
 
 
 class _Completion:

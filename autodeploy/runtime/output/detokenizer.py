@@ -2,7 +2,7 @@
 
 import copy
 
-from autodeploy.core.token_text import REPLACEMENT, TokenText
+from autodeploy.text.token_text import REPLACEMENT, TokenText
 
 _LONGEST_CHARACTER = 4  # In tokens of one byte.
 _MOST_HELD = 16

@@ -2,7 +2,7 @@
 
 import warnings
 
-from autodeploy.core.errors import AutodeployWarning
+from autodeploy.base.errors import AutodeployWarning
 from autodeploy.runtime.request import Sequence
 
 _FEWEST_TREES = 20

@@ -6,11 +6,11 @@ import uuid
 from collections.abc import Sequence
 
 from autodeploy.core.outputs import AnswerPart, RequestOutput
-from autodeploy.core.token_text import TokenText
 from autodeploy.serve.answer import BlockAnswer, call_id
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
 from autodeploy.serve.protocol import Body, ChatBody
+from autodeploy.text.token_text import TokenText
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),

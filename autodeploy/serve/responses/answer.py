@@ -6,13 +6,13 @@ import uuid
 from collections.abc import Sequence
 
 from autodeploy.core.outputs import AnswerPart, RequestOutput, ToolCall
-from autodeploy.core.token_text import TokenText
 from autodeploy.serve.answer import BlockAnswer, call_id
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
 from autodeploy.serve.protocol import Body, ConvertedBody
 from autodeploy.serve.responses.request import ResponsesRequest
 from autodeploy.serve.responses.tools import CUSTOM_ARGUMENT
+from autodeploy.text.token_text import TokenText
 
 # For each type of item: the start of its id, the name of its text's events, and that text's field.
 _ITEMS = {

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from autodeploy.core.progress import logger
-from autodeploy.core.prompt_rows import PromptRow, chat_arguments, row_of, warn_of_unused
-from autodeploy.core.prompts import PromptEncoder
-from autodeploy.core.record_files import Record, read_records
+from autodeploy.base.log import logger
+from autodeploy.text.prompt_rows import PromptRow, chat_arguments, row_of, warn_of_unused
+from autodeploy.text.prompts import PromptEncoder
+from autodeploy.text.record_files import Record, read_records
 from autodeploy.train.config import TrainConfig
 from autodeploy.train.target.teacher import Teacher
 

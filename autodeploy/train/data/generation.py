@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 from tqdm import tqdm
 
+from autodeploy.base.log import logger
 from autodeploy.compiler.recorder import Recorder, Recording
-from autodeploy.core.progress import logger
-from autodeploy.core.prompts import PromptEncoder
+from autodeploy.text.prompts import PromptEncoder
 from autodeploy.train.config import TrainConfig
 from autodeploy.train.data.dataset import Row
 from autodeploy.train.data.plan import Task, plan

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from autodeploy.core.errors import summary
-from autodeploy.core.progress import logger
+from autodeploy.base.errors import summary
+from autodeploy.base.log import logger
 from autodeploy.train.files import write_atomic
 
 _SHARD_BYTES = 64 * 2**20

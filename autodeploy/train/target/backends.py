@@ -7,26 +7,26 @@ import torch
 from torch import Tensor
 from torch.fx import Interpreter
 
+from autodeploy.base.ambient import compiling
+from autodeploy.base.errors import UnsupportedModelError
+from autodeploy.base.log import logger
 from autodeploy.compiler.check import check_against_eager
 from autodeploy.compiler.models import structure
 from autodeploy.compiler.probe import probe_sequences
 from autodeploy.compiler.recorder import Recorder
-from autodeploy.core.ambient import compiling
 from autodeploy.core.config import EngineConfig, KvCacheConfig
-from autodeploy.core.errors import UnsupportedModelError
 from autodeploy.core.interfaces import LOGITS, WeightSource
-from autodeploy.core.progress import logger
 from autodeploy.core.rope_range import RopeRange
-from autodeploy.factories.causal_lm import CausalLMFactory
+from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.kernels import ops
 from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.runtime.distributed.group import join_launched
 from autodeploy.runtime.gpu.device import Nccl
-from autodeploy.transforms.connect_ranks import connect_ranks
-from autodeploy.transforms.context import Context
-from autodeploy.transforms.load_weights import load_weights
+from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.parallel.connect_ranks import connect_ranks
 from autodeploy.transforms.pipeline import run_passes
 from autodeploy.transforms.settings import Pipeline
+from autodeploy.transforms.weights.load import load_weights
 
 Backend = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Maps ids and a boolean mask, `[batch, tokens]`, to the hidden states and logits of the unmasked tokens, as rows."""

@@ -8,13 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from autodeploy.base.device import check_device, chosen_device, torch_device
+from autodeploy.base.errors import summary
+from autodeploy.base.validation import check_choice, check_integer, check_names
 from autodeploy.core.config import DTYPES
-from autodeploy.core.device import check_device, chosen_device, torch_device
-from autodeploy.core.errors import summary
-from autodeploy.core.validation import check_choice, check_integer, check_names
-from autodeploy.factories import hub
-from autodeploy.factories.causal_lm import CausalLMFactory
-from autodeploy.factories.models import open_model
+from autodeploy.factories.checkpoint import hub
+from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.factories.target.models import open_model
 from autodeploy.train.config import captured_layers
 from autodeploy.train.target.backends import BACKENDS, Backend
 

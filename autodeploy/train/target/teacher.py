@@ -7,11 +7,11 @@ import os
 import torch
 from torch import Tensor
 
+from autodeploy.base import device
 from autodeploy.compiler.recorder import Recorder
-from autodeploy.core import device
 from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.interfaces import FINAL_NORM
-from autodeploy.factories.models import open_model
+from autodeploy.factories.target.models import open_model
 from autodeploy.kernels.quantized_tensor import QuantizedTensor
 from autodeploy.train.config import TrainConfig, captured_layers
 from autodeploy.train.initial_head import InitialHead

@@ -1,0 +1,172 @@
+"""Sets aside what the caller has configured in torch, which would otherwise end up in a graph or a result."""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.nn.modules import module as nn_module
+from torch.utils._python_dispatch import _disable_current_modes
+
+from autodeploy.base import disk_cache
+
+# torch.export keeps its state in globals. So one thread has them at a time.
+_lock = threading.RLock()
+_plain_threads: list[int] = []  # Those within `plain_torch`, once for each time that they have entered it.
+_plain_threads_changed = threading.Condition()
+_process_settings = contextlib.ExitStack()
+
+
+def _forget_other_threads() -> None:
+    global _lock, _plain_threads_changed
+    _lock, _plain_threads_changed = threading.RLock(), threading.Condition()
+    _plain_threads[:] = [thread for thread in _plain_threads if thread == threading.get_ident()]
+    if not _plain_threads:
+        _process_settings.close()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
+
+
+@contextlib.contextmanager
+def _set_to(wanted: Any, current: Any, change: Callable[[Any], object]) -> Iterator[None]:
+    if current == wanted:
+        yield
+        return
+    change(wanted)
+    try:
+        yield
+    finally:
+        change(current)
+
+
+@contextlib.contextmanager
+def _without_function_modes() -> Iterator[None]:
+    """A default device is one of these."""
+    modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch.overrides._push_mode(mode)
+
+
+def _unless_plain(hook: Callable[..., Any], *args: Any) -> Any:
+    return None if threading.get_ident() in _plain_threads else hook(*args)
+
+
+@contextlib.contextmanager
+def _without_global_hooks(hooks: dict[int, Any]) -> Iterator[None]:
+    """Hooks on all modules go on running for other threads."""
+    originals = dict(hooks)
+    hooks.update({key: functools.partial(_unless_plain, hook) for key, hook in originals.items()})
+    try:
+        yield
+    finally:
+        hooks.update({key: hook for key, hook in originals.items() if key in hooks})
+
+
+def _make_process_plain() -> None:
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    _process_settings.enter_context(_set_to(torch.float32, torch.get_default_dtype(), torch.set_default_dtype))
+    if matmul.fp32_precision not in ("none", "ieee"):
+        _process_settings.enter_context(
+            _set_to("ieee", matmul.fp32_precision, functools.partial(setattr, matmul, "fp32_precision"))
+        )
+    for hooks in (nn_module._global_forward_pre_hooks, nn_module._global_forward_hooks):
+        _process_settings.enter_context(_without_global_hooks(hooks))
+
+
+@contextlib.contextmanager
+def _plain_process() -> Iterator[None]:
+    """The settings that all threads share. The first thread to come changes them, and the last to go restores them."""
+    with _lock, _plain_threads_changed:
+        if not _plain_threads:
+            _make_process_plain()
+        _plain_threads.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _plain_threads_changed:
+            _plain_threads.remove(threading.get_ident())
+            if not _plain_threads:
+                _process_settings.close()
+            _plain_threads_changed.notify_all()
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Torch as it is after its import. The caller's settings come back at the end. Threads may be in it together."""
+    with _plain_process(), contextlib.ExitStack() as stack:
+        stack.enter_context(_without_function_modes())
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(
+            _set_to(False, torch.is_autocast_enabled("cuda"), functools.partial(torch.set_autocast_enabled, "cuda"))
+        )
+        flushes_denormals = not torch.tensor(torch.finfo(torch.float32).tiny) / 2
+        stack.enter_context(_set_to(False, flushes_denormals, torch.set_flush_denormal))
+        yield
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """Waits for other threads to leave `plain_torch`, and keeps them out."""
+    with _lock:
+        with _plain_threads_changed:
+            _plain_threads_changed.wait_for(lambda: set(_plain_threads) <= {threading.get_ident()})
+        yield
+
+
+# The modules that have a class `CompileableContextVar`.
+_CONTEXT_VARIABLE_MODULES = ("transformers.utils.output_capturing", "kernels._internals.layer.layer")
+
+
+@contextlib.contextmanager
+def context_variables_per_thread() -> Iterator[None]:
+    """Keeps an export and the models that other threads run from overwriting each other's state.
+
+    While one thread exports, `torch.compiler.is_compiling()` is true on all. Transformers and its `kernels` package
+    then store their context variables in globals, which TorchDynamo needs and a non-strict export does not.
+    """
+    with _lock, contextlib.ExitStack() as stack:
+        for name in _CONTEXT_VARIABLE_MODULES:
+            if variable_class := getattr(sys.modules.get(name), "CompileableContextVar", None):
+                stack.enter_context(
+                    mock.patch.multiple(
+                        variable_class,
+                        get=lambda variable: variable.context_var.get(),
+                        set=lambda variable, value: variable.context_var.set(value),
+                        reset=lambda variable, token: variable.context_var.reset(token),
+                    )
+                )
+        yield
+
+
+def _is_not_about_speed(record: logging.LogRecord) -> bool:
+    return "falling back to its reference PyTorch implementation" not in record.getMessage()
+
+
+@contextlib.contextmanager
+def _without_advice_on_kernels() -> Iterator[None]:
+    """Transformers warns that its own recurrences are slow, and the engine only traces and checks against them."""
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    logger.addFilter(_is_not_about_speed)
+    try:
+        yield
+    finally:
+        logger.removeFilter(_is_not_about_speed)
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """A compile depends on nothing that the caller has set, and goes into the compile cache only if it succeeds."""
+    with _alone(), plain_torch(), _without_advice_on_kernels(), disk_cache.deferred_writes():
+        yield

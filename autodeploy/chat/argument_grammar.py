@@ -1,0 +1,303 @@
+"""The grammar of a call's arguments. llguidance does JSON by itself; the other styles are built from the schema here.
+
+As in `core.grammar.schema`, the grammar may allow less than the schema, and never more.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from autodeploy.chat.casting import type_of
+from autodeploy.chat.lark import Lark, quoted, regex_terminal
+from autodeploy.chat.messages import Json
+from autodeploy.chat.syntax import CallSyntax, Style
+from autodeploy.grammar.schema import NAME_PATTERNS, WHITE_SPACE, enforceable, referred
+
+_MAX_PROPERTIES = 64  # A rule's parameter has one bit for each.
+_MAX_COPIED_CHARACTERS = 2**15
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]|\\[bB1-9]")
+_ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
+_FREE_SPACING: Json = {"whitespace_pattern": WHITE_SPACE}
+# Free white space around one argument's value could not be told from that of its tags.
+_FIXED_SPACING: Json = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_KEY = "[A-Za-z_][A-Za-z0-9_.-]{0,63}"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_HOST = r"([A-Za-z0-9]{1,40}(-[A-Za-z0-9]{1,20})?\.){1,3}[A-Za-z]{2,20}"
+_FORMATS = NAME_PATTERNS | {
+    "time": f"^{_TIME}$",
+    "date-time": f"{NAME_PATTERNS['date'].removesuffix('$')}T{_TIME}$",
+    "email": rf"^[A-Za-z0-9_+-]{{1,24}}(\.[A-Za-z0-9_+-]{{1,19}}){{0,2}}@{_HOST}$",
+    "hostname": f"^{_HOST}$",
+    "uri": r"^[a-z][a-z0-9+.-]*://[A-Za-z0-9.-]*(:[0-9]+)?([/?]([A-Za-z0-9._~!$&'()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*)?(#[A-Za-z0-9._~/?:=&-]*)?$",
+}
+# The keywords that restrict a value, and that only llguidance's JSON enforces, or not even that.
+_UNENFORCED = (
+    *("allOf", "not", "if", "patternProperties", "propertyNames", "minProperties", "maxProperties"),
+    *("dependentRequired", "dependentSchemas", "prefixItems", "contains", "uniqueItems"),
+    *("unevaluatedProperties", "unevaluatedItems"),
+)
+_BOUNDS = {
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "pattern",
+    "minLength",
+    "maxLength",
+}
+_ANNOTATIONS = "title", "description", "default", "examples", "$defs", "definitions"
+
+
+def _whole_match(pattern: str) -> str:
+    """A schema's pattern may match anywhere in a string, and a terminal must match all of it."""
+    is_at_end = pattern.endswith("$") and not pattern.endswith(r"\$")
+    inner = pattern.removeprefix("^")[: -1 if is_at_end else None]
+    return regex_terminal("(?s:.*)" * (not pattern.startswith("^")) + f"(?:{inner})" + "(?s:.*)" * (not is_at_end))
+
+
+def _types(schema: Json) -> list[str]:
+    types = schema.get("type", _ALL_TYPES)
+    return [types] if isinstance(types, str) else types
+
+
+def _allows(schema: Json, name: str) -> bool:
+    return name in _types(schema) or (name == "integer" and "number" in _types(schema))
+
+
+def _without_look_arounds(value: Any) -> Any:
+    """Without the patterns that no lexer can follow."""
+    if isinstance(value, list):
+        return list(map(_without_look_arounds, value))
+    if not isinstance(value, dict):
+        return value
+    is_lost = isinstance(value.get("pattern"), str) and _LOOK_AROUND.search(value["pattern"])
+    return {key: _without_look_arounds(item) for key, item in value.items() if key != "pattern" or not is_lost}
+
+
+def _rerooted(value: Any) -> Any:
+    """A schema whose references still hold when it is put under `$defs/root`."""
+    if isinstance(value, list):
+        return list(map(_rerooted, value))
+    if not isinstance(value, dict):
+        return value
+    moved = {key: _rerooted(item) for key, item in value.items()}
+    if isinstance(reference := value.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = "#/$defs/root" + reference[1:]
+    return moved
+
+
+class ArgumentGrammar:
+    """For one tool. Unless it `is_strict`, a keyword that cannot be enforced is passed over."""
+
+    def __init__(self, lark: Lark, syntax: CallSyntax, parameters: Json, *, is_strict: bool) -> None:
+        self._lark = lark
+        self._syntax = syntax
+        self._is_strict = is_strict
+        self._root = enforceable(json.loads(json.dumps(parameters)))
+        if not is_strict:
+            self._root = _without_look_arounds(self._root)
+        if "properties" in self._root and "patternProperties" not in self._root:
+            self._root.setdefault("additionalProperties", False)  # Or a weak model would go on making arguments up.
+        self._braced_rules: dict[str, str] = {}
+
+    def expression(self) -> str:
+        syntax = self._syntax
+        if syntax.style is Style.JSON:
+            return self._json_in_any_order() if self._is_a_plain_list() else self.as_json()
+        root = self._resolved(self._root)
+        if root.keys() & {"anyOf", "oneOf"}:
+            self._pass_over("a union of argument lists")
+        if syntax.style is Style.BRACED:
+            return self._braced_object(root)
+        value = self._tagged if syntax.style is Style.TAGGED else self._json
+        return self._members(root, syntax.key_open, syntax.key_close, syntax.separator, value)
+
+    def _is_a_plain_list(self) -> bool:
+        """Whether the schema only lists its arguments. Each that has a reference needs a copy of it, so it is small."""
+        root = self._root
+        properties = root.get("properties", {})
+        num_copies = sum('"$ref"' in json.dumps(schema) for schema in properties.values())
+        return (
+            root.keys() <= {"type", "properties", "required", "additionalProperties", "$schema", *_ANNOTATIONS}
+            and root.get("additionalProperties") is False
+            and set(root.get("required", ())) <= properties.keys()
+            and 0 < len(properties) <= _MAX_PROPERTIES
+            and num_copies * len(json.dumps(root)) <= _MAX_COPIED_CHARACTERS
+        )
+
+    def _json_in_any_order(self) -> str:
+        """llguidance's objects keep the schema's order, so a model could not return to an argument that it skipped."""
+
+        def head(key: str, is_first: bool) -> str:
+            separator = "" if is_first else '"," " "? '
+            return self._lark.terminal(f'{separator}{quoted(quoted(key) + ":")} " "?')
+
+        return f'"{{" {self._in_any_order(self._root, head, self._json)} "}}"'
+
+    def as_json(self) -> str:
+        return self._json(self._root | {"type": "object"}, is_root=True)
+
+    def _json(self, schema: Any, *, is_root: bool = False) -> str:
+        schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
+        if not is_root and '"$ref"' in json.dumps(schema):
+            schema = _rerooted(schema) | {"$defs": {"root": _rerooted(self._root)}}
+        spacing = _FREE_SPACING if is_root else _FIXED_SPACING
+        return self._lark.json(schema | {"x-guidance": spacing | {"lenient": not self._is_strict}})
+
+    def _pass_over(self, what: str) -> None:
+        if self._is_strict:
+            raise ValueError(f"{what} cannot be enforced in the form in which this model writes its arguments")
+
+    def _resolved(self, schema: Any) -> Json:
+        """The schema behind a reference, or behind an `allOf` of one."""
+        for _ in range(_MAX_PROPERTIES):
+            if not isinstance(schema, dict):
+                return {} if schema else {"enum": []}
+            inner = referred(schema, self._root)
+            if inner is None and "$ref" in schema:
+                raise ValueError(f"the reference {schema['$ref']!r:.80} leads nowhere")
+            is_wrapped = inner is None and isinstance(schema.get("allOf"), list) and len(schema["allOf"]) == 1
+            if inner is None and not (is_wrapped and isinstance(inner := schema["allOf"][0], dict)):
+                return schema
+            beside = {key: value for key, value in schema.items() if key != ("allOf" if is_wrapped else "$ref")}
+            schema = self._both(beside, inner)
+        raise ValueError("its references go round in a circle")
+
+    def _both(self, outer: Json, inner: Json) -> Json:
+        """What fits two schemas."""
+        for keyword in outer.keys() & inner.keys() - {"type", "required", *_ANNOTATIONS}:
+            if outer[keyword] != inner[keyword]:
+                self._pass_over(f"{keyword}, given twice for one value,")
+        required = list(dict.fromkeys([*outer.get("required", ()), *inner.get("required", ())]))
+        outer, inner = (own | {"required": required} for own in (outer, inner))
+        narrower = {*_types(outer), *_types(inner)}
+        return (
+            outer
+            | inner
+            | {"type": [name for name in sorted(narrower) if _allows(outer, name) and _allows(inner, name)]}
+        )
+
+    def _alternatives(self, schema: Any, depth: int = 0) -> list[Json]:
+        """Schemas that each have one `const` or one `type`, and that together allow what this one does."""
+        schema = self._resolved(schema)
+        if depth > 8:
+            raise ValueError("its unions are nested too deeply")
+        if "allOf" in schema:
+            self._pass_over("allOf")
+        for keyword in filter(schema.get, ("anyOf", "oneOf")):
+            beside = {key: value for key, value in schema.items() if key != keyword}
+            members = (self._both(beside, self._resolved(member)) for member in schema[keyword])
+            return [own for member in members for own in self._alternatives(member, depth + 1)]
+        if "const" in schema or "enum" in schema:
+            for keyword in schema.keys() & _BOUNDS:
+                self._pass_over(f"{keyword} beside a list of values")
+            values = [schema["const"]] if "const" in schema else schema["enum"]
+            return [{"const": value} for value in values if _allows(schema, type_of(value))]
+        return [schema | {"type": name} for name in _types(schema)]
+
+    def _check_keywords(self, schema: Json) -> None:
+        for keyword in filter(schema.get, _UNENFORCED):
+            self._pass_over(keyword)
+
+    def _string(self, schema: Json) -> str | None:
+        """A terminal for a string that is written without escapes, or `None` if any will do."""
+        self._check_keywords(schema)
+        demands = [_whole_match(schema["pattern"])] if "pattern" in schema else []
+        if (name := schema.get("format")) in _FORMATS:
+            demands.append(_whole_match(_FORMATS[name]))
+        elif name:
+            self._pass_over(f"the format {name!r:.40}")
+        if schema.keys() & {"minLength", "maxLength"}:
+            longest = int(schema["maxLength"]) if "maxLength" in schema else ""
+            demands.append(f"/(?s:.{{{int(schema.get('minLength', 0))},{longest}}})/")
+        return " & ".join(demands) or None
+
+    def _either(self, options: list[str]) -> str:
+        if not options:
+            raise ValueError("it has an argument that can have no value")
+        return self._lark.rule(" | ".join(dict.fromkeys(options)))
+
+    def _tagged(self, schema: Any) -> str:
+        """A value with its closing tag. Beside any string, other types need no rule, since they are text too."""
+        lark, closer = self._lark, self._syntax.value_close
+        options, others = [], []
+        for own in self._alternatives(schema):
+            if "const" in own:
+                text = self._syntax.value(own["const"])
+                options.append(lark.text_until(closer, quoted(text)) if text else lark.literal(closer))
+            elif own["type"] != "string":
+                others.append(own)
+            elif (allowed := self._string(own)) is None:
+                return lark.text_until(closer)
+            else:
+                options.append(lark.text_until(closer, allowed))
+        return self._either(options + ([f"{self._json({'anyOf': others})} {lark.literal(closer)}"] if others else []))
+
+    def _braced(self, schema: Any) -> str:
+        """A rule is named before it is written, since a schema may refer to itself."""
+        key = json.dumps(schema)
+        if key not in self._braced_rules:
+            name = self._braced_rules[key] = self._lark.new_name()
+            self._lark.define(name, self._either(list(map(self._braced_alternative, self._alternatives(schema)))))
+        return self._braced_rules[key]
+
+    def _braced_alternative(self, schema: Json) -> str:
+        lark, quote = self._lark, self._syntax.quote
+        if "const" in schema:
+            return lark.literal(self._syntax.braced(schema["const"]))
+        if schema["type"] == "string":
+            return f"{lark.literal(quote)} {lark.text_until(quote, self._string(schema))}"
+        if schema["type"] == "object":
+            return self._braced_object(schema)
+        if schema["type"] == "null":
+            return '("null" | "None")'
+        if schema["type"] != "array":
+            return self._json(schema)
+        self._check_keywords(schema)
+        fewest, most = int(schema.get("minItems", 0)), schema.get("maxItems")
+        if most == 0:
+            return '"[" "]"'
+        item = self._braced(schema.get("items", True))
+        items = f'{item} ("," {item}){{{max(fewest - 1, 0)},{"" if most is None else int(most) - 1}}}'
+        return f'"[" {items} "]"' if fewest else f'"[" ({items})? "]"'
+
+    def _braced_object(self, schema: Json) -> str:
+        return f'"{{" {self._members(schema, "", ":", ",", self._braced)} "}}"'
+
+    def _members(self, schema: Json, key_open: str, key_close: str, separator: str, value: Callable[[Any], str]) -> str:
+        """An object's properties in any order, each at most once. Others are allowed only if it lists none."""
+        lark = self._lark
+        self._check_keywords(schema)
+        if not (schema.get("properties") or schema.get("required")):
+            if (other := schema.get("additionalProperties", True)) is False:
+                return '""'
+            key = lark.terminal(regex_terminal(_KEY))
+            member = lark.rule(f"{lark.literal(key_open)} {key} {lark.literal(key_close)} {value(other)}")
+            return f"({member} ({lark.literal(separator)} {member})*)?"
+
+        def head(key: str, is_first: bool) -> str:
+            return lark.literal(("" if is_first else separator) + key_open + key + key_close)
+
+        return self._in_any_order(schema, head, value)
+
+    def _in_any_order(self, schema: Json, head: Callable[[str, bool], str], value: Callable[[Any], str]) -> str:
+        """The rule's parameter has a bit for each property that has been written. The required ones have the lowest."""
+        lark = self._lark
+        required = schema.get("required", [])
+        properties = dict.fromkeys(required, True) | schema.get("properties", {})
+        if len(properties) > _MAX_PROPERTIES:
+            raise ValueError(f"an object has more than the limit of {_MAX_PROPERTIES} properties")
+        name = lark.new_name()
+        branches = ['""' + (f" %if is_ones([0:{len(set(required))}])" if required else "")]
+        for bit, (key, own) in enumerate(properties.items()):
+            rest = f"{lark.rule(value(own))} {name}::set_bit({bit})"
+            first, later = head(key, True), head(key, False)
+            if first == later:
+                branches.append(f"{first} {rest} %if bit_clear({bit})")
+            else:
+                branches.append(f"{first} {rest} %if is_zeros(_)")
+                branches.append(f"{later} {rest} %if and(bit_clear({bit}), not(is_zeros(_)))")
+        lark.define(f"{name}::_", "\n  | ".join(branches))
+        return f"{name}::0x0"

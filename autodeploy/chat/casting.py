@@ -1,0 +1,85 @@
+"""Gives an argument that was written as bare text the type that its schema declares.
+
+transformers' parser can cast too, but it follows no reference, and reads "007" as 7 where a string is allowed.
+"""
+
+import ast
+import contextlib
+import json
+from typing import Any
+
+from autodeploy.chat.messages import Json
+from autodeploy.grammar.schema import referred
+
+_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
+_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
+_UNIONS = "anyOf", "oneOf", "allOf"
+_NUMBER_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_MAX_BRANCHES = 256
+
+
+def type_of(value: Any) -> str:
+    return _TYPES.get(type(value), "string")
+
+
+def _branches(schemas: list[Any], root: Json) -> list[Json]:
+    """These schemas, and all that their references and unions lead to."""
+    found: list[Json] = []
+    pending = list(schemas)
+    while pending and len(found) < _MAX_BRANCHES:
+        if isinstance(own := pending.pop(), dict) and not any(own is seen for seen in found):
+            found.append(own)
+            pending.append(referred(own, root))
+            pending += (member for union in _UNIONS if isinstance(own.get(union), list) for member in own[union])
+    return found
+
+
+def _listed(schema: Json) -> list[Any] | None:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def _fits(value: Any, schema: Json) -> bool:
+    if value is None and schema.get("nullable"):
+        return True
+    if (values := _listed(schema)) is not None:
+        return any(value == own and isinstance(value, bool) == isinstance(own, bool) for own in values)
+    types = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
+    return type_of(value) in types or (type(value) is int and "number" in types)
+
+
+def _value(text: str) -> Any:
+    """Read as JSON, or as the Python that some templates print. It stays text if it is neither."""
+    with contextlib.suppress(ValueError, RecursionError):
+        value = _PYTHON_CONSTANTS[text.strip()] if text.strip() in _PYTHON_CONSTANTS else json.loads(text)
+        return text if isinstance(value, str) else value
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if text.lstrip().startswith(("[", "{")) and "\\" not in text:  # A bad escape would print a warning.
+            return json.loads(json.dumps(ast.literal_eval(text.strip())))
+    return text
+
+
+def _argument_schemas(name: str, parameters: Json) -> list[Json]:
+    objects = _branches([parameters], parameters)
+    named = [own["properties"].get(name) for own in objects if isinstance(own.get("properties"), dict)]
+    schemas = list(filter(None, named)) or [own.get("additionalProperties") for own in objects]
+    return [own for own in _branches(schemas, parameters) if own.keys() & {"type", "enum", "const", "nullable"}]
+
+
+def cast(name: str, text: str, parameters: Json) -> Any:
+    """Where a string is allowed too, a number or a boolean is taken only if it surely fits and prints as this text."""
+    schemas = _argument_schemas(name, parameters)
+    strings = [schema for schema in schemas if _fits(text, schema)]
+    if any(_listed(schema) for schema in strings):
+        return text
+    value = _value(text)
+    if isinstance(value, float) and value.is_integer() and [schema.get("type") for schema in schemas] == ["integer"]:
+        return int(value)
+    fitting = [schema for schema in schemas if _fits(value, schema)]
+    if isinstance(value, str) or (schemas and not fitting):
+        return text
+    if not isinstance(value, int | float) or (schemas and not strings):
+        return value
+    is_unbounded = not schemas or any(not schema.keys() & _NUMBER_BOUNDS for schema in fitting)
+    is_any_string = any(not schema.keys() & {"pattern", "format", "minLength", "maxLength"} for schema in strings)
+    return value if json.dumps(value) == text.lower() and (is_unbounded or not is_any_string) else text

@@ -1,0 +1,94 @@
+"""Rearranges a conversation for a template that is strict about the order of roles. No text is lost.
+
+A message is only ever joined to its neighbour, so the prompt of the next turn starts as this one's does.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from autodeploy.chat.messages import INSTRUCTIONS, Json, Message
+
+
+def _joined(messages: Sequence[Message], belongs_to: Callable[[Message, Message], bool]) -> list[Message]:
+    """Appends each message to the one before it, if it `belongs_to` that."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and belongs_to(joined[-1], message):
+            joined[-1] = joined[-1].followed_by(message)
+        else:
+            joined.append(message)
+    return joined
+
+
+def _same_roles_joined(messages: Sequence[Message]) -> list[Message]:
+    def belongs_to(before: Message, message: Message) -> bool:
+        return before.role == message.role != "tool" and not (before.calls or message.takes_no_text)
+
+    return _joined(messages, belongs_to)
+
+
+def _one_system_message(messages: Sequence[Message]) -> list[Message]:
+    first, *rest = _joined(
+        messages, lambda before, message: message.role in INSTRUCTIONS and before.role != "assistant"
+    )
+    return [
+        first,
+        *(message.with_fields(role="user") if message.role in INSTRUCTIONS else message for message in rest),
+    ]
+
+
+def _is_empty_answer(message: Message) -> bool:
+    has_content = any(part["type"] != "text" or part["text"] for part in message.parts)
+    return message.role == "assistant" and not (has_content or message.calls or message.thinking_part)
+
+
+def _alternating_turns(messages: Sequence[Message]) -> list[Message]:
+    spoken = [message for message in _same_roles_joined(messages) if not _is_empty_answer(message)]
+    return _same_roles_joined(spoken or messages)
+
+
+def _no_turn_before_calls(messages: Sequence[Message]) -> list[Message]:
+    """Text that can stand neither beside its calls nor before them goes to the start of their first result."""
+    moved: list[Message] = []
+    for message in messages:
+        is_first_result = message.role == "tool" and len(moved) > 1 and moved[-1].takes_no_text
+        if is_first_result and moved[-2].role == "assistant" and not moved[-2].calls:
+            moved.append(message.with_parts(moved.pop(-2).followed_by(message).parts))
+        else:
+            moved.append(message)
+    return moved
+
+
+def _no_user_after_a_result(messages: Sequence[Message]) -> list[Message]:
+    return _joined(messages, lambda before, message: (before.role, message.role) == ("tool", "user"))
+
+
+def _no_system_message(messages: Sequence[Message]) -> list[Message]:
+    first, *rest = messages
+    return _same_roles_joined([first.with_fields(role="user") if first.role in INSTRUCTIONS else first, *rest])
+
+
+def _one_text_part(messages: Sequence[Message]) -> list[Message]:
+    return [message.with_joined_parts("\n", lambda *_: True) for message in messages]
+
+
+def with_object_arguments(message: Message) -> Message:
+    """For a template that goes through a call's arguments, and a past call whose arguments are no JSON object."""
+
+    def repaired(function: Json) -> Json:
+        given = function.get("arguments")
+        return function if isinstance(given, dict) else function | {"arguments": {"arguments": given} if given else {}}
+
+    return message.with_functions(list(map(repaired, message.functions)))
+
+
+def candidates(messages: Sequence[Message]) -> Iterator[list[Message]]:
+    """The conversation as it is, and then after each further repair that changes it."""
+    current = list(messages)
+    yield current
+    for repair in (
+        *(_one_system_message, _alternating_turns, _no_turn_before_calls),
+        *(_no_user_after_a_result, _no_system_message, _one_text_part),
+    ):
+        if (repaired := repair(current)) != current:
+            current = repaired
+            yield current

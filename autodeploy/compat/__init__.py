@@ -1,0 +1,1 @@
+"""The names of vLLM and TensorRT-LLM: their options, classes and import paths."""

@@ -1,1 +1,0 @@
-"""Conversations into prompts, and answers into reasoning, content and tool calls; see docs/tools.md."""

@@ -1,1 +1,0 @@
-"""What vLLM's scripts import beside `LLM` and `SamplingParams`."""

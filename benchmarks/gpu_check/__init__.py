@@ -1,0 +1,1 @@
+"""Checks and times the engine on a GPU: `python -m benchmarks.gpu_check`."""

@@ -1,0 +1,1 @@
+"""The server under load, and with agents as its clients."""

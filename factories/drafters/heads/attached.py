@@ -1,0 +1,153 @@
+"""A draft head bound to one target: the hidden states that it reads, the weights that it shares, and its graphs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from autodeploy.base.log import logger
+from autodeploy.core.interfaces import FINAL_NORM
+from autodeploy.core.speculative import NAMED_BOUNDARIES, SpeculativeConfig
+from autodeploy.factories.checkpoint.keymap import Remapping, tied_groups
+from autodeploy.factories.checkpoint.weights import BorrowingWeights
+from autodeploy.factories.drafters.heads.config import BLOCK_METHODS, EAGLE3_METHODS, HeadConfig
+from autodeploy.factories.drafters.heads.factory import EMBEDDING, OUTPUT, HeadFactory, head_remapping
+from autodeploy.factories.target import tracing
+from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.factories.target.hollow import hollow_out
+from autodeploy.kernels.weight_format import WeightFormat
+
+_MAX_PADDING = 1024
+
+
+def _check_made_for(name: str, config: HeadConfig, target: CausalLMFactory, tokenizer: object) -> None:
+    """Raises unless the head's hidden size, vocabulary and layer count match the target's."""
+    layout = target.layout
+    is_padding = abs(config.vocab_size - target.vocab_size) <= min(target.vocab_size // 8, _MAX_PADDING)
+    is_padding &= config.vocab_size >= min(getattr(tokenizer, "vocab_size", 0), target.vocab_size)
+    same_depth = config.num_target_layers in (None, layout.layers)
+    if config.target_hidden_size != layout.hidden_size or not is_padding or not same_depth:
+        depth = f" and {config.num_target_layers} layers" if config.num_target_layers else ""
+        raise ValueError(
+            f"{name} was made for a target with hidden size {config.target_hidden_size} and {config.vocab_size} "
+            f"tokens{depth}, but {target.name} has hidden size {layout.hidden_size}, {target.vocab_size} tokens and "
+            f"{layout.layers} layers. Choose a head that was trained for this target."
+        )
+
+
+def _aux_hidden_layers(
+    name: str, config: HeadConfig, settings: SpeculativeConfig, target: CausalLMFactory
+) -> tuple[int, ...]:
+    """The layer boundaries to capture: from the user's settings, the head's config or EAGLE-3's default."""
+    layers = target.layout.layers
+    advice = "Name the layers whose outputs it reads in eagle3_layers_to_capture."
+    if (chosen := settings.eagle3_layers_to_capture) is not None:
+        last = layers if config.use_aux_hidden_state else FINAL_NORM
+        special: dict[int | str, int] = {-1: last, **NAMED_BOUNDARIES}
+        aux_hidden_layers = tuple(dict.fromkeys(special[own] if own in special else int(own) + 1 for own in chosen))
+        if config.method not in BLOCK_METHODS or isinstance(chosen, Set):
+            aux_hidden_layers = tuple(sorted(aux_hidden_layers, key=lambda own: (own == FINAL_NORM, own)))
+        origin = f"eagle3_layers_to_capture={list(chosen)}"
+        advice = "Layers count from 0, and -1 is the last."
+    elif config.aux_hidden_layers is not None:
+        aux_hidden_layers = config.aux_hidden_layers
+        origin = f"The config of {name}"
+    elif config.method in EAGLE3_METHODS and layers > 6:
+        aux_hidden_layers = (2, layers // 2, layers - 3)
+        origin = "The default"
+    else:
+        raise ValueError(f"{name} names no layers to capture, and has no default for a target of {layers}. {advice}")
+    if max(aux_hidden_layers) > layers:
+        raise ValueError(
+            f"{origin} asks for the output of layer {max(aux_hidden_layers) - 1}, "
+            f"but {target.name} has only {layers} layers. {advice}"
+        )
+    if len(aux_hidden_layers) != config.num_features:
+        raise ValueError(
+            f"{origin} gives {len(aux_hidden_layers)} layers, but {name} reads {config.num_features}. {advice}"
+        )
+    return aux_hidden_layers
+
+
+class AttachedHead:
+    """A draft head bound to its target.
+
+    Its module is built on the meta device. `config` has the target's sizes for the weights borrowed from it.
+    """
+
+    def __init__(
+        self, factory: HeadFactory, settings: SpeculativeConfig, target: CausalLMFactory, tokenizer: object
+    ) -> None:
+        self.name = factory.name
+        self.factory = factory
+        config = factory.read_config(settings.method)
+        _check_made_for(self.name, config, target, tokenizer)
+        self._settings = settings
+        self._target = target
+        if settings.rope_theta is not None:
+            rope = {**config.rope_parameters, "rope_theta": float(settings.rope_theta)}
+            config = dataclasses.replace(config, rope_parameters=rope)
+
+        missing = factory.borrowed(config)
+        layout = target.layout
+        stored = factory.weights(factory.build_model("meta", config), missing)
+        token_map = factory.token_map(config, stored)
+        self.borrowed = {name: layout.embedding if name == EMBEDDING else layout.output for name in missing}
+        if OUTPUT in missing:
+            if token_map is not None and not torch.equal(token_map, torch.arange(len(token_map))):
+                raise ValueError(f"{self.name} has a d2t that renumbers tokens, but no lm_head.weight to go with it")
+            biased = layout.output_bias is not None
+            token_map = None
+            config = dataclasses.replace(config, draft_vocab_size=target.vocab_size, has_d2t=False, lm_head_bias=biased)
+            if layout.output_bias:
+                self.borrowed["lm_head.bias"] = layout.output_bias
+        if EMBEDDING in missing:
+            config = dataclasses.replace(config, vocab_size=target.vocab_size)
+        if missing:
+            logger.info("%s has no %s, and shares the target's.", self.name, " or ".join(missing))
+
+        self.config = config
+        self.weights = BorrowingWeights(stored, target.weights, self.borrowed)
+        # Only ids that both have can be drafted: either vocabulary may be padded.
+        self.shared_vocab_size = min(config.markov_vocab_size or config.vocab_size, target.vocab_size)
+        self.token_map = None if token_map is None else token_map.where(token_map < self.shared_vocab_size, -1)
+
+    @functools.cached_property
+    def aux_hidden_layers(self) -> tuple[int, ...]:
+        return _aux_hidden_layers(self.name, self.config, self._settings, self._target)
+
+    def weight_bytes(self, rounding: WeightFormat | None) -> int:
+        meta_tensors = self.factory.build_model("meta", self.config).named_parameters()
+        stored = [(name, meta_tensor) for name, meta_tensor in meta_tensors if name not in self.borrowed]
+        formats = [(self.weights.format(name).rounded_to(rounding), meta_tensor) for name, meta_tensor in stored]
+        return int(sum(own.bytes_per_weight * meta_tensor.numel() for own, meta_tensor in formats))
+
+    def part(self, wrapper: Callable[[Any], torch.nn.Module], *example: torch.Tensor) -> "HeadPart":
+        """One of the head's graphs: that of `wrapper(head)`, traced with one row of each input."""
+        return HeadPart(self.name, self.weights, self, wrapper, example)
+
+
+@dataclass(frozen=True)
+class HeadPart:
+    """One of a head's graphs, as an `Exportable`."""
+
+    name: str
+    weights: BorrowingWeights
+    head: AttachedHead
+    wrapper: Callable[[Any], torch.nn.Module]
+    example: tuple[torch.Tensor, ...]
+
+    def structure_key(self) -> list[Any]:
+        return [self.wrapper.__qualname__, repr(self.head.config)]
+
+    def remapping(self) -> Remapping:
+        factory = self.head.factory
+        return head_remapping(factory.build_model("meta", self.head.config), factory.stored_keys())
+
+    def export(self) -> GraphModule:
+        model = self.head.factory.build_model("meta", self.head.config)
+        return tracing.export_module(self.wrapper(model), hollow_out(model, tied_groups(model)), *self.example)

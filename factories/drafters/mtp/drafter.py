@@ -1,0 +1,72 @@
+"""A model's own MTP head, which drafts as an EAGLE head does, from the target's hidden state after its final norm."""
+
+import dataclasses
+from typing import Any
+
+from autodeploy.base.errors import CheckpointError, UnsupportedModelError, warn_caller
+from autodeploy.core.config import EngineConfig
+from autodeploy.core.interfaces import FINAL_NORM, Drafter, RunPart
+from autodeploy.core.speculative import AutoDecodingConfig
+from autodeploy.core.step import Accepted, DraftPass, Proposal
+from autodeploy.core.step_inputs import StepInputs
+from autodeploy.factories.checkpoint import hub
+from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
+from autodeploy.factories.drafters.heads.detect import is_assistant
+from autodeploy.factories.drafters.loading import Setting, loads
+from autodeploy.factories.drafters.mtp.assistant_drafter import Assistant
+from autodeploy.factories.drafters.mtp.head import MtpHead
+from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.factories.target.models import open_model
+from autodeploy.kernels import ops
+
+
+class Mtp(TreeDrafter):
+    aux_hidden_layers = (FINAL_NORM,)
+    token_shift = 1
+
+    def __init__(self, setting: Setting, source: CausalLMFactory) -> None:
+        target = setting.target
+        head = MtpHead(target, source)
+        super().__init__(setting, Vocabulary(target.vocab_size, target.vocab_size), target.max_positions)
+        self.parts = {"draft": head}
+        self.borrowed = head.borrowed
+        self.weight_bytes = head.weight_bytes(self.weight_format)
+
+    def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
+        results = {"hidden": hidden_states}
+
+        def predict(rows: DraftPass, parents: Any) -> Any:
+            hidden = ops.gather_rows(results["hidden"], rows.sources)
+            results.update(run("draft", **rows._asdict(), hidden=hidden, parents=parents))
+            return results["logits"]
+
+        return self._grow(self._begin(step, accepted, shift=True), predict)
+
+
+@loads("mtp")
+def load_mtp(setting: Setting) -> Drafter:
+    config = setting.config
+    setting.refuse_head_options("does not apply to an MTP head, which follows its target")
+    if not config.speculative_model:
+        if config.revision or config.hf_config_path:
+            raise ValueError("revision and hf_config_path apply to a speculative_model, and none was given")
+        return Mtp(setting, setting.target)
+    files = setting.files
+    if not files.location.is_file() and is_assistant(files.read_json("config.json")):
+        return Assistant(setting)
+    options: dict[str, Any] = {"trust_remote_code": files.trust_remote_code, "hf_config_path": config.hf_config_path}
+    return Mtp(setting, open_model(hub.Resolved(files.name, files.location), files.skip_loading_weights, **options))
+
+
+def settle_auto(config: EngineConfig, target: CausalLMFactory) -> EngineConfig:
+    """Turns "auto" into suffix drafts, with the target's MTP head if it has one that can be used."""
+    if not isinstance(auto := config.speculative_config, AutoDecodingConfig):
+        return config
+    if target.stored_mtp_head().keys:
+        try:
+            MtpHead(target, target)
+        except (CheckpointError, UnsupportedModelError) as error:
+            warn_caller(f"Drafts come from the text alone, since the MTP head cannot be used. {error}")
+        else:
+            return dataclasses.replace(config, speculative_config=auto.with_head())
+    return dataclasses.replace(config, speculative_config=auto.without_head())

@@ -1,0 +1,58 @@
+"""The options that round while loading: `quantization`, `dtype` and `kv_cache_dtype`."""
+
+import pytest
+
+from autodeploy import LLM
+from autodeploy.compiler.rounding import RoundedWeights
+from autodeploy.factories.target.models import open_model
+from autodeploy.kernels import native
+from autodeploy.kernels.weight_format import INT4, INT8
+from tests.end_to_end.architectures.tiny import tiny_of
+from tests.factories.checkpoint.quantized import checks
+from tests.factories.checkpoint.quantized.originals import gguf_original
+from tests.models import engine_logprobs, engine_of, random_prompts, speculative
+from tests.tiers import usually_without
+
+
+def test_int4_matches_transformers_on_the_rounded_weights(tmp_path):
+    model = gguf_original("qwen3")
+    model.save_pretrained(tmp_path)
+    roundings = {name: (INT8 if "embed" in name else INT4, -1) for name, _ in model.named_parameters()}
+    checks.with_weights(model, RoundedWeights(open_model(tmp_path).weights, roundings))
+    with LLM(tmp_path, quantization="int4") as llm:
+        assert checks.formats_in(llm) == [str(INT4)] * 8 + [str(INT8)]
+        checks.assert_close_to_transformers(llm, model)
+
+
+@pytest.mark.parametrize(
+    "model_type", usually_without(["deepseek_v3", "llama4_text"], ["gpt2", "gpt_oss", "deepseek_v3", "llama4_text"])
+)
+def test_int4_takes_any_model_and_speculates_exactly(model_type, tmp_path):
+    tiny_of(model_type).save_pretrained(tmp_path)
+    with speculative(tmp_path, tmp_path, 3, {"quantization": "int4"}, quantization="int4") as llm:
+        assert set(checks.formats_in(llm)) == set(checks.formats_in(llm, "draft")) == {str(INT4), str(INT8)}
+        checks.assert_speculation_is_exact(llm)
+
+
+def test_the_kv_cache_has_a_dtype_of_its_own(tiny):
+    [prompt] = random_prompts(1, 20, 20)
+    found = {}
+    for dtype, kv_cache_dtype in [("float32", "auto"), ("auto", "float32"), ("auto", "auto"), ("float32", "float16")]:
+        with LLM(tiny, dtype=dtype, kv_cache_dtype=kv_cache_dtype) as llm:
+            [group] = engine_of(llm).kv_cache.groups
+            found[dtype, kv_cache_dtype] = group.spec.bytes_per_token, engine_logprobs(llm, prompt, 4)[1].tolist()
+    assert found["float32", "auto"] == found["auto", "float32"]
+    assert found["auto", "auto"] == found["float32", "float16"]
+    assert found["auto", "float32"][0] == 2 * found["auto", "auto"][0]
+    with pytest.raises(ValueError, match=r"kv_cache_dtype must be one of.*'fp8'"):
+        LLM(tiny, kv_cache_dtype="fp8")
+
+
+def test_only_an_explicit_bfloat16_takes_the_processors_products(tmp_path):
+    model = gguf_original("qwen3")
+    gguf_original("qwen3").bfloat16().save_pretrained(tmp_path)
+    with LLM(tmp_path) as default, checks.drafting_for_itself(tmp_path, dtype="bfloat16") as asked:
+        assert set(checks.formats_in(default)) == {"bfloat16"}
+        assert set(checks.formats_in(asked)) == {"bfloat16" + ",bfloat16_products" * native.has_bfloat16_products()}
+        checks.assert_close_to_transformers(asked, model)
+        checks.assert_speculation_is_exact(asked)

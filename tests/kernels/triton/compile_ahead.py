@@ -1,0 +1,169 @@
+"""Compiles the kernels for a GPU that is not there: `python -m tests.kernels.triton.compile_ahead 90 [--all]`.
+
+It compiles what an EAGLE-3 step of Llama-3.1-8B launches at 16 and 512 rows, that model's products at 96 rows and in
+4 bits, its attention in float32, and DeepSeek-V3's latent attention. Then come the other kernels at the shapes of the
+op cases, and the GEMM for each kind of codes. With `--all` it takes more row counts, every tile that tuning may try,
+and every case. It prints a line of JSON for each variant.
+"""
+
+import itertools
+import json
+import math
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from autodeploy.compat.options import engine_config
+from autodeploy.compiler.build import open_drafter, open_target
+from autodeploy.compiler.graphs import Graphs
+from autodeploy.compiler.placement import blank_step
+from autodeploy.core.step_inputs import Axis
+from autodeploy.kernels import ops
+from autodeploy.kernels.ops import packing
+from autodeploy.kernels.triton import KERNELS, launch
+from autodeploy.kernels.triton.ahead import follow_on
+from autodeploy.kernels.triton.tiles import Matrix, candidates
+from autodeploy.kernels.weight_format import INT4, WeightFormat
+from autodeploy.runtime.gpu.buckets import Buckets, Variant
+from autodeploy.runtime.gpu.program import Program
+from autodeploy.runtime.gpu.run_ahead import rewritten
+from autodeploy.runtime.gpu.runner import queue_step
+from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.settings import Pipeline
+from benchmarks.lib.llama_8b import save_configs
+from tests.kernels.cases import CASES
+from tests.kernels.triton.op_checks import ON_THE_HOST, for_a_gpu
+
+META = torch.device("meta")
+BFLOAT16 = WeightFormat("bfloat16")
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+def large_step():
+    """The step graph, with its weights and caches on the meta device."""
+    with tempfile.TemporaryDirectory() as folder:
+        model, drafting = save_configs(Path(folder), num_hidden_layers=7)
+        config = engine_config(model, {"device": "cpu", "skip_loading_weights": True, "speculative_config": drafting})
+        target = open_target(config)
+        drafter, placed = open_drafter(config, target, None), {"gpu": META, "on_meta": True}
+        context = Context(target.weights, BFLOAT16, drafter.aux_hidden_layers, cache_dtype=torch.bfloat16, **placed)
+        graphs = Graphs(target, drafter, context, Pipeline())
+        graphs.add_caches(32, {spec.name: 1024 for spec in graphs.kv_cache_specs})
+        return graphs.splice(config.speculative_config)["step"]
+
+
+def launch_attention(dtype, heads, group, key_dim, value_dim, *, is_latent=False):
+    widths = heads * group * key_dim, heads * key_dim, heads * value_dim
+    q, k, v = (torch.empty(16, width, device=META) for width in widths)
+    shapes = ops.cache_shapes(4096, heads, key_dim, 0 if is_latent else value_dim)
+    caches = [torch.empty(shape, dtype=dtype, device=META) for shape in shapes]
+    tables = [torch.empty(1, columns, dtype=torch.int64, device=META) for columns in (4, 16, 128)]
+    KERNELS[ops.paged_attention](q, k, v, *caches, *tables, 32, 0.1, 0, True)
+
+
+def launch_product(form, outputs, inputs, rows, *, every_tile=False):
+    weight = packing.pack(torch.empty(outputs, inputs, device=META), form, True)
+    x = torch.empty(rows, inputs, dtype=torch.bfloat16, device=META)
+    for tile in candidates(Matrix.of(weight, str(form)), rows) if every_tile else [None]:
+        KERNELS[ops.packed_linear](x, weight, str(form), outputs, False, None, "none", tile=tile)
+
+
+def resources(compiled):
+    """A thread's registers, and the bytes that it spills."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return {
+        key: int(re.search(rf"{name}:(\d+)", usage)[1]) for key, name in [("registers", "REG"), ("spilled", "STACK")]
+    }
+
+
+def layouts_of_sums(ir):
+    """How each floating-point reduction is dealt to threads, which decides its order."""
+    names = re.findall(r"arith.addf .*\n.*tt.reduce.return .*\n.*\(tensor<\S+f32, (#\w+)>\)", ir)
+    return [re.search(f"{name} = (.*)", ir)[1] for name in names]
+
+
+def describe(function, compiled, arguments, grid, source):
+    ptx, ir = compiled.asm["ptx"], compiled.asm["ttgir"]
+    return {
+        "kernel": f"{function.module.rpartition('.')[2]}.{function.__name__}",
+        "source": source,
+        "weights": str(getattr(arguments.get("weight"), "dtype", None)),
+        "result": str(getattr(arguments.get("out"), "dtype", None)),
+        "rows": arguments.get("ROWS"),
+        "outputs": arguments.get("OUTPUTS"),
+        "programs": math.prod(grid),
+        "shared": compiled.metadata.shared,
+        **resources(compiled),
+        "atomics": sorted(set(re.findall(r"\b(?:atom|red)\.global\S*", ptx))),
+        "loads": sorted(set(re.findall(r"\bld\.global\S*", ptx))),
+        "products": sorted(set(re.findall(r"\b(?:wg)?mma\.(?:sync|mma_async)\S*", ptx))),
+        "operands": sorted(set(re.findall(r"opIdx = (\d), parent = #mma\d*, kWidth = (\d+)", ir))),
+        "prefetched": sorted(set(re.findall(r"async_copy_global_to_local.*? : tensor<(\S+?)>, ", ir))),
+        "staged": ir.count("ttg.local_alloc %"),
+        "sums": layouts_of_sums(ir),
+    }
+
+
+def main(capability, everything):
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    seen, kernels, source = set(), set(), "8B"
+
+    def compile_only(function, grid, args, options):
+        layout = options.get("LAYOUT")
+        codes = layout.codes if layout and function.__name__ == "_linear" else None
+        is_always_wanted = everything or source not in CASES or function.__name__ == "_recur"
+        if is_always_wanted or (function, codes) not in kernels:
+            kernels.add((function, codes))
+            compiled = function.warmup(*args, grid=grid, **options)
+            if compiled.hash not in seen:
+                seen.add(compiled.hash)
+                named = dict(zip(function.arg_names, args, strict=False)) | options
+                print(json.dumps(describe(function, compiled, named, grid, source)), flush=True)
+
+    launch.start = compile_only
+    module = large_step()
+    program, buckets = Program(module, META), Buckets(512, 256)
+    for rows in (1, 16, 32, 64, 512) if everything else (16, 512):
+        sizes = {Axis.ROWS: rows, Axis.NODES: min(rows, 16), Axis.LISTED_TOKENS: 1, Axis.BIASES: 1}
+        step = blank_step(program.input_names, buckets, sizes, META)
+        variant = Variant(passes=-1 if rows == 16 else 0, ranked=8, tested=1, truncates=True)
+        outputs = queue_step([program], step, variant)
+    for trees in (outputs.proposal[:2], None):
+        follow_on(rewritten(step), outputs.accepted.tokens, trees)
+    source = "96 rows"
+    launch_product(BFLOAT16, 4096, 14336, 96)
+    source = "4 bits"
+    for rows in (1, 512):
+        launch_product(INT4, 4096, 14336, rows)
+    launch_product(INT4, 28672, 4096, 512)
+    source = "norm"
+    for dtype in (torch.float32, torch.bfloat16):
+        KERNELS[ops.rms_norm](torch.empty(1, 8192, device=META), torch.empty(8192, device=META), None, 1.0, dtype=dtype)
+    source = "float32"
+    launch_attention(torch.float32, 8, 4, 128, 128)
+    source = "latent"
+    for dtype in (torch.bfloat16, torch.float32)[: 1 + everything]:  # The check that ends compiling may use the second.
+        launch_attention(dtype, 1, 128, 576, 512, is_latent=True)
+    source = "tuning"
+    for form, outputs, rows in itertools.product((BFLOAT16, INT4), (4096, 28672), (1, 128, 512)) if everything else ():
+        launch_product(form, outputs, 4096, rows, every_tile=True)
+    for source, (op, args) in CASES.items():  # noqa: B007
+        if op not in ON_THE_HOST:
+            KERNELS[op](*for_a_gpu(op, args, META), **({launch.SIZED[op]: 40} if op in launch.SIZED else {}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), "--all" in sys.argv)

@@ -1,0 +1,65 @@
+"""Triton's interpreter, made to compute as a GPU does where it would not.
+
+It lacks libdevice, truncates to bfloat16 and cannot compute in that type. Its products come from BLAS, whose order of
+summing depends on the shapes; here they are summed along the inner dimension in order, as tensor cores do.
+"""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from tests.kernels.triton import addresses, interpreter_speed
+
+
+def _floats(handle):
+    if handle.dtype == tl.bfloat16:
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return handle.data.astype(np.float32)
+
+
+def _cast(self, source, wanted, plain=InterpreterBuilder.cast_impl):
+    if wanted.scalar == tl.bfloat16:
+        rounded = torch.from_numpy(np.ascontiguousarray(_floats(source))).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+    if source.dtype == tl.bfloat16:
+        source = TensorHandle(_floats(source), tl.float32)
+    return plain(self, source, wanted)
+
+
+def _subtract(self, a, b, plain=InterpreterBuilder.create_fsub):
+    if a.dtype != tl.bfloat16:
+        return plain(self, a, b)
+    return _cast(self, TensorHandle(_floats(a) - _floats(b), tl.float32), tl.bfloat16)
+
+
+def _dot(self, a, b, total, *_):
+    products = _floats(a).T[:, :, None] * _floats(b)[:, None, :]
+    terms = np.ascontiguousarray(np.concatenate([total.data[None], products]))
+    return TensorHandle(np.add.reduce(terms, 0), tl.float32)
+
+
+def _from_numpy(function):
+    def call(*operands):
+        data = function(*(x.handle.data.astype(np.float64) for x in operands)).astype(np.float32)
+        return tl.tensor(TensorHandle(data, tl.float32), operands[0].type)
+
+    return call
+
+
+def _install():
+    assert isinstance(tl.sum, interpreter.InterpretedFunction), "set TRITON_INTERPRET=1 before Triton is imported"
+    InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = _cast, _dot
+    InterpreterBuilder.create_fsub = _subtract
+    InterpreterBuilder.get_bf16 = lambda self, value: _cast(self, self.get_fp32(value), tl.bfloat16)
+    for name in ("exp", "tanh", "log", "log1p", "expm1", "cos", "sin", "floor", "trunc", "rint"):
+        setattr(libdevice, name, _from_numpy(getattr(np, name)))
+    libdevice.pow = _from_numpy(np.power)
+    libdevice.erf = _from_numpy(lambda x: torch.from_numpy(x).erf().numpy())
+    addresses.install()
+    interpreter_speed.install(_floats, tl.standard.sum.fn)
+
+
+_install()

@@ -1,0 +1,35 @@
+"""The Triton kernels, in the interpreter."""
+
+import pytest
+import torch
+from triton.runtime.errors import InterpreterError
+
+from autodeploy.kernels import ops
+from autodeploy.kernels.triton import KERNELS
+from tests.kernels.cases import CASES
+from tests.kernels.triton.op_checks import CHECKS, ON_THE_HOST
+from tests.runtime.gpu.emulation import emulated
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_in_the_interpreter(name):
+    with emulated():
+        CHECKS[name]("cpu")
+
+
+def test_every_op_of_a_step_has_a_kernel():
+    assert set(KERNELS) == ops.NATIVE_OPS - {*ON_THE_HOST, torch.ops.aten.narrow.default}
+    assert all(op.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA) for op in KERNELS)
+
+
+def test_panels_are_refused():
+    op, args = CASES["packed_linear-float16-1"]
+    with pytest.raises(ValueError, match="packed as tiles"):
+        KERNELS[op](*args)
+
+
+@pytest.mark.parametrize(("fault", "columns", "shift"), [("outside its tensor", 7, 0), ("misaligned", 8, 2)])
+def test_the_interpreter_refuses_an_address_that_a_gpu_would(fault, columns, shift):
+    weight = torch.frombuffer(bytearray(64), dtype=torch.float32, offset=shift, count=8)
+    with emulated(), pytest.raises(InterpreterError, match=fault):
+        KERNELS[ops.rms_norm](torch.ones(1, 8), weight, torch.ones(columns), 1e-5)

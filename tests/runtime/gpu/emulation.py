@@ -1,0 +1,133 @@
+"""A stand-in for a GPU: kernels run in Triton's interpreter, on CPU tensors.
+
+As CUDA does, a capture records launches and their addresses without running them, and a replay runs none of the Python
+that made them. So a value that was baked in, or a buffer that moved, gives wrong results here too.
+"""
+
+import contextlib
+import time
+import warnings
+
+import numpy as np
+import torch
+from torch import distributed
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autodeploy.base import device
+from autodeploy.compiler import placement
+from autodeploy.kernels.triton import launch
+from tests.kernels.triton import addresses
+
+_start = launch.start
+_tape = None  # The capture that is under way.
+
+
+def _queue(action):
+    if _tape is None:
+        action()
+    else:
+        _tape.append(action)
+
+
+def _launch(function, grid, args, options):
+    def run():
+        addresses.confine_to(args)
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            _start(function, grid, args, options)
+
+    _queue(run)
+
+
+class _Capturing(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op.is_view or "empty" in op.__name__:
+            return op(*args, **kwargs)
+        if op._schema.is_mutable:
+            _queue(lambda: op(*args, **kwargs))
+            return kwargs.get("out", args[0]) if op._schema.returns else None
+        meta_tensors = op(*pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), args), **kwargs)
+        results = pytree.tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="cpu"), meta_tensors)
+
+        def run():
+            for result, value in zip(*map(pytree.tree_leaves, (results, op(*args, **kwargs))), strict=True):
+                result.copy_(value)
+
+        _queue(run)
+        return results
+
+
+class _Stamp:
+    def __init__(self):
+        _queue(lambda: setattr(self, "time", time.perf_counter()))
+
+    def elapsed_time(self, end):
+        return 1000 * (end.time - self.time)
+
+
+class _Link:
+    def __init__(self, store, rank, size):
+        self._group = distributed.ProcessGroupGloo(store, rank, size)
+
+    def gather(self, everyones, own):
+        _queue(lambda: self._group._allgather_base(everyones, own).wait())
+
+    def abort(self):
+        pass
+
+
+class EmulatedDevice:
+    device, connect, record_event, active = torch.device("cpu"), _Link, _Stamp, contextlib.nullcontext
+    free, peak = 2**26, 2**20
+
+    def __init__(self, index):
+        pass
+
+    def identity(self):
+        return ["an emulated GPU"]
+
+    def seconds(self, work):
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    def free_bytes(self):
+        return self.free
+
+    def peak_bytes(self, work):
+        work()
+        return self.peak
+
+    def capture(self, work):
+        global _tape
+        tape = _tape = []
+        try:
+            with _Capturing():
+                work()
+        finally:
+            _tape = None
+        return lambda: [action() for action in tape]
+
+    def staging(self, size):
+        return torch.empty(size, dtype=torch.uint8)
+
+    def download(self, source):
+        return source.clone().numpy
+
+
+@contextlib.contextmanager
+def emulated():
+    """Within this, `device="cuda"` gives the stand-in. Start-up leaves out what would take the interpreter minutes."""
+    changes = [
+        (launch, "start", _launch),
+        (placement, "CudaDevice", EmulatedDevice),
+        (placement.OnGpu, "warms_up", False),
+        (placement, "_check_kernels", lambda gpu, config: None),
+        (device, "gpu_problem", lambda index: None),
+    ]
+    with contextlib.ExitStack() as undo:
+        for owner, name, value in changes:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield

@@ -1,0 +1,303 @@
+"""Tiny models, end to end on `device="cuda"`. Each check takes a folder, and a size: 1 for the interpreter, or more."""
+
+import dataclasses
+import functools
+import importlib.util
+import unittest
+import warnings
+
+import torch
+
+from autodeploy import LLM, AutodeployWarning, KvCacheConfig, SamplingParams
+from autodeploy.runtime.gpu import run_ahead
+from autodeploy.train import Eagle3TargetModel, train_head
+from tests.end_to_end.architectures.tiny import tiny_of
+from tests.end_to_end.hybrids.made import save_hybrid
+from tests.factories.drafters.heads.made import HEADS, dflash, eagle3, save_narrow_target
+from tests.factories.drafters.heads.parallel import flat_peagle, specforge
+from tests.factories.drafters.mtp.assistants import save_gemma
+from tests.factories.drafters.mtp.made import save_with_head
+from tests.models import (
+    assert_all_pages_free,
+    eager_logits,
+    engine_logprobs,
+    engine_of,
+    outcome,
+    random_prompts,
+    save_noisy_copy,
+    solo,
+)
+from tests.paths import TEST_DATA
+from tests.runtime.targets import LONGROPE
+from tests.train.runs import LONG, save_teacher
+
+CHAIN = {"max_draft_len": 2, "suffix_drafts": False}
+TREE = CHAIN | {"use_dynamic_tree": True, "dynamic_tree_max_topK": 2, "max_total_draft_tokens": 4}
+QUANTIZED = TEST_DATA / "quantized"
+# The checkpoints among these have experts too, and the last is a hybrid.
+KINDS = "latent_with_experts", "hybrid", "mamba2", "int4", "gptq", "mxfp4", "gguf/qwen35-moe-fused.gguf"
+
+
+def on_gpu(model, drafting=None, **options):
+    return LLM(
+        model, device="cuda", speculative_config=drafting, **{"max_num_tokens": 16, "max_batch_size": 4} | options
+    )
+
+
+def _target(folder, dtype=torch.bfloat16, layers=1, **fields):
+    return save_narrow_target(folder / "target", dtype=dtype, num_hidden_layers=layers, num_key_value_heads=1, **fields)
+
+
+def _drafter(folder, method):
+    """A target with as few layers as the drafter can read, and the drafter."""
+    if method == "mtp":
+        save_with_head(folder)
+        return folder, {"method": "mtp"}
+    if method == "assistant":
+        save_gemma(folder, has_clusters=True)
+        return folder, {"model": folder / "assistant"}
+    target = _target(folder, torch.float32, layers=1 if method in ("draft_model", "eagle") else 2)
+    if method == "draft_model":
+        return target, {"model": save_noisy_copy(target, folder / "noisy", 0.02), "eagle3_one_model": False}
+    dspark = specforge("rnn", target_layer_ids=[0, 1, 1, 0])
+    head = {
+        "eagle": HEADS["eagle"],
+        "eagle3": eagle3({"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}),
+        "dflash": dflash({"num_target_layers": 2}, {"target_layer_ids": [0, 1, 1, 0]}),
+        "dspark": dataclasses.replace(dspark, config=dspark.config | {"num_target_layers": 2}),
+        "peagle": flat_peagle(eagle_aux_hidden_state_layer_ids=[0, 1, 2]),
+    }[method]
+    return target, {"model": head.save(folder / method)}
+
+
+def _mixed(count, length):
+    kinds = [
+        {},
+        {"temperature": 0.8, "seed": 1, "top_k": 20, "top_p": 0.9},
+        {"repetition_penalty": 1.1, "min_tokens": 2},
+    ]
+    return [SamplingParams(max_tokens=length, logprobs=2, trace=True, **kinds[index % 3]) for index in range(count)]
+
+
+def speculation_equals_plain_decoding(method, folder, size):
+    """Three requests in a bucket of four, against each alone. Its drafts must be the CPU engine's, too."""
+    target, drafter = _drafter(folder, method)
+    drafting, params = drafter | TREE | {"quantization": None}, _mixed(3 * size, 3 + size**2)
+    on_cpu = LLM(target, device="cpu", dtype="float32", speculative_config=drafting, max_num_tokens=16)
+    offered = random_prompts(40, 2, 3 * size)  # A random head is seldom right, so these are where it was.
+    expected = [max(on_cpu.generate(offered, own), key=lambda result: result.metrics.accepted) for own in params]
+    prompts = [result.prompt_token_ids for result in expected]
+    with on_gpu(target, drafting) as llm, on_gpu(target) as plain:
+        results = llm.generate(prompts, params)
+        assert list(map(outcome, results)) == solo(plain, prompts, params)
+        assert_all_pages_free(llm)
+    assert 0 < sum(result.metrics.accepted for result in results) < sum(result.metrics.drafted for result in results)
+    assert [result.trace for result in results[:3]] == [result.trace for result in expected[:3]]
+
+
+def a_confidence_reaches_the_planner(folder, size):
+    target, drafter = _drafter(folder, "dspark")
+    drafting = drafter | {"quantization": None, "suffix_drafts": False}
+    prompts, params = random_prompts(2, 2, 3), SamplingParams(max_tokens=5)
+
+    def first_offers(llm):
+        """What the drafter claims for each request's first tree, before any timing can matter."""
+        offers, manager = {}, engine_of(llm).spec_decode
+        real = manager._candidates
+
+        def record(planner, scheduled, model, num_new):
+            offers.setdefault(tuple(scheduled.sequence.request.prompt), model)
+            return real(planner, scheduled, model, num_new)
+
+        manager._candidates = record
+        results = llm.generate(prompts, params)
+        return [offers[tuple(prompt)] for prompt in prompts], list(map(outcome, results))
+
+    with on_gpu(target, drafting) as llm:
+        offers, outcomes = first_offers(llm)
+    expected = first_offers(LLM(target, device="cpu", dtype="float32", speculative_config=drafting))
+    assert outcomes == expected[1]
+    for offer, on_cpu in zip(offers, expected[0], strict=True):
+        assert offer.tree.first(4) == on_cpu.tree.first(4)
+        torch.testing.assert_close(offer.probs[:4], on_cpu.probs[:4], atol=1e-3, rtol=0)
+
+
+def a_long_prompt_in_bfloat16(folder, size):
+    """In chunks and with far keys, under the planner, with a quantised drafter and the prompt's logprobs."""
+    target, prompts = _target(folder), random_prompts(size, 66, 66 + 10 * (size - 1))
+    params = SamplingParams(max_tokens=6 * size, logprobs=1, prompt_logprobs=1)
+    with on_gpu(target, {"model": target}, max_num_tokens=24) as llm, on_gpu(target, max_num_tokens=96) as plain:
+        results, expected = llm.generate(prompts, params), plain.generate(prompts, params)
+    assert [(outcome(r), r.prompt_logprobs) for r in results] == [(outcome(r), r.prompt_logprobs) for r in expected]
+    assert sum(result.metrics.accepted for result in results) > 0
+
+
+def a_family_matches_transformers(model_type, dtype, folder, size):
+    model = tiny_of(model_type).to(dtype)
+    model.save_pretrained(folder)
+    [prompt] = random_prompts(1, 5 * size, 5 * size)
+    with on_gpu(folder, max_num_tokens=8 * size) as llm:
+        ids, logprobs = engine_logprobs(llm, prompt, 2 * size)
+    expected = eager_logits(model.float(), prompt, ids).log_softmax(1)
+    torch.testing.assert_close(logprobs, expected, atol=2e-4 if dtype == torch.float32 else 0.02, rtol=0)
+
+
+def _model_of(kind, folder):
+    """A model, and the options that it needs."""
+    if kind == "int4":
+        return _target(folder), {"quantization": "int4"}
+    if kind == "hybrid":
+        return save_hybrid(folder, layers=2), {"max_seq_len": 28}  # One page, which is less than a table of slots.
+    if kind == "latent_with_experts":
+        tiny_of("deepseek_v3", num_hidden_layers=1, first_k_dense_replace=0).save_pretrained(folder)
+        return folder, {}
+    if kind == "mamba2":
+        tiny_of(kind, num_hidden_layers=1).save_pretrained(folder)
+        return folder, {}
+    if kind.startswith("gguf") and not importlib.util.find_spec("gguf"):
+        raise unittest.SkipTest("needs the gguf package")
+    return QUANTIZED / kind, {}
+
+
+def a_kind_of_model_decodes_exactly(kind, folder, size):
+    """Compiling compares it with transformers. A request is then repeated, with its first answer as the drafts."""
+    model, options = _model_of(kind, folder)
+    [prompt] = random_prompts(1, 2 * size, 2 * size)
+    params = SamplingParams(max_tokens=4 * size, logprobs=2, temperature=2, seed=0, ignore_eos=True, detokenize=False)
+    with on_gpu(model, {"method": "suffix", "max_draft_len": 2}, **options) as llm:
+        first, second = (llm.generate(prompt, params)[0] for _ in range(2))
+    assert outcome(second) == outcome(first)
+    assert second.metrics.accepted > first.metrics.accepted
+
+
+def longrope_switches_as_on_the_cpu(folder, size):
+    """One request passes the original length within a tree, beside one that starts beyond it."""
+    target = _target(folder, torch.float32, rope_parameters=LONGROPE | {"original_max_position_embeddings": 5 * size})
+    drafting = {"model": target, "quantization": None, **CHAIN}
+    prompts = [random_prompts(1, length, length)[0] for length in (4 * size - 1, 5 * size + 1)]
+    params = SamplingParams(max_tokens=7 * size, temperature=2, seed=0)
+    with on_gpu(target, drafting) as llm:
+        results = llm.generate(prompts, params)
+    expected = LLM(target, device="cpu", dtype="float32").generate(prompts, params)
+    assert list(map(outcome, results)) == list(map(outcome, expected))
+    assert results[1].metrics.accepted == results[1].metrics.drafted > 0
+
+
+def named_rules_match_the_cpu(folder, size):
+    target = _target(folder, torch.float32)
+    drafting = {"model": save_noisy_copy(target, folder / "noisy", 0.05), "quantization": None, **CHAIN}
+    rules = [{"temperature": 1, "ratio_test": True}, {"temperature": 1, "threshold_acc": 0.3}, {"asd_budget": 9}]
+    prompts, params = random_prompts(3, 2, 3), [SamplingParams(max_tokens=5, seed=3, **rule) for rule in rules]
+    with on_gpu(target, drafting) as llm:
+        results = llm.generate(prompts, params)
+    expected = LLM(target, device="cpu", dtype="float32", speculative_config=drafting).generate(prompts, params)
+    assert [outcome(result) for result in results] == [outcome(result) for result in expected]
+
+
+def steps_run_ahead(has_drafter, folder, size):
+    """A request that stops by surprise wastes the step that ran ahead, and its neighbour goes on unharmed.
+
+    The drafter's case has a sliding window, so pages are freed while steps run ahead.
+    """
+    target = _target(folder, torch.float32, **({"model_type": "mistral", "sliding_window": 6} if has_drafter else {}))
+    drafting = {"model": save_noisy_copy(target, folder / "noisy", 0.05), **CHAIN} if has_drafter else None
+    prompts, length = random_prompts(2, 2, 3), (24 if has_drafter else 10) * size
+    params = [SamplingParams(max_tokens=length, temperature=2, seed=seed) for seed in range(2)]
+    cpu = LLM(target, device="cpu", dtype="float32")
+    ids = cpu.generate(prompts[0], params[0])[0].outputs[0].token_ids
+    params[0].stop_token_ids = [next(t for at, t in enumerate(ids) if at >= length // 2 and t not in ids[:at])]
+    trusted, run_ahead.TRUSTED_AFTER = run_ahead.TRUSTED_AFTER, min(size, 4)
+    try:
+        with on_gpu(target, drafting, kv_cache_config=KvCacheConfig(tokens_per_block=4)) as llm:
+            results, runner = llm.generate(prompts, params), engine_of(llm).runner
+    finally:
+        run_ahead.TRUSTED_AFTER = trusted
+    assert list(map(outcome, results)) == list(map(outcome, cpu.generate(prompts, params)))
+    assert (runner.num_overlapped > 2, runner.num_discarded) == (True, 1)
+
+
+def a_hybrid_runs_ahead(has_drafter, folder, size):
+    """Steps that ran ahead, one of them in vain, leave the states and their checkpoints as the CPU's."""
+    target = save_hybrid(folder / "target", layers=2)
+    drafting = {"model": save_noisy_copy(target, folder / "noisy", 0.01), **TREE} if has_drafter else None
+    prompts, length = random_prompts(2, 2, 3), (44 if has_drafter else 12) * size
+    params = [SamplingParams(max_tokens=length, temperature=0.5, seed=seed, ignore_eos=True) for seed in range(2)]
+    cpu = LLM(target, device="cpu", dtype="float32")
+    ids = cpu.generate(prompts[0], params[0])[0].outputs[0].token_ids
+    params[0].stop_token_ids = [next(t for at, t in enumerate(ids) if at >= length // 2 and t not in ids[:at])]
+    expected = cpu.generate(prompts, params)
+    next_turn = [prompts[1] + list(expected[1].outputs[0].token_ids) + [7]], SamplingParams(max_tokens=2)
+    trusted, run_ahead.TRUSTED_AFTER = run_ahead.TRUSTED_AFTER, min(size, 4)
+    try:
+        with on_gpu(target, drafting, kv_cache_config=KvCacheConfig(tokens_per_block=8)) as llm:
+            results, runner = llm.generate(prompts, params) + llm.generate(*next_turn), engine_of(llm).runner
+    finally:
+        run_ahead.TRUSTED_AFTER = trusted
+    assert list(map(outcome, results)) == list(map(outcome, expected + cpu.generate(*next_turn)))
+    assert runner.num_overlapped > 2, runner.num_overlapped
+    assert runner.num_discarded > 0
+    assert results[2].metrics.cached_tokens >= 8
+    assert not has_drafter or results[1].metrics.accepted > 0
+
+
+def an_op_without_a_kernel_is_captured(folder, size):
+    target = _target(folder, torch.float32)
+    [prompt], params = random_prompts(1, 3, 3), SamplingParams(max_tokens=3 * size)
+    with warnings.catch_warnings(action="ignore", category=AutodeployWarning):
+        llm = on_gpu(target, transforms={"recognise_norms": False, "decompose": False})
+    with llm:
+        assert llm.graphs["step"].graph.find_nodes(op="call_module")
+        assert outcome(llm.generate(prompt, params)[0]) == outcome(
+            LLM(target, device="cpu").generate(prompt, params)[0]
+        )
+
+
+def a_head_is_trained(folder, size):
+    """Its data comes from the engine on the GPU, and so does the final check."""
+    result = train_head(save_teacher(folder / "teacher"), folder / "head", device="cuda", progress=False, **LONG)
+    assert min(result.acceptance[0], result.engine_acceptance[0]) > 0.3
+
+
+def target_backends_agree(folder, size):
+    target, ids = _target(folder, torch.float32, layers=3), torch.tensor(random_prompts(2, 9, 9))
+    outputs = []
+    for backend in ("hf", "graph", "engine"):
+        model = Eagle3TargetModel.from_pretrained(target, device="cuda", backend=backend)
+        model.set_aux_hidden_states_layers([0, 1, 2])
+        outputs.append(model.generate_eagle3_data(ids, ids >= 0, ids >= 0))
+    for output in outputs[1:]:
+        assert output.target.is_cuda
+        torch.testing.assert_close(vars(output), vars(outputs[0]), atol=1e-3, rtol=0)
+
+
+def two_gpus_share_a_model(folder, size):
+    if torch.cuda.device_count() < 2:
+        raise unittest.SkipTest("needs two GPUs")
+    target, prompts, params = save_narrow_target(folder), random_prompts(4), SamplingParams(max_tokens=24, logprobs=1)
+    with on_gpu(target, {"model": target, **TREE}, world_size=2) as llm, on_gpu(target, world_size=2) as plain:
+        assert solo(llm, prompts, params) == solo(plain, prompts, params)
+
+
+ON_A_GPU_ALONE = {check.__name__: check for check in (a_head_is_trained, target_backends_agree, two_gpus_share_a_model)}
+CHECKS = {
+    "-".join([check.__name__, *map(str, setting)]).replace("torch.", ""): functools.partial(check, *setting)
+    for check, *setting in [
+        *((speculation_equals_plain_decoding, method) for method in ("draft_model", "eagle3", "eagle", "dflash")),
+        (speculation_equals_plain_decoding, "dspark"),
+        (speculation_equals_plain_decoding, "peagle"),
+        (a_confidence_reaches_the_planner,),
+        *((speculation_equals_plain_decoding, method) for method in ("mtp", "assistant")),
+        (a_long_prompt_in_bfloat16,),
+        (a_family_matches_transformers, "gpt_oss", torch.float32),
+        (a_family_matches_transformers, "gpt2", torch.float16),
+        *((a_kind_of_model_decodes_exactly, kind) for kind in KINDS),
+        (longrope_switches_as_on_the_cpu,),
+        (named_rules_match_the_cpu,),
+        (steps_run_ahead, False),
+        (steps_run_ahead, True),
+        (a_hybrid_runs_ahead, False),
+        (a_hybrid_runs_ahead, True),
+        (a_family_matches_transformers, "jamba", torch.float32),
+        (an_op_without_a_kernel_is_captured,),
+    ]
+}

@@ -1,0 +1,31 @@
+"""The engine on an emulated GPU."""
+
+import pytest
+
+from benchmarks.gpu_check.section import watching_fallbacks
+from tests.runtime.gpu.emulation import emulated
+from tests.runtime.gpu.engine_checks import CHECKS, KINDS
+from tests.tiers import usually_without
+
+SLOW = [
+    "speculation_equals_plain_decoding-eagle",
+    "speculation_equals_plain_decoding-dflash",
+    "speculation_equals_plain_decoding-dspark",
+    "speculation_equals_plain_decoding-peagle",
+    "a_confidence_reaches_the_planner",
+    "longrope_switches_as_on_the_cpu",
+    "a_family_matches_transformers-gpt2-float16",
+    "a_family_matches_transformers-jamba-float32",
+    "a_hybrid_runs_ahead-True",
+    "speculation_equals_plain_decoding-mtp",
+    "speculation_equals_plain_decoding-assistant",
+    *(f"a_kind_of_model_decodes_exactly-{kind}" for kind in KINDS if kind not in ("latent_with_experts", "int4")),
+]
+
+
+@pytest.mark.parametrize("name", usually_without(SLOW, CHECKS))
+def test_in_the_interpreter(name, tmp_path):
+    fallbacks = []
+    with emulated(), watching_fallbacks(fallbacks.append):
+        CHECKS[name](tmp_path, 1)
+    assert not fallbacks

@@ -1,0 +1,1 @@
+"""Joins row ops, so that fewer kernels run."""

@@ -1,0 +1,1 @@
+"""What passes share: their context, and helpers that read and edit a graph."""

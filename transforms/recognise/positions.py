@@ -1,0 +1,34 @@
+"""Substitutes the `positions` input where a model derives positions with `arange`.
+
+In a graph of one token, that `arange` would always give 0.
+"""
+
+from torch.fx import GraphModule, Node
+
+from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.graph import aten, calls, emit, is_static, value
+
+_INDEXING = ("index", "gather", "scatter")
+
+
+def _selects_the_token(node: Node) -> bool:
+    """Whether the `arange` indexes activations, and so is an index within the batch rather than a position."""
+    for user in node.users:
+        if user.target is aten.reshape.default and _selects_the_token(user):
+            return True
+        if getattr(user.target, "_opname", "").startswith(_INDEXING) and not is_static(user.args[0]):
+            return True
+    return False
+
+
+def recognise_positions(module: GraphModule, context: Context) -> int:
+    counts = calls(module, aten.arange.default, aten.arange.start)
+    counts = [node for node in counts if node.args in ((1,), (0, 1)) and not _selects_the_token(node)]
+    for positions in module.graph.find_nodes(op="placeholder", target="positions"):
+        for node in counts:
+            is_same_type = value(node).dtype == value(positions).dtype
+            node.replace_all_uses_with(
+                positions if is_same_type else emit(node, aten.to.dtype, positions, value(node).dtype)
+            )
+        return len(counts)
+    return 0
