@@ -18,8 +18,12 @@ class Model:
 
     def __init__(self, path: Path) -> None:
         self._session, self.length = onnxruntime.InferenceSession(path), 0
-        caches = [own for own in self._session.get_inputs() if own.name.startswith(("past_key", "past_value"))]
-        self._cache = {own.name: np.zeros((own.shape[0], 0, own.shape[2]), np.float32) for own in caches}
+        caches = [
+            graph_input
+            for graph_input in self._session.get_inputs()
+            if graph_input.name.startswith(("past_key", "past_value"))
+        ]
+        self._cache = {cache.name: np.zeros((cache.shape[0], 0, cache.shape[2]), np.float32) for cache in caches}
 
     def run(self, tokens: list[int], logits: int, **inputs: Any) -> dict[str, Any]:
         """Continues from `length`, which forgets any later entries, with logits for that many last rows."""
@@ -28,7 +32,7 @@ class Model:
         inputs |= {"tokens": np.array(tokens), "positions": positions, "past_positions": np.arange(self.length)}
         inputs |= {"mask": positions[:, None] >= np.arange(positions[-1] + 1)}
         values = self._session.run(None, inputs | {"logit_rows": np.arange(len(tokens))[-logits:]})
-        outputs = dict(zip((own.name for own in self._session.get_outputs()), values, strict=True))
+        outputs = dict(zip((output.name for output in self._session.get_outputs()), values, strict=True))
         self._cache = {name: outputs[name.replace("past", "present")] for name in self._cache}
         self.length += len(tokens)
         return outputs

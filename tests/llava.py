@@ -51,11 +51,11 @@ def data_url(image, kind="PNG", **options):
 
 def conversation(*parts):
     typed = [
-        {"type": "text", "text": own}
-        if isinstance(own, str)
-        else own
-        if isinstance(own, dict)
-        else {"type": "image", "image": own}
-        for own in parts
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else part
+        if isinstance(part, dict)
+        else {"type": "image", "image": part}
+        for part in parts
     ]
     return [{"role": "user", "content": typed}]

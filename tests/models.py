@@ -106,7 +106,7 @@ def outcome(result):
 
 def solo(llm, prompts, params):
     each = params if isinstance(params, list) else [params] * len(prompts)
-    return [outcome(llm.generate(prompt, own)[0]) for prompt, own in zip(prompts, each, strict=True)]
+    return [outcome(llm.generate(prompt, settings)[0]) for prompt, settings in zip(prompts, each, strict=True)]
 
 
 def engine_logprobs(llm, prompt, steps):

@@ -48,7 +48,7 @@ def mtp_stand_ins(folder):
     save_with_head(qwen := folder / "qwen")
     save_gemma(gemma := folder / "gemma")
     folders = {"google/gemma-4-E2B-it-assistant": gemma / "assistant", "google/gemma-4-E2B-it": gemma}
-    return {name: str(own) for name, own in (folders | {"Qwen/Qwen3.5-0.8B": qwen, "my/fine-tune": qwen}).items()}
+    return {name: str(place) for name, place in (folders | {"Qwen/Qwen3.5-0.8B": qwen, "my/fine-tune": qwen}).items()}
 
 
 def free_names(page, target, head):
@@ -90,7 +90,7 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
                     assert main(words[1:]) == 0
                 else:
                     swaps["http://127.0.0.1:8000"] = servers.enter_context(served(*words[2:])).url
-    for engine in (own for own in names.values() if isinstance(own, names["LLM"])):
+    for engine in (value for value in names.values() if isinstance(value, names["LLM"])):
         engine.shutdown()
 
 
@@ -122,4 +122,7 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings], (path, anchor)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], (
+                path,
+                anchor,
+            )

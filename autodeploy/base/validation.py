@@ -29,7 +29,7 @@ def meant_name(name: str, known: Iterable[str]) -> str | None:
     """The known name that this is a slip for. One that differs by a whole word would have another meaning."""
     if len(name) > _LONGEST_NAME:
         return None
-    candidates = [own for own in known if _could_mean(name, own)]
+    candidates = [candidate for candidate in known if _could_mean(name, candidate)]
     return next(iter(difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=0)), None)
 
 

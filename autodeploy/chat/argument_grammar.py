@@ -171,7 +171,7 @@ class ArgumentGrammar:
             if outer[keyword] != inner[keyword]:
                 self._pass_over(f"{keyword}, given twice for one value,")
         required = list(dict.fromkeys([*outer.get("required", ()), *inner.get("required", ())]))
-        outer, inner = (own | {"required": required} for own in (outer, inner))
+        outer, inner = (part | {"required": required} for part in (outer, inner))
         narrower = {*_types(outer), *_types(inner)}
         return (
             outer
@@ -189,7 +189,7 @@ class ArgumentGrammar:
         for keyword in filter(schema.get, ("anyOf", "oneOf")):
             beside = {key: value for key, value in schema.items() if key != keyword}
             members = (self._both(beside, self._resolved(member)) for member in schema[keyword])
-            return [own for member in members for own in self._alternatives(member, depth + 1)]
+            return [alternative for member in members for alternative in self._alternatives(member, depth + 1)]
         if "const" in schema or "enum" in schema:
             for keyword in schema.keys() & _BOUNDS:
                 self._pass_over(f"{keyword} beside a list of values")
@@ -223,13 +223,13 @@ class ArgumentGrammar:
         """A value with its closing tag. Beside any string, other types need no rule, since they are text too."""
         lark, closer = self._lark, self._syntax.value_close
         options, others = [], []
-        for own in self._alternatives(schema):
-            if "const" in own:
-                text = self._syntax.value(own["const"])
+        for alternative in self._alternatives(schema):
+            if "const" in alternative:
+                text = self._syntax.value(alternative["const"])
                 options.append(lark.text_until(closer, quoted(text)) if text else lark.literal(closer))
-            elif own["type"] != "string":
-                others.append(own)
-            elif (allowed := self._string(own)) is None:
+            elif alternative["type"] != "string":
+                others.append(alternative)
+            elif (allowed := self._string(alternative)) is None:
                 return lark.text_until(closer)
             else:
                 options.append(lark.text_until(closer, allowed))
@@ -291,8 +291,8 @@ class ArgumentGrammar:
             raise ValueError(f"an object has more than the limit of {_MAX_PROPERTIES} properties")
         name = lark.new_name()
         branches = ['""' + (f" %if is_ones([0:{len(set(required))}])" if required else "")]
-        for bit, (key, own) in enumerate(properties.items()):
-            rest = f"{lark.rule(value(own))} {name}::set_bit({bit})"
+        for bit, (key, property_schema) in enumerate(properties.items()):
+            rest = f"{lark.rule(value(property_schema))} {name}::set_bit({bit})"
             first, later = head(key, True), head(key, False)
             if first == later:
                 branches.append(f"{first} {rest} %if bit_clear({bit})")

@@ -102,7 +102,8 @@ class CallReader:
         if not self._ends_itself and not self._field.get("content_args", {}).keys() & _OWN_CASTING:
             parameters = self._tools[function["name"]]
             arguments = {
-                key: cast(key, own, parameters) if isinstance(own, str) else own for key, own in arguments.items()
+                key: cast(key, argument, parameters) if isinstance(argument, str) else argument
+                for key, argument in arguments.items()
             }
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         text.encode()  # JSON can spell half a surrogate pair, which no prompt could hold.

@@ -27,10 +27,10 @@ def _branches(schemas: list[Any], root: Json) -> list[Json]:
     found: list[Json] = []
     pending = list(schemas)
     while pending and len(found) < _MAX_BRANCHES:
-        if isinstance(own := pending.pop(), dict) and not any(own is seen for seen in found):
-            found.append(own)
-            pending.append(referred(own, root))
-            pending += (member for union in _UNIONS if isinstance(own.get(union), list) for member in own[union])
+        if isinstance(branch := pending.pop(), dict) and not any(branch is seen for seen in found):
+            found.append(branch)
+            pending.append(referred(branch, root))
+            pending += (member for union in _UNIONS if isinstance(branch.get(union), list) for member in branch[union])
     return found
 
 
@@ -43,7 +43,7 @@ def _fits(value: Any, schema: Json) -> bool:
     if value is None and schema.get("nullable"):
         return True
     if (values := _listed(schema)) is not None:
-        return any(value == own and isinstance(value, bool) == isinstance(own, bool) for own in values)
+        return any(value == allowed and isinstance(value, bool) == isinstance(allowed, bool) for allowed in values)
     types = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
     return type_of(value) in types or (type(value) is int and "number" in types)
 
@@ -61,9 +61,11 @@ def _value(text: str) -> Any:
 
 def _argument_schemas(name: str, parameters: Json) -> list[Json]:
     objects = _branches([parameters], parameters)
-    named = [own["properties"].get(name) for own in objects if isinstance(own.get("properties"), dict)]
-    schemas = list(filter(None, named)) or [own.get("additionalProperties") for own in objects]
-    return [own for own in _branches(schemas, parameters) if own.keys() & {"type", "enum", "const", "nullable"}]
+    named = [branch["properties"].get(name) for branch in objects if isinstance(branch.get("properties"), dict)]
+    schemas = list(filter(None, named)) or [branch.get("additionalProperties") for branch in objects]
+    return [
+        branch for branch in _branches(schemas, parameters) if branch.keys() & {"type", "enum", "const", "nullable"}
+    ]
 
 
 def cast(name: str, text: str, parameters: Json) -> Any:

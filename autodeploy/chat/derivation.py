@@ -98,7 +98,9 @@ class Prober:
     def _render(self, *answer: Message, **options: Any) -> str:
         with contextlib.suppress(ValueError):
             messages = [Message.of("user", _QUESTION), *answer]
-            return render_as_is(lambda own: self._apply(own, **options), messages, prefers_parts=self._prefers_parts)
+            return render_as_is(
+                lambda conversation: self._apply(conversation, **options), messages, prefers_parts=self._prefers_parts
+            )
         return ""
 
     def _turn(self, answer: Message) -> str:

@@ -69,8 +69,8 @@ def _best_trial(template: Template, messages: Sequence[Message], forms: list[For
 def knows_role(template: Template, before: Sequence[Message], role: str, *, prefers_parts: bool) -> bool:
     """Whether the template shows that role, and in another way than any role that it has never heard of."""
 
-    def conversation(own: str) -> list[Message]:
-        messages = [*before, Message.of(own, "Hi"), *([] if before else [Message.of("user", "Hi")])]
+    def conversation(tried_role: str) -> list[Message]:
+        messages = [*before, Message.of(tried_role, "Hi"), *([] if before else [Message.of("user", "Hi")])]
         return [message.marked(index) for index, message in enumerate(messages)]
 
     known = conversation(role)

@@ -157,17 +157,17 @@ class ResponseTemplate:
         fields = {}
         for name, field in self.spec["fields"].items():
             opener, closer = _pattern(field, "open"), _pattern(field, "close")
-            own = {key: field[key] for key in ("open", "open_pattern", "close", "close_pattern") if key in field}
+            delimiters = {key: field[key] for key in ("open", "open_pattern", "close", "close_pattern") if key in field}
             transform: Any = "{content}"
             if name == "tool_calls":
-                own = {"open_pattern": f"(?P<opener>{opener})(?P<closer>)"}
-                own |= {"close_pattern": f"(?P<closer>{closer})"} if closer else {}
+                delimiters = {"open_pattern": f"(?P<opener>{opener})(?P<closer>)"}
+                delimiters |= {"close_pattern": f"(?P<closer>{closer})"} if closer else {}
                 transform = ["{opener}", "{content}", "{closer}"]
             elif is_reasoning(name) and opener and not field.get("repeats"):  # Later on, its marker is only text.
-                own.pop("open", None)
-                own["open_pattern"] = rf"\A\s*(?:{opener})"
+                delimiters.pop("open", None)
+                delimiters["open_pattern"] = rf"\A\s*(?:{opener})"
             if with_calls or name != "tool_calls":
-                fields[name] = own | {"content_args": {"strip": False}, "transform": transform}
+                fields[name] = delimiters | {"content_args": {"strip": False}, "transform": transform}
         return {"start_anchor_pattern": _NOWHERE, "fields": fields or {"content": {}}}
 
     def for_one_call(self) -> Json:

@@ -27,7 +27,7 @@ class Markers:
     def __init__(self, spellings: Collection[str]) -> None:
         self.names = {"".join(_WORD.findall(spelling)) for spelling in spellings}  # Such as think, of </think>.
         # After a bracket, the rest may come from anywhere. A letter is too common to be flagged alone.
-        starts = {own if re.match(r"[\w\s]", own) else own[0] for own in spellings}
+        starts = {spelling if re.match(r"[\w\s]", spelling) else spelling[0] for spelling in spellings}
         self._starts = pattern_of(starts)
         self._ends = {spelling[cut:] for spelling in spellings for cut in range(1, len(spelling))}
         self._middles = "\0".join(spelling[1:-1] for spelling in spellings)
@@ -93,8 +93,8 @@ class Shield:
                 hides_names and key in _SCHEMA_WORDS if is_properties else key in tags and key not in _TOOL_WORDS
             )
             holds_names = key == "properties" and not is_properties
-            own = self.hide_keys(value, tags, hides_names=hides_names, is_properties=holds_names)
-            hidden[key + self._key_flag if is_hidden else key] = own
+            hidden_value = self.hide_keys(value, tags, hides_names=hides_names, is_properties=holds_names)
+            hidden[key + self._key_flag if is_hidden else key] = hidden_value
         return hidden
 
     def restored(self, text: str) -> str:

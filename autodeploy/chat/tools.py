@@ -46,8 +46,12 @@ class Tool:
     def complete(self) -> Json:
         """In OpenAI's form, with a description and parameters."""
         function = self.given.get("function", self.given)
-        own = {"name": self.name, "description": function.get("description") or "", "parameters": self.parameters}
-        return {"type": "function", "function": own}
+        definition = {
+            "name": self.name,
+            "description": function.get("description") or "",
+            "parameters": self.parameters,
+        }
+        return {"type": "function", "function": definition}
 
 
 def _described(function: Any) -> Json:

@@ -21,9 +21,9 @@ def _checksums(llm: LLM, tokens: list[int]) -> dict[Node, list[tuple[int, ...]]]
     checksums = {}
 
     def keep(node: Node, value: Any) -> None:
-        results = [own for own in tree_leaves(value) if isinstance(own, Tensor) and own.shape[:1] == (len(tokens),)]
+        results = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and leaf.shape[:1] == (len(tokens),)]
         if results and node.op != "placeholder":
-            rows = (own.reshape(len(tokens), -1).contiguous().view(torch.uint8).cpu().numpy() for own in results)
+            rows = (result.reshape(len(tokens), -1).contiguous().view(torch.uint8).cpu().numpy() for result in results)
             checksums[node] = [tuple(map(zlib.crc32, row)) for row in zip(*rows, strict=True)]
 
     run_graph(llm, "target", tokens, watch=keep)

@@ -95,7 +95,7 @@ def check_compilation(deployment: Deployment, prompts: list[list[int]]) -> Verdi
     worst = max(blocks, key=lambda block: block.error / block.allowed)
     pages = math.ceil(len(answer.tokens) / deployment.config.kv_cache_config.tokens_per_block)
     extent = f"{len(answer.tokens):,} tokens, {pages} page{'s' * (pages > 1)}"
-    extent += "".join(f", a window of {own:,}" for own in crossed)
+    extent += "".join(f", a window of {window:,}" for window in crossed)
     verdict = Verdict(
         f"Over {extent}: within {worst.error:.3%} of transformers, as a share of the logits' spread; "
         f"{worst.allowed:.3%} is allowed."

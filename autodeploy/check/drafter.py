@@ -47,8 +47,8 @@ def _recorded(deployment: Deployment, answers: list[RequestOutput], boundaries: 
     finally:
         recorder.stop()
     return [
-        Text(torch.tensor(tokens), len(answer.prompt_token_ids), dict(zip(boundaries, own, strict=True)))
-        for tokens, answer, own in zip(texts, answers, states, strict=True)
+        Text(torch.tensor(tokens), len(answer.prompt_token_ids), dict(zip(boundaries, captured, strict=True)))
+        for tokens, answer, captured in zip(texts, answers, states, strict=True)
     ]
 
 
@@ -82,7 +82,9 @@ def _try_readings(deployment: Deployment, head: AttachedHead, answers: list[Requ
             f"{json.dumps(stated.settings(beside=best))}."
         )
         return
-    runner_up = max((own for own in scores if own != stated), key=lambda own: scores[own].acceptance)
+    runner_up = max(
+        (reading for reading in scores if reading != stated), key=lambda reading: scores[reading].acceptance
+    )
     verdict.notes.append(
         f"None of {len(scores) - 1} other readings is clearly better. The head is right on "
         f"{scores[stated].acceptance:.1%} of {count:,} tokens, and the best of them on "
@@ -105,7 +107,7 @@ def _why_no_drafts(deployment: Deployment, drafter: Drafter, answers: list[Reque
 def _judge_acceptance(drafter: Drafter, answers: list[RequestOutput], verdict: Verdict) -> None:
     steps, rate = verdict.details["steps"], verdict.details["acceptance_per_position"][0]
     drafted = sum(sum(answer.metrics.drafted_per_position[:1]) for answer in answers)
-    if any(len(own.prompt_token_ids) + len(own.outputs[0].token_ids) > drafter.max_seq_len for own in answers):
+    if any(len(answer.prompt_token_ids) + len(answer.outputs[0].token_ids) > drafter.max_seq_len for answer in answers):
         verdict.notes.append(
             f"It stops at its {drafter.max_seq_len:,} positions, so {drafted:,} of the {steps:,} steps had drafts."
         )

@@ -48,7 +48,7 @@ def _run(llm: LLM, requests: list[_Request], batch_size: int, *, from_cache: boo
         batch = requests[start : start + batch_size]
         if not from_cache:
             llm.reset_prefix_cache()
-        results += llm.generate([own.prompt for own in batch], [own.params for own in batch])
+        results += llm.generate([case.prompt for case in batch], [case.params for case in batch])
     return results
 
 
@@ -60,8 +60,10 @@ def _difference(expected: RequestOutput, actual: RequestOutput) -> str | None:
         if token != right:
             return f"token {index} is {token}, not {right}"
         if ranks != right_ranks:
-            own, wanted = ranks[token].logprob, right_ranks[token].logprob
-            return f"token {index} has " + ("other runners-up" if own == wanted else f"the logprob {own}, not {wanted}")
+            found, wanted = ranks[token].logprob, right_ranks[token].logprob
+            return f"token {index} has " + (
+                "other runners-up" if found == wanted else f"the logprob {found}, not {wanted}"
+            )
     return None
 
 
@@ -99,7 +101,7 @@ def check_equality(deployment: Deployment, prompts: list[list[int]]) -> Verdict:
     runs = verdict.details["runs"] = []
     for name, results in outputs.items():
         triples = zip(requests, expected, results, strict=True)
-        differing = {own.label: found for own, *pair in triples if (found := _difference(*pair))}
+        differing = {case.label: found for case, *pair in triples if (found := _difference(*pair))}
         counts = {
             count: sum(getattr(result.metrics, count) for result in results)
             for count in ("drafted", "accepted", "cached_tokens")

@@ -109,13 +109,16 @@ class _Stages:
         noise = [0.0] * len(self._widths)
         if name in (_LOADING, _LATER) and len(clean) == len(noise):
             pairs = zip(comparison.noisy.layers, clean, strict=True)
-            noise = [typical(_relative_errors(noisy[rows], own)) for noisy, own in pairs]
+            noise = [typical(_relative_errors(noisy[rows], exact)) for noisy, exact in pairs]
         expected = clean if name == "export" else self.run("export").layers
-        for boundary, actual, right, own_noise in zip(
+        for boundary, actual, right, layer_noise in zip(
             self._widths, self.run(name).layers, expected, noise, strict=False
         ):
             is_comparable = actual.shape == right.shape
-            if is_comparable and typical(_relative_errors(actual, right)) > _FLOAT32_ERROR + _NOISE_FACTOR * own_noise:
+            if (
+                is_comparable
+                and typical(_relative_errors(actual, right)) > _FLOAT32_ERROR + _NOISE_FACTOR * layer_noise
+            ):
                 return boundary - 1
         return None
 

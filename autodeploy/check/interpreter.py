@@ -75,14 +75,14 @@ class _Run:
         weights = self._weights([node])
         takes_rows = node.target in ops.REFERENCES or (node.target is aten.linear.default and len(weights) > 0)
         # Until `lower_to_rows`, a constant that an op combines with each row still has one token's shape.
-        has_constant_row = any(value(own).ndim == 2 and len(value(own)) == 1 for own in weights)
+        has_constant_row = any(value(weight).ndim == 2 and len(value(weight)) == 1 for weight in weights)
         if has_constant_row or not takes_rows:
             return [self._for_token(node, token, weights) for token in range(len(self._tokens))]
         # Attention as transformers calls it takes `[1, heads, tokens, dim]`, and gives `[1, tokens, heads, dim]`.
         joined, split = (2, 1) if node.target is ops.traced_attention else (0, 0)
         args, kwargs = map_arg(
             (node.args, node.kwargs),
-            lambda own: weights[own] if own in weights else torch.cat(self.values[own], joined),
+            lambda source: weights[source] if source in weights else torch.cat(self.values[source], joined),
         )
         result = self._call_op(node, args, kwargs)
         if isinstance(result, Tensor):
@@ -95,7 +95,7 @@ class _Run:
 
     def _for_token(self, node: Node, token: int, known: dict[Node, Any]) -> Any:
         args, kwargs = map_arg(
-            (node.args, node.kwargs), lambda own: known[own] if own in known else self.values[own][token]
+            (node.args, node.kwargs), lambda source: known[source] if source in known else self.values[source][token]
         )
         if node.op == "call_module":
             return operator.attrgetter(str(node.target))(self._module)(*args, **kwargs)
@@ -116,7 +116,9 @@ def run_sequence(
     for state, update in updates.items():
         needed = {outputs(module)[state.name]}.union(*(sources[node] for node in update))
         sources[state] = needed - {state, *update}
-    users_left = collections.Counter([*results.values(), *(source for own in sources.values() for source in own)])
+    users_left = collections.Counter(
+        [*results.values(), *(source for node_sources in sources.values() for source in node_sources)]
+    )
 
     run = _Run(module, context, tokens, call_op)
     for node in graphlib.TopologicalSorter(sources).static_order():
@@ -125,6 +127,6 @@ def run_sequence(
         else:
             run.values[node] = run.token_input(node) if node.op == "placeholder" else run.call(node)
         users_left.subtract(sources[node])
-        for spent in (own for own in (node, *sources[node]) if not users_left[own]):
+        for spent in (used for used in (node, *sources[node]) if not users_left[used]):
             del run.values[spent]
     return {name: torch.cat([run.values[node][row] for row in rows]) for name, node in results.items()}

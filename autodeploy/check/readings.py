@@ -29,7 +29,7 @@ class Reading(NamedTuple):
         layers = [names.get(boundary, boundary - 1) for boundary in self.boundaries]
         fields = {"eagle3_layers_to_capture": layers, "rope_theta": self.rope_theta}
         shared = beside.settings() if beside else {}
-        return {name: own for name, own in fields.items() if own != shared.get(name)}
+        return {name: value for name, value in fields.items() if value != shared.get(name)}
 
 
 class Score(NamedTuple):
@@ -57,27 +57,29 @@ class Neighbourhood:
         ladder = [*range(layers + 1), FINAL_NORM]
         rungs = [ladder.index(boundary) for boundary in stated.boundaries]
         shifted = ([rung + shift for rung in rungs] for shift in (0, *_SHIFTS))
-        choices = [tuple(ladder[rung] for rung in own) for own in shifted if min(own) >= 0 and max(own) < len(ladder)]
+        choices = [
+            tuple(ladder[rung] for rung in rungs) for rungs in shifted if min(rungs) >= 0 and max(rungs) < len(ladder)
+        ]
         # Transformers' `hidden_states` has the last layer's only after the final norm, and a hook has it before.
         other_side = {layers: FINAL_NORM, FINAL_NORM: layers}
-        choices += [tuple(other_side.get(boundary, boundary) for boundary in own) for own in choices]
+        choices += [tuple(other_side.get(boundary, boundary) for boundary in choice) for choice in choices]
         if len(stated.boundaries) == 3 and layers > 6:
             choices.append((2, layers // 2, layers - 3))  # EAGLE-3's default.
         self._choices = list(dict.fromkeys(choices))
-        self.boundaries = tuple(sorted({boundary for own in self._choices for boundary in own}))
+        self.boundaries = tuple(sorted({boundary for choice in self._choices for boundary in choice}))
 
     def around(self, reading: Reading) -> Iterable[Reading]:
-        yield from (reading._replace(boundaries=own) for own in self._choices)
-        yield from (reading._replace(rope_theta=own) for own in self._rope_bases)
+        yield from (reading._replace(boundaries=choice) for choice in self._choices)
+        yield from (reading._replace(rope_theta=base) for base in self._rope_bases)
 
     def search(self, score: Callable[[Reading], Score]) -> tuple[Reading, dict[Reading, Score]]:
         """The best reading, and all that were scored. One thing changes at a time, and only for a clear gain."""
         best = self.stated
         scores: dict[Reading, Score] = {}
         for _ in range(_MOST_MOVES):
-            scores |= {own: score(own) for own in dict.fromkeys(self.around(best)) if own not in scores}
-            better = [own for own in self.around(best) if scores[own].is_clearly_above(scores[best])]
+            scores |= {reading: score(reading) for reading in dict.fromkeys(self.around(best)) if reading not in scores}
+            better = [reading for reading in self.around(best) if scores[reading].is_clearly_above(scores[best])]
             if not better:
                 break
-            best = max(better, key=lambda own: float(scores[own].logprobs.mean()))
+            best = max(better, key=lambda reading: float(scores[reading].logprobs.mean()))
         return best, scores

@@ -86,7 +86,7 @@ def _judge(role: str, scan: _Scan, verdict: Verdict, *, should_be_trained: bool)
     untrained = {key: look for key, look in scan.looks.items() if look in (Look.RANDOM, Look.CONSTANT)}
     if should_be_trained:
         for look in dict.fromkeys(untrained.values()):
-            keys = [key for key, own in untrained.items() if own is look]
+            keys = [key for key, seen in untrained.items() if seen is look]
             verdict.findings.append(f"The {role} has tensors that look untrained ({look.value}): {listed(keys)}.")
     elif untrained:
         verdict.notes.append(

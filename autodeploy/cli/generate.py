@@ -79,9 +79,9 @@ def _answer_here(llm: LLM, given: list[PromptRow], params: list[SamplingParams],
     """All rows are checked before any runs."""
     client = llm.engine_client
     requests = []
-    for row, own in zip(given, params, strict=True):
+    for row, row_params in zip(given, params, strict=True):
         with row.naming_its_place():
-            requests.append(client.prepare(row.encoded(client.encoder, raw=raw), own, streaming=False))
+            requests.append(client.prepare(row.encoded(client.encoder, raw=raw), row_params, streaming=False))
     client.submit([sequence for request in requests for sequence in request.sequences])
     return _print_answers(given, (answer_of(request.stream.result) for request in requests), sys.stdout)
 

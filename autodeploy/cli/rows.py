@@ -45,9 +45,9 @@ def checked_params(rows: Sequence[PromptRow], args: argparse.Namespace) -> list[
     params = [params_of(row, args) if row.sampling else shared for row in rows]
     unset = SamplingParams(max_tokens=None)
     replaced: dict[str, str] = {}
-    for row, own in zip(rows, params, strict=True):
+    for row, row_params in zip(rows, params, strict=True):
         for name in row.sampling:
-            if getattr(shared, name) not in (getattr(unset, name), getattr(own, name)):
+            if getattr(shared, name) not in (getattr(unset, name), getattr(row_params, name)):
                 replaced.setdefault(name, row.place)
     for name, place in replaced.items():
         logger.warning("%s: a row's own %s replaces the command's %.80r.", place, name, getattr(shared, name))

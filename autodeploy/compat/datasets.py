@@ -54,7 +54,9 @@ def _file_prompts(args: argparse.Namespace, tokenizer: Any) -> list[str]:
     if args.skip_chat_template:
         return prompts
     questions = ([{"role": "user", "content": prompt}] for prompt in prompts)
-    return [tokenizer.apply_chat_template(own, add_generation_prompt=True, tokenize=False) for own in questions]
+    return [
+        tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False) for question in questions
+    ]
 
 
 def get_samples(args: argparse.Namespace, tokenizer: Any) -> list[SampleRequest]:

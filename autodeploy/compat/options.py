@@ -163,7 +163,11 @@ def check_call(given: Mapping[str, Any], method: Callable[..., Any]) -> None:
     """Answers the keywords of a call that `method` has no parameter for."""
     options = dict(given)
     unused = vllm_options.take_lacking(options, vllm_options.CALL)
-    named = [name for name, own in inspect.signature(method).parameters.items() if own.kind is not own.VAR_KEYWORD]
+    named = [
+        name
+        for name, parameter in inspect.signature(method).parameters.items()
+        if parameter.kind is not parameter.VAR_KEYWORD
+    ]
     check_names(options, named, method.__name__)
     warn_unused(unused)
 

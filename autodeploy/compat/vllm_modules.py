@@ -37,10 +37,10 @@ MODULES: dict[str, list[Any]] = {
 def _module(name: str) -> ModuleType:
     """Makes it, and the packages above it, unless they exist."""
     if name not in sys.modules:
-        parent, _, own = name.rpartition(".")
+        parent, _, child = name.rpartition(".")
         module = sys.modules[name] = ModuleType(name, "One of vLLM's import paths; see docs/guide/migrating.md.")
         module.__path__ = []
-        setattr(_module(parent), own, module)
+        setattr(_module(parent), child, module)
     return sys.modules[name]
 
 

@@ -53,7 +53,7 @@ def _check_captured_width(target: CausalLMFactory, module: GraphModule, boundari
         return
     widths = {name: shape(node)[-1] for name, node in outputs(module).items()}
     hidden_size = target.layout.hidden_size
-    if widths["features"] != sum(widths["logits"] if own == LOGITS else hidden_size for own in boundaries):
+    if widths["features"] != sum(widths["logits"] if boundary == LOGITS else hidden_size for boundary in boundaries):
         raise UnsupportedModelError(
             f"{target.name} cannot feed a head: the hidden states that it would read are not of the model's hidden "
             f"size, {hidden_size}, as with several residual streams (hyper-connections). A draft model would work"

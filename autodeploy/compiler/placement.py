@@ -113,7 +113,9 @@ class OnGpu:
 
         logger.info("Compiling kernels, and measuring the largest step")
         with explaining_memory("in its largest step", "Lower max_num_tokens or max_batch_size"):
-            tune_products(self._device, [call for own in programs for call in own.products()], self._buckets.rows)
+            tune_products(
+                self._device, [call for program in programs for call in program.products()], self._buckets.rows
+            )
             row_counts = self._measured_rows()
             peak = self._device.peak_bytes(work(row_counts, _EVERYTHING))
             if self.warms_up:

@@ -63,9 +63,11 @@ def _to_floats(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
 
 def _activation_rounding(formats: set[WeightFormat], *, on_gpu: bool) -> Callable[[Tensor], Tensor] | None:
     """The coarsest that any of a graph's GEMMs applies. A GPU rounds to the weights' type, even as stored."""
-    if any(own.has_integer_products for own in formats):
+    if any(form.has_integer_products for form in formats):
         return _to_eight_bits
-    if any(own.bfloat16_products or (on_gpu and (own.is_quantized or own.dtype == torch.bfloat16)) for own in formats):
+    if any(
+        form.bfloat16_products or (on_gpu and (form.is_quantized or form.dtype == torch.bfloat16)) for form in formats
+    ):
         return _to_floats(torch.bfloat16)
     return _to_floats(torch.float16) if on_gpu and formats != {FLOAT32} else None
 

@@ -40,8 +40,8 @@ def check_same_checkpoint(target: CausalLMFactory, ranks: RankGroup) -> None:
     of its load that it has not changed since.
     """
     first, *others = ranks.exchange(_digests(target))
-    for rank, own in enumerate(others, 1):
-        if differing := sorted(name for name in first.keys() | own.keys() if first.get(name) != own.get(name)):
+    for rank, other in enumerate(others, 1):
+        if differing := sorted(name for name in first.keys() | other.keys() if first.get(name) != other.get(name)):
             raise CheckpointError(
                 f"Ranks 0 and {rank} have different checkpoints as {target.name}: {differing[0]} differs. "
                 "Give all ranks the same files, and for a Hub id the same revision"

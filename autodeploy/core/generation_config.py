@@ -78,18 +78,20 @@ class GenerationConfig:
     ) -> Self:
         """`source` and `override` are the options `generation_config` and `override_generation_config`."""
         stated: dict[str, Any] = {}
-        own = _given(override or {})
-        origins = ["override_generation_config"] if own else []
+        overridden = _given(override or {})
+        origins = ["override_generation_config"] if overridden else []
         if source == OF_THE_MODEL:
             stated = _given(of_the_model)
             origins.insert(0, f"the model's {_FILE}")
         elif source != NONE:
             stated = _given(_read(file := Path(source) / _FILE))
             origins.insert(0, str(file))
-        if own.keys() & _FOR_SAMPLING:
+        if overridden.keys() & _FOR_SAMPLING:
             stated.pop("do_sample", None)
-        fields = stated | own
-        return cls(fields, " and ".join(origins), (own if source == OF_THE_MODEL else fields).get("max_new_tokens"))
+        fields = stated | overridden
+        return cls(
+            fields, " and ".join(origins), (overridden if source == OF_THE_MODEL else fields).get("max_new_tokens")
+        )
 
     @property
     def max_tokens(self) -> int | None:

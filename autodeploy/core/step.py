@@ -51,11 +51,11 @@ class ScoredTree(NamedTuple):
 
     def probs_in(self, other: Tree) -> dict[int, float]:
         """The probabilities of those drafts of `other` whose paths this tree has too."""
-        own = {pair: node for node, pair in enumerate(zip(*self.tree, strict=True))}
+        node_of = {pair: node for node, pair in enumerate(zip(*self.tree, strict=True))}
         places = {0: 0}
         for node, (token, parent) in enumerate(zip(*other, strict=True)):
-            if parent in places and (token, places[parent]) in own:
-                places[node] = own[token, places[parent]]
+            if parent in places and (token, places[parent]) in node_of:
+                places[node] = node_of[token, places[parent]]
         return {node: self.probs[place] for node, place in places.items() if node}
 
 

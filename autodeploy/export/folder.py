@@ -33,7 +33,9 @@ _EXPANDED = {"absorb_latent_attention": False}
 
 def _logits(sequence: list[int], session: Any) -> np.ndarray:
     """In two chunks, so that the second reads the cache."""
-    caches = {own.name: own.shape for own in session.get_inputs() if own.name.startswith(("past_key", "past_value"))}
+    caches = {
+        cache.name: cache.shape for cache in session.get_inputs() if cache.name.startswith(("past_key", "past_value"))
+    }
     feed = {name: np.zeros((heads, 0, width), np.float32) for name, (heads, _, width) in caches.items()}
     chunks = []
     for positions in np.array_split(np.arange(len(sequence)), 2):
@@ -43,7 +45,7 @@ def _logits(sequence: list[int], session: Any) -> np.ndarray:
             "logit_rows": np.arange(len(positions)),
         }
         feed |= {"past_positions": np.arange(positions[0]), "mask": positions[:, None] >= np.arange(positions[-1] + 1)}
-        if any(own.name == "rope_lengths" for own in session.get_inputs()):
+        if any(graph_input.name == "rope_lengths" for graph_input in session.get_inputs()):
             feed["rope_lengths"] = np.full_like(positions, len(sequence))
         logits, *presents = session.run(["logits", *(name.replace("past", "present") for name in caches)], feed)
         feed |= dict(zip(caches, presents, strict=True))

@@ -75,7 +75,7 @@ def write_graph(
 
     for role, node in outputs(module).items():
         rows = "chosen" if attention and role != "features" else "tokens"
-        is_taken = any(own.name == role for own in module.graph.find_nodes(op="placeholder"))
+        is_taken = any(placeholder.name == role for placeholder in module.graph.find_nodes(op="placeholder"))
         writer.output(f"next_{role}" if is_taken else role, values[node], np.float32, rows, *shape(node)[1:])
     if token_ids is not None:
         writer.output("token_ids", writer.tensor("token_map", token_ids.numpy()), np.int64, len(token_ids))

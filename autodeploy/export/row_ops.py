@@ -121,7 +121,7 @@ def rope(w: Writer, x: Value, cos: Value, sin: Value) -> str:
     heads, half = w.rows(x, x.width // cos.width, cos.width), cos.width // 2
     first, second = (w("Slice", heads, [start], [start + half], [2]) for start in (0, half))
     turned = w("Concat", w("Neg", second), first, axis=2)
-    terms = (w("Mul", own, w("Unsqueeze", factor, [1])) for own, factor in ((heads, cos), (turned, sin)))
+    terms = (w("Mul", operand, w("Unsqueeze", factor, [1])) for operand, factor in ((heads, cos), (turned, sin)))
     return w.rows(w("Add", *terms), x.width)
 
 

@@ -48,7 +48,11 @@ class Writer:
     def __call__(self, kind: str, *inputs: Any, results: int = 1, **attributes: Any) -> str:
         """Adds a node, and returns its last result. Floats, integers and lists of integers become constants."""
         names = [f"{kind}/{len(self._model.graph.node)}/{index}" for index in range(results)]
-        given = [own if isinstance(own, str) else self._constant(own) for own in inputs if own is not None]
+        given = [
+            operand if isinstance(operand, str) else self._constant(operand)
+            for operand in inputs
+            if operand is not None
+        ]
         self._model.graph.node.append(helper.make_node(kind, given, names, **attributes))
         return names[-1]
 

@@ -126,6 +126,8 @@ def rules_grammar(name: str, rules: Any) -> str:
 
 
 def choice_grammar(name: str, choices: Any) -> str:
-    if not (isinstance(choices, list | tuple) and choices and all(isinstance(own, str) and own for own in choices)):
+    if not (
+        isinstance(choices, list | tuple) and choices and all(isinstance(choice, str) and choice for choice in choices)
+    ):
         raise ValueError(f"{name} must be a list of one or more strings that are not empty; got {choices!r:.80}")
     return _from_regex(name, "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", choice) for choice in choices))

@@ -37,7 +37,7 @@ def _successors(before: list[Entry], after: dict[str, Entry]) -> dict[str, str]:
             for source, successor in zip(old.inputs, new.inputs, strict=False):
                 if source not in after:
                     found[source].add(successor)
-    return {source: own.pop() for source, own in found.items() if len(own) == 1}
+    return {source: matches.pop() for source, matches in found.items() if len(matches) == 1}
 
 
 def _changes(before: list[Entry], after: list[Entry]) -> Iterator[Change]:
@@ -73,8 +73,8 @@ def folded(hunks: list[Hunk]) -> list[Hunk]:
     firsts: dict[object, Hunk] = {}
     for hunk in hunks:
         kinds = [
-            (sign, own.type if own.op == "stored" else own.form, len(own.body), any_layer(own.module))
-            for sign, own, _ in hunk.changes
+            (sign, line.type if line.op == "stored" else line.form, len(line.body), any_layer(line.module))
+            for sign, line, _ in hunk.changes
         ]
         if (key := (any_layer(hunk.title), *kinds)) in firsts:
             firsts[key].alike.append(hunk.title)

@@ -36,8 +36,8 @@ def findings(inspection: Inspection, answer: Answer | None, profile: Profile | N
         "adapter": inspection.adapter,
         "draft": inspection.draft,
         "passes": [
-            {name: getattr(own, name) for name in ("graph", "name", "matches", "seconds", "cached")}
-            for own in inspection.report
+            {name: getattr(entry, name) for name in ("graph", "name", "matches", "seconds", "cached")}
+            for entry in inspection.report
         ],
         "captured": inspection.captured,
         "keys": {role: remapping._asdict() for role, remapping in inspection.remappings.items()},

@@ -59,8 +59,8 @@ class Inspection:
         config = settle_auto(config, target)
         if isinstance(speculation := config.speculative_config, SpeculativeConfig) and speculation.speculative_model:
             model, is_bare = _at_hand(speculation.speculative_model, speculation.revision, config)
-            own = dataclasses.replace(speculation, speculative_model=model)
-            config = dataclasses.replace(config, speculative_config=own, skip_loading_weights=is_bare)
+            with_model = dataclasses.replace(speculation, speculative_model=model)
+            config = dataclasses.replace(config, speculative_config=with_model, skip_loading_weights=is_bare)
         drafter = open_drafter(config, target, None)
         aux_hidden_layers = drafter.aux_hidden_layers if drafter else ()
         rounding = config.weight_format(config.quantization)
@@ -87,8 +87,8 @@ class Inspection:
 
     def difference(self, graph: str, name: str) -> list[Hunk]:
         """What that pass changed. A graph's first adds everything."""
-        own = self.listings[graph]
-        return difference([[], *own.values()][list(own).index(name)], own[name])
+        listings = self.listings[graph]
+        return difference([[], *listings.values()][list(listings).index(name)], listings[name])
 
     def _keep(self, graph: str, name: str, module: GraphModule) -> None:
         if name == "export":  # Or the dead code that it leaves would seem to go in the first pass.

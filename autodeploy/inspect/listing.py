@@ -45,7 +45,7 @@ def short_format(description: str) -> str:
     """A weight format in a few characters: the value of `quantization` that gives it, or its codes and its bits."""
     form = WeightFormat.of(description)
     usual = f"{form.codes} {8 * form.bytes_per_weight:.3g}b" if form.is_quantized else form.codes
-    return next((name for name, own in QUANTIZATIONS.items() if own == form), usual)
+    return next((name for name, known in QUANTIZATIONS.items() if known == form), usual)
 
 
 def _type(meta_tensor: Any) -> str:

@@ -24,8 +24,8 @@ def render_page(inspection: Inspection, answer: Answer | None, profile: Profile 
         picture=step_picture.draw_step(shown),
         box_height=step_picture.HEIGHT,
         differences={
-            graph: {name: difference_lines(folded(inspection.difference(graph, name))) for name in own}
-            for graph, own in inspection.listings.items()
+            graph: {name: difference_lines(folded(inspection.difference(graph, name))) for name in listings}
+            for graph, listings in inspection.listings.items()
         },
         remappings={role: list(remapping_lines(remapping)) for role, remapping in inspection.remappings.items()},
         answer=answer,

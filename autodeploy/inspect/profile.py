@@ -126,14 +126,14 @@ def summarise(kind: str, steps: Sequence[TimedStep]) -> StepProfile | None:
         return None
     parts = [step.parts for step in profiled if step.parts]
     by_pass = defaultdict(list)
-    for op in (op for own in parts for op in own.ops):
+    for op in (op for part in parts for op in part.ops):
         by_pass["plain" if kind == "plain" else "draft" if _is_drafting(op.node) else "verify"].append(op)
     passes = [
         _pass_profile(name, by_pass[name], len(parts)) for name in ("plain", "verify", "draft") if name in by_pass
     ]
-    on_host = [(own.schedule, own.binding, own.commit) for own in parts]
+    on_host = [(part.schedule, part.binding, part.commit) for part in parts]
     schedule, binding, commit = map(statistics.fmean, zip(*on_host, strict=True))
-    parts_seconds = schedule + binding + sum(own.total.seconds for own in passes) + commit
+    parts_seconds = schedule + binding + sum(profile.total.seconds for profile in passes) + commit
     whole = statistics.fmean(statistics.fmean(unprofiled[step.rows, step.calls]) for step in profiled)
     return StepProfile(
         kind=kind,
@@ -141,7 +141,7 @@ def summarise(kind: str, steps: Sequence[TimedStep]) -> StepProfile | None:
         unprofiled_steps=sum(len(unprofiled[size]) for size in {(step.rows, step.calls) for step in profiled}),
         rows=statistics.fmean(step.rows for step in profiled),
         tokens=statistics.fmean(step.tokens for step in profiled),
-        draft_passes=statistics.fmean(own.draft_passes for own in parts),
+        draft_passes=statistics.fmean(part.draft_passes for part in parts),
         passes=passes,
         schedule_seconds=schedule,
         binding_seconds=binding,
@@ -162,7 +162,7 @@ def measure(llm: LLM, prompt: list[int], max_tokens: int) -> Profile:
     for phase, kind in track([(phase, kind) for phase in _PHASES for kind in kinds], "Profiling"):
         timed = clock.decode(prompt, max_tokens, speculate=kind != "plain", phase=phase)
         steps[kind] += [step for step in timed if kind == "plain" or step.rows > 1]
-    profiles = {kind: summarise(kind, own) for kind, own in steps.items()}
+    profiles = {kind: summarise(kind, timings) for kind, timings in steps.items()}
     if profiles["plain"] is None:
         raise ValueError("the answer has no step after its first token: raise --max-tokens, or shorten the prompt")
     notes = []
@@ -170,5 +170,5 @@ def measure(llm: LLM, prompt: list[int], max_tokens: int) -> Profile:
         notes.append(
             "Too few steps verified drafts to profile them. Raise --max-tokens, or fix a size with --draft-len."
         )
-    measured = [own for own in profiles.values() if own]
+    measured = [profile for profile in profiles.values() if profile]
     return Profile(torch.get_num_threads(), native.active_isa(), len(prompt), max_tokens, measured, notes)

@@ -22,7 +22,7 @@ def step_heading(step: StepProfile) -> str:
 
 
 def step_sum(step: StepProfile) -> str:
-    parts = {own.total.name: own.total.seconds for own in step.passes}
+    parts = {profile.total.name: profile.total.seconds for profile in step.passes}
     parts |= {"schedule": step.schedule_seconds, "binding": step.binding_seconds, "commit": step.commit_seconds}
     terms = (f"{name} {1e3 * seconds:.2f}" for name, seconds in parts.items())
     return f"{' + '.join(terms)} = {1e3 * step.parts_seconds:.2f} ms"
@@ -60,16 +60,16 @@ def _table(heading: str, costs: list[Cost], total: Cost) -> Iterator[str]:
         yield "  ".join(padded)
 
 
-def _tables(own: PassProfile) -> Iterator[str]:
-    for grouping, costs in (("module", own.modules), ("op", own.ops)):
-        yield from _table(f"{own.total.name.capitalize()}, by {grouping}", costs, own.total)
+def _tables(profile: PassProfile) -> Iterator[str]:
+    for grouping, costs in (("module", profile.modules), ("op", profile.ops)):
+        yield from _table(f"{profile.total.name.capitalize()}, by {grouping}", costs, profile.total)
         yield ""
 
 
 def profile_lines(profile: Profile) -> list[str]:
     """The sums come last, where a terminal leaves them in view."""
     lines = [f"Profile, for one step on {setting(profile)}", ""]
-    lines += [line for step in profile.steps for own in step.passes for line in _tables(own)]
+    lines += [line for step in profile.steps for forward in step.passes for line in _tables(forward)]
     for step in profile.steps:
         lines += [step_heading(step), f"  {step_sum(step)}", f"  {step_ratio(step)}"]
     return lines + profile.notes

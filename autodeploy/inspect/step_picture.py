@@ -79,10 +79,10 @@ def _look(item: Item) -> tuple[str, str]:
 def _last_round(section: Section, repeat: Repeat, following: list[int | Repeat]) -> int:
     """How many of the items after a repeat go most of the way through it once more. The drafter's last pass does."""
     count = 0
-    for own, later in zip(repeat.body, following, strict=False):
-        if not (isinstance(own, int) and isinstance(later, int)):
+    for earlier, later in zip(repeat.body, following, strict=False):
+        if not (isinstance(earlier, int) and isinstance(later, int)):
             break
-        if _look(section.items[own]) != _look(section.items[later]):
+        if _look(section.items[earlier]) != _look(section.items[later]):
             break
         count += 1
     return count if section.kind == "draft" and 2 * count > repeat.period else 0
@@ -182,7 +182,7 @@ class _Column:
         right = self._x + self._width
         for source, user in around:
             # Edges leave a box near its bottom and enter above that, the one from the outermost lane lowest.
-            entering = sorted(lanes[other] for other, own in around if own is user)
+            entering = sorted(lanes[other] for other, consumer in around if consumer is user)
             y = user.y + (HEIGHT - 4) * (entering.index(lanes[source]) + 1) / (len(entering) + 1)
             lane = right + 14 + _LANE * lanes[source]
             path = f"M{right} {source.y + HEIGHT - 2}H{lane}V{y:.1f}H{right}l5 -2m-5 2l5 2"
@@ -204,6 +204,6 @@ class _Column:
 def draw_step(sections: Sequence[Section]) -> Picture:
     picture = Picture()
     boxes: dict[Hashable, Box] = {}
-    for _, own in itertools.groupby(sections, key=lambda section: _COLUMN_OF[section.kind]):
-        _Column(picture, list(own), boxes)
+    for _, column in itertools.groupby(sections, key=lambda section: _COLUMN_OF[section.kind]):
+        _Column(picture, list(column), boxes)
     return picture

@@ -102,7 +102,9 @@ def _drafter_passes(step: GraphModule, flow: _Flow) -> dict[Node, tuple[str, dic
     nodes = {node.name: node for node in step.graph.nodes}
     passes = {}
     for graph, *names in inlined(step):
-        inputs, results = ({name: nodes[own] for name, own in part.items() if own in nodes} for part in names)
+        inputs, results = (
+            {name: nodes[node_name] for name, node_name in part.items() if node_name in nodes} for part in names
+        )
         if graph != "target":
             last = max(results.values())
             passes[last] = graph, inputs
@@ -127,7 +129,7 @@ def sections(steps: Sequence[GraphModule], models: Mapping[str, GraphModule], ca
         if is_drafting and features:
             flow.stand_ins[features] = _FEATURES
         if node.op == "placeholder" and len(steps) > 1 and node.name in ("paths", "new_tokens", _FEATURES):
-            accepted = next(own for own in nodes if own.target is ops.accepted_paths)
+            accepted = next(node for node in nodes if node.target is ops.accepted_paths)
             flow.stand_ins[node] = _FEATURES if node.name == _FEATURES else accepted
         elif node in passes:
             graph, inputs = passes[node]
@@ -137,6 +139,6 @@ def sections(steps: Sequence[GraphModule], models: Mapping[str, GraphModule], ca
         elif _is_op(node) and node not in joins and node.meta.get("graph", "target") == "target":
             items["draft" if is_drafting else node.meta.get("graph", "accept")].append(flow.item(node))
 
-    shown = [Section(kind, kind.capitalize(), own) for kind, own in items.items() if own]
+    shown = [Section(kind, kind.capitalize(), members) for kind, members in items.items() if members]
     run = dict.fromkeys(graph for graph, _ in passes.values())
     return shown + [_drafter_section(graph, models[graph]) for graph in run]

@@ -105,7 +105,7 @@ class StepClock:
         self._runner.num_threads = torch.get_num_threads()
         self._stamping = _Stamping(self._runner)
         self._usual = self._runner.executors
-        self._profiled = [_ProfiledExecutor(own.module) for own in self._usual]
+        self._profiled = [_ProfiledExecutor(executor.module) for executor in self._usual]
         self._draft_logits = _draft_logits(self._profiled[-1])
         self._tokens = _node_named(self._usual[0], "tokens")
 
@@ -148,7 +148,7 @@ class StepClock:
             passes = sum(node in ran and any(executors[-1].sizes(node)) for node in self._draft_logits)
             binding = sum(executor.binding_seconds for executor in self._profiled)
             parts = Parts(ops, self._stamping.entered - start, binding, end - self._stamping.left, passes)
-        rows, calls = len(executors[0].value(self._tokens)), sum(int(np.count_nonzero(own)) for own in spent)
+        rows, calls = len(executors[0].value(self._tokens)), sum(int(np.count_nonzero(seconds)) for seconds in spent)
         return TimedStep(rows, calls, sum(len(update.token_ids) for update in updates), end - start, parts)
 
 

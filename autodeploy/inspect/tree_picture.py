@@ -58,7 +58,7 @@ def draw_tree(nodes: list[TreeNode]) -> TreePicture:
         kind = "accepted" if nodes[node].accepted else "rejected" if node else "root"
         edge = f"M{parent.x + parent.width:.0f} {parent.y + 10}H{x - _GAP / 2:.0f}V{y + 10}H{x:.0f}" if parent else ""
         tokens.append(token := Token(round(x), y, round(sizes[node]), *labels[node], kind, edge))
-        children = [child for child, own in enumerate(nodes) if own.parent == node]
+        children = [child for child, candidate in enumerate(nodes) if candidate.parent == node]
         for child in sorted(children, key=lambda child: not nodes[child].accepted):
             y = place(child, y, token)
         return y if children else y + _ROW

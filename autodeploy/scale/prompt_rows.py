@@ -25,7 +25,7 @@ class _Answer:
 
     def __call__(self, batch: pyarrow.Table) -> pyarrow.Table:
         started = [self._start(*pickle.loads(request)) for request in batch["request"].to_pylist()]
-        answers = [own if isinstance(own, dict) else answer_of(own.result) for own in started]
+        answers = [entry if isinstance(entry, dict) else answer_of(entry.result) for entry in started]
         return pyarrow.table({"answer": list(map(json.dumps, answers))})
 
     def _start(self, row: PromptRow, params: SamplingParams) -> RequestStream | dict[str, Any]:

@@ -13,7 +13,9 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*,]+/?", re.IGNORECASE)
 
 def _checked_origins(given: Any) -> tuple[str, ...]:
     """As browsers send them: in lower case, without a last slash or the scheme's own port."""
-    if not isinstance(given, list | tuple) or not all(isinstance(own, str) and _ORIGIN.fullmatch(own) for own in given):
+    if not isinstance(given, list | tuple) or not all(
+        isinstance(origin, str) and _ORIGIN.fullmatch(origin) for origin in given
+    ):
         raise ValueError(
             f"allowed_origins must be a list of origins, such as 'https://example.com', or '*'; got {given!r}"
         )

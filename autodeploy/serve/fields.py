@@ -40,11 +40,11 @@ def unsupported(name: str, advice: str = "") -> ApiError:
 def _refusal(error: ValidationError) -> ApiError:
     faults = error.errors(include_input=False, include_url=False)
     field = str(faults[0]["loc"][0])
-    own = [fault for fault in faults[:4] if fault["loc"][0] == field]
-    place = field if len(own) > 1 else ".".join(str(part)[:80] for part in own[0]["loc"])
+    field_faults = [fault for fault in faults[:4] if fault["loc"][0] == field]
+    place = field if len(field_faults) > 1 else ".".join(str(part)[:80] for part in field_faults[0]["loc"])
     reasons = dict.fromkeys(
-        f"{fault['loc'][-1]} is required" if fault["type"] == "missing" and len(own) > 1 else fault["msg"]
-        for fault in own
+        f"{fault['loc'][-1]} is required" if fault["type"] == "missing" and len(field_faults) > 1 else fault["msg"]
+        for fault in field_faults
     )
     return ApiError(400, f"{place}: {', or '.join(reasons)}", param=field)
 

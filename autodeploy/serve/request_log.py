@@ -59,13 +59,13 @@ class RequestLog:
         fields: dict[str, object] = {
             "finish": ",".join(sorted({str(output.finish_reason) for output in outputs})),
             "prompt": sum(len(result.prompt_token_ids) for result in self._results),
-            "cached": sum(own.cached_tokens for own in metrics),
+            "cached": sum(sample.cached_tokens for sample in metrics),
             "output": sum(len(output.token_ids) for output in outputs),
-            "accepted": f"{sum(own.accepted for own in metrics)}/{sum(own.drafted for own in metrics)}",
+            "accepted": f"{sum(sample.accepted for sample in metrics)}/{sum(sample.drafted for sample in metrics)}",
         }
         if self._first_tokens_at:
             fields["ttft"] = f"{min(self._first_tokens_at) - self.arrived_at:.3f}s"
-            fields["decode"] = f"{max(own.decode_seconds for own in metrics):.3f}s"
+            fields["decode"] = f"{max(sample.decode_seconds for sample in metrics):.3f}s"
         return fields
 
 

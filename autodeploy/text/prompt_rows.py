@@ -135,7 +135,7 @@ def _fields(record: Record) -> Json:
     value = record.value()
     if not isinstance(value, Mapping):
         return {"messages" if isinstance(value, list | tuple) else "prompt": value}
-    given = {str(name): own for name, own in value.items() if own is not None}
+    given = {str(name): setting for name, setting in value.items() if setting is not None}
     return {name: _typed(name, cell) for name, cell in given.items()} if record.is_of_table else given
 
 

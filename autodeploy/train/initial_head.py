@@ -70,7 +70,9 @@ class InitialHead:
         """The head in float32, with what it borrows from the target."""
         module = self._files.build_model("meta", self.config)
         weights = self._head.weights
-        state = {name: weights.read(name).to(device, own.dtype, copy=True) for name, own in module.state_dict().items()}
+        state = {
+            name: weights.read(name).to(device, tensor.dtype, copy=True) for name, tensor in module.state_dict().items()
+        }
         module.load_state_dict(state, assign=True)
         if (lacking := self._target_vocab_size - self.config.vocab_size) > 0:  # The engine feeds those as token 0.
             table = torch.cat([state[EMBEDDING], state[EMBEDDING][:1].expand(lacking, -1)])

@@ -136,8 +136,8 @@ def main() -> None:
             for name, figure in measured.items():
                 figures[name].append(figure)
     print("| | Median | Range |\n|---|---|---|")
-    for name, own in figures.items():
-        print(f"| {name} | {statistics.median(own):.2f} | {min(own):.2f} to {max(own):.2f} |")
+    for name, values in figures.items():
+        print(f"| {name} | {statistics.median(values):.2f} | {min(values):.2f} to {max(values):.2f} |")
 
     verifying.shutdown()
     with _engine(

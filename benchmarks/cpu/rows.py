@@ -23,7 +23,7 @@ def main() -> None:
     seconds = time_in_turns(passes, args.seconds)
     print("| Rows | Median, ms | Against one row |\n|---|---|---|")
     for rows, times in seconds.items():
-        ratio = statistics.median(own / one for own, one in zip(times, seconds["1"], strict=True))
+        ratio = statistics.median(time / one for time, one in zip(times, seconds["1"], strict=True))
         print(f"| {rows} | {statistics.median(times) * 1e3:.1f} | {ratio:.2f}x |")
 
 

@@ -118,7 +118,7 @@ class Sections:
     def eagle3(self) -> None:
         llm = self._engine(self._model, speculative_config=self._drafting)
         plain = self._wait_for_baseline()
-        wrong = sum(own != other for own, other in zip(self._answers(llm), plain["answers"], strict=True))
+        wrong = sum(answer != other for answer, other in zip(self._answers(llm), plain["answers"], strict=True))
         report("Answers that EAGLE-3 changes, greedy and sampled", f"{wrong} of 2", "0", met=not wrong)
         counts = llm.generate(self._prompt, self._params())[0].metrics
         nodes = 1 + counts.drafted / (counts.steps - 1)

@@ -22,7 +22,7 @@ def _installed(package: str) -> str:
 def report_transformers() -> None:
     """No installation has checked its version. An older one refuses hybrids and some heads, on any device."""
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    [wanted] = (own.specifier for own in map(Requirement, listed) if own.name == "transformers")
+    [wanted] = (requirement.specifier for requirement in map(Requirement, listed) if requirement.name == "transformers")
     version = _installed("transformers")
     report(
         "transformers", version, str(wanted), met=version != "missing" and wanted.contains(version, prereleases=True)

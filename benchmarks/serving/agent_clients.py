@@ -113,7 +113,9 @@ def langchain(session: Session) -> Loop:
     weather = tool(_weather_tool(cities))
     options: dict[str, Any] = {"base_url": f"{session.url}/v1", "api_key": "unused", "max_tokens": _MAX_TOKENS}
     model = ChatOpenAI(model=session.model, temperature=0, reasoning_effort="none", streaming=True, **options)
-    first, second = (model.bind_tools([weather], tool_choice=own, parallel_tool_calls=False) for own in session.choices)
+    first, second = (
+        model.bind_tools([weather], tool_choice=choice, parallel_tool_calls=False) for choice in session.choices
+    )
     message = first.invoke(QUESTION)
     results = [weather.invoke(call) for call in message.tool_calls]
     return Loop(cities, second.invoke([("user", QUESTION), message, *results]).text)
@@ -135,7 +137,9 @@ def pydantic_ai(session: Session) -> Loop:
     return Loop(cities, agent.run_sync(QUESTION).output)
 
 
-CLIENTS = {own.__name__: own for own in (openai_chat, openai_responses, anthropic_messages, langchain, pydantic_ai)}
+CLIENTS = {
+    client.__name__: client for client in (openai_chat, openai_responses, anthropic_messages, langchain, pydantic_ai)
+}
 
 
 def main() -> None:

@@ -104,7 +104,7 @@ def run(sides: dict[str, Callable[[Json], Turn]], notes: str) -> None:
         if any(other[:3] != turn[:3] for other in turns) or not turn.calls:
             sys.exit(f"Turn {number + 1} differs between the sides, or was cut off: {json.dumps(turns)}")
         lengths.append(len(turn.token_ids))
-        share = min(own.num_cached for own in turns) / turn.num_prompt_tokens
+        share = min(turn.num_cached for turn in turns) / turn.num_prompt_tokens
         print(f"| {number + 1} | {turn.num_prompt_tokens} | {share:.1%} | {lengths[-1]} |", flush=True)
         messages.append({"role": "assistant", "tool_calls": [{"id": f"call{number:05}", "function": turn.calls[0]}]})
         messages.append({"role": "tool", "tool_call_id": f"call{number:05}", "content": result})

@@ -91,7 +91,9 @@ def costly_jobs(llm: LLM, count: int) -> list[Job]:
     ):
         [result] = llm.generate(prompt, SamplingParams(max_tokens=4))
         body = {"prompt": prompt, "max_tokens": 4, "temperature": 0, "return_token_ids": True, **fields}
-        kinds += [Job("finished", body | {"stream": own}, [result.outputs[0].token_ids]) for own in (False, True)]
+        kinds += [
+            Job("finished", body | {"stream": streams}, [result.outputs[0].token_ids]) for streams in (False, True)
+        ]
     return [kinds[index % len(kinds)] for index in range(count)]
 
 

@@ -32,16 +32,16 @@ class StoredHead:
         self._checkpoint = checkpoint
         self._all_keys = stored_keys
 
-    def fit(self, head: Any, target: Any, own: Collection[str]) -> dict[str, Source]:
-        """The source of each of the head's `own` tensors. Raises unless it is whole."""
+    def fit(self, head: Any, target: Any, head_names: Collection[str]) -> dict[str, Source]:
+        """The source of each of the head's tensors. Raises unless it is whole."""
         assert self._checkpoint
         patterns = getattr(target, "_keys_shared_with_mtp", ())
         shared = [key for key in self._all_keys if any(re.search(pattern, key) for pattern in patterns)]
         sources, unexpected, misfits = find_sources(head, self._checkpoint, [*self.keys, *shared])
         first_layer = target.config.get_text_config().num_hidden_layers
         unexpected = [key for key in unexpected if not _is_of_a_later_module(key, first_layer)]
-        require_fit(head, self._checkpoint, [name for name in own if name not in sources], unexpected, misfits)
-        return {name: sources[name] for name in own}
+        require_fit(head, self._checkpoint, [name for name in head_names if name not in sources], unexpected, misfits)
+        return {name: sources[name] for name in head_names}
 
     def weights(self, sources: dict[str, Source], head: Callable[[], Any]) -> ReportingWeights:
         assert self._checkpoint

@@ -56,9 +56,9 @@ class BorrowingWeights:
         return self._target.read(self._borrowed[name]) if name in self._borrowed else self._head.read(name)
 
     def report(self) -> LoadReport:
-        own = self._head.report()
-        random = [name for name in own.random if name not in self._borrowed]
-        return dataclasses.replace(own, borrowed=dict(self._borrowed), random=random)
+        head_report = self._head.report()
+        random = [name for name in head_report.random if name not in self._borrowed]
+        return dataclasses.replace(head_report, borrowed=dict(self._borrowed), random=random)
 
 
 class RandomWeights:

@@ -135,16 +135,16 @@ class CausalLMFactory(Factory):
 
     def stop_ids(self, tokenizer: Any) -> set[int]:
         """The tokens at which transformers ends an answer, or the tokenizer's EOS if there are none."""
-        own = getattr(tokenizer, "eos_token_id", None)
-        if own is None or own in self.eos_token_ids:
+        tokenizer_eos = getattr(tokenizer, "eos_token_id", None)
+        if tokenizer_eos is None or tokenizer_eos in self.eos_token_ids:
             return self.eos_token_ids
         if self.eos_token_ids:
             logger.warning(
                 "Answers end at the ids %s, as in transformers, and not at the tokenizer's EOS, %s. "
                 "To end there too, pass hf_overrides={'eos_token_id': %s}.",
-                *(sorted(self.eos_token_ids), tokenizer.eos_token, sorted({*self.eos_token_ids, own})),
+                *(sorted(self.eos_token_ids), tokenizer.eos_token, sorted({*self.eos_token_ids, tokenizer_eos})),
             )
-        return self.eos_token_ids or {own}
+        return self.eos_token_ids or {tokenizer_eos}
 
     def weight_bytes(self, rounding: WeightFormat | None) -> int:
         """The size of the weights, with floating-point ones in the format `rounding`, or as stored."""

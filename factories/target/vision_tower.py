@@ -93,7 +93,9 @@ class Tower:
         embedding = self._model.get_input_embeddings()
         self.bytes_per_token: int = embedding.embedding_dim * torch.float32.itemsize
         compiled = [embedding, self._model.get_decoder(), self._model.get_output_embeddings()]
-        in_engine = {own for part in compiled if part is not None for own in part.state_dict(keep_vars=True).values()}
+        in_engine = {
+            tensor for part in compiled if part is not None for tensor in part.state_dict(keep_vars=True).values()
+        }
         held = [name for placeholder, name in self._names.items() if placeholder not in in_engine]
         self._weights = _HeldWeights({name: as_plain(target.weights.read(name)).clone() for name in held})
 

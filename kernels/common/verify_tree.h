@@ -151,12 +151,12 @@ struct SampleTargetOnly : LinkedTrees {
   // multiples of 2^-38 and summed as integers, so the result is the same for every block size and device.
   AD_STAGE i64 draw(Block& block, const float* plus, const float* minus, float share) const {
     const auto sum = [&](i64 low, i64 high) {
-      i64 own = 0;
+      i64 thread_sum = 0;
       for (i64 i = low + block.thread(); i < high; i += block.size()) {
         const float weight = minus ? plus[i] - minus[i] : plus[i];
-        if (weight > 0) own += static_cast<i64>(ceilf((weight < 1 ? weight : 1) * 0x1p38f));
+        if (weight > 0) thread_sum += static_cast<i64>(ceilf((weight < 1 ? weight : 1) * 0x1p38f));
       }
-      return block.sum(own);
+      return block.sum(thread_sum);
     };
     const i64 total = sum(0, vocabulary);
     if (total == 0 || share >= 1) return vocabulary - 1;

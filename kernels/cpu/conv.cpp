@@ -23,7 +23,7 @@ void append(const StateSlots& cache, i64 b, const float* old, i64 length, i64 co
   };
   for (i64 appended = 1; appended <= count; ++appended)
     if (float* checkpoint = cache.checkpoint(b, length + appended)) write_after(appended, checkpoint);
-  if (count > 0) write_after(count, cache.own(b));
+  if (count > 0) write_after(count, cache.own_slot(b));
 }
 
 // The inputs that a row is convolved with, oldest first. Null stands for zeros.
@@ -86,7 +86,7 @@ AD_KERNEL(commit_conv) {
   for (i64 b = 0; b < cache.spans.size(); ++b) {
     const auto input = [&](i64 at) { return cache.draft(b, cache.trees.ints(b)[at + 1]); };
     if (const i64 accepted = used_length(cache.trees, b) - 1; accepted > 0)
-      append(cache, b, cache.own(b), cache.spans[b].tree_start + 1, accepted, input);
+      append(cache, b, cache.own_slot(b), cache.spans[b].tree_start + 1, accepted, input);
   }
 }
 

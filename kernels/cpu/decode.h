@@ -111,12 +111,12 @@ struct SpanScales {
   }
 
  private:
-  static AD_INLINE void decode_field(const WeightFormat& format, ScaleField own, ScaleField shared, const char* block,
+  static AD_INLINE void decode_field(const WeightFormat& format, ScaleField field, ScaleField shared, const char* block,
                                      i64 blocks, Vec* out) {
     const i64 groups = format.groups_per_block, block_bytes = format.block_bytes;
-    with_scale_type(own.type, [&](auto type) {
+    with_scale_type(field.type, [&](auto type) {
       const auto values = [&](i64 g) {
-        AD_EACH_PART(scales_at<type()>(block + own.start, g * kPanel + i * kRegLanes));
+        AD_EACH_PART(scales_at<type()>(block + field.start, g * kPanel + i * kRegLanes));
       };
       for (; blocks > 0; --blocks, block += block_bytes) {
         if (!shared) {

@@ -61,9 +61,10 @@ AD_KERNEL(packed_expert_linear) {
     }
   }
   for (i64 expert = 0; expert < experts; ++expert) {
-    Panels own = all;
-    own.count /= experts, own.data = all.panel(expert * own.count);
-    multiply_all(rows[expert], inputs, own, {width, bias ? bias + expert * width : nullptr, Activation::none, false});
+    Panels of_expert = all;
+    of_expert.count /= experts, of_expert.data = all.panel(expert * of_expert.count);
+    multiply_all(rows[expert], inputs, of_expert,
+                 {width, bias ? bias + expert * width : nullptr, Activation::none, false});
   }
 }
 

@@ -95,10 +95,10 @@ AD_KERNEL(token_logprobs) {
                  const i64 token = r < chosen.rows() ? *chosen.ints(r) : *given.ints(r - chosen.rows());
                  const i64 best = *counts.ints(r) > 0 && token >= 0 && token < n ? best_index(row, n) : -1;
                  if (best < 0) return;
-                 const float own = row[token];
-                 *logprobs.floats(r) = own - row[best] - log_total(row, n, row[best]);
-                 *ranks.ints(r) = std::count_if(row, row + token + 1, [=](float x) { return x >= own; }) +
-                                  std::count_if(row + token, row + n, [=](float x) { return x > own; });
+                 const float logit = row[token];
+                 *logprobs.floats(r) = logit - row[best] - log_total(row, n, row[best]);
+                 *ranks.ints(r) = std::count_if(row, row + token + 1, [=](float x) { return x >= logit; }) +
+                                  std::count_if(row + token, row + n, [=](float x) { return x > logit; });
                });
 }
 

@@ -70,7 +70,7 @@ class Recurrence {
     // Tasks go by tile first, so that every thread gets its share of a long prompt.
     parallel_for(count * cache_.states.shape[1], visits * cache_.states.row_stride * 3, [&](i64 task) {
       const i64 b = busy[task % count], next = std::min(task + 1, count * cache_.states.shape[1] - 1);
-      const float* upcoming = cache_.own(busy[next % count]) + next / count * tile_size();
+      const float* upcoming = cache_.own_slot(busy[next % count]) + next / count * tile_size();
       run_tile(walks[b], b, task / count, upcoming);
     });
   }
@@ -82,18 +82,18 @@ class Recurrence {
     static thread_local Scratch scratch;
     float* levels = scratch.reserve<float>(walk.levels * tile_size());
     const i64 offset = tile * tile_size();
-    float* own = cache_.own(b) + offset;
-    const auto place = [&](i64 level) { return level < 0 ? own : levels + level * tile_size(); };
+    float* own_tile = cache_.own_slot(b) + offset;
+    const auto place = [&](i64 level) { return level < 0 ? own_tile : levels + level * tile_size(); };
     for (const Visit& visit : walk.visits) {
       const float* from = place(visit.from);
       if (visit.from == Visit::kSource) {
         if (const float* source = cache_.source(b))
           from = source + offset;
         else
-          std::fill_n(own, tile_size(), 0.f);
+          std::fill_n(own_tile, tile_size(), 0.f);
       }
       advance(from, place(visit.to), step_of(visit.token, tile, &visit == &walk.visits.back() ? upcoming : from));
-      if (visit.checkpoint) std::copy_n(own, tile_size(), visit.checkpoint + offset);
+      if (visit.checkpoint) std::copy_n(own_tile, tile_size(), visit.checkpoint + offset);
     }
   }
 

@@ -118,9 +118,9 @@ AD_KERNEL(process_logits) {
   require(rows.size() <= logits.rows() && rows.size() == suffixes.rows(),
           "rows needs a row of logits and a suffix for each of its own");
   for (i64 r = 0; r < rows.size(); ++r) {
-    const Settings own = requests.settings[rows[r].request];
-    require(lies_within(own.first_id, {own.biased, own.stops, own.history}, lists.rows()) &&
-                lies_within(own.first_bias, {own.biased}, biases.rows()),
+    const Settings settings = requests.settings[rows[r].request];
+    require(lies_within(settings.first_id, {settings.biased, settings.stops, settings.history}, lists.rows()) &&
+                lies_within(settings.first_bias, {settings.biased}, biases.rows()),
             "a request's lists lie outside token_lists or biases");
     require(rows[r].mask < 0 || (masks && rows[r].mask < masks->rows() && masks->cols() * 32 >= n),
             "a row's mask is missing or too short");
@@ -129,21 +129,23 @@ AD_KERNEL(process_logits) {
   const Tensor& out = args.output().resize(DType::f32, rows.size(), n);
   parallel_for(rows.size(), rows.size() * n, [&](i64 r) {
     const Row described = rows[r];
-    const Settings own = requests.settings[described.request];
+    const Settings settings = requests.settings[described.request];
     const Factors factors = requests.factors[described.request];
     const Logits row{out.floats(r), n, columns};
-    const i64 *biased = lists.ints(own.first_id), *stops = biased + own.biased, *history = stops + own.stops;
+    const i64 *biased = lists.ints(settings.first_id), *stops = biased + settings.biased,
+              *history = stops + settings.stops;
     std::copy_n(logits.floats(r), n, row.x);
     for (i64 i = 0; token_map && i < n; ++i) row.x[i] = token_map[i] < 0 ? -INFINITY : row.x[i];
     if (described.mask >= 0) keep_allowed(row, masks->row<uint32_t>(described.mask));
-    for (i64 i = 0; i < own.biased; ++i)
-      if (const i64 column = row.column(biased[i]); column >= 0) row.x[column] += *biases.floats(own.first_bias + i);
-    for (i64 i = 0; i < own.stops && own.length + described.offset < own.min_length; ++i)
+    for (i64 i = 0; i < settings.biased; ++i)
+      if (const i64 column = row.column(biased[i]); column >= 0)
+        row.x[column] += *biases.floats(settings.first_bias + i);
+    for (i64 i = 0; i < settings.stops && settings.length + described.offset < settings.min_length; ++i)
       if (const i64 column = row.column(stops[i]); column >= 0) row.x[column] = -INFINITY;
-    if (own.history)
-      penalise(row, {history, history + own.history}, {suffixes.ints(r), suffixes.ints(r) + suffixes.cols()},
-               own.prompt_length, factors);
-    if (factors.temperature > 0) truncate(row, own.top_k, factors);
+    if (settings.history)
+      penalise(row, {history, history + settings.history}, {suffixes.ints(r), suffixes.ints(r) + suffixes.cols()},
+               settings.prompt_length, factors);
+    if (factors.temperature > 0) truncate(row, settings.top_k, factors);
   });
 }
 

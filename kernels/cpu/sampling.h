@@ -52,16 +52,16 @@ struct Requests {
 
   Requests(Args& args, const Records<Row>& rows) : settings(args, "settings"), factors(args, "factors") {
     for (i64 r = 0; r < rows.size(); ++r) {
-      const Settings own = settings[rows[r].request];
+      const Settings request = settings[rows[r].request];
       const float temperature = factors[rows[r].request].temperature;
-      require(temperature > 0 || (temperature == 0 && own.rule == kExact),
+      require(temperature > 0 || (temperature == 0 && request.rule == kExact),
               "a temperature is negative, or zero under a rule that samples");
     }
   }
 
   Noise noise(const Row& row) const {
-    const Settings own = settings[row.request];
-    return Noise(own.seed, own.sample, own.length + row.offset);
+    const Settings request = settings[row.request];
+    return Noise(request.seed, request.sample, request.length + row.offset);
   }
 };
 

@@ -40,8 +40,8 @@ class StateSlots {
   }
 
   // The state that a pass starts from, or null for zeros.
-  const float* source(i64 b) const { return committed_rows(spans[b]) ? slot(slots_.ints(b)[kSource]) : own(b); }
-  float* own(i64 b) const { return slot(slots_.ints(b)[kOwn]); }
+  const float* source(i64 b) const { return committed_rows(spans[b]) ? slot(slots_.ints(b)[kSource]) : own_slot(b); }
+  float* own_slot(i64 b) const { return slot(slots_.ints(b)[kOwn]); }
 
   // Where to save the state after `length` tokens, or null.
   float* checkpoint(i64 b, i64 length) const {

@@ -64,11 +64,11 @@ struct Match {
   double evidence() const { return trust * length; }
 };
 
-void find_matches(const Index& own, const Index& index, double trust, i64 shortest, i64 longest,
+void find_matches(const Index& request, const Index& index, double trust, i64 shortest, i64 longest,
                   std::vector<Match>& matches) {
   uint64_t hashes[kOrderCount];
   const i64 first = matches.size();
-  for (int order = own.hash(own.last(), hashes) - 1; order >= 0 && std::ssize(matches) - first < kEnoughMatches;
+  for (int order = request.hash(request.last(), hashes) - 1; order >= 0 && std::ssize(matches) - first < kEnoughMatches;
        --order) {
     if (kOrders[order] > longest) continue;
     i64 slot = index.head(hashes[order], order);
@@ -76,9 +76,9 @@ void find_matches(const Index& own, const Index& index, double trust, i64 shorte
       const auto is_same = [&](const Match& match) { return match.slot == slot; };
       if (index.token(index.after(slot)) < 0 || std::any_of(matches.begin() + first, matches.end(), is_same)) continue;
       i64 length = 0;
-      for (i64 a = own.last(), b = slot; length < longest && own.token(a) >= 0 && own.token(a) == index.token(b);
-           ++length)
-        a = own.before(a), b = index.before(b);
+      for (i64 a = request.last(), b = slot;
+           length < longest && request.token(a) >= 0 && request.token(a) == index.token(b); ++length)
+        a = request.before(a), b = index.before(b);
       if (length >= shortest) matches.push_back({&index, slot, length, trust});
     }
   }
@@ -128,7 +128,7 @@ AD_KERNEL(index_suffixes) {
 }
 
 AD_KERNEL(draft_suffixes) {
-  const Index own(args.tensor(), "own"), shared(args.tensor(), "shared");
+  const Index request(args.tensor(), "request"), shared(args.tensor(), "shared");
   const Tensor& limits = args.indices("limits");
   const i64 shortest = args.integer(), longest = args.integer();
   require_shape(limits, "limits", {3});
@@ -137,9 +137,9 @@ AD_KERNEL(draft_suffixes) {
   const i64 drafts = *limits.ints(0), depth = *limits.ints(1), is_chain = *limits.ints(2);
   require(drafts <= 1024, "a tree holds at most 1024 drafts");
 
-  std::vector<Offer> offers{{own.token(own.last()), -1, 0, 1, 1, {}}};
-  find_matches(own, own, 1, shortest, longest, offers[0].matches);
-  find_matches(own, shared, 0.5, shortest, longest, offers[0].matches);
+  std::vector<Offer> offers{{request.token(request.last()), -1, 0, 1, 1, {}}};
+  find_matches(request, request, 1, shortest, longest, offers[0].matches);
+  find_matches(request, shared, 0.5, shortest, longest, offers[0].matches);
   std::priority_queue<std::pair<double, i64>> open;  // The negated place makes the earlier offer win a tie.
   std::vector<i64> taken;
   for (open.push({1, 0}); !open.empty() && std::ssize(taken) <= std::max<i64>(drafts, 0);) {

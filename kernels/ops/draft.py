@@ -121,10 +121,12 @@ def append_masks(
     """
     requests = []
     for first_row, rows, first_index, tree_start in spans.tolist():
-        own, at, origins = (column[first_row : first_row + rows].tolist() for column in (tokens, positions, sources))
+        row_tokens, at, origins = (
+            column[first_row : first_row + rows].tolist() for column in (tokens, positions, sources)
+        )
         if rows and first_index + rows > tree_start:
-            own += [-1] * count
+            row_tokens += [-1] * count
             at += range(at[-1] + 1, at[-1] + 1 + count)
             origins += origins[-1:] * count
-        requests.append(Rows(first_index, tree_start, own, at, origins))
+        requests.append(Rows(first_index, tree_start, row_tokens, at, origins))
     return *pack_pass(requests), torch.arange(-1, count).repeat(len(spans), 1)

@@ -50,9 +50,9 @@ def _run(advance: _Advance, inputs: Tensor, *cache: Any) -> Iterator[tuple[Tenso
     """The state before and after each row."""
     states, drafts, spans, parents, slots, page_size, grows = cache
     sequences = zip(spans.tolist(), _first_drafts(spans, parents.shape[1], grows=grows), parents, slots, strict=True)
-    for (first_row, rows, first_index, tree_start), first_draft, tree, own in sequences:
+    for (first_row, rows, first_index, tree_start), first_draft, tree, sequence_slots in sequences:
         for row, index in enumerate(range(first_index, first_index + rows), first_row):
-            slot = own[SOURCE if index == first_index <= tree_start else OWN]
+            slot = sequence_slots[SOURCE if index == first_index <= tree_start else OWN]
             before = states[slot].clone() if slot >= 0 else torch.zeros_like(states[0])
             if index > tree_start:
                 drafts[first_draft + index - tree_start] = inputs[row]
@@ -63,17 +63,17 @@ def _run(advance: _Advance, inputs: Tensor, *cache: Any) -> Iterator[tuple[Tenso
                     before = advance(before, drafts[first_draft + node])
             after = advance(before, inputs[row])
             if index <= tree_start:
-                _write(states, own, page_size, index + 1, after)
+                _write(states, sequence_slots, page_size, index + 1, after)
             yield before, after
 
 
 def _replay(advance: _Advance, *cache: Any) -> None:
     states, drafts, paths, spans, slots, page_size = cache
     sequences = zip(paths, spans[:, 3].tolist(), _first_drafts(spans, 0, grows=False), slots, strict=True)
-    for path, tree_start, first_draft, own in sequences:
+    for path, tree_start, first_draft, sequence_slots in sequences:
         for depth, node in enumerate(path[path > 0].tolist(), 1):
-            state = advance(states[own[OWN]], drafts[first_draft + node])
-            _write(states, own, page_size, tree_start + depth + 1, state)
+            state = advance(states[sequence_slots[OWN]], drafts[first_draft + node])
+            _write(states, sequence_slots, page_size, tree_start + depth + 1, state)
 
 
 def _shift(history: Tensor, x: Tensor) -> Tensor:

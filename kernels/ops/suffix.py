@@ -100,16 +100,16 @@ def _offers(matches: list[_Match], longest: int) -> list[tuple[int, float, list[
     return offers
 
 
-def _fake_tree(own: Tensor, shared: Tensor, limits: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_tree(request: Tensor, shared: Tensor, limits: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     nodes = unknown_size()
     return limits.new_empty(nodes), limits.new_empty(nodes), limits.new_empty(nodes, dtype=torch.float32)
 
 
 @define(_fake_tree)
 def draft_suffixes(
-    own: Tensor, shared: Tensor, limits: Tensor, shortest: int, longest: int
+    request: Tensor, shared: Tensor, limits: Tensor, shortest: int, longest: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Drafts the likeliest tree after the last token of `own`, the request's index.
+    """Drafts the likeliest tree after the last token of `request`, the index of its text.
 
     Returns tokens, parents, and each node's acceptance probability given its parent. `limits` are the most drafts, the
     greatest depth, and whether the tree must be a chain. A match counts from `shortest` tokens, and for no more than
@@ -117,7 +117,7 @@ def draft_suffixes(
     discounted the more, the shorter and fewer its own matches are.
     """
     drafts, deepest, is_chain = limits.tolist()
-    text = _Index(own)
+    text = _Index(request)
     matches = _matches(text, text, 1, shortest, longest) + _matches(text, _Index(shared), 0.5, shortest, longest)
     waiting = [(-1.0, 0, text.token(text.last), -1, 1.0, 0, matches)]
     offered = 0

@@ -40,9 +40,9 @@ def _group(groups: Value, routes: Value, count: Count, BLOCK: constexpr) -> None
     group = groups + expert * (count + 1)
     for start in range(0, count, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        is_own = (tl.load(routes + at, at < count, -1) == expert).to(tl.int32)
-        tl.store(group + found + tl.cumsum(is_own, 0), at, is_own != 0)
-        found += tl.sum(is_own)
+        is_routed_here = (tl.load(routes + at, at < count, -1) == expert).to(tl.int32)
+        tl.store(group + found + tl.cumsum(is_routed_here, 0), at, is_routed_here != 0)
+        found += tl.sum(is_routed_here)
     tl.store(group, found)
 
 

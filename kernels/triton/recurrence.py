@@ -83,7 +83,7 @@ def _recur(
     key_columns = head // (HEADS // KEY_HEADS) * KEY_DIM + keys
     value_columns = head * VALUE_DIM + values
     cells = states + (tile * KEY_DIM + keys) * _TILE + tl.arange(0, _TILE)[None, :]
-    own = cells + tl.load(slots + OWN) * SLOT_SIZE
+    own_slot = cells + tl.load(slots + OWN) * SLOT_SIZE
     state = tl.load(cells + source * SLOT_SIZE, is_key & (source >= 0), 0)
 
     done = 0
@@ -98,7 +98,7 @@ def _recur(
             row = tree_start + node - first_index
             if parent != reached:
                 tl.debug_barrier()
-                state = tl.load(own, is_key, 0)
+                state = tl.load(own_slot, is_key, 0)
             reached = node
         is_saved = (is_commit != 0) | (row < 0)
         is_new = (is_commit == 0) & (is_advancing | (node == goal))
@@ -130,7 +130,7 @@ def _recur(
             if checkpoint >= 0:
                 tl.store(cells + checkpoint * SLOT_SIZE, state, is_key)
             if done == advancing:
-                tl.store(own, state, is_key)
+                tl.store(own_slot, state, is_key)
         else:
             goal += is_new.to(tl.int32)
 

@@ -124,8 +124,8 @@ def process_logits(
         known = 0 if columns is None else len(columns)
         for start in range(0, count, _ADJUSTED_AT_ONCE):
             part = out[start : start + _ADJUSTED_AT_ONCE]
-            own = part, marks, rows[start:], suffixes[start:]
-            launch(_adjust, (len(part),), *own, *tables, suffixes.shape[1], known, **options)
+            row_arguments = part, marks, rows[start:], suffixes[start:]
+            launch(_adjust, (len(part),), *row_arguments, *tables, suffixes.shape[1], known, **options)
     if truncates:
         truncate(out, rows, settings, factors)
     return out

@@ -44,7 +44,7 @@ def call(name, **arguments):
 
 
 def calls_of(output):
-    return [{"name": own.name, "arguments": json.loads(own.arguments)} for own in output.tool_calls]
+    return [{"name": call.name, "arguments": json.loads(call.arguments)} for call in output.tool_calls]
 
 
 def parsed(output):

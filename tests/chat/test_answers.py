@@ -17,8 +17,8 @@ PLAIN = {"reasoning_effort": "none"}
 
 
 def with_template(source, tokenizer=byte_level):
-    (own := tokenizer()).chat_template = source
-    return Scripted(own)
+    (edited := tokenizer()).chat_template = source
+    return Scripted(edited)
 
 
 @pytest.mark.parametrize("name", OWN)

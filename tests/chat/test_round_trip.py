@@ -25,7 +25,7 @@ ENDS = (
 
 
 def message(functions=(), content="", **more):
-    calls = [{"id": f"call0000{at}", "type": "function", "function": own} for at, own in enumerate(functions)]
+    calls = [{"id": f"call0000{at}", "type": "function", "function": function} for at, function in enumerate(functions)]
     return {"role": "assistant", "content": content, **({"tool_calls": calls} if calls else {}), **more}
 
 
@@ -93,7 +93,9 @@ def test_a_forced_grammar_takes_good_calls_and_no_others(name, markers):
     prompt = model.prompt(tool_choice="required", reasoning_effort="none")
     for functions in TURNS.values():
         functions = functions if syntax.is_parallel else functions[:1]
-        in_order = [call(own["name"], **dict(sorted(own["arguments"].items(), key=_place))) for own in functions]
+        in_order = [
+            call(function["name"], **dict(sorted(function["arguments"].items(), key=_place))) for function in functions
+        ]
         assert model.allows(prompt, syntax.write(in_order)), in_order
         assert calls_of(model.answer(prompt, syntax.write(in_order))) == functions
     for wrong in (

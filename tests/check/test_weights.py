@@ -112,10 +112,10 @@ def test_an_adapter_that_adds_nothing_is_untrained(tmp_path):
 
 def test_an_mtp_heads_keys_are_ignored_only_while_it_is_unused(tmp_path):
     save_with_head(tmp_path)
-    own = [key for key in keys_in(tmp_path / "model.safetensors") if key.startswith("mtp.")]
-    assert own and sorted(details(tmp_path)["target"]["ignored"]) == own
+    head_keys = [key for key in keys_in(tmp_path / "model.safetensors") if key.startswith("mtp.")]
+    assert head_keys and sorted(details(tmp_path)["target"]["ignored"]) == head_keys
     found = details(tmp_path, speculative_config="auto")
-    assert (found["target"]["ignored"], accounted(found["drafter"])) == ([], own)
+    assert (found["target"]["ignored"], accounted(found["drafter"])) == ([], head_keys)
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
@@ -194,7 +194,7 @@ def test_any_head_runs_on_its_own_with_its_target(name):
     (expected, tokens, _), factory = case(name), EagleDrafterFactory(DATA / name, target=TARGET)
     report = factory.load_or_random_init(head := factory.build_model("meta"), "cpu")
     assert {*report.sources, *report.borrowed} == head.state_dict().keys()
-    assert list(factory.aux_hidden_layers) == [-1 if isinstance(own, str) else own for own in MEANINGS[name][0]]
+    assert list(factory.aux_hidden_layers) == [-1 if isinstance(layer, str) else layer for layer in MEANINGS[name][0]]
     features, count = expected["features"][None], len(tokens) - 1
     if "dflash" in name:
         positions = torch.arange(count + 4)[None]

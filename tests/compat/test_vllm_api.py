@@ -135,14 +135,14 @@ def test_a_seed_makes_a_run_repeatable_and_a_model_gives_its_defaults(tiny, plai
         params = llm.get_default_sampling_params()
         assert params == SamplingParams(temperature=1.0, top_p=0.9, max_tokens=12)
         params.temperature = 5.0
-        first, second, own = llm.generate([[1]] * 3, [params, params, dataclasses.replace(params, seed=7)])
+        first, second, reseeded = llm.generate([[1]] * 3, [params, params, dataclasses.replace(params, seed=7)])
         with pytest.raises(ValueError, match="no tokenizer"):
             llm.get_tokenizer()
     monkeypatch.setattr(plain.engine_client, "_seeds", None)
     again = plain.generate([1], dataclasses.replace(params, seed=7))
     plain.engine_client.seed_requests(1)
     again += plain.generate([[1]] * 2, params)
-    ids = [result.outputs[0].token_ids for result in (own, first, second, *again)]
+    ids = [result.outputs[0].token_ids for result in (reseeded, first, second, *again)]
     assert ids[:3] == ids[3:]
     assert ids[1] != ids[2]
     assert (plain.get_default_sampling_params(), plain.get_tokenizer()) == (SamplingParams(), plain.tokenizer)
@@ -185,7 +185,9 @@ def test_datasets(plain, tmp_path):
     def prompts(*words):
         return [sample.prompt for sample in get_samples(parser.parse_args(words), plain.tokenizer)]
 
-    (path := tmp_path / "questions.jsonl").write_text("".join(json.dumps({"turns": [own]}) + "\n" for own in "abc"))
+    (path := tmp_path / "questions.jsonl").write_text(
+        "".join(json.dumps({"turns": [letter]}) + "\n" for letter in "abc")
+    )
     from_file = "--dataset-name=spec_bench", f"--dataset-path={path}"
     assert prompts(*from_file, "--num-prompts=2") == ["[user]a>", "[user]b>"]
     with pytest.warns(AutodeployWarning, match="only 3 prompts"):

@@ -87,7 +87,7 @@ def save_head(folder, tensors, **config):
 def medusa_tensors():
     shapes = {"0.linear": (64, 64), "0.linear.bias": 64, "1": (256, 64)}
     tensors = drawn({f"{level}.{name}": shape for level in range(3) for name, shape in shapes.items()})
-    return {name: favour(own, FAVOURED) if len(own) == 256 else own for name, own in tensors.items()}
+    return {name: favour(tensor, FAVOURED) if len(tensor) == 256 else tensor for name, tensor in tensors.items()}
 
 
 MEDUSA = {"medusa_num_heads": 3, "hidden_size": 64, "vocab_size": 256}
@@ -115,7 +115,7 @@ def test_a_registered_head_drafts_what_its_module_computes(narrow, tmp_path, kin
         tensors = drawn({"embed": (256, 128), "mix": (128, 128), "out": (256, 128)})
         tensors["out.weight"] = favour(tensors["out.weight"], FAVOURED)
     head, folder = kind(MEDUSA), save_head(tmp_path, tensors, **MEDUSA)
-    head.load_state_dict({head.rename(key): own for key, own in tensors.items()})
+    head.load_state_dict({head.rename(key): tensor for key, tensor in tensors.items()})
     target, expected = load_model(narrow), solo(LLM(narrow, dtype="float32"), PROMPTS, PARAMS)
 
     chain = config(speculative_model=folder, max_draft_len=3, quantization=None)
@@ -155,7 +155,7 @@ def test_a_registered_head_is_loaded_strictly(narrow, tmp_path):
     with pytest.raises(ValueError, match="at most 3 tokens"):
         load(medusa_tensors(), 4)
     with pytest.raises(ValueError, match=r"not \[1, 256\]"):
-        load({name: own[:200] for name, own in medusa_tensors().items()}, vocab_size=200)
+        load({name: tensor[:200] for name, tensor in medusa_tensors().items()}, vocab_size=200)
     with pytest.raises(ValueError, match="no built-in drafter"):
         register_drafter("eagle3", Medusa)
     with pytest.raises(ValueError, match="subclass of DraftHead"):

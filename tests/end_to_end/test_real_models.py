@@ -172,7 +172,7 @@ def test_penalties_bias_min_tokens_sampling_and_a_schema(small, shape):
     settings = [{"json_schema": schema, "max_tokens": 40}, {"repetition_penalty": 1.3}, {"frequency_penalty": 1.0}]
     settings += [{"logit_bias": {third: -100}}, {"temperature": 0.8, "top_p": 0.9, "seed": 7}]
     settings += [{"min_tokens": count, "logit_bias": {eos: 100}} for count in range(1, 10)]
-    params = [dataclasses.replace(PARAMS, **own) for own in settings]
+    params = [dataclasses.replace(PARAMS, **fields) for fields in settings]
     results = speculative(SMALL, SMALL, 4, shape).generate([prompt] * len(params), params)
     assert list(map(outcome, results)) == solo(small, [prompt] * len(params), params)
     assert isinstance(json.loads(results[0].outputs[0].text)["a"], int)

@@ -71,9 +71,9 @@ def test_random_settings(tiny, tiny_draft, expected, seed):
 
 @pytest.mark.parametrize("options", [{"dtype": "float32"}, {"dtype": "bfloat16"}, {"quantization": "int8"}])
 def test_other_model_options(tiny, tiny_draft, expected, options):
-    own = solo(LLM(tiny, **options), PROMPTS, PARAMS)
+    alone = solo(LLM(tiny, **options), PROMPTS, PARAMS)
     results = speculative(tiny, tiny_draft, max_num_tokens=23, **options).generate(PROMPTS, PARAMS)
-    assert list(map(outcome, results)) == own != expected
+    assert list(map(outcome, results)) == alone != expected
     assert sum(result.metrics.accepted for result in results) > 0
 
 

@@ -22,12 +22,12 @@ def export(*args):
 
 def run(path, caches=None, **inputs):
     session = onnxruntime.InferenceSession(path)
-    for own in session.get_inputs():
-        if own.name.startswith(("past_key", "past_value")):
-            empty = np.zeros((own.shape[0], 0, own.shape[2]), np.float32)
-            inputs[own.name] = caches[own.name.replace("past", "present")] if caches else empty
-    results = session.run(None, {name: np.asarray(own) for name, own in inputs.items()})
-    return dict(zip((own.name for own in session.get_outputs()), results, strict=True))
+    for graph_input in session.get_inputs():
+        if graph_input.name.startswith(("past_key", "past_value")):
+            empty = np.zeros((graph_input.shape[0], 0, graph_input.shape[2]), np.float32)
+            inputs[graph_input.name] = caches[graph_input.name.replace("past", "present")] if caches else empty
+    results = session.run(None, {name: np.asarray(value) for name, value in inputs.items()})
+    return dict(zip((output.name for output in session.get_outputs()), results, strict=True))
 
 
 def prefill(path, prompt):
@@ -58,10 +58,10 @@ def test_each_node_of_a_tree_equals_its_own_path(tmp_path, model_type, monkeypat
     path = (tmp_path / "out").rename(tmp_path / "moved") / "target.onnx"
     assert path.stat().st_size < path.with_suffix(".onnx.data").stat().st_size
     tokens, paths = [5, 6, 7, 8, 9], [[0], [0, 1], [0, 2], [0, 2, 3], [0, 2, 3, 4]]
-    mask = [[True] * 36 + [node in own for node in range(5)] for own in paths]
-    positions = {"positions": [35 + len(own) for own in paths], "past_positions": range(36)}
+    mask = [[True] * 36 + [node in path for node in range(5)] for path in paths]
+    positions = {"positions": [35 + len(path) for path in paths], "past_positions": range(36)}
     actual = run(path, prefill(path, prompt), tokens=tokens, logit_rows=range(5), mask=mask, **positions)["logits"]
-    expected = [eager_logits(model, prompt + [tokens[node] for node in own], [0])[0] for own in paths]
+    expected = [eager_logits(model, prompt + [tokens[node] for node in path], [0])[0] for path in paths]
     torch.testing.assert_close(torch.from_numpy(actual), torch.stack(expected), atol=1e-4, rtol=0)
 
 
@@ -101,7 +101,7 @@ def test_a_failed_export_leaves_nothing_and_harms_nothing(tiny, tiny_draft, tmp_
 
     monkeypatch.setattr(onnx, "save", save)
     assert export(tiny, "--draft", tiny_draft, "--output", tmp_path / "out") == 1
-    assert [str(own) for own in tmp_path.rglob("*")] == [str(kept.parent), str(kept)]
+    assert [str(file) for file in tmp_path.rglob("*")] == [str(kept.parent), str(kept)]
     errors = capsys.readouterr().err
     assert all(cause in errors for cause in ("not an empty folder", "no graph to export", "No space left"))
 

@@ -45,7 +45,7 @@ def test_the_summary(inspect, narrow, heads):
         tuple(line.split()[:2]): line.split()[2] for line in out.splitlines() if line.startswith(("target ", "draft "))
     }
     llm = LLM(narrow, speculative_config={"model": heads["eagle3"]})
-    assert matches == {own[:2]: str(own.matches) for own in llm.report if own.graph in ("target", "draft")}
+    assert matches == {entry[:2]: str(entry.matches) for entry in llm.report if entry.graph in ("target", "draft")}
     assert "Captured: output of layer 1, output of layer 3, output of layer 4" in out
     assert "midlayer.mlp.up_proj.weight -> model.layers.*.mlp.up_proj.weight" in out
     assert "t2d -> not loaded" in out
@@ -127,13 +127,13 @@ def test_a_diff_has_only_what_the_pass_changed(tiny):
 
     # It also moves every weight, and gives the three projections' users new inputs.
     fused = ["-linear"] * 3 + ["+cat", "+linear"] + ["+narrow"] * 3
-    assert {title: sorted(own) for title, own in changes("fuse_qkv").items()} == {
+    assert {title: sorted(lines) for title, lines in changes("fuse_qkv").items()} == {
         f"layers.{layer}": sorted(fused) for layer in range(4)
     }
     idle = [
-        own.name
-        for own in inspection.report
-        if not own.matches and own.name != "halve" and own.name in inspection.listings["target"]
+        entry.name
+        for entry in inspection.report
+        if not entry.matches and entry.name != "halve" and entry.name in inspection.listings["target"]
     ]
     assert "insert_images" in idle
     assert not any(map(changes, idle))
@@ -150,7 +150,7 @@ def test_json(inspect, tiny, tiny_draft):
     assert (found["model"], found["draft"], found["profile"]) == (str(tiny), str(tiny_draft), None)
     assert found["fallbacks"] == {"target": [], "draft": []}
     assert found["keys"]["target"]["names"]["lm_head.weight"] == "lm_head.weight"
-    assert {own["matches"] for own in found["passes"] if own["name"] == "fuse_qkv"} == {4}
+    assert {entry["matches"] for entry in found["passes"] if entry["name"] == "fuse_qkv"} == {4}
     nodes = found["steps"]["step"]
     assert {source for node in nodes for source in node["inputs"]} < {node["name"] for node in nodes}
     gemms = [(node["graph"], node["weight_format"]) for node in nodes if node["module"] == "layers.2.self_attn.qkv"]

@@ -33,8 +33,8 @@ def by_name(costs):
 def test_the_bytes_and_calls_of_each_pass(tiny, tiny_draft, plain):
     llm = LLM(tiny, speculative_config={"model": tiny_draft, "max_draft_len": 2})
     without, speculative = measure(llm, PROMPT, 10).steps
-    [own] = without.passes
-    modules, kernels = by_name(own.modules), by_name(own.ops)
+    [forward] = without.passes
+    modules, kernels = by_name(forward.modules), by_name(forward.ops)
     qkv = modules["layers.*.self_attn.qkv"]
     assert (without.rows, without.tokens, without.profiled_steps, without.unprofiled_steps) == (1, 1, 18, 18)
     assert (qkv.calls, qkv.weight_formats) == (4, ["float32"])
@@ -53,7 +53,7 @@ def test_the_bytes_and_calls_of_each_pass(tiny, tiny_draft, plain):
     assert head.weight_formats == [str(INT8)]
     assert 1 < speculative.draft_passes <= 2
     assert head.weight_bytes == pytest.approx(speculative.draft_passes * 256 * 64 * INT8.bytes_per_weight)
-    for part in (own, verify, draft):
+    for part in (forward, verify, draft):
         for costs in (part.modules, part.ops):
             assert sum(cost.seconds for cost in costs) == pytest.approx(part.total.seconds)
             assert sum(cost.calls for cost in costs) == pytest.approx(part.total.calls)
@@ -69,7 +69,7 @@ def test_only_chosen_experts_and_the_window_count(tmp_path):
     expert = 3 * 96 * 64 * INT4.bytes_per_weight
     clock = StepClock(llm)
     step = next(clock.decode(PROMPT, 2, speculate=False, phase=0))
-    counts = {op: sum(sum(own.traffic[:2]) for own in step.parts.ops if own.node.target is op) for op in COUNTED}
+    counts = {op: sum(sum(timed.traffic[:2]) for timed in step.parts.ops if timed.node.target is op) for op in COUNTED}
     assert counts == {ops.packed_expert_linear: 2 * 2 * expert, ops.paged_attention: 2 * 4 * ENTRY}
 
     # Several rows read each expert that any of them chose, once.
@@ -84,7 +84,7 @@ def test_only_chosen_experts_and_the_window_count(tmp_path):
     used = [chosen[node.args[1]][len(prompt) :].unique() for node in chosen if node.target is ops.packed_expert_linear]
     step = next(clock.decode(prompt, 4, speculate=True, phase=0))
     assert step.rows == len(tree.tokens) > 1
-    read = sum(own.traffic.weights for own in step.parts.ops if own.node.target is ops.packed_expert_linear)
+    read = sum(timed.traffic.weights for timed in step.parts.ops if timed.node.target is ops.packed_expert_linear)
     assert read == sum(map(len, used[::2])) * expert > 2 * 2 * expert
 
 
@@ -99,7 +99,9 @@ def test_the_command_on_a_hybrid_with_its_mtp_head(tmp_path, capsys):
     channels += config.linear_num_value_heads * config.linear_value_head_dim
     [conv] = [cost for cost in without["passes"][0]["ops"] if cost["name"] == "cached_conv"]
     assert conv["cache_bytes"] == 2 * (config.linear_conv_kernel_dim - 1) * channels * 4
-    verify, draft = ({cost["name"] for cost in own["modules"] + own["ops"]} for own in speculative["passes"])
+    verify, draft = (
+        {cost["name"] for cost in profile["modules"] + profile["ops"]} for profile in speculative["passes"]
+    )
     assert {"layers.*.linear_attn.out_proj", "cached_recurrence", "commit_recurrence"} < verify
     assert {"layers.*.eh_proj", "grow_trees"} < draft - verify
 

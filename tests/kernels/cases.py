@@ -252,14 +252,14 @@ def _suffixes():
 
     text = torch.randint(4, (150,), generator=_GENERATOR)
     text = torch.cat([text, text[20:45]])
-    own, shared, nothing = (
+    request, shared, nothing = (
         indexed(200, text),
         indexed(90, torch.cat([text[:70], ints([-1]), text[5:60]])),
         indexed(3, ints([])),
     )
     yield "", ops.index_suffixes, (shared, torch.cat([text[:30], ints([-1]), text]))
-    yield "", ops.draft_suffixes, (own, shared, ints([24, 32, 0]), 1, 64)
-    yield "chain", ops.draft_suffixes, (own, nothing, ints([24, 5, 1]), 1, 3)
+    yield "", ops.draft_suffixes, (request, shared, ints([24, 32, 0]), 1, 64)
+    yield "chain", ops.draft_suffixes, (request, nothing, ints([24, 5, 1]), 1, 3)
     yield "bounded", ops.draft_suffixes, (indexed(64, text[:140]), shared, ints([9, 2, 0]), 2, 7)
     yield "blank", ops.draft_suffixes, (nothing, nothing, ints([4, 4, 0]), 1, 64)
 
@@ -282,7 +282,7 @@ def _sampling():
         randn(34, 203) * 2,
     )
     settings = ints([Settings(-b, b % 2, rule, k, 6, 2, 8, 1, 0, 2, 2, 6) for b, (rule, k, _) in enumerate(requests)])
-    factors, drafts = torch.tensor([own for *_, own in requests]), logits.argsort(1)[:, -2:]
+    factors, drafts = torch.tensor([request_lists for *_, request_lists in requests]), logits.argsort(1)[:, -2:]
     nodes = [(b, depth, 4 * b + depth) for b in range(8) for depth in range(4)]
     rows = [
         Row(b, d, d, 0 if b == 2 else -1, at - 1 if d else -1, int(drafts[at - 1, d % 2]), 4 - d) for b, d, at in nodes

@@ -222,8 +222,8 @@ def test_building_trees_from_a_beam_search(mode, device, request):
         seen[row, node] |= seen[row, parents[row, node]]
     full = torch.cat(
         [
-            torch.cat([torch.ones(7, n, dtype=torch.bool), own], 1).flatten()
-            for n, own in zip(lengths, seen, strict=True)
+            torch.cat([torch.ones(7, n, dtype=torch.bool), visible], 1).flatten()
+            for n, visible in zip(lengths, seen, strict=True)
         ]
     )
     expected = [full, seen.flatten(), (seen * 2 ** torch.arange(7)).sum(2).flatten().to(torch.uint8)][mode]

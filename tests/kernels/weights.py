@@ -24,7 +24,7 @@ QUANTIZED = {
     "nf4": WeightFormat("nf4", group=64, block=64, scale="float32"),
     "nf4-16": WeightFormat("nf4", group=16, scale="float32"),
 }
-FORMATS = {name: str(own) for name, own in QUANTIZED.items()} | {n: n for n in ("float32", "float16", "bfloat16")}
+FORMATS = {name: str(form) for name, form in QUANTIZED.items()} | {n: n for n in ("float32", "float16", "bfloat16")}
 """Each format's description, by name."""
 
 

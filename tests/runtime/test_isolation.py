@@ -26,15 +26,15 @@ def watch_steps(llm, watch):
 def test_wide_logprobs_do_not_widen_their_neighbours_rows(tiny, tiny_draft, plain, monkeypatch, drafts):
     prompts = random_prompts(6, 30, 60)
     fields = [{"logprobs": -1}, {}, {"prompt_logprobs": 1}, {"prompt_logprobs": -1}, {"logprobs": 2}, {"logprobs": -1}]
-    params = [SamplingParams(max_tokens=8, **own) for own in fields]
+    params = [SamplingParams(max_tokens=8, **settings) for settings in fields]
     expected = plain.generate(prompts, params)
 
     monkeypatch.setattr(scheduler, "MAX_STEP_LOGPROBS", 4 * 256)
     llm, sizes = LLM(tiny, speculative_config={"model": tiny_draft, **drafts}), []
     watch_steps(llm, lambda step: sizes.append(len(step.logprob_counts) * max(step.logprob_counts.tolist(), default=0)))
     results = llm.generate(prompts, params)
-    assert [(outcome(own), own.prompt_logprobs) for own in results] == [
-        (outcome(own), own.prompt_logprobs) for own in expected
+    assert [(outcome(result), result.prompt_logprobs) for result in results] == [
+        (outcome(result), result.prompt_logprobs) for result in expected
     ]
     assert max(sizes) == 4 * 256
 

@@ -25,21 +25,23 @@ DASHBOARD_VALUES = (
 
 
 def by_name(llm):
-    return {own.labels.get("finished_reason", own.name.removeprefix("vllm:")): own for own in llm.get_metrics()}
+    return {
+        metric.labels.get("finished_reason", metric.name.removeprefix("vllm:")): metric for metric in llm.get_metrics()
+    }
 
 
 def test_the_counts_are_those_of_the_results_offline_and_served(tiny, tiny_draft):
     with LLM(tiny, speculative_config={"model": tiny_draft, "max_draft_len": 2}) as llm:
         results = [llm.generate(range(40), SamplingParams(max_tokens=20, n=n))[0].metrics for n in (1, 2)]
     found = by_name(llm)
-    accepted = [sum(own.accepted_per_position[depth] for own in results) for depth in range(2)]
+    accepted = [sum(result.accepted_per_position[depth] for result in results) for depth in range(2)]
     labels = {"model_name": str(tiny)}
     assert found["spec_decode_num_accepted_tokens_per_pos"] == Vector(
         "vllm:spec_decode_num_accepted_tokens_per_pos", labels, accepted
     )
-    assert {name: own.value for name, own in found.items() if isinstance(own, Counter) and own.value} == {
-        "spec_decode_num_drafts": sum(own.drafted_per_position[0] for own in results),
-        "spec_decode_num_draft_tokens": sum(own.drafted for own in results),
+    assert {name: metric.value for name, metric in found.items() if isinstance(metric, Counter) and metric.value} == {
+        "spec_decode_num_drafts": sum(result.drafted_per_position[0] for result in results),
+        "spec_decode_num_draft_tokens": sum(result.drafted for result in results),
         "spec_decode_num_accepted_tokens": sum(accepted),
         "prompt_tokens": 80,
         "generation_tokens": 60,
@@ -47,10 +49,10 @@ def test_the_counts_are_those_of_the_results_offline_and_served(tiny, tiny_draft
         "prefix_cache_hits": 32,
         "length": 3,
     }
-    sizes = {name: (own.count, own.sum) for name, own in found.items() if isinstance(own, Histogram)}
+    sizes = {name: (metric.count, metric.sum) for name, metric in found.items() if isinstance(metric, Histogram)}
     assert (sizes["request_generation_tokens"], sizes["request_max_num_generation_tokens"]) == ((3, 60), (2, 40))
     assert sizes["iteration_tokens_total"][1] == 39 + 7 + 7 + 60
-    assert sizes["inter_token_latency_seconds"][0] == sum(own.steps for own in results) - 3
+    assert sizes["inter_token_latency_seconds"][0] == sum(result.steps for result in results) - 3
     assert [found["request_prompt_tokens"].buckets[bound] for bound in ("20.0", "50.0", "+Inf")] == [0, 2, 2]
 
     text = Metrics("served", llm.engine_client.stats).text().decode()
@@ -74,7 +76,7 @@ def test_each_gap_between_tokens_is_timed(plain, monkeypatch):
     client.submit(request.sequences, arrived_at=now[0] - 1)
     request.stream.result()
     after = by_name(plain)
-    gaps = [own["inter_token_latency_seconds"].buckets for own in (before, after)]
+    gaps = [metrics["inter_token_latency_seconds"].buckets for metrics in (before, after)]
     assert [gaps[1][bound] - gaps[0][bound] for bound in ("0.025", "0.035", "3.5", "5.0")] == [0, 2, 2, 3]
     names = "time_to_first_token_seconds", "request_decode_time_seconds", "e2e_request_latency_seconds"
     assert [after[name].sum - before[name].sum for name in names] == pytest.approx([3, 4.06, 7.06])

@@ -15,7 +15,11 @@ from autodeploy.scale import connect, generate_dataset
 
 def replicas():
     family = psutil.Process().children(recursive=True)
-    return [own for own in family if own.status() != psutil.STATUS_ZOMBIE and "(Generate)" in " ".join(own.cmdline())]
+    return [
+        process
+        for process in family
+        if process.status() != psutil.STATUS_ZOMBIE and "(Generate)" in " ".join(process.cmdline())
+    ]
 
 
 if __name__ == "__main__":
@@ -32,7 +36,9 @@ if __name__ == "__main__":
         victim = None
         for batch in answered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             rows += batch.to_pylist()
-            if victim is None and (busy := [own for own in replicas() if ".submit" in " ".join(own.cmdline())]):
+            if victim is None and (
+                busy := [replica for replica in replicas() if ".submit" in " ".join(replica.cmdline())]
+            ):
                 assert len(replicas()) == 2, "the second replica had not started when the first was at work"
                 victim = busy[0]
                 victim.kill()

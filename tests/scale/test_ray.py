@@ -56,7 +56,12 @@ def test_served_replicas(tiny, tiny_draft, plain, tmp_path):
         assert [float(line.split()[-1]) > 0 for line in counts] == [True, True]
 
         family = psutil.Process(server.process.pid).children(recursive=True)
-        listening = {own.laddr.ip for process in family for own in process.net_connections() if own.status == "LISTEN"}
+        listening = {
+            connection.laddr.ip
+            for process in family
+            for connection in process.net_connections()
+            if connection.status == "LISTEN"
+        }
         assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
         with server.sent(COMPLETE, {"prompt": "x", "max_tokens": 120, "n": 16, "stream": True}) as connection:
             response = connection.getresponse()

@@ -125,8 +125,8 @@ def any_schema(rng, depth=3):
         "integer": {name: lambda: rng.choice(_NUMBERS) for name in ("minimum", "exclusiveMaximum", "multipleOf")},
     }
     kind = rng.choice([*keywords, *_TYPES])
-    own = keywords.get("integer" if kind == "number" else kind, {})
-    schema = {"type": kind} | {name: make() for name, make in own.items() if rng.random() < 0.35}
+    of_kind = keywords.get("integer" if kind == "number" else kind, {})
+    schema = {"type": kind} | {name: make() for name, make in of_kind.items() if rng.random() < 0.35}
     if rng.random() < 0.2:
         schema[rng.choice(["anyOf", "allOf", "oneOf"])] = [child(), child()]
     if rng.random() < 0.05:
@@ -197,7 +197,9 @@ def try_seed(server, punctuation, seed):
         problem = f"it failed midway: {text}"
     elif not seed % 2 and status == 200:
         answers = [choice["text"] for choice in json.loads(text)["choices"] if choice["finish_reason"] == "stop"]
-        problem = next((f"{own!r} is not valid" for own in answers if not _is_valid(own, body["json_schema"])), "")
+        problem = next(
+            (f"{answer!r} is not valid" for answer in answers if not _is_valid(answer, body["json_schema"])), ""
+        )
     return status, problem and f"seed {seed}, {json.dumps(body.get('json_schema', body))}: {problem}"
 
 

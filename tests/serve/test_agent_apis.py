@@ -36,13 +36,16 @@ def test_a_response_is_the_same_in_its_events_and_whole(agent, agent_server):
     ]
     output = events[-1]["response"]["output"]
     added, done = (
-        [own["item"] for own in events if own["type"] == f"response.output_item.{end}"] for end in ("added", "done")
+        [event["item"] for event in events if event["type"] == f"response.output_item.{end}"]
+        for end in ("added", "done")
     )
     assert done == output
     assert [(item["id"], item.get("call_id")) for item in added] == [
         (item["id"], item.get("call_id")) for item in output
     ]
-    deltas = ["".join(own.get("delta", "") for own in events if own.get("item_id") == item["id"]) for item in output]
+    deltas = [
+        "".join(event.get("delta", "") for event in events if event.get("item_id") == item["id"]) for item in output
+    ]
     assert deltas == ["Hm é", "One moment.", '{"city": "Oslo"}', '{"city": "Lima"}']
     assert [item.get("arguments") or item["content"][0]["text"] for item in output] == deltas
     assert without_ids(whole["output"]) == without_ids(output)

@@ -65,9 +65,9 @@ def test_a_checkpoints_defaults_are_logged_and_sampled_with(tiny, tmp_path, capl
 def test_every_route_takes_them_where_a_request_is_silent(settled, path):
     defaults = SAMPLING | {"max_tokens": 16 if path == COMPLETE else 30}
     assert settled(STATED, path, top_p=None) == defaults
-    own = {"temperature": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+    requested = {"temperature": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
     length = {"max_output_tokens" if path == "/v1/responses" else "max_tokens": 40}
-    assert settled(STATED, path, **own, **length) == defaults | own | {"max_tokens": 40}
+    assert settled(STATED, path, **requested, **length) == defaults | requested | {"max_tokens": 40}
 
 
 def test_without_do_sample_only_a_request_that_asks_is_sampled(settled):
@@ -89,7 +89,7 @@ def test_the_users_own_config_replaces_the_checkpoints_and_limits_every_answer(s
     expected = {"temperature": 1, "presence_penalty": 0.5, "max_tokens": 4}
     assert settled(STATED, COMPLETE, source=tmp_path) == expected
     assert settled(STATED, source=tmp_path, max_completion_tokens=999) == expected
-    limited = [settled(STATED, override={"max_new_tokens": 4}, max_tokens=own)["max_tokens"] for own in (3, 999)]
+    limited = [settled(STATED, override={"max_new_tokens": 4}, max_tokens=limit)["max_tokens"] for limit in (3, 999)]
     assert limited == [3, 4]
 
 

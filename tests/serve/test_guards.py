@@ -117,7 +117,7 @@ def test_a_prompt_is_scored_whichever_sample_ends_first(server):
         fields = {"n": 4, "seed": seed, "stop_token_ids": list(range(128)), "stream": True}
         with server.sent(COMPLETE, scoring | fields) as connection:
             choices = [chunk["choices"][0] for chunk in events(connection.getresponse())]
-        tables += [own["logprobs"]["token_logprobs"][:5] for own in choices if own["text"].startswith("hello")]
+        tables += [choice["logprobs"]["token_logprobs"][:5] for choice in choices if choice["text"].startswith("hello")]
     assert tables == [alone["logprobs"]["token_logprobs"]] * 32
 
 
@@ -193,7 +193,7 @@ def test_nothing_that_a_request_names_is_fetched_or_opened(tmp_path):
             return server.ask(CHAT, {"messages": [{"role": "user", "content": content}], "max_tokens": 4, **fields})
 
         url = f"http://127.0.0.1:{mock.getsockname()[1]}/x"
-        assert [ask(own)[0] for own in (url, file.as_uri(), str(file))] == [400] * 3
+        assert [ask(address)[0] for address in (url, file.as_uri(), str(file))] == [400] * 3
         assert ask(data_url(picture(0)), json_schema={"$ref": url})[0] == 400
         mock.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -234,7 +234,7 @@ def test_open_requests_get_an_error_when_the_engine_ends(tiny, ending):
     with LLM(tiny, max_batch_size=1) as llm, hosted(llm, drain_seconds=0) as server, contextlib.ExitStack() as clients:
         with held(llm) as errors:
             whole, streamed = (
-                clients.enter_context(server.sent(COMPLETE, LONG | {"stream": own})) for own in (False, True)
+                clients.enter_context(server.sent(COMPLETE, LONG | {"stream": streams})) for streams in (False, True)
             )
             server.wait_for(num_requests_running=1, num_requests_waiting=1)
             if ending == "fault":

@@ -153,7 +153,11 @@ def test_a_mixed_load(server, llm):
 
 
 def test_it_listens_on_loopback_alone_and_drains_on_sigterm(server):
-    listening = [own.laddr for own in psutil.Process(server.process.pid).net_connections() if own.status == "LISTEN"]
+    listening = [
+        connection.laddr
+        for connection in psutil.Process(server.process.pid).net_connections()
+        if connection.status == "LISTEN"
+    ]
     assert listening == [("127.0.0.1", server.port)]
     body = {"messages": QUESTION, "max_tokens": 150, "ignore_eos": True, "stream": True, **IDS}
     with server.sent(CHAT, body) as connection:

@@ -146,7 +146,7 @@ def test_which_pages_may_call(agent, options, allowed):
             connection.close()
             with server.sent(CHAT, SHORT, Origin=origin, Authorization="Bearer a") as connection:
                 response = connection.getresponse()
-            seen = [(own.status, own.headers["access-control-allow-origin"]) for own in (preflight, response)]
+            seen = [(answer.status, answer.headers["access-control-allow-origin"]) for answer in (preflight, response)]
             assert seen == ([(200, origin)] * 2 if origin in allowed else [(400, None), (403, None)])
 
 

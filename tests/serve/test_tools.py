@@ -72,7 +72,8 @@ def test_forced_calls_are_exact_on_trees_that_cross_the_end_of_the_reasoning(age
     plain = agent.chat([MESSAGES] * 6, params, **options)
     # The drafter adds wrong branches beside the prediction, which is right.
     predicted = [
-        dataclasses.replace(own, prediction=result.outputs[0].text) for own, result in zip(params, plain, strict=True)
+        dataclasses.replace(settings, prediction=result.outputs[0].text)
+        for settings, result in zip(params, plain, strict=True)
     ]
     drafting = {
         "model": str(save_noisy_copy(agent_model, tmp_path)),
@@ -97,7 +98,8 @@ def test_control_tokens_stay_text_unless_the_server_is_told_otherwise(agent, age
     with hosted(agent, sanitize_control_tokens=False) as trusting:
         served = [server.ask(CHAT, body)[1]["choices"][0]["prompt_token_ids"] for server in (agent_server, trusting)]
     direct = [
-        agent.chat(messages, SamplingParams(max_tokens=1), **own)[0] for own in ({"sanitize_control_tokens": True}, {})
+        agent.chat(messages, SamplingParams(max_tokens=1), **options)[0]
+        for options in ({"sanitize_control_tokens": True}, {})
     ]
     assert served == [result.prompt_token_ids for result in direct]
     assert [ids.count(done) for ids in served] == [1, 2]

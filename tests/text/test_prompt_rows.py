@@ -54,7 +54,7 @@ def run(capsys, monkeypatch, plain, tmp_path):
 def assert_answers_the_rows(out, llm):
     prompts = "[system]Be[user]Hi>", "[user]Hi[assistant]Yo[user]Hi>", "[user]Hi[assistant]Yo"
     settings = {"max_tokens": 2}, {"max_tokens": 6, "temperature": 0.9, "seed": 3}, {"max_tokens": 6}
-    expected = llm.generate(prompts, [SamplingParams(**own) for own in settings])
+    expected = llm.generate(prompts, [SamplingParams(**fields) for fields in settings])
     lines = list(map(json.loads, out.splitlines()))
     assert [line["token_ids"] for line in lines] == [result.outputs[0].token_ids for result in expected]
     assert [line["content"] for line in lines] == [result.outputs[0].text for result in expected]

@@ -40,7 +40,7 @@ def test_any_split_of_a_text_into_prompt_and_answer(tokenizer):
         cuts = [at for at in range(1, len(ids) + 1) if "\ufffd" not in tokenizer.decode(ids[:at])]
         prompt = ids[: rng.choice(cuts)]
         answer = ids[len(prompt) :]
-        before, whole = (tokenizer.decode(own, skip_special_tokens=True) for own in (prompt, ids))
+        before, whole = (tokenizer.decode(tokens, skip_special_tokens=True) for tokens in (prompt, ids))
 
         detokenizer = Detokenizer(token_text, prompt, skip_special_tokens=True)
         text = "".join(map(detokenizer.add, answer)) + detokenizer.flush()

@@ -145,17 +145,19 @@ def test_the_stored_states_are_the_targets(teacher, tmp_path, monkeypatch, given
 
 
 def test_states_survive_preemption_and_shared_prefixes(teacher):
-    target, prompts = Teacher(teacher, TrainConfig()).target, [[5] * 12 + own for own in random_prompts(6, 1, 8)]
+    target, prompts = Teacher(teacher, TrainConfig()).target, [[5] * 12 + prompt for prompt in random_prompts(6, 1, 8)]
 
     def states(**options):
         recorder = Recorder(EngineConfig(teacher, max_seq_len=48, **options), target, (2, FINAL_NORM))
         with recorder._engine._lock:
             recordings = [recorder.start(prompt, max_tokens=24) for prompt in prompts]
-        return [own.states() for own in recordings], sum(own.sequence.metrics.current.preemptions for own in recordings)
+        return [recording.states() for recording in recordings], sum(
+            recording.sequence.metrics.current.preemptions for recording in recordings
+        )
 
     cramped, preemptions = states(max_num_tokens=7, kv_cache_config=KvCacheConfig(max_tokens=64, tokens_per_block=4))
     assert preemptions > 0
-    assert [len(own) for own in cramped] == [len(prompt) + 23 for prompt in prompts]
+    assert [len(recorded) for recorded in cramped] == [len(prompt) + 23 for prompt in prompts]
     torch.testing.assert_close(cramped, states(max_batch_size=1)[0], atol=0, rtol=0)
 
 

@@ -43,7 +43,9 @@ ON_INIT = SHORT | {"draft_vocab_size": None}
 
 def changed_keys(before, after):
     old, new = load_file(before / "model.safetensors"), load_file(after / "model.safetensors")
-    assert {key: (own.shape, own.dtype) for key, own in old.items()} == {k: (t.shape, t.dtype) for k, t in new.items()}
+    assert {key: (tensor.shape, tensor.dtype) for key, tensor in old.items()} == {
+        k: (t.shape, t.dtype) for k, t in new.items()
+    }
     return {key for key in old if not torch.equal(old[key], new[key])}, set(old)
 
 

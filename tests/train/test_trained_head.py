@@ -62,8 +62,8 @@ def test_the_engine_accepts_what_the_trainer_counts(llm, tmp_path):
     chains, accepted = Scorer(student, read_entries(tmp_path), 3).counts()
 
     results = llm.generate(prompts, SamplingParams(max_tokens=96))
-    assert [own.prompt_token_ids + own.outputs[0].token_ids for own in results] == [
-        own.sequence.tokens for own in recordings
+    assert [result.prompt_token_ids + result.outputs[0].token_ids for result in results] == [
+        recording.sequence.tokens for recording in recordings
     ]
     rates = rates_of(results)
     assert rates.acceptance_per_position == pytest.approx((accepted / chains).tolist(), abs=0.02)

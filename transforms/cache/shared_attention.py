@@ -38,7 +38,7 @@ def insert_shared_attention(module: GraphModule, context: Context) -> int:
                 f"target's keys, of {shape(k_cache)[2]} and {numel(k)}. Choose one that was made for this target"
             )
         if layer not in sources:
-            tensors = {own.name: operator.attrgetter(own.target)(context.target) for own in (k_cache, v_cache)}
+            tensors = {cache.name: operator.attrgetter(cache.target)(context.target) for cache in (k_cache, v_cache)}
             caches = [add_attribute(module, node, f"target_{name}", tensor) for name, tensor in tensors.items()]
             sources[layer] = [
                 *caches,

@@ -37,9 +37,9 @@ def enclosing_name(nodes: Iterable[Node]) -> str:
 
 def _joined(siblings: list[str]) -> str:
     words = [name.split("_") for name in siblings]
-    start, end = _shared_start(words), _shared_start([own[::-1] for own in words])
-    middles = [own[len(start) : len(own) - len(end)] for own in words]
-    if any(len(own) != 1 or "." in own[0] for own in middles):
+    start, end = _shared_start(words), _shared_start([name_words[::-1] for name_words in words])
+    middles = [name_words[len(start) : len(name_words) - len(end)] for name_words in words]
+    if any(len(middle) != 1 or "." in middle[0] for middle in middles):
         return "+".join(siblings)
     separator = "" if all(len(word) == 1 for [word] in middles) else "_"
     return "_".join([*start, separator.join(word for [word] in middles)])

@@ -38,11 +38,11 @@ class AllGather(torch.nn.Module):
     def _gather(self, x: torch.Tensor) -> torch.Tensor:
         widths = self._widths
         local_width = self._widths[self._ranks.rank]
-        own = x.reshape(-1, local_width)
+        local = x.reshape(-1, local_width)
         if local_width < max(widths):
-            own = functional.pad(own, (0, max(widths) - local_width))
-        parts = self._ranks.gather_columns(own.contiguous())
-        if len(own) == 1 and min(widths) == max(widths) and _are_consecutive(parts):
+            local = functional.pad(local, (0, max(widths) - local_width))
+        parts = self._ranks.gather_columns(local.contiguous())
+        if len(local) == 1 and min(widths) == max(widths) and _are_consecutive(parts):
             return parts[0].as_strided((1, sum(widths)), (sum(widths), 1))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1).view(len(x), -1)
 

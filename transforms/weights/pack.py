@@ -108,21 +108,25 @@ class _Packer:
         parts = self._parts(weights)
         results = []
         for part in parts:
-            own, own_bias = self._outputs_of(node, part, 1, weights, bias)
-            stacked = self._pack(node, emit(node, packing.stack_experts, own), part)
+            part_weights, part_bias = self._outputs_of(node, part, 1, weights, bias)
+            stacked = self._pack(node, emit(node, packing.stack_experts, part_weights), part)
             inputs = self._reordered_by_expert(node, x, chosen, part)
-            own_bias = as_vector(node, own_bias)
-            results.append(emit(node, ops.packed_expert_linear, inputs, chosen, *stacked, *shape(own), own_bias))
+            part_bias = as_vector(node, part_bias)
+            results.append(
+                emit(node, ops.packed_expert_linear, inputs, chosen, *stacked, *shape(part_weights), part_bias)
+            )
         return self._joined(node, results, parts, slots=numel(chosen))
 
     def _linear(self, before: Node, x: Node, weight: Node, bias: Node | None, activation: str) -> Node:
         parts = self._parts(weight)
         results = []
         for part in parts:
-            own, own_bias = self._outputs_of(before, part, 0, weight, bias)
+            part_weight, part_bias = self._outputs_of(before, part, 0, weight, bias)
             inputs = self._reordered(before, x, part)
-            packed = self._pack(before, own, part)
-            results.append(emit(before, ops.packed_linear, inputs, *packed, shape(own)[0], False, own_bias, activation))
+            packed = self._pack(before, part_weight, part)
+            results.append(
+                emit(before, ops.packed_linear, inputs, *packed, shape(part_weight)[0], False, part_bias, activation)
+            )
         return self._joined(before, results, parts, slots=1)
 
     def _parts(self, weight: Node, *fused_with: Node) -> list[Part]:

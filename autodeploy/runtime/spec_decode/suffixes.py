@@ -90,7 +90,7 @@ class SuffixDrafter:
         capacity = self._pool_capacity if salt is None else self._pool_capacity // _MAX_SALTED_POOLS
         self._pools[salt] = pool = self._pools.pop(salt, None) or _SuffixIndex(capacity)
         self._add(pool, [*tokens, -1])
-        if len(salts := [own for own in self._pools if own is not None]) > _MAX_SALTED_POOLS:
+        if len(salts := [pool for pool in self._pools if pool is not None]) > _MAX_SALTED_POOLS:
             del self._pools[salts[0]]
 
     def forget(self, owner: Hashable) -> None:

@@ -135,8 +135,8 @@ class _Message(_Block):
         if (results and self.role != "user") or ((calls or thinking) and self.role != "assistant"):
             message = "messages: tool_result belongs in a user's turn, and tool_use and thinking in an assistant's"
             raise ApiError(400, message, param="messages")
-        own = {"role": self.role, "content": _chat_content(shown), "tool_calls": calls}
-        return results if results and not shown else [*results, own | {"reasoning_content": thinking or None}]
+        turn = {"role": self.role, "content": _chat_content(shown), "tool_calls": calls}
+        return results if results and not shown else [*results, turn | {"reasoning_content": thinking or None}]
 
 
 class _Tool(Fields):

@@ -66,7 +66,7 @@ class Eager:
             return self._run(ids, mask)
         # Transformers would give every row the RoPE frequencies of the longest.
         features, logits = zip(
-            *(self._run(ids[[row]], mask[[row]]) for row, own in enumerate(lengths) if own), strict=True
+            *(self._run(ids[[row]], mask[[row]]) for row, length in enumerate(lengths) if length), strict=True
         )
         return torch.cat(features), torch.cat(logits)
 

@@ -257,5 +257,5 @@ def architecture_of(metadata: Mapping[str, Any], name: str) -> Architecture:
         raise UnsupportedModelError(
             f"{name} has weights that a Hadamard transform has rotated (prism.hadamard): give a file without one"
         )
-    variants = (own for key, own in _VARIANTS.items() if key.startswith(f"{stated}.") and metadata.get(key))
+    variants = (variant for key, variant in _VARIANTS.items() if key.startswith(f"{stated}.") and metadata.get(key))
     return next(variants, _ARCHITECTURES[stated])

@@ -49,28 +49,28 @@ def _yarn(keys: Keys, config: Config) -> Config:
 
 
 def rope(keys: Keys, config: Config, default_base: float | None = _DEFAULT_ROPE_BASE) -> Config:
-    own = {"rope_type": "default", "rope_theta": keys.take("rope.freq_base", default_base)}
+    rope = {"rope_type": "default", "rope_theta": keys.take("rope.freq_base", default_base)}
     rotated = keys.take_size("rope.dimension_count", config["head_dim"])
     if config["model_type"] in _WITH_PARTIAL_ROPE:
-        own["partial_rotary_factor"] = rotated / config["head_dim"]
+        rope["partial_rotary_factor"] = rotated / config["head_dim"]
     elif rotated != config["head_dim"]:
         raise keys.refusal(f"RoPE turns {rotated} of a head's {config['head_dim']} dimensions")
     checkpoint = keys.checkpoint
     divisors, short, long = (name in checkpoint.entries and checkpoint.read(name).tolist() for name in ROPE_TENSORS)
     kind = keys.take("rope.scaling.type", "none")
     if kind == "yarn" and not (divisors or short or long):
-        return {"rope_parameters": own | _yarn(keys, config)}
+        return {"rope_parameters": rope | _yarn(keys, config)}
     length = config["max_position_embeddings"]
     short_length = keys.take_size("rope.scaling.original_context_length", length)
     if kind == "linear" and not (divisors or short or long):
-        return {"rope_parameters": own | {"rope_type": kind, "factor": keys.take("rope.scaling.factor")}}
+        return {"rope_parameters": rope | {"rope_type": kind, "factor": keys.take("rope.scaling.factor")}}
     if kind == "none" and not (divisors or short or long):
-        return {"rope_parameters": own}
+        return {"rope_parameters": rope}
     has_one_kind = not (short or long) if divisors else short and long
     if kind not in ("none", "longrope") or not has_one_kind:
         raise keys.refusal(f"its RoPE scaling {kind!r:.80} is unknown, or does not fit its tensors")
     # Llama 3's scaling is stored only as a divisor for each frequency, which is what LongRoPE takes.
-    own |= {
+    rope |= {
         "rope_type": "longrope",
         "short_factor": short or divisors,
         "long_factor": long or divisors,
@@ -78,7 +78,7 @@ def rope(keys: Keys, config: Config, default_base: float | None = _DEFAULT_ROPE_
         "factor": length / short_length,
         "attention_factor": keys.take("rope.scaling.attn_factor", 1.0),
     }
-    return {"rope_parameters": own, "original_max_position_embeddings": short_length}
+    return {"rope_parameters": rope, "original_max_position_embeddings": short_length}
 
 
 def windows(keys: Keys, config: Config, period: int) -> Config:

@@ -31,7 +31,7 @@ def _models(files: Iterable[str]) -> list[_Model]:
             split = SPLIT_NAME.fullmatch(file)
             key = (split["stem"], split["count"]) if split else (file.removesuffix(".gguf"), "")
             parts.setdefault(key, []).append(file)
-    return [_Model(stem, own) for (stem, _), own in parts.items()]
+    return [_Model(stem, model_files) for (stem, _), model_files in parts.items()]
 
 
 def _ending_in(tag: str, models: list[_Model]) -> list[_Model]:

@@ -9,7 +9,7 @@ _DEFAULT_ATTENTION_INTERVAL = 4
 
 
 def _layer_types(attends: list[bool], other: str = "linear_attention") -> list[str]:
-    return ["full_attention" if own else other for own in attends]
+    return ["full_attention" if is_attention else other for is_attention in attends]
 
 
 def _inner_size_over(keys: Keys, *divisors: int) -> list[int]:
@@ -83,7 +83,7 @@ def jamba(keys: Keys, config: Config) -> Config:
         "num_key_value_heads": kv_heads,
         "mamba_expand": expand,
         **_mamba_biases(keys),
-        **_period(keys, [layer for layer, own in enumerate(attends) if own], "attn"),
+        **_period(keys, [layer for layer, is_attention in enumerate(attends) if is_attention], "attn"),
         **(_period(keys, keys.layers_with("ffn_gate_inp.weight"), "expert") if config["num_experts"] > 1 else {}),
     }
 

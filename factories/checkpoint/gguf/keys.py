@@ -18,8 +18,8 @@ _OF_ENCODERS = re.compile(r"(vision|audio|mm)\..*|n_deepstack_layers|deepstack_m
 def architecture_keys(metadata: Metadata) -> Config:
     """Those of the language model, without their prefix."""
     prefix = f"{metadata['general.architecture']}."
-    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    return {key: value for key, value in own.items() if not _OF_ENCODERS.fullmatch(key)}
+    unprefixed = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    return {key: value for key, value in unprefixed.items() if not _OF_ENCODERS.fullmatch(key)}
 
 
 class Keys:

@@ -28,13 +28,13 @@ class GgufHead:
         self._file = file
         self._config = config
 
-    def fit(self, head: Any, target: Any, own: Collection[str]) -> dict[str, Source]:
-        sources = {name: Source(keys) for name in own if (keys := self._keys_of(name.removeprefix("layers.0.")))}
+    def fit(self, head: Any, target: Any, head_names: Collection[str]) -> dict[str, Source]:
+        sources = {name: Source(keys) for name in head_names if (keys := self._keys_of(name.removeprefix("layers.0.")))}
         misfits = find_misfits(GgufWeights(self._file, self._config, sources), self._file, sources, head.state_dict())
         used = {key for source in sources.values() for key in source.keys}
         in_block = [key for key in self.keys if key.startswith(f"blk.{self._file.mtp_blocks.start}.")]
         unused = [key for key in in_block if key not in used and not key.endswith(_COPIES)]
-        missing = [name for name in own if name not in sources]
+        missing = [name for name in head_names if name not in sources]
         require_fit(head, self._file, missing, [], [*misfits, *(f"{key} has no place in it" for key in unused)])
         return sources
 

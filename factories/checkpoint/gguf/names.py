@@ -60,7 +60,7 @@ def name_map(architecture: str, layers: int) -> gguf.TensorNameMap:
 def _layouts(module: str, names: gguf.TensorNameMap) -> list[list[str]]:
     layouts = [[known]] if (known := names.get_name(module)) else []
     if inside := _IN_LAYER.fullmatch(module):
-        ways = [way for end, own in _STORED_AS.items() if module.endswith(f".{end}") for way in own]
+        ways = [way for end, ways in _STORED_AS.items() if module.endswith(f".{end}") for way in ways]
         layouts += [[f"blk.{inside['layer']}.{piece}" for piece in way.split("+")] for way in ways]
     return layouts + [[_FUSED_QKV.sub(".attn_qkv", first)] for first, *_ in layouts if _FUSED_QKV.search(first)]
 

@@ -91,8 +91,8 @@ def check_config(config: Any, checkpoint: GgufCheckpoint, name: str, overridden:
     """`config` is transformers', without overrides. The user has settled the `overridden` fields."""
     architecture = architecture_of(checkpoint.metadata, name)
     keys = architecture.consequential(architecture_keys(checkpoint.metadata))
-    own = {*architecture.sizes, *architecture.fields}
-    if unknown := {key: value for key, value in keys.items() if key not in own and not _COPIED.fullmatch(key)}:
+    known = {*architecture.sizes, *architecture.fields}
+    if unknown := {key: value for key, value in keys.items() if key not in known and not _COPIED.fullmatch(key)}:
         prefix = checkpoint.metadata["general.architecture"]
         raise unknown_keys_error(name, {f"{prefix}.{key}": value for key, value in unknown.items()})
     comparisons = list(_scalars(keys, architecture, config))

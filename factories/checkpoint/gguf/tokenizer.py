@@ -175,7 +175,7 @@ def load_gguf_tokenizer(metadata: Metadata, name: str, cache_key: Any) -> Any:
         else:
             backend = _backend(metadata)
             disk_cache.write(key, backend.to_str().encode())
-        ids = {role: field(metadata, f"{own}_token_id") for role, own in _SPECIAL_TOKENS.items()}
+        ids = {role: field(metadata, f"{key}_token_id") for role, key in _SPECIAL_TOKENS.items()}
         special = {role: metadata[PREFIX + "tokens"][index] for role, index in ids.items() if index is not None}
         template = chat_templates(metadata)
         return transformers.TokenizersBackend(tokenizer_object=backend, chat_template=template, **special)

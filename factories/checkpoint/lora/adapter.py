@@ -200,9 +200,11 @@ class AdaptedWeights:
         base = self._base.report()
         kept = {name: keys for name, keys in base.sources.items() if name not in self._keys}
         replaced = [key for name, keys in base.sources.items() if name in self._keys for key in keys]
-        own = {name: [key] for name, key in self._keys.items()}
-        own |= {f"{module}.{GAIN}": [branch.magnitude] for module, branch in self._branches.items() if branch.magnitude}
-        return LoadReport(kept | own, ignored=base.ignored + replaced, random=base.random)
+        stored_keys = {name: [key] for name, key in self._keys.items()}
+        stored_keys |= {
+            f"{module}.{GAIN}": [branch.magnitude] for module, branch in self._branches.items() if branch.magnitude
+        }
+        return LoadReport(kept | stored_keys, ignored=base.ignored + replaced, random=base.random)
 
     def read(self, name: str) -> torch.Tensor:
         module, _, attribute = name.rpartition(".")

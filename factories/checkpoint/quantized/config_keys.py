@@ -129,7 +129,7 @@ def _sections(statement: Statement) -> dict[str, Any]:
             raise TypeError(f"{path} must be a JSON object")
         return {f"{path}[{name!r}]": section for name, section in value.items()}
     if key in _SECTIONS | _ACTIVATION_SECTIONS:
-        return {f"{path}[{n}]": own for n, own in enumerate(value)} if isinstance(value, list) else {path: value}
+        return {f"{path}[{n}]": item for n, item in enumerate(value)} if isinstance(value, list) else {path: value}
     return {}
 
 

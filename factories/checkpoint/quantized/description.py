@@ -20,7 +20,7 @@ class JsonFiles(Protocol):
 def _in_config(fields: Mapping[str, Any], hf_overrides: Mapping[str, Any]) -> dict[str, Any] | None:
     sections = [{**fields, **hf_overrides}]
     for name in _TEXT_CONFIGS:
-        layers = [own[name] for own in (fields, hf_overrides) if isinstance(own.get(name), Mapping)]
+        layers = [source[name] for source in (fields, hf_overrides) if isinstance(source.get(name), Mapping)]
         sections.append({key: value for layer in layers for key, value in layer.items()})
     stated = next((section[field] for section in sections for field in _FIELDS if section.get(field)), None)
     if stated is not None and not isinstance(stated, dict):

@@ -117,7 +117,7 @@ def packed_integers(layer: Layer, scheme: Scheme) -> Quantized:
 def _scale_grid(layer: Layer, scale: str, experts: list[int], outputs: int) -> tuple[int, ...]:
     """The rows and columns of each matrix's scales. ModelOpt's blocks have a 1 after each."""
     shapes = (None, None), (None, 1, None, 1), (outputs,), (1,), ()
-    shape = layer.entry(scale, *((*experts, *own) for own in shapes)).shape[len(experts) :]
+    shape = layer.entry(scale, *((*experts, *shape) for shape in shapes)).shape[len(experts) :]
     return shape[::2] if len(shape) == 4 else (*shape, 1, 1)[:2]
 
 

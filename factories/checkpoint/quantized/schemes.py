@@ -79,10 +79,10 @@ class Scheme:
     def packing(self) -> str:
         """A key of `_LABELS`. GPTQ's two versions have the same tensors, and so have AWQ's orders of outputs."""
         labels = self._find("checkpoint_format", "format", "packing_format")
-        labels += [own for own in self._find("version") if self.method == "awq" or own.value == "gptq_v2"]
+        labels += [found for found in self._find("version") if self.method == "awq" or found.value == "gptq_v2"]
         if self.method == "auto-round" and not labels:  # It once named the packing in `backend`.
-            labels = [own for own in self._find("backend") if str(own.value).startswith("auto_round")]
-        packings = {_PACKINGS.get(str(own.value).lower()) for own in labels} or {_DEFAULT_PACKINGS.get(self.method)}
+            labels = [found for found in self._find("backend") if str(found.value).startswith("auto_round")]
+        packings = {_PACKINGS.get(str(label.value).lower()) for label in labels} or {_DEFAULT_PACKINGS.get(self.method)}
         if len(packings) > 1 or (packing := packings.pop()) is None:
             tool = f"the {self.method.upper()} " if self.method in ("gptq", "awq") else ""
             said = _listed(f"{tool}{label}" for label in labels) or f"quant_method is {self.method!r}"

@@ -48,9 +48,13 @@ def _aux_hidden_layers(
     if (chosen := settings.eagle3_layers_to_capture) is not None:
         last = layers if config.use_aux_hidden_state else FINAL_NORM
         special: dict[int | str, int] = {-1: last, **NAMED_BOUNDARIES}
-        aux_hidden_layers = tuple(dict.fromkeys(special[own] if own in special else int(own) + 1 for own in chosen))
+        aux_hidden_layers = tuple(
+            dict.fromkeys(special[layer] if layer in special else int(layer) + 1 for layer in chosen)
+        )
         if config.method not in BLOCK_METHODS or isinstance(chosen, Set):
-            aux_hidden_layers = tuple(sorted(aux_hidden_layers, key=lambda own: (own == FINAL_NORM, own)))
+            aux_hidden_layers = tuple(
+                sorted(aux_hidden_layers, key=lambda boundary: (boundary == FINAL_NORM, boundary))
+            )
         origin = f"eagle3_layers_to_capture={list(chosen)}"
         advice = "Layers count from 0, and -1 is the last."
     elif config.aux_hidden_layers is not None:
@@ -124,7 +128,7 @@ class AttachedHead:
         meta_tensors = self.factory.build_model("meta", self.config).named_parameters()
         stored = [(name, meta_tensor) for name, meta_tensor in meta_tensors if name not in self.borrowed]
         formats = [(self.weights.format(name).rounded_to(rounding), meta_tensor) for name, meta_tensor in stored]
-        return int(sum(own.bytes_per_weight * meta_tensor.numel() for own, meta_tensor in formats))
+        return int(sum(form.bytes_per_weight * meta_tensor.numel() for form, meta_tensor in formats))
 
     def part(self, wrapper: Callable[[Any], torch.nn.Module], *example: torch.Tensor) -> "HeadPart":
         """One of the head's graphs: that of `wrapper(head)`, traced with one row of each input."""

@@ -73,10 +73,10 @@ class AssistantHead:
     @functools.cached_property
     def weights(self) -> ReportingWeights:
         if checkpoint := self._files.checkpoint:
-            own: ReportingWeights = MappedWeights(checkpoint, self._key_map.sources, lambda: self._meta_model)
+            weights: ReportingWeights = MappedWeights(checkpoint, self._key_map.sources, lambda: self._meta_model)
         else:
-            own = RandomWeights(self._meta_model, self._target.stored_dtype)
-        return BorrowingWeights(own, self._target.weights, self.borrowed)
+            weights = RandomWeights(self._meta_model, self._target.stored_dtype)
+        return BorrowingWeights(weights, self._target.weights, self.borrowed)
 
     def weight_bytes(self, rounding: WeightFormat | None) -> int:
         sizes = {name: self._meta_model.state_dict()[name] for name, *_ in self._key_map.groups}

@@ -24,7 +24,7 @@ class _Built(NamedTuple):
     target_names: dict[torch.Tensor, str]  # The name of each of the hollow target's placeholders.
 
     @property
-    def own(self) -> dict[str, torch.Tensor]:
+    def head_tensors(self) -> dict[str, torch.Tensor]:
         return {name: tensor for name, tensor in self.head.state_dict().items() if tensor.is_meta}
 
 
@@ -50,10 +50,10 @@ class MtpHead:
     @functools.cached_property
     def weights(self) -> ReportingWeights:
         if self._source.checkpoint is None:
-            own: ReportingWeights = RandomWeights(self._on_meta.head, self._source.stored_dtype)
+            head_weights: ReportingWeights = RandomWeights(self._on_meta.head, self._source.stored_dtype)
         else:
-            own = self._stored.weights(self._sources, lambda: self._on_meta.head)
-        return BorrowingWeights(own, self._target.weights, self.borrowed)
+            head_weights = self._stored.weights(self._sources, lambda: self._on_meta.head)
+        return BorrowingWeights(head_weights, self._target.weights, self.borrowed)
 
     def weight_bytes(self, rounding: WeightFormat | None) -> int:
         formats = {name: self.weights.format(name).rounded_to(rounding) for name in self._sizes}
@@ -71,7 +71,7 @@ class MtpHead:
         built = self._build()
         example = tracing.one_index(), tracing.one_index(), torch.zeros(1, self._target.layout.hidden_size)
         with self._source._refusing("have its MTP head exported"), implementations.explain_errors():
-            names = hollow_out(built.head, [[name] for name in built.own])
+            names = hollow_out(built.head, [[name] for name in built.head_tensors])
             return tracing.export_module(MtpSlot(built.head), built.target_names | names, *example)
 
     @functools.cached_property
@@ -86,10 +86,10 @@ class MtpHead:
     def _find_tensors(self) -> dict[str, Any]:
         """In values that JSON can hold."""
         head, target, target_names = self._on_meta
-        own = self._on_meta.own
+        head_tensors = self._on_meta.head_tensors
         tensors = head.state_dict(keep_vars=True).values()
         return {
-            "sources": self._stored.fit(head, target, own) if self._source.checkpoint else {},
-            "sizes": {name: tensor.numel() for name, tensor in own.items()},
+            "sources": self._stored.fit(head, target, head_tensors) if self._source.checkpoint else {},
+            "sizes": {name: tensor.numel() for name, tensor in head_tensors.items()},
             "borrowed": sorted({target_names[tensor] for tensor in tensors if tensor in target_names}),
         }

@@ -56,9 +56,9 @@ def attempt(model_type):
         except Exception as error:
             return model_type, WRONG, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     slow = [
-        str(own.message).rpartition(": ")[2]
-        for own in caught
-        if own.category is AutodeployWarning and "kernel" in str(own.message)
+        str(warning.message).rpartition(": ")[2]
+        for warning in caught
+        if warning.category is AutodeployWarning and "kernel" in str(warning.message)
     ]
     return (model_type, SLOW, slow[0]) if slow else (model_type, WORKS, "")
 
@@ -68,7 +68,7 @@ def table(results):
     for model_type, verdict, reason in sorted(results):
         groups[verdict, reason].append(f"`{model_type}`")
     verdicts = (WORKS, SLOW, REFUSED, UNTRIED, WRONG)
-    counts = {verdict: sum(own == verdict for _, own, _ in results) for verdict in verdicts}
+    counts = {verdict: sum(found == verdict for _, found, _ in results) for verdict in verdicts}
     lines = [
         f"Of the {len(results)} types in transformers {transformers.__version__}, "
         f"{counts[WORKS]} work on native kernels alone, {counts[SLOW]} work with slow ops,\n"

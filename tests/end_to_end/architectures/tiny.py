@@ -81,8 +81,8 @@ SPECIAL = {
 
 def _kept_layers(lists, depth):
     """The first of each kind of layer, and then the earliest others."""
-    lists = [own for own in lists if len(set(map(repr, own))) <= LAYERS]
-    kinds = {repr([own[layer] for own in lists]): layer for layer in reversed(range(depth))}
+    lists = [per_layer for per_layer in lists if len(set(map(repr, per_layer))) <= LAYERS]
+    kinds = {repr([per_layer[layer] for per_layer in lists]): layer for layer in reversed(range(depth))}
     order = dict.fromkeys([*sorted(kinds.values()), *range(depth)])
     return sorted(list(order)[:LAYERS])
 
@@ -90,9 +90,9 @@ def _kept_layers(lists, depth):
 def _fields(default):
     given = {name: value for name, value in vars(default).items() if not name.startswith("_")}
     depth = next((given[name] for name in DEPTHS if isinstance(given.get(name), int)), 0)
-    lists = {name: own for name, own in given.items() if isinstance(own, list) and len(own) == depth > LAYERS}
+    lists = {name: value for name, value in given.items() if isinstance(value, list) and len(value) == depth > LAYERS}
     kept = _kept_layers(lists.values(), depth)
-    fields = {name: [own[layer] for layer in kept] for name, own in lists.items()}
+    fields = {name: [values[layer] for layer in kept] for name, values in lists.items()}
     for name, value in given.items():
         if isinstance(value, transformers.PreTrainedConfig):
             fields[name] = _fields(value) | ({"model_type": value.model_type} if value.model_type else {})
@@ -124,8 +124,12 @@ def _randomised_hybrid(model):
 
     Norms that add 1 to their weight scale by about 1. Twice that makes transformers' own two paths differ by 7e-4.
     """
-    centred = [own for name, own in model.named_parameters() if name.endswith("norm.weight") and not own.any()]
-    steps = [own for name, own in model.named_parameters() if name.endswith(("dt_bias", "dt_proj.bias"))]
+    centred = [
+        parameter
+        for name, parameter in model.named_parameters()
+        if name.endswith("norm.weight") and not parameter.any()
+    ]
+    steps = [parameter for name, parameter in model.named_parameters() if name.endswith(("dt_bias", "dt_proj.bias"))]
     randomised(model)
     with torch.no_grad():
         for parameter in centred:
@@ -141,7 +145,7 @@ def tiny_of(model_type, **overrides):
     has_vision = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.sub_configs
     auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
     with torch.device("meta"):
-        if (count := sum(own.numel() for own in auto.from_config(config).parameters())) > 4e7:
+        if (count := sum(parameter.numel() for parameter in auto.from_config(config).parameters())) > 4e7:
             raise ValueError(f"it still has {count:,} parameters")
     torch.manual_seed(0)
     options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}

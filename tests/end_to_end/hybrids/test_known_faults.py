@@ -73,8 +73,8 @@ def test_a_step_without_drafts_follows_one_that_accepted_some(target, cold):
 
         engine.step = step
         [result] = llm.generate(long, params := dataclasses.replace(PARAMS, max_tokens=40))
-    own = [spans[0] for spans in steps]
-    assert any(after[1] == 1 and after[2] > before[2] + 1 for before, after in itertools.pairwise(own[1:]))
+    first_spans = [spans[0] for spans in steps]
+    assert any(after[1] == 1 and after[2] > before[2] + 1 for before, after in itertools.pairwise(first_spans[1:]))
     assert [outcome(result)] == solo(cold, [long], params)
 
 
@@ -91,7 +91,7 @@ def test_prefix_hits_with_drafts_and_chunks_that_end_within_pages(target, cold, 
     [prompt] = random_prompts(1, 53, 53)
     prompts = [prompt, prompt, [*prompt[:50], 1, 2, 3], [*prompt[:43], 9]]
     with drafting(target, 3, TREE, max_num_tokens=max_num_tokens) as llm:
-        results = [llm.generate(own, PARAMS)[0] for own in prompts]
+        results = [llm.generate(prompt, PARAMS)[0] for prompt in prompts]
     assert list(map(outcome, results)) == solo(cold, prompts, PARAMS)
     assert [result.num_cached_tokens for result in results] == [0, 48, 48, 40]
     assert all(result.metrics.accepted > 12 for result in results), "the drafter's own checkpoint is wrong"

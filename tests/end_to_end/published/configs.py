@@ -16,7 +16,9 @@ TIED = {"tie_word_embeddings": True}
 
 
 def _config(model_type, *parts, **fields):
-    return {"model_type": model_type} | {name: own for part in (_SIZES, *parts, fields) for name, own in part.items()}
+    return {"model_type": model_type} | {
+        name: value for part in (_SIZES, *parts, fields) for name, value in part.items()
+    }
 
 
 def _wrapper(model_type, text, vision, **fields):

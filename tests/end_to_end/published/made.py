@@ -32,13 +32,15 @@ def _randomise(module):
 
 def _under_published_names(published, model, head):
     """Views of the modules' own tensors. Of those that are tied, only the embedding is stored."""
-    tensors = {name: own for name, own in model.state_dict().items() if name not in model.all_tied_weights_keys}
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
     tensors |= head.named_tensors() if head else {}
-    stacked = {name: own for name, own in tensors.items() if published.stacked and re.search(published.stacked, name)}
-    others = {name: own for name, own in tensors.items() if name not in stacked}
+    stacked = {
+        name: tensor for name, tensor in tensors.items() if published.stacked and re.search(published.stacked, name)
+    }
+    others = {name: tensor for name, tensor in tensors.items() if name not in stacked}
     tensors = stacked | experts_one_by_one(others)
     for pattern, replacement in published.renamed.items():
-        tensors = {re.sub(pattern, replacement, key): own for key, own in tensors.items()}
+        tensors = {re.sub(pattern, replacement, key): tensor for key, tensor in tensors.items()}
     return tensors
 
 
@@ -48,7 +50,9 @@ def _stored(published, tensors):
     dtype = torch.float16 if published.config.get("torch_dtype") == "float16" else torch.bfloat16
     unmatched = set(published.quantised)
     for key, tensor in tensors.items():
-        pattern = next((own for own in published.quantised if tensor.ndim > 1 and re.search(own, key)), None)
+        pattern = next(
+            (pattern for pattern in published.quantised if tensor.ndim > 1 and re.search(pattern, key)), None
+        )
         if pattern:
             parts, values = published.quantised[pattern](tensor)
             stored |= {key.removesuffix("weight") + end: part for end, part in parts.items()}
@@ -69,7 +73,7 @@ def _write_shards(folder, stored):
     names = [f"model-{number + 1:05}-of-{_SHARDS:05}.safetensors" for number in range(_SHARDS)]
     places = {key: names[number % _SHARDS] for number, key in enumerate(stored)}
     for name in names:
-        shard = {key: own.contiguous().clone() for key, own in stored.items() if places[key] == name}
+        shard = {key: tensor.contiguous().clone() for key, tensor in stored.items() if places[key] == name}
         save_file(shard, folder / name, {"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
 

@@ -50,7 +50,7 @@ def gptq(weight, *, reorders=False):
     scales = (_largest(weight[:, order], 128) / 7).half()
     zero_points = torch.full(scales.shape, 8)
     places = order.argsort()
-    codes, values = (own[:, places] for own in _four_bits(weight[:, order], scales, zero_points, 128))
+    codes, values = (part[:, places] for part in _four_bits(weight[:, order], scales, zero_points, 128))
     tensors = {"qweight": _words(codes).T, "qzeros": _words(zero_points.T - 1), "scales": scales.T}
     return tensors | {"g_idx": (places // 128).int()}, values
 
@@ -59,7 +59,9 @@ def awq(weight):
     scales = (_largest(weight, 128) / 6).half()
     zero_points = torch.randint(6, 10, scales.shape)
     codes, values = _four_bits(weight, scales, zero_points, 128)
-    qweight, qzeros = (_words(own.T.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)) for own in (codes, zero_points))
+    qweight, qzeros = (
+        _words(values.T.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)) for values in (codes, zero_points)
+    )
     return {"qweight": qweight, "qzeros": qzeros, "scales": scales.T}, values
 
 

@@ -13,9 +13,9 @@ NESTED_NF4 = {
 
 
 def compressed(format_name, weights, activations=None, ignore=("lm_head",)):
-    def arguments(own):
+    def arguments(given):
         usual = {"symmetric": True, "dynamic": False, "group_size": None, "block_structure": None, "actorder": None}
-        return usual | {"observer": "minmax", "observer_kwargs": {}} | own
+        return usual | {"observer": "minmax", "observer_kwargs": {}} | given
 
     group = {"targets": ["Linear"], "weights": arguments(weights), "output_activations": None}
     group["input_activations"] = activations and arguments(weights | activations)

@@ -68,8 +68,8 @@ def test_a_checkpoint(name, tmp_path):
     assert_reads_every_weight(tmp_path, model)
     with with_head(tmp_path, **TREE) if head else LLM(tmp_path, dtype="float32", max_num_tokens=24) as llm:
         formats = list(map(WeightFormat.of, formats_in(llm)))
-        assert any(own.is_quantized for own in formats) == bool(published.quantised)
-        rounds_activations = any(own.has_integer_products for own in formats)
+        assert any(form.is_quantized for form in formats) == bool(published.quantised)
+        rounds_activations = any(form.has_integer_products for form in formats)
         actual, expected = logprobs_and_transformers(llm, model)
         if rounds_activations:  # That moves a row by up to 3% of its spread, or sends its token to another expert.
             assert ((actual - expected).std(1) / expected.std(1)).median() < 0.04

@@ -108,7 +108,8 @@ def from_transformers(name, layout):
     for prompt in prompts:
         ids = model.generate(torch.tensor([prompt]), max_new_tokens=_MAX_TOKENS, do_sample=False)[0].tolist()
         before, whole = (
-            tokenizer.decode(own, skip_special_tokens=True) for own in (prompt, ids[:-1] if ids[-1] in ends else ids)
+            tokenizer.decode(tokens, skip_special_tokens=True)
+            for tokens in (prompt, ids[:-1] if ids[-1] in ends else ids)
         )
         results.append([prompt, ids[len(prompt) :], "stop" if ids[-1] in ends else "length", whole[len(before) :]])
     assert results[0][2] == "stop"

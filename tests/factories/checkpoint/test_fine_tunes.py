@@ -115,7 +115,8 @@ def test_a_quantised_base_keeps_its_codes(tmp_path):
     [prompt] = random_prompts(1, 20, 20)
     ids, logprobs = engine_logprobs(llm, prompt, 8)
     error, adapters_effect = (
-        (logprobs - eager_logits(own, prompt, ids).log_softmax(1)).square().mean().sqrt() for own in (model, without)
+        (logprobs - eager_logits(reference, prompt, ids).log_softmax(1)).square().mean().sqrt()
+        for reference in (model, without)
     )
     assert error < adapters_effect / 10  # Activations are rounded to 8 bits.
 

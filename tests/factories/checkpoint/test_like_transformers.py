@@ -73,7 +73,7 @@ def test_tables_that_a_trainer_saved_and_the_model_computes_are_left_out(tmp_pat
     tables = {f"model.layers.0.self_attn.{end}": torch.ones(4, 8) for end in ends}
     tables["model.embed_tokens.embed_scale"] = torch.tensor(3.0)  # A buffer of Gemma's that is not meant to be saved.
     folder = save_edited(
-        save_tiny(tmp_path / "a", "gemma", head_dim=16), tmp_path / "b", lambda own: own.update(tables)
+        save_tiny(tmp_path / "a", "gemma", head_dim=16), tmp_path / "b", lambda tensors: tensors.update(tables)
     )
     with LLM(folder, dtype="float32") as llm:
         assert_matches_transformers(llm, transformers.AutoModelForCausalLM.from_pretrained(folder))

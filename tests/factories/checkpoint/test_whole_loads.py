@@ -191,7 +191,7 @@ def test_a_running_engine_needs_none_of_its_files(tmp_path):
     expected = outcome(LLM(target).chat(chat, params)[0])
     llm = speculative(target, draft)
     process = psutil.Process()
-    assert not [own.path for own in (*process.open_files(), *process.memory_maps()) if str(tmp_path) in own.path]
+    assert not [file.path for file in (*process.open_files(), *process.memory_maps()) if str(tmp_path) in file.path]
     for file in tmp_path.glob("*/*"):
         truncate(file)
     assert outcome(llm.chat(chat, params)[0]) == expected
@@ -209,8 +209,10 @@ def test_a_file_that_changes_before_another_rank_opens_it(folder, monkeypatch):
 def test_ranks_with_different_copies_are_refused(tiny, tiny_draft, folder):
     def meet(*folders):
         told = []
-        for own in folders:
-            check_same_checkpoint(open_model(own), SimpleNamespace(exchange=lambda value: told.append(value) or told))
+        for folder in folders:
+            check_same_checkpoint(
+                open_model(folder), SimpleNamespace(exchange=lambda value: told.append(value) or told)
+            )
 
     meet(tiny, folder)
     with pytest.raises(CheckpointError, match=r"Ranks 0 and 2 have different checkpoints .* weight file 1 differs"):

@@ -26,8 +26,8 @@ def save_with_other_tokenizer(target, folder, noise=0.005):
         rows = torch.tensor(TARGET_IDS)
         for name in ("model.embed_tokens.weight", "lm_head.weight"):
             tensors[name] = tensors[name][rows]
-        own = tensors["lm_head.weight"][: len(_OWN)]
-        own.normal_(generator=torch.Generator().manual_seed(2))
+        added_rows = tensors["lm_head.weight"][: len(_OWN)]
+        added_rows.normal_(generator=torch.Generator().manual_seed(2))
 
     noisy = save_noisy_copy(target, folder / "noisy", noise)
     drafter = edit_config(save_edited(noisy, folder / "drafter", renumber), vocab_size=len(TARGET_IDS))

@@ -34,8 +34,8 @@ def test_tokens_are_paired_by_their_bytes():
     target, drafter = byte_level(), byte_fallback()
     shared = share_tokens(target, VOCAB_SIZE, drafter, VOCAB_SIZE)
     pairs = {"Ġsay": "▁say", "Ġ": "▁", "a": "a", "A": "<0x41>", "Ċ": "<0x0A>", "â": "<0xE2>", "</s>": "</s>"}
-    for own, its in pairs.items():
-        own_id, its_id = target.convert_tokens_to_ids(own), drafter.convert_tokens_to_ids(its)
+    for spelling, its in pairs.items():
+        own_id, its_id = target.convert_tokens_to_ids(spelling), drafter.convert_tokens_to_ids(its)
         assert (shared.draft_ids[own_id], shared.target_ids[its_id]) == (its_id, own_id)
     # A second spelling of the same byte is not drafted, and nor is an id that pads the embedding.
     assert shared.target_ids[[drafter.convert_tokens_to_ids("<0x61>"), VOCAB_SIZE - 1]].tolist() == [-1, -1]
@@ -51,8 +51,8 @@ def test_a_token_that_the_drafter_lacks_is_fed_as_a_stand_in():
     target.add_special_tokens({"additional_special_tokens": ["<turn>"]})
     drafter.add_special_tokens({"bos_token": "<go>"})
     shared = share_tokens(target, VOCAB_SIZE, drafter, VOCAB_SIZE)
-    for own, its in {"essay": "ay", "<turn>": "\n", "<go>": "\n", "A": "\n", "<s>": "<go>"}.items():
-        assert drafter.convert_ids_to_tokens(int(shared.draft_ids[target.convert_tokens_to_ids(own)])) == its
+    for spelling, its in {"essay": "ay", "<turn>": "\n", "<go>": "\n", "A": "\n", "<s>": "<go>"}.items():
+        assert drafter.convert_ids_to_tokens(int(shared.draft_ids[target.convert_tokens_to_ids(spelling)])) == its
     assert not set(target.convert_tokens_to_ids(["essay", "<turn>", "<go>", "A"])) & set(shared.target_ids.tolist())
 
 
@@ -101,7 +101,7 @@ def test_output_is_that_of_plain_decoding(tiny, other, plain, length):
     penalised = {"temperature": 0.7, "top_k": 9, "repetition_penalty": 1.4, "logit_bias": {7: 3, LACKED[1]: 1}}
     for fields in ({}, {"temperature": 3}, penalised):
         params = [SamplingParams(max_tokens=24, logprobs=2, seed=seed, **fields) for seed in range(3)]
-        results = [llm.generate(prompt, own)[0] for prompt, own in zip(prompts, params, strict=True)]
+        results = [llm.generate(prompt, settings)[0] for prompt, settings in zip(prompts, params, strict=True)]
         assert list(map(outcome, results)) == solo(plain, prompts, params)
         assert sum(result.metrics.accepted for result in results) > 15
 

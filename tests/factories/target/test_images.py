@@ -67,7 +67,7 @@ def test_the_prefix_cache_tells_images_apart(llava, cold):
     again = conversation("What is ", {"type": "image_url", "image_url": {"url": data_url(picture(0))}}, " about?")
     first, other, same = (llm.chat(chat, PARAMS)[0] for chat in (CHATS[0], CHATS[3], again))
     assert first.prompt_token_ids == other.prompt_token_ids
-    assert [own.num_cached_tokens for own in (first, other, same)] == [0, 12, 36]
+    assert [result.num_cached_tokens for result in (first, other, same)] == [0, 12, 36]
     assert outcome(same) == outcome(first) != outcome(other) == outcome(cold.chat(CHATS[3], PARAMS)[0])
 
 

@@ -36,13 +36,19 @@ def variants(request):
 
 
 def of(variants, kernel, *sources):
-    found = [own for own in variants if own["kernel"] == kernel and own["source"] in (sources or ["8B"])]
+    found = [
+        variant for variant in variants if variant["kernel"] == kernel and variant["source"] in (sources or ["8B"])
+    ]
     assert found
     return found
 
 
 def products(variants, weights):
-    return [own for own in of(variants, "matmul._linear", "8B", "96 rows", "4 bits") if own["weights"] == weights]
+    return [
+        variant
+        for variant in of(variants, "matmul._linear", "8B", "96 rows", "4 bits")
+        if variant["weights"] == weights
+    ]
 
 
 def test_every_kernel_compiles_and_fits(variants):
@@ -50,25 +56,25 @@ def test_every_kernel_compiles_and_fits(variants):
     declared = {
         f"{stem}.{name}" for stem, text in sources.items() for name in re.findall(r"@\w*kernel.*\ndef (\w+)", text)
     }
-    assert {own["kernel"] for own in variants} == declared
-    assert max(own["shared"] for own in variants) <= LEAST_SHARED_MEMORY
+    assert {variant["kernel"] for variant in variants} == declared
+    assert max(variant["shared"] for variant in variants) <= LEAST_SHARED_MEMORY
 
 
 def test_no_product_or_attention_of_the_large_model_spills(variants):
     sources = "8B", "96 rows", "4 bits", "float32"
     kernels = "matmul._linear", "attention._attend_far", "attention._attend_near", "truncation._weigh"
-    assert not [own for kernel in kernels for own in of(variants, kernel, *sources) if own["spilled"]]
+    assert not [variant for kernel in kernels for variant in of(variants, kernel, *sources) if variant["spilled"]]
 
 
 def test_no_atomic_touches_a_float(variants):
-    assert {atomic.rpartition(".")[2] for own in variants for atomic in own["atomics"]} == {"u32", "b32", "u64"}
+    assert {atomic.rpartition(".")[2] for variant in variants for atomic in variant["atomics"]} == {"u32", "b32", "u64"}
 
 
 @pytest.mark.parametrize("weights", ["torch.bfloat16", "torch.int8"])
 def test_few_and_many_rows_use_the_same_instruction_in_the_same_order(variants, weights):
     found = products(variants, weights)
-    assert {(own["outputs"], own["rows"]) for own in found} >= {(64, 16), (128, 128)}
-    assert len({(re.sub(r"n\d+k", "k", *own["products"]), str(own["operands"])) for own in found}) == 1
+    assert {(variant["outputs"], variant["rows"]) for variant in found} >= {(64, 16), (128, 128)}
+    assert len({(re.sub(r"n\d+k", "k", *variant["products"]), str(variant["operands"])) for variant in found}) == 1
 
 
 def test_a_norm_sums_in_one_order_whatever_it_rounds_to(variants):
@@ -79,21 +85,23 @@ def test_a_norm_sums_in_one_order_whatever_it_rounds_to(variants):
 
 
 def test_weights_keys_and_values_are_fetched_ahead(variants):
-    for own in products(variants, "torch.bfloat16"):
-        assert any(tile.startswith(f"{own['outputs']}x64x!tt.ptr<bf16") for tile in own["prefetched"])
-    for own in products(variants, "torch.int8"):
-        assert {f"{own['outputs']}x16x!tt.ptr<i8", f"{own['outputs']}x!tt.ptr<i32"} <= set(own["prefetched"])
+    for variant in products(variants, "torch.bfloat16"):
+        assert any(tile.startswith(f"{variant['outputs']}x64x!tt.ptr<bf16") for tile in variant["prefetched"])
+    for variant in products(variants, "torch.int8"):
+        assert {f"{variant['outputs']}x16x!tt.ptr<i8", f"{variant['outputs']}x!tt.ptr<i32"} <= set(
+            variant["prefetched"]
+        )
     [attention] = of(variants, "attention._attend_far")
     assert {"128x32x!tt.ptr<bf16", "32x128x!tt.ptr<bf16"} <= set(attention["prefetched"])
 
 
 def test_attention_reads_the_cache_in_vectors(variants):
-    for own in of(variants, "attention._attend_far") + of(variants, "attention._attend_near"):
-        assert "ld.global.v4.b32" in own["loads"] and not [load for load in own["loads"] if load.endswith("16")]
+    for variant in of(variants, "attention._attend_far") + of(variants, "attention._attend_near"):
+        assert "ld.global.v4.b32" in variant["loads"] and not [load for load in variant["loads"] if load.endswith("16")]
 
 
 def test_four_bits_are_decoded_in_registers(variants):
-    assert not any(own["staged"] for own in of(variants, "matmul._linear", "4 bits"))
+    assert not any(variant["staged"] for variant in of(variants, "matmul._linear", "4 bits"))
 
 
 def test_96_rows_fill_the_chip(variants):
@@ -103,5 +111,5 @@ def test_96_rows_fill_the_chip(variants):
 
 def test_a_commit_runs_the_binary_that_verified(variants):
     """The first case to launch a variant is a pass, and so a commit that needed one of its own would show."""
-    sources = [own["source"] for own in variants if own["kernel"] == "recurrence._recur"]
+    sources = [variant["source"] for variant in variants if variant["kernel"] == "recurrence._recur"]
     assert len(sources) == 4 and all(source.startswith("cached_recurrence") for source in sources)

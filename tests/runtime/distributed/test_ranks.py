@@ -31,8 +31,8 @@ PARAMS = [
 
 
 def other_ranks():
-    alive = (own for own in psutil.Process().children() if own.status() != psutil.STATUS_ZOMBIE)
-    return [own for own in alive if "autodeploy.compiler.rank_main" in own.cmdline()]
+    alive = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
+    return [process for process in alive if "autodeploy.compiler.rank_main" in process.cmdline()]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_uneven_heads_and_a_trained_head():
 def test_each_rank_holds_half(tmp_path):
     tiny_of("llama", intermediate_size=128, tie_word_embeddings=True).save_pretrained(tmp_path)
     target, sizes = CausalLMFactory(tmp_path), []
-    for ranks in (None, *(SimpleNamespace(rank=rank, size=2, exchange=lambda own: [own]) for rank in range(2))):
+    for ranks in (None, *(SimpleNamespace(rank=rank, size=2, exchange=lambda value: [value]) for rank in range(2))):
         module, _ = compile_model(target, Context(target.weights, ranks=ranks, on_meta=True), "target")
         sizes.append(sum(buffer.nbytes for buffer in module.buffers()))
     assert all(0.5 <= size / sizes[0] < 0.6 for size in sizes[1:])

@@ -70,8 +70,8 @@ class _Link:
     def __init__(self, store, rank, size):
         self._group = distributed.ProcessGroupGloo(store, rank, size)
 
-    def gather(self, everyones, own):
-        _queue(lambda: self._group._allgather_base(everyones, own).wait())
+    def gather(self, everyones, local):
+        _queue(lambda: self._group._allgather_base(everyones, local).wait())
 
     def abort(self):
         pass

@@ -85,7 +85,9 @@ def speculation_equals_plain_decoding(method, folder, size):
     drafting, params = drafter | TREE | {"quantization": None}, _mixed(3 * size, 3 + size**2)
     on_cpu = LLM(target, device="cpu", dtype="float32", speculative_config=drafting, max_num_tokens=16)
     offered = random_prompts(40, 2, 3 * size)  # A random head is seldom right, so these are where it was.
-    expected = [max(on_cpu.generate(offered, own), key=lambda result: result.metrics.accepted) for own in params]
+    expected = [
+        max(on_cpu.generate(offered, settings), key=lambda result: result.metrics.accepted) for settings in params
+    ]
     prompts = [result.prompt_token_ids for result in expected]
     with on_gpu(target, drafting) as llm, on_gpu(target) as plain:
         results = llm.generate(prompts, params)

@@ -82,7 +82,7 @@ def test_running_out_of_memory_names_a_setting_and_costs_no_later_request(card, 
         patch.setattr(card, "download", out_of_memory)
         with pytest.raises(InsufficientMemoryError, match="Lower KvCacheConfig's free_gpu_memory_fraction"):
             llm.generate([1], SamplingParams(max_tokens=2))
-    ids = [own.generate([1], SamplingParams(max_tokens=3))[0].outputs[0].token_ids for own in (llm, LLM(target))]
+    ids = [engine.generate([1], SamplingParams(max_tokens=3))[0].outputs[0].token_ids for engine in (llm, LLM(target))]
     assert ids[0] == ids[1]
 
 

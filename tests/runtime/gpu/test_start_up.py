@@ -155,7 +155,9 @@ def record_variants(patch):
 
     def record(function, grid, args, options):
         pairs = zip(args, inspect.signature(function.fn).parameters.values(), strict=False)
-        variants.add((function.fn.__name__, *(kind(arg, own.annotation) for arg, own in pairs), str(options)))
+        variants.add(
+            (function.fn.__name__, *(kind(arg, parameter.annotation) for arg, parameter in pairs), str(options))
+        )
         start(function, grid, args, options)
 
     patch.setattr(launch, "start", record)

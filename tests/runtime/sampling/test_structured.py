@@ -93,7 +93,7 @@ def test_each_node_has_the_mask_of_its_own_path(tiny, plain):
 )
 def test_no_rule_accepts_what_the_grammar_forbids(tiny, tiny_draft, rule):
     temperature = 0 if "asd_budget" in rule else 1
-    params = [dataclasses.replace(own, temperature=temperature, seed=0, **rule) for own in CONSTRAINED]
+    params = [dataclasses.replace(params, temperature=temperature, seed=0, **rule) for params in CONSTRAINED]
     assert_valid(LLM(tiny, speculative_config={"model": tiny_draft, "max_draft_len": 3}).generate(PROMPTS, params))
 
 

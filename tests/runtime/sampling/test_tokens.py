@@ -64,8 +64,8 @@ def test_threefrys_published_answers(key, counter, expected):
 def test_every_setting_in_one_batch(tiny):
     torch.set_num_threads(1)
     pairs = [
-        (prompt, SamplingParams(max_tokens=16, seed=seed, **own))
-        for own in SETTINGS
+        (prompt, SamplingParams(max_tokens=16, seed=seed, **fields))
+        for fields in SETTINGS
         for seed, prompt in enumerate(PROMPTS)
     ]
     results = LLM(tiny, dtype="float32").generate(*map(list, zip(*pairs, strict=True)))
@@ -79,7 +79,7 @@ def test_every_setting_in_one_batch(tiny):
 def test_a_model_that_drafts_for_itself_shares_the_noise_and_the_settings(tiny, plain, shape):
     """Its first choice is the target's token, so no step may end on a rejected first draft."""
     llm = speculative(tiny, tiny, 4, {"quantization": None, **shape})
-    params = [SamplingParams(max_tokens=24, seed=1, logprobs=1, trace=True, **own) for own in SETTINGS]
+    params = [SamplingParams(max_tokens=24, seed=1, logprobs=1, trace=True, **fields) for fields in SETTINGS]
     results = llm.generate([PROMPTS[0]] * len(params), params)
     assert list(map(outcome, results)) == solo(plain, [PROMPTS[0]] * len(params), params)
     assert all(entry.accepted[0] == 1 for result in results for entry in result.trace)

@@ -33,8 +33,8 @@ def test_the_counts_per_position_follow_the_trace(tiny, tiny_draft):
 
     depths = [max(depth(entry.parents, node) for node in range(len(entry.parents))) for entry in result.trace]
     runs, metrics = [len(entry.accepted) for entry in result.trace], result.metrics
-    assert metrics.drafted_per_position == tuple(sum(own > at for own in depths) for at in range(4))
-    assert metrics.accepted_per_position == tuple(sum(own > at for own in runs) for at in range(4))
+    assert metrics.drafted_per_position == tuple(sum(depth > at for depth in depths) for at in range(4))
+    assert metrics.accepted_per_position == tuple(sum(run > at for run in runs) for at in range(4))
     assert metrics.accepted == sum(metrics.accepted_per_position) > metrics.accepted_per_position[0]
 
 

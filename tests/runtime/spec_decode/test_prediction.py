@@ -25,8 +25,8 @@ def predicted(text, **fields):
 
 @pytest.fixture(scope="module")
 def llm(tiny):
-    with LLM(tiny, speculative_config=NGramDecodingConfig(max_draft_len=7, is_public_pool=False)) as own:
-        yield own
+    with LLM(tiny, speculative_config=NGramDecodingConfig(max_draft_len=7, is_public_pool=False)) as llm:
+        yield llm
 
 
 @pytest.fixture(scope="module")

@@ -110,8 +110,8 @@ def test_a_merged_tree_is_the_union_of_the_two(tiny, tiny_draft):
     [merged], [alone] = llm.generate(PROMPTS[0], PARAMS), speculative(tiny, tiny_draft, 3).generate(PROMPTS[0], PARAMS)
     truth = first.outputs[0].token_ids
     assert outcome(merged) == outcome(alone)
-    own, both = (paths(Tree(result.trace[0].tokens, result.trace[0].parents)) for result in (alone, merged))
-    assert set(both) == {*own, *(tuple(truth[1:end]) for end in range(1, 5))}
+    suffix_paths, both = (paths(Tree(result.trace[0].tokens, result.trace[0].parents)) for result in (alone, merged))
+    assert set(both) == {*suffix_paths, *(tuple(truth[1:end]) for end in range(1, 5))}
     sizes = [len(paths(Tree(entry.tokens, entry.parents))) for entry in merged.trace]
     assert sizes == [len(set(paths(Tree(entry.tokens, entry.parents)))) for entry in merged.trace]
     assert min(sizes[:-3]) == 4 < max(sizes)

@@ -14,7 +14,9 @@ def rewritten(folder, metadata=(), tensors=(), *, source="llama3"):
     for name, value in fields.items():
         if value is not None:
             writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
-    for name, stored in ({own.name: (own.data, own.tensor_type) for own in reader.tensors} | dict(tensors)).items():
+    for name, stored in (
+        {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors} | dict(tensors)
+    ).items():
         if stored is not None:
             writer.add_tensor(name, stored[0], raw_dtype=stored[1])
     writer.write_header_to_file()

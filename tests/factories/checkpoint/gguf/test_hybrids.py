@@ -115,7 +115,7 @@ def test_a_file_gives_the_original_models_weights_config_and_tokenizer(name):
     fields -= UNCOMPARED | UNCOMPARED_IN.get(name, set())
     if name == "falcon-h1":
         fields = {field for field in fields if "multiplier" not in field}
-    found, expected = (in_float32(own.config.to_dict()) for own in (target.build_model(), model))
+    found, expected = (in_float32(built.config.to_dict()) for built in (target.build_model(), model))
     assert {field: found[field] for field in fields} == {field: expected[field] for field in fields}
 
     tokenizer = target.load_tokenizer()
@@ -179,13 +179,13 @@ def test_an_mtp_head_is_read_as_it_was_converted(name):
     names = head.remapping().names
     assert "blk.2.nextn.eh_proj.weight" in names and None not in names.values()
     assert all(target.remapping().names[key] is None for key in names)
-    for own in set(names.values()):
-        weight = head.weights.read(own)
-        if within := own.partition(".mtp_block.")[2]:
-            assert torch.equal(weight, target.weights.read(f"model.layers.1.{within}")), own
+    for stored_name in set(names.values()):
+        weight = head.weights.read(stored_name)
+        if within := stored_name.partition(".mtp_block.")[2]:
+            assert torch.equal(weight, target.weights.read(f"model.layers.1.{within}")), stored_name
         else:
             ones = torch.ones(weight.shape)
-            assert torch.equal(weight, rounded(ones) if weight.ndim == 2 else ones), own
+            assert torch.equal(weight, rounded(ones) if weight.ndim == 2 else ones), stored_name
 
 
 def test_auto_drafts_with_a_files_mtp_head():

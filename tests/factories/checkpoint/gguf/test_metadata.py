@@ -37,7 +37,7 @@ def with_tokens(folder, types, metadata=(), source="qwen3"):
     """These tokens take the place of the last, which pad the vocabulary. Returns the file and their ids."""
     stated = GgufCheckpoint(FOLDER / f"{source}.gguf").metadata
     edits = {"tokenizer.ggml.tokens": list(types), "tokenizer.ggml.token_type": list(types.values())}
-    edits = {key: stated[key][: -len(types)] + own for key, own in edits.items()}
+    edits = {key: stated[key][: -len(types)] + added for key, added in edits.items()}
     ids = {token: index for index, token in enumerate(types, 384 - len(types))}
     return rewritten(folder, edits | dict(metadata), source=source), ids
 

@@ -29,7 +29,7 @@ def test_nvfp4_experts_run_on_their_codes_each_with_its_scale(tmp_path):
     scales = 0.03, 0.11, 0.06
     tensors = {"weight": (blocks, NVFP4), "scale": floats(*scales), "input_scale": floats(7, 8, 9)}
     file = rewritten(
-        tmp_path, {}, {f"blk.0.ffn_down_exps.{end}": own for end, own in tensors.items()}, source="mixtral"
+        tmp_path, {}, {f"blk.0.ffn_down_exps.{end}": tensor for end, tensor in tensors.items()}, source="mixtral"
     )
 
     target, name = open_model(file), "model.layers.0.mlp.experts.down_proj"
@@ -45,13 +45,14 @@ def test_nvfp4_experts_run_on_their_codes_each_with_its_scale(tmp_path):
 @pytest.fixture(scope="module")
 def every_type_scaled(tmp_path_factory):
     """A quantiser keeps the scales when it gives their matrices other types. These have a scale of a half."""
-    stored = {own.name: (own.data, own.tensor_type) for own in gguf.GGUFReader(SPLIT[1]).tensors}
+    stored = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in gguf.GGUFReader(SPLIT[1]).tensors}
     stored["blk.3.attn_q.weight"] = wide_llama().model.layers[3].self_attn.q_proj.weight.half().numpy(), None
     matrices = [key for key, entry in GgufCheckpoint(SPLIT[0]).entries.items() if len(entry.shape) == 2]
     scales = {key.replace(".weight", ".scale"): floats(0.5) for key in matrices}
     whole = dict.fromkeys(("split.no", "split.count", "split.tensors.count"))
     return [
-        rewritten(tmp_path_factory.mktemp("gguf"), whole, stored | own, source=SPLIT[0].stem) for own in ({}, scales)
+        rewritten(tmp_path_factory.mktemp("gguf"), whole, stored | added, source=SPLIT[0].stem)
+        for added in ({}, scales)
     ]
 
 

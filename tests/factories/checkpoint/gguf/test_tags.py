@@ -12,7 +12,7 @@ FILE = DATA / "gguf" / "llama3.gguf"
 REPOSITORY = [
     *(f"m-{kind}.gguf" for kind in ("Q4_K_M", "UD-Q4_K_M", "UD-Q4_K_XL", "BF16", "f16", "Q4_0_4_4", "Q4_0")),
     *("mmproj-F16.gguf", "README.md", "a-Q2_K.gguf", "b-Q2_K.gguf"),
-    *(f"{kind}-m-{own}.gguf" for kind in ("mtp", "dflash", "eagle3", "dspark", "imatrix") for own in ("Q4_0", "Q6_K")),
+    *(f"{kind}-m-{tag}.gguf" for kind in ("mtp", "dflash", "eagle3", "dspark", "imatrix") for tag in ("Q4_0", "Q6_K")),
     *("m-IQ4_XS-imat.gguf", "m-IQ4_XS.imatrix.gguf", "m-imatrix-Q5_0.gguf", "m-mtp-Q4_0.gguf", "m_Q5_1.gguf"),
     *("m-q3_k-00001-of-00002.gguf", "m-q3_k-00002-of-00002.gguf", "m-q3_k.gguf"),
     *("Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"),

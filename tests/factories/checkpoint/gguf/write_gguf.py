@@ -129,7 +129,7 @@ def as_published(folder):
         }
         config |= {"first_k_dense_replace": 1, "moe_router_activation_func": "sigmoid"}
         tensors = safetensors.torch.load_file(folder / "model.safetensors")
-        renamed = {key.replace("layers.0.block_sparse_moe", "layers.0.mlp"): own for key, own in tensors.items()}
+        renamed = {key.replace("layers.0.block_sparse_moe", "layers.0.mlp"): tensor for key, tensor in tensors.items()}
         safetensors.torch.save_file(renamed, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     return config

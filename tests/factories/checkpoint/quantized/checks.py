@@ -48,10 +48,10 @@ def assert_speculation_is_exact(llm):
     """A batch with drafts against each request alone without, to the bit."""
     prompts = random_prompts(4, 3, 30)
     fields = [{"max_tokens": 16, "ignore_eos": True, "logprobs": 2, "temperature": n % 2, "seed": n} for n in range(4)]
-    together = llm.generate(prompts, [SamplingParams(**own) for own in fields])
+    together = llm.generate(prompts, [SamplingParams(**settings) for settings in fields])
     assert sum(result.metrics.accepted for result in together) > 16
-    for prompt, own, result in zip(prompts, fields, together, strict=True):
-        assert outcome(result) == outcome(llm.generate(prompt, SamplingParams(speculate=False, **own))[0])
+    for prompt, settings, result in zip(prompts, fields, together, strict=True):
+        assert outcome(result) == outcome(llm.generate(prompt, SamplingParams(speculate=False, **settings))[0])
 
 
 def with_weights(model, weights):

@@ -181,7 +181,7 @@ def test_gptq_version_1_gives_back_what_a_zero_point_of_0_borrowed(name, bits, o
     for version, stored in ("gptq", words - ones), ("gptq_v2", words):
         layer = {f"{LAYER}.qzeros": stored.int()}
         config = stated_in(name) | {"checkpoint_format": version}
-        found.append(values_in(described(name, tmp_path, config, lambda tensors, own=layer: tensors.update(own))))
+        found.append(values_in(described(name, tmp_path, config, lambda tensors, added=layer: tensors.update(added))))
     assert torch.equal(*found)
 
 

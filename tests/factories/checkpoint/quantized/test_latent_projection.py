@@ -42,7 +42,9 @@ def save_with_up_projection_of(scheme, folder):
 
 def test_a_transposed_weight_reshapes_as_its_values_do():
     weight = open_model(DATA / "fp8").checkpoint.read(f"{SOURCE}weight")
-    found, expected = (own.view(2, 32, 64).transpose(1, 2).reshape(-1, 32) for own in (weight, weight.dequantize()))
+    found, expected = (
+        matrix.view(2, 32, 64).transpose(1, 2).reshape(-1, 32) for matrix in (weight, weight.dequantize())
+    )
     assert torch.equal(found, expected)
 
 

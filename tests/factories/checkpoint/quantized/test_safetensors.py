@@ -41,7 +41,9 @@ def original(name):
 def test_weights_decode_to_exactly_the_writers_values(name):
     checkpoint = open_model(DATA / name).checkpoint
     found = {
-        key: digest(checkpoint.read(key).dequantize()) for key, own in checkpoint.entries.items() if own.quantized_as
+        key: digest(checkpoint.read(key).dequantize())
+        for key, entry in checkpoint.entries.items()
+        if entry.quantized_as
     }
     assert found == json.loads((DATA / name / "digests.json").read_text())
 
@@ -50,7 +52,7 @@ def test_weights_decode_to_exactly_the_writers_values(name):
 def test_it_runs_on_its_codes_matches_transformers_and_speculates_exactly(name, caplog):
     target = open_model(DATA / name)
     model = checks.with_weights(original(name), target.weights)
-    [stored] = {own.quantized_as for own in target.checkpoint.entries.values()} - {None}
+    [stored] = {entry.quantized_as for entry in target.checkpoint.entries.values()} - {None}
     with checks.drafting_for_itself(DATA / name, dtype="float32") as llm:
         assert set(checks.formats_in(llm)) == {str(stored), "bfloat16"}
         assert set(checks.formats_in(llm, "draft")) == {str(stored), str(INT8)}
@@ -80,7 +82,7 @@ def test_two_ranks_give_the_bits_of_one(name):
 
 def test_quantization_rounds_only_what_is_stored_as_floats():
     with LLM(DATA / "mxfp4", quantization="int8") as llm:
-        assert {WeightFormat.of(own).codes for own in checks.formats_in(llm)} == {"e2m1", "uint8"}
+        assert {WeightFormat.of(form).codes for form in checks.formats_in(llm)} == {"e2m1", "uint8"}
 
 
 @pytest.mark.parametrize(

@@ -180,15 +180,15 @@ def save(name, model, quantization_config, tensors, values):
     (folder := DATA / name).mkdir(parents=True, exist_ok=True)
     config = model.config.to_diff_dict() | {"dtype": "bfloat16", "quantization_config": quantization_config}
     (folder / "config.json").write_text(json.dumps(config, default=str) + "\n")
-    (folder / "digests.json").write_text(json.dumps({key: digest(own) for key, own in values.items()}) + "\n")
-    save_file({key: own.contiguous().clone() for key, own in tensors.items()}, folder / "model.safetensors")
+    (folder / "digests.json").write_text(json.dumps({key: digest(tensor) for key, tensor in values.items()}) + "\n")
+    save_file({key: tensor.contiguous().clone() for key, tensor in tensors.items()}, folder / "model.safetensors")
 
 
 def as_saved(model):
     """With a key for each expert's matrices, where transformers writes them so."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        return {key: own.bfloat16() for key, own in load_file(f"{folder}/model.safetensors").items()}
+        return {key: tensor.bfloat16() for key, tensor in load_file(f"{folder}/model.safetensors").items()}
 
 
 def write_gpt_oss():

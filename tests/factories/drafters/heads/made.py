@@ -68,15 +68,15 @@ def output_layer(hidden=64, drafts=64):
 
 
 def eagle3_tensors(hidden=64, target_hidden=None, features=3, drafts=64, **layer_options):
-    own = drawn({"fc": (hidden, features * (target_hidden or hidden)), "norm": hidden})
-    own["fc.weight"] /= 8
-    return own | output_layer(hidden, drafts) | layer(0, wide=True, hidden=hidden, **layer_options)
+    head_tensors = drawn({"fc": (hidden, features * (target_hidden or hidden)), "norm": hidden})
+    head_tensors["fc.weight"] /= 8
+    return head_tensors | output_layer(hidden, drafts) | layer(0, wide=True, hidden=hidden, **layer_options)
 
 
 def eagle_tensors(**layer_options):
-    own = drawn({"fc": (64, 128), "fc.bias": 64})
-    own["fc.weight"] /= 4  # No norm keeps the state from growing with each step.
-    return own | without(layer(0, **layer_options), "layers.0.input_layernorm")
+    head_tensors = drawn({"fc": (64, 128), "fc.bias": 64})
+    head_tensors["fc.weight"] /= 4  # No norm keeps the state from growing with each step.
+    return head_tensors | without(layer(0, **layer_options), "layers.0.input_layernorm")
 
 
 def dflash_tensors():

@@ -153,7 +153,9 @@ def expected_tree(drafter, tokens, room, options):
     if options.get("use_dynamic_tree"):
         top_k, scores, frontier = options["dynamic_tree_max_topK"], {(): 0.0}, [()]
         for _ in range(min(options["max_draft_len"], room)):
-            level = {(*path, token): scores[path] + own for path in frontier for token, own in ranked(path)[:top_k]}
+            level = {
+                (*path, token): scores[path] + logprob for path in frontier for token, logprob in ranked(path)[:top_k]
+            }
             scores |= level
             frontier = sorted(level, key=level.get, reverse=True)[:top_k]
         best = sorted(scores, key=scores.get, reverse=True)[: 1 + options["max_total_draft_tokens"]]

@@ -120,11 +120,11 @@ def test_the_planner_is_given_the_confidence(narrow, folders, name, monkeypatch)
     for tokens, (tree, probs) in offered:
         paths = [()]
         for token, parent, claimed in list(zip(*tree, probs, strict=True))[1:]:
-            own, confidence = (
+            shares, confidence = (
                 drafter.logits(tokens, paths[parent]).softmax(0),
                 drafter.confidence(tokens, paths[parent]),
             )
-            share = float(own[drafter.ids == token] / own.max())
+            share = float(shares[drafter.ids == token] / shares.max())
             assert claimed == pytest.approx(
                 confidence if share == 1 else min(share * confidence, 1 - confidence), abs=1e-4
             )

@@ -35,8 +35,8 @@ def drafts(llm):
 @pytest.mark.parametrize("name", ["dspark-specforge-rnn", "dspark-speculators-gated", "peagle"])
 def test_each_missing_tensor_is_named(narrow, name, tmp_path):
     whole = PARALLEL_HEADS[name].save(tmp_path / "whole")
-    own = r"markov|confidence" if "dspark" in name else r"mask_hidden|embed_tokens"
-    keys = [key for key in load_file(whole / "model.safetensors") if re.match(own, key)]
+    pattern = r"markov|confidence" if "dspark" in name else r"mask_hidden|embed_tokens"
+    keys = [key for key in load_file(whole / "model.safetensors") if re.match(pattern, key)]
     assert len(keys) >= 2
     for key in keys:
         folder = save_edited(whole, tmp_path / "cut", lambda tensors, key=key: tensors.pop(key))

@@ -91,8 +91,8 @@ class Head(nn.Module):
         [target] = self._target
         states = target.model(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state
         for depth in range(len(drafts) + 1):
-            logits, own = self(states, torch.tensor([tokens[1:] + drafts[:depth]]))
-            states = torch.cat([states, own[:, -1:]], 1)
+            logits, drafted = self(states, torch.tensor([tokens[1:] + drafts[:depth]]))
+            states = torch.cat([states, drafted[:, -1:]], 1)
         return logits[0, -1]
 
     def named_tensors(self):
@@ -102,9 +102,11 @@ class Head(nn.Module):
             if within := name.partition(".layers.")[2]:
                 tensors[self.layout.layer + (within if self.layout is NEMOTRON else within.removeprefix("0."))] = tensor
         modules = self.embedding_norm, self.hidden_norm, self.projection, _final_norm(self.body)
-        tensors |= {f"{name}.weight": own.weight.data for name, own in zip(self.layout, modules, strict=False) if name}
+        tensors |= {
+            f"{name}.weight": module.weight.data for name, module in zip(self.layout, modules, strict=False) if name
+        }
         layers = self._target[0].config.get_text_config().num_hidden_layers
-        return {key.replace(".L.", f".{layers}."): own for key, own in tensors.items()}
+        return {key.replace(".L.", f".{layers}."): tensor for key, tensor in tensors.items()}
 
 
 def experts_one_by_one(tensors):
@@ -136,7 +138,7 @@ def save_pair(folder, target, head, *, fuses_experts=False):
     target.save_pretrained(folder)
     save_tokenizer(folder)
     stored = head.named_tensors() if fuses_experts else experts_one_by_one(head.named_tensors())
-    tensors = load_file(folder / "model.safetensors") | {key: own.clone() for key, own in stored.items()}
+    tensors = load_file(folder / "model.safetensors") | {key: tensor.clone() for key, tensor in stored.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     if head.layout is not QWEN:
         fields = json.loads((folder / "config.json").read_text())

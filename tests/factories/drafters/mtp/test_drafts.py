@@ -107,7 +107,9 @@ def test_a_head_trained_by_the_convention_is_accepted_and_a_shifted_one_is_not(t
     for name, head in {"right": right, "shifted": shifted}.items():
         with with_head(save_pair(tmp_path / name, target, head), num_speculative_tokens=2) as llm:
             results = llm.generate(prompts, SamplingParams(max_tokens=13, trace=True, detokenize=False))
-        accepted = torch.tensor([len(tree.accepted) for own in results for tree in own.trace if len(tree.tokens) == 3])
+        accepted = torch.tensor(
+            [len(tree.accepted) for result in results for tree in result.trace if len(tree.tokens) == 3]
+        )
         rates[name] = [float((accepted >= depth).float().mean()) for depth in (1, 2)]
     record_property("acceptance", rates)
     assert min(rates["right"]) > 0.8 and max(rates["shifted"]) < 0.6, rates

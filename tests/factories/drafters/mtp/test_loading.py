@@ -66,7 +66,7 @@ def test_without_speculation_the_head_is_never_read(model, monkeypatch):
 
 def test_the_head_shares_the_targets_packed_output_layer(model):
     with with_head(model) as llm:
-        target, draft = ({own.data_ptr() for own in llm.graphs[role].buffers()} for role in ("target", "draft"))
+        target, draft = ({buffer.data_ptr() for buffer in llm.graphs[role].buffers()} for role in ("target", "draft"))
         assert len(target & draft) >= 2
 
 
