@@ -10,7 +10,8 @@ import torch
 from autodeploy import LLM, SamplingParams
 from autodeploy.cli.flags import SAMPLING_FLAGS, lacking_flags
 from autodeploy.cli.prompt_files import FilePrompt
-from autodeploy.compat.options import is_mtp_method, warn_unused
+from autodeploy.compat.options import warn_unused
+from autodeploy.compat.speculative import is_mtp_method
 from autodeploy.compat.vllm_options import GENERATION, take_lacking
 from autodeploy.core.generation_config import NONE, OF_THE_MODEL
 from autodeploy.core.speculative import NGRAM_METHODS

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autodeploy.compat.options import ParallelDraftingConfig
+from autodeploy.compat.speculative import ParallelDraftingConfig
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import TreeShape
