@@ -16,18 +16,15 @@ from autodeploy.compat.vllm_modules import register_modules as _register_vllm_mo
 from autodeploy.core.config import KvCacheConfig
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
 from autodeploy.core.sampling import SamplingParams
-from autodeploy.core.speculative import (
-    DFlashDecodingConfig,
-    DraftTargetDecodingConfig,
-    DSparkDecodingConfig,
-    Eagle3DecodingConfig,
-    EagleDecodingConfig,
-    MTPDecodingConfig,
-    NGramDecodingConfig,
-    PEagleDecodingConfig,
-)
+from autodeploy.core.speculative import NGramDecodingConfig
 from autodeploy.core.structured_outputs import StructuredOutputsParams
-from autodeploy.factories.drafters import DraftHead, register_drafter
+from autodeploy.factories.drafters.methods.custom import DraftHead, register_drafter
+from autodeploy.factories.drafters.methods.dflash import DFlashDecodingConfig
+from autodeploy.factories.drafters.methods.draft_model import DraftTargetDecodingConfig
+from autodeploy.factories.drafters.methods.dspark import DSparkDecodingConfig
+from autodeploy.factories.drafters.methods.eagle import Eagle3DecodingConfig, EagleDecodingConfig
+from autodeploy.factories.drafters.methods.mtp.drafter import MTPDecodingConfig
+from autodeploy.factories.drafters.methods.peagle import PEagleDecodingConfig
 from autodeploy.llm import LLM
 
 _register_vllm_modules()

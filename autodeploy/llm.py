@@ -24,7 +24,7 @@ from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.core.metrics import Metric
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.sampling import SamplingParams
-from autodeploy.factories.drafters.mtp.drafter import settle_auto
+from autodeploy.factories.drafters.methods.mtp.drafter import settle_auto
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.text.prompts import Conversation, Encoded, Prompt, split_conversations, split_prompts
 from autodeploy.transforms.pipeline import PassReport

@@ -15,8 +15,8 @@ import autodeploy
 from autodeploy.cli.main import _parser, main
 from benchmarks.lib.served import served
 from tests.factories.drafters.heads.made import EMBEDDING, eagle3
-from tests.factories.drafters.mtp.assistants import save_gemma
-from tests.factories.drafters.mtp.made import save_with_head
+from tests.factories.drafters.methods.mtp.assistants import save_gemma
+from tests.factories.drafters.methods.mtp.made import save_with_head
 from tests.llava import picture, save_llava
 from tests.models import save_noisy_copy
 from tests.paths import ROOT

@@ -18,9 +18,8 @@ LAYERS = {
         {"core"},
         {"chat"},
         {"text"},
-        {"compat"},
         {"factories", "transforms", "runtime"},
-        {"compiler"},
+        {"compiler", "compat"},
         {"llm"},
         {"__init__", "serve", "train", "inspect", "export", "transformers_asd"},
         {"scale", "check"},
@@ -120,6 +119,12 @@ def test_a_pass_lies_in_the_folder_of_its_stage():
         verb = function.__name__.partition("_")[0]
         assert stage != "ir" and function.__name__.count(file) == 1
         assert stage == verb or not (ROOT / "transforms" / verb).is_dir()
+
+
+def test_what_drafters_share_imports_no_method():
+    shared = [file for file in files("factories/drafters") if "methods" not in file.parts]
+    names = [name for file in shared for name in imports((ROOT / file).read_text())]
+    assert names and not [name for name in names if ".drafters.methods." in name]
 
 
 def test_folders_stay_small():

@@ -17,7 +17,7 @@ from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.speculative import DecodingConfig, SpeculativeConfig
 from autodeploy.factories.checkpoint import hub
-from autodeploy.factories.drafters.mtp.drafter import settle_auto
+from autodeploy.factories.drafters.methods.mtp.drafter import settle_auto
 from autodeploy.llm import LLM
 from autodeploy.text.prompts import PromptEncoder
 from autodeploy.transforms.settings import Pipeline

@@ -15,8 +15,8 @@ from autodeploy.check.verdict import Verdict, failing_on_refusal
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.outputs import RequestOutput, rates_per_position
 from autodeploy.core.sampling import SamplingParams
-from autodeploy.factories.drafters.head import HeadDrafter
 from autodeploy.factories.drafters.heads.attached import AttachedHead
+from autodeploy.factories.drafters.heads.drafter import HeadDrafter
 from autodeploy.runtime.spec_decode.monitor import MIN_ACCEPTANCE_RATE
 
 _ENOUGH_TOKENS = 1000

@@ -19,6 +19,7 @@ from autodeploy.factories.checkpoint.keymap import listed
 from autodeploy.factories.checkpoint.load_report import LoadReport, ReportingWeights
 from autodeploy.factories.checkpoint.lora.adapter import is_adapter
 from autodeploy.factories.drafters.heads.factory import HeadFactory
+from autodeploy.factories.drafters.kinds import HeadKind
 from autodeploy.kernels.quantized_tensor import as_plain
 
 _ENTRIES_AT_ONCE = 2**24
@@ -150,7 +151,7 @@ def lone_head(model: Model, options: Mapping[str, Any]) -> HeadFactory | None:
     factory = HeadFactory(model, **known)
     if not factory.has_file("config.json") or is_adapter(factory.location) or factory.method is None:
         return None
-    if factory.method == "mtp":
+    if not isinstance(factory.kind, HeadKind):
         raise ValueError(f"{model} is an assistant, which is built around its target: pass target=")
     check_names(options, _HEAD_OPTIONS, "assert_weights_load, for a head without its target,")
     return factory

@@ -8,13 +8,14 @@ from autodeploy.base.validation import check_choice, check_names
 from autodeploy.compat import vllm_options
 from autodeploy.compat.aliases import field_names, rename
 from autodeploy.core.speculative import (
-    CONFIGS,
     NGRAM_METHODS,
     AutoDecodingConfig,
     DecodingConfig,
     NGramDecodingConfig,
+    ParallelDraftingConfig,
     SpeculativeConfig,
 )
+from autodeploy.factories.drafters.kinds import KINDS, parallel_names
 
 _DRAFT_NAMES = {
     "model": "speculative_model",
@@ -34,13 +35,7 @@ _DRAFT_DEFAULTS: dict[str, tuple[Any, ...]] = {
     "draft_tensor_parallel_size": (1,),
     "eagle3_model_arch": ("llama3",),
 }
-# What each method means beside parallel_drafting=True, which is how vLLM asks for P-EAGLE.
-_PARALLEL_METHODS = {"eagle3": "peagle", "peagle": "peagle", "dflash": "dflash", "dspark": "dspark"}
 _MEANINGLESS_FOR_DRAFTS = ("draft_sample_method", "greedy_sampling", "num_eagle_layers", "max_non_leaves_per_layer")
-
-
-class ParallelDraftingConfig(SpeculativeConfig):
-    """`parallel_drafting=True` without a method: the checkpoint gives one, and it must be of a parallel head."""
 
 
 def _ngram_config(kind: type[NGramDecodingConfig], options: dict[str, Any]) -> NGramDecodingConfig:
@@ -58,15 +53,16 @@ def _ngram_config(kind: type[NGramDecodingConfig], options: dict[str, Any]) -> N
 
 def is_mtp_method(method: Any) -> bool:
     """vLLM also has a name for each family, such as "deepseek_mtp"."""
-    return method == "mtp" or (isinstance(method, str) and method.endswith("_mtp") and method not in CONFIGS)
+    return method == "mtp" or (isinstance(method, str) and method.endswith("_mtp") and method not in KINDS)
 
 
 def _parallel_config(method: str | None) -> type[SpeculativeConfig]:
     if method is None:
         return ParallelDraftingConfig
-    if method not in _PARALLEL_METHODS:
-        raise ValueError(f"parallel_drafting=True needs a P-EAGLE, DFlash or DSpark head, not the method {method!r}")
-    return CONFIGS[_PARALLEL_METHODS[method]]
+    kind = KINDS.get("peagle" if method == "eagle3" else method)  # That is how vLLM asks for P-EAGLE.
+    if not (kind and kind.is_parallel):
+        raise ValueError(f"parallel_drafting=True needs {parallel_names()}, not the method {method!r}")
+    return kind.config
 
 
 def speculative_config(given: Any, unused: list[str]) -> DecodingConfig | None:
@@ -83,7 +79,7 @@ def speculative_config(given: Any, unused: list[str]) -> DecodingConfig | None:
     rename(options, options, {"disable_by_batch_size": "max_concurrency"})
     method = "mtp" if is_mtp_method(method := options.pop("method", None)) else method
     method = "ngram" if method == "ngram_gpu" else method
-    check_choice("speculative_config's method", method, [*CONFIGS, *NGRAM_METHODS])
+    check_choice("speculative_config's method", method, [*KINDS, None, *NGRAM_METHODS])
     for name, values in _DRAFT_DEFAULTS.items():
         check_choice(name, options.pop(name, None), (*values, None))
     unused += [f"{name}={options.pop(name)!r}" for name in _MEANINGLESS_FOR_DRAFTS if name in options]
@@ -96,4 +92,4 @@ def speculative_config(given: Any, unused: list[str]) -> DecodingConfig | None:
         return _ngram_config(AutoDecodingConfig if named == "auto" else NGramDecodingConfig, options)
     check_names(options, [*field_names(SpeculativeConfig), *_DRAFT_NAMES, "method"], "speculative_config")
     rename(options, options, _DRAFT_NAMES)
-    return (parallel_config or CONFIGS[method])(**options)
+    return (parallel_config or (KINDS[method].config if method else SpeculativeConfig))(**options)

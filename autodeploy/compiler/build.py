@@ -19,7 +19,7 @@ from autodeploy.core.interfaces import Drafter
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories.checkpoint import hub
 from autodeploy.factories.checkpoint.tokenizer import load_tokenizer
-from autodeploy.factories.drafters import load_drafter
+from autodeploy.factories.drafters.loading import load_drafter
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.models import open_model
 from autodeploy.factories.target.vision import TowerEmbedder, Vision, open_vision

@@ -1,4 +1,7 @@
-"""The speculative decoding configs. None of them changes a request's output."""
+"""The fields of the speculative decoding configs, none of which changes a request's output.
+
+The class of each method that has a model or a head stands beside its drafter, in `factories/drafters/methods/`.
+"""
 
 import math
 import os
@@ -123,17 +126,12 @@ class NGramDecodingConfig(DecodingConfig):
 class AutoDecodingConfig(NGramDecodingConfig):
     """What "auto" stands for until the model is open: these suffix drafts, and its MTP head if it has one."""
 
-    def without_head(self) -> NGramDecodingConfig:
-        return NGramDecodingConfig(**vars(self))
-
-    def with_head(self) -> "MTPDecodingConfig":
-        shared = {name: getattr(self, name) for name in ("max_draft_len", "max_concurrency", "draft_len_schedule")}
-        return MTPDecodingConfig(**shared, suffix_drafts=vars(self) | dict.fromkeys(shared))
-
 
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig(DecodingConfig):
     """The fields of the methods that have a model or a head. Here the checkpoint gives the method."""
+
+    needs_model: ClassVar[bool] = True
 
     speculative_model: str | os.PathLike[str] = ""
     suffix_drafts: bool | NGramDecodingConfig | Mapping[str, Any] | None = None
@@ -155,7 +153,7 @@ class SpeculativeConfig(DecodingConfig):
             if self.speculative_model:
                 raise ValueError("speculative_model_dir is another name for speculative_model: give only one")
             self._set(speculative_model=speculative_model_dir)
-        if not self.speculative_model and self.method != "mtp":
+        if not self.speculative_model and self.needs_model:
             raise ValueError("speculative_model is required: give the drafter's Hub id or folder")
         self._check_sizes()
         check_integer("dynamic_tree_max_topK", self.dynamic_tree_max_topK, 1, MAX_TOP_K)
@@ -233,62 +231,8 @@ class SpeculativeConfig(DecodingConfig):
             )
 
 
-class DraftTargetDecodingConfig(SpeculativeConfig):
-    """Speculation with a smaller model that shares the target's tokenizer."""
-
-    method = "draft_model"
-
-
-class EagleDecodingConfig(SpeculativeConfig):
-    """Speculation with an EAGLE-1 or EAGLE-2 head, which reads the target's last hidden state."""
-
-    method = "eagle"
-
-
-class Eagle3DecodingConfig(EagleDecodingConfig):
-    """Speculation with an EAGLE-3 head, which reads the hidden states of several of the target's layers."""
-
-    method = "eagle3"
-
-
-class DFlashDecodingConfig(SpeculativeConfig):
-    """Speculation with a DFlash head, which drafts a block of tokens in one pass."""
-
-    method = "dflash"
-
-
-class DSparkDecodingConfig(SpeculativeConfig):
-    """Speculation with a DSpark head: a DFlash block, whose drafts are rescored by the token before each."""
-
-    method = "dspark"
-
-
-class PEagleDecodingConfig(SpeculativeConfig):
-    """Speculation with a P-EAGLE head, which drafts every level in one pass."""
-
-    method = "peagle"
-
-
-class MTPDecodingConfig(SpeculativeConfig):
-    """Speculation with the multi-token prediction head in the model's own checkpoint.
-
-    `speculative_model` is needed only for one that is stored apart, such as a Gemma 4 assistant.
-    """
-
-    method = "mtp"
+class ParallelDraftingConfig(SpeculativeConfig):
+    """`parallel_drafting=True` without a method: the checkpoint gives one, and it must be of a parallel head."""
 
 
 _PLAIN_SUFFIXES = NGramDecodingConfig()
-CONFIGS: dict[str | None, type[SpeculativeConfig]] = {
-    config.method: config
-    for config in (
-        DraftTargetDecodingConfig,
-        EagleDecodingConfig,
-        Eagle3DecodingConfig,
-        DFlashDecodingConfig,
-        DSparkDecodingConfig,
-        PEagleDecodingConfig,
-        MTPDecodingConfig,
-        SpeculativeConfig,
-    )
-}

@@ -16,7 +16,7 @@ from autodeploy.factories.checkpoint import hub
 from autodeploy.factories.checkpoint.keymap import Remapping
 from autodeploy.factories.checkpoint.lora.adapter import Adapter, is_adapter
 from autodeploy.factories.checkpoint.weight_files import has_all_weights
-from autodeploy.factories.drafters.mtp.drafter import settle_auto
+from autodeploy.factories.drafters.methods.mtp.drafter import settle_auto
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.models import open_model
 from autodeploy.inspect.difference import Hunk, difference

@@ -12,8 +12,8 @@ from torch import Tensor
 from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.factories.drafters.heads.attached import AttachedHead
 from autodeploy.factories.drafters.heads.config import HeadConfig
-from autodeploy.factories.drafters.heads.detect import NAMES
 from autodeploy.factories.drafters.heads.factory import EMBEDDING, HeadFactory, head_remapping
+from autodeploy.factories.drafters.methods.eagle import EAGLE3
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 
 TRAINED_HERE = "trained_with_autodeploy"
@@ -36,9 +36,9 @@ class InitialHead:
 
     def __init__(self, name: str | os.PathLike[str], target: CausalLMFactory, tokenizer: object) -> None:
         self._files = files = HeadFactory(name)
-        method = None if files.location.is_file() else files.method
-        if method != "eagle3":
-            raise ValueError(f"init must be an EAGLE-3 head, and {name} is {NAMES[method or 'draft_model']}")
+        kind = None if files.location.is_file() else files.kind
+        if kind is not EAGLE3:
+            raise ValueError(f"init must be an EAGLE-3 head, and {name} is {kind.name if kind else 'a language model'}")
         if obstacle := "it is quantised" if files.quantization_config else _obstacle(files.read_config()):
             raise ValueError(f"init cannot be {name}, since {obstacle}")
         self._head = head = AttachedHead(files, SpeculativeConfig(speculative_model=name), target, tokenizer)

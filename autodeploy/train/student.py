@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from autodeploy.factories.drafters.heads.dialects import read_config
-from autodeploy.factories.drafters.heads.eagle import Eagle3DrafterForCausalLM
+from autodeploy.factories.drafters.methods.eagle import EAGLE3
 from autodeploy.train.data.shards import Entry
 from autodeploy.train.target.teacher import Teacher
 
@@ -95,7 +95,7 @@ class Student:
         else:
             self.config = head_config(teacher)
             with torch.device("meta"):
-                self.head = Eagle3DrafterForCausalLM(read_config(self.config, "eagle3", {}))
+                self.head = EAGLE3.module(read_config(self.config, EAGLE3, {}))
             self.head.model.embed_tokens = None
             self.head.to_empty(device=self.device)
             self.head.model.embed_tokens = torch.nn.Embedding.from_pretrained(teacher.embedding.to(self.device))

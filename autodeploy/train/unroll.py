@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autodeploy.factories.drafters.heads.eagle import Eagle3DrafterForCausalLM
+from autodeploy.factories.drafters.methods.eagle import Eagle3DrafterForCausalLM
 from autodeploy.train.data.packing import Pack
 from autodeploy.train.student import Student
 

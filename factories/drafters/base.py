@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autodeploy.compat.speculative import ParallelDraftingConfig
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import TreeShape
@@ -47,7 +46,6 @@ class TreeDrafter:
     aux_hidden_layers: tuple[int, ...] = ()
     borrowed: Mapping[str, str] = {}
     token_shift = 0
-    is_parallel = False  # Whether one pass of its layers serves every level.
 
     def __init__(
         self,
@@ -59,13 +57,8 @@ class TreeDrafter:
         advised: int | None = None,
     ) -> None:
         config, self.vocabulary = setting.config, vocabulary
-        if isinstance(config, ParallelDraftingConfig) and not self.is_parallel:
-            raise ValueError(
-                f"parallel_drafting=True needs a P-EAGLE, DFlash or DSpark head, and {config.name} drafts one level "
-                "in each pass"
-            )
         self.weight_format = (QUANTIZATIONS | {"auto": INT8}).get(config.quantization or "")
-        self.facts: dict[str, Any] = {"method": setting.method}  # For those who run its graphs themselves.
+        self.facts: dict[str, Any] = {"method": setting.kind.method}  # For those who run its graphs themselves.
         self.max_seq_len = config.max_model_len or positions
         given = config.tree_shape(deepest)
         depth = min(filter(None, (deepest or _PLANNED_DEPTH, advised)))

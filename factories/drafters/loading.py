@@ -1,14 +1,15 @@
-"""What a drafter is loaded from, and the table of each method's loader."""
+"""What a drafter is loaded from, and the choice of its kind."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import Drafter
-from autodeploy.core.speculative import SpeculativeConfig
+from autodeploy.core.speculative import ParallelDraftingConfig, SpeculativeConfig
+from autodeploy.factories.checkpoint.lora.adapter import is_adapter
+from autodeploy.factories.drafters.heads.attached import AttachedHead
 from autodeploy.factories.drafters.heads.factory import HeadFactory
+from autodeploy.factories.drafters.kinds import KINDS, DrafterKind, parallel_names
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 
 
@@ -20,7 +21,6 @@ class Setting:
     engine: EngineConfig
     target: CausalLMFactory
     tokenizer: object
-    method: str = ""
 
     @functools.cached_property
     def files(self) -> HeadFactory:
@@ -33,6 +33,27 @@ class Setting:
             hf_config_path=self.config.hf_config_path,
         )
 
+    @functools.cached_property
+    def kind(self) -> DrafterKind:
+        """The checkpoint decides. A config that states another method is refused."""
+        stated = KINDS.get(self.config.method or "")
+        if stated and stated.trusts_config:
+            return stated
+        files = self.files
+        kind = KINDS["draft_model"]
+        if not (files.location.is_file() or is_adapter(files.location)):  # Only language models come in these forms.
+            kind = files.kind or (None if files.shapes else stated) or kind
+        if self.config.method not in (None, kind.method):
+            raise ValueError(
+                f"{files.name} is {kind.name}, not {stated.name if stated else self.config.method}: "
+                f"use {kind.config.__name__}, or a dict with the method {kind.method!r} or with none"
+            )
+        return kind
+
+    @functools.cached_property
+    def head(self) -> AttachedHead:
+        return AttachedHead(self.files, self.config, self.target, self.tokenizer)
+
     def refuse_head_options(self, reason: str) -> None:
         """For a drafter that has no choice of hidden states or of RoPE."""
         for option in ("eagle3_layers_to_capture", "rope_theta"):
@@ -40,16 +61,12 @@ class Setting:
                 raise ValueError(f"{option} {reason}")
 
 
-Loader = Callable[[Setting], Drafter]
-LOADERS: dict[str, Loader] = {}
-L = TypeVar("L", bound=Loader)
-
-
-def loads(*methods: str) -> Callable[[L], L]:
-    """Declares a class or a function as the loader of these methods. Every file in this folder is imported."""
-
-    def declare(loader: L) -> L:
-        LOADERS.update(dict.fromkeys(methods, loader))
-        return loader
-
-    return declare
+def load_drafter(
+    config: SpeculativeConfig, engine: EngineConfig, target: CausalLMFactory, tokenizer: object
+) -> Drafter:
+    setting = Setting(config, engine, target, tokenizer)
+    if isinstance(config, ParallelDraftingConfig) and not setting.kind.is_parallel:
+        raise ValueError(
+            f"parallel_drafting=True needs {parallel_names()}, and {config.name} drafts one level in each pass"
+        )
+    return setting.kind.load(setting)

@@ -41,7 +41,7 @@ def test_the_scorer_gives_an_independent_passs_logprobs(narrow, tmp_path, name):
 
     tokens = prompt + answers[0].outputs[0].token_ids
     target_ids = torch.arange(256) if head.token_map is None else head.token_map
-    stride = head.config.block_size - (not head.config.sample_from_anchor) if head.config.block_size else 1
+    stride = head.config.block_size - head.config.first_draft if hasattr(head.config, "block_size") else 1
     expected = []
     for index in range(len(prompt) + 1, len(tokens)):
         known = index - (index - len(prompt) - 1) % stride

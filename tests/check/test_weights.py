@@ -14,7 +14,7 @@ from autodeploy.testing import assert_weights_load
 from tests.factories.checkpoint.test_fine_tunes import adapted, saved_base
 from tests.factories.drafters.heads.made import EMBEDDING, HEADS, Made
 from tests.factories.drafters.heads.test_published_cases import DATA, MEANINGS, TARGET, assert_close, case
-from tests.factories.drafters.mtp.made import save_with_head
+from tests.factories.drafters.methods.mtp.made import save_with_head
 from tests.factories.drafters.other_tokenizer import save_with_other_tokenizer
 from tests.models import save_edited, tiny_model
 from tests.paths import TEST_DATA

@@ -156,7 +156,8 @@ def test_a_registered_head_is_loaded_strictly(narrow, tmp_path):
         load(medusa_tensors(), 4)
     with pytest.raises(ValueError, match=r"not \[1, 256\]"):
         load({name: tensor[:200] for name, tensor in medusa_tensors().items()}, vocab_size=200)
-    with pytest.raises(ValueError, match="no built-in drafter"):
-        register_drafter("eagle3", Medusa)
+    for method in ("eagle3", "dspark", "mtp", "ngram"):
+        with pytest.raises(ValueError, match="no built-in drafter"):
+            register_drafter(method, Medusa)
     with pytest.raises(ValueError, match="subclass of DraftHead"):
         register_drafter("linear", torch.nn.Linear)

@@ -18,7 +18,7 @@ from autodeploy.inspect.step_timing import Parts, StepClock, TimedOp, TimedStep
 from autodeploy.inspect.traffic import Traffic
 from autodeploy.kernels import ops
 from autodeploy.kernels.weight_format import INT4, INT8
-from tests.factories.drafters.mtp.made import save_with_head
+from tests.factories.drafters.methods.mtp.made import save_with_head
 from tests.models import assert_all_pages_free, save_tiny, solo
 
 PROMPT = [5, 6, 7, 8, 9]

@@ -7,7 +7,7 @@ from autodeploy.inspect import run_graph
 from autodeploy.kernels import ops
 from autodeploy.transforms import module_name
 from tests.end_to_end.hybrids.made import save_hybrid
-from tests.factories.drafters.mtp.assistants import save_gemma
+from tests.factories.drafters.methods.mtp.assistants import save_gemma
 from tests.runtime.gpu.emulation import emulated
 from tests.tiers import thorough
 

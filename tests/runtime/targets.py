@@ -3,8 +3,8 @@
 from tests.end_to_end.architectures.tiny import tiny_of
 from tests.factories.drafters.heads.made import FAVOURED, favour, save_narrow_target
 from tests.factories.drafters.heads.parallel import save_dspark, save_peagle
-from tests.factories.drafters.mtp.assistants import save_gemma
-from tests.factories.drafters.mtp.made import save_with_head
+from tests.factories.drafters.methods.mtp.assistants import save_gemma
+from tests.factories.drafters.methods.mtp.made import save_with_head
 from tests.factories.drafters.other_tokenizer import save_with_other_tokenizer
 from tests.models import save_tokenizer
 

@@ -14,8 +14,9 @@ from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.core.speculative import NAMED_BOUNDARIES, SpeculativeConfig
 from autodeploy.factories.checkpoint.keymap import Remapping, tied_groups
 from autodeploy.factories.checkpoint.weights import BorrowingWeights
-from autodeploy.factories.drafters.heads.config import BLOCK_METHODS, EAGLE3_METHODS, HeadConfig
+from autodeploy.factories.drafters.heads.config import HeadConfig
 from autodeploy.factories.drafters.heads.factory import EMBEDDING, OUTPUT, HeadFactory, head_remapping
+from autodeploy.factories.drafters.kinds import head_kinds
 from autodeploy.factories.target import tracing
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.hollow import hollow_out
@@ -42,7 +43,8 @@ def _check_made_for(name: str, config: HeadConfig, target: CausalLMFactory, toke
 def _aux_hidden_layers(
     name: str, config: HeadConfig, settings: SpeculativeConfig, target: CausalLMFactory
 ) -> tuple[int, ...]:
-    """The layer boundaries to capture: from the user's settings, the head's config or EAGLE-3's default."""
+    """The layer boundaries to capture: from the user's settings, the head's config or its kind's default."""
+    kind = head_kinds()[config.method]
     layers = target.layout.layers
     advice = "Name the layers whose outputs it reads in eagle3_layers_to_capture."
     if (chosen := settings.eagle3_layers_to_capture) is not None:
@@ -51,7 +53,7 @@ def _aux_hidden_layers(
         aux_hidden_layers = tuple(
             dict.fromkeys(special[layer] if layer in special else int(layer) + 1 for layer in chosen)
         )
-        if config.method not in BLOCK_METHODS or isinstance(chosen, Set):
+        if kind.sorts_layers or isinstance(chosen, Set):
             aux_hidden_layers = tuple(
                 sorted(aux_hidden_layers, key=lambda boundary: (boundary == FINAL_NORM, boundary))
             )
@@ -60,8 +62,8 @@ def _aux_hidden_layers(
     elif config.aux_hidden_layers is not None:
         aux_hidden_layers = config.aux_hidden_layers
         origin = f"The config of {name}"
-    elif config.method in EAGLE3_METHODS and layers > 6:
-        aux_hidden_layers = (2, layers // 2, layers - 3)
+    elif default := kind.default_layers(layers):
+        aux_hidden_layers = default
         origin = "The default"
     else:
         raise ValueError(f"{name} names no layers to capture, and has no default for a target of {layers}. {advice}")
@@ -114,10 +116,10 @@ class AttachedHead:
         if missing:
             logger.info("%s has no %s, and shares the target's.", self.name, " or ".join(missing))
 
-        self.config = config
+        self.config: Any = config  # Of its kind's `architecture`.
         self.weights = BorrowingWeights(stored, target.weights, self.borrowed)
         # Only ids that both have can be drafted: either vocabulary may be padded.
-        self.shared_vocab_size = min(config.markov_vocab_size or config.vocab_size, target.vocab_size)
+        self.shared_vocab_size = min(config.usable_vocab_size, target.vocab_size)
         self.token_map = None if token_map is None else token_map.where(token_map < self.shared_vocab_size, -1)
 
     @functools.cached_property

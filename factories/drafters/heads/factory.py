@@ -15,25 +15,16 @@ from autodeploy.factories.checkpoint.load_report import ReportingWeights
 from autodeploy.factories.checkpoint.weight_files import has_weights
 from autodeploy.factories.checkpoint.weights import MappedWeights, RandomWeights
 from autodeploy.factories.drafters.heads.config import HeadConfig
-from autodeploy.factories.drafters.heads.detect import Shapes, detect_method
-from autodeploy.factories.drafters.heads.dflash import DFlashDrafterForCausalLM
+from autodeploy.factories.drafters.heads.detect import detect_kind
 from autodeploy.factories.drafters.heads.dialects import read_config
-from autodeploy.factories.drafters.heads.dspark import DSparkDrafterForCausalLM
-from autodeploy.factories.drafters.heads.eagle import Eagle3DrafterForCausalLM, EagleDrafterForCausalLM
+from autodeploy.factories.drafters.heads.fields import Shapes
 from autodeploy.factories.drafters.heads.layers import Head
-from autodeploy.factories.drafters.heads.peagle import PEagleDrafterForCausalLM
+from autodeploy.factories.drafters.kinds import DrafterKind, head_kinds
 
 EMBEDDING = "model.embed_tokens.weight"
 OUTPUT = "lm_head.weight"
 TOKEN_OFFSETS = "model.d2t"
 
-_MODULES = {
-    "eagle": EagleDrafterForCausalLM,
-    "eagle3": Eagle3DrafterForCausalLM,
-    "peagle": PEagleDrafterForCausalLM,
-    "dflash": DFlashDrafterForCausalLM,
-    "dspark": DSparkDrafterForCausalLM,
-}
 _FOR_TRAINING = r"^model\.(t2d|verifier_(lm_head|norm)\.weight)$"
 
 
@@ -50,7 +41,7 @@ def head_remapping(model: Head, keys: list[str]) -> Remapping:
 
 
 class HeadFactory(Factory):
-    """Reads and builds an EAGLE-1, EAGLE-2, EAGLE-3, P-EAGLE, DFlash or DSpark head, in any trainer's format."""
+    """Reads and builds any kind of head, in any trainer's format."""
 
     @functools.cached_property
     def shapes(self) -> Shapes:
@@ -58,33 +49,39 @@ class HeadFactory(Factory):
         return {key.removeprefix("model."): entry.shape for key, entry in entries.items()}
 
     @functools.cached_property
-    def method(self) -> str | None:
-        """The detected method, or `None` if nothing marks the checkpoint as a head."""
+    def kind(self) -> DrafterKind | None:
+        """`None` if nothing marks the checkpoint as a head."""
         fields = self.read_json("config.json")
         with self._refusing("be used as a drafter"):
-            return detect_method(fields, self.shapes)
+            return detect_kind(fields, self.shapes)
+
+    @property
+    def method(self) -> str | None:
+        return self.kind.method if self.kind else None
 
     def read_config(self, method: str | None = None) -> HeadConfig:
         """Parses the head's config. `method` is used when a config without tensors does not show the method."""
         if self.method is None and self.shapes:
             raise CheckpointError(f"{self.name} is not a draft head: it has neither fc.weight nor a head's layers")
         method = self.method or method or "eagle"
+        if method not in head_kinds():
+            raise CheckpointError(f"{self.name} is built around its target: give it to LLM, with the method {method!r}")
         fields = self.read_json("config.json")
         with self._refusing("be used as a drafter"):
-            return read_config(fields, method, self.shapes)
+            return read_config(fields, head_kinds()[method], self.shapes)
 
     def build_model(self, device: str | torch.device, config: HeadConfig | None = None) -> Any:
         """The head in float32 and in eval mode, with no weights loaded."""
         config = config or self.read_config()
         with self._refusing("be built"), torch.device(device):
-            return _MODULES[config.method](config).eval()
+            return head_kinds()[config.method].module(config).eval()
 
     def borrowed(self, config: HeadConfig) -> list[str]:
         """The embedding and LM head weights that the checkpoint lacks, and that the target can supply."""
         if config.hidden_size != config.target_hidden_size:
             return []
         usable = [EMBEDDING, OUTPUT] if config.draft_vocab_size == config.vocab_size else [EMBEDDING]
-        if config.method == "peagle":  # It trains its embedding, the mask token's above all.
+        if not head_kinds()[config.method].may_borrow_embedding:
             usable.remove(EMBEDDING)
         return [name for name in usable if name.removeprefix("model.") not in self.shapes]
 

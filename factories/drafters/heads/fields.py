@@ -8,6 +8,9 @@ from autodeploy.base.validation import is_integer
 
 _LARGEST = 2**31
 
+Shapes = Mapping[str, tuple[int, ...]]
+"""A checkpoint's keys, without a leading "model.", and their shapes. Empty when there is only a config."""
+
 
 class Fields:
     """A typed reader of config fields, which looks a name up in each section in turn.

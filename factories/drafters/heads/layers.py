@@ -155,6 +155,13 @@ class Head(nn.Module):
         self.norm = norm(config, config.use_last_layernorm)
         self.lm_head = nn.Linear(config.hidden_size, config.draft_vocab_size, bias=config.lm_head_bias)
 
+    def predict_answer(self, tokens: Tensor, prompt_length: int, features: Tensor) -> Tensor:
+        """The logits with which it would draft each of `tokens[prompt_length + 1:]`, for `autodeploy check`.
+
+        `features` has the target's hidden states for every token but the last.
+        """
+        raise NotImplementedError
+
     def load_weights(self, weights: WeightSource, device: str | torch.device) -> None:
         meta_tensors = self.state_dict().items()
         state = {name: as_plain(weights.read(name)).to(device, old.dtype, copy=True) for name, old in meta_tensors}

@@ -14,7 +14,7 @@ from functools import partial
 import torch
 
 from tests.end_to_end.published import configs, quantisers, schemes
-from tests.factories.drafters.mtp.made import DEEPSEEK, ERNIE, NEMOTRON, QWEN, Layout
+from tests.factories.drafters.methods.mtp.made import DEEPSEEK, ERNIE, NEMOTRON, QWEN, Layout
 
 
 class Evidence(enum.Enum):

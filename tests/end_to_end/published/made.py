@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import save_file
 
 from tests.factories.drafters.heads.made import FAVOURED, favour
-from tests.factories.drafters.mtp.made import Head, experts_one_by_one
+from tests.factories.drafters.methods.mtp.made import Head, experts_one_by_one
 
 _SHARDS = 3
 

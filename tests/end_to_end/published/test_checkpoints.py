@@ -14,8 +14,8 @@ from tests.end_to_end.published import configs
 from tests.end_to_end.published.checkpoints import CHECKPOINTS, PARTS, Published
 from tests.end_to_end.published.made import save_published
 from tests.factories.checkpoint.quantized.checks import formats_in
-from tests.factories.drafters.mtp.following import assert_drafts_follow
-from tests.factories.drafters.mtp.test_drafts import with_head
+from tests.factories.drafters.methods.mtp.following import assert_drafts_follow
+from tests.factories.drafters.methods.mtp.test_drafts import with_head
 from tests.models import eager_logits, edit_config, engine_logprobs, outcome, random_prompts, solo
 from tests.tiers import usually_without
 

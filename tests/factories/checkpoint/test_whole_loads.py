@@ -19,7 +19,7 @@ from autodeploy.factories.drafters.heads.standalone import EagleDrafterFactory
 from autodeploy.factories.target.models import open_model
 from tests.factories.checkpoint.layouts import LAYOUTS, edit_json
 from tests.factories.checkpoint.test_fine_tunes import adapted
-from tests.factories.drafters.mtp.made import save_with_head
+from tests.factories.drafters.methods.mtp.made import save_with_head
 from tests.llava import conversation, picture, save_llava
 from tests.models import (
     assert_matches_transformers,

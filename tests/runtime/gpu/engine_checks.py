@@ -15,8 +15,8 @@ from tests.end_to_end.architectures.tiny import tiny_of
 from tests.end_to_end.hybrids.made import save_hybrid
 from tests.factories.drafters.heads.made import HEADS, dflash, eagle3, save_narrow_target
 from tests.factories.drafters.heads.parallel import flat_peagle, specforge
-from tests.factories.drafters.mtp.assistants import save_gemma
-from tests.factories.drafters.mtp.made import save_with_head
+from tests.factories.drafters.methods.mtp.assistants import save_gemma
+from tests.factories.drafters.methods.mtp.made import save_with_head
 from tests.models import (
     assert_all_pages_free,
     eager_logits,

@@ -12,7 +12,7 @@ import transformers
 from autodeploy import LLM, CheckpointError, SamplingParams, UnsupportedModelError
 from autodeploy.factories.checkpoint.gguf.blocks import BLOCK_TYPES
 from autodeploy.factories.checkpoint.gguf.checkpoint import GgufCheckpoint
-from autodeploy.factories.drafters.mtp.head import MtpHead
+from autodeploy.factories.drafters.methods.mtp.head import MtpHead
 from autodeploy.factories.target.models import open_model
 from autodeploy.kernels.quantized_tensor import QuantizedTensor
 from tests.factories.checkpoint.gguf.edits import rewritten

@@ -8,9 +8,9 @@ import pytest
 from autodeploy import LLM, CheckpointError, UnsupportedModelError
 from autodeploy.cli.main import main
 from tests.end_to_end.architectures.trial import PROMPTS, TREE
-from tests.factories.drafters.mtp.assistants import by_hand, by_transformers, logits_after, save_gemma
-from tests.factories.drafters.mtp.following import assert_drafts_follow
-from tests.factories.drafters.mtp.test_drafts import TRACED
+from tests.factories.drafters.methods.mtp.assistants import by_hand, by_transformers, logits_after, save_gemma
+from tests.factories.drafters.methods.mtp.following import assert_drafts_follow
+from tests.factories.drafters.methods.mtp.test_drafts import TRACED
 from tests.models import outcome, save_edited, solo
 from tests.tiers import thorough
 

@@ -1,23 +1,34 @@
 """A model's own MTP head, which drafts as an EAGLE head does, from the target's hidden state after its final norm."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from autodeploy.base.errors import CheckpointError, UnsupportedModelError, warn_caller
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import FINAL_NORM, Drafter, RunPart
-from autodeploy.core.speculative import AutoDecodingConfig
+from autodeploy.core.speculative import AutoDecodingConfig, NGramDecodingConfig, SpeculativeConfig
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.factories.checkpoint import hub
 from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
-from autodeploy.factories.drafters.heads.detect import is_assistant
-from autodeploy.factories.drafters.loading import Setting, loads
-from autodeploy.factories.drafters.mtp.assistant_drafter import Assistant
-from autodeploy.factories.drafters.mtp.head import MtpHead
+from autodeploy.factories.drafters.kinds import DrafterKind, register
+from autodeploy.factories.drafters.loading import Setting
+from autodeploy.factories.drafters.methods.mtp.assistant_drafter import Assistant
+from autodeploy.factories.drafters.methods.mtp.head import MtpHead
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.models import open_model
 from autodeploy.kernels import ops
+
+
+class MTPDecodingConfig(SpeculativeConfig):
+    """Speculation with the multi-token prediction head in the model's own checkpoint.
+
+    `speculative_model` is needed only for one that is stored apart, such as a Gemma 4 assistant.
+    """
+
+    method = "mtp"
+    needs_model = False
 
 
 class Mtp(TreeDrafter):
@@ -43,7 +54,10 @@ class Mtp(TreeDrafter):
         return self._grow(self._begin(step, accepted, shift=True), predict)
 
 
-@loads("mtp")
+def _is_assistant(config: Mapping[str, Any]) -> bool:
+    return config.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant")
+
+
 def load_mtp(setting: Setting) -> Drafter:
     config = setting.config
     setting.refuse_head_options("does not apply to an MTP head, which follows its target")
@@ -52,7 +66,7 @@ def load_mtp(setting: Setting) -> Drafter:
             raise ValueError("revision and hf_config_path apply to a speculative_model, and none was given")
         return Mtp(setting, setting.target)
     files = setting.files
-    if not files.location.is_file() and is_assistant(files.read_json("config.json")):
+    if not files.location.is_file() and _is_assistant(files.read_json("config.json")):
         return Assistant(setting)
     options: dict[str, Any] = {"trust_remote_code": files.trust_remote_code, "hf_config_path": config.hf_config_path}
     return Mtp(setting, open_model(hub.Resolved(files.name, files.location), files.skip_loading_weights, **options))
@@ -68,5 +82,19 @@ def settle_auto(config: EngineConfig, target: CausalLMFactory) -> EngineConfig:
         except (CheckpointError, UnsupportedModelError) as error:
             warn_caller(f"Drafts come from the text alone, since the MTP head cannot be used. {error}")
         else:
-            return dataclasses.replace(config, speculative_config=auto.with_head())
-    return dataclasses.replace(config, speculative_config=auto.without_head())
+            shared = {name: getattr(auto, name) for name in ("max_draft_len", "max_concurrency", "draft_len_schedule")}
+            with_head = MTPDecodingConfig(**shared, suffix_drafts=vars(auto) | dict.fromkeys(shared))
+            return dataclasses.replace(config, speculative_config=with_head)
+    return dataclasses.replace(config, speculative_config=NGramDecodingConfig(**vars(auto)))
+
+
+register(
+    DrafterKind(
+        config=MTPDecodingConfig,
+        name="an MTP head",
+        load=load_mtp,
+        recognises=lambda clues: _is_assistant(clues.config),
+        precedence=100,
+        trusts_config=True,  # The head usually lies among a language model's tensors.
+    )
+)

@@ -11,8 +11,8 @@ from transformers.modeling_layers import MtpModel
 
 from autodeploy import LLM, SamplingParams
 from tests.end_to_end.architectures.trial import PROMPTS, TREE
-from tests.factories.drafters.mtp.following import assert_drafts_follow
-from tests.factories.drafters.mtp.made import FAMILIES, save_pair, save_with_head, tiny_pair
+from tests.factories.drafters.methods.mtp.following import assert_drafts_follow
+from tests.factories.drafters.methods.mtp.made import FAMILIES, save_pair, save_with_head, tiny_pair
 from tests.models import outcome, solo
 from tests.tiers import thorough, usually_without
 

@@ -18,14 +18,14 @@ from autodeploy import (
 from autodeploy.cli.main import main
 from autodeploy.compat.options import engine_config
 from autodeploy.factories.checkpoint.reader import Checkpoint
-from autodeploy.factories.drafters.mtp.head import MtpHead
+from autodeploy.factories.drafters.methods.mtp.head import MtpHead
 from autodeploy.factories.target.models import open_model
 from tests.end_to_end.architectures.tiny import tiny_of
 from tests.end_to_end.architectures.trial import PARAMS, PROMPTS, TREE
 from tests.factories.drafters.heads.made import FAVOURED, favour
-from tests.factories.drafters.mtp.following import assert_drafts_follow
-from tests.factories.drafters.mtp.made import save_pair, save_with_head, tiny_pair
-from tests.factories.drafters.mtp.test_drafts import TRACED, with_head
+from tests.factories.drafters.methods.mtp.following import assert_drafts_follow
+from tests.factories.drafters.methods.mtp.made import save_pair, save_with_head, tiny_pair
+from tests.factories.drafters.methods.mtp.test_drafts import TRACED, with_head
 from tests.models import edit_config, outcome, save_edited, solo
 
 

@@ -3,13 +3,12 @@
 import torch
 
 from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
-from autodeploy.factories.drafters.heads.attached import AttachedHead
 from autodeploy.factories.drafters.loading import Setting
 
 
 class HeadDrafter(TreeDrafter):
-    def __init__(self, setting: Setting, head: AttachedHead, *, deepest: int | None = None) -> None:
-        self.head = head
+    def __init__(self, setting: Setting, *, deepest: int | None = None) -> None:
+        self.head = head = setting.head
         config = head.config
         drafted = config.draft_vocab_size if config.has_d2t else min(config.draft_vocab_size, head.shared_vocab_size)
         vocabulary = Vocabulary(config.vocab_size, drafted, head.token_map)

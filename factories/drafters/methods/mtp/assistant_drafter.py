@@ -10,7 +10,7 @@ from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
 from autodeploy.factories.drafters.loading import Setting
-from autodeploy.factories.drafters.mtp.assistant import AssistantHead
+from autodeploy.factories.drafters.methods.mtp.assistant import AssistantHead
 from autodeploy.kernels import ops
 
 

@@ -11,7 +11,7 @@ from autodeploy.base.errors import CheckpointError
 from autodeploy.factories.checkpoint.keymap import Remapping, Source
 from autodeploy.factories.checkpoint.load_report import ReportingWeights
 from autodeploy.factories.checkpoint.weights import BorrowingWeights, RandomWeights
-from autodeploy.factories.drafters.mtp.module import MtpSlot, build_head
+from autodeploy.factories.drafters.methods.mtp.module import MtpSlot, build_head
 from autodeploy.factories.target import implementations, tracing
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.hollow import hollow_out

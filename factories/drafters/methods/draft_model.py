@@ -4,16 +4,24 @@ from typing import Any
 
 from autodeploy.base.log import logger
 from autodeploy.core.interfaces import RunPart
+from autodeploy.core.speculative import SpeculativeConfig
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.factories.checkpoint import hub
 from autodeploy.factories.checkpoint.tokenizer import first_difference
 from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
-from autodeploy.factories.drafters.loading import Setting, loads
+from autodeploy.factories.drafters.kinds import DrafterKind, register
+from autodeploy.factories.drafters.loading import Setting
 from autodeploy.factories.drafters.shared_tokens import SharedTokens, share_tokens
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.models import open_model
 from autodeploy.kernels import ops
+
+
+class DraftTargetDecodingConfig(SpeculativeConfig):
+    """Speculation with a smaller model that shares the target's tokenizer."""
+
+    method = "draft_model"
 
 
 def _shared_tokens(model: CausalLMFactory, setting: Setting) -> SharedTokens | None:
@@ -39,7 +47,6 @@ def _shared_tokens(model: CausalLMFactory, setting: Setting) -> SharedTokens | N
     return shared
 
 
-@loads("draft_model")
 class DraftModel(TreeDrafter):
     def __init__(self, setting: Setting) -> None:
         config, files, target = setting.config, setting.files, setting.target
@@ -80,3 +87,6 @@ class DraftModel(TreeDrafter):
             return run("draft", **inputs, parents=parents)["logits"]
 
         return self._grow(self._begin(step, accepted, shift=False), predict)
+
+
+register(DrafterKind(config=DraftTargetDecodingConfig, name="a language model", load=DraftModel))

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from autodeploy.base.validation import check_integer, is_integer
 from autodeploy.core.interfaces import FINAL_NORM, RunPart
+from autodeploy.core.speculative import NGRAM_METHODS, SpeculativeConfig
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import MAX_DEPTH
@@ -18,6 +19,7 @@ from autodeploy.factories.checkpoint.keymap import Source, misfit, require_fit, 
 from autodeploy.factories.checkpoint.load_report import ReportingWeights
 from autodeploy.factories.checkpoint.weights import MappedWeights, RandomWeights
 from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
+from autodeploy.factories.drafters.kinds import KINDS, DrafterKind, register
 from autodeploy.factories.drafters.loading import Setting
 from autodeploy.factories.target import tracing
 from autodeploy.factories.target.hollow import hollow_out
@@ -74,7 +76,7 @@ class _Part:
 
 class CustomHead(TreeDrafter):
     def __init__(self, kind: type[DraftHead], setting: Setting) -> None:
-        setting.refuse_head_options(f"does not apply to the method {setting.method!r}")
+        setting.refuse_head_options(f"does not apply to the method {setting.config.method!r}")
         self._kind, self._files, target = kind, setting.files, setting.target
         head = self._build()
         check_integer(f"{kind.__name__}.depth", head.depth, 1, MAX_DEPTH)
@@ -147,3 +149,20 @@ class CustomHead(TreeDrafter):
         with self._files._refusing("be exported"):
             names = hollow_out(head, tied_groups(head))
             return tracing.export_module(_Level(head, level), names, torch.zeros(1, width), tracing.one_index())
+
+
+class _CustomKind(DrafterKind):
+    """A later `register_drafter` may replace it, as when a notebook's cell runs again."""
+
+
+def register_drafter(method: str, head: type[DraftHead]) -> type[SpeculativeConfig]:
+    """Makes a kind of head available as that `method` of `speculative_config`, and returns its config class."""
+    built_in = [name for name, kind in KINDS.items() if not isinstance(kind, _CustomKind)]
+    if not isinstance(method, str) or method in ("", *built_in, *NGRAM_METHODS):
+        raise ValueError(f"method must be a name that no built-in drafter has; got {method!r}")
+    if not (isinstance(head, type) and issubclass(head, DraftHead)):
+        raise ValueError(f"head must be a subclass of DraftHead; got {head!r}")
+    config = type(f"{head.__name__}DecodingConfig", (SpeculativeConfig,), {"method": method})
+    load = functools.partial(CustomHead, head)
+    register(_CustomKind(config=config, name=f"a {head.__name__} head", load=load, trusts_config=True))
+    return config
