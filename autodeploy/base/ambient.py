@@ -4,17 +4,15 @@ import contextlib
 import functools
 import logging
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.nn.modules import module as nn_module
 from torch.utils._python_dispatch import _disable_current_modes
 
-from autodeploy.base import disk_cache
+from autodeploy.base import disk_cache, private_transformers
 
 # torch.export keeps its state in globals. So one thread has them at a time.
 _lock = threading.RLock()
@@ -125,28 +123,9 @@ def _alone() -> Iterator[None]:
         yield
 
 
-# The modules that have a class `CompileableContextVar`.
-_CONTEXT_VARIABLE_MODULES = ("transformers.utils.output_capturing", "kernels._internals.layer.layer")
-
-
 @contextlib.contextmanager
-def context_variables_per_thread() -> Iterator[None]:
-    """Keeps an export and the models that other threads run from overwriting each other's state.
-
-    While one thread exports, `torch.compiler.is_compiling()` is true on all. Transformers and its `kernels` package
-    then store their context variables in globals, which TorchDynamo needs and a non-strict export does not.
-    """
-    with _lock, contextlib.ExitStack() as stack:
-        for name in _CONTEXT_VARIABLE_MODULES:
-            if variable_class := getattr(sys.modules.get(name), "CompileableContextVar", None):
-                stack.enter_context(
-                    mock.patch.multiple(
-                        variable_class,
-                        get=lambda variable: variable.context_var.get(),
-                        set=lambda variable, value: variable.context_var.set(value),
-                        reset=lambda variable, token: variable.context_var.reset(token),
-                    )
-                )
+def exporting() -> Iterator[None]:
+    with _lock, private_transformers.context_variables_per_thread():
         yield
 
 

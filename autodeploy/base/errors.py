@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from typing import Any
 
 
 class CheckpointError(ValueError):
@@ -45,3 +46,15 @@ def summary(error: BaseException) -> str:
     if isinstance(error, KeyError) and error.args and " " not in str(error).strip("' "):
         return f"the name {error} is not known"
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def lacking_name(owner: object, name: str) -> ImportError:
+    label = getattr(owner, "__name__", type(owner).__name__)
+    return ImportError(f"{label} has no {name}, which autodeploy uses: install an earlier version of its library")
+
+
+def private_member(owner: object, name: str) -> Any:
+    """A private attribute of another library's object, where a new version without it would else pass unnoticed."""
+    if not hasattr(owner, name):
+        raise lacking_name(owner, name)
+    return getattr(owner, name)

@@ -7,7 +7,8 @@ from typing import Any
 
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
-from ray.experimental import internal_kv
+
+from autodeploy.scale import private_ray
 
 _SECONDS_UNTIL_STALE = 30
 
@@ -26,18 +27,16 @@ class MetricsBoard:
         self._local_text = local_text
 
     def post(self) -> None:
-        internal_kv._internal_kv_put(
-            self._prefix + self._replica.encode(), b"%f\n%b" % (time.time(), self._local_text())
-        )
+        private_ray.put_value(self._prefix + self._replica.encode(), b"%f\n%b" % (time.time(), self._local_text()))
 
     def merged(self) -> bytes:
         """All replicas' metrics, each sample with the label `replica`. The others' are as they last posted them."""
         self.post()
         families: dict[str, Any] = {}
-        for key in internal_kv._internal_kv_list(self._prefix):
-            posted, _, text = (internal_kv._internal_kv_get(key) or b"0\n").decode().partition("\n")
+        for key in private_ray.list_keys(self._prefix):
+            posted, _, text = (private_ray.get_value(key) or b"0\n").decode().partition("\n")
             if time.time() - float(posted) > _SECONDS_UNTIL_STALE:
-                internal_kv._internal_kv_del(key)
+                private_ray.delete_value(key)
                 continue
             label = {"replica": key.removeprefix(self._prefix).decode()}
             for family in text_string_to_metric_families(text):

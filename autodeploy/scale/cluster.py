@@ -19,6 +19,7 @@ from autodeploy.base.validation import check_integer
 from autodeploy.compat.options import engine_config
 from autodeploy.core.config import KvCacheConfig
 from autodeploy.llm import LLM
+from autodeploy.scale import private_ray
 
 _LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # The last keeps it on loopback.
 _OBJECT_STORE_BYTES = 2**29
@@ -29,13 +30,7 @@ def _start_locally(replicas: int) -> None:
     """Starts a local Ray, with one core more than the machine has for the tasks that read and write a dataset."""
     cores = max(torch.get_num_threads(), replicas) + 1
     options: Any = {"num_cpus": cores, "object_store_memory": _OBJECT_STORE_BYTES, "logging_level": logging.WARNING}
-    # Ray has no options for these. It has read its variable for loopback already. Its dashboard asks the clouds'
-    # metadata services where it is, even when told to report nothing, and its autoscaler listens on every interface.
-    with (
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.services.start_api_server", return_value=("", None)),
-        mock.patch("ray._private.node.Node.start_monitor"),
-    ):
+    with private_ray.on_loopback():
         ray.init("local", include_dashboard=False, log_to_driver=False, **options)
 
 

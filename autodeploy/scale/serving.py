@@ -9,7 +9,6 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve._private import replica as ray_replica
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -18,6 +17,7 @@ from autodeploy.base.errors import summary
 from autodeploy.base.log import logger
 from autodeploy.compat.options import engine_config
 from autodeploy.core.generation_config import GenerationConfig
+from autodeploy.scale import private_ray
 from autodeploy.scale.board import MetricsBoard
 from autodeploy.scale.cluster import Replica
 from autodeploy.serve import create_app, gate
@@ -41,13 +41,6 @@ class _Forwarded(Response):
         await self._app(self._request.scope, self._request.receive, send)
 
 
-def _keep_to_loopback() -> None:
-    """Keeps the replica's gRPC port on loopback if its Ray is. Ray would open it on every interface."""
-    if gate.is_loopback(host := ray.util.get_node_ip_address()):
-        add_port = ray_replica.add_port_to_grpc_server
-        ray_replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", host))
-
-
 class Engine:
     """One replica: an engine and its FastAPI app."""
 
@@ -55,7 +48,8 @@ class Engine:
         logger.addHandler(logging.StreamHandler())
         logger.setLevel(log_level)
         logger.propagate = False
-        _keep_to_loopback()
+        if gate.is_loopback(host := ray.util.get_node_ip_address()):
+            private_ray.bind_grpc_to(host)
         share_the_gil_finely()
         self._app = create_app(replica.open(), **options)
         self._service = self._app.state.service
@@ -108,7 +102,7 @@ def serve_replicas(
             logger.info("Serving on %s", url_of(host, port, has_tls=bool(tls)))
             stopped.wait()
         logger.info("Draining %d replicas", count)
-        serve.delete(_APPLICATION, _blocking=False)  # It would wait for one minute, whatever the replicas are allowed.
+        private_ray.start_deleting(_APPLICATION)
         deadline = time.monotonic() + drain_seconds + _SECONDS_TO_END
         while _APPLICATION in serve.status().applications and time.monotonic() < deadline:
             time.sleep(0.1)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
+from autodeploy.base import private_transformers
 from autodeploy.core.asd import AsdLimits, asd_limits
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops.sampling import Row
@@ -83,13 +84,11 @@ def generate(model: Any, **arguments: Any) -> Any:
     if not any(map(setting, _DRAFT_SOURCES)):
         raise ValueError("assistant_asd_budget needs drafts: pass assistant_model or prompt_lookup_num_tokens")
 
-    def source_with_rule(*, logits_processor: Any, **rest: Any) -> Any:
-        source = model._get_candidate_generator(logits_processor=type(logits_processor)(logits_processor), **rest)
+    def source_with_rule(usual: Any, /, *, logits_processor: Any, **rest: Any) -> Any:
+        source = usual(logits_processor=type(logits_processor)(logits_processor), **rest)
         logits_processor.append(_Rule(source, limits))
         return source
 
     if arguments.get("logits_processor") is not None:  # The caller's list may become the one that is added to.
         arguments["logits_processor"] = copy.copy(arguments["logits_processor"])
-    twin = copy.copy(model)  # It shares everything with the caller's model, which stays as it is.
-    twin._get_candidate_generator = source_with_rule
-    return GenerationMixin.generate(twin, **arguments)
+    return GenerationMixin.generate(private_transformers.with_candidate_generator(model, source_with_rule), **arguments)

@@ -8,8 +8,8 @@ from typing import Any
 
 from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-from transformers.utils.hub import cached_files
 
+from autodeploy.base import private_transformers
 from autodeploy.base.errors import summary
 from autodeploy.factories.checkpoint import weight_files
 from autodeploy.factories.checkpoint.gguf.file_names import tagged_files
@@ -81,7 +81,7 @@ def _fetch_weights(repository: str, folder: Path, *, of_model: bool) -> None:
         if missing := [name for name in names if not (folder / name).exists()]:
             place = {"revision": folder.name, "cache_dir": folder.parents[2]}
             try:
-                cached_files(repository, missing, _raise_exceptions_for_missing_entries=False, **place)
+                private_transformers.fetch_existing(repository, missing, **place)
             except Exception as error:
                 raise _unreachable(repository, error) from error
         return all((folder / name).exists() for name in names)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autodeploy.base import private_transformers
 from autodeploy.base.errors import CheckpointError, summary
 from autodeploy.base.log import logger
 from autodeploy.factories.checkpoint.expert_rules import expert_rules
@@ -96,7 +97,7 @@ def _match_keys(model: Any, stored: Iterable[str]) -> tuple[dict[str, Source], l
     expected = model.state_dict()
     rules = _rules(model)
     computed = {name for name, _ in model.named_buffers(remove_duplicate=False)} - expected.keys()
-    ignored = [STALE_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
+    ignored = [STALE_BUFFERS, *private_transformers.ignored_keys(model)]
     sources: dict[str, Source] = {}
     unexpected = []
     for key in sorted(stored, key=dot_natural_key):

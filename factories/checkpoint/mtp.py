@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+from autodeploy.base import private_transformers
 from autodeploy.factories.checkpoint.keymap import Source, find_sources, require_fit
 from autodeploy.factories.checkpoint.load_report import ReportingWeights
 from autodeploy.factories.checkpoint.reader import Checkpoint
@@ -35,7 +36,7 @@ class StoredHead:
     def fit(self, head: Any, target: Any, head_names: Collection[str]) -> dict[str, Source]:
         """The source of each of the head's tensors. Raises unless it is whole."""
         assert self._checkpoint
-        patterns = getattr(target, "_keys_shared_with_mtp", ())
+        patterns = private_transformers.keys_shared_with_mtp(target)
         shared = [key for key in self._all_keys if any(re.search(pattern, key) for pattern in patterns)]
         sources, unexpected, misfits = find_sources(head, self._checkpoint, [*self.keys, *shared])
         first_layer = target.config.get_text_config().num_hidden_layers

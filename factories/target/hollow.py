@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from autodeploy.base import private_transformers
 from autodeploy.core.interfaces import WeightSource
 
 
@@ -35,11 +36,11 @@ def hollow_out(model: Any, groups: list[list[str]]) -> dict[torch.Tensor, str]:
 
 
 def _restore_buffers(module: torch.nn.Module, initialiser: Any, prefix: str, stored: set[str]) -> None:
-    """Fills the buffers that are not in the checkpoint, with the nearest enclosing model's `_init_weights`.
+    """Fills the buffers that are not in the checkpoint, with the nearest enclosing model's initialiser.
 
     That is given the buffer's own module, and then the enclosing model, which may fill those of its layers.
     """
-    initialiser = module if hasattr(module, "_init_weights") else initialiser
+    initialiser = module if private_transformers.can_fill_weights(module) else initialiser
     _fill_buffers(module, initialiser, prefix, stored, recurse=False)
     for name, child in module.named_children():
         _restore_buffers(child, initialiser, f"{prefix}{name}.", stored)
@@ -63,7 +64,7 @@ def _fill_buffers(module: torch.nn.Module, initialiser: Any, prefix: str, stored
         for name, meta_tensor in empty.items():
             assign(name, torch.full(meta_tensor.shape, fill, dtype=meta_tensor.dtype))
         with torch.no_grad():
-            initialiser._init_weights(module)
+            private_transformers.fill_weights(initialiser, module)
         attempts.append({name: module.get_buffer(name) for name in empty})
     for name, meta_tensor in empty.items():
         if not torch.equal(attempts[0][name], attempts[1][name]):

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from autodeploy.base import private_transformers
 from autodeploy.factories.target.config_facts import dense_length
 from autodeploy.kernels import ops
 
@@ -89,12 +90,12 @@ def _experts(module: Any, hidden_states: Tensor, chosen: Tensor, routing_weights
         return ops.expert_linear(x.reshape(1, -1), chosen.float().reshape(1, -1), weights, bias).view(slots, -1)
 
     if getattr(module, "has_gate", True):
-        inner = module._apply_gate(project(hidden_states, "gate_up_proj"))
+        inner = private_transformers.apply_gate(module, project(hidden_states, "gate_up_proj"))
     else:
         inner = module.act_fn(project(hidden_states, "up_proj"))
     results = project(inner, "down_proj")
     if getattr(module, "has_post_expert_norm", False):
-        results = module._apply_post_expert_norm(results, chosen.reshape(-1))
+        results = private_transformers.apply_post_expert_norm(module, results, chosen.reshape(-1))
     return (results * routing_weights.reshape(-1, 1)).sum(0, keepdim=True)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from autodeploy.base import private_transformers
 from autodeploy.base.errors import UnsupportedModelError
 from autodeploy.factories.checkpoint.keymap import KeyMap, tied_groups
 from autodeploy.factories.checkpoint.load_report import LoadReport, ReportingWeights
@@ -86,7 +87,7 @@ class InMemoryFactory(CausalLMFactory):
 
     def _build_base(self, implementation: str) -> Any:
         model = _meta_copy(self._model)
-        model.config._attn_implementation = model.config._experts_implementation = implementation
+        private_transformers.set_implementation(model.config, implementation)
         return model
 
     @functools.cached_property

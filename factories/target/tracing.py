@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_map_only, tree_unflatten
 
-from autodeploy.base.ambient import context_variables_per_thread
+from autodeploy.base.ambient import exporting
 from autodeploy.factories.target.rotary import given_rope_lengths
 
 
@@ -51,7 +51,7 @@ def one_index() -> torch.Tensor:
 
 def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str], *example: Any) -> GraphModule:
     """Exports any module that takes one row of each input, and returns a dict of rows."""
-    with torch.no_grad(), context_variables_per_thread(), warnings.catch_warnings():
+    with torch.no_grad(), exporting(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch's own code sets this off.
         program = torch.export.export(module, example, strict=False)
         if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in program.graph.nodes):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
-from autodeploy.base.errors import CheckpointError, summary
+from autodeploy.base.errors import CheckpointError, private_member, summary
 from autodeploy.factories.checkpoint.gguf.blocks import BLOCK_TYPES
 from autodeploy.factories.checkpoint.hub import is_gguf
 
@@ -38,6 +38,8 @@ class _Reader(gguf.GGUFReader):
         self.path = path
         self.infos: dict[str, TensorInfo] = {}
         self._arrays: dict[int, list[Any]] = {}  # By the offset of each one's end.
+        for name in ("_get", "_get_field_parts", "_build_tensors"):  # The private methods that it overrides.
+            private_member(gguf.GGUFReader, name)
         super().__init__(path)
 
     def metadata(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autodeploy.base import private_transformers
 from autodeploy.factories.checkpoint.mtp import TEXT_MODEL_PREFIX
 from autodeploy.factories.target.tracing import Wrapper
 
@@ -91,4 +92,4 @@ class MtpSlot(Wrapper):
 
     def forward(self, tokens: Tensor, positions: Tensor, hidden: Tensor) -> dict[str, Tensor]:
         state = self.model.forward_layer(0, hidden[None], positions[None], None, input_ids=tokens[None])
-        return {"logits": self.model._project_to_logits(state)[0], "hidden": state[0]}
+        return {"logits": private_transformers.mtp_logits(self.model, state)[0], "hidden": state[0]}

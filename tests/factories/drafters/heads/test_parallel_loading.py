@@ -101,7 +101,9 @@ def test_parallel_drafting_is_for_parallel_heads(narrow, heads, tmp_path):
     assert drafts(attach(narrow, save_peagle(tmp_path / "peagle"), method="eagle3", **parallel))
     assert drafts(attach(narrow, save_dspark(tmp_path / "dspark"), **parallel))
     for folder, method in [(heads["eagle3"], None), (narrow, None), (narrow, "draft_model"), ("ngram", None)]:
-        with pytest.raises(ValueError, match="parallel_drafting=True needs a DFlash head or a DSpark head or a P-EAGLE head"):
+        with pytest.raises(
+            ValueError, match="parallel_drafting=True needs a DFlash head or a DSpark head or a P-EAGLE head"
+        ):
             attach(narrow, folder, method=method, **parallel)
     with pytest.raises(ValueError, match="is an EAGLE-3 head, not a P-EAGLE head"):
         attach(narrow, heads["eagle3"], method="eagle3", **parallel)

@@ -1,0 +1,91 @@
+"""Every private name of transformers that we use. Any 5.x may be installed, so one that is missing fails by name."""
+
+import contextlib
+import copy
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from transformers.utils.hub import cached_files
+
+from autodeploy.base.errors import lacking_name, private_member
+
+
+def fill_weights(initialiser: Any, module: torch.nn.Module) -> None:
+    private_member(initialiser, "_init_weights")(module)
+
+
+def can_fill_weights(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_init_weights")
+
+
+def ignored_keys(model: Any) -> list[str]:
+    """Patterns of the stored keys that the model has no use for."""
+    return list(private_member(model, "_keys_to_ignore_on_load_unexpected") or ())
+
+
+def keys_shared_with_mtp(model: Any) -> list[str]:
+    """Few models have any. Were this renamed, their heads would be refused for the tensors that they then lack."""
+    return list(getattr(model, "_keys_shared_with_mtp", ()))
+
+
+def mtp_logits(head: Any, state: torch.Tensor) -> torch.Tensor:
+    return private_member(head, "_project_to_logits")(state)
+
+
+def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
+    return private_member(experts, "_apply_gate")(gate_and_up)
+
+
+def apply_post_expert_norm(experts: Any, results: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+    return private_member(experts, "_apply_post_expert_norm")(results, chosen)
+
+
+def set_implementation(config: Any, name: str) -> None:
+    for setting in ("_attn_implementation", "_experts_implementation"):
+        private_member(config, setting)
+        setattr(config, setting, name)
+
+
+def fetch_existing(repository: str, names: list[str], **place: Any) -> None:
+    """Downloads those of the files that the repository has."""
+    option = "_raise_exceptions_for_missing_entries"
+    if option not in inspect.signature(cached_files).parameters:
+        raise lacking_name(cached_files, option)
+    cached_files(repository, names, **place, **{option: False})
+
+
+def with_candidate_generator(model: Any, make: Callable[..., Any]) -> Any:
+    """A model that shares everything with this one, and gets its drafts from `make(usual maker, **arguments)`."""
+    usual, twin = private_member(model, "_get_candidate_generator"), copy.copy(model)
+    twin._get_candidate_generator = lambda **arguments: make(usual, **arguments)
+    return twin
+
+
+@contextlib.contextmanager
+def context_variables_per_thread() -> Iterator[None]:
+    """Keeps an export and the models that other threads run from overwriting each other's state.
+
+    While one thread exports, `torch.compiler.is_compiling()` is true on all. Transformers and its `kernels` package
+    then store their context variables in globals, which TorchDynamo needs and a non-strict export does not.
+    """
+    from transformers.utils import output_capturing
+
+    classes = [private_member(output_capturing, "CompileableContextVar")]
+    # That package is optional, and only some of its versions have the class.
+    if of_kernels := getattr(sys.modules.get("kernels._internals.layer.layer"), "CompileableContextVar", None):
+        classes.append(of_kernels)
+    with contextlib.ExitStack() as stack:
+        for variable_class in classes:
+            stack.enter_context(
+                mock.patch.multiple(
+                    variable_class,
+                    get=lambda variable: variable.context_var.get(),
+                    set=lambda variable, value: variable.context_var.set(value),
+                    reset=lambda variable, token: variable.context_var.reset(token),
+                )
+            )
+        yield
