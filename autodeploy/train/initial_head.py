@@ -69,13 +69,10 @@ class InitialHead:
     def module(self, device: torch.device) -> torch.nn.Module:
         """The head in float32, with what it borrows from the target."""
         module = self._files.build_model("meta", self.config)
-        weights = self._head.weights
-        state = {
-            name: weights.read(name).to(device, tensor.dtype, copy=True) for name, tensor in module.state_dict().items()
-        }
-        module.load_state_dict(state, assign=True)
+        module.load_weights(self._head.weights, device)
         if (lacking := self._target_vocab_size - self.config.vocab_size) > 0:  # The engine feeds those as token 0.
-            table = torch.cat([state[EMBEDDING], state[EMBEDDING][:1].expand(lacking, -1)])
+            stored = module.model.embed_tokens.weight.detach()
+            table = torch.cat([stored, stored[:1].expand(lacking, -1)])
             module.model.embed_tokens = torch.nn.Embedding.from_pretrained(table)
         return module
 

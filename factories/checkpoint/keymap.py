@@ -4,7 +4,7 @@ import copy
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -170,6 +170,22 @@ def find_sources(
         for target, found in meta_tensors.items():
             sources[target] = source
             misfits += misfit(target, found, expected[target])
+    return sources, unexpected, misfits
+
+
+def renamed_sources(
+    expected: Mapping[str, torch.Tensor], checkpoint: Checkpoint, rename: Callable[[str], str | None]
+) -> tuple[dict[str, Source], list[str], list[str]]:
+    """As `find_sources`, for a module that is not transformers'. A key that `rename` gives no name is passed over."""
+    sources, unexpected, misfits = {}, [], []
+    for key in checkpoint.entries:
+        if (name := rename(key)) is None:
+            continue
+        if name in expected and name not in sources:
+            sources[name] = Source([key])
+            misfits += misfit(key, checkpoint.meta_tensor(key), expected[name])
+        else:
+            unexpected.append(key)
     return sources, unexpected, misfits
 
 

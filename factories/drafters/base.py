@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autodeploy.core.interfaces import WeightSource
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import TreeShape
@@ -73,6 +74,11 @@ class TreeDrafter:
     @property
     def reads_tokens_alone(self) -> bool:
         return not self.aux_hidden_layers
+
+    def _bytes_of(self, weights: WeightSource, sizes: Mapping[str, int]) -> int:
+        """What weights with these numbers of elements take, once they are rounded."""
+        formats = {name: weights.format(name).rounded_to(self.weight_format) for name in sizes}
+        return int(sum(formats[name].bytes_per_weight * size for name, size in sizes.items()))
 
     def _begin(self, step: StepInputs, accepted: Accepted, *, shift: bool) -> Start:
         inputs = step.tokens, step.spans, *accepted, step.draft_plans, step.draft_backlog

@@ -20,7 +20,6 @@ from autodeploy.factories.drafters.kinds import head_kinds
 from autodeploy.factories.target import tracing
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.hollow import hollow_out
-from autodeploy.kernels.weight_format import WeightFormat
 
 _MAX_PADDING = 1024
 
@@ -100,7 +99,9 @@ class AttachedHead:
 
         missing = factory.borrowed(config)
         layout = target.layout
-        stored = factory.weights(factory.build_model("meta", config), missing)
+        model = factory.build_model("meta", config)
+        stored = factory.weights(model, missing)
+        self.sizes = {name: weight.numel() for name, weight in model.named_parameters() if name not in missing}
         token_map = factory.token_map(config, stored)
         self.borrowed = {name: layout.embedding if name == EMBEDDING else layout.output for name in missing}
         if OUTPUT in missing:
@@ -125,12 +126,6 @@ class AttachedHead:
     @functools.cached_property
     def aux_hidden_layers(self) -> tuple[int, ...]:
         return _aux_hidden_layers(self.name, self.config, self._settings, self._target)
-
-    def weight_bytes(self, rounding: WeightFormat | None) -> int:
-        meta_tensors = self.factory.build_model("meta", self.config).named_parameters()
-        stored = [(name, meta_tensor) for name, meta_tensor in meta_tensors if name not in self.borrowed]
-        formats = [(self.weights.format(name).rounded_to(rounding), meta_tensor) for name, meta_tensor in stored]
-        return int(sum(form.bytes_per_weight * meta_tensor.numel() for form, meta_tensor in formats))
 
     def part(self, wrapper: Callable[[Any], torch.nn.Module], *example: torch.Tensor) -> "HeadPart":
         """One of the head's graphs: that of `wrapper(head)`, traced with one row of each input."""

@@ -15,5 +15,5 @@ class HeadDrafter(TreeDrafter):
         positions = config.max_position_embeddings
         super().__init__(setting, vocabulary, positions, deepest=deepest, advised=config.speculative_tokens)
         self.aux_hidden_layers, self.borrowed = head.aux_hidden_layers, head.borrowed
-        self.weight_bytes = head.weight_bytes(self.weight_format)
+        self.weight_bytes = self._bytes_of(head.weights, head.sizes)
         self._one_feature_row = torch.zeros(1, config.num_features * config.target_hidden_size)

@@ -10,7 +10,7 @@ import torch
 from autodeploy.base.errors import CheckpointError
 from autodeploy.base.log import logger
 from autodeploy.factories.base import Factory
-from autodeploy.factories.checkpoint.keymap import STALE_BUFFERS, Remapping, Source, misfit, require_fit
+from autodeploy.factories.checkpoint.keymap import STALE_BUFFERS, Remapping, renamed_sources, require_fit
 from autodeploy.factories.checkpoint.load_report import ReportingWeights
 from autodeploy.factories.checkpoint.weight_files import has_weights
 from autodeploy.factories.checkpoint.weights import MappedWeights, RandomWeights
@@ -25,7 +25,7 @@ EMBEDDING = "model.embed_tokens.weight"
 OUTPUT = "lm_head.weight"
 TOKEN_OFFSETS = "model.d2t"
 
-_FOR_TRAINING = r"^model\.(t2d|verifier_(lm_head|norm)\.weight)$"
+_UNUSED = rf"{STALE_BUFFERS}|^model\.(t2d|verifier_(lm_head|norm)\.weight)$"  # The latter are for training.
 
 
 def _renamed(model: Head, key: str) -> str:
@@ -90,16 +90,8 @@ class HeadFactory(Factory):
         if (checkpoint := self.checkpoint) is None:
             return RandomWeights(model, model.config.dtype)
         expected = {name: meta_tensor for name, meta_tensor in model.state_dict().items() if name not in borrowed}
-        sources = {}
-        unexpected = []
-        misfits = []
-        for key in checkpoint.entries:
-            name = _renamed(model, key)
-            if name in expected and name not in sources:
-                sources[name] = Source([key])
-                misfits += misfit(key, checkpoint.meta_tensor(key), expected[name])
-            elif not re.search(f"{STALE_BUFFERS}|{_FOR_TRAINING}", name):
-                unexpected.append(key)
+        sources, unexpected, misfits = renamed_sources(expected, checkpoint, functools.partial(_renamed, model))
+        unexpected = [key for key in unexpected if not re.search(_UNUSED, _renamed(model, key))]
         missing = [self._as_stored(name) for name in expected if name not in sources]
         require_fit(model, checkpoint, missing, unexpected, misfits)
         return MappedWeights(checkpoint, sources, lambda: model)

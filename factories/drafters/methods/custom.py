@@ -15,7 +15,7 @@ from autodeploy.core.speculative import NGRAM_METHODS, SpeculativeConfig
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import MAX_DEPTH
-from autodeploy.factories.checkpoint.keymap import Source, misfit, require_fit, tied_groups
+from autodeploy.factories.checkpoint.keymap import renamed_sources, require_fit, tied_groups
 from autodeploy.factories.checkpoint.load_report import ReportingWeights
 from autodeploy.factories.checkpoint.weights import MappedWeights, RandomWeights
 from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
@@ -87,11 +87,8 @@ class CustomHead(TreeDrafter):
         super().__init__(setting, vocabulary, target.max_positions, deepest=head.depth)
         self.aux_hidden_layers = (FINAL_NORM,) if layers is None else tuple(layer + 1 for layer in layers)
         weights, width = self._weights(head), len(self.aux_hidden_layers) * target.layout.hidden_size
-        sizes = (
-            weight.numel() * weights.format(name).rounded_to(self.weight_format).bytes_per_weight
-            for name, weight in head.named_parameters()
-        )
-        self.weight_bytes, self.parts = int(sum(sizes)), {}
+        sizes = {name: weight.numel() for name, weight in head.named_parameters()}
+        self.weight_bytes, self.parts = self._bytes_of(weights, sizes), {}
         for level in range(self.shape.depth):
             self.parts[f"draft_{level}"] = _Part(
                 self._files.name, weights, functools.partial(self._export, level, width)
@@ -119,13 +116,7 @@ class CustomHead(TreeDrafter):
     def _weights(self, head: DraftHead) -> ReportingWeights:
         if (checkpoint := self._files.checkpoint) is None:
             return RandomWeights(head, torch.float32)
-        expected, sources, unexpected, misfits = head.state_dict(), {}, [], []
-        for key in checkpoint.entries:
-            if (name := head.rename(key)) in expected and name not in sources:
-                sources[name] = Source([key])
-                misfits += misfit(key, checkpoint.meta_tensor(key), expected[name])
-            elif name is not None:
-                unexpected.append(key)
+        sources, unexpected, misfits = renamed_sources(head.state_dict(), checkpoint, head.rename)
         for group in tied_groups(head):
             if stored := [sources[name] for name in group if name in sources]:
                 sources[group[0]] = stored[0]

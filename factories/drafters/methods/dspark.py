@@ -267,7 +267,7 @@ class DSpark(DFlash):
         return self._grow(start, predict, rescore=rescore if self._uses_confidence else None)
 
 
-DSPARK = register(
+register(
     dataclasses.replace(
         DFLASH,
         config=DSparkDecodingConfig,

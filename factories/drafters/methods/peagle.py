@@ -98,7 +98,7 @@ class PEagle(HeadDrafter):
         return self._grow(self._begin(step, accepted, shift=True), predict, block=self.shape.depth)
 
 
-PEAGLE = register(
+register(
     dataclasses.replace(
         EAGLE3,
         config=PEagleDecodingConfig,

@@ -16,7 +16,6 @@ from autodeploy.factories.target import tracing
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.hollow import hollow_out
 from autodeploy.kernels import ops
-from autodeploy.kernels.weight_format import WeightFormat
 
 _IMPLEMENTATION = "autodeploy_shared"
 _BORROWED = "target."  # Starts the name of a weight of the target's, since both have a `model.embed_tokens`.
@@ -69,6 +68,9 @@ class AssistantHead:
         checkpoint = files.checkpoint
         self._key_map = fit(self._meta_model, checkpoint) if checkpoint else KeyMap({}, tied_groups(self._meta_model))
         self.borrowed = {_BORROWED + target.layout.embedding: target.layout.embedding}
+        tensors = self._meta_model.state_dict()
+        floats = [name for name, *_ in self._key_map.groups if tensors[name].is_floating_point()]
+        self.sizes = {name: tensors[name].numel() for name in floats}
 
     @functools.cached_property
     def weights(self) -> ReportingWeights:
@@ -77,12 +79,6 @@ class AssistantHead:
         else:
             weights = RandomWeights(self._meta_model, self._target.stored_dtype)
         return BorrowingWeights(weights, self._target.weights, self.borrowed)
-
-    def weight_bytes(self, rounding: WeightFormat | None) -> int:
-        sizes = {name: self._meta_model.state_dict()[name] for name, *_ in self._key_map.groups}
-        floats = {name: tensor.numel() for name, tensor in sizes.items() if tensor.is_floating_point()}
-        formats = {name: self.weights.format(name).rounded_to(rounding) for name in floats}
-        return int(sum(formats[name].bytes_per_weight * size for name, size in floats.items()))
 
     def structure_key(self) -> list[Any] | None:
         key = self._target.structure_key()

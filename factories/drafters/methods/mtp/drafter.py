@@ -14,7 +14,7 @@ from autodeploy.factories.checkpoint import hub
 from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
 from autodeploy.factories.drafters.kinds import DrafterKind, register
 from autodeploy.factories.drafters.loading import Setting
-from autodeploy.factories.drafters.methods.mtp.assistant_drafter import Assistant
+from autodeploy.factories.drafters.methods.mtp.assistant import AssistantHead
 from autodeploy.factories.drafters.methods.mtp.head import MtpHead
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.models import open_model
@@ -35,13 +35,12 @@ class Mtp(TreeDrafter):
     aux_hidden_layers = (FINAL_NORM,)
     token_shift = 1
 
-    def __init__(self, setting: Setting, source: CausalLMFactory) -> None:
+    def __init__(self, setting: Setting, head: MtpHead | AssistantHead) -> None:
         target = setting.target
-        head = MtpHead(target, source)
         super().__init__(setting, Vocabulary(target.vocab_size, target.vocab_size), target.max_positions)
         self.parts = {"draft": head}
         self.borrowed = head.borrowed
-        self.weight_bytes = head.weight_bytes(self.weight_format)
+        self.weight_bytes = self._bytes_of(head.weights, head.sizes)
 
     def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
         results = {"hidden": hidden_states}
@@ -49,6 +48,29 @@ class Mtp(TreeDrafter):
         def predict(rows: DraftPass, parents: Any) -> Any:
             hidden = ops.gather_rows(results["hidden"], rows.sources)
             results.update(run("draft", **rows._asdict(), hidden=hidden, parents=parents))
+            return results["logits"]
+
+        return self._grow(self._begin(step, accepted, shift=True), predict)
+
+
+class Assistant(Mtp):
+    """A Gemma 4 assistant, which attends to the target's KV cache. It has none of its own, so it never catches up.
+
+    Every node sees the committed entries from one position, and no other draft.
+    """
+
+    token_shift = 0
+
+    def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
+        results = {"hidden": hidden_states}
+
+        def predict(rows: DraftPass, _: Any) -> Any:
+            sources, tokens = (ops.gather_rows(column, rows.logit_rows) for column in (rows.sources, rows.tokens))
+            spans, requests, positions = ops.pin_drafts(rows.spans, rows.logit_rows)
+            hidden = ops.gather_rows(results["hidden"], sources)
+            results.update(
+                run("draft", tokens=tokens, positions=positions, hidden=hidden, spans=spans, requests=requests)
+            )
             return results["logits"]
 
         return self._grow(self._begin(step, accepted, shift=True), predict)
@@ -64,12 +86,18 @@ def load_mtp(setting: Setting) -> Drafter:
     if not config.speculative_model:
         if config.revision or config.hf_config_path:
             raise ValueError("revision and hf_config_path apply to a speculative_model, and none was given")
-        return Mtp(setting, setting.target)
+        return Mtp(setting, MtpHead(setting.target, setting.target))
     files = setting.files
     if not files.location.is_file() and _is_assistant(files.read_json("config.json")):
-        return Assistant(setting)
+        if setting.engine.world_size > 1:
+            raise ValueError(
+                f"{files.name} reads all of the target's KV cache, of which each rank holds only a share: "
+                "it needs world_size=1"
+            )
+        return Assistant(setting, AssistantHead(files, setting.target))
     options: dict[str, Any] = {"trust_remote_code": files.trust_remote_code, "hf_config_path": config.hf_config_path}
-    return Mtp(setting, open_model(hub.Resolved(files.name, files.location), files.skip_loading_weights, **options))
+    source = open_model(hub.Resolved(files.name, files.location), files.skip_loading_weights, **options)
+    return Mtp(setting, MtpHead(setting.target, source))
 
 
 def settle_auto(config: EngineConfig, target: CausalLMFactory) -> EngineConfig:

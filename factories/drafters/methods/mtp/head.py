@@ -15,7 +15,6 @@ from autodeploy.factories.drafters.methods.mtp.module import MtpSlot, build_head
 from autodeploy.factories.target import implementations, tracing
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.hollow import hollow_out
-from autodeploy.kernels.weight_format import WeightFormat
 
 
 class _Built(NamedTuple):
@@ -44,7 +43,7 @@ class MtpHead:
         key = self.structure_key()
         facts = remembered(["mtp", key, source.weights_key()], self._find_tensors) if key else self._find_tensors()
         self._sources = {name: Source(*found) for name, found in facts["sources"].items()}
-        self._sizes: dict[str, int] = facts["sizes"]
+        self.sizes: dict[str, int] = facts["sizes"]
         self.borrowed = {name: name for name in facts["borrowed"]}
 
     @functools.cached_property
@@ -54,10 +53,6 @@ class MtpHead:
         else:
             head_weights = self._stored.weights(self._sources, lambda: self._on_meta.head)
         return BorrowingWeights(head_weights, self._target.weights, self.borrowed)
-
-    def weight_bytes(self, rounding: WeightFormat | None) -> int:
-        formats = {name: self.weights.format(name).rounded_to(rounding) for name in self._sizes}
-        return int(sum(formats[name].bytes_per_weight * size for name, size in self._sizes.items()))
 
     def structure_key(self) -> list[Any] | None:
         key = self._target.structure_key()
