@@ -13,7 +13,7 @@ from autodeploy.text.prompt_rows import warn_of_unused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_engine_options(parser, max_tokens=96)
+    flags.add_sampling_options(parser, max_tokens=96)
     flags.add_prompt_options(parser)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 

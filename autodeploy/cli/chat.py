@@ -11,7 +11,7 @@ from autodeploy.text.prompt_rows import PromptRow
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_engine_options(parser, max_tokens=512)
+    flags.add_sampling_options(parser, max_tokens=512)
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     parser.add_argument("--prompt", metavar="TEXT", help="answer this one message and leave")
 

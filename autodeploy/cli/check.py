@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterator
 
 from autodeploy.base.errors import CheckpointError, UnsupportedModelError
+from autodeploy.base.flag_values import positive
 from autodeploy.base.log import logger
 from autodeploy.check.deployment import Deployment
 from autodeploy.check.prompts import default_prompts
@@ -21,12 +22,10 @@ _INDENT = 22
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_llm_options(parser)
-    flags.add_capacity_options(parser)
     flags.add_prompt_options(parser, required=False)
     parser.add_argument(
         "--max-tokens",
-        type=flags.positive,
+        type=positive,
         default=ANSWER_TOKENS,
         metavar="N",
         help="per answer that the drafter is scored on (default: %(default)s)",

@@ -4,13 +4,11 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from autodeploy.cli import flags, options
+from autodeploy.cli import options
 from autodeploy.compat.options import engine_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_model_options(parser)
-    flags.add_draft_options(parser)
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
 
 

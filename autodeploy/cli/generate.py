@@ -19,9 +19,8 @@ from autodeploy.text.prompts import Encoded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_engine_options(parser, max_tokens=256)
+    flags.add_sampling_options(parser, max_tokens=256)
     flags.add_prompt_options(parser)
-    flags.add_capacity_options(parser)
     flags.add_replica_options(parser)
     parser.add_argument(
         "--compare", action="store_true", help="answer again without the drafter, and show the speed-up"

@@ -7,9 +7,10 @@ from typing import Any
 
 from autodeploy import LLM
 from autodeploy.base.device import chosen_device
+from autodeploy.base.flag_values import positive
 from autodeploy.base.staging import staging_folder
 from autodeploy.base.validation import check_choice
-from autodeploy.cli import flags, options
+from autodeploy.cli import options
 from autodeploy.cli.repeats import warning_once
 from autodeploy.compat.options import engine_config
 from autodeploy.inspect import findings
@@ -29,10 +30,6 @@ _PROFILED_IDS = list(range(1, 17))  # For a model without a tokenizer.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_model_options(parser)
-    flags.add_draft_options(parser)
-    flags.add_precision_options(parser)
-    flags.add_transforms_option(parser)
     shown = parser.add_mutually_exclusive_group()
     shown.add_argument("--after", metavar="PASS", help="print the graph after this pass")
     shown.add_argument("--diff", metavar="PASS", help="print what this pass changed")
@@ -45,12 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompt", metavar="TEXT", help="load the weights, and answer this: for each step's tree, and for --profile"
     )
-    parser.add_argument(
-        "--max-tokens", type=flags.positive, metavar="N", help=f"of that answer (default: {_MAX_TOKENS})"
-    )
+    parser.add_argument("--max-tokens", type=positive, metavar="N", help=f"of that answer (default: {_MAX_TOKENS})")
     parser.add_argument("--raw", action="store_true", help="do not wrap the prompt in the model's chat template")
-    flags.add_tokenizer_option(parser)
-    flags.add_device_option(parser)
 
 
 def _shows_trees(args: argparse.Namespace) -> bool:

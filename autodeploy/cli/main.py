@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import autodeploy
 from autodeploy.base.log import logger
-from autodeploy.cli import bench, chat, check, export, generate, inspect, serve, train
+from autodeploy.cli import bench, chat, check, export, flags, generate, inspect, serve, train
 
 _MODULES = (generate, chat, serve, check, bench, inspect, export, train)
 _COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
@@ -23,9 +23,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=autodeploy.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
-        command.add_arguments(
-            commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
-        )
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        flags.add_engine_options(subparser, name)
+        command.add_arguments(subparser)
     return parser
 
 

@@ -8,29 +8,18 @@ from typing import Any
 import torch
 
 from autodeploy import LLM, SamplingParams
+from autodeploy.base.flag_values import flag_of
 from autodeploy.cli.flags import SAMPLING_FLAGS, lacking_flags
 from autodeploy.cli.prompt_files import FilePrompt
 from autodeploy.compat.options import warn_unused
 from autodeploy.compat.speculative import is_mtp_method
-from autodeploy.compat.vllm_options import GENERATION, take_lacking
+from autodeploy.compat.vllm_flags import TRANSLATED_KEYWORDS
+from autodeploy.compat.vllm_options import take_lacking
+from autodeploy.core.config import CACHE_OPTIONS, ENGINE_OPTIONS
 from autodeploy.core.generation_config import NONE, OF_THE_MODEL
 from autodeploy.core.speculative import NGRAM_METHODS
 from autodeploy.text.prompts import PromptEncoder
 
-_LLM_FLAGS = (
-    *("device", "dtype", "kv_cache_dtype", "quantization", "world_size", "enforce_eager"),
-    *("hf_config_path", "hf_overrides", "adapter", "revision", "trust_remote_code"),
-    *("max_seq_len", "max_batch_size", "max_num_tokens", "seed", "transforms"),
-    *("tokenizer", "skip_tokenizer_init", "skip_loading_weights", "disable_overlap_scheduler"),
-    *("load_format", "async_scheduling", "enable_chunked_prefill", *GENERATION),
-)
-_CACHE_FLAGS = {
-    "free_gpu_memory_fraction": "free_gpu_memory_fraction",
-    "max_tokens": "kv_cache_tokens",
-    "enable_block_reuse": "enable_prefix_caching",
-    "tokens_per_block": "tokens_per_block",
-    "max_state_checkpoints": "max_state_checkpoints",
-}
 _RULE_FIELDS = (
     "ratio_test",
     "threshold_single",
@@ -55,13 +44,16 @@ def speculative_config(args: argparse.Namespace) -> dict[str, Any] | None:
 def llm_options(args: argparse.Namespace, *, has_replicas: bool = False) -> dict[str, Any]:
     """Those that the command has flags for. Unless `has_replicas`, it also sets the number of threads."""
     flags = dict(vars(args))
-    warn_unused(take_lacking(flags, lacking_flags(serves=flags.get("command") == "serve"), as_flags=True))
+    warn_unused(take_lacking(flags, lacking_flags(args.command), as_flags=True))
     if flags.get("ray_address") is not None and not has_replicas:
         raise ValueError("--ray-address needs --replicas")
     if args.threads and not has_replicas:
         torch.set_num_threads(args.threads)
-    cache = {name: flags[flag] for name, flag in _CACHE_FLAGS.items() if flags.get(flag) is not None}
-    given = {name: flags.get(name) for name in _LLM_FLAGS} | {"kv_cache_config": cache}
+    given = {option.name: flags[option.flag_name] for option in ENGINE_OPTIONS if args.command in option.commands}
+    given |= {name: flags.get(name) for name in TRANSLATED_KEYWORDS}
+    cache = {
+        option.name: flags[option.flag_name] for option in CACHE_OPTIONS if flags.get(option.flag_name) is not None
+    }
     drafting = speculative_config(args)
     if has_replicas and drafting and Path(drafter := str(drafting.get("model"))).exists():
         drafting["model"] = str(Path(drafter).resolve())
@@ -70,7 +62,7 @@ def llm_options(args: argparse.Namespace, *, has_replicas: bool = False) -> dict
             given[name] = str(Path(path).resolve())
     if has_replicas and (path := flags.get("generation_config")) not in (None, OF_THE_MODEL, NONE):
         given["generation_config"] = str(Path(path).resolve())
-    return given | {"speculative_config": drafting}
+    return given | {"kv_cache_config": cache, "speculative_config": drafting}
 
 
 def leading_llm(model: str, options: dict[str, Any]) -> LLM:
@@ -92,10 +84,9 @@ def params_from(args: argparse.Namespace, *, speculate: bool = True, seed: int |
     names = *SAMPLING_FLAGS, "seed", "stop", "regex", "json_schema", "max_tokens", "ignore_eos"
     flags = {name: value for name in names if (value := getattr(args, name)) is not None}
     more = args.sampling_params or {}
-    defaults = {"max_tokens": args.default_max_tokens, "ignore_eos": False}
-    for name in (name for name in flags.keys() & more.keys() if flags[name] != defaults.get(name)):
-        raise ValueError(f"--{name.replace('_', '-')} is in --sampling-params too: give only one")
-    params = SamplingParams(**{"seed": seed, **flags, **more})
+    for name in flags.keys() & more.keys():
+        raise ValueError(f"{flag_of(name)} is in --sampling-params too: give only one")
+    params = SamplingParams(**{"seed": seed, "max_tokens": args.default_max_tokens, **flags, **more})
     wants_details = params.trace or params.logprobs is not None or params.prompt_logprobs is not None
     if wants_details and not (args.command == "generate" and args.prompts):
         raise ValueError("logprobs, prompt_logprobs and trace are printed only by `generate --prompts`")

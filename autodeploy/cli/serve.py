@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from autodeploy.base.errors import AutodeployWarning
+from autodeploy.base.flag_values import flag_of
 from autodeploy.base.json_files import read_json_object
 from autodeploy.base.log import logger
 from autodeploy.cli import flags, options
@@ -68,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for name, text in _TLS_OPTIONS.items():
         kind = _integer_up_to(2) if name == "ssl_cert_reqs" else str
-        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=text, help="for TLS, as in uvicorn")
+        parser.add_argument(flag_of(name), type=kind, metavar=text, help="for TLS, as in uvicorn")
     parser.add_argument(
         "--drain-seconds",
         type=_integer_up_to(86400),
@@ -78,17 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for name, text in _LIMITS.items():
         text = f"the most {text} (default: {getattr(ServerConfig, name)})"
-        parser.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=text)
-    parser.add_argument(
-        "--generation-config",
-        metavar="SOURCE",
-        help="of the sampling defaults: 'auto' for the model's (default), 'vllm' for none, or a folder",
-    )
-    parser.add_argument(
-        "--override-generation-config", type=flags.json_object, metavar="JSON", help="sampling defaults to replace"
-    )
-    flags.add_llm_options(parser, serves=True)
-    flags.add_capacity_options(parser)
+        parser.add_argument(flag_of(name), type=int, metavar="N", help=text)
     flags.add_replica_options(parser)
 
 
@@ -144,9 +135,7 @@ def run(args: argparse.Namespace) -> int:
         from autodeploy.scale.serving import serve_replicas
 
         for name in tls.keys() & {"ssl_cert_reqs", "ssl_ciphers"}:
-            raise ValueError(
-                f"--{name.replace('_', '-')} cannot be used with --replicas, since Ray Serve has no such option"
-            )
+            raise ValueError(f"{flag_of(name)} cannot be used with --replicas, since Ray Serve has no such option")
         port = args.port
         if args.ray_address is None or not port:
             with process.bind(args.host, port) as free:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from autodeploy.cli import flags
+from autodeploy.base.flag_values import flag_of
 from autodeploy.train import train_head
 from autodeploy.train.config import TrainConfig
 
@@ -39,18 +39,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default = getattr(TrainConfig, name)
         if default is not None:
             text += f" (default: {default})"
-        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=text)
+        parser.add_argument(flag_of(name), type=kind, metavar="N", help=text)
     parser.add_argument("--layers", type=int, nargs=3, metavar="N", help="the layers whose outputs it reads, from 0")
     for name, text in _FLAGS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", action="store_true", help=text)
-    flags.add_model_options(parser)
-    flags.add_device_option(parser)
+        parser.add_argument(flag_of(name), action="store_true", help=text)
 
 
 def run(args: argparse.Namespace) -> int:
     for name in ("adapter", "hf_config_path", "hf_overrides"):
         if vars(args)[name] is not None:
-            raise ValueError(f"train does not take --{name.replace('_', '-')}: give a folder that loads without it")
+            raise ValueError(f"train does not take {flag_of(name)}: give a folder that loads without it")
     if args.threads:
         torch.set_num_threads(args.threads)
     settings = {field.name: vars(args).get(field.name) for field in dataclasses.fields(TrainConfig)}

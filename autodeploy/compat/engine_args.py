@@ -6,34 +6,37 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from autodeploy.base.flag_values import flag_of, json_object, json_or_text
 from autodeploy.base.validation import KnownKeywords
-from autodeploy.compat import vllm_options
-from autodeploy.compat.flag_values import add_lacking_flags, context_length, flag_names, json_or_text, token_count
-from autodeploy.compat.options import OPTION_NAMES
+from autodeploy.compat.options import KEYWORDS, LACKING_KEYWORDS
+from autodeploy.compat.vllm_flags import add_vllm_flags
+from autodeploy.core.config import OPTIONS
+from autodeploy.core.option import SWITCH
 
 Parser = TypeVar("Parser", bound="argparse._ActionsContainer")
 
-_LACKING = vllm_options.ENGINE | vllm_options.OFFLINE
-_SWITCHES = (
-    *("trust_remote_code", "skip_tokenizer_init", "enforce_eager", "async_scheduling"),
-    *("enable_prefix_caching", "enable_chunked_prefill"),
-)
-_FLAG_TYPES = {
-    **dict.fromkeys(("model", "tokenizer", "revision", "hf_config_path", "adapter", "load_format"), str),
-    **dict.fromkeys(("device", "dtype", "kv_cache_dtype", "quantization"), str),
-    **dict.fromkeys(("seed", "tensor_parallel_size", "max_num_seqs", "block_size"), int),
-    **dict.fromkeys(("speculative_config", "hf_overrides", "kv_cache_config", "transforms"), json_or_text),
-    "max_model_len": context_length,
-    "max_num_batched_tokens": token_count,
-    "gpu_memory_utilization": float,
-}
+# Fields can be given by position, so these keep their released places. A new option needs no entry here.
+_RELEASED_ORDER = """
+    model speculative_config dtype device quantization kv_cache_dtype hf_config_path hf_overrides adapter tokenizer
+    skip_tokenizer_init skip_loading_weights revision trust_remote_code kv_cache_config max_seq_len max_batch_size
+    max_num_tokens world_size disable_overlap_scheduler enforce_eager seed transforms max_model_len max_num_seqs
+    max_num_batched_tokens tensor_parallel_size async_scheduling load_format gpu_memory_utilization block_size
+    enable_prefix_caching runtime attention_config model_impl enable_chunked_prefill pipeline_parallel_size
+    data_parallel_size enable_expert_parallel distributed_executor_backend disable_custom_all_reduce compilation_config
+    attention_backend disable_cascade_attn max_seq_len_to_capture disable_sliding_window swap_space cpu_offload_gb
+    kv_cache_memory_bytes num_gpu_blocks_override kv_transfer_config scheduling_policy enable_sleep_mode enable_lora
+    max_loras max_lora_rank tokenizer_mode config_format tokenizer_revision code_revision download_dir hf_token
+    use_tqdm_on_load rope_scaling rope_theta task runner convert enable_prompt_embeds generation_config
+    override_generation_config logits_processors logprobs_mode guided_decoding_backend structured_outputs_config
+    limit_mm_per_prompt disable_chunked_mm_input mm_processor_kwargs allowed_local_media_path disable_log_stats
+    spec_method spec_model spec_tokens reasoning_parser chat_template max_logprobs served_model_name
+"""
+_NAMES = dict.fromkeys((*_RELEASED_ORDER.split(), *KEYWORDS, *LACKING_KEYWORDS))
 
 if TYPE_CHECKING:
     _Fields = Any
 else:
-    _Fields = dataclasses.make_dataclass(
-        "EngineArgs", [(name, Any, None) for name in (*OPTION_NAMES, *_LACKING)], bases=(KnownKeywords,)
-    )
+    _Fields = dataclasses.make_dataclass("EngineArgs", [(name, Any, None) for name in _NAMES], bases=(KnownKeywords,))
 
 
 class EngineArgs(_Fields):
@@ -42,11 +45,18 @@ class EngineArgs(_Fields):
     @staticmethod
     def add_cli_args(parser: Parser) -> Parser:
         """Adds flags to a parser or a group, so that `LLM(**vars(parser.parse_args()))` works."""
-        for name, kind in _FLAG_TYPES.items():
-            parser.add_argument(*flag_names(name), type=kind)
-        for name in _SWITCHES:
-            parser.add_argument(*flag_names(name), action=argparse.BooleanOptionalAction)
-        add_lacking_flags(parser, _LACKING)
+        parser.add_argument("--model", type=str, help="A Hub id, a folder or a GGUF file")
+        for option in OPTIONS:
+            keyword = option.vllm or option.name
+            if keyword not in KEYWORDS or option.vllm_values:  # It is set through kv_cache_config, or added below.
+                continue
+            flags = filter(None, (flag_of(keyword), option.short_flag))
+            if option.kind is SWITCH:
+                parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=option.help)
+            else:  # `LLM` checks the value, and takes text such as speculative_config="auto".
+                read = json_or_text if option.kind.read is json_object else option.kind.read
+                parser.add_argument(*flags, type=read, metavar=option.kind.metavar, help=option.help)
+        add_vllm_flags(parser, LACKING_KEYWORDS)
         return parser
 
     @classmethod

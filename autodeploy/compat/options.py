@@ -10,39 +10,30 @@ from autodeploy.base.validation import check_choice, check_names
 from autodeploy.compat import vllm_options
 from autodeploy.compat.aliases import field_names, rename, set_once
 from autodeploy.compat.speculative import speculative_config
-from autodeploy.core.config import EngineConfig, KvCacheConfig
+from autodeploy.core.config import CACHE_OPTIONS, DTYPE_NAMES, ENGINE_OPTIONS, OPTIONS, EngineConfig, KvCacheConfig
+from autodeploy.core.option import Option
 
-_FOUND_FORMATS = "auto", "hf", "safetensors", "pt", "gguf"  # The loader tells them by a checkpoint's files.
 _OTHER_LOADERS = "mistral", "bitsandbytes", "fastsafetensors", "runai_streamer", "npcache"
-_ENGINE_NAMES = {
-    "max_model_len": "max_seq_len",
-    "max_num_seqs": "max_batch_size",
-    "max_num_batched_tokens": "max_num_tokens",
-    "tensor_parallel_size": "world_size",
-}
-# Each becomes a flag of ours, by the meaning of its value.
-_ENGINE_SWITCHES: dict[str, tuple[str, dict[Any, bool]]] = {
-    "async_scheduling": ("disable_overlap_scheduler", {True: False, False: True}),
-    "load_format": ("skip_loading_weights", dict.fromkeys(_FOUND_FORMATS, False) | {"dummy": True}),
-}
-_CACHE_NAMES = {
-    "gpu_memory_utilization": "free_gpu_memory_fraction",
-    "block_size": "tokens_per_block",
-    "enable_prefix_caching": "enable_block_reuse",
-}
 _MEANINGLESS = ("runtime", "attention_config", "model_impl")
-DTYPE_NAMES = {"float": "float32", "half": "float16"}
+_VLLM_NAMES = [option.vllm for option in OPTIONS if option.vllm]
 
-
-OPTION_NAMES = (  # Those that no table of `vllm_options` lists.
-    *(name for name in field_names(EngineConfig) if name not in vllm_options.GENERATION),
-    *(*_ENGINE_NAMES, *_ENGINE_SWITCHES, *_CACHE_NAMES, *_MEANINGLESS, "enable_chunked_prefill"),
-)
+KEYWORDS = *field_names(EngineConfig), *_VLLM_NAMES, *_MEANINGLESS, "enable_chunked_prefill"
+LACKING_KEYWORDS = vllm_options.without(vllm_options.ENGINE | vllm_options.OFFLINE, KEYWORDS)
 
 
 def warn_unused(unused: list[str]) -> None:
     if unused:
         warn_caller(f"These arguments have no effect: {', '.join(unused)}")
+
+
+def _move_vllm_names(source: dict[str, Any], target: dict[str, Any], table: list[Option]) -> None:
+    for option in table:
+        if option.vllm in source:
+            value = source.pop(option.vllm)
+            if option.vllm_values:
+                check_choice(option.vllm, value, option.vllm_values)
+                value = option.vllm_values[value]
+            set_once(target, option.name, value, option.vllm)
 
 
 def _cache_config(options: dict[str, Any]) -> Any:
@@ -52,20 +43,15 @@ def _cache_config(options: dict[str, Any]) -> Any:
     if not isinstance(given, Mapping):
         return given
     fields = dict(given)
-    rename(options, fields, _CACHE_NAMES)
+    _move_vllm_names(options, fields, CACHE_OPTIONS)
     return KvCacheConfig(**fields)
 
 
 def check_call(given: Mapping[str, Any], method: Callable[..., Any]) -> None:
-    """Answers the keywords of a call that `method` has no parameter for."""
+    """Answers the keywords of a call that `method` has no parameter for, and so takes as `**others`."""
     options = dict(given)
     unused = vllm_options.take_lacking(options, vllm_options.CALL)
-    named = [
-        name
-        for name, parameter in inspect.signature(method).parameters.items()
-        if parameter.kind is not parameter.VAR_KEYWORD
-    ]
-    check_names(options, named, method.__name__)
+    check_names(options, inspect.signature(method).parameters.keys() - {"others"}, method.__name__)
     warn_unused(unused)
 
 
@@ -96,8 +82,8 @@ def encoding_options(given: Any) -> dict[str, Any]:
 def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
     """`None` leaves an option unset. Options that have no effect here are named in one warning."""
     options = dict(given)
-    unused = vllm_options.take_lacking(options, vllm_options.but_generation(vllm_options.ENGINE | vllm_options.OFFLINE))
-    check_names(options, (*OPTION_NAMES, *vllm_options.GENERATION), "LLM")
+    unused = vllm_options.take_lacking(options, LACKING_KEYWORDS)
+    check_names(options, KEYWORDS, "LLM")
     options = {name: value for name, value in options.items() if value is not None}
     unused += [f"{name}={options.pop(name)!r}" for name in _MEANINGLESS if name in options]
     if options.get("load_format") in _OTHER_LOADERS:
@@ -107,11 +93,7 @@ def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
     if not options.pop("enable_chunked_prefill", True):
         unused.append("enable_chunked_prefill=False (chunking never changes the output)")
 
-    rename(options, options, _ENGINE_NAMES)
-    for alias, (name, meanings) in _ENGINE_SWITCHES.items():
-        if alias in options:
-            check_choice(alias, options[alias], meanings)
-            set_once(options, name, meanings[options.pop(alias)], alias)
+    _move_vllm_names(options, options, ENGINE_OPTIONS)
     options["kv_cache_config"] = _cache_config(options)
     options["speculative_config"] = speculative_config(options.get("speculative_config"), unused)
     for name in ("dtype", "kv_cache_dtype"):

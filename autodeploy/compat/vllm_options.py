@@ -1,7 +1,9 @@
 """vLLM's options that this engine lacks. Each is taken silently, warned about or refused, by its value."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
+
+from autodeploy.base.flag_values import flag_of
 
 
 class Lacking(NamedTuple):
@@ -36,6 +38,7 @@ _GENERATES = "the engine only generates text"
 _GRAMMARS = "llguidance enforces every grammar, with the options of the request's structured_outputs"
 _OWN_SUFFIXES = "suffix drafts are sized by max_draft_len, max_total_draft_tokens and max_pool_bytes"
 
+# An entry that config.py also has applies only to the commands without that option's flag.
 ENGINE = {
     "pipeline_parallel_size": _refused("there is no pipeline parallelism; tensor_parallel_size splits a model", 1),
     "data_parallel_size": _refused("replicas run on Ray, by --replicas or autodeploy.scale", 1),
@@ -84,8 +87,6 @@ ENGINE = {
     **dict.fromkeys(("spec_method", "spec_model", "spec_tokens"), _refused("put it in speculative_config")),
     "reasoning_parser": _ignored(_FROM_TEMPLATE, ""),
 }
-# `LLM` and the server take these of `ENGINE`, and the other commands lack them.
-GENERATION = "generation_config", "override_generation_config"
 # `LLM` lacks these, and the server has them.
 OFFLINE = {
     "chat_template": _refused("give it to chat()"),
@@ -128,8 +129,8 @@ CALL = {
 }
 
 
-def but_generation(table: Mapping[str, Lacking]) -> dict[str, Lacking]:
-    return {name: lacking for name, lacking in table.items() if name not in GENERATION}
+def without(table: Mapping[str, Lacking], supported: Collection[str]) -> dict[str, Lacking]:
+    return {name: lacking for name, lacking in table.items() if name not in supported}
 
 
 def take_lacking(options: dict[str, Any], table: Mapping[str, Lacking], *, as_flags: bool = False) -> list[str]:
@@ -139,7 +140,7 @@ def take_lacking(options: dict[str, Any], table: Mapping[str, Lacking], *, as_fl
         value, lacking = options.pop(name), table[name]
         if value is None or value in lacking.usual:
             continue
-        shown = f"--{name.replace('_', '-')}" if as_flags else name
+        shown = flag_of(name) if as_flags else name
         if not lacking.is_harmless:
             usual = " or ".join(map(repr, lacking.usual))
             raise ValueError(f"{shown} {f'must be {usual}' if usual else 'is not supported'}: {lacking.reason}")
