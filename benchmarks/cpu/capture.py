@@ -7,7 +7,7 @@ import statistics
 import torch
 from torch.fx import GraphModule
 
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.factories.target.models import open_model
 from autodeploy.runtime.executor import Executor

@@ -20,7 +20,7 @@ import torch
 import transformers
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 from autodeploy.core.kv_cache_spec import StateSpec
 from autodeploy.core.step import StepOutputs
 from autodeploy.core.step_inputs import Span, StepInputs

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from autodeploy import LLM
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 from autodeploy.cli.options import encode_prompts
 from autodeploy.cli.prompt_files import read_prompts
 from benchmarks.lib import peers

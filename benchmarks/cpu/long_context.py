@@ -5,7 +5,7 @@ import random
 import statistics
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 from benchmarks.lib.traffic import Traffic
 
 _TOKENS = 24

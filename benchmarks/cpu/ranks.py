@@ -7,7 +7,7 @@ import psutil
 from torch.fx import GraphModule
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 from autodeploy.cli.options import encode_prompts
 from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.cli.rates import rates_of

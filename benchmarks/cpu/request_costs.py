@@ -6,7 +6,7 @@ import statistics
 from typing import Any
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 from autodeploy.cli.options import encode_prompts
 
 _SETTINGS: dict[str, dict[str, Any]] = {

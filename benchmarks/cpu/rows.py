@@ -4,7 +4,7 @@ import argparse
 import functools
 import statistics
 
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 from autodeploy.factories.target.models import open_model
 from autodeploy.runtime.executor import Executor
 from benchmarks.lib.passes import CONTEXT, compile_target, pass_inputs, time_in_turns

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from autodeploy import LLM, RequestOutput, SamplingParams
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 from autodeploy.cli.options import encode_prompts
 from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.cli.rates import rates_of

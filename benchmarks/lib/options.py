@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 
 
 def parser_for(description: str | None, *, needs_draft: bool = True) -> argparse.ArgumentParser:

@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from autodeploy import LLM, RequestOutput, SamplingParams
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 from autodeploy.cli.options import encode_chat
 from autodeploy.cli.rates import rates_of, shown
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.compiler.rounding import RoundedWeights
 from autodeploy.core.interfaces import WeightSource

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 from benchmarks.lib.served import Endpoint, events, served
 
 Json = dict[str, Any]

@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 from benchmarks.lib.served import Endpoint, events, served
 
 _TOPICS = "the sea", "a red fox", "prime numbers", "rain", "Rome", "tea", "the moon", "chess"

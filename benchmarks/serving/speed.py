@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.flags import positive
+from autodeploy.base.flag_values import positive
 from autodeploy.cli.prompt_files import read_prompts
 from benchmarks.lib.options import parser_for
 from benchmarks.lib.served import Endpoint, events, served
