@@ -10,6 +10,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -121,10 +122,14 @@ class _Call(ctypes.Structure):
     )
 
 
+def library_folder() -> Path:
+    """Where the native libraries are. An editable install keeps them apart from the sources."""
+    return Path(str(importlib.metadata.distribution("autodeploy").locate_file("autodeploy/kernels/lib")))
+
+
 @functools.cache
 def _open(isa: str) -> ctypes.CDLL:
-    path = importlib.metadata.distribution("autodeploy").locate_file(f"autodeploy/kernels/lib/libautodeploy_{isa}.so")
-    library = ctypes.CDLL(str(path))
+    library = ctypes.CDLL(str(library_folder() / f"libautodeploy_{isa}.so"))
     library.ad_kernel.restype = ctypes.c_void_p
     library.ad_run.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
     library.ad_run.restype = ctypes.c_int64

@@ -5,25 +5,21 @@ import contextvars
 import functools
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator
-from importlib.metadata import distribution, version
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from autodeploy.base.log import logger
 from autodeploy.base.opened_files import Stamp, whole_load
 from autodeploy.base.staging import staging_folder
+from autodeploy.kernels.cache_folder import cache_folder
+from autodeploy.kernels.native import library_folder
 
 _DIGEST_BYTES = 32
 _PACKAGE = Path(__file__).parent.parent
 _SOURCE_FOLDERS = ("base", "compiler", "core", "factories", "kernels", "runtime", "text", "transforms")
 _deferred: contextvars.ContextVar[dict[Path, bytes] | None] = contextvars.ContextVar("deferred", default=None)
-
-
-def _library_folder() -> Path:
-    """Where the native libraries are. An editable install keeps them apart from the sources."""
-    return Path(str(distribution("autodeploy").locate_file("autodeploy/kernels/lib")))
 
 
 def _files(folder: Path, pattern: str) -> list[Path]:
@@ -38,15 +34,14 @@ def _code_version() -> list[str]:
     """Identifies all the code that shapes a graph, and the native libraries that the compile check runs it on."""
     sources = [file for folder in _SOURCE_FOLDERS for file in _files(_PACKAGE / folder, "*.py")]
     digest = hashlib.sha256()
-    for file in sources + _files(_library_folder(), "*.so"):
+    for file in sources + _files(library_folder(), "*.so"):
         digest.update(file.read_bytes())
     return [digest.hexdigest(), version("torch"), version("transformers")]
 
 
 def _path(key: Any) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autodeploy"
     name = hashlib.sha256(json.dumps([_code_version(), key], sort_keys=True).encode()).hexdigest()
-    return Path(os.environ.get("AUTODEPLOY_CACHE") or default) / name
+    return cache_folder() / name
 
 
 @functools.cache

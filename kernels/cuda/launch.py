@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import importlib.metadata
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,8 +26,7 @@ class Launch(ctypes.Structure):
 
 @functools.cache
 def _host_library() -> ctypes.CDLL:
-    path = importlib.metadata.distribution("autodeploy").locate_file("autodeploy/kernels/lib/libautodeploy_cuda.so")
-    library = ctypes.CDLL(str(path))
+    library = ctypes.CDLL(str(native.library_folder() / "libautodeploy_cuda.so"))
     library.ad_describe.restype = library.ad_explain.restype = ctypes.c_char_p
     return library
 

@@ -58,8 +58,8 @@ def test_another_native_library_is_checked_again(tiny, cache, tmp_path, monkeypa
             LLM(tiny).shutdown()
         return "to check against" in caplog.text
 
-    libraries = shutil.copytree(disk_cache._library_folder(), tmp_path / "lib")
-    monkeypatch.setattr(disk_cache, "_library_folder", lambda: libraries)
+    libraries = shutil.copytree(disk_cache.library_folder(), tmp_path / "lib")
+    monkeypatch.setattr(disk_cache, "library_folder", lambda: libraries)
     assert is_checked()
     assert not is_checked()
     (libraries / "libautodeploy_portable.so").write_bytes(b"another build")
