@@ -18,9 +18,9 @@ from autodeploy.check.comparison import Block, Comparison
 from autodeploy.check.deployment import Deployment
 from autodeploy.check.interpreter import CallOp, call_reference, run_sequence
 from autodeploy.check.reference import Run
-from autodeploy.compiler.models import structure
+from autodeploy.compiler.models import check_captured_width, structure
 from autodeploy.kernels import ops
-from autodeploy.transforms.ir.graph import numel, outputs, tidy
+from autodeploy.transforms.ir.graph import outputs, tidy
 from autodeploy.transforms.prepare.capture_boundaries import capture_boundaries, find_boundaries
 from autodeploy.transforms.settings import Pipeline
 
@@ -72,15 +72,15 @@ class _Stages:
         self._block = block
         self._positions = comparison.positions[block.rows]
         self._tokens = comparison.tokens[: int(self._positions[-1]) + 1]
-        self._widths: dict[int, int] = {}
-        with contextlib.suppress(UnsupportedModelError):
+        context = dataclasses.replace(comparison.reference.context, image_entry=None, gpu=None)
+        self._boundaries: tuple[int, ...] = ()
+        with contextlib.suppress(UnsupportedModelError):  # Then the engine cannot capture its layers either.
             tidy(exported := deployment.target.export())
-            self._widths = {key: numel(node) for key, node in sorted(find_boundaries(exported).items()) if key > 0}
-        if set(self._widths.values()) != {deployment.target.layout.hidden_size}:  # The engine captures no others.
-            self._widths = {}
-        self._context = dataclasses.replace(
-            comparison.reference.context, aux_hidden_layers=tuple(self._widths), image_entry=None, gpu=None
-        )
+            boundaries = tuple(sorted(boundary for boundary in find_boundaries(exported) if boundary > 0))
+            capture_boundaries(exported, dataclasses.replace(context, aux_hidden_layers=boundaries))
+            check_captured_width(deployment.target, exported, boundaries)
+            self._boundaries = boundaries
+        self._context = dataclasses.replace(context, aux_hidden_layers=self._boundaries)
         self.graphs: dict[str, GraphModule] = {}
         self._runs: dict[str, Run] = {}
         structure(deployment.target, self._context, Pipeline(deployment.config.transforms, self._keep))
@@ -88,7 +88,7 @@ class _Stages:
 
     @property
     def has_layers(self) -> bool:
-        return bool(self._widths)
+        return bool(self._boundaries)
 
     def is_wrong(self, name: str) -> bool:
         rows = self._block.rows
@@ -106,13 +106,13 @@ class _Stages:
         rows, comparison = self._block.rows, self._comparison
         typical = comparison.reference.tolerance.typical
         clean = [layer[rows] for layer in comparison.expected.layers]
-        noise = [0.0] * len(self._widths)
+        noise = [0.0] * len(self._boundaries)
         if name in (_LOADING, _LATER) and len(clean) == len(noise):
             pairs = zip(comparison.noisy.layers, clean, strict=True)
             noise = [typical(_relative_errors(noisy[rows], exact)) for noisy, exact in pairs]
         expected = clean if name == "export" else self.run("export").layers
         for boundary, actual, right, layer_noise in zip(
-            self._widths, self.run(name).layers, expected, noise, strict=False
+            self._boundaries, self.run(name).layers, expected, noise, strict=False
         ):
             is_comparable = actual.shape == right.shape
             if (
@@ -161,9 +161,9 @@ class _Stages:
     def _run_in_engine(self) -> Run:
         """Its logits are known to be wrong."""
         vars(self).pop("_loaded", None)  # One copy of the weights at a time.
-        if not self._widths:
+        if not self._boundaries:
             return Run(torch.empty(0), [])
-        recorder = self._deployment.open_recorder(tuple(self._widths))
+        recorder = self._deployment.open_recorder(self._boundaries)
         try:
             features = recorder.start(self._tokens, max_tokens=1).states()
         finally:
@@ -171,7 +171,7 @@ class _Stages:
         return Run(torch.empty(0), self._layers(features[self._positions].float()))
 
     def _layers(self, features: Tensor | None) -> list[Tensor]:
-        return [] if features is None else list(features.split(list(self._widths.values()), 1))
+        return [] if features is None else list(features.chunk(len(self._boundaries), 1))
 
 
 def first_difference(deployment: Deployment, comparison: Comparison, block: Block) -> Difference:

@@ -48,7 +48,7 @@ def structure(model: Exportable, context: Context, pipeline: Pipeline) -> tuple[
     return module, report
 
 
-def _check_captured_width(target: CausalLMFactory, module: GraphModule, boundaries: tuple[int, ...]) -> None:
+def check_captured_width(target: CausalLMFactory, module: GraphModule, boundaries: tuple[int, ...]) -> None:
     if not boundaries:
         return
     widths = {name: shape(node)[-1] for name, node in outputs(module).items()}
@@ -98,7 +98,7 @@ def compile_model(
     pipeline = pipeline or Pipeline()
     module, report = structure(model, context, pipeline)
     if isinstance(model, CausalLMFactory):
-        _check_captured_width(model, module, context.aux_hidden_layers)
+        check_captured_width(model, module, context.aux_hidden_layers)
     if isinstance(model, CausalLMFactory) and pipeline.checks and not context.on_meta:
         report += _load_and_check(model, module, context, pipeline)
     else:
