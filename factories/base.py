@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-import json
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autodeploy.base.errors import CheckpointError, UnsupportedModelError, summary
+from autodeploy.base.json_files import read_json_object
 from autodeploy.base.opened_files import OpenedFiles
 from autodeploy.factories.checkpoint import hub
 from autodeploy.factories.checkpoint.model_files import open_files
@@ -80,22 +80,12 @@ class Factory:
     def read_json(self, name: str) -> dict[str, Any]:
         self.opened.add([self.folder / name])
         with self.opened.reading(self.folder / name):
-            return self._parse_json(name)
-
-    def _parse_json(self, name: str) -> dict[str, Any]:
-        if not self.has_file(name):
-            raise FileNotFoundError(
-                f"{self.folder} has no {name}: give a model in the Hugging Face layout, or one GGUF file "
-                "by its path or as in org/repo:Q4_K_M"
-            )
-        file = self.folder / name
-        try:
-            fields = json.loads(file.read_text("utf-8"), object_hook=_special_float)
-        except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"{file} is not valid JSON in UTF-8: {error}") from error
-        if not isinstance(fields, dict):
-            raise CheckpointError(f"{file} must hold a JSON object")
-        return fields
+            if not self.has_file(name):
+                raise FileNotFoundError(
+                    f"{self.folder} has no {name}: give a model in the Hugging Face layout, or one GGUF file "
+                    "by its path or as in org/repo:Q4_K_M"
+                )
+            return read_json_object(self.folder / name, CheckpointError, only_utf8=True, object_hook=_special_float)
 
     @contextlib.contextmanager
     def _refusing(self, action: str) -> Iterator[None]:

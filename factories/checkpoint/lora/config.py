@@ -1,6 +1,5 @@
 """Reads the settings of a PEFT LoRA adapter, and refuses those that are not implemented."""
 
-import json
 import math
 import re
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autodeploy.base.errors import CheckpointError, UnsupportedModelError
+from autodeploy.base.json_files import read_json_object
 from autodeploy.base.validation import is_integer, is_within
 
 _IMPLEMENTED = {
@@ -40,12 +40,7 @@ class LoraConfig:
 
     @classmethod
     def read(cls, file: Path) -> "LoraConfig":
-        try:
-            fields = json.loads(file.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"{file} is not valid JSON in UTF-8: {error}") from error
-        if not isinstance(fields, dict):
-            raise CheckpointError(f"{file} must hold a JSON object")
+        fields = read_json_object(file, CheckpointError)
         unsupported = [name for name, choices in _CHOICES.items() if fields.get(name) not in choices]
         known = _IMPLEMENTED | _WITHOUT_EFFECT | _CHOICES.keys()
         unsupported += [name for name, value in fields.items() if value and name not in known]
