@@ -10,13 +10,12 @@ import torch
 import transformers
 
 from autodeploy import LLM
-from autodeploy.cli.options import encode_prompts
-from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.kernels import native
 from autodeploy.text.record_files import read_records
 from benchmarks.lib import tables
 from benchmarks.lib.options import parser_for
 from benchmarks.lib.peers import Side, llama_sides, transformers_side
+from benchmarks.lib.prompts import encode_prompts, read_prompts
 from benchmarks.lib.sides import ENGINE_OPTIONS, OURS, UNSHARED_DRAFTS, OurSide, take_turns
 from benchmarks.lib.traffic import BandwidthMeter, Traffic
 

@@ -23,10 +23,9 @@ def _measure(args: argparse.Namespace) -> dict[str, float]:
     llm = LLM(args.model, speculative_config={"model": args.draft} if args.draft else None)
     seconds = time.perf_counter() - start
 
-    from autodeploy.cli.options import encode_prompts
-    from autodeploy.cli.prompt_files import read_prompts
     from autodeploy.factories.target.models import open_model
     from benchmarks.lib.internals import engine_of
+    from benchmarks.lib.prompts import encode_prompts, read_prompts
 
     prompt = max(encode_prompts(llm, read_prompts(args.prompts)[: args.limit]), key=len)
     llm.generate(prompt, SamplingParams(max_tokens=args.max_tokens, ignore_eos=True))

@@ -15,10 +15,9 @@ import torch
 
 from autodeploy import LLM
 from autodeploy.base.flag_values import positive
-from autodeploy.cli.options import encode_prompts
-from autodeploy.cli.prompt_files import read_prompts
 from benchmarks.lib import peers
 from benchmarks.lib.options import parser_for
+from benchmarks.lib.prompts import encode_prompts, read_prompts
 from benchmarks.lib.sides import ENGINE_OPTIONS, UNSHARED_DRAFTS
 from benchmarks.lib.turns import Side, run_wave
 

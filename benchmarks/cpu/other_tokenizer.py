@@ -4,10 +4,9 @@ import argparse
 from typing import Any
 
 from autodeploy import LLM
-from autodeploy.cli.options import encode_prompts
-from autodeploy.cli.prompt_files import read_prompts
 from benchmarks.lib import tables
 from benchmarks.lib.options import parser_for
+from benchmarks.lib.prompts import encode_prompts, read_prompts
 from benchmarks.lib.sides import ENGINE_OPTIONS, UNSHARED_DRAFTS, OurSide, take_turns
 
 _DRAFTS: dict[str, dict[str, Any]] = {

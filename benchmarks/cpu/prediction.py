@@ -8,10 +8,9 @@ import itertools
 import re
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.cli.options import encode_prompts
-from autodeploy.cli.prompt_files import read_prompts
 from benchmarks.lib import tables
 from benchmarks.lib.options import parser_for
+from benchmarks.lib.prompts import encode_prompts, read_prompts
 from benchmarks.lib.sides import ENGINE_OPTIONS, OurSide, take_turns
 
 _WORDS_PER_EDIT = 20

@@ -13,12 +13,11 @@ from typing import Any
 import torch
 
 from autodeploy import LLM
-from autodeploy.cli.options import encode_prompts
-from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.kernels import native
 from benchmarks.lib import tables
 from benchmarks.lib.options import parser_for
 from benchmarks.lib.peers import Side, llama_sides
+from benchmarks.lib.prompts import encode_prompts, read_prompts
 from benchmarks.lib.sides import ENGINE_OPTIONS, OURS, UNSHARED_DRAFTS, OurSide, take_turns
 from benchmarks.lib.traffic import BandwidthMeter, Traffic
 

@@ -8,14 +8,13 @@ from torch.fx import GraphModule
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.base.flag_values import positive
-from autodeploy.cli.options import encode_prompts
-from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.cli.rates import rates_of
 from autodeploy.compiler.models import compile_model
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.models import open_model
 from autodeploy.transforms.ir.context import Context
 from benchmarks.lib.options import parser_for
+from benchmarks.lib.prompts import encode_prompts, read_prompts
 
 
 def _weight_bytes(target: CausalLMFactory, rank: int, size: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.base.flag_values import positive
-from autodeploy.cli.options import encode_prompts
+from benchmarks.lib.prompts import encode_prompts
 
 _SETTINGS: dict[str, dict[str, Any]] = {
     "Greedy": {},

@@ -6,11 +6,10 @@ from typing import Any
 
 from autodeploy import LLM, RequestOutput, SamplingParams
 from autodeploy.base.flag_values import positive
-from autodeploy.cli.options import encode_prompts
-from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.cli.rates import rates_of
 from benchmarks.lib.internals import kernel_seconds
 from benchmarks.lib.options import parser_for
+from benchmarks.lib.prompts import encode_prompts, read_prompts
 
 _ACCEPTANCE = ("argmax", "unpack_trees", "build_tree", "verify_tree_greedy", "accepted_paths", "commit_path")
 

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.base.flag_values import positive
-from autodeploy.cli.options import encode_prompts
-from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.cli.rates import rates_of, shown
 from autodeploy.train import train_head
+from benchmarks.lib.prompts import encode_prompts, read_prompts
 
 _DEPTH = 4
 

@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from autodeploy import LLM, RequestOutput, SamplingParams
 from autodeploy.base.flag_values import positive
-from autodeploy.cli.options import encode_chat
 from autodeploy.cli.rates import rates_of, shown
 
 _STOPS = ["Question", "Assistant:", "<|separator|>"]
@@ -34,7 +33,8 @@ def _prompt(llm: LLM, shots: list[dict[str, str]], question: str) -> str | list[
     if not llm.tokenizer.chat_template:
         return "".join(f" {text}\n\n" if index % 2 else text for index, text in enumerate(turns))
     roles = "user", "assistant"
-    return encode_chat(llm, [{"role": roles[index % 2], "content": text} for index, text in enumerate(turns)])
+    messages = [{"role": roles[index % 2], "content": text} for index, text in enumerate(turns)]
+    return llm.engine_client.encoder.encode_chat(messages, add_generation_prompt=True).token_ids
 
 
 def main() -> None:

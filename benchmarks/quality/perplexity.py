@@ -15,12 +15,12 @@ import torch
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.base.flag_values import positive
-from autodeploy.cli.prompt_files import read_prompts
 from autodeploy.compiler.rounding import RoundedWeights
 from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.models import open_model
 from autodeploy.kernels.weight_format import INT8, QUANTIZATIONS
+from benchmarks.lib.prompts import read_prompts
 
 _CHUNK = 512
 _FIRST_SCORED = _CHUNK // 2 + 1

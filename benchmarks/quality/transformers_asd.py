@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import autodeploy
-from autodeploy.cli.prompt_files import read_prompts
 from benchmarks.lib.options import parser_for
+from benchmarks.lib.prompts import read_prompts
 
 
 def _run(model: Any, draft: Any, inputs: Any, budget: float, max_tokens: int, totals: Any) -> list[int]:

@@ -13,8 +13,8 @@ import numpy as np
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.base.flag_values import positive
-from autodeploy.cli.prompt_files import read_prompts
 from benchmarks.lib.options import parser_for
+from benchmarks.lib.prompts import read_prompts
 from benchmarks.lib.served import Endpoint, events, served
 
 
