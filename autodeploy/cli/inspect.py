@@ -91,7 +91,7 @@ def _prompt(llm: LLM, args: argparse.Namespace) -> list[int]:
         return PromptRow("", args.prompt).encoded(llm.engine_client.encoder, raw=args.raw).token_ids
     prompt = _PROFILED_IDS
     if llm.tokenizer is not None:
-        [prompt] = options.encode_with(llm.engine_client.encoder.unlimited(), [_PROFILED_PROMPT], raw=args.raw)
+        prompt = PromptRow("", _PROFILED_PROMPT).encoded(llm.engine_client.encoder.unlimited(), raw=args.raw).token_ids
     return prompt[-((llm.config.max_seq_len or 0) // 2) :]
 
 

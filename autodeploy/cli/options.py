@@ -1,4 +1,4 @@
-"""What the shared flags turn into: an engine, sampling settings and prompts."""
+"""What the shared flags turn into: an engine and sampling settings."""
 
 import argparse
 import dataclasses
@@ -10,7 +10,6 @@ import torch
 from autodeploy import LLM, SamplingParams
 from autodeploy.base.flag_values import flag_of
 from autodeploy.cli.flags import SAMPLING_FLAGS, lacking_flags
-from autodeploy.cli.prompt_files import FilePrompt
 from autodeploy.compat.options import warn_unused
 from autodeploy.compat.speculative import is_mtp_method
 from autodeploy.compat.vllm_flags import TRANSLATED_KEYWORDS
@@ -18,7 +17,6 @@ from autodeploy.compat.vllm_options import take_lacking
 from autodeploy.core.config import CACHE_OPTIONS, ENGINE_OPTIONS
 from autodeploy.core.generation_config import NONE, OF_THE_MODEL
 from autodeploy.core.speculative import NGRAM_METHODS
-from autodeploy.text.prompts import PromptEncoder
 
 _RULE_FIELDS = (
     "ratio_test",
@@ -94,25 +92,3 @@ def params_from(args: argparse.Namespace, *, speculate: bool = True, seed: int |
         raise ValueError("the command gives one answer to each prompt, so n must be 1")
     plain: dict[str, Any] = {"speculate": False, "prediction": None, **dict.fromkeys(_RULE_FIELDS)}
     return params if speculate else dataclasses.replace(params, **plain)
-
-
-def encode_prompts(llm: LLM, prompts: list[str], *, raw: bool = False) -> list[list[int]]:
-    return encode_with(llm.engine_client.encoder, prompts, raw=raw)
-
-
-def encode_with(encoder: PromptEncoder, prompts: list[str], *, raw: bool) -> list[list[int]]:
-    """Each prompt's ids, as a user's message if the model has a chat template. All are checked before any runs."""
-    encode = encoder.encode if raw else encoder.encode_question
-    encoded = []
-    for prompt in prompts:
-        try:
-            encoded.append(encode(prompt).token_ids)
-        except ValueError as error:
-            if not isinstance(prompt, FilePrompt):
-                raise
-            raise ValueError(f"{prompt.place}: {error}") from error
-    return encoded
-
-
-def encode_chat(llm: LLM, messages: list[dict[str, str]]) -> list[int]:
-    return llm.engine_client.encoder.encode_chat(messages, add_generation_prompt=True).token_ids

@@ -6,7 +6,7 @@ import pytest
 from autodeploy import SamplingParams
 from autodeploy.cli import terminal
 from autodeploy.cli.main import main
-from autodeploy.cli.prompt_files import read_prompts
+from tests.text.prompt_files import read_prompts
 
 PARAMS = SamplingParams(max_tokens=20)
 

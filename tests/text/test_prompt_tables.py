@@ -1,6 +1,6 @@
 import pytest
 
-from autodeploy.cli.prompt_files import read_prompts
+from tests.text.prompt_files import read_prompts
 
 PROMPTS = ["Why, é?", 'A "poem"\nof; two lines']
 
