@@ -136,10 +136,8 @@ class EngineConfig:
     """Runs code that comes with a model."""
     kv_cache_config: KvCacheConfig = option(KvCacheConfig(), _JSON, commands=(), shown_default="KvCacheConfig()")
     """A `KvCacheConfig`, or a dict of [its fields](#the-kv-cache)."""
-    max_seq_len: int | None = option(
-        None, integer(2, read=context_length), EVERY_COMMAND, vllm="max_model_len", shown_default="the model's"
-    )
-    """The most tokens in a prompt and its answer together."""
+    max_seq_len: int | None = option(None, integer(2, read=context_length), EVERY_COMMAND, vllm="max_model_len")
+    """The most tokens in a prompt and its answer together. By default it is the model's context length."""
     max_batch_size: int = option(64, integer(1, read=token_count), BATCHING, vllm="max_num_seqs")
     """The most sequences that run at once."""
     max_num_tokens: int = option(512, integer(1, read=token_count), BATCHING, vllm="max_num_batched_tokens")
