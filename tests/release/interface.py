@@ -20,12 +20,25 @@ from autodeploy.serve.messages.request import MessagesRequest
 from autodeploy.serve.protocol import ChatBody, CompletionBody
 from autodeploy.serve.responses.request import ResponsesRequest
 from autodeploy.serve.tokens import DetokenizeBody, TokenizeBody
-from tests.paths import ROOT
 
 MODULES = ["", ".factories", ".inspect", ".kernels.acceptance", ".scale", ".serve", ".testing", ".train", ".transforms"]
-MANUAL = " ".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
-# These look public, or share a name with something in the manual, but are not promised.
-INTERNAL = re.compile(r"llm\.engine_client|.*EagleDrafterFactory\.(borrowed|weights|quantization_config)")
+# The public methods and attributes of the classes that those modules export, under the name of the class or of a base.
+# The fields of a dataclass, and the arguments of every constructor, are public without being listed.
+MEMBERS = {
+    "LLM": """chat chat_async from_engine_args generate generate_async get_default_sampling_params get_metrics
+        get_tokenizer graphs reset_prefix_cache shutdown""",
+    "CompletionOutput": "content parts reasoning_content",
+    "Context": "graph rank",
+    "DecodingConfig": "method name",
+    "DraftHead": "depth forward layers rename",
+    "Eagle3TargetModel": "from_pretrained generate_eagle3_data set_aux_hidden_states_layers",
+    "EagleDrafterFactory": "aux_hidden_layers build_model load_or_random_init method",
+    "EngineArgs": "add_cli_args from_cli_args",
+    "LoadReport": "loaded renamed",
+    "RequestOutput": "num_cached_tokens",
+    "SamplingParams": "acceptance_rule",
+}
+LLM_ATTRIBUTES = ["config", "report", "tokenizer"]
 REQUEST_STREAM = ["__aiter__", "__await__", "__iter__", "abort", "finished", "outputs", "request_id", "result"]
 
 
@@ -40,22 +53,18 @@ def signature(name, function):
             yield f"{name}({parameter.name}={parameter.default!r})"
 
 
-def is_documented(member):
-    return not member.startswith("_") and re.search(rf"[`.]{member}\b", MANUAL)
-
-
 def members(name, kind):
-    if kind.__name__ == "Context":  # Users' passes are given one, and the manual describes two of its members.
-        yield from (f"{name}.{member}" for member in ("graph", "rank") if hasattr(kind, member))
-        return
     if issubclass(kind, BaseException):
         yield from (f"{name} is a {base.__name__}" for base in kind.__mro__)
         return
-    yield from signature(name, kind.__init__)
-    for base in (base for base in kind.__mro__ if base.__module__.startswith("autodeploy")):
-        for member in (member for member in vars(base) if is_documented(member)):
-            value = getattr(kind, member)
-            yield from signature(f"{name}.{member}", value) if callable(value) else [f"{name}.{member}"]
+    public = {member for base in kind.__mro__ for member in MEMBERS.get(base.__name__, "").split()}
+    if kind.__name__ != "Context":  # Users' passes are given one. Its other fields and its constructor are ours.
+        yield from signature(name, kind.__init__)
+        if dataclasses.is_dataclass(kind):
+            public |= {field for field in inspect.signature(kind.__init__).parameters if hasattr(kind, field)}
+    for member in public:
+        value = getattr(kind, member)
+        yield from signature(f"{name}.{member}", value) if callable(value) else [f"{name}.{member}"]
 
 
 def exported_names():
@@ -99,7 +108,7 @@ def results(llm):
     values = {"metrics": result.metrics, "trace": result.trace[0], "logprob": logprob, "llm.config": llm.config}
     for name, value in values.items():
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
-    yield from (f"llm.{name}" for name in vars(llm) if not name.startswith("_"))
+    yield from (f"llm.{name}" for name in LLM_ATTRIBUTES if hasattr(llm, name))
     yield from (f"llm.graphs[{name!r}]" for name in llm.graphs)
     yield from (f"llm.report {field}" for field in llm.report[0]._fields)
     yield from (f"pass {entry.name}" for entry in llm.report)
@@ -125,8 +134,7 @@ def server(llm):
 
 def interface(model):
     with LLM(model, speculative_config={"method": "ngram", "max_draft_len": 2}) as llm:
-        lines = {*exported_names(), *engine_options(), *results(llm), *flags(), *server(llm)}
-    return sorted(line for line in lines if not INTERNAL.match(line))
+        return sorted({*exported_names(), *engine_options(), *results(llm), *flags(), *server(llm)})
 
 
 if __name__ == "__main__":
