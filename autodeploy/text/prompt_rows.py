@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from autodeploy.base.flag_values import json_or_text
 from autodeploy.base.log import logger
 from autodeploy.base.validation import meant_name
 from autodeploy.core.outputs import RequestOutput, record_of
@@ -57,10 +57,8 @@ class PromptRow:
         """What its answer's line starts with."""
         return self.ids | {"prompt" if isinstance(self.prompt, str) else "messages": self.prompt}
 
-    @contextlib.contextmanager
-    def naming_its_place(self) -> Iterator[None]:
-        with _at(self.place):
-            yield
+    def naming_its_place(self) -> contextlib.AbstractContextManager[None]:
+        return _at(self.place)
 
     def encoded(self, encoder: PromptEncoder, *, raw: bool) -> Encoded:
         """To be answered. A text is a user's message, unless `raw` is set or the model has no chat template."""
@@ -118,9 +116,7 @@ def _messages(turns: Any) -> list[Json]:
 
 def _from_json(text: str) -> Any:
     """The text itself if it is not JSON. A spreadsheet writes truth values in capitals."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(text.lower() if text.strip().lower() in ("true", "false") else text)
-    return text
+    return json_or_text(text.lower() if text.strip().lower() in ("true", "false") else text)
 
 
 def _typed(name: str, cell: str) -> Any:
