@@ -54,6 +54,11 @@ def test_sampling_params_do_not_override_a_flag_silently(run, tiny):
     assert (code, "--max-tokens is in --sampling-params too" in err) == (1, True)
 
 
+def test_nor_do_they_override_a_flag_that_spells_out_its_default(capsys):
+    assert main(["chat", "model", "--max-tokens", "512", "--sampling-params", '{"max_tokens": 3}']) == 1
+    assert "--max-tokens is in --sampling-params too" in capsys.readouterr().err
+
+
 def test_generate_prints_a_line_per_prompt(run, tiny, plain, prompts):
     code, out, _ = run("generate", tiny, "--prompts", prompts, "--raw", "--limit", 2)
     expected = [result.outputs[0].token_ids for result in plain.generate(["one", "two"], PARAMS)]
