@@ -67,7 +67,7 @@ def test_another_native_library_is_checked_again(tiny, cache, tmp_path, monkeypa
 
 
 def test_a_missing_source_folder_is_an_error(cache, tmp_path, monkeypatch, reread_code):
-    for folder in ("compiler", "core", "factories", "kernels", "runtime"):
+    for folder in set(disk_cache._SOURCE_FOLDERS) - {"transforms"}:
         (tmp_path / folder).symlink_to(disk_cache._PACKAGE / folder)
     monkeypatch.setattr(disk_cache, "_PACKAGE", tmp_path)
     with pytest.raises(FileNotFoundError, match="transforms is missing"):
