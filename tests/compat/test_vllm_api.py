@@ -97,6 +97,8 @@ def test_engine_args_from_flags_or_keywords():
         assert engine_config(options.pop("model"), options) == engine_config("model", expected)
     with pytest.raises(ValueError, match="EngineArgs has no argument 'max_model_length'"):
         EngineArgs(max_model_length=8)
+    with pytest.raises(TypeError, match="positional"):
+        EngineArgs("model", "its second field in vLLM")
 
 
 def test_serve_has_a_flag_for_every_engine_option():
