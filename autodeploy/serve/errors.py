@@ -22,6 +22,7 @@ class ApiError(Exception):
         self.status = status
         self.param = param and param[:_LONGEST_MESSAGE]
         self.code = code
+        self._anthropic_message = str(self)
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
@@ -29,15 +30,12 @@ class ApiError(Exception):
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": self._anthropic_message()}}
+        return {"type": "error", "error": {"type": kind, "message": self._anthropic_message}}
 
     def response(self, path: str) -> Response:
         """In the format of the API that the path belongs to."""
         body = self.anthropic_body() if "/v1/messages" in path else self.body()
         return json_response(body, self.status, _HEADERS.get(self.status))
-
-    def _anthropic_message(self) -> str:
-        return str(self)
 
 
 class ContextOverflowError(ApiError):
@@ -45,7 +43,10 @@ class ContextOverflowError(ApiError):
 
     def __init__(self, message: str, param: str, num_tokens: int, most_tokens: int) -> None:
         super().__init__(400, message, param=param, code="context_length_exceeded")
-        self._sizes = f"{max(num_tokens, most_tokens + 1)} tokens > {most_tokens} maximum"
+        sizes = f"{max(num_tokens, most_tokens + 1)} tokens > {most_tokens} maximum"
+        self._anthropic_message = f"prompt is too long: {sizes}"
 
-    def _anthropic_message(self) -> str:
-        return f"prompt is too long: {self._sizes}"
+
+def check_limit(name: str, size: int | None, limit: int, unit: str = "") -> None:
+    if size is not None and size > limit:
+        raise ApiError(400, f"{name} is over this server's limit of {limit:,}{unit}", param=name)

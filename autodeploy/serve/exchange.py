@@ -90,12 +90,9 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
         with service.holding_body() as on_growth:
-            try:
-                service.check_room()
-                data = await gate.read_body(Request(scope, receive), service.config.max_body_bytes, on_growth)
-            except ApiError as error:
-                service.metrics.count_error(error.status)
-                return await error.response(scope["path"])(scope, receive, send)
+            # Nothing has been sent yet, so the app's handler answers a refusal.
+            service.check_room()
+            data = await gate.read_body(Request(scope, receive), service.config.max_body_bytes, on_growth)
             responding = asyncio.create_task(self._respond(data, scope, receive, send))
             tasks = responding, asyncio.create_task(_disconnect(receive))
             try:

@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -68,24 +68,6 @@ def _exit_at_once() -> None:
     os._exit(0)
 
 
-class _ExitDeadline:
-    """Ends the process if its block has not ended by a time that it was given."""
-
-    def __init__(self) -> None:
-        self._timers: list[threading.Timer] = []
-
-    def set(self, seconds: float) -> None:
-        self._timers.append(threading.Timer(seconds, _exit_at_once))
-        self._timers[-1].start()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for timer in self._timers:
-            timer.cancel()
-
-
 def share_the_gil_finely() -> None:
     """After each native call, the engine waits that long for a thread that is busy rendering. The default is 5 ms."""
     sys.setswitchinterval(_GIL_SECONDS)
@@ -106,7 +88,7 @@ class Server(uvicorn.Server):
         self._drain_seconds = drain_seconds
         self._give_up = give_up
         self._preparers = app.state.service.preparers
-        self._deadline: _ExitDeadline | None = None
+        self._exit_timers: contextlib.ExitStack | None = None  # Only for a server that is its process's one job.
 
     def serve_on(self, bound: socket.socket) -> None:
         """Serves as this process's one job, and shuts the engine down. If that takes too long, the process exits."""
@@ -115,20 +97,26 @@ class Server(uvicorn.Server):
         bound.listen(self.config.backlog)
         host, port = bound.getsockname()[:2]
         # Uvicorn raises the signal again once it has drained.
-        with handling_signals(self.handle_exit), _ExitDeadline() as self._deadline:
+        with handling_signals(self.handle_exit), contextlib.ExitStack() as self._exit_timers:
             logger.info("Serving on %s", url_of(host, port, has_tls=self.config.is_ssl))
             self.run([bound])
             self._give_up()
-            self._deadline.set(_SECONDS_FOR_THREADS)
+            self._exit_within(_SECONDS_FOR_THREADS)
             self._preparers.join()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Draining %d open requests", len(self.server_state.tasks))
-        if self._deadline:
-            self._deadline.set(self._drain_seconds + _SECONDS_TO_SEND_ERRORS + _SECONDS_FOR_THREADS)
+        self._exit_within(self._drain_seconds + _SECONDS_TO_SEND_ERRORS + _SECONDS_FOR_THREADS)
         timer = asyncio.get_running_loop().call_later(self._drain_seconds, self._end_the_rest)
         await super().shutdown(sockets)
         timer.cancel()
+
+    def _exit_within(self, seconds: float) -> None:
+        """Ends the process if `serve_on` has not returned by then."""
+        if self._exit_timers:
+            timer = threading.Timer(seconds, _exit_at_once)
+            timer.start()
+            self._exit_timers.callback(timer.cancel)
 
     def _end_the_rest(self) -> None:
         self._preparers.give_up()

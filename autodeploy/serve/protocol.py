@@ -6,7 +6,7 @@ from pydantic import Field
 
 from autodeploy.chat.images import PART_TYPES
 from autodeploy.runtime.input_processor import MAX_SALT_LENGTH
-from autodeploy.serve.errors import ApiError
+from autodeploy.serve.errors import check_limit
 from autodeploy.serve.fields import MAX_FIELDS, Fields, Json, Many, RequestFields
 
 MAX_MESSAGES = 10_000
@@ -46,6 +46,11 @@ BOOKKEEPING = (
 
 def is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in PART_TYPES
+
+
+def as_parts(content: Any) -> Any:
+    """In the Responses and Messages APIs, a string is short for a list of one text part."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class StreamOptions(Fields):
@@ -173,12 +178,10 @@ class Body(Sampling):
     @classmethod
     def checked(cls, given: Json) -> Self:
         """Refuses too many prompts or parts before pydantic has gone through them."""
-        prompt = given.get("prompt")
-        if isinstance(prompt, list) and len(prompt) > _MAX_PROMPTS and not isinstance(prompt[0], int):
-            raise ApiError(400, f"prompt is over this server's limit of {_MAX_PROMPTS} prompts", param="prompt")
-        parts = prediction.get("content") if isinstance(prediction := given.get("prediction"), dict) else None
-        if isinstance(parts, list) and len(parts) > _MAX_PARTS:
-            raise ApiError(400, f"prediction is over this server's limit of {_MAX_PARTS:,} parts", param="prediction")
+        if isinstance(prompt := given.get("prompt"), list) and prompt and not isinstance(prompt[0], int):
+            check_limit("prompt", len(prompt), _MAX_PROMPTS, " prompts")
+        if isinstance(prediction := given.get("prediction"), dict) and isinstance(prediction.get("content"), list):
+            check_limit("prediction", len(prediction["content"]), _MAX_PARTS, " parts")
         return super().checked(given)
 
 

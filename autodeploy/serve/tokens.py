@@ -1,6 +1,6 @@
 """The routes that only tokenise: vLLM's two, and Anthropic's count."""
 
-from autodeploy.serve.errors import ApiError
+from autodeploy.serve.errors import ApiError, check_limit
 from autodeploy.serve.fields import Json, Many, RequestFields
 from autodeploy.serve.messages.request import MessagesRequest
 from autodeploy.serve.protocol import Body, ChatBody, CompletionBody
@@ -63,8 +63,7 @@ def detokenize(service: Service, data: bytes) -> Question:
     body = DetokenizeBody.parse(data)
     _check_tokenizer(service)
     service.check_model(body.model)
-    if len(body.tokens) > (limit := max(service.max_seq_len, _TOKENS_ALWAYS_DECODED)):
-        raise ApiError(400, f"tokens is over this server's limit of {limit:,}", param="tokens")
+    check_limit("tokens", len(body.tokens), max(service.max_seq_len, _TOKENS_ALWAYS_DECODED))
     size = len(service.token_text.tokenizer)
     for token in (token for token in body.tokens if not 0 <= token < size):
         raise ApiError(400, f"tokens has the id {token}, outside the vocabulary (0 to {size - 1})", param="tokens")

@@ -11,7 +11,7 @@ from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.core.sampling import MAX_PREDICTION_LENGTH, SamplingParams
 from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.conversation import encode_conversation
-from autodeploy.serve.errors import ApiError, ContextOverflowError
+from autodeploy.serve.errors import ApiError, ContextOverflowError, check_limit
 from autodeploy.serve.protocol import Body, ChatBody, CompletionBody, Sampling
 from autodeploy.text.prompts import Encoded, PromptEncoder, split_prompts
 
@@ -35,13 +35,8 @@ def _json_bytes(value: Any) -> int:
     return 0 if value is None else len(text.encode())
 
 
-def _limit(name: str, size: int | None, limit: int, unit: str = "") -> None:
-    if size is not None and size > limit:
-        raise ApiError(400, f"{name} is over this server's limit of {limit:,}{unit}", param=name)
-
-
 def sample_count(body: Body, config: ServerConfig) -> int:
-    _limit("n", body.n, config.max_n)
+    check_limit("n", body.n, config.max_n)
     prompts = len(split_prompts(body.prompt)) if isinstance(body, CompletionBody) else 1
     if not prompts:
         raise ApiError(400, "prompt is an empty list", param="prompt")
@@ -61,19 +56,19 @@ def _schema(body: Body, config: ServerConfig) -> Any:
         name = "response_format"
         schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
     for field, form in {name: schema, "regex": body.regex, "structured_outputs": body.structured_outputs}.items():
-        _limit(field, _json_bytes(form), config.max_schema_bytes, " bytes")
+        check_limit(field, _json_bytes(form), config.max_schema_bytes, " bytes")
     return schema
 
 
 def _logprobs(body: Body, config: ServerConfig) -> int | None:
-    _limit("prompt_logprobs", body.prompt_logprobs, config.max_logprobs)
+    check_limit("prompt_logprobs", body.prompt_logprobs, config.max_logprobs)
     if isinstance(body, CompletionBody):
-        _limit("logprobs", body.logprobs, config.max_logprobs)
+        check_limit("logprobs", body.logprobs, config.max_logprobs)
         return body.logprobs
     assert isinstance(body, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-    _limit("top_logprobs", body.top_logprobs, config.max_logprobs)
+    check_limit("top_logprobs", body.top_logprobs, config.max_logprobs)
     return body.top_logprobs or 0 if body.logprobs else None
 
 
@@ -101,7 +96,7 @@ def _default_max_tokens(body: Body, generation: GenerationConfig) -> int | None:
 
 def sampling_params(body: Body, config: ServerConfig, generation: GenerationConfig) -> SamplingParams:
     for name in ("logit_bias", "stop_token_ids"):
-        _limit(name, len(getattr(body, name) or ()), _MAX_LISTED_IDS, " tokens")
+        check_limit(name, len(getattr(body, name) or ()), _MAX_LISTED_IDS, " tokens")
     fields = {name: getattr(body, name) for name in Sampling.model_fields}
     wanted = wanted_tokens(body)
     fields |= {"json_schema": _schema(body, config), "logprobs": _logprobs(body, config)}
@@ -118,7 +113,7 @@ def fitted(body: Body, params: SamplingParams, lengths: list[int], max_seq_len: 
 
     An answer with logprobs and no `max_tokens` may go on until it has the most logprobs that a request can have.
     """
-    _limit(
+    check_limit(
         "prediction", len(params.prediction or "") * len(lengths), MAX_PREDICTION_LENGTH, " characters in all prompts"
     )
     wanted = wanted_tokens(body)
@@ -152,5 +147,7 @@ def encode(body: Body, encoder: PromptEncoder, tokenizer: Any, config: ServerCon
         assert isinstance(body, ChatBody)
         prompts = [encode_conversation(body, encoder, tokenizer, config, **how)]
     for tool in prompts[0].plan.tools.enforced if prompts[0].plan else ():
-        _limit("tools", _json_bytes(tool.parameters), config.max_schema_bytes, " bytes in a schema that is enforced")
+        check_limit(
+            "tools", _json_bytes(tool.parameters), config.max_schema_bytes, " bytes in a schema that is enforced"
+        )
     return prompts

@@ -1,13 +1,13 @@
 """A request to `/v1/messages`, and the chat that it stands for."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from autodeploy.serve.conversation import unreadable
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Fields, Json, Many, log_ignored
-from autodeploy.serve.protocol import BOOKKEEPING, MAX_MESSAGES, AgentRequest
+from autodeploy.serve.protocol import BOOKKEEPING, MAX_MESSAGES, AgentRequest, as_parts
 
 # Claude Code starts its system prompt with a block that differs in every request, and would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -76,10 +76,6 @@ class _ToolReference(_Block):
 _Shown = _Text | _Image | _Document | _ToolReference
 
 
-def _as_blocks(given: Any) -> Any:
-    return [{"type": "text", "text": given}] if isinstance(given, str) else given
-
-
 def _chat_content(blocks: list[_Shown]) -> str | list[Json]:
     if not any(isinstance(block, _Image) for block in blocks):
         return "\n".join(block.as_part()["text"] for block in blocks)
@@ -105,7 +101,7 @@ class _ToolUse(_Block):
 class _ToolResult(_Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[Many[Annotated[_Shown, Field(discriminator="type")]], BeforeValidator(_as_blocks)] = Field(
+    content: Annotated[Many[Annotated[_Shown, Field(discriminator="type")]], BeforeValidator(as_parts)] = Field(
         default_factory=list
     )
     is_error: bool = False
@@ -119,7 +115,7 @@ class _Message(_Block):
     role: Literal["system", "user", "assistant"]
     content: Annotated[
         Many[Annotated[_Shown | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]],
-        BeforeValidator(_as_blocks),
+        BeforeValidator(as_parts),
     ]
 
     def as_messages(self) -> list[Json]:
@@ -192,7 +188,7 @@ class MessagesRequest(AgentRequest):
     ADVICE: ClassVar = {"stop": "Use stop_sequences.", "response_format": "Use output_config.format."}
 
     messages: Annotated[Many[_Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    system: Annotated[Many[_Text], BeforeValidator(_as_blocks)] = Field(default_factory=list)
+    system: Annotated[Many[_Text], BeforeValidator(as_parts)] = Field(default_factory=list)
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: Many[str] | None = None
     tools: Many[_Tool] = Field(default_factory=list)

@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from autodeploy.serve.errors import ApiError
+from autodeploy.serve.errors import ApiError, check_limit
 from autodeploy.serve.fields import Fields, Json, Many, log_ignored
-from autodeploy.serve.protocol import BOOKKEEPING, MAX_MESSAGES, AgentRequest, Reasoning, Schema
+from autodeploy.serve.protocol import BOOKKEEPING, MAX_MESSAGES, AgentRequest, Reasoning, Schema, as_parts
 from autodeploy.serve.responses.tools import CUSTOM_ARGUMENT, OfferedTool, chat_choice, flat_name, offered_tools
 
 _STATELESS = "This server stores nothing, so send the whole conversation as input."
@@ -46,10 +46,7 @@ class _Image(Fields):
         return {"type": "image_url", "image_url": {"url": self.image_url}}
 
 
-_Content = Annotated[
-    Many[Annotated[_Text | _Refusal | _Image, Field(discriminator="type")]],
-    BeforeValidator(lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given),
-]
+_Content = Annotated[Many[Annotated[_Text | _Refusal | _Image, Field(discriminator="type")]], BeforeValidator(as_parts)]
 
 
 def _chat_content(content: _Content) -> str | list[Json]:
@@ -113,8 +110,7 @@ def _typed_items(given: Any) -> Any:
         given = [{"role": "user", "content": given}]
     if not isinstance(given, list):
         return given
-    if len(given) > MAX_MESSAGES:
-        raise ApiError(400, f"input is over this server's limit of {MAX_MESSAGES:,} items", param="input")
+    check_limit("input", len(given), MAX_MESSAGES, " items")
     for item in given:
         if isinstance(item, dict) and item.get("type") == "item_reference":
             raise ApiError(400, f"An item_reference is not supported. {_STATELESS}", param="input")
