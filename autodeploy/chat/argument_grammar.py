@@ -1,6 +1,6 @@
 """The grammar of a call's arguments. llguidance does JSON by itself; the other styles are built from the schema here.
 
-As in `core.grammar.schema`, the grammar may allow less than the schema, and never more.
+As in `grammar.schema`, the grammar may allow less than the schema, and never more.
 """
 
 import json
@@ -8,11 +8,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from autodeploy.chat.casting import type_of
+from autodeploy.chat.casting import NUMBER_BOUNDS, type_of
 from autodeploy.chat.lark import Lark, quoted, regex_terminal
 from autodeploy.chat.messages import Json
 from autodeploy.chat.syntax import CallSyntax, Style
-from autodeploy.grammar.schema import NAME_PATTERNS, WHITE_SPACE, enforceable, referred
+from autodeploy.grammar.schema import ANNOTATIONS, DEFINITIONS, NAME_PATTERNS, WHITE_SPACE, enforceable, referred
 
 _MAX_PROPERTIES = 64  # A rule's parameter has one bit for each.
 _MAX_COPIED_CHARACTERS = 2**15
@@ -37,17 +37,8 @@ _UNENFORCED = (
     *("dependentRequired", "dependentSchemas", "prefixItems", "contains", "uniqueItems"),
     *("unevaluatedProperties", "unevaluatedItems"),
 )
-_BOUNDS = {
-    "minimum",
-    "maximum",
-    "exclusiveMinimum",
-    "exclusiveMaximum",
-    "multipleOf",
-    "pattern",
-    "minLength",
-    "maxLength",
-}
-_ANNOTATIONS = "title", "description", "default", "examples", "$defs", "definitions"
+_BOUNDS = NUMBER_BOUNDS | {"pattern", "minLength", "maxLength"}
+_UNRESTRICTIVE = *ANNOTATIONS, *DEFINITIONS
 
 
 def _whole_match(pattern: str) -> str:
@@ -66,26 +57,22 @@ def _allows(schema: Json, name: str) -> bool:
     return name in _types(schema) or (name == "integer" and "number" in _types(schema))
 
 
-def _without_look_arounds(value: Any) -> Any:
-    """Without the patterns that no lexer can follow."""
-    if isinstance(value, list):
-        return list(map(_without_look_arounds, value))
-    if not isinstance(value, dict):
-        return value
-    is_lost = isinstance(value.get("pattern"), str) and _LOOK_AROUND.search(value["pattern"])
-    return {key: _without_look_arounds(item) for key, item in value.items() if key != "pattern" or not is_lost}
+def _rewritten(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """A copy in which every object, at any depth, has been changed."""
+    return json.loads(json.dumps(schema), object_hook=change)
 
 
-def _rerooted(value: Any) -> Any:
-    """A schema whose references still hold when it is put under `$defs/root`."""
-    if isinstance(value, list):
-        return list(map(_rerooted, value))
-    if not isinstance(value, dict):
-        return value
-    moved = {key: _rerooted(item) for key, item in value.items()}
-    if isinstance(reference := value.get("$ref"), str) and reference.startswith("#"):
-        moved["$ref"] = "#/$defs/root" + reference[1:]
-    return moved
+def _without_look_around(schema: Json) -> Json:
+    """Without a pattern that no lexer can follow."""
+    is_lost = isinstance(schema.get("pattern"), str) and _LOOK_AROUND.search(schema["pattern"])
+    return {key: value for key, value in schema.items() if key != "pattern" or not is_lost}
+
+
+def _rerooted(schema: Json) -> Json:
+    """With a reference that still holds when the root is put under `$defs/root`."""
+    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+        return schema | {"$ref": "#/$defs/root" + reference[1:]}
+    return schema
 
 
 class ArgumentGrammar:
@@ -97,7 +84,7 @@ class ArgumentGrammar:
         self._is_strict = is_strict
         self._root = enforceable(json.loads(json.dumps(parameters)))
         if not is_strict:
-            self._root = _without_look_arounds(self._root)
+            self._root = _rewritten(self._root, _without_look_around)
         if "properties" in self._root and "patternProperties" not in self._root:
             self._root.setdefault("additionalProperties", False)  # Or a weak model would go on making arguments up.
         self._braced_rules: dict[str, str] = {}
@@ -120,7 +107,7 @@ class ArgumentGrammar:
         properties = root.get("properties", {})
         num_copies = sum('"$ref"' in json.dumps(schema) for schema in properties.values())
         return (
-            root.keys() <= {"type", "properties", "required", "additionalProperties", "$schema", *_ANNOTATIONS}
+            root.keys() <= {"type", "properties", "required", "additionalProperties", "$schema", *_UNRESTRICTIVE}
             and root.get("additionalProperties") is False
             and set(root.get("required", ())) <= properties.keys()
             and 0 < len(properties) <= _MAX_PROPERTIES
@@ -142,7 +129,7 @@ class ArgumentGrammar:
     def _json(self, schema: Any, *, is_root: bool = False) -> str:
         schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
         if not is_root and '"$ref"' in json.dumps(schema):
-            schema = _rerooted(schema) | {"$defs": {"root": _rerooted(self._root)}}
+            schema = _rewritten(schema | {"$defs": {"root": self._root}}, _rerooted)
         spacing = _FREE_SPACING if is_root else _FIXED_SPACING
         return self._lark.json(schema | {"x-guidance": spacing | {"lenient": not self._is_strict}})
 
@@ -167,7 +154,7 @@ class ArgumentGrammar:
 
     def _both(self, outer: Json, inner: Json) -> Json:
         """What fits two schemas."""
-        for keyword in outer.keys() & inner.keys() - {"type", "required", *_ANNOTATIONS}:
+        for keyword in outer.keys() & inner.keys() - {"type", "required", *_UNRESTRICTIVE}:
             if outer[keyword] != inner[keyword]:
                 self._pass_over(f"{keyword}, given twice for one value,")
         required = list(dict.fromkeys([*outer.get("required", ()), *inner.get("required", ())]))

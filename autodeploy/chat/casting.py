@@ -14,7 +14,7 @@ from autodeploy.grammar.schema import referred
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _UNIONS = "anyOf", "oneOf", "allOf"
-_NUMBER_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+NUMBER_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _MAX_BRANCHES = 256
 
 
@@ -82,6 +82,6 @@ def cast(name: str, text: str, parameters: Json) -> Any:
         return text
     if not isinstance(value, int | float) or (schemas and not strings):
         return value
-    is_unbounded = not schemas or any(not schema.keys() & _NUMBER_BOUNDS for schema in fitting)
+    is_unbounded = not schemas or any(not schema.keys() & NUMBER_BOUNDS for schema in fitting)
     is_any_string = any(not schema.keys() & {"pattern", "format", "minLength", "maxLength"} for schema in strings)
     return value if json.dumps(value) == text.lower() and (is_unbounded or not is_any_string) else text

@@ -1,6 +1,7 @@
 """Learns a model's syntax from its chat template, by rendering turns with sentinels and reading what lies between."""
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -40,22 +41,17 @@ _ATOM = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
 _EMPTY_PAIR = re.compile(r"(<([^<>/\s]+)>)\s*(</\2>)\s*$")
 
 
+def _common_atoms(first: list[str], second: list[str]) -> list[str]:
+    pairs = zip(first, second, strict=False)
+    return [atom for atom, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
+
+
 def _common_start(first: str, second: str) -> str:
-    same = []
-    for one, other in zip(_ATOM.findall(first), _ATOM.findall(second), strict=False):
-        if one != other:
-            break
-        same.append(one)
-    return "".join(same)
+    return "".join(_common_atoms(_ATOM.findall(first), _ATOM.findall(second)))
 
 
 def _common_end(first: str, second: str) -> str:
-    same = []
-    for one, other in zip(_ATOM.findall(first)[::-1], _ATOM.findall(second)[::-1], strict=False):
-        if one != other:
-            break
-        same.append(one)
-    return "".join(reversed(same))
+    return "".join(reversed(_common_atoms(_ATOM.findall(first)[::-1], _ATOM.findall(second)[::-1])))
 
 
 def _gaps(text: str, sentinels: Sequence[str]) -> list[str]:

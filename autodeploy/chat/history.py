@@ -101,17 +101,12 @@ def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
 def _results_in_order(messages: Sequence[Message]) -> list[Message]:
     """Most templates show no ids, so the model can match results to calls only by their order."""
     ordered: list[Message] = []
-    results: list[Message] = []
-    places: dict[str, int] = {}
-    for message in (*messages, None):
-        if message and message.role == "tool":
-            results.append(message)
-            continue
-        ordered += sorted(results, key=lambda result: places.get(str(result.fields.get("tool_call_id")), len(places)))
-        results = []
-        if message:
-            ordered.append(message)
-            places = {call["id"]: at for at, call in enumerate(message.calls) if isinstance(call.get("id"), str)}
+    for role, run in itertools.groupby(messages, lambda message: message.role):
+        alike = list(run)
+        if role == "tool" and ordered:
+            places = {call["id"]: at for at, call in enumerate(ordered[-1].calls) if isinstance(call.get("id"), str)}
+            alike.sort(key=lambda result: places.get(str(result.fields.get("tool_call_id")), len(places)))
+        ordered += alike
     return ordered
 
 

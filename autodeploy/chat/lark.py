@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from autodeploy.chat.control_tokens import pattern_of
+
 ANY_TEXT = "/(?s:.*)/"
 
 
@@ -22,8 +24,7 @@ class Lark:
 
     def __init__(self, control_ids: Mapping[str, int]) -> None:
         self._ids = control_ids
-        longest_first = sorted(control_ids, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._control = re.compile(f"({pattern_of(control_ids).pattern})")
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._num_names = 0

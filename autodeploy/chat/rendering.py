@@ -40,11 +40,18 @@ def _forms(messages: Sequence[Message], *, prefers_parts: bool) -> list[Form]:
     return list(itertools.starmap(Form, itertools.product(contents, (dict, str), (None, ""))))
 
 
+def _rendered(template: Template, messages: Sequence[Message], form: Form) -> str:
+    try:
+        return template([message.in_form(form) for message in messages])
+    except Exception as error:  # Templates raise whatever they like.
+        raise ValueError(f"the chat template refused the conversation: {summary(error)}") from error
+
+
 def _try(template: Template, marked: Sequence[Message], form: Form) -> _Trial | None:
     """`None` if the template fails."""
     try:
-        text = template([message.in_form(form) for message in marked])
-    except Exception:
+        text = _rendered(template, marked, form)
+    except ValueError:
         return None
     shown = {int(index) for index, _ in _MARKER.findall(text)}
     dropped = [
@@ -78,10 +85,10 @@ def knows_role(template: Template, before: Sequence[Message], role: str, *, pref
     if trial is None or trial.dropped:
         return False
     try:
-        unknown = template([message.in_form(trial.form) for message in conversation(_MADE_UP_ROLE)])
-    except Exception:
+        unknown = _rendered(template, conversation(_MADE_UP_ROLE), trial.form)
+    except ValueError:
         return True
-    text = template([message.in_form(trial.form) for message in known])
+    text = _rendered(template, known, trial.form)
     return text.lower() != unknown.lower().replace(_MADE_UP_ROLE, role)
 
 
@@ -90,13 +97,6 @@ def _refuse_dropping(messages: Sequence[Message], dropped: list[int]) -> None:
     if any(message.num_characters and index not in dropped for index, message in enumerate(messages)):
         raise ValueError(f"{problem}: change or remove that message, or use another chat template")
     logger.warning("The text of no message is in the prompt: %s.", problem)  # It was not written to show any.
-
-
-def _rendered(template: Template, messages: Sequence[Message], form: Form) -> str:
-    try:
-        return template([message.in_form(form) for message in messages])
-    except Exception as error:  # Templates raise whatever they like.
-        raise ValueError(f"the chat template refused the conversation: {summary(error)}") from error
 
 
 def render_as_is(template: Template, messages: Sequence[Message], *, prefers_parts: bool) -> str:

@@ -19,8 +19,8 @@ _HOLD_SCHEMAS = (
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
 )
 _HOLD_NAMED_SCHEMAS = "properties", "patternProperties", "dependentSchemas"
-_DEFINITIONS = "$defs", "definitions"
-_ANNOTATIONS = {"title", "description", "default", "examples"}
+DEFINITIONS = "$defs", "definitions"
+ANNOTATIONS = {"title", "description", "default", "examples"}
 
 _NATIVE_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _ANY_STRING_FORMATS = {"path", "file-path", "directory-path", "binary", "password"}
@@ -120,7 +120,7 @@ def _restate_pattern(schema: Schema) -> None:
 
 def _allowed_names(names: Schema) -> Schema | None:
     """The keywords that allow only the property names that fit a schema for them, if there are such."""
-    rules = {keyword: value for keyword, value in names.items() if keyword not in _ANNOTATIONS}
+    rules = {keyword: value for keyword, value in names.items() if keyword not in ANNOTATIONS}
     if rules.pop("type", "string") != "string":
         return None
     if not rules:
@@ -138,7 +138,7 @@ def _allowed_names(names: Schema) -> Schema | None:
 
 def _restate_property_names(schema: Schema, root: Schema) -> None:
     names = schema.get("propertyNames")
-    if isinstance(names, dict) and names.keys() - _ANNOTATIONS == {"$ref"}:
+    if isinstance(names, dict) and names.keys() - ANNOTATIONS == {"$ref"}:
         names = referred(names, root)
     if isinstance(names, dict) and (allowed := _allowed_names(names)) is not None:
         del schema["propertyNames"]
@@ -171,5 +171,5 @@ def enforceable(root: Any, *, closes_objects: bool = False) -> Any:
         _restate_unions(schema)
         _restate_format(schema)
         _restate_pattern(schema)
-        pending += _subschemas(schema, *_DEFINITIONS)
+        pending += _subschemas(schema, *DEFINITIONS)
     return root
