@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from safetensors import safe_open
 
-from autodeploy.base.errors import CheckpointError, InsufficientMemoryError, summary
+from autodeploy.base.errors import CheckpointError, InsufficientMemoryError
 from autodeploy.base.opened_files import OpenedFiles
-from autodeploy.factories.checkpoint.weight_files import is_index, main_file, read_index, weight_files
+from autodeploy.factories.checkpoint.weight_files import damaged, is_index, main_file, read_index, weight_files
 from autodeploy.kernels.weight_format import WeightFormat
 
 _SAFETENSORS_TYPES = {
@@ -60,13 +60,11 @@ def _reading(file: Path) -> Iterator[None]:
             raise InsufficientMemoryError(
                 f"There is no room to map {file}: free some memory, or raise ulimit -v"
             ) from error
-        refused_pickle = "weights_only" in str(error) and "GLOBAL" in str(error)
-        problem = (
-            "holds pickled objects other than tensors, which are never run. Save it as safetensors"
-            if refused_pickle
-            else f"is truncated or damaged. Download or copy it again ({type(error).__name__}: {summary(error)})"
-        )
-        raise CheckpointError(f"{file} {problem}") from error
+        if "weights_only" in str(error) and "GLOBAL" in str(error):
+            raise CheckpointError(
+                f"{file} holds pickled objects other than tensors, which are never run. Save it as safetensors"
+            ) from error
+        raise damaged(file, error) from error
 
 
 def _are_identical(first: torch.Tensor, second: torch.Tensor) -> bool:

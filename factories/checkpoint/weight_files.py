@@ -16,6 +16,12 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_NAMES = "adapter_model.safetensors", "adapter_model.bin"
 
 
+def damaged(file: Path, cause: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"{file} is truncated or damaged. Download or copy it again ({type(cause).__name__}: {summary(cause)})"
+    )
+
+
 def _inside(name: object, named_in: Path) -> str:
     if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
         raise CheckpointError(f"{named_in} names a file outside its folder: {name}")
@@ -41,9 +47,7 @@ def read_index(index: Path) -> dict[str, str]:
     try:
         shards = dict(json.loads(index.read_bytes())["weight_map"])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise CheckpointError(
-            f"{index} is truncated or damaged. Download or copy it again ({type(error).__name__}: {summary(error)})"
-        ) from error
+        raise damaged(index, error) from error
     return {key: _inside(shard, index) for key, shard in shards.items()}
 
 

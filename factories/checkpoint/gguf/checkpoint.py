@@ -20,7 +20,6 @@ from autodeploy.factories.checkpoint.gguf.scales import scaled_format, scaled_ro
 from autodeploy.factories.checkpoint.reader import Checkpoint, Entry
 from autodeploy.kernels.quantized_rows import QuantizedRows
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
-from autodeploy.kernels.weight_format import WeightFormat
 
 EMBEDDING = "token_embd.weight"
 OUTPUT = "output.weight"
@@ -46,13 +45,9 @@ def _mapped(info: TensorInfo) -> np.ndarray:
 
 def _entry(info: TensorInfo, is_scaled: bool) -> Entry:
     if info.type in FLOAT_TYPES:
-        return Entry(info.file, info.shape, torch.float32 if is_scaled else _float_type(info))
+        return Entry(info.file, info.shape, torch.float32 if is_scaled else FLOAT_TYPES[info.type])
     stored = BLOCK_TYPES[info.type].format
     return Entry(info.file, info.shape, torch.float32, scaled_format(stored) if is_scaled else stored)
-
-
-def _float_type(info: TensorInfo) -> torch.dtype:
-    return WeightFormat(FLOAT_TYPES[info.type]).dtype
 
 
 def _scale_key(key: str) -> str:
@@ -172,7 +167,7 @@ class GgufCheckpoint(Checkpoint):
     def _floats(self, key: str) -> torch.Tensor:
         info = self._infos[key]
         with self._opened.reading(info.file):
-            return torch.from_numpy(_mapped(info)).view(_float_type(info)).view(info.shape)
+            return torch.from_numpy(_mapped(info)).view(FLOAT_TYPES[info.type]).view(info.shape)
 
     def _read_rows(self, info: TensorInfo, factors: torch.Tensor | None, rows: torch.Tensor) -> QuantizedRows:
         _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[info.type]]

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
+import torch
 
-from autodeploy.base.errors import CheckpointError, private_member, summary
+from autodeploy.base.errors import CheckpointError, private_member
 from autodeploy.factories.checkpoint.gguf.blocks import BLOCK_TYPES
 from autodeploy.factories.checkpoint.hub import is_gguf
+from autodeploy.factories.checkpoint.weight_files import damaged
 
 Metadata = Mapping[str, Any]
 
-FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _MAX_DIMS = 4
 _MAX_ARRAY_LENGTH = 2**22  # Several times the largest vocabulary's merges.
 
@@ -114,6 +116,4 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
     except CheckpointError:
         raise
     except (ValueError, KeyError, struct.error) as error:
-        raise CheckpointError(
-            f"{path} is truncated or damaged. Download or copy it again ({summary(error)})"
-        ) from error
+        raise damaged(path, error) from error

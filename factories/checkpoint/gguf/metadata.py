@@ -9,6 +9,7 @@ from typing import Any
 from autodeploy.base.errors import UnsupportedModelError
 from autodeploy.factories.checkpoint.gguf.generation import GENERATION_KEYS
 from autodeploy.factories.checkpoint.gguf.header import Metadata
+from autodeploy.factories.checkpoint.keymap import listed
 
 _READ = re.compile(r"general\.(architecture|type)|split\.(count|tensors\.count)|tokenizer\..*")
 _HARMLESS = re.compile(
@@ -25,8 +26,7 @@ _NOT_DESCRIPTIONS = "general.sampling.", "general.tensor_extra."
 
 
 def listed_keys(metadata: Metadata) -> str:
-    shown = [f"{key}={value!r:.40}" for key, value in metadata.items()]
-    return ", ".join(shown[:5]) + (f" and {len(shown) - 5} more" if len(shown) > 5 else "")
+    return listed(f"{key}={value!r:.40}" for key, value in metadata.items())
 
 
 def unknown_keys_error(name: str, unknown: Metadata) -> UnsupportedModelError:

@@ -7,7 +7,7 @@ from typing import Any
 from autodeploy.factories.checkpoint.gguf.checkpoint import GgufCheckpoint
 from autodeploy.factories.checkpoint.gguf.keys import Config
 from autodeploy.factories.checkpoint.gguf.names import name_map, stored_keys
-from autodeploy.factories.checkpoint.gguf.weights import GgufWeights, find_misfits
+from autodeploy.factories.checkpoint.gguf.weights import GgufWeights
 from autodeploy.factories.checkpoint.keymap import Source, require_fit
 from autodeploy.factories.checkpoint.load_report import ReportingWeights
 
@@ -30,7 +30,7 @@ class GgufHead:
 
     def fit(self, head: Any, target: Any, head_names: Collection[str]) -> dict[str, Source]:
         sources = {name: Source(keys) for name in head_names if (keys := self._keys_of(name.removeprefix("layers.0.")))}
-        misfits = find_misfits(GgufWeights(self._file, self._config, sources), self._file, sources, head.state_dict())
+        misfits = GgufWeights(self._file, self._config, sources).misfits(head.state_dict())
         used = {key for source in sources.values() for key in source.keys}
         in_block = [key for key in self.keys if key.startswith(f"blk.{self._file.mtp_blocks.start}.")]
         unused = [key for key in in_block if key not in used and not key.endswith(_COPIES)]

@@ -34,7 +34,7 @@ class GgufWeights:
         return self._checkpoint.format_of(self._sources[name].keys)
 
     def read(self, name: str) -> torch.Tensor:
-        return self.restored(name, self._checkpoint.read)
+        return self._restored(name, self._checkpoint.read)
 
     def report(self) -> LoadReport:
         report = LoadReport.of(self._checkpoint, self._sources)
@@ -42,7 +42,16 @@ class GgufWeights:
             report.ignored.remove(key)
         return report
 
-    def restored(self, name: str, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
+    def misfits(self, expected: dict[str, torch.Tensor]) -> list[str]:
+        misfits = []
+        for name, source in self._sources.items():
+            try:
+                misfits += misfit(source.keys[0], self._restored(name, self._checkpoint.meta_tensor), expected[name])
+            except (RuntimeError, IndexError, KeyError, ValueError) as error:
+                raise CheckpointError(f"{' and '.join(source.keys)} cannot make {name}: {summary(error)}") from error
+        return misfits
+
+    def _restored(self, name: str, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
         keys = self._sources[name].keys
         stored_as = _BLOCK.sub("", keys[0])
         tensor = self._joined(stored_as, [read(key) for key in keys])
@@ -88,24 +97,12 @@ class GgufWeights:
         return tensor
 
 
-def find_misfits(
-    weights: GgufWeights, checkpoint: GgufCheckpoint, sources: dict[str, Source], expected: dict[str, torch.Tensor]
-) -> list[str]:
-    misfits = []
-    for name, source in sources.items():
-        try:
-            misfits += misfit(source.keys[0], weights.restored(name, checkpoint.meta_tensor), expected[name])
-        except (RuntimeError, IndexError, KeyError, ValueError) as error:
-            raise CheckpointError(f"{' and '.join(source.keys)} cannot make {name}: {summary(error)}") from error
-    return misfits
-
-
 def fit_gguf(model: Any, checkpoint: GgufCheckpoint, config: Config) -> KeyMap:
     """Builds the key map. Raises unless the file has exactly the model's tensors, in the right shapes."""
     names = name_map(checkpoint.metadata["general.architecture"], model.config.num_hidden_layers)
     expected = model.state_dict()
     sources = {name: Source(keys) for name in expected if (keys := stored_keys(name, names, checkpoint.entries))}
-    misfits = find_misfits(GgufWeights(checkpoint, config, sources), checkpoint, sources, expected)
+    misfits = GgufWeights(checkpoint, config, sources).misfits(expected)
     groups = tied_groups(model)
     missing = [group[0] for group in groups if group[0] not in sources]
     used = {key for group in groups if group[0] in sources for key in sources[group[0]].keys}

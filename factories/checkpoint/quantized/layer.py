@@ -9,12 +9,10 @@ from torch import Tensor
 
 from autodeploy.base.errors import CheckpointError, UnsupportedModelError
 from autodeploy.factories.checkpoint.reader import Checkpoint, Entry
-from autodeploy.kernels.weight_format import CHUNK, WeightFormat
+from autodeploy.kernels.weight_format import CHUNK, FLOAT_TYPES, WeightFormat
 
 _SCALE_TYPES = {
-    torch.float32: "float32",
-    torch.float16: "float16",
-    torch.bfloat16: "bfloat16",
+    **{dtype: name for name, dtype in FLOAT_TYPES.items()},
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e8m0fnu: "e8m0",
 }

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from autodeploy.base.errors import CheckpointError
-from autodeploy.factories.checkpoint.quantized.bits import codes_in_order
 from autodeploy.factories.checkpoint.quantized.layer import Groups, Layer, Quantized, Tensors
 from autodeploy.factories.checkpoint.quantized.schemes import Scheme
 from autodeploy.kernels.quantized_rows import to_floats
@@ -20,6 +19,15 @@ _AWQ_NIBBLES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7], device="cpu")  # Where eac
 NF4_STATE = "weight.quant_state.bitsandbytes__nf4"
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 _MXFP4 = WeightFormat("e2m1", scale="e8m0")
+
+
+def _codes_in_order(packed: Tensor, bits: int) -> Tensor:
+    """A byte for each code, where neighbours along the last dimension share an integer, the first in its low bits."""
+    data = packed.contiguous().view(torch.uint8)
+    if bits == 8:
+        return data
+    pairs = data.to(torch.int16)
+    return ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)
 
 
 def _across_outputs(words: Tensor, rows: Tensor, bits: int, addend: int = 0) -> Tensor:
@@ -65,7 +73,7 @@ def gptq(layer: Layer, scheme: Scheme) -> Quantized:
     def read(tensors: Tensors, rows: Tensor) -> Rows:
         zero_points = _across_outputs(tensors("qzeros").T, rows, bits, subtracted)
         fields = {"scales": groups.spread(tensors("scales").T[rows]), "zero_points": groups.spread(zero_points)}
-        return codes_in_order(tensors("qweight").index_select(1, rows).T, bits), fields
+        return _codes_in_order(tensors("qweight").index_select(1, rows).T, bits), fields
 
     weight_format = groups.format(f"uint{bits}", scale=layer.scale_type("scales"), zero_points=True)
     return Quantized("weight", (outputs, inputs), weight_format, read, _group_index(layer, "g_idx", groups, scheme))
@@ -106,7 +114,7 @@ def packed_integers(layer: Layer, scheme: Scheme) -> Quantized:
         fields = {"scales": groups.spread(tensors("weight_scale")[rows])}
         if has_zero_points:
             fields["zero_points"] = groups.spread(_across_outputs(tensors("weight_zero_point"), rows, bits))
-        return codes_in_order(tensors("weight_packed")[rows], bits)[:, :inputs], fields
+        return _codes_in_order(tensors("weight_packed")[rows], bits)[:, :inputs], fields
 
     zero = {"zero_points": True} if has_zero_points else {"zero": 2 ** (bits - 1)}
     weight_format = groups.format(f"uint{bits}", scale=layer.scale_type("weight_scale"), **zero)
@@ -176,7 +184,7 @@ def nvfp4(layer: Layer, scheme: Scheme) -> Quantized:
     def read(tensors: Tensors, rows: Tensor) -> Rows:
         scales = _without_nan(layer, tensors("weight_scale").view(torch.uint8)[rows])
         block_scales = tensors(tensor_scale).float().expand(len(rows), -(-inputs // block))
-        return codes_in_order(tensors(codes)[rows], 4), {"scales": scales, "block_scales": block_scales}
+        return _codes_in_order(tensors(codes)[rows], 4), {"scales": scales, "block_scales": block_scales}
 
     weight_format = WeightFormat("e2m1", group=16, block=block, scale="e4m3", block_scale="float32", divides=divides)
     return Quantized("weight", (outputs, inputs), weight_format, read)
@@ -194,7 +202,7 @@ def mxfp4(layer: Layer, scheme: Scheme) -> Quantized:
         )
 
     def read(tensors: Tensors, rows: Tensor) -> Rows:
-        return codes_in_order(tensors(codes)[rows], 4), {"scales": tensors("weight_scale").view(torch.uint8)[rows]}
+        return _codes_in_order(tensors(codes)[rows], 4), {"scales": tensors("weight_scale").view(torch.uint8)[rows]}
 
     return Quantized("weight", (outputs, 2 * pairs), _MXFP4, read)
 
@@ -205,7 +213,7 @@ def mxfp4_experts(layer: Layer, scheme: Scheme) -> Quantized:
     layer.entry("_scales", (experts, outputs, count), dtype=torch.uint8)
 
     def read(tensors: Tensors, rows: Tensor) -> Rows:
-        codes = codes_in_order(tensors("_blocks").flatten(0, 1)[rows].flatten(1), 4)
+        codes = _codes_in_order(tensors("_blocks").flatten(0, 1)[rows].flatten(1), 4)
         return codes, {"scales": tensors("_scales").flatten(0, 1)[rows]}
 
     return Quantized("", (experts, outputs, 32 * count), _MXFP4, read, is_transposed=True)
@@ -237,5 +245,5 @@ def nf4(layer: Layer, scheme: Scheme) -> Quantized:
         pairs = tensors("weight").view(torch.uint8).view(outputs, -1)[rows].to(torch.int16)
         return ((pairs >> 4 | pairs << 8) & 0x0F0F).view(torch.uint8), {"scales": scales.float()}  # High nibble first.
 
-    weight_format = WeightFormat("nf4", group=group, block=max(group, 32), scale="float32")
+    weight_format = Groups(inputs, size, group).format("nf4", scale="float32")
     return Quantized("weight", (outputs, inputs), weight_format, read)
