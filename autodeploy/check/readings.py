@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.core.speculative import NAMED_BOUNDARIES
+from autodeploy.factories.drafters.methods.eagle import EAGLE3
 
 _USUAL_ROPE_BASES = 1e4, 1e5, 5e5, 1e6
 _SHIFTS = -1, 1, -2, 2
@@ -63,8 +64,8 @@ class Neighbourhood:
         # Transformers' `hidden_states` has the last layer's only after the final norm, and a hook has it before.
         other_side = {layers: FINAL_NORM, FINAL_NORM: layers}
         choices += [tuple(other_side.get(boundary, boundary) for boundary in choice) for choice in choices]
-        if len(stated.boundaries) == 3 and layers > 6:
-            choices.append((2, layers // 2, layers - 3))  # EAGLE-3's default.
+        if len(stated.boundaries) == 3 and (default := EAGLE3.default_layers(layers)):
+            choices.append(default)
         self._choices = list(dict.fromkeys(choices))
         self.boundaries = tuple(sorted({boundary for choice in self._choices for boundary in choice}))
 

@@ -12,6 +12,7 @@ from autodeploy.compiler.check import Tolerance
 from autodeploy.compiler.models import structure
 from autodeploy.compiler.rounding import Rounding
 from autodeploy.core.kv_cache_spec import KVCacheSpec
+from autodeploy.factories.target.causal_lm import decoder_layers
 from autodeploy.transforms.cache.caches import cache_specs
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.settings import Pipeline
@@ -38,9 +39,7 @@ class _Hooks:
     def add_to(self, model: Any) -> None:
         if (lm_head := model.get_output_embeddings()) is not None:
             lm_head.register_forward_pre_hook(self._select)
-        count = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
-        lists = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
-        for layer in next((layers for layers in lists if len(layers) == count), ()):
+        for layer in decoder_layers(model) or ():
             self.layers[layer] = []
             layer.register_forward_hook(self._keep)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from autodeploy.base.device import chosen_device
 from autodeploy.base.validation import KnownKeywords, check_flags, check_integer, check_number, is_integer, plain_number
+from autodeploy.factories.drafters.methods.eagle import EAGLE3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,10 +69,11 @@ class TrainConfig(KnownKeywords):
 
 def captured_layers(name: str, given: Any, depth: int) -> list[int]:
     """Validates the three layers whose outputs a head reads, counted from 0. `name` is the argument's, for errors."""
-    if given is None and depth < 7:
-        raise ValueError(f"a model of {depth} layers has no default layers to capture: name three in {name}")
-    layers = [1, depth // 2 - 1, depth - 4] if given is None else given
-    is_three = isinstance(layers, list | tuple) and len(layers) == 3
-    if not (is_three and all(is_integer(layer) and 0 <= layer < depth for layer in layers)):
+    if given is None:
+        if (boundaries := EAGLE3.default_layers(depth)) is None:
+            raise ValueError(f"a model of {depth} layers has no default layers to capture: name three in {name}")
+        return [boundary - 1 for boundary in boundaries]
+    is_three = isinstance(given, list | tuple) and len(given) == 3
+    if not (is_three and all(is_integer(layer) and 0 <= layer < depth for layer in given)):
         raise ValueError(f"{name} must be three layer numbers from 0 to {depth - 1}; got {given!r:.80}")
-    return [int(layer) for layer in layers]
+    return [int(layer) for layer in given]

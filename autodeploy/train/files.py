@@ -1,9 +1,19 @@
-"""Atomic file writes."""
+"""A head's files, and atomic writes."""
 
+import json
 import os
 from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
 
 PARTIAL = ".partial"
+
+
+def head_files(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, bytes]:
+    text = json.dumps(config, indent=2) + "\n"
+    return {"model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}), "config.json": text.encode()}
 
 
 def _sync(folder: Path) -> None:

@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Mapping
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from autodeploy.factories.drafters.heads.config import HeadConfig
 from autodeploy.factories.drafters.heads.factory import EMBEDDING, HeadFactory, head_remapping
 from autodeploy.factories.drafters.methods.eagle import EAGLE3
 from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.train.files import head_files
 
 TRAINED_HERE = "trained_with_autodeploy"
 """A flag in the config of a head that a run has written, whatever its layout."""
@@ -84,5 +84,4 @@ class InitialHead:
             stored = self._checkpoint.read(key)
             latest = trained[name].detach() if name is not None and name in trained else stored
             tensors[key] = latest.to("cpu", stored.dtype, copy=True).contiguous()
-        config = json.dumps(self._fields | {TRAINED_HERE: True}, indent=2) + "\n"
-        return {"model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}), "config.json": config.encode()}
+        return head_files(tensors, self._fields | {TRAINED_HERE: True})

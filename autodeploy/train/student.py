@@ -1,10 +1,8 @@
 """The head under training: the engine's own module, with its config, its vocabulary and its labels."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,6 +10,7 @@ from torch.nn import functional
 from autodeploy.factories.drafters.heads.dialects import read_config
 from autodeploy.factories.drafters.methods.eagle import EAGLE3
 from autodeploy.train.data.shards import Entry
+from autodeploy.train.files import head_files
 from autodeploy.train.target.teacher import Teacher
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
@@ -146,5 +145,4 @@ class Student:
             for name, tensor in (self.trained | {"lm_head.weight": self.head.lm_head.weight}).items()
         }
         tensors |= {"d2t": self.token_ids.cpu() - torch.arange(len(self.token_ids)), "t2d": self.columns.cpu() >= 0}
-        config = json.dumps(self.config, indent=2) + "\n"
-        return {"model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}), "config.json": config.encode()}
+        return head_files(tensors, self.config)

@@ -46,6 +46,13 @@ class Layout(NamedTuple):
     output_bias: str | None
 
 
+def decoder_layers(model: Any) -> torch.nn.ModuleList | None:
+    """The layers of transformers' model, if they form one list."""
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
+    lists = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+    return next((layers for layers in lists if len(layers) == count), None)
+
+
 class CausalLMFactory(Factory):
     """Provides a causal LM's config, graph and weights, without ever holding the whole model in memory.
 
@@ -207,7 +214,11 @@ class CausalLMFactory(Factory):
         """Transformers' float32 logits for sequences of equal length, with one weight in memory at a time."""
         model, names = self.hollow_model()
         add_hooks(model)
-        with self._refusing("be run by transformers"), torch.no_grad(), StreamWeights(names, weights or self.weights):
+        with (
+            self._refusing("be run by transformers"),
+            torch.no_grad(),
+            StreamWeights(names, (weights or self.weights).read),
+        ):
             return model(input_ids=torch.tensor(sequences), use_cache=False).logits
 
     def remapping(self) -> Remapping:

@@ -9,7 +9,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from autodeploy.base import private_transformers
-from autodeploy.core.interfaces import WeightSource
+
+
+def _assign(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, tensor)
 
 
 def hollow_out(model: Any, groups: list[list[str]]) -> dict[torch.Tensor, str]:
@@ -29,8 +33,7 @@ def hollow_out(model: Any, groups: list[list[str]]) -> dict[torch.Tensor, str]:
         if isinstance(meta_tensor, torch.nn.Parameter):
             placeholder = torch.nn.Parameter(placeholder, requires_grad=False)
         for name in group:
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, placeholder)
+            _assign(model, name, placeholder)
         names[placeholder] = group[0]
     return names
 
@@ -50,11 +53,6 @@ def _restore_buffers(module: torch.nn.Module, initialiser: Any, prefix: str, sto
 
 def _fill_buffers(module: torch.nn.Module, initialiser: Any, prefix: str, stored: set[str], *, recurse: bool) -> None:
     """Runs twice, on zeros and on ones. A buffer whose results differ was not initialised, and stays on meta."""
-
-    def assign(name: str, tensor: torch.Tensor) -> None:
-        owner, _, attribute = name.rpartition(".")
-        setattr(module.get_submodule(owner), attribute, tensor)
-
     buffers = module.named_buffers(recurse=recurse, remove_duplicate=False)
     empty = {name: buffer for name, buffer in buffers if buffer.is_meta and prefix + name not in stored}
     if not empty:
@@ -62,13 +60,13 @@ def _fill_buffers(module: torch.nn.Module, initialiser: Any, prefix: str, stored
     attempts = []
     for fill in (0, 1):
         for name, meta_tensor in empty.items():
-            assign(name, torch.full(meta_tensor.shape, fill, dtype=meta_tensor.dtype))
+            _assign(module, name, torch.full(meta_tensor.shape, fill, dtype=meta_tensor.dtype))
         with torch.no_grad():
             private_transformers.fill_weights(initialiser, module)
         attempts.append({name: module.get_buffer(name) for name in empty})
     for name, meta_tensor in empty.items():
         if not torch.equal(attempts[0][name], attempts[1][name]):
-            assign(name, meta_tensor)
+            _assign(module, name, meta_tensor)
 
 
 class StreamWeights(TorchFunctionMode):
@@ -76,11 +74,11 @@ class StreamWeights(TorchFunctionMode):
 
     _METADATA = frozenset({"shape", "dtype", "device", "ndim", "size", "dim"})
 
-    def __init__(self, names: dict[torch.Tensor, str], weights: WeightSource) -> None:
+    def __init__(self, names: dict[torch.Tensor, str], read: Callable[[str], torch.Tensor]) -> None:
         super().__init__()
         self._names = names
-        self._weights = weights
-        self._read_stack = functools.lru_cache(4)(weights.read)
+        self._read = read
+        self._read_stack = functools.lru_cache(4)(read)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__getitem__ and args[0] in self._names and args[0].ndim == 3:  # One of many experts.
@@ -91,4 +89,4 @@ class StreamWeights(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _real(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._weights.read(self._names[tensor]).to(tensor.dtype) if tensor in self._names else tensor
+        return self._read(self._names[tensor]).to(tensor.dtype) if tensor in self._names else tensor

@@ -8,7 +8,6 @@ import torch
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.hollow import StreamWeights
 from autodeploy.kernels.quantized_tensor import as_plain
-from autodeploy.kernels.weight_format import WeightFormat
 
 
 class _DecoderReached(Exception):
@@ -69,21 +68,6 @@ def rehearse(target: CausalLMFactory, make_inputs: Callable[[], Mapping[str, Any
     _decoder_input(model, make_inputs())
 
 
-class _HeldWeights:
-    """A `WeightSource` in memory."""
-
-    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
-        self._tensors = tensors
-
-    def format(self, name: str) -> WeightFormat:
-        return WeightFormat.of(self.read(name).dtype)
-
-    def read(self, name: str) -> torch.Tensor:
-        if name not in self._tensors:
-            raise NeedsMoreThanEmbeddings(f"its own weight {name}")
-        return self._tensors[name]
-
-
 class Tower:
     """All of a model that comes before its decoder, with a copy of those weights. Threads may run it together."""
 
@@ -97,13 +81,18 @@ class Tower:
             tensor for part in compiled if part is not None for tensor in part.state_dict(keep_vars=True).values()
         }
         held = [name for placeholder, name in self._names.items() if placeholder not in in_engine]
-        self._weights = _HeldWeights({name: as_plain(target.weights.read(name)).clone() for name in held})
+        self._weights = {name: as_plain(target.weights.read(name)).clone() for name in held}
 
     def embeddings(self, inputs: Mapping[str, Any]) -> torch.Tensor:
         """Those of the image's tokens, among the processor's `inputs` for one image."""
-        with StreamWeights(self._names, self._weights):
+        with StreamWeights(self._names, self._read):
             states = _decoder_input(self._model, inputs)
         is_image = inputs["input_ids"][0] == self._image_token
         if states[~is_image].any():
             raise NeedsMoreThanEmbeddings("more than their own tokens")
         return states[is_image].float()
+
+    def _read(self, name: str) -> torch.Tensor:
+        if name not in self._weights:
+            raise NeedsMoreThanEmbeddings(f"its own weight {name}")
+        return self._weights[name]

@@ -43,15 +43,15 @@ def _conversation(given: PromptRow, encoder: PromptEncoder) -> tuple[list[int], 
     return ids, min(len(asked), len(ids) - 1)
 
 
-def _row(given: PromptRow, teacher: Teacher, encoder: PromptEncoder) -> Row:
+def _row(given: PromptRow, teacher: Teacher) -> Row:
     with given.naming_its_place():
         if teacher.has_chat_template:
-            ids, answer_start = _conversation(given, encoder)
+            ids, answer_start = _conversation(given, teacher.encoder)
         elif given.chat_fields:
             fields = " and ".join(given.chat_fields)
             raise ValueError(f"this row has {fields}, and {teacher.target.name} has no chat template: give plain text")
         else:
-            ids = encoder.encode(given.prompt).token_ids
+            ids = teacher.encoder.encode(given.prompt).token_ids
             answer_start = len(ids)
     return Row(np.array(ids, dtype=np.int32), answer_start)
 
@@ -73,13 +73,12 @@ def read_rows(config: TrainConfig, teacher: Teacher) -> list[Row]:
         return []
     if teacher.tokenizer is None:
         raise ValueError(f"{teacher.target.name} has no tokenizer, so it cannot read prompts")
-    encoder = PromptEncoder(teacher.tokenizer, teacher.target.vocab_size, teacher.max_seq_len)
     rows = []
     read = []
     for record in tqdm(_records(config.prompts), "Reading rows", delay=2, disable=None if config.progress else True):
         try:
             given = row_of(record, prefers_conversation=True)
-            rows.append(_row(given, teacher, encoder))
+            rows.append(_row(given, teacher))
             read.append(given)
         except ValueError as error:
             if not config.skip_bad_rows:

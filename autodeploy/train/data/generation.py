@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 from autodeploy.base.log import logger
 from autodeploy.compiler.recorder import Recorder, Recording
-from autodeploy.text.prompts import PromptEncoder
 from autodeploy.train.config import TrainConfig
 from autodeploy.train.data.dataset import Row
 from autodeploy.train.data.plan import Task, plan
@@ -47,9 +46,8 @@ def _prefetch(started: Iterable[T], limit: int) -> Iterator[T]:
 
 def _template_parts(teacher: Teacher) -> list[str]:
     """The chat template's text before and after a user's message."""
-    encoder = PromptEncoder(teacher.tokenizer, teacher.target.vocab_size, teacher.max_seq_len)
     try:
-        text = encoder.encode_chat([{"role": "user", "content": _MARK}], add_generation_prompt=True).text or ""
+        text = teacher.encoder.encode_chat([{"role": "user", "content": _MARK}], add_generation_prompt=True).text or ""
         if _MARK not in text:
             raise ValueError("the chat template drops a user's plain text")
     except ValueError as error:

@@ -17,7 +17,7 @@ from autodeploy.compiler.recorder import Recorder
 from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.interfaces import LOGITS, WeightSource
 from autodeploy.core.rope_range import RopeRange
-from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.factories.target.causal_lm import CausalLMFactory, decoder_layers
 from autodeploy.kernels import ops
 from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.runtime.distributed.group import join_launched
@@ -55,8 +55,7 @@ class Eager:
                 target.folder, dtype=dtype, attn_implementation="eager", trust_remote_code=target.trust_remote_code
             ).to(device)
         self._rope_switches = target.rope_switches
-        lists = (module for module in self._model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
-        if (stack := next((stack for stack in lists if len(stack) == target.layout.layers), None)) is None:
+        if (stack := decoder_layers(self._model)) is None:
             raise UnsupportedModelError(f"the layers of {target.name} do not form one list, so none can be captured")
         self._layers = [stack[layer] for layer in layers]
 

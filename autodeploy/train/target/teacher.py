@@ -13,6 +13,7 @@ from autodeploy.core.config import EngineConfig, KvCacheConfig
 from autodeploy.core.interfaces import FINAL_NORM
 from autodeploy.factories.target.models import open_model
 from autodeploy.kernels.quantized_tensor import QuantizedTensor
+from autodeploy.text.prompts import PromptEncoder
 from autodeploy.train.config import TrainConfig, captured_layers
 from autodeploy.train.initial_head import InitialHead
 
@@ -44,6 +45,8 @@ class Teacher:
         if len(set(self.layers)) < 3:
             raise ValueError(f"layers must be three different ones; got {self.layers}")
         self.max_seq_len = config.max_seq_len or min(_DEFAULT_MAX_SEQ_LEN, target.max_positions)
+        self.encoder = PromptEncoder(self.tokenizer, target.vocab_size, self.max_seq_len)
+        self.has_chat_template = self.encoder.chat_formats.has_template
         default_size = min(max(target.vocab_size // 8, _MIN_DRAFT_VOCAB_SIZE), target.vocab_size)
         if self.init:
             default_size = self.init.config.draft_vocab_size
@@ -56,10 +59,6 @@ class Teacher:
             for name, kept in (("layers", self.init.layers), ("draft_vocab_size", default_size)):
                 if getattr(self, name) != kept:
                     raise ValueError(f"{name} is {getattr(self, name)}, but init keeps its own, {kept}: leave it out")
-
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(getattr(self.tokenizer, "chat_template", None))
 
     def fingerprint(self) -> str:
         """A hash of the first values of each tensor, which identifies the checkpoint wherever its files lie."""
