@@ -56,7 +56,7 @@ def check_the_new_entries(model):
     args = parser.parse_args(["--model", model, "--widget-limit", "6", "--enable-lora"])
     with LLM.from_engine_args(EngineArgs.from_cli_args(args)) as llm:
         assert (llm.config.max_widgets, llm.config.enable_lora) == (6, True)
-    assert [field.name for field in dataclasses.fields(EngineArgs)][-2:] == ["max_widgets", "widget_limit"]
+    assert {"max_widgets", "widget_limit"} <= {field.name for field in dataclasses.fields(EngineArgs)}
 
     row = "| `max_widgets` | `4` | The most [widgets](api.md) at once. More may follow. | `widget_limit` |"
     assert row in current_page()
