@@ -14,8 +14,14 @@ from transformers.utils.hub import cached_files
 from autodeploy.base.errors import lacking_name, private_member
 
 
-def fill_weights(initialiser: Any, module: torch.nn.Module) -> None:
-    private_member(initialiser, "_init_weights")(module)
+def _method(name: str) -> Callable[..., Any]:
+    return lambda owner, *args: private_member(owner, name)(*args)
+
+
+fill_weights = _method("_init_weights")  # Of a model, for one of its modules.
+mtp_logits = _method("_project_to_logits")  # Of an MTP head.
+apply_gate = _method("_apply_gate")  # Of a layer's experts, as is the next.
+apply_post_expert_norm = _method("_apply_post_expert_norm")
 
 
 def can_fill_weights(module: torch.nn.Module) -> bool:
@@ -30,18 +36,6 @@ def ignored_keys(model: Any) -> list[str]:
 def keys_shared_with_mtp(model: Any) -> list[str]:
     """Few models have any. Were this renamed, their heads would be refused for the tensors that they then lack."""
     return list(getattr(model, "_keys_shared_with_mtp", ()))
-
-
-def mtp_logits(head: Any, state: torch.Tensor) -> torch.Tensor:
-    return private_member(head, "_project_to_logits")(state)
-
-
-def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
-    return private_member(experts, "_apply_gate")(gate_and_up)
-
-
-def apply_post_expert_norm(experts: Any, results: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
-    return private_member(experts, "_apply_post_expert_norm")(results, chosen)
 
 
 def set_implementation(config: Any, name: str) -> None:

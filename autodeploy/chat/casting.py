@@ -63,9 +63,8 @@ def _argument_schemas(name: str, parameters: Json) -> list[Json]:
     objects = _branches([parameters], parameters)
     named = [branch["properties"].get(name) for branch in objects if isinstance(branch.get("properties"), dict)]
     schemas = list(filter(None, named)) or [branch.get("additionalProperties") for branch in objects]
-    return [
-        branch for branch in _branches(schemas, parameters) if branch.keys() & {"type", "enum", "const", "nullable"}
-    ]
+    typing_keywords = {"type", "enum", "const", "nullable"}
+    return [branch for branch in _branches(schemas, parameters) if branch.keys() & typing_keywords]
 
 
 def cast(name: str, text: str, parameters: Json) -> Any:

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from autodeploy.chat.messages import THINKING_PART, Json, Message
@@ -94,9 +95,7 @@ class Prober:
     def _render(self, *answer: Message, **options: Any) -> str:
         with contextlib.suppress(ValueError):
             messages = [Message.of("user", _QUESTION), *answer]
-            return render_as_is(
-                lambda conversation: self._apply(conversation, **options), messages, prefers_parts=self._prefers_parts
-            )
+            return render_as_is(partial(self._apply, **options), messages, prefers_parts=self._prefers_parts)
         return ""
 
     def _turn(self, answer: Message) -> str:

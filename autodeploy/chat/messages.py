@@ -114,9 +114,8 @@ class Message(NamedTuple):
 
     def with_functions(self, functions: list[Json]) -> "Message":
         pairs = zip(self.calls, functions, strict=True)
-        return self._replace(
-            calls=[call | ({"function": function} if "function" in call else function) for call, function in pairs]
-        )
+        calls = [call | ({"function": function} if "function" in call else function) for call, function in pairs]
+        return self._replace(calls=calls)
 
     def with_fields(self, **fields: Any) -> "Message":
         return self._replace(fields=self.fields | fields)
@@ -141,10 +140,7 @@ class Message(NamedTuple):
                 runs[-1].append(part)
             else:
                 runs.append([part])
-        parts = [
-            run[0] | {"text": separator.join(text_part["text"] for text_part in run)} if run[1:] else run[0]
-            for run in runs
-        ]
+        parts = [run[0] | {"text": separator.join(part["text"] for part in run)} if run[1:] else run[0] for run in runs]
         return self._replace(parts=parts or self.parts)
 
     def followed_by(self, other: "Message", separator: str = "\n\n") -> "Message":

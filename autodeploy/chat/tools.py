@@ -46,11 +46,8 @@ class Tool:
     def complete(self) -> Json:
         """In OpenAI's form, with a description and parameters."""
         function = self.given.get("function", self.given)
-        definition = {
-            "name": self.name,
-            "description": function.get("description") or "",
-            "parameters": self.parameters,
-        }
+        description = function.get("description") or ""
+        definition = {"name": self.name, "description": description, "parameters": self.parameters}
         return {"type": "function", "function": definition}
 
 

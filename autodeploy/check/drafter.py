@@ -82,9 +82,7 @@ def _try_readings(deployment: Deployment, head: AttachedHead, answers: list[Requ
             f"{json.dumps(stated.settings(beside=best))}."
         )
         return
-    runner_up = max(
-        (reading for reading in scores if reading != stated), key=lambda reading: scores[reading].acceptance
-    )
+    runner_up = max((other for other in scores if other != stated), key=lambda other: scores[other].acceptance)
     verdict.notes.append(
         f"None of {len(scores) - 1} other readings is clearly better. The head is right on "
         f"{scores[stated].acceptance:.1%} of {count:,} tokens, and the best of them on "

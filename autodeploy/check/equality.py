@@ -61,9 +61,8 @@ def _difference(expected: RequestOutput, actual: RequestOutput) -> str | None:
             return f"token {index} is {token}, not {right}"
         if ranks != right_ranks:
             found, wanted = ranks[token].logprob, right_ranks[token].logprob
-            return f"token {index} has " + (
-                "other runners-up" if found == wanted else f"the logprob {found}, not {wanted}"
-            )
+            difference = "other runners-up" if found == wanted else f"the logprob {found}, not {wanted}"
+            return f"token {index} has {difference}"
     return None
 
 

@@ -115,10 +115,8 @@ class _Stages:
             self._boundaries, self.run(name).layers, expected, noise, strict=False
         ):
             is_comparable = actual.shape == right.shape
-            if (
-                is_comparable
-                and typical(_relative_errors(actual, right)) > _FLOAT32_ERROR + _NOISE_FACTOR * layer_noise
-            ):
+            allowed = _FLOAT32_ERROR + _NOISE_FACTOR * layer_noise
+            if is_comparable and typical(_relative_errors(actual, right)) > allowed:
                 return boundary - 1
         return None
 

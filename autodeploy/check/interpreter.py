@@ -6,6 +6,7 @@ over all tokens, so that each weight is read once and only one is in memory.
 
 import collections
 import graphlib
+import itertools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -116,9 +117,7 @@ def run_sequence(
     for state, update in updates.items():
         needed = {outputs(module)[state.name]}.union(*(sources[node] for node in update))
         sources[state] = needed - {state, *update}
-    users_left = collections.Counter(
-        [*results.values(), *(source for node_sources in sources.values() for source in node_sources)]
-    )
+    users_left = collections.Counter(itertools.chain(results.values(), *sources.values()))
 
     run = _Run(module, context, tokens, call_op)
     for node in graphlib.TopologicalSorter(sources).static_order():

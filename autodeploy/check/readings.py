@@ -59,7 +59,7 @@ class Neighbourhood:
         rungs = [ladder.index(boundary) for boundary in stated.boundaries]
         shifted = ([rung + shift for rung in rungs] for shift in (0, *_SHIFTS))
         choices = [
-            tuple(ladder[rung] for rung in rungs) for rungs in shifted if min(rungs) >= 0 and max(rungs) < len(ladder)
+            tuple(ladder[at] for at in rungs) for rungs in shifted if 0 <= min(rungs) <= max(rungs) < len(ladder)
         ]
         # Transformers' `hidden_states` has the last layer's only after the final norm, and a hook has it before.
         other_side = {layers: FINAL_NORM, FINAL_NORM: layers}

@@ -29,7 +29,7 @@ def _converse(llm: LLM, history: list[dict[str, Any]], text: str, args: argparse
 def run(args: argparse.Namespace) -> int:
     history = [{"role": "system", "content": args.system}] if args.system else []
     with options.open_llm(args) as llm:
-        if not getattr(llm.tokenizer, "chat_template", None):
+        if not llm.engine_client.encoder.chat_formats.has_template:
             raise ValueError(f"{args.model} has no chat template: use `autodeploy generate`")
         if args.prompt is not None:
             _converse(llm, history, args.prompt, args)

@@ -54,9 +54,7 @@ def _file_prompts(args: argparse.Namespace, tokenizer: Any) -> list[str]:
     if args.skip_chat_template:
         return prompts
     questions = ([{"role": "user", "content": prompt}] for prompt in prompts)
-    return [
-        tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False) for question in questions
-    ]
+    return [tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) for chat in questions]
 
 
 def get_samples(args: argparse.Namespace, tokenizer: Any) -> list[SampleRequest]:

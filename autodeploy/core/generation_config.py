@@ -89,9 +89,8 @@ class GenerationConfig:
         if overridden.keys() & _FOR_SAMPLING:
             stated.pop("do_sample", None)
         fields = stated | overridden
-        return cls(
-            fields, " and ".join(origins), (overridden if source == OF_THE_MODEL else fields).get("max_new_tokens")
-        )
+        limits = overridden if source == OF_THE_MODEL else fields
+        return cls(fields, " and ".join(origins), limits.get("max_new_tokens"))
 
     @property
     def max_tokens(self) -> int | None:

@@ -68,48 +68,30 @@ class Exportable(Protocol):
 class Drafter(Protocol):
     """Proposes trees. Nothing that it does can change a request's output."""
 
-    @property
-    def parts(self) -> Mapping[str, Exportable]:
-        """Its graphs, by name."""
-
-    @property
-    def aux_hidden_layers(self) -> tuple[int, ...]:
-        """The target's hidden states that it reads, in the order in which they are joined."""
+    parts: dict[str, Exportable]
+    """Its graphs, by name."""
+    aux_hidden_layers: tuple[int, ...] = ()
+    """The target's hidden states that it reads, in the order in which they are joined."""
+    borrowed: Mapping[str, str] = {}
+    """The target's name for each of its weights that is the target's."""
+    weight_format: WeightFormat | None
+    """What its own floating-point matrices are rounded to. `None` keeps the checkpoint's type."""
+    weight_bytes: int
+    max_seq_len: int
+    """Requests longer than this are not drafted for."""
+    shape: TreeShape
+    """Its largest tree. A step says, for each request, how much of that to grow."""
+    spare_nodes: int
+    """The KV cache slots that drafting may need beyond a request's full length."""
+    num_lookahead_slots: int
+    """The KV cache slots that drafting one tree, or under the planner one chain, needs beyond the target's."""
+    token_shift: int = 0
+    """How many later tokens an entry of its KV cache depends on."""
 
     @property
     def reads_tokens_alone(self) -> bool:
         """Whether it needs no hidden states. It can then read a new root, and sit steps out and catch up later."""
-
-    @property
-    def borrowed(self) -> Mapping[str, str]:
-        """The target's name for each of its weights that is the target's."""
-
-    @property
-    def weight_format(self) -> WeightFormat | None:
-        """What its own floating-point matrices are rounded to. `None` keeps the checkpoint's type."""
-
-    @property
-    def weight_bytes(self) -> int: ...
-
-    @property
-    def max_seq_len(self) -> int:
-        """Requests longer than this are not drafted for."""
-
-    @property
-    def shape(self) -> TreeShape:
-        """Its largest tree. A step says, for each request, how much of that to grow."""
-
-    @property
-    def spare_nodes(self) -> int:
-        """The KV cache slots that drafting may need beyond a request's full length."""
-
-    @property
-    def num_lookahead_slots(self) -> int:
-        """The KV cache slots that drafting one tree, or under the planner one chain, needs beyond the target's."""
-
-    @property
-    def token_shift(self) -> int:
-        """How many later tokens an entry of its KV cache depends on."""
+        return not self.aux_hidden_layers
 
     def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
         """Drafts the next trees. It is traced once into the step graph, with every row's captured hidden states."""

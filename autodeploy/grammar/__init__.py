@@ -126,8 +126,6 @@ def rules_grammar(name: str, rules: Any) -> str:
 
 
 def choice_grammar(name: str, choices: Any) -> str:
-    if not (
-        isinstance(choices, list | tuple) and choices and all(isinstance(choice, str) and choice for choice in choices)
-    ):
+    if not (isinstance(choices, list | tuple) and choices and all(isinstance(text, str) and text for text in choices)):
         raise ValueError(f"{name} must be a list of one or more strings that are not empty; got {choices!r:.80}")
     return _from_regex(name, "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", choice) for choice in choices))

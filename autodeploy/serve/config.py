@@ -13,9 +13,8 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*,]+/?", re.IGNORECASE)
 
 def _checked_origins(given: Any) -> tuple[str, ...]:
     """As browsers send them: in lower case, without a last slash or the scheme's own port."""
-    if not isinstance(given, list | tuple) or not all(
-        isinstance(origin, str) and _ORIGIN.fullmatch(origin) for origin in given
-    ):
+    is_listed = isinstance(given, list | tuple)
+    if not (is_listed and all(isinstance(origin, str) and _ORIGIN.fullmatch(origin) for origin in given)):
         raise ValueError(
             f"allowed_origins must be a list of origins, such as 'https://example.com', or '*'; got {given!r}"
         )

@@ -60,9 +60,8 @@ class Service:
     def __init__(self, llm: LLM, config: ServerConfig) -> None:
         llm.engine_client.check_open()
         speculation = llm.config.speculative_config
-        if config.pool_per_credential and not (
-            speculation and (suffixes := speculation.suffixes) and suffixes.is_public_pool
-        ):
+        suffixes = speculation.suffixes if speculation else None
+        if config.pool_per_credential and not (suffixes and suffixes.is_public_pool):
             raise ValueError("pool_per_credential needs an LLM that has suffix drafts, with is_public_pool")
         self._llm = llm
         self._engine = llm.engine_client

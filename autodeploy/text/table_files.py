@@ -89,9 +89,7 @@ def read_table(path: Path, text: str) -> Iterator[tuple[int, dict[str, str] | Va
         delimiters = stated[1]
         text = text[stated.end() :]
     headers = {delimiter: _header(text, delimiter) for delimiter in delimiters}
-    delimiter = max(
-        headers, key=lambda delimiter: (bool(_prompt_columns(headers[delimiter].cells)), len(headers[delimiter].cells))
-    )
+    delimiter = max(headers, key=lambda mark: (bool(_prompt_columns(headers[mark].cells)), len(headers[mark].cells)))
     header, last_header_line = headers[delimiter]
     lines = _LINE_END.split(text, last_header_line)
     # Spaces after a delimiter belong to the cell, unless the header has them too, or they stand before a quoted cell.

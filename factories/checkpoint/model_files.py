@@ -22,9 +22,7 @@ _PATTERNS = (
 def describing_files(folder: Path, *, code: bool) -> list[Path]:
     """Its configs, tokenizer, templates and index, and with `code` its own modules. Not all of them exist."""
     patterns = (*_PATTERNS, "*.py") if code else _PATTERNS
-    return sorted(
-        {*(folder / name for name in _NAMES), *(file for pattern in patterns for file in folder.glob(pattern))}
-    )
+    return sorted({folder / name for name in _NAMES}.union(*map(folder.glob, patterns)))
 
 
 def open_files(location: Path, folder: Path, *, weights: bool, code: bool) -> OpenedFiles:

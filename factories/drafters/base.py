@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autodeploy.core.interfaces import WeightSource
+from autodeploy.core.interfaces import Drafter, WeightSource
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import TreeShape
@@ -38,15 +38,8 @@ def _columns(token_map: torch.Tensor, vocab_size: int) -> torch.Tensor:
     return torch.full((vocab_size,), -1).scatter_reduce(0, token_map[used], used, "amax")
 
 
-class TreeDrafter:
-    """The base of all drafters, with most of `Drafter`.
-
-    `deepest` is how far it can draft, and `advised` how far its makers would.
-    """
-
-    aux_hidden_layers: tuple[int, ...] = ()
-    borrowed: Mapping[str, str] = {}
-    token_shift = 0
+class TreeDrafter(Drafter):
+    """The base of all drafters. `deepest` is how far one can draft, and `advised` how far its makers would."""
 
     def __init__(
         self,
@@ -70,10 +63,6 @@ class TreeDrafter:
         self.num_lookahead_slots = 1 + assured.fed
         self._target_vocab_size, token_map = setting.target.vocab_size, vocabulary.token_map
         self._columns = None if token_map is None else _columns(token_map, self._target_vocab_size)
-
-    @property
-    def reads_tokens_alone(self) -> bool:
-        return not self.aux_hidden_layers
 
     def _bytes_of(self, weights: WeightSource, sizes: Mapping[str, int]) -> int:
         """What weights with these numbers of elements take, once they are rounded."""

@@ -77,9 +77,8 @@ class Tower:
         embedding = self._model.get_input_embeddings()
         self.bytes_per_token: int = embedding.embedding_dim * torch.float32.itemsize
         compiled = [embedding, self._model.get_decoder(), self._model.get_output_embeddings()]
-        in_engine = {
-            tensor for part in compiled if part is not None for tensor in part.state_dict(keep_vars=True).values()
-        }
+        present = [part for part in compiled if part is not None]
+        in_engine = {tensor for part in present for tensor in part.state_dict(keep_vars=True).values()}
         held = [name for placeholder, name in self._names.items() if placeholder not in in_engine]
         self._weights = {name: as_plain(target.weights.read(name)).clone() for name in held}
 

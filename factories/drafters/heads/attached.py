@@ -49,13 +49,10 @@ def _aux_hidden_layers(
     if (chosen := settings.eagle3_layers_to_capture) is not None:
         last = layers if config.use_aux_hidden_state else FINAL_NORM
         special: dict[int | str, int] = {-1: last, **NAMED_BOUNDARIES}
-        aux_hidden_layers = tuple(
-            dict.fromkeys(special[layer] if layer in special else int(layer) + 1 for layer in chosen)
-        )
+        boundaries = list(dict.fromkeys(special[layer] if layer in special else int(layer) + 1 for layer in chosen))
         if kind.sorts_layers or isinstance(chosen, Set):
-            aux_hidden_layers = tuple(
-                sorted(aux_hidden_layers, key=lambda boundary: (boundary == FINAL_NORM, boundary))
-            )
+            boundaries.sort(key=lambda boundary: (boundary == FINAL_NORM, boundary))
+        aux_hidden_layers = tuple(boundaries)
         origin = f"eagle3_layers_to_capture={list(chosen)}"
         advice = "Layers count from 0, and -1 is the last."
     elif config.aux_hidden_layers is not None:

@@ -133,7 +133,8 @@ class DFlash(HeadDrafter):
         self.facts |= {"block_size": self._size, "mask_token_id": self._mask_token, "first_draft": self._first_draft}
         self.spare_nodes = max(self.spare_nodes, self._size)
         self.num_lookahead_slots = self._size
-        self.parts = {"draft": head.part(_Block, one_index(), one_index(), self._one_feature_row, one_index())}
+        self._one_slot = one_index(), one_index(), self._one_feature_row, one_index()
+        self.parts = {"draft": head.part(_Block, *self._one_slot)}
 
     def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
         start = self._begin(step, accepted, shift=True)

@@ -233,7 +233,7 @@ class DSpark(DFlash):
         self._uses_confidence = config.enable_confidence_head and setting.config.is_automatic
         if not (config.markov_rank or config.enable_confidence_head):
             return
-        self.parts["draft"] = head.part(_BlockWithStates, *self.parts["draft"].example)
+        self.parts["draft"] = head.part(_BlockWithStates, *self._one_slot)
         slot = one_index(), torch.zeros(1, config.hidden_size)
         if config.markov_head_type == "rnn":
             self.parts["draft_markov"] = head.part(_RecurrentMarkov, *slot, torch.zeros(1, config.markov_rank))
