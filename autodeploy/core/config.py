@@ -19,6 +19,7 @@ from autodeploy.core.generation_config import OF_THE_MODEL, check_override
 from autodeploy.core.option import SWITCH, Kind, check_options, integer, one_of, option, options_of
 from autodeploy.core.speculative import DecodingConfig
 from autodeploy.kernels import native
+from autodeploy.kernels.cache_format import CACHE_FORMATS, CacheFormat
 from autodeploy.kernels.weight_format import FLOAT_TYPES, QUANTIZATIONS, WeightFormat
 
 # The commands that have an option's flag.
@@ -116,7 +117,7 @@ class EngineConfig:
     """`"cpu"`, `"cuda"`, `"cuda:N"`, or `"auto"` for a [GPU](../guide/gpu.md) if there is one that can be used."""
     quantization: str | None = option(None, _QUANTIZATION, INSPECTING, short_flag="-q")
     """[Quantises the target](../guide/quantization.md#while-loading), which changes its output."""
-    kv_cache_dtype: str = option("auto", one_of("auto", *DTYPES), INSPECTING)
+    kv_cache_dtype: str = option("auto", one_of("auto", *CACHE_FORMATS), INSPECTING)
     """The KV cache's type, in place of what `dtype` implies. There is no FP8 cache."""
     hf_config_path: str | os.PathLike[str] | None = option(None, Kind("ORIGINAL"), EVERY_COMMAND)
     """The Hub id or folder whose config and tokenizer to use, [for a GGUF file](gguf.md)."""
@@ -187,7 +188,11 @@ class EngineConfig:
 
     @property
     def cache_dtype(self) -> torch.dtype:
-        return DTYPES.get(self.kv_cache_dtype) or DTYPES.get(self.dtype, torch.float16)
+        return self.cache_format.dtype
+
+    @property
+    def cache_format(self) -> CacheFormat:
+        return CACHE_FORMATS.get(self.kv_cache_dtype) or CACHE_FORMATS.get(self.dtype, CACHE_FORMATS["float16"])
 
     def weight_format(self, quantization: str | None) -> WeightFormat | None:
         """What floating-point matrices run in. `None` keeps the checkpoint's type, which a CPU widens exactly."""
