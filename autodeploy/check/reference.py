@@ -60,7 +60,7 @@ class Reference:
         self.context = Context(
             target.weights,
             config.weight_format(config.quantization),
-            cache_dtype=config.cache_dtype,
+            cache_format=config.cache_format,
             image_entry=target.image_entry,
             gpu=None if config.device == "cpu" else torch.device(config.device),
         )

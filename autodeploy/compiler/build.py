@@ -241,7 +241,7 @@ def build(
                 target.weights,
                 rounding,
                 aux_hidden_layers,
-                cache_dtype=config.cache_dtype,
+                cache_format=config.cache_format,
                 max_batch_size=config.max_batch_size,
                 max_draft_rows=config.max_num_tokens if may_verify else 1,
                 ranks=ranks,

@@ -13,6 +13,7 @@ from autodeploy.compiler.probe import ProbedRow, probe_sequences, run_probe
 from autodeploy.compiler.rounding import Rounding
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.kernels import ops
+from autodeploy.kernels.cache_format import CACHE_FORMATS
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import calls
 
@@ -128,9 +129,9 @@ class CompileCheck:
         """Keys or values beyond float16's range fail only the requests that have them, so they do not fail this."""
         context = self._context
         rows = run_probe(loaded, context, self._sequences)
-        if context.cache_dtype != torch.float16 or all(row.logits.isfinite().all() for row in rows):
+        if context.cache_format != CACHE_FORMATS["float16"] or all(row.logits.isfinite().all() for row in rows):
             return rows
-        rows = run_probe(loaded, dataclasses.replace(context, cache_dtype=torch.float32), self._sequences)
+        rows = run_probe(loaded, dataclasses.replace(context, cache_format=CACHE_FORMATS["float32"]), self._sequences)
         if all(row.logits.isfinite().all() for row in rows):
             logger.warning("%s overflows a float16 KV cache: pass kv_cache_dtype='float32'.", self._model.name)
         return rows

@@ -72,7 +72,7 @@ def _load_and_check(
     model: CausalLMFactory, module: GraphModule, context: Context, pipeline: Pipeline
 ) -> list[PassReport]:
     graph_key = _cache_key(model, context, pipeline)
-    arithmetic = [str(context.weight_format), str(context.cache_dtype), "gpu" if context.gpu else native.active_isa()]
+    arithmetic = [str(context.weight_format), str(context.cache_format), "gpu" if context.gpu else native.active_isa()]
     key = ["checked", graph_key, model.weights_key(), arithmetic]
     is_checked = graph_key is not None and disk_cache.read(key) is not None
     if context.ranks.exchange(is_checked)[0] if context.ranks else is_checked:

@@ -159,7 +159,7 @@ class OnGpu:
 def _check_kernels(gpu: CudaDevice, config: EngineConfig) -> None:
     from autodeploy.runtime.gpu.self_check import check_invariance  # It needs Triton.
 
-    check_invariance(gpu, DTYPES[config.dtype], config.cache_dtype)
+    check_invariance(gpu, DTYPES[config.dtype], config.cache_format)
 
 
 def step_limits(config: EngineConfig, drafter: Drafter | None, max_seq_len: int) -> StepLimits:

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from autodeploy.core.interfaces import WeightSource
+from autodeploy.kernels.cache_format import CacheFormat
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.quantized_rows import quantize
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
@@ -75,10 +76,10 @@ def _activation_rounding(formats: set[WeightFormat], *, on_gpu: bool) -> Callabl
 class _RoundedProducts(TorchFunctionMode):
     """Rounds the activations of every GEMM, and the keys and values in attention's two products."""
 
-    def __init__(self, round_activations: Callable[[Tensor], Tensor], cache_dtype: torch.dtype) -> None:
+    def __init__(self, round_activations: Callable[[Tensor], Tensor], cache_format: CacheFormat) -> None:
         super().__init__()
         self._activations = round_activations
-        self._cached = _to_floats(cache_dtype)
+        self._cached = cache_format.rounded
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -114,8 +115,8 @@ class Rounding:
         self.weights = RoundedWeights(context.weights, exact)
         self.noisy_weights = RoundedWeights(context.weights, approximate | exact)
         self.of_activations = _activation_rounding(formats, on_gpu=context.gpu is not None)
-        self._cache_dtype = context.cache_dtype
-        self.is_lossy = bool(self.of_activations or self._cache_dtype != torch.float32 or approximate.keys() - exact)
+        self._cache_format = context.cache_format
+        self.is_lossy = bool(self.of_activations or self._cache_format.is_lossy or approximate.keys() - exact)
 
     def imitated(self) -> TorchFunctionMode:
-        return _RoundedProducts(self.of_activations or (lambda x: x), self._cache_dtype)
+        return _RoundedProducts(self.of_activations or (lambda x: x), self._cache_format)

@@ -64,7 +64,7 @@ class Inspection:
         drafter = open_drafter(config, target, None)
         aux_hidden_layers = drafter.aux_hidden_layers if drafter else ()
         rounding = config.weight_format(config.quantization)
-        context = Context(target.weights, rounding, aux_hidden_layers, cache_dtype=config.cache_dtype, on_meta=True)
+        context = Context(target.weights, rounding, aux_hidden_layers, cache_format=config.cache_format, on_meta=True)
         graphs = Graphs(target, drafter, context, Pipeline(config.transforms, self._keep if keep_listings else None))
         graphs.add_caches(config.kv_cache_config.tokens_per_block, {})
         self.steps, self.report = graphs.splice(speculation), graphs.report

@@ -1,7 +1,6 @@
 """Runs one of an engine's graphs on token ids, node by node, with KV caches and states of its own."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,11 +14,11 @@ from autodeploy.core.rope_range import RopeRange
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.core.step_inputs import INPUT_SPECS
-from autodeploy.kernels.ops.paged import BLOCK
+from autodeploy.kernels.cache_format import CacheEntry, CacheFormat
 from autodeploy.llm import LLM
 from autodeploy.runtime.batch import DraftPlan, ScheduledSequence
 from autodeploy.runtime.step_inputs import build_inputs
-from autodeploy.transforms.ir.graph import named_arguments
+from autodeploy.transforms.ir.graph import stored_arguments
 from autodeploy.transforms.step.splice import inlined
 
 Watch = Callable[[Node, Any], None]
@@ -31,23 +30,18 @@ _FROM_ZEROS = [-1, 0]  # A row of state slots: none to read, and the first to wr
 class _Scratch:
     """Stands in for the engine's KV caches and states, with room for one sequence of `num_slots` tokens."""
 
-    def __init__(self, graphs: Mapping[str, GraphModule], num_slots: int) -> None:
+    def __init__(self, graphs: Mapping[str, GraphModule], num_slots: int, gpu: torch.device | None) -> None:
         self.tensors: dict[int, Tensor] = {}
         for module in graphs.values():
             for node in module.graph.nodes:
-                for name, given in named_arguments(node).items():
-                    if isinstance(given, Node) and given.op == "get_attr":
-                        self._add(name, operator.attrgetter(str(given.target))(module), -(-num_slots // BLOCK))
-
-    def _add(self, argument: str, real: Tensor, num_blocks: int) -> None:
-        if id(real) in self.tensors:
-            return
-        if argument in ("k_cache", "v_cache"):
-            self.tensors[id(real)] = real.new_zeros(len(real), num_blocks, *real.shape[2:])
-        elif argument == "states":
-            self.tensors[id(real)] = real.new_zeros(1, *real.shape[1:])
-        elif argument == "drafts":
-            self.tensors[id(real)] = torch.empty_like(real)
+                stored = stored_arguments(node)
+                if "k_cache" in stored and id(stored["k_cache"]) not in self.tensors:
+                    real = stored["k_cache"], stored["v_cache"]
+                    caches = CacheFormat(real[0].dtype).allocate(num_slots, CacheEntry.of(*real), gpu=gpu)
+                    self.tensors |= zip(map(id, real), caches, strict=True)
+                if "states" in stored and id(states := stored["states"]) not in self.tensors:
+                    self.tensors[id(states)] = states.new_zeros(1, *states.shape[1:])
+                    self.tensors[id(stored["drafts"])] = torch.empty_like(stored["drafts"])
 
 
 class _Interpreter(Interpreter):
@@ -141,8 +135,8 @@ class _Prefill:
         tables = [name for name in _input_names(self._graphs[self._steps[0]]) if name not in INPUT_SPECS]
         page_tables = {name: [_FROM_ZEROS if name.endswith(STATE_TABLE_SUFFIX) else pages] for name in tables}
         self._inputs = build_inputs([scheduled], page_tables).named()
-        self._scratch = _Scratch(self._graphs, len(pages) * page_size)
         self._gpu = None if llm.config.device == "cpu" else next(self._graphs["target"].buffers()).device
+        self._scratch = _Scratch(self._graphs, len(pages) * page_size, self._gpu)
 
     def run(self, graph: str, inputs: Mapping[str, Any], watch: Watch | None = None) -> Any:
         return _Interpreter(self._graphs[graph], self._scratch, self._gpu, watch).run_named(inputs)

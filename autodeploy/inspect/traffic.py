@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from autodeploy.core.step_inputs import Span
 from autodeploy.kernels import ops
-from autodeploy.kernels.ops.paged import BLOCK
+from autodeploy.kernels.cache_format import CacheEntry, CacheFormat
 from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.runtime.executor import Executor
 from autodeploy.transforms.ir.graph import aten, named_arguments
@@ -59,7 +59,7 @@ class _Call:
 
     def entry_bytes(self) -> int:
         """Of one token's keys and values."""
-        return (self["k_cache"].nbytes + self["v_cache"].nbytes) // (self["k_cache"].shape[1] * BLOCK)
+        return CacheFormat(self["k_cache"].dtype).bytes_per_token(CacheEntry.of(self["k_cache"], self["v_cache"]))
 
     def state_bytes(self) -> int:
         return self["states"].nbytes // len(self["states"])

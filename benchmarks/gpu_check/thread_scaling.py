@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from autodeploy.kernels import native, ops
+from autodeploy.kernels.cache_format import cache_shapes
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.weight_format import INT4, WeightFormat
 from benchmarks.gpu_check.section import report, section
@@ -36,7 +37,7 @@ def _workloads(shrink: int) -> Iterator[tuple[str, Any, list[Sequence[Any]]]]:
             ]
             yield f"{form.codes} product, {rows} rows", ops.packed_linear, [*calls]
     context = 8192 // shrink
-    caches = [torch.randn(shape).half() for shape in ops.cache_shapes(context + 32, 8, 128, 128)]
+    caches = [torch.randn(shape).half() for shape in cache_shapes(context + 32, 8, 128, 128)]
     for rows in (1, 16):
         tables = [[0, rows, context, context]], [list(range(-1, rows - 1))], [list(range(context // 32 + 1))]
         tensors = torch.randn(rows, 4096), torch.randn(rows, 1024), torch.randn(rows, 1024), *caches

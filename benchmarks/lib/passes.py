@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from autodeploy.compiler.models import compile_model
 from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.kernels.cache_format import CACHE_FORMATS
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.pipeline import CACHE, run_passes
 
@@ -17,7 +18,10 @@ CONTEXT = 64
 def compile_target(target: CausalLMFactory, aux_hidden_layers: tuple[int, ...] = ()) -> GraphModule:
     """The graph, with one page of KV cache that holds twice the context."""
     context = Context(
-        target.weights, aux_hidden_layers=aux_hidden_layers, cache_dtype=torch.float16, page_size=2 * CONTEXT
+        target.weights,
+        aux_hidden_layers=aux_hidden_layers,
+        cache_format=CACHE_FORMATS["float16"],
+        page_size=2 * CONTEXT,
     )
     module, _ = compile_model(target, context, "target")
     run_passes(CACHE, module, context, "target")

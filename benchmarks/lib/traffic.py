@@ -24,7 +24,9 @@ class Traffic(NamedTuple):
         matmuls = graph.find_nodes(op="call_function", target=ops.packed_linear)
         attentions = graph.find_nodes(op="call_function", target=ops.paged_attention)
         entries = sum(side.meta["val"].numel() for node in attentions for side in node.args[1:3])
-        return cls(sum(node.args[1].meta["val"].nbytes for node in matmuls), entries * llm.config.cache_dtype.itemsize)
+        return cls(
+            sum(node.args[1].meta["val"].nbytes for node in matmuls), entries * llm.config.cache_format.dtype.itemsize
+        )
 
     def per_step(self, context: float) -> float:
         return self.weights + self.cache_per_token * context

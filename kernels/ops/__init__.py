@@ -22,7 +22,7 @@ from autodeploy.kernels.ops.markers import (
     linear,
     traced_attention,
 )
-from autodeploy.kernels.ops.paged import cache_shapes, commit_path, paged_attention, write_cache
+from autodeploy.kernels.ops.paged import commit_path, paged_attention, write_cache
 from autodeploy.kernels.ops.pointwise import ACTIVATIONS, BINARY, UNARY, activation, add, binary, mul, unary, where
 from autodeploy.kernels.ops.quantized_packing import fill_lanes, split_bit_fields
 from autodeploy.kernels.ops.recurrent import (

@@ -3,19 +3,9 @@
 import torch
 from torch import Tensor
 
+from autodeploy.kernels.cache_format import BLOCK
 from autodeploy.kernels.ops.markers import weigh
 from autodeploy.kernels.ops.registry import REFERENCES, define, nothing
-
-BLOCK = 16
-
-
-def cache_shapes(slots: int, heads: int, key_dim: int, value_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shapes of one layer's key and value caches. Keys are transposed within each block of 16 slots.
-
-    A `value_dim` of 0 gives a latent cache, in which each value is the leading columns of its key and is stored once.
-    """
-    blocks = -(-slots // BLOCK)
-    return (heads, blocks, key_dim, BLOCK), (heads, blocks, BLOCK, -(-value_dim // BLOCK) * BLOCK)
 
 
 def _entry(k_cache: Tensor, v_cache: Tensor, pages: Tensor, page_size: int, index: int) -> tuple[Tensor, Tensor]:

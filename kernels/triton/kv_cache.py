@@ -4,14 +4,13 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from autodeploy.kernels import ops
-from autodeploy.kernels.ops import paged
+from autodeploy.kernels import cache_format, ops
 from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, lanes, launch, stride
 from autodeploy.kernels.triton.rowwise import rotated
 from autodeploy.kernels.triton.spans import read_span, request_lanes, request_of
 from triton.language import constexpr
 
-BLOCK = constexpr(paged.BLOCK)
+BLOCK = constexpr(cache_format.BLOCK)
 
 
 @triton.jit

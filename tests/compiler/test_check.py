@@ -84,7 +84,7 @@ def test_each_type_of_kv_cache_is_checked(model, monkeypatch):
     used = []
 
     def kv_cache_specs(module, context, real=probe.cache_specs):
-        used.append(context.cache_dtype)
+        used.append(context.cache_format.dtype)
         return real(module, context)
 
     monkeypatch.setattr(probe, "cache_specs", kv_cache_specs)

@@ -63,7 +63,7 @@ def test_against_transformers(name):
 
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)(torch.tensor([ids])).logits
     their_error = (theirs.float() - exact).abs()
-    our_error = (compiled_logits(name, ids, cache_dtype=LLM(name).config.cache_dtype) - exact).abs()
+    our_error = (compiled_logits(name, ids, cache_format=LLM(name).config.cache_format) - exact).abs()
     assert our_error.max() <= their_error.max()
     assert our_error.mean() <= their_error.mean()
 

@@ -5,6 +5,7 @@ import math
 import torch
 
 from autodeploy.kernels import ops
+from autodeploy.kernels.cache_format import cache_shapes
 from autodeploy.kernels.ops.packing import interleave, pack, stack_experts
 from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
 from autodeploy.kernels.ops.suffix import INDEX_COLUMNS
@@ -40,7 +41,7 @@ def results(function, op, args):
 
 
 def caches(dtype, heads=2, key_dim=24, value_dim=24, slots=256):
-    return [randn(*shape).to(dtype) for shape in ops.cache_shapes(slots, heads, key_dim, value_dim)]
+    return [randn(*shape).to(dtype) for shape in cache_shapes(slots, heads, key_dim, value_dim)]
 
 
 def page_tables(requests, page_size, slots=256):

@@ -3,6 +3,7 @@
 import torch
 
 from autodeploy.kernels import ops
+from autodeploy.kernels.cache_format import cache_shapes
 from tests.kernels.cases import CASES, ints, page_tables, randn
 
 _PREFIXES = "act", "add-", "add_rms", "add_layer", "mul", "rms", "layer", "rope-", "unary", "binary", "reduce"
@@ -26,7 +27,7 @@ class Sequence:
         """A negative window stands for chunks, with a soft cap and sinks. With `latent`, values lead their keys."""
         sinks = torch.arange(6.0, device=device)
         self.options = 0.2, max(window, 0), True, *((-window, 2.0, sinks) if window < 0 else ())
-        shapes = ops.cache_shapes(768, 2, 40, 0 if latent else 40)
+        shapes = cache_shapes(768, 2, 40, 0 if latent else 40)
         self.caches = [torch.full(shape, torch.nan, dtype=dtype, device=device) for shape in shapes]
         self.pages = page_tables(1, page_size, 768).to(device), page_size
         self.attend, self.device = attend, device

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from autodeploy.kernels import native, ops
+from autodeploy.kernels.cache_format import cache_shapes
 from autodeploy.kernels.ops.packing import interleave, pack, unpack
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
 from autodeploy.kernels.weight_format import INT4, INT8, WeightFormat
@@ -107,7 +108,7 @@ def test_the_cache_rounds_as_torch_does(dtype, isa):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).float()
     every = every[every.isfinite()]
     values = torch.cat([every, (every[1:] + every[:-1]) / 2, every * 1.0003])[None]
-    keys, stored = (torch.zeros(shape, dtype=dtype) for shape in ops.cache_shapes(1, 1, 1, values.shape[1]))
+    keys, stored = (torch.zeros(shape, dtype=dtype) for shape in cache_shapes(1, 1, 1, values.shape[1]))
     tables = ints([[0, 1, 0, 1]]), ints([[-1]]), ints([[0]])
     out = ops.paged_attention(torch.ones(1, 1), torch.ones(1, 1), values, keys, stored, *tables, 1, 1.0, 0, True)
     assert torch.equal(out, values.to(dtype).float())

@@ -1,6 +1,6 @@
 """Gives each attention a paged KV cache, and the graph the arguments that say where each row belongs."""
 
-import math
+import functools
 from collections import defaultdict
 from typing import Any
 
@@ -8,17 +8,16 @@ import torch
 from torch.fx import GraphModule, Node
 
 from autodeploy.core.kv_cache_spec import KVCacheSpec
-from autodeploy.kernels import memory, ops
+from autodeploy.kernels import ops
+from autodeploy.kernels.cache_format import CacheEntry, cache_shapes
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import add_attribute, add_input, arguments, calls, emit, numel, replace
 from autodeploy.transforms.recognise.latent_attention import is_latent
 
-_SAMPLE_SLOTS = 1024
 
-
-def _cache_shapes(node: Node, slots: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _entry(node: Node) -> CacheEntry:
     _, k, v, heads, *_ = arguments(node)
-    return ops.cache_shapes(slots, heads, numel(k) // heads, 0 if is_latent(node) else numel(v) // heads)
+    return CacheEntry(heads, numel(k) // heads, 0 if is_latent(node) else numel(v) // heads)
 
 
 def _layer_groups(module: GraphModule, context: Context) -> dict[KVCacheSpec, list[Node]]:
@@ -26,12 +25,10 @@ def _layer_groups(module: GraphModule, context: Context) -> dict[KVCacheSpec, li
     alike = defaultdict(list)
     for node in calls(module, ops.attention):
         window, _, _, _, chunk = arguments(node)[5:10]
-        _, value_shape = _cache_shapes(node, _SAMPLE_SLOTS)
-        alike[window, chunk, 0 in value_shape].append(node)
+        alike[window, chunk, is_latent(node)].append(node)
     groups = {}
     for kind, layers in alike.items():
-        elements = sum(math.prod(shape) for node in layers for shape in _cache_shapes(node, _SAMPLE_SLOTS))
-        bytes_per_token = elements // _SAMPLE_SLOTS * context.cache_dtype.itemsize
+        bytes_per_token = sum(context.cache_format.bytes_per_token(_entry(node)) for node in layers)
         groups[KVCacheSpec(context.graph, len(layers), bytes_per_token, *kind)] = layers
     return groups
 
@@ -45,15 +42,15 @@ def _allocate(layers: list[Node], slots: int, context: Context) -> dict[Node, tu
     """Each layer's two caches. On a GPU, those of one shape are parts of a joined pair, which one launch commits."""
     alike = defaultdict(list)
     for node in layers:
-        alike[_cache_shapes(node, slots)].append(node)
+        alike[cache_shapes(slots, *_entry(node))].append(node)
+    allocate = functools.partial(context.cache_format.allocate, slots, on_meta=context.on_meta, gpu=context.gpu)
     caches: dict[Node, Any] = {}
-    for shapes, nodes in alike.items():
+    for nodes in alike.values():
+        entry = _entry(nodes[0])
         if context.gpu is None:
-            specs = [(shape, context.cache_dtype) for shape in shapes]
-            caches |= {node: (memory.allocate(specs, on_meta=context.on_meta), None) for node in nodes}
+            caches |= {node: (allocate(entry), None) for node in nodes}
             continue
-        specs = [((len(nodes) * heads, *rest), context.cache_dtype) for heads, *rest in shapes]
-        joined = memory.allocate(specs, on_meta=context.on_meta, gpu=context.gpu)
+        joined = allocate(entry._replace(heads=len(nodes) * entry.heads))
         parts = zip(nodes, *(whole.chunk(len(nodes)) for whole in joined), strict=True)
         caches |= {node: (pair, joined) for node, *pair in parts}
     return caches

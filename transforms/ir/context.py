@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from autodeploy.core.interfaces import RankGroup, WeightSource
+from autodeploy.kernels.cache_format import CACHE_FORMATS, CacheFormat
 from autodeploy.kernels.weight_format import WeightFormat
 
 
@@ -28,7 +29,7 @@ class Context:
     weight_format: WeightFormat | None = None
     aux_hidden_layers: tuple[int, ...] = ()
     shared: Mapping[str, PackedMatrix] = field(default_factory=dict)
-    cache_dtype: torch.dtype = torch.float32
+    cache_format: CacheFormat = CACHE_FORMATS["float32"]
     page_size: int = 16
     page_counts: Mapping[str, int] = field(default_factory=dict)  # Under each `CacheSpec`'s name; 1 if absent.
     max_batch_size: int = 1

@@ -53,6 +53,15 @@ def named_arguments(node: Node) -> dict[str, Any]:
     return {spec.name: given for spec, given in zip(schema.arguments, arguments(node), strict=True)} if schema else {}
 
 
+def stored_arguments(node: Node) -> dict[str, torch.Tensor]:
+    """Those that are tensors of the graph's module, such as weights and caches."""
+    return {
+        name: operator.attrgetter(str(given.target))(node.graph.owning_module)
+        for name, given in named_arguments(node).items()
+        if isinstance(given, Node) and given.op == "get_attr"
+    }
+
+
 def weight_format(node: Node) -> str | None:
     """How the matrix of a GEMM or an embedding is stored, once `pack_weights` has run. `None` for any other node."""
     return named_arguments(node).get("weight_format")

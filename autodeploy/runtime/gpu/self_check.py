@@ -13,6 +13,7 @@ from torch import Tensor
 from autodeploy.base.errors import summary
 from autodeploy.base.log import logger
 from autodeploy.kernels import ops
+from autodeploy.kernels.cache_format import CacheEntry, CacheFormat
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
 from autodeploy.kernels.triton import KERNELS
@@ -26,6 +27,7 @@ Findings = Iterator[tuple[str, bool]]
 
 _PARENTS = [-1, 0, 0, 2, 1, 3]
 _PATH = [0, 2, 3, 5]
+_ENTRY = CacheEntry(heads=1, key_dim=128, value_dim=128)
 
 
 def have_same_bits(a: Tensor, b: Tensor) -> bool:
@@ -33,10 +35,10 @@ def have_same_bits(a: Tensor, b: Tensor) -> bool:
 
 
 class _Cases:
-    def __init__(self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, cache_format: CacheFormat) -> None:
         self._device = device
         self._dtype = dtype
-        self._cache_dtype = cache_dtype
+        self._cache_format = cache_format
         self._generator = torch.Generator().manual_seed(0)
 
     def by_op(self) -> dict[str, Callable[[], Findings]]:
@@ -83,7 +85,7 @@ class _Cases:
         q = self._random(20, 512)
         k = self._random(20, 128)
         v = self._random(20, 128)
-        caches = [self._random(*shape).to(self._cache_dtype) for shape in ops.cache_shapes(512, 1, 128, 128)]
+        caches = [cache.copy_(self._random(*cache.shape)) for cache in self._cache_format.allocate(512, _ENTRY)]
         paging = torch.arange(16).flip(0)[None], 32
 
         def arguments(rows: Any, first_index: int, parents: list[int]) -> tuple[Any, ...]:
@@ -139,11 +141,11 @@ def _first_fault(device: CudaDevice, cases: _Cases) -> str:
     return ""
 
 
-def check_invariance(device: CudaDevice, dtype: torch.dtype, cache_dtype: torch.dtype) -> None:
-    key = ["invariance", str(dtype), str(cache_dtype)]
+def check_invariance(device: CudaDevice, dtype: torch.dtype, cache_format: CacheFormat) -> None:
+    key = ["invariance", str(dtype), str(cache_format)]
     if (fault := device_cache.recall(device, key)) is None:
         logger.info("Checking the kernels on this GPU")
-        fault = _first_fault(device, _Cases(device.device, dtype, cache_dtype))
+        fault = _first_fault(device, _Cases(device.device, dtype, cache_format))
         device_cache.remember(device, key, fault)
     if fault:
         raise _refusal(device, fault)

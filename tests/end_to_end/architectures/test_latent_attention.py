@@ -12,6 +12,7 @@ from autodeploy.compiler.graphs import Graphs
 from autodeploy.compiler.models import structure
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.kernels import ops
+from autodeploy.kernels.cache_format import CACHE_FORMATS
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import arguments, calls, numel
 from autodeploy.transforms.pipeline import STRUCTURE
@@ -71,7 +72,7 @@ def cache_widths(module):
 def with_caches(folder, transforms=None):
     """The target's graph, on the meta device, with a KV cache of 64 tokens in 16 bits."""
     target = CausalLMFactory(folder, skip_loading_weights=True)
-    context = Context(target.weights, cache_dtype=torch.bfloat16, on_meta=True)
+    context = Context(target.weights, cache_format=CACHE_FORMATS["bfloat16"], on_meta=True)
     graphs = Graphs(target, None, context, Pipeline(transforms))
     graphs.add_caches(16, {spec.name: 4 for spec in graphs.kv_cache_specs})
     return graphs.models["target"]

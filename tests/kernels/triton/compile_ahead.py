@@ -25,6 +25,7 @@ from autodeploy.compiler.graphs import Graphs
 from autodeploy.compiler.placement import blank_step
 from autodeploy.core.step_inputs import Axis
 from autodeploy.kernels import ops
+from autodeploy.kernels.cache_format import CACHE_FORMATS, cache_shapes
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.triton import KERNELS, launch
 from autodeploy.kernels.triton.ahead import follow_on
@@ -57,7 +58,9 @@ def large_step():
         config = engine_config(model, {"device": "cpu", "skip_loading_weights": True, "speculative_config": drafting})
         target = open_target(config)
         drafter, placed = open_drafter(config, target, None), {"gpu": META, "on_meta": True}
-        context = Context(target.weights, BFLOAT16, drafter.aux_hidden_layers, cache_dtype=torch.bfloat16, **placed)
+        context = Context(
+            target.weights, BFLOAT16, drafter.aux_hidden_layers, cache_format=CACHE_FORMATS["bfloat16"], **placed
+        )
         graphs = Graphs(target, drafter, context, Pipeline())
         graphs.add_caches(32, {spec.name: 1024 for spec in graphs.kv_cache_specs})
         return graphs.splice(config.speculative_config)["step"]
@@ -66,7 +69,7 @@ def large_step():
 def launch_attention(dtype, heads, group, key_dim, value_dim, *, is_latent=False):
     widths = heads * group * key_dim, heads * key_dim, heads * value_dim
     q, k, v = (torch.empty(16, width, device=META) for width in widths)
-    shapes = ops.cache_shapes(4096, heads, key_dim, 0 if is_latent else value_dim)
+    shapes = cache_shapes(4096, heads, key_dim, 0 if is_latent else value_dim)
     caches = [torch.empty(shape, dtype=dtype, device=META) for shape in shapes]
     tables = [torch.empty(1, columns, dtype=torch.int64, device=META) for columns in (4, 16, 128)]
     KERNELS[ops.paged_attention](q, k, v, *caches, *tables, 32, 0.1, 0, True)

@@ -5,6 +5,7 @@ import functools
 import torch
 
 from autodeploy.kernels import ops
+from autodeploy.kernels.cache_format import cache_shapes
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.triton import KERNELS
 from autodeploy.kernels.triton.key_runs import count_runs
@@ -129,7 +130,7 @@ def one_program_joins_runs_as_several_do(context, window, device):
     """A chunk that ends in a tree. Its rows' far keys end, and with a window start, in different runs."""
     q, k, v = randn(21, 64), randn(21, 16), randn(21, 16)
     slots = 32 * (context // 32 + 2)
-    caches = [randn(*shape).half() for shape in ops.cache_shapes(slots, 1, 16, 16)]
+    caches = [randn(*shape).half() for shape in cache_shapes(slots, 1, 16, 16)]
     tables = (
         ints([[0, 21, context - 10, context + 6]]),
         ints([[-1, 0, 0, 1, 2]]),

@@ -12,6 +12,7 @@ from autodeploy.compiler import placement
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.core.step_inputs import Axis
 from autodeploy.kernels import ops
+from autodeploy.kernels.cache_format import CACHE_FORMATS
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.triton import KERNELS, launch, tiles
 from autodeploy.runtime.gpu import self_check, tuning
@@ -23,6 +24,7 @@ from tests.runtime.gpu.engine_checks import CHAIN, on_gpu
 from tests.tiers import thorough
 
 CHECK_KERNELS = placement._check_kernels
+BFLOAT16 = torch.bfloat16, CACHE_FORMATS["bfloat16"]
 UNCHECKED = {"transforms": {"check": False}}
 
 
@@ -57,12 +59,12 @@ def spoil(patch, op, is_spoilt):
 
 
 def test_the_first_start_checks_the_kernels_and_no_later_one(card, cold_cache, monkeypatch):
-    self_check.check_invariance(card, torch.bfloat16, torch.bfloat16)
+    self_check.check_invariance(card, *BFLOAT16)
     monkeypatch.setitem(KERNELS, ops.packed_linear, None)
-    self_check.check_invariance(card, torch.bfloat16, torch.bfloat16)
+    self_check.check_invariance(card, *BFLOAT16)
     monkeypatch.setattr(card, "identity", lambda: ["another GPU"])
     with pytest.raises(ValueError, match=r"another GPU.*packed_linear failed to run"):
-        self_check.check_invariance(card, torch.bfloat16, torch.bfloat16)
+        self_check.check_invariance(card, *BFLOAT16)
 
 
 FAULTS = {
@@ -82,7 +84,7 @@ def test_each_case_sees_one_wrong_bit(card, cold_cache, monkeypatch, message):
     by_op = self_check._Cases.by_op
     monkeypatch.setattr(self_check._Cases, "by_op", lambda cases: {op._opname: by_op(cases)[op._opname]})
     with pytest.raises(ValueError, match=message):
-        self_check.check_invariance(card, torch.bfloat16, torch.bfloat16)
+        self_check.check_invariance(card, *BFLOAT16)
 
 
 def test_a_gpu_that_fails_is_refused_before_loading_and_stays_refused(card, cold_cache, target, monkeypatch):
