@@ -187,10 +187,6 @@ class EngineConfig:
         return not self.disable_overlap_scheduler
 
     @property
-    def cache_dtype(self) -> torch.dtype:
-        return self.cache_format.dtype
-
-    @property
     def cache_format(self) -> CacheFormat:
         return CACHE_FORMATS.get(self.kv_cache_dtype) or CACHE_FORMATS.get(self.dtype, CACHE_FORMATS["float16"])
 
