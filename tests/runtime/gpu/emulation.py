@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from autodeploy.base import device
 from autodeploy.compiler import placement
 from autodeploy.kernels.triton import launch
-from tests.kernels.triton import addresses
+from tests.kernels.triton import addresses, interpreter  # noqa: F401
 
 _start = launch.start
 _tape = None  # The capture that is under way.
