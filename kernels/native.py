@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -212,8 +212,24 @@ def bind_arguments(op: torch._ops.OpOverload, args: Sequence[Any], device: torch
     return bound
 
 
-KernelCall = tuple[torch._ops.OpOverload, Sequence[Any], Sequence[Slot]]
-"""An op, all its arguments in schema order with slots for tensors, and slots for its outputs."""
+class Function(NamedTuple):
+    """The kernel that `AD_KERNEL(name)` defines, which takes the arguments of `op`."""
+
+    op: torch._ops.OpOverload
+    name: str
+
+    def __call__(self, *args: Any) -> Any:
+        """Runs it on torch tensors."""
+        bound = bind_arguments(self.op, args)
+        buffers = Buffers(len(self.op._schema.returns))
+        outputs = [buffers.slot(index) for index in range(len(self.op._schema.returns))]
+        Program([(self, bound, outputs)]).run(torch.get_num_threads())
+        results = tuple(slot.copy() for slot in outputs)
+        return results[0] if len(results) == 1 else results or None
+
+
+KernelCall = tuple[Function, Sequence[Any], Sequence[Slot]]
+"""A kernel, all its op's arguments in schema order with slots for tensors, and slots for its outputs."""
 
 
 class Program:
@@ -221,12 +237,12 @@ class Program:
 
     def __init__(self, calls: Sequence[KernelCall]) -> None:
         self._library = _open(active_isa())
-        self._names = [op._opname for op, _, _ in calls]
+        self._names = [function.name for function, _, _ in calls]
         self._calls = (_Call * len(calls))()
-        for call, name, (op, args, outputs) in zip(self._calls, self._names, calls, strict=True):
+        for call, ((op, name), args, outputs) in zip(self._calls, calls, strict=True):
             call.kernel = self._library.ad_kernel(name.encode())
             if not call.kernel:
-                raise ValueError(f"the op {name} has no native kernel")
+                raise ValueError(f"the native library has no kernel {name}")
             call.args = encode_call(op, args, outputs)
         stride = ctypes.sizeof(_Call) // 8
         first = _Call.seconds.offset // 8
@@ -253,13 +269,3 @@ class Program:
 @functools.cache
 def _argument_types(op: torch._ops.OpOverload) -> list[str]:
     return [str(argument.type) for argument in op._schema.arguments]
-
-
-def call(op: torch._ops.OpOverload, *args: Any) -> Any:
-    """Runs one op's kernel on torch tensors."""
-    bound = bind_arguments(op, args)
-    buffers = Buffers(len(op._schema.returns))
-    outputs = [buffers.slot(index) for index in range(len(op._schema.returns))]
-    Program([(op, bound, outputs)]).run(torch.get_num_threads())
-    results = tuple(slot.copy() for slot in outputs)
-    return results[0] if len(results) == 1 else results or None

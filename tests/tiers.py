@@ -59,6 +59,7 @@ MARKED = {
         "end_to_end/test_scenarios.py::test_scenario_b[eagle3-qwen3_moe-2]",
     ),
     "emulated": (
+        "kernels/test_table.py::test_a_gpu_step_takes_a_kernel_for_its_format_alone",
         "kernels/triton/test_attention_lanes.py",
         "runtime/gpu/test_engine.py",
         "kernels/triton/test_kernels.py",

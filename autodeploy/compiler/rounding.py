@@ -66,11 +66,8 @@ def _activation_rounding(formats: set[WeightFormat], *, on_gpu: bool) -> Callabl
     """The coarsest that any of a graph's GEMMs applies. A GPU rounds to the weights' type, even as stored."""
     if any(form.has_integer_products for form in formats):
         return _to_eight_bits
-    if any(
-        form.bfloat16_products or (on_gpu and (form.is_quantized or form.dtype == torch.bfloat16)) for form in formats
-    ):
-        return _to_floats(torch.bfloat16)
-    return _to_floats(torch.float16) if on_gpu and formats != {FLOAT32} else None
+    operands = {form.gpu_operand for form in formats if on_gpu or form.bfloat16_products}
+    return next((_to_floats(dtype) for dtype in (torch.bfloat16, torch.float16) if dtype in operands), None)
 
 
 class _RoundedProducts(TorchFunctionMode):

@@ -1,6 +1,7 @@
 """Runs one of an engine's graphs on token ids, node by node, with KV caches and states of its own."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from autodeploy.core.rope_range import RopeRange
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.core.step_inputs import INPUT_SPECS
+from autodeploy.kernels import table
 from autodeploy.kernels.cache_format import CacheEntry, CacheFormat
 from autodeploy.llm import LLM
 from autodeploy.runtime.batch import DraftPlan, ScheduledSequence
@@ -53,11 +55,6 @@ class _Interpreter(Interpreter):
         self._scratch = scratch
         self._device = device
         self._watch = watch
-        self._kernels: Mapping[Any, Any] = {}
-        if device:
-            from autodeploy.kernels.triton import KERNELS  # Only a CUDA build of torch comes with Triton.
-
-            self._kernels = KERNELS
 
     def run_named(self, inputs: Mapping[str, Any]) -> Any:
         is_on_gpu = self._device and self._device.type == "cuda"
@@ -69,7 +66,9 @@ class _Interpreter(Interpreter):
         return self._scratch.tensors.get(id(tensor), tensor).to(self._device)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return self._kernels.get(target, target)(*args, **kwargs)
+        if self._device and target is not operator.getitem:
+            return table.run(target, table.GPU, *args, **kwargs)
+        return target(*args, **kwargs)
 
     def run_node(self, node: Node) -> Any:
         result = super().run_node(node)

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from autodeploy.core.step import Phase
-from autodeploy.kernels import native, ops
+from autodeploy.kernels import native, ops, table
 
 _NARROW = torch.ops.aten.narrow.default
 
@@ -87,7 +87,8 @@ class Executor:
                 self._values[node] = operator.attrgetter(node.target)(module)
             elif node in assigned:
                 outputs = [self._buffers.slot(index) for index in assigned[node]]
-                calls[node] = node.target, map_arg(node.args, self._slot), outputs
+                kernel = table.find(node.target, table.CPU, map_arg(node.args, self._values.get))
+                calls[node] = kernel.run, map_arg(node.args, self._slot), outputs
                 self._slots[node] = outputs[0] if len(outputs) == 1 else outputs
             elif _is_native(node):
                 self._slots[node] = self._slots[node.args[0]][node.args[1]]

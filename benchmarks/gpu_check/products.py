@@ -6,9 +6,9 @@ import functools
 import torch
 
 from autodeploy.compiler import placement
-from autodeploy.kernels import ops
+from autodeploy.kernels import ops, table
 from autodeploy.kernels.ops import packing
-from autodeploy.kernels.triton import KERNELS, tiles
+from autodeploy.kernels.triton import tiles
 from autodeploy.kernels.weight_format import INT4, WeightFormat
 from autodeploy.runtime.gpu.device import CudaDevice
 from autodeploy.runtime.gpu.fusion import Call
@@ -31,7 +31,8 @@ def _seconds(device: CudaDevice, call: Call, rows: int) -> tuple[float, float]:
     matrix = tiles.Matrix.of(*call.args[1:3])
     x = torch.randn(rows, matrix.inputs, device=device.device).bfloat16()
     weight = torch.randn(matrix.outputs, matrix.inputs, device=device.device).bfloat16() / 50
-    ours = device.seconds(functools.partial(KERNELS[ops.packed_linear], x, *call.args[1:]))
+    kernel = table.find(ops.packed_linear, table.GPU, call.args)
+    ours = device.seconds(functools.partial(kernel.run, x, *call.args[1:]))
     theirs = device.seconds(functools.partial(torch.matmul, x, weight.T))
     tile = tiles.tile_for(device.device, matrix, rows)
     print(f"{matrix.form.codes} {matrix[1:]}, {rows} rows: {ours * 1e6:.0f} us against {theirs * 1e6:.0f}, {tile}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autodeploy.kernels import native, ops
+from autodeploy.kernels import native, ops, table
 from autodeploy.kernels.cache_format import cache_shapes
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.weight_format import INT4, WeightFormat
@@ -49,7 +49,7 @@ def _measure(op: Any, calls: list[Sequence[Any]], threads: int) -> tuple[float, 
     """The least seconds that a call took, and the last one's result."""
     buffers = native.Buffers(1)
     output = buffers.slot(0)
-    bound = [(op, native.bind_arguments(op, args), [output]) for args in calls]
+    bound = [(table.find(op, table.CPU, args).run, native.bind_arguments(op, args), [output]) for args in calls]
     program = native.Program(bound)
     times: list[float] = []
     while len(times) < 2 or sum(times) < _SECONDS:

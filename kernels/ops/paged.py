@@ -6,6 +6,7 @@ from torch import Tensor
 from autodeploy.kernels.cache_format import BLOCK
 from autodeploy.kernels.ops.markers import weigh
 from autodeploy.kernels.ops.registry import REFERENCES, define, nothing
+from autodeploy.kernels.table import holds_floats
 
 
 def _entry(k_cache: Tensor, v_cache: Tensor, pages: Tensor, page_size: int, index: int) -> tuple[Tensor, Tensor]:
@@ -22,7 +23,7 @@ def _visible(index: int, tree_start: int, parents: Tensor | None) -> list[int]:
     return [*range(index + 1), *reversed(path)]
 
 
-@define(nothing, writes=("k_cache", "v_cache"))
+@define(nothing, writes=("k_cache", "v_cache"), takes=holds_floats)
 def write_cache(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, spans: Tensor, pages: Tensor, page_size: int
 ) -> None:
@@ -37,7 +38,9 @@ def write_cache(
 
 
 @define(
-    lambda q, k, v, *_: q.new_empty(q.shape[0], q.shape[1] // k.shape[1] * v.shape[1]), writes=("k_cache", "v_cache")
+    lambda q, k, v, *_: q.new_empty(q.shape[0], q.shape[1] // k.shape[1] * v.shape[1]),
+    writes=("k_cache", "v_cache"),
+    takes=holds_floats,
 )
 def paged_attention(
     q: Tensor,

@@ -8,17 +8,21 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from autodeploy.kernels import native
+from autodeploy.kernels import native, table
 from autodeploy.kernels.cuda import launch
 
 _LIBRARY = torch.library.Library("autodeploy", "FRAGMENT")
 
 REFERENCES: dict[OpOverload, Callable[..., Any]] = {}
-NATIVE_OPS: set[OpOverload] = {torch.ops.aten.narrow.default}
+NATIVE_OPS = table.KERNELS[table.CPU].keys()
 CUDA_FAKES: dict[OpOverload, Callable[..., Any]] = {}
 """The ops that are written in CUDA, each with the fake that allocates its outputs."""
 TOKEN_MIXERS: list[OpOverload] = []
 """The markers through which a row depends on earlier rows. Every other op of a model treats each row alone."""
+
+_NARROW = torch.ops.aten.narrow.default
+table.register(_NARROW, table.CPU, table.Kernel(native.Function(_NARROW, "narrow")))
+table.register(_NARROW, table.GPU, table.Kernel(_NARROW))
 
 
 def _declare(function: Callable[..., Any], writes: Sequence[str]) -> OpOverload:
@@ -26,13 +30,15 @@ def _declare(function: Callable[..., Any], writes: Sequence[str]) -> OpOverload:
     return getattr(torch.ops.autodeploy, function.__name__).default
 
 
-def _in_triton(op: OpOverload, *args: Any) -> Any:
-    from autodeploy.kernels.triton import KERNELS  # Only a CUDA build of torch comes with Triton.
+def _on_gpu(op: OpOverload, *args: Any) -> Any:
+    with torch.cuda.device(next(arg.device for arg in args if isinstance(arg, torch.Tensor) and arg.is_cuda)):
+        return table.run(op, table.GPU, *args)
 
-    if op not in KERNELS:
-        raise ValueError(f"{op._opname} runs on the host: give it CPU tensors")
-    with torch.cuda.device(args[0].device):
-        return KERNELS[op](*args)
+
+def _in_cuda(op: OpOverload, *args: Any) -> Any:
+    """Tensors that only stand in for a GPU's, such as those of the meta device, go to their own device's kernel."""
+    is_real = any(isinstance(arg, torch.Tensor) and arg.is_cuda for arg in args)
+    return launch.call(op, CUDA_FAKES[op], *args) if is_real else op(*args)
 
 
 def define(
@@ -42,12 +48,13 @@ def define(
     marker: bool = False,
     mixes_tokens: bool = False,
     cuda: bool = False,
+    takes: Callable[[table.Format], bool] | None = None,
     complete: Callable[[dict[str, Any]], None] | None = None,
 ) -> Callable[[Callable[..., Any]], Any]:
-    """Turns a reference into the op `torch.ops.autodeploy.<its name>`, run by the kernel of that name.
+    """Turns a reference into the op `torch.ops.autodeploy.<its name>`, and registers the C++ kernel of that name.
 
-    A marker has no kernel: passes replace it before the graph runs. `complete` fills in arguments that the
-    kernel needs and a caller may leave out.
+    That kernel serves the formats that `takes` accepts. `cuda` registers the CUDA one too. A marker has no
+    kernel: passes replace it before the graph runs. `complete` fills in arguments that a caller may leave out.
     """
 
     def register(reference: Callable[..., Any]) -> OpOverload:
@@ -61,16 +68,18 @@ def define(
                 complete(bound.arguments)
             return kernel(*bound.args)
 
-        on_cpu = reference if marker else functools.partial(run, functools.partial(native.call, op))
-        _LIBRARY.impl(op, on_cpu, "CPU")
-        if cuda:
-            CUDA_FAKES[op] = fake
-        on_gpu = functools.partial(launch.call, op, fake) if cuda else functools.partial(_in_triton, op)
-        _LIBRARY.impl(op, reference if marker else functools.partial(run, on_gpu), "CUDA")
+        for key, kernel in (
+            ("CPU", functools.partial(table.run, op, table.CPU)),
+            ("CUDA", functools.partial(_on_gpu, op)),
+        ):
+            _LIBRARY.impl(op, reference if marker else functools.partial(run, kernel), key)
         torch.library.register_fake(op, fake, lib=_LIBRARY)
         REFERENCES[op] = reference
         if not marker:
-            NATIVE_OPS.add(op)
+            table.register(op, table.CPU, table.Kernel(native.Function(op, op._opname), takes))
+        if cuda:
+            CUDA_FAKES[op] = fake
+            table.register(op, table.GPU, table.Kernel(functools.partial(_in_cuda, op), takes, is_cuda=True))
         if mixes_tokens:
             TOKEN_MIXERS.append(op)
         return op

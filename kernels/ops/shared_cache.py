@@ -7,6 +7,7 @@ from torch import Tensor
 
 from autodeploy.kernels.ops.paged import attend_to_cache
 from autodeploy.kernels.ops.registry import define, like_first
+from autodeploy.kernels.table import holds_floats
 
 
 @define(like_first, marker=True)
@@ -37,7 +38,7 @@ def pin_drafts(spans: Tensor, logit_rows: Tensor) -> tuple[Tensor, Tensor, Tenso
     return torch.stack([rows, torch.ones_like(rows), indices, indices + 1], 1), requests.clone(), indices + 1
 
 
-@define(like_first)
+@define(like_first, takes=holds_floats)
 def cached_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, spans: Tensor, pages: Tensor, page_size: int, scale: float, window: int
 ) -> Tensor:

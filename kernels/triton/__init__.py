@@ -1,4 +1,4 @@
-"""The ops' GPU versions, in Triton. `KERNELS` maps each op to its launcher; docs/guide/gpu.md explains the design.
+"""The ops' GPU versions, in Triton. Importing this registers their launchers; docs/guide/gpu.md explains the design.
 
 A launcher never reads a tensor's values, so a CUDA graph can capture it. Where the size of a result depends on
 values, the result is padded at its end to the most that the arguments' shapes allow.
@@ -24,4 +24,3 @@ from autodeploy.kernels.triton import (
     trees,
     verify,
 )
-from autodeploy.kernels.triton.launch import KERNELS, SIZED

@@ -20,6 +20,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from autodeploy.kernels import ops
+from autodeploy.kernels.table import holds_floats
 from autodeploy.kernels.triton.key_runs import ANY_DOUBLINGS, count_runs, doublings_at, first_tile, run_of
 from autodeploy.kernels.triton.kv_cache import BLOCK, key_start, rotate_and_write_cache, slots_of, write_cache
 from autodeploy.kernels.triton.launch import Count, Real, Value, cdiv, implements, kernel, lanes, launch, stride
@@ -348,7 +349,7 @@ def _most_runs(capacity: int, lookback: int) -> tuple[int, int]:
     return min(count_runs(tiles, doublings), in_sight), doublings
 
 
-@implements(ops.paged_attention)
+@implements(ops.paged_attention, takes=holds_floats)
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, spans: Tensor, parents: Tensor | None,
     pages: Tensor, page_size: int, scale: float, window: int, causal: bool, chunk: int = 0, softcap: float = 0.0,

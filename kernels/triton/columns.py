@@ -6,12 +6,13 @@ from torch import Tensor
 import triton.language as tl
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops.pointwise import matrix_among
-from autodeploy.kernels.triton.launch import KERNELS, Value, cdiv, implements, kernel, lanes, launch, stride
+from autodeploy.kernels.triton.launch import Value, cdiv, implements, kernel, lanes, launch, stride
 from autodeploy.kernels.triton.ranking import HIGHEST, INF, LOWEST, index_of, key_of
 from triton.language import constexpr
 
-KERNELS |= {op: ops.REFERENCES[op] for op in (ops.concat, ops.as_floats, ops.as_ids)}
-KERNELS[ops.gather_rows] = lambda x, rows: x.index_select(0, rows)
+for op in (ops.concat, ops.as_floats, ops.as_ids):
+    implements(op)(ops.REFERENCES[op])
+implements(ops.gather_rows)(lambda x, rows: x.index_select(0, rows))
 
 
 @kernel
@@ -35,8 +36,8 @@ def _picked(x: Tensor, runs: Tensor, length: int, unit: int) -> Tensor:
     return out
 
 
-KERNELS[ops.take_columns] = lambda x, starts, length: _picked(x, starts, length, 1)
-KERNELS[ops.pick_columns] = lambda x, runs, length: _picked(x, runs, length, length)
+implements(ops.take_columns)(lambda x, starts, length: _picked(x, starts, length, 1))
+implements(ops.pick_columns)(lambda x, runs, length: _picked(x, runs, length, length))
 
 
 @kernel

@@ -5,6 +5,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from autodeploy.kernels import cache_format, ops
+from autodeploy.kernels.table import holds_floats
 from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, lanes, launch, stride
 from autodeploy.kernels.triton.rowwise import rotated
 from autodeploy.kernels.triton.spans import read_span, request_lanes, request_of
@@ -82,7 +83,7 @@ def _launch_write(
     launch(_write, (len(k), heads), *tensors, len(spans), pages.shape[1], blocks, *strides, *sizes, num_warps=warps)
 
 
-@implements(ops.write_cache)
+@implements(ops.write_cache, takes=holds_floats)
 def write_cache(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, spans: Tensor, pages: Tensor, page_size: int
 ) -> None:

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 
 import triton
 import triton.language as tl
+from autodeploy.kernels import table
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -16,19 +17,12 @@ Value = tl.tensor
 Count = tl.int32
 Real = tl.float32
 
-KERNELS: dict[OpOverload, Callable[..., Any]] = {}
-SIZED: dict[OpOverload, str] = {}
-"""The ops whose results or launches depend on values, and the keyword by which a launcher is told of those.
 
-Without it, a launcher waits to see them, or launches all that could be needed.
-"""
+def implements(op: OpOverload, **traits: Any) -> Callable[[F], F]:
+    """Registers a launcher as the op's GPU kernel. `traits` are the other fields of `table.Kernel`."""
 
-
-def implements(op: OpOverload, *, sized_by: str | None = None) -> Callable[[F], F]:
     def register(launcher: F) -> F:
-        KERNELS[op] = launcher
-        if sized_by:
-            SIZED[op] = sized_by
+        table.register(op, table.GPU, table.Kernel(launcher, **traits))
         return launcher
 
     return register

@@ -14,10 +14,12 @@ import triton
 import triton.language as tl
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops import packing
+from autodeploy.kernels.table import holds_floats
 from autodeploy.kernels.triton.decode import PANEL, PIECE, decode_scales, decode_values, layout_of
 from autodeploy.kernels.triton.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
 from autodeploy.kernels.triton.pointwise import apply
 from autodeploy.kernels.triton.tiles import MOST_SHARED_TILES, Matrix, Tile, tile_for
+from autodeploy.kernels.weight_format import WeightFormat
 from triton.language import constexpr
 
 TILE = constexpr(packing.TILE)
@@ -162,18 +164,13 @@ def _tickets(like: Tensor) -> Tensor:
     return tickets
 
 
-def operand_type(weight: Tensor) -> torch.dtype:
-    """What activations are rounded to, to meet this weight."""
-    return weight.dtype if weight.is_floating_point() else torch.bfloat16
-
-
 def prepare(x: Tensor, weight: Tensor, weight_format: str, tile: Tile) -> tuple[Tensor, dict[str, Any]]:
     """The rows and the options of a launch. Many rows are rounded beforehand, so that each tile has less to read."""
     layout = layout_of(weight_format)
     if not (weight.shape[2] == layout.block_bytes if layout else packing.is_tiled(weight)):
         raise ValueError("a GPU kernel needs weights that were packed as tiles, or quantised in the format given")
     if tile.rows > 16:
-        x = x.to(operand_type(weight))
+        x = x.to(WeightFormat.of(weight_format).gpu_operand)
     options = {"OUTPUTS": tile.outputs, "ROWS": tile.rows, "STAGES": tile.stages, "num_warps": tile.warps}
     return x, options | {"LAYOUT": layout}
 
@@ -183,7 +180,7 @@ def packed_linear(
     x: Tensor, weight: Tensor, weight_format: str, width: int, gated: bool, bias: Tensor | None, activation: str,
     *, dtype: torch.dtype = torch.float32, tile: Tile | None = None,
 ) -> Tensor:  # fmt: skip
-    """`x` may already be rounded to the weight's `operand_type`. The result is rounded to `dtype`."""
+    """`x` may already be rounded to the format's `gpu_operand`. The result is rounded to `dtype`."""
     out = x.new_empty(len(x), width, dtype=dtype)
     matrix = Matrix.of(weight, weight_format)
     tile = tile or tile_for(x.device, matrix, len(x))
@@ -206,6 +203,13 @@ def _embed(out: Value, ids: Value, weight: Value, COUNT: constexpr, WIDTH: const
     tl.store(out + row * WIDTH + at, values, at < WIDTH)
 
 
+@implements(ops.packed_embedding, takes=holds_floats)
+def float_embedding(ids: Tensor, weight: Tensor, weight_format: str, count: int, width: int) -> Tensor:
+    out, block = ids.new_empty(len(ids), width, dtype=torch.float32), min(lanes(width), 1024)
+    launch(_embed, (len(ids), cdiv(width, block)), out, ids, weight, count, width, block)
+    return out
+
+
 @kernel
 def _embed_quantized(
     out: Value, ids: Value, weight: Value, COUNT: constexpr, WIDTH: constexpr, LAYOUT: constexpr
@@ -220,12 +224,8 @@ def _embed_quantized(
         tl.store(out + row * WIDTH + at, values * scales[:, None] + offsets[:, None], at < WIDTH)
 
 
-@implements(ops.packed_embedding)
-def packed_embedding(ids: Tensor, weight: Tensor, weight_format: str, count: int, width: int) -> Tensor:
-    out = ids.new_empty(len(ids), width, dtype=torch.float32)
-    if layout := layout_of(weight_format):
-        launch(_embed_quantized, (len(ids), cdiv(width, 2 * PIECE.value)), out, ids, weight, count, width, layout)
-    else:
-        block = min(lanes(width), 1024)
-        launch(_embed, (len(ids), cdiv(width, block)), out, ids, weight, count, width, block)
+@implements(ops.packed_embedding, takes=lambda form: form.is_quantized)
+def quantized_embedding(ids: Tensor, weight: Tensor, weight_format: str, count: int, width: int) -> Tensor:
+    out, grid = ids.new_empty(len(ids), width, dtype=torch.float32), (len(ids), cdiv(width, 2 * PIECE.value))
+    launch(_embed_quantized, grid, out, ids, weight, count, width, layout_of(weight_format))
     return out

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops.pointwise import matrix_among
-from autodeploy.kernels.triton.launch import KERNELS, Value, cdiv, kernel, lanes, launch, stride
+from autodeploy.kernels.triton.launch import Value, cdiv, implements, kernel, lanes, launch, stride
 from triton.language import constexpr
 from triton.language.extra import libdevice
 
@@ -83,8 +83,9 @@ def _run(kind: str, *operands: Tensor) -> Tensor:
     return out
 
 
-KERNELS[ops.activation] = KERNELS[ops.unary] = lambda x, kind: _run(kind, x)
-KERNELS[ops.binary] = lambda a, b, kind: _run(kind, a, b)
-KERNELS[ops.add] = lambda a, b: _run("add", a, b)
-KERNELS[ops.mul] = lambda a, b: _run("mul", a, b)
-KERNELS[ops.where] = lambda flags, a, b: _run("where", flags, a, b)
+implements(ops.activation)(lambda x, kind: _run(kind, x))
+implements(ops.unary)(lambda x, kind: _run(kind, x))
+implements(ops.binary)(lambda a, b, kind: _run(kind, a, b))
+implements(ops.add)(lambda a, b: _run("add", a, b))
+implements(ops.mul)(lambda a, b: _run("mul", a, b))
+implements(ops.where)(lambda flags, a, b: _run("where", flags, a, b))

@@ -8,7 +8,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from autodeploy.kernels import ops
-from autodeploy.kernels.triton.launch import KERNELS, Real, Value, cdiv, implements, kernel, lanes, launch, stride
+from autodeploy.kernels.triton.launch import Real, Value, cdiv, implements, kernel, lanes, launch, stride
 from triton.language import constexpr
 from triton.language.extra import libdevice
 
@@ -47,10 +47,10 @@ def _normed(
     return out, summed
 
 
-KERNELS[ops.add_rms_norm] = functools.partial(_normed, centred=False)
-KERNELS[ops.add_layer_norm] = functools.partial(_normed, centred=True)
-KERNELS[ops.rms_norm] = lambda x, *rest, **options: _normed(x, None, *rest, centred=False, **options)[0]
-KERNELS[ops.layer_norm] = lambda x, *rest, **options: _normed(x, None, *rest, centred=True, **options)[0]
+implements(ops.add_rms_norm)(functools.partial(_normed, centred=False))
+implements(ops.add_layer_norm)(functools.partial(_normed, centred=True))
+implements(ops.rms_norm)(lambda x, *rest, **options: _normed(x, None, *rest, centred=False, **options)[0])
+implements(ops.layer_norm)(lambda x, *rest, **options: _normed(x, None, *rest, centred=True, **options)[0])
 
 
 @kernel

@@ -4,6 +4,7 @@ from torch import Tensor
 
 import triton.language as tl
 from autodeploy.kernels import ops
+from autodeploy.kernels.table import holds_floats
 from autodeploy.kernels.triton.attention import attend_to_cache
 from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, launch
 from autodeploy.kernels.triton.spans import request_lanes, tree_size
@@ -38,7 +39,7 @@ def pin_drafts(spans: Tensor, logit_rows: Tensor) -> tuple[Tensor, Tensor, Tenso
     return results
 
 
-@implements(ops.cached_attention)
+@implements(ops.cached_attention, takes=holds_floats)
 def cached_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, spans: Tensor, pages: Tensor, page_size: int, scale: float, window: int
 ) -> Tensor:

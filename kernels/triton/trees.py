@@ -7,13 +7,13 @@ import triton.language as tl
 from autodeploy.kernels import ops
 from autodeploy.kernels.triton import tables as t
 from autodeploy.kernels.triton.drafting import StagedPass, stage_rows, stage_span
-from autodeploy.kernels.triton.launch import KERNELS, Count, Value, implements, kernel, lanes, launch
+from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, lanes, launch
 from autodeploy.kernels.triton.ranking import HIGHEST, LOWEST, key_of
 from autodeploy.kernels.triton.spans import nodes_before, read_span, request_lanes, tree_size
 from autodeploy.kernels.triton.verify import node_lanes
 from triton.language import constexpr
 
-KERNELS[ops.plant_trees] = ops.REFERENCES[ops.plant_trees]
+implements(ops.plant_trees)(ops.REFERENCES[ops.plant_trees])
 
 
 @triton.jit

@@ -4,11 +4,9 @@ from torch import Tensor
 
 import triton.language as tl
 from autodeploy.kernels import ops
-from autodeploy.kernels.triton.launch import KERNELS, Count, Value, implements, kernel, lanes, launch
+from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, lanes, launch
 from autodeploy.kernels.triton.spans import nodes_before, read_span, request_lanes, tree_size
 from triton.language import constexpr
-
-KERNELS |= {op: op for op in ops.CUDA_FAKES}
 
 
 def node_lanes(table: Tensor) -> int:

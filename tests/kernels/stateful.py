@@ -90,9 +90,9 @@ _PAGE_SIZE, _TREE = 4, [-1, 0, 0, 2, 1, 3, 3, 1, 6]
 class _Sequence:
     """Its state is in slot 1, and the checkpoint after two pages goes to slot 2. The slots start with garbage."""
 
-    def __init__(self, layer, constants, kernels, device):
+    def __init__(self, layer, constants, kernel_of, device):
         self._layer = layer
-        self._kernels = kernels
+        self._kernel_of = kernel_of
         self._device = device
         self._constants = self._placed(constants)
         self.states, self._drafts = self._placed(layer.caches(3, len(_TREE)))
@@ -103,13 +103,13 @@ class _Sequence:
         self._span = torch.tensor([[0, rows, first_index, first_index + rows if tree_start is None else tree_start]])
         self._slots = torch.tensor([[source, 1, -1, 2]])
         tables = self._placed([self._span, torch.tensor([_TREE]), self._slots])
-        run = self._kernels.get(self._layer.run, self._layer.run)
+        run = self._kernel_of(self._layer.run)
         args = *self._placed(operands), *self._constants, self.states, self._drafts, *tables, _PAGE_SIZE, grows
         return run(*args).cpu()
 
     def commit(self, path):
         tables = self._placed([torch.tensor([path + [-1] * (len(_TREE) - len(path))]), self._span, self._slots])
-        commit = self._kernels.get(self._layer.commit, self._layer.commit)
+        commit = self._kernel_of(self._layer.commit)
         commit(self.states, self._drafts, *tables, _PAGE_SIZE, *self._layer.commit_constants(self._constants))
 
     def _placed(self, values):
@@ -120,7 +120,7 @@ def _rows(operands, which):
     return [None if operand is None else operand[which] for operand in operands]
 
 
-def assert_every_route_gives_the_same_bits(name, kernels=None, device="cpu"):
+def assert_every_route_gives_the_same_bits(name, kernel_of=lambda op: op, device="cpu"):
     """One prefill, against decoding, a checkpoint, a tree, the tree a level at a time, and its commit."""
     layer = LAYERS[name]
     constants = layer.constants()
@@ -130,7 +130,7 @@ def assert_every_route_gives_the_same_bits(name, kernels=None, device="cpu"):
     tokens = _rows(everything, taken)
 
     def started():
-        return _Sequence(layer, constants, kernels or {}, device)
+        return _Sequence(layer, constants, kernel_of, device)
 
     whole = started()
     expected = whole.run(tokens, 0)

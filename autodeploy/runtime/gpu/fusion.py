@@ -1,14 +1,13 @@
 """Saves launches, by having a kernel do its neighbour's work. The graph stays as it is, and so does every bit."""
 
 import operator
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from autodeploy.kernels import ops
+from autodeploy.kernels.weight_format import WeightFormat
 
 _ROUNDS_ITS_RESULT = ops.rms_norm, ops.layer_norm, ops.packed_linear, ops.paged_attention
 _ROUNDS_ITS_FIRST_RESULT = ops.add_rms_norm, ops.add_layer_norm
@@ -31,15 +30,14 @@ def fuse_rotations(calls: dict[Node, Call]) -> None:
             del calls[q], calls[k]
 
 
-def fuse_rounding(calls: dict[Node, Call], constants: Mapping[Node, Tensor]) -> None:
+def fuse_rounding(calls: dict[Node, Call]) -> None:
     """A result that only products read is written in the type that they would round it to."""
-    from autodeploy.kernels.triton.matmul import operand_type
 
     def read_as(value: Node) -> set[torch.dtype]:
         types = set()
         for user in value.users:
             if user.target is ops.packed_linear and user.args[0] is value:
-                types.add(operand_type(constants[calls[user].args[1]]))
+                types.add(WeightFormat.of(user.args[2]).gpu_operand)
             elif user.target is ops.gather_rows or user.meta.get("only_moves_values"):
                 types |= read_as(user)
             else:

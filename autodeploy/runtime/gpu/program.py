@@ -11,10 +11,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from autodeploy.core.step import Phase
-from autodeploy.kernels import ops
+from autodeploy.kernels import ops, table
 from autodeploy.runtime.gpu.fusion import Call, fuse_rotations, fuse_rounding
-
-_VIEWS = torch.ops.aten.narrow.default, operator.getitem
 
 
 def _note_user(last_users: dict[Node, Node], user: Node, source: Node) -> None:
@@ -28,27 +26,24 @@ class Program:
     """
 
     def __init__(self, module: GraphModule, device: torch.device) -> None:
-        from autodeploy.kernels.triton import KERNELS, SIZED  # Only a CUDA build of torch comes with Triton.
-
         nodes = list(module.graph.nodes)
         self._inputs = [node for node in nodes if node.op == "placeholder"]
         self._output = nodes[-1].args[0]
         self.input_names = [node.name for node in self._inputs]
-        self._sized = {node: SIZED[node.target] for node in nodes if node.target in SIZED}
         self._constants: dict[Node, torch.Tensor] = {}
-        self._launchers: dict[Node, Callable[..., Any]] = {}
+        self._kernels: dict[Node, table.Kernel] = {}
         for node in nodes[:-1]:
             if node.op == "get_attr":
                 self._constants[node] = operator.attrgetter(node.target)(module).to(device)
             elif node.op == "call_module":
-                self._launchers[node] = module.get_submodule(node.target)
-            elif node.target in KERNELS or node.target in _VIEWS:
-                self._launchers[node] = KERNELS.get(node.target, node.target)
+                self._kernels[node] = table.Kernel(module.get_submodule(node.target))
+            elif node.target is operator.getitem:
+                self._kernels[node] = table.Kernel(node.target)
             elif node.op != "placeholder":
-                raise ValueError(f"cannot lower {node.name}: {node.target} has no GPU kernel")
-        self._calls = {node: Call(node.args, {}) for node in self._launchers}
+                self._kernels[node] = table.find(node.target, table.GPU, map_arg(node.args, self._constants.get))
+        self._calls = {node: Call(node.args, {}) for node in self._kernels}
         fuse_rotations(self._calls)
-        fuse_rounding(self._calls, self._constants)
+        fuse_rounding(self._calls)
         self.kernel_calls = sum(node.target in ops.NATIVE_OPS for node in self._calls)
 
         last_users: dict[Node, Node] = {}
@@ -82,9 +77,10 @@ class Program:
             resume_at = None
             if on_phase and node.meta.get("phase", phase) != phase:
                 on_phase(phase := node.meta["phase"])
-            told = {self._sized[node]: sizes[self._sized[node]]} if sizes and node in self._sized else {}
+            kernel = self._kernels[node]
+            told = {kernel.sized_by: sizes[kernel.sized_by]} if sizes and kernel.sized_by else {}
             args, options = map_arg(call, values.__getitem__)
-            values[node] = self._launchers[node](*args, **options, **told)
+            values[node] = kernel.run(*args, **options, **told)
             for source in self._ending[node]:
                 del values[source]
             if "idle" in node.meta:

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from autodeploy.base.errors import summary
 from autodeploy.base.log import logger
-from autodeploy.kernels import ops
+from autodeploy.kernels import ops, table
 from autodeploy.kernels.cache_format import CacheEntry, CacheFormat
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
-from autodeploy.kernels.triton import KERNELS
 from autodeploy.kernels.triton.tiles import default_shape
 from autodeploy.kernels.weight_format import INT4, WeightFormat
 from autodeploy.runtime.gpu import device_cache
@@ -55,7 +54,7 @@ class _Cases:
 
     def _run(self, op: Any, *args: Any, **options: Any) -> Any:
         moved = [arg.to(self._device, copy=True) if isinstance(arg, Tensor) else arg for arg in args]
-        results = KERNELS[op](*moved, **options)
+        results = table.run(op, table.GPU, *moved, **options)
         return results.cpu() if isinstance(results, Tensor) else [result.cpu() for result in results]
 
     def _linear(self) -> Findings:

@@ -11,9 +11,8 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from autodeploy.base.log import logger
-from autodeploy.kernels import ops
-from autodeploy.kernels.triton import KERNELS, tiles
-from autodeploy.kernels.triton.matmul import operand_type
+from autodeploy.kernels import ops, table
+from autodeploy.kernels.triton import tiles
 from autodeploy.kernels.triton.tiles import Matrix, Tile
 from autodeploy.runtime.gpu import device_cache
 from autodeploy.runtime.gpu.device import CudaDevice
@@ -35,10 +34,11 @@ def _allowed_seconds() -> float:
 
 def _fastest(device: CudaDevice, matrix: Matrix, rows: int, call: Call) -> Tile:
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(rows, matrix.inputs, generator=generator).to(device.device, operand_type(call.args[1]))
+    x = torch.randn(rows, matrix.inputs, generator=generator).to(device.device, matrix.form.gpu_operand)
+    kernel = table.find(ops.packed_linear, table.GPU, call.args)
 
     def product(x: Tensor, tile: Tile) -> Callable[[], Tensor]:
-        return functools.partial(KERNELS[ops.packed_linear], x, *call.args[1:], **call.options, tile=tile)
+        return functools.partial(kernel.run, x, *call.args[1:], **call.options, tile=tile)
 
     default, *others = tiles.candidates(matrix, rows)
     expected = product(x, default)()

@@ -6,7 +6,7 @@ import torch
 
 from autodeploy.core.speculative import NGramDecodingConfig, PooledSalt
 from autodeploy.core.step import ScoredTree, Tree
-from autodeploy.kernels import memory, native, ops
+from autodeploy.kernels import memory, native, ops, table
 from autodeploy.kernels.ops.suffix import INDEX_COLUMNS
 
 _SPARE_ROWS = 3
@@ -44,8 +44,11 @@ class SuffixDrafter:
         shortest = config.min_matching_ngram_size
         longest = config.max_matching_ngram_size or max(shortest, _LONGEST_MATCH)
         self._lead = max(shortest, _LEAD_TOKENS)
-        append = ops.index_suffixes, (self._index, self._tokens), ()
-        draft = ops.draft_suffixes, (self._index, self._shared, self._limits, shortest, longest), self._outputs
+        index_suffixes, draft_suffixes = (
+            table.find(op, table.CPU).run for op in (ops.index_suffixes, ops.draft_suffixes)
+        )
+        append = index_suffixes, (self._index, self._tokens), ()
+        draft = draft_suffixes, (self._index, self._shared, self._limits, shortest, longest), self._outputs
         self._append = native.Program([append])
         self._append_and_draft = native.Program([append, draft])
 

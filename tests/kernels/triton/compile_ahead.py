@@ -24,10 +24,10 @@ from autodeploy.compiler.build import open_drafter, open_target
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.compiler.placement import blank_step
 from autodeploy.core.step_inputs import Axis
-from autodeploy.kernels import ops
+from autodeploy.kernels import ops, table
 from autodeploy.kernels.cache_format import CACHE_FORMATS, cache_shapes
 from autodeploy.kernels.ops import packing
-from autodeploy.kernels.triton import KERNELS, launch
+from autodeploy.kernels.triton import launch
 from autodeploy.kernels.triton.ahead import follow_on
 from autodeploy.kernels.triton.tiles import Matrix, candidates
 from autodeploy.kernels.weight_format import INT4, WeightFormat
@@ -39,7 +39,7 @@ from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.settings import Pipeline
 from benchmarks.lib.llama_8b import save_configs
 from tests.kernels.cases import CASES
-from tests.kernels.triton.op_checks import ON_THE_HOST, for_a_gpu
+from tests.kernels.triton.op_checks import ON_THE_HOST, for_a_gpu, gpu_kernel
 
 META = torch.device("meta")
 BFLOAT16 = WeightFormat("bfloat16")
@@ -72,14 +72,14 @@ def launch_attention(dtype, heads, group, key_dim, value_dim, *, is_latent=False
     shapes = cache_shapes(4096, heads, key_dim, 0 if is_latent else value_dim)
     caches = [torch.empty(shape, dtype=dtype, device=META) for shape in shapes]
     tables = [torch.empty(1, columns, dtype=torch.int64, device=META) for columns in (4, 16, 128)]
-    KERNELS[ops.paged_attention](q, k, v, *caches, *tables, 32, 0.1, 0, True)
+    gpu_kernel(ops.paged_attention)(q, k, v, *caches, *tables, 32, 0.1, 0, True)
 
 
 def launch_product(form, outputs, inputs, rows, *, every_tile=False):
     weight = packing.pack(torch.empty(outputs, inputs, device=META), form, True)
     x = torch.empty(rows, inputs, dtype=torch.bfloat16, device=META)
     for tile in candidates(Matrix.of(weight, str(form)), rows) if every_tile else [None]:
-        KERNELS[ops.packed_linear](x, weight, str(form), outputs, False, None, "none", tile=tile)
+        gpu_kernel(ops.packed_linear)(x, weight, str(form), outputs, False, None, "none", tile=tile)
 
 
 def resources(compiled):
@@ -154,7 +154,9 @@ def main(capability, everything):
     launch_product(INT4, 28672, 4096, 512)
     source = "norm"
     for dtype in (torch.float32, torch.bfloat16):
-        KERNELS[ops.rms_norm](torch.empty(1, 8192, device=META), torch.empty(8192, device=META), None, 1.0, dtype=dtype)
+        gpu_kernel(ops.rms_norm)(
+            torch.empty(1, 8192, device=META), torch.empty(8192, device=META), None, 1.0, dtype=dtype
+        )
     source = "float32"
     launch_attention(torch.float32, 8, 4, 128, 128)
     source = "latent"
@@ -165,7 +167,8 @@ def main(capability, everything):
         launch_product(form, outputs, 4096, rows, every_tile=True)
     for source, (op, args) in CASES.items():  # noqa: B007
         if op not in ON_THE_HOST:
-            KERNELS[op](*for_a_gpu(op, args, META), **({launch.SIZED[op]: 40} if op in launch.SIZED else {}))
+            kernel = table.find(op, table.GPU, args)
+            kernel.run(*for_a_gpu(op, args, META), **({kernel.sized_by: 40} if kernel.sized_by else {}))
 
 
 if __name__ == "__main__":

@@ -4,10 +4,9 @@ import functools
 
 import torch
 
-from autodeploy.kernels import ops
+from autodeploy.kernels import ops, table
 from autodeploy.kernels.cache_format import cache_shapes
 from autodeploy.kernels.ops import packing
-from autodeploy.kernels.triton import KERNELS
 from autodeploy.kernels.triton.key_runs import count_runs
 from autodeploy.kernels.triton.tiles import Matrix, candidates
 from tests.kernels.cases import CASES, FLOATS, ints, is_computed, randn, results, weight_in
@@ -19,6 +18,11 @@ ON_THE_HOST = ops.index_suffixes, ops.draft_suffixes, ops.fill_lanes, ops.split_
 PACKED_AT = {ops.packed_linear: 1, ops.packed_embedding: 1, ops.packed_expert_linear: 2}
 _WEIGHTS = "float32", "float16", "bfloat16", "int8"
 PADDING = {ops.begin_draft: 0, ops.begin_block: 0, ops.append_masks: 0, ops.grow_trees: 0, ops.describe_drafts: -1}
+
+
+def gpu_kernel(op):
+    """It takes the emulated GPU's tensors too, which the op itself would give to the CPU's kernel."""
+    return functools.partial(table.run, op, table.GPU)
 
 
 def _unpacked(packed, weight_format):
@@ -46,7 +50,7 @@ def _expected(op, args):
 def matches_its_reference(name, device):
     op, args = CASES[name]
     for actual, expected in zip(
-        results(KERNELS[op], op, for_a_gpu(op, args, device)), _expected(op, args), strict=True
+        results(gpu_kernel(op), op, for_a_gpu(op, args, device)), _expected(op, args), strict=True
     ):
         actual = actual.cpu()
         if op in PADDING:
@@ -69,7 +73,7 @@ def linear_ignores_the_row_count(name, gated, device):
     assert matrix.splits == 3
 
     def run(rows, **options):
-        return KERNELS[ops.packed_linear](rows.to(device), packed, form, width, gated, None, "silu", **options).cpu()
+        return gpu_kernel(ops.packed_linear)(rows.to(device), packed, form, width, gated, None, "silu", **options).cpu()
 
     together = run(x)
     for rows in (1, 17, 64):
@@ -87,7 +91,7 @@ def experts_ignore_the_other_rows(name, device):
     packed = packing.pack(packing.stack_experts(weights), form, True).to(device)
 
     def run(rows, slots):
-        return KERNELS[ops.packed_expert_linear](rows.to(device), slots.to(device), packed, form, 5, 40, 150, None)
+        return gpu_kernel(ops.packed_expert_linear)(rows.to(device), slots.to(device), packed, form, 5, 40, 150, None)
 
     together = run(x, chosen)
     for rows in (1, 20):
@@ -96,25 +100,25 @@ def experts_ignore_the_other_rows(name, device):
 
 
 def _attention(device, latent):
-    return functools.partial(Sequence, attend=KERNELS[ops.paged_attention], device=device, latent=latent)
+    return functools.partial(Sequence, attend=gpu_kernel(ops.paged_attention), device=device, latent=latent)
 
 
 def attention_ignores_chunks_and_pages(dtype, window, device, latent=False):
     rows, sequence = randn(212, 400), _attention(device, latent)
     whole = sequence(dtype, 16, window)
-    whole.write(rows[:186], KERNELS[ops.write_cache])
+    whole.write(rows[:186], gpu_kernel(ops.write_cache))
     expected = whole.run(rows[186:], 186)
     assert expected.isfinite().all()
     for chunk, page_size in [(1, 32), (7, 7)]:
         parts = sequence(dtype, page_size, window)
-        parts.write(rows[:186], KERNELS[ops.write_cache])
+        parts.write(rows[:186], gpu_kernel(ops.write_cache))
         chunks = [parts.run(rows[start : start + chunk], start) for start in range(186, 200, chunk)]
         assert torch.equal(torch.cat(chunks), expected[:14])
 
 
 def a_tree_node_equals_the_end_of_its_own_path(window, prefix, device, latent=False):
     sequence = _attention(device, latent)
-    assert_nodes_equal_their_paths(sequence, KERNELS[ops.write_cache], window, prefix, nodes=(0, 2, 10, 12))
+    assert_nodes_equal_their_paths(sequence, gpu_kernel(ops.write_cache), window, prefix, nodes=(0, 2, 10, 12))
 
 
 def latent_attention_is_invariant(device):
@@ -123,7 +127,7 @@ def latent_attention_is_invariant(device):
 
 
 def a_state_ignores_its_route(name, device):
-    assert_every_route_gives_the_same_bits(name, KERNELS, device)
+    assert_every_route_gives_the_same_bits(name, gpu_kernel, device)
 
 
 def one_program_joins_runs_as_several_do(context, window, device):
@@ -139,7 +143,7 @@ def one_program_joins_runs_as_several_do(context, window, device):
     args = q, k, v, *caches, *tables, 32, 0.25, window, True
     assert count_runs(context // 64, 9) > count_runs(context // 64 - 1, 9) > 1
     on_device = for_a_gpu(ops.paged_attention, args, device)
-    apart, joined = (KERNELS[ops.paged_attention](*on_device, joins_runs=joins).cpu() for joins in (False, True))
+    apart, joined = (gpu_kernel(ops.paged_attention)(*on_device, joins_runs=joins).cpu() for joins in (False, True))
     assert torch.equal(apart, joined)
     torch.testing.assert_close(apart, ops.paged_attention(*args), atol=1e-3, rtol=0)
 
@@ -148,14 +152,14 @@ def attention_rotates_and_rounds_as_other_ops_would(device):
     op, args = CASES["paged_attention-float16-24"]
     angles = randn(26, 24).to(device), randn(26, 24).to(device)
     q, k, *rest = for_a_gpu(op, args, device)
-    expected = results(KERNELS[op], op, [*(KERNELS[ops.rope](x, *angles) for x in (q, k)), *rest])
-    actual = results(functools.partial(KERNELS[op], angles=angles, dtype=torch.bfloat16), op, [q, k, *rest])
+    expected = results(gpu_kernel(op), op, [*(gpu_kernel(ops.rope)(x, *angles) for x in (q, k)), *rest])
+    actual = results(functools.partial(gpu_kernel(op), angles=angles, dtype=torch.bfloat16), op, [q, k, *rest])
     torch.testing.assert_close(actual, [expected[0].bfloat16(), *expected[1:]], atol=0, rtol=0)
 
 
 def rowwise_ops_ignore_the_other_rows(name, device):
     op, args = CASES[name]
-    assert_ignores_other_rows(KERNELS[op], for_a_gpu(op, args, device), copies=2)
+    assert_ignores_other_rows(gpu_kernel(op), for_a_gpu(op, args, device), copies=2)
 
 
 def wide_rows_match_the_cpu(device):
@@ -164,7 +168,7 @@ def wide_rows_match_the_cpu(device):
     _, (_, rows, suffixes, settings, factors, lists, biases, *_) = CASES["process_logits"]
     sampling = logits, rows[[12, 17]], suffixes[[12, 17]], settings, factors, lists, biases, None, None, None
     for op, args in [(ops.top_logprobs, (logits, counts)), (ops.argmax, (logits,)), (ops.process_logits, sampling)]:
-        actual = [tensor.cpu() for tensor in results(KERNELS[op], op, for_a_gpu(op, args, device))]
+        actual = [tensor.cpu() for tensor in results(gpu_kernel(op), op, for_a_gpu(op, args, device))]
         torch.testing.assert_close(actual, results(op, op, args), atol=1e-5, rtol=1e-6)
 
 

@@ -4,10 +4,9 @@ import pytest
 import torch
 from triton.runtime.errors import InterpreterError
 
-from autodeploy.kernels import ops
-from autodeploy.kernels.triton import KERNELS
+from autodeploy.kernels import ops, table
 from tests.kernels.cases import CASES
-from tests.kernels.triton.op_checks import CHECKS, ON_THE_HOST
+from tests.kernels.triton.op_checks import CHECKS, ON_THE_HOST, gpu_kernel
 from tests.runtime.gpu.emulation import emulated
 
 
@@ -18,18 +17,18 @@ def test_in_the_interpreter(name):
 
 
 def test_every_op_of_a_step_has_a_kernel():
-    assert set(KERNELS) == ops.NATIVE_OPS - {*ON_THE_HOST, torch.ops.aten.narrow.default}
-    assert all(op.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA) for op in KERNELS)
+    assert set(table.KERNELS[table.GPU]) == ops.NATIVE_OPS - set(ON_THE_HOST)
+    assert all(op.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA) for op, _ in CASES.values())
 
 
 def test_panels_are_refused():
     op, args = CASES["packed_linear-float16-1"]
     with pytest.raises(ValueError, match="packed as tiles"):
-        KERNELS[op](*args)
+        gpu_kernel(op)(*args)
 
 
 @pytest.mark.parametrize(("fault", "columns", "shift"), [("outside its tensor", 7, 0), ("misaligned", 8, 2)])
 def test_the_interpreter_refuses_an_address_that_a_gpu_would(fault, columns, shift):
     weight = torch.frombuffer(bytearray(64), dtype=torch.float32, offset=shift, count=8)
     with emulated(), pytest.raises(InterpreterError, match=fault):
-        KERNELS[ops.rms_norm](torch.ones(1, 8), weight, torch.ones(columns), 1e-5)
+        gpu_kernel(ops.rms_norm)(torch.ones(1, 8), weight, torch.ones(columns), 1e-5)

@@ -11,9 +11,9 @@ from autodeploy import LLM, InsufficientMemoryError, SamplingParams, Unsupported
 from autodeploy.base import device
 from autodeploy.compiler.placement import blank_step, check_static
 from autodeploy.core.step_inputs import NO_NODE, Axis, StepInputs
-from autodeploy.kernels import ops
+from autodeploy.kernels import ops, table
 from autodeploy.kernels.ops.sampling import Row
-from autodeploy.kernels.triton import KERNELS, launch
+from autodeploy.kernels.triton import launch
 from autodeploy.runtime.gpu.buckets import Buckets, Variant, row_buckets
 from autodeploy.runtime.gpu.cuda_graphs import Capturer, CudaGraphCache
 from autodeploy.runtime.gpu.device import CudaDevice
@@ -55,7 +55,7 @@ def test_a_large_step_neither_waits_nor_sizes_anything_by_data(large, monkeypatc
     check_static([step], buckets)
     assert len(calls(step, ops.commit_path)) == 1
     for fault in (lambda x, rows: x[rows.tolist()], lambda x, rows: x[rows.nonzero()[:, 0]]):
-        monkeypatch.setitem(KERNELS, ops.gather_rows, fault)
+        monkeypatch.setitem(table.KERNELS[table.GPU], ops.gather_rows, [table.Kernel(fault)])
         with pytest.raises(UnsupportedModelError, match="cannot be captured as a CUDA graph"):
             check_static([step], buckets)
 

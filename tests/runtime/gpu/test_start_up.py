@@ -11,10 +11,10 @@ from autodeploy.compat.options import engine_config
 from autodeploy.compiler import placement
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.core.step_inputs import Axis
-from autodeploy.kernels import ops
+from autodeploy.kernels import ops, table
 from autodeploy.kernels.cache_format import CACHE_FORMATS
 from autodeploy.kernels.ops import packing
-from autodeploy.kernels.triton import KERNELS, launch, tiles
+from autodeploy.kernels.triton import launch, tiles
 from autodeploy.runtime.gpu import self_check, tuning
 from autodeploy.runtime.gpu.buckets import Buckets
 from autodeploy.runtime.gpu.fusion import Call
@@ -47,20 +47,20 @@ def cold_cache(tmp_path, monkeypatch):
 
 def spoil(patch, op, is_spoilt):
     """Changes the lowest bit of a kernel's results, in the calls that `is_spoilt` picks."""
-    kernel = KERNELS[op]
+    [kernel] = table.KERNELS[table.GPU][op]
 
     def spoilt(*args, **options):
-        result = kernel(*args, **options)
+        result = kernel.run(*args, **options)
         if is_spoilt(*args, **options):
             (result if isinstance(result, torch.Tensor) else result[0]).view(torch.int16)[..., 0] ^= 1
         return result
 
-    patch.setitem(KERNELS, op, spoilt)
+    patch.setitem(table.KERNELS[table.GPU], op, [kernel._replace(run=spoilt)])
 
 
 def test_the_first_start_checks_the_kernels_and_no_later_one(card, cold_cache, monkeypatch):
     self_check.check_invariance(card, *BFLOAT16)
-    monkeypatch.setitem(KERNELS, ops.packed_linear, None)
+    monkeypatch.setitem(table.KERNELS[table.GPU], ops.packed_linear, [])
     self_check.check_invariance(card, *BFLOAT16)
     monkeypatch.setattr(card, "identity", lambda: ["another GPU"])
     with pytest.raises(ValueError, match=r"another GPU.*packed_linear failed to run"):
