@@ -68,7 +68,7 @@ class Reference:
         graph, _ = structure(target, self.context, pipeline)
         specs = [spec for spec in cache_specs(graph, self.context) if isinstance(spec, KVCacheSpec)]
         stated = target.build_model().config.get_text_config()
-        windows = [*(spec.max_lookback for spec in specs), *(getattr(stated, name, None) for name in _WINDOW_FIELDS)]
+        windows = [*(spec.lookback.limit for spec in specs), *(getattr(stated, name, None) for name in _WINDOW_FIELDS)]
         self.windows = sorted({window for window in windows if isinstance(window, int) and window > 0})
         pipeline.run(pipeline.before_loading, graph, self.context)
         self.rounding = Rounding(graph, self.context)

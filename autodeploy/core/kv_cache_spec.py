@@ -1,6 +1,8 @@
 """What a group of layers keeps between steps: pages of the KV cache, or a state. The compiler derives these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from autodeploy.kernels.attention_spec import Lookback
 
 STATE_TABLE_SUFFIX = "_state_slots"
 
@@ -12,18 +14,14 @@ class KVCacheSpec:
     graph: str  # "target", or the name of one of the drafter's graphs.
     num_layers: int
     bytes_per_token: int  # Over all of its layers.
-    window: int = 0  # If set, a token sees only this many of the latest positions, its own included.
-    chunk: int = 0  # If set, a token sees only the positions since the last multiple of this.
+    lookback: Lookback = field(default_factory=Lookback)
     is_latent: bool = False  # Whether it holds latent attention's compressed form, in place of keys and values.
 
     @property
     def kind(self) -> str:
         """Such as "full", "window128" or "latent"."""
         parts = ["latent"] if self.is_latent else []
-        if self.window:
-            parts.append(f"window{self.window}")
-        if self.chunk:
-            parts.append(f"chunk{self.chunk}")
+        parts += [f"{name}{size}" for name, size in self.lookback._asdict().items() if size]
         return "_".join(parts) or "full"
 
     @property
@@ -35,19 +33,8 @@ class KVCacheSpec:
     def is_drafter(self) -> bool:
         return self.graph != "target"
 
-    @property
-    def max_lookback(self) -> int | None:
-        """The most positions that one token sees. `None` if it sees them all."""
-        return min((limit for limit in (self.window, self.chunk) if limit), default=None)
-
     def page_bytes(self, page_size: int) -> int:
         return page_size * self.bytes_per_token
-
-    def first_visible(self, position: int) -> int:
-        """The earliest position that the token at `position`, or any later one, attends to."""
-        window_start = position + 1 - self.window if self.window else 0
-        chunk_start = position - position % self.chunk if self.chunk else 0
-        return max(window_start, chunk_start)
 
 
 @dataclass(frozen=True)

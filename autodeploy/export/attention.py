@@ -18,21 +18,22 @@ class Attention:
         writer.input("past_positions", np.int64, "past")
         self._mask = functools.cache(self._narrowed)
 
-    def __call__(self, q: Value, k: Value, v: Value, heads: int, scale: float, window: int, *options: Any) -> str:
-        _, context_k, context_v, chunk, softcap, sinks = options
+    def __call__(self, call: Any) -> str:
+        """`call` is an `AttentionCall`, with values in place of its nodes."""
+        q, k, v, heads, spec = call.q, call.k, call.v, call.kv_heads, call.spec
         w, group = self._w, q.width // k.width
-        keys, values = self._cached("key", k, context_k, heads), self._cached("value", v, context_v, heads)
+        keys, values = self._cached("key", k, call.context_k, heads), self._cached("value", v, call.context_v, heads)
         self._layers += 1
         queries = w("Transpose", w.rows(q, heads, group, k.width // heads), perm=[1, 2, 0, 3])
-        scores = w("Mul", w("MatMul", queries, w("Transpose", keys, perm=[0, 1, 3, 2])), scale)
-        if softcap:
-            scores = w("Mul", w("Tanh", w("Div", scores, softcap)), softcap)
-        scores = w("Where", self._mask(window, chunk), scores, -np.inf)
-        if sinks:
+        scores = w("Mul", w("MatMul", queries, w("Transpose", keys, perm=[0, 1, 3, 2])), spec.scale)
+        if spec.softcap:
+            scores = w("Mul", w("Tanh", w("Div", scores, spec.softcap)), spec.softcap)
+        scores = w("Where", self._mask(**spec.lookback._asdict()), scores, -np.inf)
+        if spec.sinks:
             column = w("Concat", w("Shape", scores, end=3), [1], axis=0)
-            scores = w("Concat", scores, w("Expand", w.rows(sinks, group, 1, 1), column), axis=3)
+            scores = w("Concat", scores, w("Expand", w.rows(spec.sinks, group, 1, 1), column), axis=3)
         weights = w("Softmax", scores)
-        mixed = w("MatMul", w("Slice", weights, [0], [-1], [3]) if sinks else weights, values)
+        mixed = w("MatMul", w("Slice", weights, [0], [-1], [3]) if spec.sinks else weights, values)
         return w.rows(w("Transpose", mixed, perm=[2, 0, 1, 3]), group * v.width)
 
     def _cached(self, side: str, new: Value, context: Value | None, heads: int) -> str:

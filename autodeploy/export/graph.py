@@ -14,6 +14,7 @@ from autodeploy.export.attention import Attention
 from autodeploy.export.row_ops import RULES, Value
 from autodeploy.export.writer import Writer
 from autodeploy.kernels import ops
+from autodeploy.transforms.ir.attention import AttentionCall
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import arguments, calls, is_static, outputs, shape, value
 from autodeploy.transforms.ir.stored_weights import evaluate
@@ -60,17 +61,18 @@ def write_graph(
             writer.tensor(label, evaluate(node, module, context, widen=True).contiguous().numpy()), node
         )
 
-    attention = [
-        Attention(writer, has_context=arguments(node)[7] is not None) for node in calls(module, ops.attention)[:1]
-    ]
+    layers = map(AttentionCall.of, calls(module, ops.attention)[:1])
+    attention = [Attention(writer, has_context=first.context_k is not None) for first in layers]
     for node in module.graph.nodes:
         if node.op != "call_function" or is_static(node):
             continue
         given = map_arg(arguments(node), values.__getitem__)
         if node.target is operator.getitem:
             result = operator.getitem(*given)
+        elif node.target is ops.attention:
+            result = attention[0](map_arg(AttentionCall.of(node), values.__getitem__))
         else:
-            result = attention[0](*given) if node.target is ops.attention else RULES[node.target](writer, *given)
+            result = RULES[node.target](writer, *given)
         values[node] = _value(result, node) if isinstance(result, str) else result
 
     for role, node in outputs(module).items():

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from autodeploy.core.step_inputs import Span
 from autodeploy.kernels import ops
+from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.cache_format import CacheEntry, CacheFormat
 from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.runtime.executor import Executor
@@ -88,11 +89,10 @@ def _experts(call: _Call) -> Traffic:
 
 
 def _attention(call: _Call) -> Traffic:
-    window, chunk = call["window"], call.arguments.get("chunk", 0)
+    lookback = AttentionSpec.of(call.arguments).lookback
     entries = 0
     for span in call.spans():
-        position = min(span.first_index, span.tree_start)
-        first = max(position + 1 - window if window else 0, position // chunk * chunk if chunk else 0)
+        first = lookback.first_visible(min(span.first_index, span.tree_start))
         entries += span.first_index + span.num_rows - first
     return Traffic(call.weights if entries else 0, entries * call.entry_bytes(), call.activations)
 

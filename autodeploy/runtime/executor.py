@@ -5,10 +5,11 @@ import operator
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -37,7 +38,7 @@ def _assign_buffers(nodes: list[Node], keep: Iterable[Node] = ()) -> tuple[dict[
     for index, node in enumerate(nodes):
         if node.target in ops.NATIVE_OPS:
             assigned[node] = []
-            for _ in node.target._schema.returns:
+            for _ in cast(OpOverload, node.target)._schema.returns:
                 if not free:
                     free.append(count)
                     count += 1

@@ -12,6 +12,7 @@ from torch import Tensor
 from autodeploy.base import private_transformers
 from autodeploy.factories.target.config_facts import dense_length
 from autodeploy.kernels import ops
+from autodeploy.kernels.attention_spec import AttentionSpec
 
 _NAME = "autodeploy"
 # What transformers passes to attention functions without changing their result.
@@ -73,8 +74,8 @@ def _attention(
     if unknown or dropout:
         raise ValueError(f"its attention uses {', '.join(unknown) or 'dropout'}, which is not supported")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
-    variations = mask.chunk, float(softcap or 0), s_aux
-    return ops.traced_attention(query, key, value, scale, mask.window, True, None, None, *variations), None
+    spec = AttentionSpec(scale, window=mask.window, chunk=mask.chunk, softcap=float(softcap or 0), sinks=s_aux)
+    return ops.traced_attention(*spec.arguments_for(ops.traced_attention, q=query, k=key, v=value)), None
 
 
 def _experts(module: Any, hidden_states: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:

@@ -4,8 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.ops.pointwise import ACTIVATIONS
 from autodeploy.kernels.ops.registry import define
+
+BY_HEAD = "q", "k", "v", "context_k", "context_v"
+"""The arguments of `traced_attention` that `attention` takes as rows."""
 
 
 @define(lambda ids, weight: weight.new_empty(ids.shape[0], weight.shape[1]), marker=True)
@@ -64,6 +68,7 @@ def attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """`paged_attention` over the rows, as one sequence. It follows the context's rows, which have no queries."""
+    spec = AttentionSpec.of(locals())
     if context_k is not None and context_v is not None:
         k, v = torch.cat([context_k, k]), torch.cat([context_v, v])
     head_dim = k.shape[1] // kv_heads
@@ -75,7 +80,7 @@ def attention(
         mask &= chunks[-len(q) :, None] == chunks
     if softcap or sinks is not None:
         scores = query.unflatten(0, (kv_heads, -1)) @ key[:, None].mT * scale
-        weights = weigh(scores.flatten(0, 1), mask, softcap, sinks)
+        weights = weigh(scores.flatten(0, 1), mask, spec)
         out = (weights.unflatten(0, (kv_heads, -1)) @ value[:, None]).flatten(0, 1)
     else:
         out = functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
@@ -97,18 +102,19 @@ def traced_attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """A call as transformers makes it: `[1, heads, tokens, dim]` in, `[1, tokens, heads, dim]` out."""
-    rows = [None if x is None else x[0].transpose(0, 1).flatten(1) for x in (q, k, v, context_k, context_v)]
-    out = attention(*rows[:3], k.shape[1], scale, window, causal, *rows[3:], chunk, softcap, sinks)
+    given = locals()
+    rows = {name: given[name][0].transpose(0, 1).flatten(1) for name in BY_HEAD if given[name] is not None}
+    out = attention(**rows, kv_heads=k.shape[1], **AttentionSpec.of(given)._asdict())
     return out.view(1, q.shape[2], q.shape[1], -1)
 
 
-def weigh(scores: Tensor, mask: Tensor | None, softcap: float, sinks: Tensor | None) -> Tensor:
+def weigh(scores: Tensor, mask: Tensor | None, spec: AttentionSpec) -> Tensor:
     """The attention weights for scores of `[heads, queries, keys]`."""
-    scores = (scores / softcap).tanh() * softcap if softcap else scores
+    scores = (scores / spec.softcap).tanh() * spec.softcap if spec.softcap else scores
     scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
-    if sinks is None:
+    if spec.sinks is None:
         return scores.softmax(2)
-    return torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], 2).softmax(2)[..., :-1]
+    return torch.cat([scores, spec.sinks[:, None, None].expand(-1, scores.shape[1], 1)], 2).softmax(2)[..., :-1]
 
 
 def visibility(queries: int, keys: int, window: int, causal: bool, device: torch.device) -> Tensor:

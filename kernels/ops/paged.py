@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.cache_format import BLOCK
 from autodeploy.kernels.ops.markers import weigh
 from autodeploy.kernels.ops.registry import REFERENCES, define, nothing
@@ -61,35 +62,33 @@ def paged_attention(
 ) -> Tensor:
     """Caches each row's key and value, then attends to its prefix, its ancestors and itself.
 
-    A `window` other than 0 keeps only that many of the latest positions, and a `chunk` only those since its last
-    multiple. Without `parents` the rows form a plain sequence, in which they also see the later ones unless it is
-    `causal`. A `softcap` bounds the scores, by tanh. `sinks` gives each head one more score, which has no value.
+    `AttentionSpec` explains the options. Without `parents` the rows form a plain sequence.
 
     A page that lies wholly behind the window or chunk of a request's rows is never read, and may be -1 in `pages`.
     With a latent cache (see `cache_shapes`), `v` gives only the width of the values.
     """
+    spec = AttentionSpec.of(locals())
     REFERENCES[write_cache](k, v, k_cache, v_cache, spans, pages, page_size)
     value_dim = v.shape[1] // len(k_cache)
-    options = scale, window, causal, chunk, softcap, sinks
-    return attend_to_cache(q, k_cache, v_cache, value_dim, spans, parents, pages, page_size, *options)
+    return attend_to_cache(q, k_cache, v_cache, value_dim, spans, parents, pages, page_size, spec)
 
 
 def attend_to_cache(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, value_dim: int, spans: Tensor, parents: Tensor | None, pages: Tensor,
-    page_size: int, scale: float, window: int, causal: bool, chunk: int, softcap: float, sinks: Tensor | None,
+    page_size: int, spec: AttentionSpec,
 ) -> Tensor:  # fmt: skip
     heads, key_dim = k_cache.shape[0], k_cache.shape[2]
     out = q.new_empty(len(q), q.shape[1] // key_dim * value_dim)
     for request, (first_row, rows, first_index, tree_start) in enumerate(spans.tolist()):
         for row, index in enumerate(range(first_index, first_index + rows), first_row):
             visible = _visible(index, tree_start, None if parents is None else parents[request])
-            visible = visible[(len(visible) - 1) // chunk * chunk if chunk else 0 :][-window:]
-            visible += [] if causal else range(index + 1, first_index + rows)
+            visible = visible[spec.lookback.first_visible(len(visible) - 1) :]
+            visible += [] if spec.causal else range(index + 1, first_index + rows)
             entries = [_entry(k_cache, v_cache, pages[request], page_size, seen) for seen in visible]
             keys, values = (torch.stack(side, dim=1).float() for side in zip(*entries, strict=True))
             values = values if v_cache.numel() else keys
-            scores = q[row].view(heads, -1, key_dim) @ keys.mT * scale
-            weights = weigh(scores.flatten(0, 1)[:, None], None, softcap, sinks).reshape(scores.shape)
+            scores = q[row].view(heads, -1, key_dim) @ keys.mT * spec.scale
+            weights = weigh(scores.flatten(0, 1)[:, None], None, spec).reshape(scores.shape)
             out[row] = (weights @ values[..., :value_dim]).flatten()
     return out
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, KeysView, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from autodeploy.kernels.cuda import launch
 _LIBRARY = torch.library.Library("autodeploy", "FRAGMENT")
 
 REFERENCES: dict[OpOverload, Callable[..., Any]] = {}
-NATIVE_OPS = table.KERNELS[table.CPU].keys()
+NATIVE_OPS: KeysView[OpOverload] = table.KERNELS[table.CPU].keys()
 CUDA_FAKES: dict[OpOverload, Callable[..., Any]] = {}
 """The ops that are written in CUDA, each with the fake that allocates its outputs."""
 TOKEN_MIXERS: list[OpOverload] = []

@@ -1,10 +1,9 @@
 """Ops for a drafter that has no KV cache of its own, and attends to what its target has committed."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.ops.paged import attend_to_cache
 from autodeploy.kernels.ops.registry import define, like_first
 from autodeploy.kernels.table import holds_floats
@@ -43,5 +42,5 @@ def cached_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, spans: Tensor, pages: Tensor, page_size: int, scale: float, window: int
 ) -> Tensor:
     """`paged_attention` for rows whose entries are in the cache already. Keys and values have one width."""
-    options: Any = scale, window, True, 0, 0.0, None
-    return attend_to_cache(q, k_cache, v_cache, k_cache.shape[2], spans, None, pages, page_size, *options)
+    spec = AttentionSpec.of(locals())
+    return attend_to_cache(q, k_cache, v_cache, k_cache.shape[2], spans, None, pages, page_size, spec)

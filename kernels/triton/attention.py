@@ -20,6 +20,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from autodeploy.kernels import ops
+from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.table import holds_floats
 from autodeploy.kernels.triton.key_runs import ANY_DOUBLINGS, count_runs, doublings_at, first_tile, run_of
 from autodeploy.kernels.triton.kv_cache import BLOCK, key_start, rotate_and_write_cache, slots_of, write_cache
@@ -360,6 +361,7 @@ def paged_attention(
 
     With `angles`, `q` and `k` first go through `rope`. The result is rounded to `dtype`.
     """
+    spec = AttentionSpec.of(locals())
     if angles and angles[0].shape[1] == k_cache.shape[2]:
         q = rotate_and_write_cache(q, k, v, k_cache, v_cache, spans, pages, page_size, *angles)
     else:
@@ -367,15 +369,12 @@ def paged_attention(
             q, k = rope(q, *angles), rope(k, *angles)
         write_cache(k, v, k_cache, v_cache, spans, pages, page_size)
     tensors = q, k_cache, v_cache, v.shape[1] // len(k_cache), spans, parents, pages
-    return attend_to_cache(
-        *tensors, page_size, scale, window, causal, chunk, softcap, sinks, dtype=dtype, joins_runs=joins_runs
-    )
+    return attend_to_cache(*tensors, page_size, spec, dtype=dtype, joins_runs=joins_runs)
 
 
 def attend_to_cache(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, value_dim: int, spans: Tensor, parents: Tensor | None, pages: Tensor,
-    page_size: int, scale: float, window: int, causal: bool, chunk: int = 0, softcap: float = 0.0,
-    sinks: Tensor | None = None, *, dtype: torch.dtype = torch.float32, joins_runs: bool | None = None,
+    page_size: int, spec: AttentionSpec, *, dtype: torch.dtype = torch.float32, joins_runs: bool | None = None,
 ) -> Tensor:  # fmt: skip
     """`joins_runs` says whether one program takes all of a row's runs, which changes no bit."""
     heads, blocks, key_dim, _ = k_cache.shape
@@ -386,8 +385,7 @@ def attend_to_cache(
     slices = cdiv(padded, shape.value_dims)
     teams = heads * cdiv(group, shape.members) * slices
     cells = len(q) * heads * group
-    lookback = min(filter(None, (window, chunk)), default=0) if causal else 0
-    runs, doublings = _most_runs(pages.shape[1] * page_size, lookback)
+    runs, doublings = _most_runs(pages.shape[1] * page_size, spec.lookback.limit if spec.causal else 0)
     if joins_runs is None:
         fills_the_chip = (len(q) - len(spans) + 1) // shape.rows * teams >= _ENOUGH_PROGRAMS
         joins_runs = fills_the_chip or 4 * cells * runs * padded > _MOST_PART_BYTES
@@ -396,14 +394,15 @@ def attend_to_cache(
     scratch = q.new_empty(cells, runs, padded), q.new_empty(cells, runs, 2), q.new_empty(cells, KEYS.value)
     tensors = *scratch, k_cache if is_latent else v_cache, spans, parents, pages
     counts = len(spans), 0 if parents is None else parents.shape[1], pages.shape[1], blocks, runs
-    options = page_size, window, chunk, causal, heads, group, key_dim, padded, doublings, shape.value_dims
-    shared = *tensors, *counts, *options, request_lanes(spans), is_latent, slices
+    seen = page_size, spec.window, spec.chunk, spec.causal
+    sizes = heads, group, key_dim, padded, doublings, shape.value_dims
+    shared = *tensors, *counts, *seen, *sizes, request_lanes(spans), is_latent, slices
     grid = len(q) // shape.rows + len(spans) * (shape.rows > 1), teams, runs + 1
-    scoring = q, k_cache, scale, stride(q), softcap, shape.key_dims
+    scoring = q, k_cache, spec.scale, stride(q), spec.softcap, shape.key_dims
     launch(_attend_far, grid, *shared, *scoring, shape.members, shape.rows, num_stages=shape.stages)
 
     out = q.new_empty(len(q), heads * group * value_dim, dtype=dtype)
     members = min(shape.members, _LEAST_LANES)
     grid = len(q), heads, cdiv(group, members) * slices
-    launch(_attend_near, grid, *shared, out, sinks, value_dim, members, num_stages=1)
+    launch(_attend_near, grid, *shared, out, spec.sinks, value_dim, members, num_stages=1)
     return out

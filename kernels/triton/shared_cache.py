@@ -4,6 +4,7 @@ from torch import Tensor
 
 import triton.language as tl
 from autodeploy.kernels import ops
+from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.table import holds_floats
 from autodeploy.kernels.triton.attention import attend_to_cache
 from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, launch
@@ -43,4 +44,5 @@ def pin_drafts(spans: Tensor, logit_rows: Tensor) -> tuple[Tensor, Tensor, Tenso
 def cached_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, spans: Tensor, pages: Tensor, page_size: int, scale: float, window: int
 ) -> Tensor:
-    return attend_to_cache(q, k_cache, v_cache, k_cache.shape[2], spans, None, pages, page_size, scale, window, True)
+    spec = AttentionSpec.of(locals())
+    return attend_to_cache(q, k_cache, v_cache, k_cache.shape[2], spans, None, pages, page_size, spec)

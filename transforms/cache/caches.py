@@ -7,7 +7,7 @@ from autodeploy.kernels import ops
 from autodeploy.transforms.cache.paged_attention import kv_cache_specs
 from autodeploy.transforms.cache.states import state_specs, state_table, stateful_layers
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import arguments, calls
+from autodeploy.transforms.ir.graph import calls, named_arguments
 
 
 def cache_specs(module: GraphModule, context: Context) -> list[CacheSpec]:
@@ -17,6 +17,6 @@ def cache_specs(module: GraphModule, context: Context) -> list[CacheSpec]:
 
 def page_table_names(module: GraphModule) -> list[str]:
     """The tables among the inputs of a graph that has its caches."""
-    tables = [arguments(node)[7] for node in calls(module, ops.paged_attention)]
+    tables = [named_arguments(node)["pages"] for node in calls(module, ops.paged_attention)]
     tables += map(state_table, stateful_layers(module))
     return list(dict.fromkeys(table.name for table in tables))

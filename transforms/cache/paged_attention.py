@@ -10,22 +10,23 @@ from torch.fx import GraphModule, Node
 from autodeploy.core.kv_cache_spec import KVCacheSpec
 from autodeploy.kernels import ops
 from autodeploy.kernels.cache_format import CacheEntry, cache_shapes
+from autodeploy.transforms.ir.attention import AttentionCall
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import add_attribute, add_input, arguments, calls, emit, numel, replace
-from autodeploy.transforms.recognise.latent_attention import is_latent
+from autodeploy.transforms.ir.graph import add_attribute, add_input, calls, emit, numel, replace
 
 
 def _entry(node: Node) -> CacheEntry:
-    _, k, v, heads, *_ = arguments(node)
-    return CacheEntry(heads, numel(k) // heads, 0 if is_latent(node) else numel(v) // heads)
+    call = AttentionCall.of(node)
+    value_width = 0 if call.is_latent else numel(call.v)
+    return CacheEntry(call.kv_heads, numel(call.k) // call.kv_heads, value_width // call.kv_heads)
 
 
 def _layer_groups(module: GraphModule, context: Context) -> dict[KVCacheSpec, list[Node]]:
     """The attention layers that keep the same tokens, and so can share a page table."""
     alike = defaultdict(list)
     for node in calls(module, ops.attention):
-        window, _, _, _, chunk = arguments(node)[5:10]
-        alike[window, chunk, is_latent(node)].append(node)
+        call = AttentionCall.of(node)
+        alike[call.spec.lookback, call.is_latent].append(node)
     groups = {}
     for kind, layers in alike.items():
         bytes_per_token = sum(context.cache_format.bytes_per_token(_entry(node)) for node in layers)
@@ -61,7 +62,7 @@ def insert_paged_attention(module: GraphModule, context: Context) -> int:
     nodes = calls(module, ops.attention)
     if not nodes:
         return 0
-    has_context = arguments(nodes[0])[7] is not None
+    has_context = AttentionCall.of(nodes[0]).context_k is not None
     spans = add_input(module, "spans", 1, 4)
     context_spans = add_input(module, "context_spans", 1, 4) if has_context else None
     parents = None if has_context else add_input(module, "parents", 1, 1)
@@ -71,14 +72,17 @@ def insert_paged_attention(module: GraphModule, context: Context) -> int:
         page_tables |= dict.fromkeys(layers, add_input(module, spec.name, 1, 1))
         allocated |= _allocate(layers, context.page_counts.get(spec.name, 1) * context.page_size, context)
     for layer, node in enumerate(nodes):
-        q, k, v, _, scale, window, causal, *earlier, chunk, softcap, sinks = arguments(node)
+        call = AttentionCall.of(node)
         (keys, values), joined = allocated[node]
-        caches = [add_attribute(module, node, f"{side}_cache_{layer}", c) for side, c in (("k", keys), ("v", values))]
-        pages = page_tables[node], context.page_size
+        k_cache = add_attribute(module, node, f"k_cache_{layer}", keys)
+        v_cache = add_attribute(module, node, f"v_cache_{layer}", values)
+        pages = page_tables[node]
         if has_context:
-            emit(node, ops.write_cache, *earlier, *caches, context_spans, *pages)
-        options = scale, window, causal, chunk, softcap, sinks
-        paged = emit(node, ops.paged_attention, q, k, v, *caches, spans, parents, *pages, *options)
+            earlier = call.context_k, call.context_v
+            emit(node, ops.write_cache, *earlier, k_cache, v_cache, context_spans, pages, context.page_size)
+        paging = {"spans": spans, "parents": parents, "pages": pages, "page_size": context.page_size}
+        operands = {"q": call.q, "k": call.k, "v": call.v, "k_cache": k_cache, "v_cache": v_cache}
+        paged = emit(node, ops.paged_attention, *call.spec.arguments_for(ops.paged_attention, **operands, **paging))
         paged.meta["joined_caches"] = joined
         replace(node, paged)
     return len(nodes)

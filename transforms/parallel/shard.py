@@ -11,7 +11,9 @@ from torch.fx import GraphModule, Node
 from autodeploy.base.log import logger
 from autodeploy.core.interfaces import RankGroup
 from autodeploy.kernels import ops
+from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.ops.packing import PANEL
+from autodeploy.transforms.ir.attention import AttentionCall
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import arguments, aten, calls, emit, emit_filled, is_static, numel, replace, shape
 from autodeploy.transforms.recognise.latent_attention import AbsorbedAttention, find_absorbed
@@ -80,6 +82,11 @@ class _Sharder:
             return emit(before, node.target, self.heads(before, x, cuts), *rest)
         return self.columns(before, node, *self.share(cuts, width))
 
+    def options(self, before: Node, spec: AttentionSpec, cuts: list[int]) -> AttentionSpec:
+        """An attention's options for this rank's heads."""
+        sinks = spec.sinks and self.narrow(before, spec.sinks, 0, *self.share(cuts, numel(spec.sinks) // cuts[-1]))
+        return spec._replace(sinks=sinks)
+
 
 def _shard_latent_attention(sharder: _Sharder, whole: AbsorbedAttention, result: Node) -> bool:
     """Splits the query heads, with their up projections. Every rank computes and caches the whole latent."""
@@ -90,7 +97,7 @@ def _shard_latent_attention(sharder: _Sharder, whole: AbsorbedAttention, result:
         q_rope=sharder.heads(result, whole.q_rope, cuts),
         key_up=sharder.narrow(result, whole.key_up, 0, *sharder.share(cuts)),
         value_up=sharder.narrow(result, whole.value_up, 0, *sharder.share(cuts)),
-        sinks=sharder.narrow(result, whole.sinks, 0, *sharder.share(cuts)),
+        spec=sharder.options(result, whole.spec, cuts),
     )
     sharder.join(result, local.emit(result), cuts)
     return True
@@ -100,13 +107,12 @@ def _shard_attention(sharder: _Sharder, node: Node) -> bool:
     """Returns whether there were enough heads for all ranks."""
     if absorbed := find_absorbed(node):
         return _shard_latent_attention(sharder, *absorbed)
-    *inputs, heads = arguments(node)[:4]
-    *options, sinks = arguments(node)[4:]
-    if not (cuts := sharder.split(heads)):
+    whole = AttentionCall.of(node)
+    if not (cuts := sharder.split(whole.kv_heads)):
         return False
-    sinks = sinks and sharder.narrow(node, sinks, 0, *sharder.share(cuts, numel(sinks) // heads))
-    local_inputs = [sharder.heads(node, x, cuts) for x in inputs]
-    sharder.join(node, emit(node, ops.attention, *local_inputs, sharder.share(cuts)[1], *options, sinks), cuts)
+    spec = sharder.options(node, whole.spec, cuts)
+    q, k, v = (sharder.heads(node, x, cuts) for x in (whole.q, whole.k, whole.v))
+    sharder.join(node, whole._replace(q=q, k=k, v=v, kv_heads=sharder.share(cuts)[1], spec=spec).emit(node), cuts)
     return True
 
 

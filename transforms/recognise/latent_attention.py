@@ -14,6 +14,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from autodeploy.kernels import ops
+from autodeploy.kernels.attention_spec import AttentionSpec
+from autodeploy.transforms.ir.attention import AttentionCall
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import (
     arguments,
@@ -44,8 +46,7 @@ class AbsorbedAttention(NamedTuple):
     key: Node  # The latent, then the shared key.
     key_up: Node  # `[heads, latent, q_nope's width per head]`
     value_up: Node  # `[heads, value width, latent]`
-    options: tuple[Any, ...]  # The arguments of `ops.attention` from `scale` to `softcap`.
-    sinks: Node | None
+    spec: AttentionSpec
 
     def emit(self, before: Node) -> Node:
         """Inserts it, and returns the heads' outputs."""
@@ -54,20 +55,15 @@ class AbsorbedAttention(NamedTuple):
         q_latent = emit(before, ops.expert_linear, self.q_nope, each_head, self.key_up, None)
         q = _concat_per_head(before, q_latent, self.q_rope, heads)
         latent = emit(before, aten.narrow.default, self.key, 1, 0, latent_dim)
-        attended = emit(before, ops.attention, q, self.key, latent, 1, *self.options, self.sinks)
+        attended = AttentionCall(q, self.key, latent, 1, self.spec).emit(before)
         return emit(before, ops.expert_linear, attended, each_head, self.value_up, None)
-
-
-def is_latent(attention: Node) -> bool:
-    """Whether the value of an `ops.attention` is the leading columns of its one key, and so needs no cache."""
-    _, k, v, kv_heads, _, _, _, context_k, *_ = arguments(attention)
-    return kv_heads == 1 and context_k is None and v.target is aten.narrow.default and v.args[:3] == (k, 1, 0)
 
 
 def find_absorbed(attention: Node) -> tuple[AbsorbedAttention, Node] | None:
     """The operands and the result of the `AbsorbedAttention.emit` that made this `ops.attention`, if one did."""
-    q, key, _, _, *options, sinks = arguments(attention)
-    if not is_latent(attention) or q.target is not ops.take_columns or q.args[0].target is not ops.concat:
+    call = AttentionCall.of(attention)
+    q: Any = call.q
+    if not call.is_latent or q.target is not ops.take_columns or q.args[0].target is not ops.concat:
         return None
     q_latent, q_rope = q.args[0].args
     result, *other_users = attention.users
@@ -75,7 +71,7 @@ def find_absorbed(attention: Node) -> tuple[AbsorbedAttention, Node] | None:
         return None
     q_nope, _, key_up, _ = arguments(q_latent)
     value_up = arguments(result)[2]
-    return AbsorbedAttention(q_nope, q_rope, key, key_up, value_up, tuple(options), sinks), result
+    return AbsorbedAttention(q_nope, q_rope, call.k, key_up, value_up, call.spec), result
 
 
 def _concat_per_head(before: Node, first: Node, second: Node, heads: int) -> Node:
@@ -155,9 +151,9 @@ def _find_up_projection(provenance: _Provenance, numbers: Tensor) -> _UpProjecti
 
 
 def _absorb(node: Node) -> bool:
-    q, k, v, heads, *options, sinks = arguments(node)
-    has_context = arguments(node)[7] is not None
-    if has_context or numel(q) != numel(k):
+    call = AttentionCall.of(node)
+    q, k, v, heads = call.q, call.k, call.v, call.kv_heads
+    if call.context_k or numel(q) != numel(k):
         return False
     provenance = _Provenance()
     keys = provenance.numbers(k).reshape(heads, -1)
@@ -186,8 +182,7 @@ def _absorb(node: Node) -> bool:
         key=emit(node, ops.concat, key_up.latent, as_row(node, k_rope)),
         key_up=emit(node, aten.transpose.int, key_up.per_head(node, heads), 1, 2),
         value_up=value_up.per_head(node, heads),
-        options=tuple(options),
-        sinks=sinks,
+        spec=call.spec,
     )
     replace(node, absorbed.emit(node))
     return True

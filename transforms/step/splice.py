@@ -15,7 +15,7 @@ from autodeploy.core.step_inputs import INPUT_SPECS, StepInputs
 from autodeploy.kernels import ops
 from autodeploy.transforms.cache.caches import page_table_names
 from autodeploy.transforms.cache.states import commit_call, stateful_layers
-from autodeploy.transforms.ir.graph import arguments, calls, outputs
+from autodeploy.transforms.ir.graph import calls, named_arguments, outputs
 from autodeploy.transforms.step.mark_drafting import mark_drafting
 
 
@@ -146,10 +146,10 @@ def _commit_states(builder: _Builder, paths: Any, spans: Any) -> None:
 def _commit_pages(builder: _Builder, paths: Any, spans: Any) -> None:
     committed = set()
     for layer in calls(builder.graphs["target"], ops.paged_attention):
-        _, _, _, k_cache, v_cache, _, _, table, page_size, *_ = arguments(layer)
-        pages = builder.page_tables[table.name]
+        given = named_arguments(layer)
+        pages, page_size = builder.page_tables[given["pages"].name], given["page_size"]
         if (joined := layer.meta.get("joined_caches")) is None:
-            caches = [builder.attribute("target", cache) for cache in (k_cache, v_cache)]
+            caches = [builder.attribute("target", given[name]) for name in ("k_cache", "v_cache")]
             ops.commit_path(*caches, paths, spans, pages, page_size)
         elif id(joined) not in committed:
             committed.add(id(joined))

@@ -38,7 +38,7 @@ class CacheGroup:
         self._page_size = page_size
         self._hashes = hashes
         self._token_shift = token_shift
-        self._is_windowed = spec.max_lookback is not None
+        self._is_windowed = spec.lookback.limit > 0
         self._tables: dict[Sequence, _PageTable] = {}
 
     def add(self, sequence: Sequence) -> None:
@@ -117,7 +117,7 @@ class CacheGroup:
         self.pool.check_integrity(held, writable)
 
     def _first_needed_page(self, num_cached: int) -> int:
-        return self.spec.first_visible(num_cached) // self._page_size
+        return self.spec.lookback.first_visible(num_cached) // self._page_size
 
     def _free_before(self, table: _PageTable, end: int) -> None:
         if end > table.num_freed:

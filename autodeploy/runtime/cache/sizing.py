@@ -69,9 +69,9 @@ class CacheSizer:
         return -(-num_slots // self._cache.tokens_per_block)
 
     def _num_pages(self, spec: KVCacheSpec, limit: int, num_windows: int) -> int:
-        if spec.max_lookback is None:
+        if not spec.lookback.limit:
             return limit
-        per_window = self._pages(spec.max_lookback + self._num_lookahead_slots) + 1
+        per_window = self._pages(spec.lookback.limit + self._num_lookahead_slots) + 1
         # A drafter that is catching up reads a backlog as well as the step's rows.
         per_step = self._pages(self._config.max_num_tokens * (2 if spec.is_drafter else 1))
         return min(limit, num_windows * per_window + per_step)

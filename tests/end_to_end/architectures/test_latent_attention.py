@@ -13,10 +13,11 @@ from autodeploy.compiler.models import structure
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.kernels import ops
 from autodeploy.kernels.cache_format import CACHE_FORMATS
+from autodeploy.transforms.ir.attention import AttentionCall
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import arguments, calls, numel
 from autodeploy.transforms.pipeline import STRUCTURE
-from autodeploy.transforms.recognise.latent_attention import absorb_latent_attention, is_latent
+from autodeploy.transforms.recognise.latent_attention import absorb_latent_attention
 from autodeploy.transforms.settings import Pipeline
 from tests.end_to_end.architectures.tiny import tiny_of
 from tests.end_to_end.architectures.trial import (
@@ -91,7 +92,7 @@ def test_the_up_projection_is_absorbed(variation):
     case.check(1, linear=2, expert_linear=2)
     case.run(STRUCTURE[STRUCTURE.index(absorb_latent_attention) + 1 : -1])
     [attention] = calls(case.module, ops.attention)
-    assert is_latent(attention)
+    assert AttentionCall.of(attention).is_latent
     assert [numel(x) for x in arguments(attention)[:3]] == [HEADS * 8, 8, 6]
     torch.testing.assert_close(case(TOKENS, POSITIONS), case.model(TOKENS, POSITIONS), atol=1e-4, rtol=1e-5)
 
@@ -102,7 +103,7 @@ def test_the_up_projection_is_absorbed(variation):
 def test_a_near_miss_is_left_alone(variation):
     case = Case(absorb_latent_attention, attention_with(variation), **WEIGHTS)
     case.check(0, expert_linear=0)
-    assert not any(map(is_latent, calls(case.module, ops.attention)))
+    assert not any(AttentionCall.of(node).is_latent for node in calls(case.module, ops.attention))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,7 @@ def test_a_rank_takes_its_query_heads_and_the_whole_latent(deepseek, rank, heads
     module, _ = structure(target, Context(target.weights, ranks=SimpleNamespace(rank=rank, size=3)), Pipeline())
     layers = calls(module, ops.attention)
     assert [[numel(x) for x in arguments(node)[:3]] for node in layers] == [[heads * 32, 32, 24]] * 2
-    assert all(map(is_latent, layers))
+    assert all(AttentionCall.of(node).is_latent for node in layers)
 
 
 @pytest.mark.thorough

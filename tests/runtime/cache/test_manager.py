@@ -5,14 +5,15 @@ import pytest
 from autodeploy import KvCacheConfig, SamplingParams
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.kv_cache_spec import KVCacheSpec
+from autodeploy.kernels.attention_spec import Lookback
 from autodeploy.runtime.cache.manager import KVCacheManager, Model
 from autodeploy.runtime.cache.pool import PagePool
 from autodeploy.runtime.cache.sizing import CacheSizer, RankMemory
 from autodeploy.runtime.request import Request, Sequence
 
 FULL = KVCacheSpec("target", 1, 100)
-WINDOW = KVCacheSpec("target", 5, 500, window=6)
-CHUNK = KVCacheSpec("target", 1, 100, chunk=8)
+WINDOW = KVCacheSpec("target", 5, 500, Lookback(window=6))
+CHUNK = KVCacheSpec("target", 1, 100, Lookback(chunk=8))
 
 
 def manager_of(pages, caching=True):

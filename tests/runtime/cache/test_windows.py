@@ -90,7 +90,7 @@ def test_outputs_and_drafts_are_those_of_a_cache_that_frees_nothing(mixed, draft
     for shape, caching in ((DYNAMIC, True), (CHAIN, False)):
         whole = engine(shape, tokens_per_block=256, enable_block_reuse=False)  # One page holds a sequence.
         paged = engine(shape, tokens_per_block=4, max_tokens=96, enable_block_reuse=caching)
-        assert any(group.spec.is_drafter and group.spec.window for group in engine_of(paged).kv_cache.groups)
+        assert any(group.spec.is_drafter and group.spec.lookback.window for group in engine_of(paged).kv_cache.groups)
         poison_blank_pages(paged)
         results = paged.generate(prompts, PARAMS)
         assert seen(results) == seen(whole.generate(prompts, PARAMS))

@@ -1,0 +1,34 @@
+"""Reads and writes calls of `ops.attention` by the names of their arguments."""
+
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from autodeploy.kernels import ops
+from autodeploy.kernels.attention_spec import AttentionSpec
+from autodeploy.transforms.ir.graph import aten, emit, named_arguments
+
+
+class AttentionCall(NamedTuple):
+    q: Node
+    k: Node
+    v: Node
+    kv_heads: int
+    spec: AttentionSpec
+    context_k: Node | None = None
+    context_v: Node | None = None
+
+    @classmethod
+    def of(cls, node: Node) -> "AttentionCall":
+        given = named_arguments(node)
+        return cls(spec=AttentionSpec.of(given), **{name: given[name] for name in cls._fields if name != "spec"})
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether its value is the leading columns of its one key, and so needs no cache."""
+        is_in_key = self.v.target is aten.narrow.default and self.v.args[:3] == (self.k, 1, 0)
+        return is_in_key and self.kv_heads == 1 and self.context_k is None
+
+    def emit(self, before: Node) -> Node:
+        operands = self._asdict()
+        return emit(before, ops.attention, *operands.pop("spec").arguments_for(ops.attention, **operands))
