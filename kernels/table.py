@@ -37,6 +37,11 @@ def holds_floats(form: Format) -> bool:
     return not form.is_quantized
 
 
+def unfused(op: Any) -> Any:
+    """The op that this is the fused form of, or else itself."""
+    return op.overloadpacket.default if getattr(op, "_overloadname", "") == "fused" else op
+
+
 def _format_of(op: Any, args: Sequence[Any]) -> Format | None:
     given = {spec.name: arg for spec, arg in zip(op._schema.arguments, args, strict=False)}
     if "weight_format" in given:
@@ -59,7 +64,8 @@ def find(op: Any, device: str, args: Sequence[Any] = ()) -> Kernel:
     """
     if device == GPU and not any(kernel.is_cuda for kernel in KERNELS[GPU].get(op, ())):
         importlib.import_module("autodeploy.kernels.triton")  # Only a CUDA build of torch comes with Triton.
-    kernels, wanted = KERNELS[device].get(op, []), f"{op} has no {device} kernel"
+    kernels = KERNELS[device].get(unfused(op) if device == GPU else op, [])
+    wanted = f"{op} has no {device} kernel"
     if any(kernel.takes for kernel in kernels):
         form = _format_of(op, args)
         kernels = [kernel for kernel in kernels if not kernel.takes or (form and kernel.takes(form))]

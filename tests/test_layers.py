@@ -114,7 +114,7 @@ def test_a_breach_is_seen(source):
 
 
 def test_a_pass_lies_in_the_folder_of_its_stage():
-    for function in (*pipeline.STRUCTURE, *pipeline.WEIGHTS, *pipeline.CACHE):
+    for function in (*pipeline.STRUCTURE, *pipeline.WEIGHTS, *pipeline.CACHE, *pipeline.GPU):
         stage, file = function.__module__.removeprefix("autodeploy.transforms.").split(".")
         verb = function.__name__.partition("_")[0]
         assert stage != "ir" and function.__name__.count(file) == 1

@@ -63,6 +63,8 @@ MARKED = {
         "kernels/triton/test_attention_lanes.py",
         "runtime/gpu/test_engine.py",
         "kernels/triton/test_kernels.py",
+        "kernels/test_fused.py::test_the_gpu_kernel_only_rounds_its_plain_result",
+        "transforms/test_gpu_fusion.py",
         "runtime/gpu/test_runtime.py",
         "runtime/gpu/test_start_up.py",
         "kernels/test_other_isas.py::test_every_case_gives_the_same_bits",

@@ -1,5 +1,6 @@
 """The passes in order, and the clean-up and checks between them."""
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from autodeploy.transforms.fuse.activation import fuse_activation
 from autodeploy.transforms.fuse.gate_up import fuse_gate_up
 from autodeploy.transforms.fuse.qkv import fuse_qkv
 from autodeploy.transforms.fuse.residual_norm import fuse_residual_norm
+from autodeploy.transforms.fuse.rotations import fuse_rotations
+from autodeploy.transforms.fuse.rounding import fuse_rounding
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import tidy
 from autodeploy.transforms.lower.decompose import decompose
@@ -36,6 +39,7 @@ from autodeploy.transforms.recognise.recurrence import recognise_recurrence
 from autodeploy.transforms.recognise.rope import recognise_rope
 from autodeploy.transforms.recognise.token_mixers import find_token_mixers
 from autodeploy.transforms.step.select_logit_rows import select_logit_rows
+from autodeploy.transforms.step.splice import is_spliced
 from autodeploy.transforms.weights.load import load_weights
 from autodeploy.transforms.weights.pack import pack_weights
 
@@ -73,11 +77,14 @@ STRUCTURE: tuple[Pass, ...] = (
 )
 WEIGHTS: tuple[Pass, ...] = (pack_weights, load_weights, connect_ranks)
 CACHE: tuple[Pass, ...] = (insert_paged_attention, insert_states, insert_shared_attention)
+# These run on the spliced step, where a result's readers in other graphs are known.
+GPU: tuple[Pass, ...] = (fuse_rotations, fuse_rounding)
 
 # Without one of these a model is only slower, or needs a larger KV cache.
 OPTIONAL = (
     *("recognise_norms", "recognise_rope", "recognise_activations", "split_complex", "decompose", "lower_to_rows"),
     *("absorb_latent_attention", "fuse_activation", "fuse_gate_up", "fuse_qkv", "fuse_residual_norm"),
+    *("fuse_rotations", "fuse_rounding"),
 )
 # The passes that must match in a language model, and what it means when one does not.
 REQUIRED = {
@@ -107,14 +114,16 @@ def run_passes(
 ) -> list[PassReport]:
     """Leaves `module.graph` final; call `module.recompile()` before running the module itself."""
     reports = []
-    tidy(module)
+    # Outside its models, a step's nodes have no example values for `tidy` to work on.
+    clean_up = module.graph.lint if is_spliced(module) else functools.partial(tidy, module)
+    clean_up()
     for transform in passes:
         start = time.perf_counter()
         matches = transform(module, context) or 0
         if not matches and transform.__name__ in required:
             raise UnsupportedModelError(f"{transform.__name__} matched nothing: {required[transform.__name__]}")
         try:
-            tidy(module)
+            clean_up()
         except (RuntimeError, KeyError) as error:
             raise RuntimeError(f"the pass {transform.__name__} left a malformed graph: {error}") from error
         reports.append(PassReport(graph, transform.__name__, matches, time.perf_counter() - start))

@@ -11,6 +11,7 @@ from autodeploy.base.validation import check_choice, check_names
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.pipeline import (
     CACHE,
+    GPU,
     OPTIONAL,
     REQUIRED,
     STRUCTURE,
@@ -64,6 +65,7 @@ class Pipeline:
         self.structure = list(STRUCTURE)
         self.weights = list(WEIGHTS)
         self.cache = list(CACHE)
+        self.gpu = list(GPU)
         self.watch = watch
         self._disabled = set[str]()
         self._settings = {name: given for name, given in (settings or {}).items() if name != _CHECK}
@@ -97,7 +99,9 @@ class Pipeline:
 
     def _apply(self, name: str, options: dict[str, Any]) -> None:
         stages = {
-            transform.__name__: stage for stage in (self.structure, self.weights, self.cache) for transform in stage
+            transform.__name__: stage
+            for stage in (self.structure, self.weights, self.cache, self.gpu)
+            for transform in stage
         }
         if not isinstance(enabled := options.pop("enabled", True), bool):
             raise ValueError(f"transforms[{name!r}]['enabled'] must be True or False; got {enabled!r:.80}")

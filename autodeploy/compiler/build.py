@@ -144,7 +144,7 @@ def _follow(graphs: Graphs, ranks: TensorParallelGroup, placement: Placement) ->
     memory_of_ranks(graphs, 1, ranks, placement)
     page_size, page_counts, max_seq_len = ranks.exchange(None)[0]
     add_caches(graphs, page_size, page_counts)
-    steps = {**graphs.models, "commit": splice_commit(graphs.models["target"])}
+    steps = graphs.fused({**graphs.models, "commit": splice_commit(graphs.models["target"])})
     executors = _lowered(steps, graphs.report, placement)
     ranks.exchange(None)
     return _Rank(None, Follower(ranks, *map(placement.for_follower, executors)), steps, max_seq_len)

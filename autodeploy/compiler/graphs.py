@@ -69,6 +69,19 @@ class Graphs:
         else:
             steps = {"step": splice(self.models, self.drafter, trees=speculation is not None)}
         self.report.append(PassReport("step", "splice", len(self.models), time.perf_counter() - start))
+        if self._pipeline.watch:
+            for name, module in steps.items():
+                self._pipeline.watch(name, "splice", module)
+        return self.fused(steps)
+
+    def fused(self, steps: dict[str, GraphModule]) -> dict[str, GraphModule]:
+        """Takes the graphs that are about to run through the passes for a GPU, if they are for one."""
+        for name, module in steps.items():
+            if self._context.gpu:
+                self.report += self._pipeline.run(
+                    self._pipeline.gpu, module, dataclasses.replace(self._context, graph=name)
+                )
+                module.recompile()
         return steps
 
     def _cache_context(self, role: str) -> Context:

@@ -28,7 +28,7 @@ from autodeploy.runtime.step_inputs import build_inputs
 from autodeploy.transforms.cache.caches import cache_specs
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import calls, outputs, shape
-from autodeploy.transforms.pipeline import CACHE, run_passes
+from autodeploy.transforms.pipeline import CACHE, GPU, run_passes
 from autodeploy.transforms.step.splice import splice
 
 _NUM_SEQUENCES, _LENGTH = 3, 12
@@ -59,11 +59,12 @@ def _step_with_logits(module: GraphModule) -> GraphModule:
     return step
 
 
-def _runner(step: GraphModule, gpu: torch.device | None) -> Callable[[StepInputs], Any]:
+def _runner(step: GraphModule, context: Context) -> Callable[[StepInputs], Any]:
     """Runs a step, and returns the logits of its tree nodes, then of its prompt rows."""
-    if gpu is None:
+    if (gpu := context.gpu) is None:
         executor = Executor(step)
         return lambda inputs: run_graphs([executor], inputs).hidden_states
+    run_passes(GPU, step, context, "check")
     program = Program(step, gpu)
 
     def run(inputs: StepInputs) -> torch.Tensor:
@@ -99,7 +100,7 @@ class _Probe:
         pools = {spec: PagePool(len(sequences) if isinstance(spec, StateSpec) else num_pages) for spec in specs}
         page_counts = {spec.name: pool.num_pages for spec, pool in pools.items()}
         run_passes(CACHE, paged, dataclasses.replace(context, page_counts=page_counts), "check")
-        self._run = _runner(_step_with_logits(paged), context.gpu)
+        self._run = _runner(_step_with_logits(paged), context)
         self._kv_cache = KVCacheManager(pools, _PAGE_SIZE, enable_prefix_caching=False)
         self._sequences = []
         for index, tokens in enumerate(sequences):

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from autodeploy.base.ambient import compiling
@@ -56,7 +57,7 @@ class Inspection:
         of_config = {"hf_config_path": config.hf_config_path, "hf_overrides": config.hf_overrides}
         model, is_bare = _at_hand(config.model, config.revision, config, **of_config)
         target = open_target(dataclasses.replace(config, model=model, skip_loading_weights=is_bare))
-        config = settle_auto(config, target)
+        config = settle_auto(config, target).for_checkpoint(target.stored_dtype)
         if isinstance(speculation := config.speculative_config, SpeculativeConfig) and speculation.speculative_model:
             model, is_bare = _at_hand(speculation.speculative_model, speculation.revision, config)
             with_model = dataclasses.replace(speculation, speculative_model=model)
@@ -64,12 +65,13 @@ class Inspection:
         drafter = open_drafter(config, target, None)
         aux_hidden_layers = drafter.aux_hidden_layers if drafter else ()
         rounding = config.weight_format(config.quantization)
-        context = Context(target.weights, rounding, aux_hidden_layers, cache_format=config.cache_format, on_meta=True)
+        gpu = None if config.device == "cpu" else torch.device("meta")
+        context = Context(
+            target.weights, rounding, aux_hidden_layers, cache_format=config.cache_format, gpu=gpu, on_meta=True
+        )
         graphs = Graphs(target, drafter, context, Pipeline(config.transforms, self._keep if keep_listings else None))
         graphs.add_caches(config.kv_cache_config.tokens_per_block, {})
         self.steps, self.report = graphs.splice(speculation), graphs.report
-        for name, module in self.steps.items() if keep_listings else ():
-            self._keep(name, "splice", module)
 
         self.models = graphs.models
         self.model, self.draft = target.name, speculation.name if speculation else None

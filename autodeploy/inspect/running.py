@@ -164,7 +164,8 @@ class _Prefill:
 
         def keep(node: Node, value: Any) -> None:
             if node.name in seen:
-                seen[node.name] = value.clone()  # Later passes write to some, such as the tree's parents.
+                # Later passes write to some, such as the tree's parents. A GPU may have rounded others.
+                seen[node.name] = value.to(torch.float32 if value.is_floating_point() else value.dtype, copy=True)
 
         self.run(step, self.inputs_of(step), keep)
         unused = torch.empty(0, dtype=torch.int64)

@@ -11,7 +11,7 @@ from autodeploy.kernels.ops import packing
 from autodeploy.kernels.triton import tiles
 from autodeploy.kernels.weight_format import INT4, WeightFormat
 from autodeploy.runtime.gpu.device import CudaDevice
-from autodeploy.runtime.gpu.fusion import Call
+from autodeploy.runtime.gpu.program import Call
 from autodeploy.runtime.gpu.tuning import tune_products
 from benchmarks.gpu_check.section import report, section
 from benchmarks.lib.llama_8b import PRODUCTS, VOCABULARY_PRODUCT

@@ -22,12 +22,12 @@ def _rounded(x: Tensor, weight_format: str) -> Tensor:
     return ((chunks * (largest / peaks)).round() * (peaks / largest)).flatten(1)[:, : x.shape[1]]
 
 
-@define(lambda x, weight, weight_format, width, *_: x.new_empty(x.shape[0], width))
+@define(lambda x, weight, weight_format, width, *_: x.new_empty(x.shape[0], width, dtype=torch.float32))
 def packed_linear(
     x: Tensor, weight: Tensor, weight_format: str, width: int, gated: bool, bias: Tensor | None, activation: str
 ) -> Tensor:
     """`activation(x @ weight.T + bias)`, or `activation(gate) * up` for interleaved weights and joined biases."""
-    x = _rounded(x, weight_format)
+    x = _rounded(x.float(), weight_format)  # On a GPU, `fuse_rounding` may have rounded it already.
     matrix = unpack(weight, weight_format, weight.shape[0] * PANEL, x.shape[1])
     if not gated:
         return ACTIVATIONS[activation](functional.linear(x, matrix[:width], bias))

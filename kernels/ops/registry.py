@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, KeysView, Sequence
 from typing import Any
 
@@ -30,9 +31,9 @@ def _declare(function: Callable[..., Any], writes: Sequence[str]) -> OpOverload:
     return getattr(torch.ops.autodeploy, function.__name__).default
 
 
-def _on_gpu(op: OpOverload, *args: Any) -> Any:
+def _on_gpu(op: OpOverload, *args: Any, **keywords: Any) -> Any:
     with torch.cuda.device(next(arg.device for arg in args if isinstance(arg, torch.Tensor) and arg.is_cuda)):
-        return table.run(op, table.GPU, *args)
+        return table.run(op, table.GPU, *args, **keywords)
 
 
 def _in_cuda(op: OpOverload, *args: Any) -> Any:
@@ -85,6 +86,23 @@ def define(
         return op
 
     return register
+
+
+def define_fused(op: OpOverload, keywords: str, unfuse: Callable[..., Any]) -> OpOverload:
+    """Adds the overload `fused`, with more keywords. The op's own GPU kernels run it, and so must take those.
+
+    `unfuse(call, op, *args, **keywords)` says what it means, in calls of plain ops. That gives its reference, its fake
+    and its CPU version.
+    """
+    parameters, _, returns = str(op._schema).partition("(")[2].rpartition(") -> ")
+    _LIBRARY.define(f"{op._opname}.fused({parameters}, *, {keywords}) -> {returns}")
+    fused = op.overloadpacket.fused
+    in_plain_ops = functools.partial(unfuse, operator.call, op)
+    _LIBRARY.impl(fused, in_plain_ops, "CPU")
+    _LIBRARY.impl(fused, functools.partial(_on_gpu, fused), "CUDA")
+    torch.library.register_fake(fused, in_plain_ops, lib=_LIBRARY)
+    REFERENCES[fused] = functools.partial(unfuse, lambda plain, *args: REFERENCES[plain](*args), op)
+    return fused
 
 
 def compose(*, writes: Sequence[str]) -> Callable[[Callable[..., None]], Any]:

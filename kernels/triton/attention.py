@@ -12,6 +12,7 @@ key, and programs share out its query heads and the dimensions of its value.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -354,7 +355,7 @@ def _most_runs(capacity: int, lookback: int) -> tuple[int, int]:
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, spans: Tensor, parents: Tensor | None,
     pages: Tensor, page_size: int, scale: float, window: int, causal: bool, chunk: int = 0, softcap: float = 0.0,
-    sinks: Tensor | None = None, *, angles: tuple[Tensor, Tensor] | None = None, dtype: torch.dtype = torch.float32,
+    sinks: Tensor | None = None, *, angles: Sequence[Tensor] | None = None, dtype: torch.dtype = torch.float32,
     joins_runs: bool | None = None,
 ) -> Tensor:  # fmt: skip
     """A tree may be up to 64 nodes deep. Rows that no span covers give zeros.

@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from autodeploy.kernels import ops
 from autodeploy.transforms.ir.module_names import module_name
 
 aten = torch.ops.aten
@@ -139,6 +140,12 @@ def replace(old: Node, new: Node) -> None:
     """Gives the users of `old` the values of `new`, in the shape that they expect."""
     old.replace_all_uses_with(reshaped(old, new, shape(old)))
     old.graph.erase_node(old)
+
+
+def make_fused(node: Node, **keywords: Any) -> None:
+    """Turns a call into one of its op's fused form, with these keywords."""
+    node.target = ops.FUSED.get(node.target, node.target)
+    node.kwargs = {**node.kwargs, **keywords}
 
 
 def add_input(module: GraphModule, name: str, *sizes: int, dtype: torch.dtype = torch.int64) -> Node:

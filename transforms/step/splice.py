@@ -32,6 +32,10 @@ def inlined(step: GraphModule) -> list[Inlined]:
     return step.meta["inlined"]
 
 
+def is_spliced(module: GraphModule) -> bool:
+    return "inlined" in module.meta
+
+
 class _Builder(GraphAppendingTracer):
     """Records calls on proxies into one graph, into which the named `graphs` can be copied."""
 

@@ -1,10 +1,9 @@
 """Queues a graph's kernels on a GPU, node by node. That happens twice for a bucket: to run it, and to capture it."""
 
-import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -12,11 +11,11 @@ from torch.fx.node import map_arg
 
 from autodeploy.core.step import Phase
 from autodeploy.kernels import ops, table
-from autodeploy.runtime.gpu.fusion import Call, fuse_rotations, fuse_rounding
 
 
-def _note_user(last_users: dict[Node, Node], user: Node, source: Node) -> None:
-    last_users[source] = user
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    options: dict[str, Any]  # The keywords of a fused form.
 
 
 class Program:
@@ -41,23 +40,18 @@ class Program:
                 self._kernels[node] = table.Kernel(node.target)
             elif node.op != "placeholder":
                 self._kernels[node] = table.find(node.target, table.GPU, map_arg(node.args, self._constants.get))
-        self._calls = {node: Call(node.args, {}) for node in self._kernels}
-        fuse_rotations(self._calls)
-        fuse_rounding(self._calls)
-        self.kernel_calls = sum(node.target in ops.NATIVE_OPS for node in self._calls)
+        self.kernel_calls = sum(table.unfused(node.target) in ops.NATIVE_OPS for node in self._kernels)
 
-        last_users: dict[Node, Node] = {}
-        for node, arguments in [*self._calls.items(), (nodes[-1], self._output)]:
-            map_arg(arguments, functools.partial(_note_user, last_users, node))
+        last_users = {source: node for node in nodes for source in node.all_input_nodes}
         self._ending: dict[Node, list[Node]] = defaultdict(list)
         for source, last_user in last_users.items():
             self._ending[last_user].append(source)
 
     def products(self) -> Iterator[Call]:
         """Each call of `packed_linear`, with its weights in their places and `None` for its rows."""
-        for node, call in self._calls.items():
-            if node.target is ops.packed_linear:
-                yield Call(map_arg(call.args, self._constants.get), call.options)
+        for node in self._kernels:
+            if table.unfused(node.target) is ops.packed_linear:
+                yield Call(map_arg(node.args, self._constants.get), node.kwargs)
 
     def __call__(
         self,
@@ -71,15 +65,14 @@ class Program:
         phase = Phase.VERIFY
         resume_at = None
         passed = 0
-        for node, call in self._calls.items():
+        for node, kernel in self._kernels.items():
             if resume_at not in (None, node):
                 continue
             resume_at = None
             if on_phase and node.meta.get("phase", phase) != phase:
                 on_phase(phase := node.meta["phase"])
-            kernel = self._kernels[node]
             told = {kernel.sized_by: sizes[kernel.sized_by]} if sizes and kernel.sized_by else {}
-            args, options = map_arg(call, values.__getitem__)
+            args, options = map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = kernel.run(*args, **options, **told)
             for source in self._ending[node]:
                 del values[source]

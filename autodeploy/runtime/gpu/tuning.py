@@ -16,7 +16,7 @@ from autodeploy.kernels.triton import tiles
 from autodeploy.kernels.triton.tiles import Matrix, Tile
 from autodeploy.runtime.gpu import device_cache
 from autodeploy.runtime.gpu.device import CudaDevice
-from autodeploy.runtime.gpu.fusion import Call
+from autodeploy.runtime.gpu.program import Call
 from autodeploy.runtime.gpu.self_check import have_same_bits
 
 _LEAST_WEIGHTS = 2**22  # The time of a smaller product is that of its launch.

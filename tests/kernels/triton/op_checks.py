@@ -153,7 +153,9 @@ def attention_rotates_and_rounds_as_other_ops_would(device):
     angles = randn(26, 24).to(device), randn(26, 24).to(device)
     q, k, *rest = for_a_gpu(op, args, device)
     expected = results(gpu_kernel(op), op, [*(gpu_kernel(ops.rope)(x, *angles) for x in (q, k)), *rest])
-    actual = results(functools.partial(gpu_kernel(op), angles=angles, dtype=torch.bfloat16), op, [q, k, *rest])
+    actual = results(
+        functools.partial(gpu_kernel(ops.FUSED[op]), angles=angles, dtype=torch.bfloat16), op, [q, k, *rest]
+    )
     torch.testing.assert_close(actual, [expected[0].bfloat16(), *expected[1:]], atol=0, rtol=0)
 
 

@@ -17,7 +17,7 @@ from autodeploy.kernels.ops import packing
 from autodeploy.kernels.triton import launch, tiles
 from autodeploy.runtime.gpu import self_check, tuning
 from autodeploy.runtime.gpu.buckets import Buckets
-from autodeploy.runtime.gpu.fusion import Call
+from autodeploy.runtime.gpu.program import Call
 from tests.models import engine_of, save_tiny, solo
 from tests.runtime.gpu.emulation import EmulatedDevice, emulated
 from tests.runtime.gpu.engine_checks import CHAIN, on_gpu

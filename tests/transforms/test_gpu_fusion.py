@@ -1,0 +1,76 @@
+"""The passes that only a GPU's step goes through."""
+
+import pytest
+import torch
+
+from autodeploy import LLM, SamplingParams
+from autodeploy.compat.options import engine_config
+from autodeploy.inspect.inspection import Inspection
+from autodeploy.inspect.listing import op_name
+from autodeploy.kernels import ops
+from autodeploy.transforms import calls, module_name
+from autodeploy.transforms.pipeline import GPU
+from tests.models import save_tiny, solo
+from tests.runtime.gpu.emulation import emulated
+from tests.runtime.gpu.engine_checks import on_gpu
+
+NAMES = [transform.__name__ for transform in GPU]
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("one-layer"), num_hidden_layers=1)
+
+
+def step_of(model, **options):
+    with emulated():
+        config = engine_config(model, {"device": "cuda", **options})
+        return Inspection(config, keep_listings=False).steps["step"]
+
+
+def rounded(step):
+    return {module_name(node): node.kwargs["dtype"] for node in step.graph.nodes if "dtype" in node.kwargs}
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"), [({"dtype": "float16"}, torch.float16), ({"quantization": "int8"}, torch.bfloat16)]
+)
+def test_what_only_products_read_is_rounded_to_their_operand(target, options, dtype):
+    """The projections that attention, a residual sum or the sampler reads stay in float32."""
+    in_layer = "input_layernorm", "self_attn", "post_attention_layernorm", "mlp.gate_up"
+    assert rounded(step_of(target, **options)) == dict.fromkeys(["norm", *(f"layers.0.{n}" for n in in_layer)], dtype)
+
+
+def test_float32_rounds_nothing_and_still_rotates_in_attention(target):
+    step = step_of(target, dtype="float32")
+    [attention] = calls(step, ops.FUSED[ops.paged_attention])
+    assert [op_name(angle.args[0]) for angle in attention.kwargs["angles"]] == ["rope_angles"] * 2
+    assert (rounded(step), calls(step, ops.rope)) == ({}, [])
+
+
+def test_a_result_whose_readers_differ_in_type_is_not_rounded(tmp_path):
+    """Its norm feeds the router's product, and the experts, which round for themselves."""
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    names = rounded(step_of(save_tiny(tmp_path, "qwen3_moe", num_hidden_layers=1, **experts), dtype="bfloat16"))
+    assert "layers.0.input_layernorm" in names and "layers.0.post_attention_layernorm" not in names
+
+
+def test_a_rotation_that_another_op_reads_stays_apart(target):
+    step = step_of(target, transforms=dict.fromkeys(NAMES, False))
+    [attention] = calls(step, ops.paged_attention)
+    with step.graph.inserting_before(attention):
+        step.graph.call_function(ops.add, attention.args[1:3])
+    assert (GPU[0](step, None), len(calls(step, ops.rope))) == (0, 2)
+
+
+def test_an_engine_reports_them_and_they_change_no_bit(target):
+    options, params = {"dtype": "bfloat16", "max_num_tokens": 2}, SamplingParams(max_tokens=2, logprobs=3)
+    with emulated():
+        fused = on_gpu(target, **options)
+        apart = on_gpu(target, transforms=dict.fromkeys(NAMES, False), **options)
+        assert solo(fused, [[1, 2]], params) == solo(apart, [[1, 2]], params)
+    assert [entry[:3] for entry in fused.report[-3:-1]] == [("step", "fuse_rotations", 1), ("step", "fuse_rounding", 5)]
+    assert len(calls(fused.graphs["step"], *ops.FUSED.values())) == 5
+    for llm in (apart, LLM(target, **options)):
+        assert not calls(llm.graphs["step"], *ops.FUSED.values())
+        assert not {entry.name for entry in llm.report} & set(NAMES)
