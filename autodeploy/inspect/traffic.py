@@ -1,4 +1,4 @@
-"""The bytes that an op read and wrote in the step that has just run, each counted once.
+"""The bytes that a step reads and writes, each counted once.
 
 They follow from the sizes of its tensors, and from the experts and the cache entries that the step chose.
 """
@@ -14,7 +14,7 @@ from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.cache_format import CacheEntry, CacheFormat
 from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.runtime.executor import Executor
-from autodeploy.transforms.ir.graph import aten, named_arguments
+from autodeploy.transforms.ir.graph import aten, calls, named_arguments, stored_arguments
 
 _CACHES = "k_cache", "v_cache", "states", "drafts"
 _TABLES = "spans", "paths", "chosen"
@@ -34,6 +34,11 @@ def needed_values(module: GraphModule) -> list[Node]:
             names = (*_TABLES, "x") if node.target is ops.packed_expert_linear else _TABLES
             needed += [given for name, given in named_arguments(node).items() if name in names]
     return needed
+
+
+def _entry_bytes(k_cache: torch.Tensor, v_cache: torch.Tensor) -> int:
+    """Of one token's keys and values."""
+    return CacheFormat(k_cache.dtype).bytes_per_token(CacheEntry.of(k_cache, v_cache))
 
 
 class _Call:
@@ -59,8 +64,7 @@ class _Call:
         return [span for row in self["spans"].tolist() if (span := Span(*row)).num_rows]
 
     def entry_bytes(self) -> int:
-        """Of one token's keys and values."""
-        return CacheFormat(self["k_cache"].dtype).bytes_per_token(CacheEntry.of(self["k_cache"], self["v_cache"]))
+        return _entry_bytes(self["k_cache"], self["v_cache"])
 
     def state_bytes(self) -> int:
         return self["states"].nbytes // len(self["states"])
@@ -137,3 +141,13 @@ def traffic(node: Node, executor: Executor) -> Traffic | None:
     if "graph" not in node.meta:
         return None
     return _whole_tensors(_Call(node, executor)) if node.op == "call_module" or named_arguments(node) else Traffic()
+
+
+def decode_traffic(model: GraphModule, position: int) -> Traffic:
+    """What the token at `position` reads whatever the step chooses: the dense matrices, and its KV cache entries."""
+    weights = sum(stored_arguments(node)["weight"].nbytes for node in calls(model, ops.packed_linear))
+    cache = 0
+    for node in calls(model, ops.paged_attention):
+        stored, lookback = stored_arguments(node), AttentionSpec.of(named_arguments(node)).lookback
+        cache += (position + 1 - lookback.first_visible(position)) * _entry_bytes(stored["k_cache"], stored["v_cache"])
+    return Traffic(weights, cache)

@@ -10,14 +10,15 @@ import torch
 import transformers
 
 from autodeploy import LLM
+from autodeploy.inspect.traffic import decode_traffic
 from autodeploy.kernels import native
 from autodeploy.text.record_files import read_records
 from benchmarks.lib import tables
+from benchmarks.lib.bandwidth import BandwidthMeter, bandwidth_summary
 from benchmarks.lib.options import parser_for
 from benchmarks.lib.peers import Side, llama_sides, transformers_side
 from benchmarks.lib.prompts import encode_prompts, read_prompts
 from benchmarks.lib.sides import ENGINE_OPTIONS, OURS, UNSHARED_DRAFTS, OurSide, take_turns
-from benchmarks.lib.traffic import BandwidthMeter, Traffic
 
 _LLAMA_DRAFTS = ("2:0", "3:0", "7:0.5")
 
@@ -81,7 +82,7 @@ def main() -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         drafting = {"model": args.draft, **UNSHARED_DRAFTS} if args.draft else None
         llm = LLM(args.model, dtype=args.dtype, speculative_config=drafting, **ENGINE_OPTIONS)
-        meter, traffic, ours = BandwidthMeter(folder), Traffic.of(llm), _our_sides(args, llm, folder / "useless")
+        meter, target, ours = BandwidthMeter(folder), llm.graphs["target"], _our_sides(args, llm, folder / "useless")
         sides: dict[str, Side] = {**ours, **_peers(args, stack)}
 
         encoded = encode_prompts(llm, prompts)
@@ -89,7 +90,7 @@ def main() -> None:
 
         def measure_bandwidth(name: str) -> None:
             if name == OURS:
-                bandwidths.append(meter.measure(traffic.weights))
+                bandwidths.append(meter.measure(decode_traffic(target, 0).weights))
 
         answers = take_turns(sides, encoded, args.max_tokens, measure_bandwidth)
 
@@ -98,7 +99,7 @@ def main() -> None:
     print()
     tables.print_tasks(answers, tasks)
     print()
-    print(traffic.summary(encoded, answers[OURS], bandwidths))
+    print(bandwidth_summary(target, encoded, answers[OURS], bandwidths))
     for name, side in ours.items():
         print(f"{name}: {side.summary(answers[name])}")
     if args.plot:

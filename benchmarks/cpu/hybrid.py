@@ -24,8 +24,9 @@ from autodeploy.base.flag_values import positive
 from autodeploy.core.kv_cache_spec import StateSpec
 from autodeploy.core.step import StepOutputs
 from autodeploy.core.step_inputs import Span, StepInputs
+from autodeploy.inspect.traffic import decode_traffic
+from benchmarks.lib.bandwidth import BandwidthMeter
 from benchmarks.lib.internals import engine_of, kernel_seconds
-from benchmarks.lib.traffic import BandwidthMeter, Traffic
 
 SHAPE: dict[str, Any] = {
     "vocab_size": 248320,
@@ -112,13 +113,13 @@ def main() -> None:
     _prefill(plain)  # Both touch their memory before they are timed.
     _step_seconds(verifying, 5, 2)
     state_bytes, _ = _state_bytes(plain)
-    traffic = Traffic.of(plain).per_step(_CONTEXT + _STEPS / 2) + state_bytes
+    traffic = sum(decode_traffic(plain.graphs["target"], _CONTEXT + _STEPS // 2 - 1)) + state_bytes
 
     figures: dict[str, list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         meter = BandwidthMeter(Path(scratch))
         for _ in range(args.rounds):
-            bandwidth = meter.measure(int(traffic))
+            bandwidth = meter.measure(traffic)
             step, verify, prefill = _step_seconds(plain, 1), _step_seconds(verifying, 5), _prefill(plain)
             measured = {
                 "Read bandwidth, GB/s": bandwidth / 1e9,

@@ -6,7 +6,7 @@ import statistics
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.base.flag_values import positive
-from benchmarks.lib.traffic import Traffic
+from autodeploy.inspect.traffic import decode_traffic
 
 _TOKENS = 24
 
@@ -24,7 +24,7 @@ def main() -> None:
         [llm.generate(text[:context], params)[0].metrics.decode_seconds / _TOKENS for context in args.contexts]
         for _ in range(args.rounds)
     ]
-    read = [Traffic.of(llm).per_step(context + _TOKENS / 2) for context in args.contexts]
+    read = [sum(decode_traffic(llm.graphs["target"], context + _TOKENS // 2 - 1)) for context in args.contexts]
     print("| Context | Step, ms | MB read | Growth of the time | Growth of the bytes |\n" + "|---" * 5 + "|")
     for index, context in enumerate(args.contexts):
         step = statistics.median(times[index] for times in rounds)

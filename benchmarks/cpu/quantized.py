@@ -13,13 +13,14 @@ from typing import Any
 import torch
 
 from autodeploy import LLM
+from autodeploy.inspect.traffic import decode_traffic
 from autodeploy.kernels import native
 from benchmarks.lib import tables
+from benchmarks.lib.bandwidth import BandwidthMeter, bandwidth_summary
 from benchmarks.lib.options import parser_for
 from benchmarks.lib.peers import Side, llama_sides
 from benchmarks.lib.prompts import encode_prompts, read_prompts
 from benchmarks.lib.sides import ENGINE_OPTIONS, OURS, UNSHARED_DRAFTS, OurSide, take_turns
-from benchmarks.lib.traffic import BandwidthMeter, Traffic
 
 
 def _arguments() -> argparse.Namespace:
@@ -42,12 +43,12 @@ def main() -> None:
     targets: dict[str, dict[str, Any]] = {Path(file).stem: {"model": file} for file in args.gguf}
     targets |= {name: {"model": args.model, "quantization": name} for name in args.quantization}
     ours: dict[str, OurSide] = {}
-    traffic: dict[str, Traffic] = {}
+    graphs = {}
     for name, target in targets.items():
         llm = LLM(**target, speculative_config={"model": args.draft, **UNSHARED_DRAFTS}, **ENGINE_OPTIONS)
         ours[f"{OURS} {name}"] = OurSide(llm, speculate=False)
         ours[f"{OURS} {name}, with the drafter"] = OurSide(llm, speculate=True)
-        traffic[f"{OURS} {name}"] = Traffic.of(llm)
+        graphs[f"{OURS} {name}"] = llm.graphs["target"]
     prompts = encode_prompts(llm, read_prompts(args.prompts)[: args.limit])
 
     with contextlib.ExitStack() as stack:
@@ -61,8 +62,8 @@ def main() -> None:
         bandwidths = collections.defaultdict(list)
 
         def measure_bandwidth(name: str) -> None:
-            if name in traffic:
-                bandwidths[name].append(meter.measure(traffic[name].weights))
+            if name in graphs:
+                bandwidths[name].append(meter.measure(decode_traffic(graphs[name], 0).weights))
 
         answers = take_turns(sides, prompts, args.max_tokens, measure_bandwidth)
 
@@ -70,8 +71,8 @@ def main() -> None:
     tables.print_totals(answers, sum(map(len, prompts)))
     for name, side in ours.items():
         print(f"\n{name}: {side.summary(answers[name])}")
-        if name in traffic:
-            print(traffic[name].summary(prompts, answers[name], bandwidths[name]))
+        if name in graphs:
+            print(bandwidth_summary(graphs[name], prompts, answers[name], bandwidths[name]))
 
 
 if __name__ == "__main__":

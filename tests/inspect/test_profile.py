@@ -15,7 +15,7 @@ from autodeploy.inspect import run_graph
 from autodeploy.inspect.profile import measure, summarise
 from autodeploy.inspect.profile_tables import step_ratio
 from autodeploy.inspect.step_timing import Parts, StepClock, TimedOp, TimedStep
-from autodeploy.inspect.traffic import Traffic
+from autodeploy.inspect.traffic import Traffic, decode_traffic
 from autodeploy.kernels import ops
 from autodeploy.kernels.weight_format import INT4, INT8
 from tests.factories.drafters.methods.mtp.made import save_with_head
@@ -71,6 +71,8 @@ def test_only_chosen_experts_and_the_window_count(tmp_path):
     step = next(clock.decode(PROMPT, 2, speculate=False, phase=0))
     counts = {op: sum(sum(timed.traffic[:2]) for timed in step.parts.ops if timed.node.target is op) for op in COUNTED}
     assert counts == {ops.packed_expert_linear: 2 * 2 * expert, ops.paged_attention: 2 * 4 * ENTRY}
+    matrices = sum(timed.traffic.weights for timed in step.parts.ops if timed.node.target is ops.packed_linear)
+    assert decode_traffic(llm.graphs["target"], len(PROMPT)) == Traffic(matrices, counts[ops.paged_attention])
 
     # Several rows read each expert that any of them chose, once.
     prompt = list(range(12)) * 2 + [0, 1]
