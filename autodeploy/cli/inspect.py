@@ -56,8 +56,8 @@ def _check(args: argparse.Namespace) -> None:
             raise ValueError(f"--{name} is empty")
     if args.graph and not (args.after or args.diff):
         raise ValueError("--graph needs --after or --diff")
-    if not (args.prompt or args.profile) and (args.max_tokens or args.raw or args.tokenizer or args.device):
-        raise ValueError("--max-tokens, --raw, --tokenizer and --device need --prompt or --profile")
+    if not (args.prompt or args.profile) and (args.max_tokens or args.raw or args.tokenizer):
+        raise ValueError("--max-tokens, --raw and --tokenizer need --prompt or --profile")
     if args.prompt and not (args.profile or _shows_trees(args)):
         raise ValueError("--prompt needs --profile, or else --draft with --html or --json, which show its trees")
     if args.html and (args.html.is_dir() or not args.html.parent.is_dir()):
@@ -109,7 +109,7 @@ def run(args: argparse.Namespace) -> int:
     _check(args)
     is_one_pass = bool(args.after or args.diff)
     inspection = Inspection(
-        engine_config(args.model, options.llm_options(args) | {"device": "cpu"}),
+        engine_config(args.model, options.llm_options(args)),
         keep_listings=is_one_pass or bool(args.html),
     )
     lines, of_one_pass = _one_pass(inspection, args) if is_one_pass else (summary_lines(inspection), {})

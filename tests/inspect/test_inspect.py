@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from autodeploy import LLM, SamplingParams
+from autodeploy.base import device
 from autodeploy.cli.main import main
 from autodeploy.compat.options import engine_config
 from autodeploy.inspect.difference import difference_lines, folded
@@ -96,6 +97,21 @@ def test_one_pass(inspect, tiny, tiny_draft):
     assert "'fuse_qkv'" in inspect(tiny, "--after", "fuse", code=1)
 
 
+def test_a_gpu_has_passes_of_its_own(inspect, tiny, tiny_draft, tmp_path, monkeypatch):
+    """A model without its weights is enough."""
+    monkeypatch.setattr(device, "gpu_problem", lambda index: None)
+    shutil.copy(tiny / "config.json", tmp_path)
+    on_gpu = tmp_path, "--device", "cuda", "--dtype", "bfloat16"
+    assert re.search(r"^step +fuse_rotations +4 .*\nstep +fuse_rounding +17 ", inspect(*on_gpu), re.MULTILINE)
+    rotations = inspect(*on_gpu, "--diff", "fuse_rotations")
+    assert len(re.findall(r"^-.*autodeploy.rope\(", rotations, re.MULTILINE)) == 8
+    assert len(re.findall(r"^\+.*autodeploy.paged_attention\(.*angles=", rotations, re.MULTILINE)) == 4
+    rounding = inspect(*on_gpu, "--diff", "fuse_rounding")
+    assert re.search(r"^\+\w+: bfloat16\[1, 64\] = autodeploy.rms_norm\(.*dtype=torch.bfloat16", rounding, re.MULTILINE)
+    inspect(*on_gpu, "--draft", tiny_draft, "--html", page := tmp_path / "page.html")
+    assert "fuse_rounding" in page.read_text() and "fuse_rounding" not in inspect(tmp_path, "--device", "cpu")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -103,7 +119,6 @@ def test_one_pass(inspect, tiny, tiny_draft):
         (["--prompt", "", "--profile"], "--prompt is empty"),
         (["--after", ""], "--after is empty"),
         (["--tokenizer", "other"], "need --prompt or --profile"),
-        (["--device", "cpu"], "need --prompt or --profile"),
         (["--html", "no/such/page.html"], "folder that exists"),
     ],
 )
