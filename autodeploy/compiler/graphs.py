@@ -76,12 +76,10 @@ class Graphs:
 
     def fused(self, steps: dict[str, GraphModule]) -> dict[str, GraphModule]:
         """Takes the graphs that are about to run through the passes for a GPU, if they are for one."""
-        for name, module in steps.items():
-            if self._context.gpu:
-                self.report += self._pipeline.run(
-                    self._pipeline.gpu, module, dataclasses.replace(self._context, graph=name)
-                )
-                module.recompile()
+        for name, module in steps.items() if self._context.gpu else ():
+            context = dataclasses.replace(self._context, graph=name)
+            self.report += self._pipeline.run(self._pipeline.gpu, module, context)
+            module.recompile()
         return steps
 
     def _cache_context(self, role: str) -> Context:

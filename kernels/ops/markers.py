@@ -50,9 +50,11 @@ def all_gather(x: Tensor, widths: list[int], groups: int) -> Tensor:
     raise RuntimeError("all_gather runs only once the pass connect_ranks has given it a group of ranks")
 
 
-@define(
-    lambda q, k, v, *_: q.new_empty(q.shape[0], q.shape[1] // k.shape[1] * v.shape[1]), marker=True, mixes_tokens=True
-)
+def fake_attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+    return q.new_empty(q.shape[0], q.shape[1] // k.shape[1] * v.shape[1])
+
+
+@define(fake_attention, marker=True, mixes_tokens=True)
 def attention(
     q: Tensor,
     k: Tensor,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.cache_format import BLOCK
-from autodeploy.kernels.ops.markers import weigh
+from autodeploy.kernels.ops.markers import fake_attention, weigh
 from autodeploy.kernels.ops.registry import REFERENCES, define, nothing
 from autodeploy.kernels.table import holds_floats
 
@@ -38,11 +38,7 @@ def write_cache(
                 value.zero_()[:, : v.shape[1] // heads] = v[row].view(heads, -1)
 
 
-@define(
-    lambda q, k, v, *_: q.new_empty(q.shape[0], q.shape[1] // k.shape[1] * v.shape[1]),
-    writes=("k_cache", "v_cache"),
-    takes=holds_floats,
-)
+@define(fake_attention, writes=("k_cache", "v_cache"), takes=holds_floats)
 def paged_attention(
     q: Tensor,
     k: Tensor,

@@ -69,11 +69,9 @@ def define(
                 complete(bound.arguments)
             return kernel(*bound.args)
 
-        for key, kernel in (
-            ("CPU", functools.partial(table.run, op, table.CPU)),
-            ("CUDA", functools.partial(_on_gpu, op)),
-        ):
-            _LIBRARY.impl(op, reference if marker else functools.partial(run, kernel), key)
+        on_cpu, on_gpu = functools.partial(table.run, op, table.CPU), functools.partial(_on_gpu, op)
+        _LIBRARY.impl(op, reference if marker else functools.partial(run, on_cpu), "CPU")
+        _LIBRARY.impl(op, reference if marker else functools.partial(run, on_gpu), "CUDA")
         torch.library.register_fake(op, fake, lib=_LIBRARY)
         REFERENCES[op] = reference
         if not marker:

@@ -76,13 +76,12 @@ def insert_paged_attention(module: GraphModule, context: Context) -> int:
         (keys, values), joined = allocated[node]
         k_cache = add_attribute(module, node, f"k_cache_{layer}", keys)
         v_cache = add_attribute(module, node, f"v_cache_{layer}", values)
-        pages = page_tables[node]
+        cache = {"k_cache": k_cache, "v_cache": v_cache, "pages": page_tables[node], "page_size": context.page_size}
         if has_context:
-            earlier = call.context_k, call.context_v
-            emit(node, ops.write_cache, *earlier, k_cache, v_cache, context_spans, pages, context.page_size)
-        paging = {"spans": spans, "parents": parents, "pages": pages, "page_size": context.page_size}
-        operands = {"q": call.q, "k": call.k, "v": call.v, "k_cache": k_cache, "v_cache": v_cache}
-        paged = emit(node, ops.paged_attention, *call.spec.arguments_for(ops.paged_attention, **operands, **paging))
+            paging = context_spans, page_tables[node], context.page_size
+            emit(node, ops.write_cache, call.context_k, call.context_v, k_cache, v_cache, *paging)
+        rows = {"q": call.q, "k": call.k, "v": call.v, "spans": spans, "parents": parents}
+        paged = emit(node, ops.paged_attention, *call.spec.arguments_for(ops.paged_attention, **rows, **cache))
         paged.meta["joined_caches"] = joined
         replace(node, paged)
     return len(nodes)
