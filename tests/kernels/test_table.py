@@ -63,9 +63,9 @@ def test_a_gpu_step_takes_a_kernel_for_its_format_alone(target):
 
 
 def test_a_missing_kernel_is_named(target, monkeypatch):
-    monkeypatch.setitem(CACHE_FORMATS, "fp8", CacheFormat(torch.float8_e4m3fn))
+    monkeypatch.setitem(CACHE_FORMATS, "float16", CacheFormat(torch.float8_e4m3fn))
     with pytest.raises(ValueError, match=r"paged_attention\S* has no CPU kernel for float8_e4m3fn"):
-        LLM(target, kv_cache_dtype="fp8", transforms={"check": False})
+        LLM(target, kv_cache_dtype="float16", transforms={"check": False})
     with pytest.raises(ValueError, match=r"index_suffixes\S* has no GPU kernel"):
         table.find(ops.index_suffixes, table.GPU)
     table.KERNELS[table.GPU][ops.packed_linear] = [MISSING._replace(capability=100)]
