@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch._ops import OpOverload
+from autodeploy.kernels.private_torch import OpOverload, op_name, schema_of
 
 
 class Lookback(NamedTuple):
@@ -44,7 +44,7 @@ class AttentionSpec(NamedTuple):
     def arguments_for(self, op: OpOverload, **operands: Any) -> list[Any]:
         """All the arguments of an attention op, in its order. It must have one for each option that is set."""
         given = self._asdict() | operands
-        ordered = [given.pop(spec.name, spec.default_value) for spec in op._schema.arguments]
+        ordered = [given.pop(spec.name, spec.default_value) for spec in schema_of(op).arguments]
         if lost := [name for name, value in given.items() if value != self._field_defaults.get(name)]:
-            raise ValueError(f"{op._opname} does not take {', '.join(lost)}")
+            raise ValueError(f"{op_name(op)} does not take {', '.join(lost)}")
         return ordered

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from autodeploy.kernels.private_torch import OpOverload, op_name, schema_of
+
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int64, torch.int32)
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 _CPU = torch.device("cpu")
@@ -184,30 +186,30 @@ def _encode(value: Any, schema_type: str) -> _Arg:
     return _Arg(real=value) if schema_type == "float" else _Arg(integer=value)
 
 
-def encode_call(op: torch._ops.OpOverload, args: Sequence[Any], outputs: Sequence[Slot]) -> "ctypes.Array[_Arg]":
+def encode_call(op: OpOverload, args: Sequence[Any], outputs: Sequence[Slot]) -> "ctypes.Array[_Arg]":
     encoded = [_encode(arg, kind) for arg, kind in zip(args, _argument_types(op), strict=True)]
     encoded += [_encode(slot, "Tensor") for slot in outputs]
     return (_Arg * len(encoded))(*encoded)
 
 
-def _refuse_overlap(op: torch._ops.OpOverload, bound: Sequence[Any]) -> None:
+def _refuse_overlap(op: OpOverload, bound: Sequence[Any]) -> None:
     """Raises if a written argument overlaps another, since the kernel's writes could undo its own checks."""
-    slots = [(spec, slot) for spec, slot in zip(op._schema.arguments, bound, strict=True) if isinstance(slot, Slot)]
+    slots = [(spec, slot) for spec, slot in zip(schema_of(op).arguments, bound, strict=True) if isinstance(slot, Slot)]
     extents = [(spec, slot.data, slot.data + slot.tensor.nbytes) for spec, slot in slots if slot.tensor.numel()]
     for (first, start, end), (second, other_start, other_end) in itertools.permutations(extents, 2):
         if first.is_write and start < other_end and other_start < end:
-            raise ValueError(f"{op._opname}: {first.name} is written to, and must not share memory with {second.name}")
+            raise ValueError(f"{op_name(op)}: {first.name} is written to, and must not share memory with {second.name}")
 
 
-def bind_arguments(op: torch._ops.OpOverload, args: Sequence[Any], device: torch.device = _CPU) -> list[Any]:
+def bind_arguments(op: OpOverload, args: Sequence[Any], device: torch.device = _CPU) -> list[Any]:
     """The arguments with slots for their tensors."""
     bound = []
-    for value, spec in zip(args, op._schema.arguments, strict=True):
+    for value, spec in zip(args, schema_of(op).arguments, strict=True):
         try:
             is_tensor = isinstance(value, torch.Tensor)
             bound.append(Slot().bind(value, written=spec.is_write, device=device) if is_tensor else value)
         except ValueError as error:
-            raise ValueError(f"{op._opname}: {spec.name}: {error}") from error
+            raise ValueError(f"{op_name(op)}: {spec.name}: {error}") from error
     _refuse_overlap(op, bound)
     return bound
 
@@ -215,14 +217,14 @@ def bind_arguments(op: torch._ops.OpOverload, args: Sequence[Any], device: torch
 class Function(NamedTuple):
     """The kernel that `AD_KERNEL(name)` defines, which takes the arguments of `op`."""
 
-    op: torch._ops.OpOverload
+    op: OpOverload
     name: str
 
     def __call__(self, *args: Any) -> Any:
         """Runs it on torch tensors."""
         bound = bind_arguments(self.op, args)
-        buffers = Buffers(len(self.op._schema.returns))
-        outputs = [buffers.slot(index) for index in range(len(self.op._schema.returns))]
+        buffers = Buffers(len(schema_of(self.op).returns))
+        outputs = [buffers.slot(index) for index in range(len(schema_of(self.op).returns))]
         Program([(self, bound, outputs)]).run(torch.get_num_threads())
         results = tuple(slot.copy() for slot in outputs)
         return results[0] if len(results) == 1 else results or None
@@ -267,5 +269,5 @@ class Program:
 
 
 @functools.cache
-def _argument_types(op: torch._ops.OpOverload) -> list[str]:
-    return [str(argument.type) for argument in op._schema.arguments]
+def _argument_types(op: OpOverload) -> list[str]:
+    return [str(argument.type) for argument in schema_of(op).arguments]

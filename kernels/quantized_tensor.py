@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from autodeploy.kernels.private_torch import make_wrapper_subclass, no_torch_function, pytree, schema_of
 from autodeploy.kernels.quantized_rows import QuantizedRows
 from autodeploy.kernels.weight_format import WeightFormat
 
@@ -49,11 +49,11 @@ class QuantizedTensor(Tensor):
     input_dim: int
     matrices: Mapping[int, StoredMatrix]
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     def __new__(cls, row_ids: Tensor, input_dim: int, inputs: int, matrices: Mapping[int, StoredMatrix]) -> Any:
         shape = *row_ids.shape[:input_dim], inputs, *row_ids.shape[input_dim + 1 :]
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
+        self = make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
         self.row_ids = row_ids
         self.input_dim = input_dim
         self.matrices = matrices
@@ -119,13 +119,13 @@ class QuantizedTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op._schema.is_mutable and isinstance(args[0], cls):
+        if schema_of(op).is_mutable and isinstance(args[0], cls):
             raise RuntimeError(f"{op} cannot write to a quantised weight")
         if op in _ROW_MOVES and (moved := _ROW_MOVES[op](op, *args, **(kwargs or {}))) is not None:
             return moved
         if (result := op.decompose(*args, **(kwargs or {}))) is not NotImplemented:  # Inference mode leaves this to us.
             return result
-        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map_only(cls, cls.dequantize, (args, kwargs or {}))
         return op(*args, **kwargs)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from autodeploy.kernels.cache_format import CacheFormat
+from autodeploy.kernels.private_torch import schema_of
 from autodeploy.kernels.weight_format import WeightFormat
 
 CPU, GPU = "CPU", "GPU"
@@ -39,11 +40,11 @@ def holds_floats(form: Format) -> bool:
 
 def unfused(op: Any) -> Any:
     """The op that this is the fused form of, or else itself."""
-    return op.overloadpacket.default if getattr(op, "_overloadname", "") == "fused" else op
+    return op.overloadpacket.default if getattr(op, "__name__", "").endswith(".fused") else op
 
 
 def _format_of(op: Any, args: Sequence[Any]) -> Format | None:
-    given = {spec.name: arg for spec, arg in zip(op._schema.arguments, args, strict=False)}
+    given = {spec.name: arg for spec, arg in zip(schema_of(op).arguments, args, strict=False)}
     if "weight_format" in given:
         return WeightFormat.of(given["weight_format"])
     return CacheFormat(given["k_cache"].dtype) if isinstance(given.get("k_cache"), Tensor) else None

@@ -1,6 +1,7 @@
 """The rules of docs/internals/layout.md. Tools that check imports misread the three sibling folders."""
 
 import ast
+import re
 from collections import Counter
 
 import pytest
@@ -42,6 +43,13 @@ LAYERS = {
 REACH = {"autodeploy": {"autodeploy"}, "benchmarks": {"autodeploy", "benchmarks"}}
 # The folders of tests/ that stand for no folder of the sources.
 NOT_MIRRORED = "data", "end_to_end", "release", "kernels/avx512_on_avx2", "runtime/sampling", "scale/loopback_only"
+# Where each library's private names are gathered.
+PRIVATE_NAMES = (
+    "kernels/private_torch.py",
+    "autodeploy/base/private_transformers.py",
+    "autodeploy/scale/private_ray.py",
+    "factories/checkpoint/gguf/header.py",
+)
 MOST_FILES_IN_A_FOLDER = 25
 MOST_LINES_IN_CORE = 2000
 
@@ -125,6 +133,29 @@ def test_what_drafters_share_imports_no_method():
     shared = [file for file in files("factories/drafters") if "methods" not in file.parts]
     names = [name for file in shared for name in imports((ROOT / file).read_text())]
     assert names and not [name for name in names if ".drafters.methods." in name]
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def foreign_private_names(source, defined):
+    """Those that a source imports, and the attributes that it reads although no source of ours defines them."""
+    foreign = (name for name in imports(source) if not name.startswith("autodeploy."))
+    yield from (name for name in foreign if any(map(is_private, name.split("."))))
+    for node in ast.walk(ast.parse(source)):
+        is_read = isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "aten", "argparse", "os")
+        if is_read and is_private(node.attr) and node.attr not in defined:
+            yield node.attr
+
+
+def test_other_libraries_private_names_are_gathered():
+    sources = {file.as_posix(): (ROOT / file).read_text() for file in files("autodeploy", *SIBLINGS)}
+    gathered = [sources.pop(file) for file in PRIVATE_NAMES]
+    defined = {"_replace", "_asdict", "_fields", "_field_defaults", "_make"}  # A named tuple's.
+    defined |= set(re.findall(r"(?:def |self\.|^ +(?=\w+[: ]))(_\w+)", "\n".join(sources.values()), re.MULTILINE))
+    assert all(list(foreign_private_names(source, defined)) for source in gathered)
+    assert [(file, name) for file, source in sources.items() for name in foreign_private_names(source, defined)] == []
 
 
 def test_folders_stay_small():

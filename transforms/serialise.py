@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from autodeploy.kernels.private_torch import OpOverload
 from autodeploy.transforms.lower.isolate_fallbacks import PerRow
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
@@ -20,7 +21,7 @@ def _encode(item: Any) -> Any:
         return {"torch": str(item).removeprefix("torch.")}
     if isinstance(item, torch.device):
         return {"device": str(item)}
-    if isinstance(item, torch._ops.OpOverload):
+    if isinstance(item, OpOverload):
         return {"op": str(item)}
     if item is operator.getitem:
         return {"getitem": None}

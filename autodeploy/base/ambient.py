@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.modules import module as nn_module
-from torch.utils._python_dispatch import _disable_current_modes
 
 from autodeploy.base import disk_cache, private_transformers
+from autodeploy.kernels.private_torch import GLOBAL_HOOKS, without_modes
 
 # torch.export keeps its state in globals. So one thread has them at a time.
 _lock = threading.RLock()
@@ -44,17 +43,6 @@ def _set_to(wanted: Any, current: Any, change: Callable[[Any], object]) -> Itera
         change(current)
 
 
-@contextlib.contextmanager
-def _without_function_modes() -> Iterator[None]:
-    """A default device is one of these."""
-    modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
-    try:
-        yield
-    finally:
-        for mode in reversed(modes):
-            torch.overrides._push_mode(mode)
-
-
 def _unless_plain(hook: Callable[..., Any], *args: Any) -> Any:
     return None if threading.get_ident() in _plain_threads else hook(*args)
 
@@ -77,7 +65,7 @@ def _make_process_plain() -> None:
         _process_settings.enter_context(
             _set_to("ieee", matmul.fp32_precision, functools.partial(setattr, matmul, "fp32_precision"))
         )
-    for hooks in (nn_module._global_forward_pre_hooks, nn_module._global_forward_hooks):
+    for hooks in GLOBAL_HOOKS:
         _process_settings.enter_context(_without_global_hooks(hooks))
 
 
@@ -102,8 +90,7 @@ def _plain_process() -> Iterator[None]:
 def plain_torch() -> Iterator[None]:
     """Torch as it is after its import. The caller's settings come back at the end. Threads may be in it together."""
     with _plain_process(), contextlib.ExitStack() as stack:
-        stack.enter_context(_without_function_modes())
-        stack.enter_context(_disable_current_modes())
+        stack.enter_context(without_modes())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.enter_context(

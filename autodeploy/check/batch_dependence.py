@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from autodeploy.check.deployment import Deployment
 from autodeploy.inspect.running import run_graph
+from autodeploy.kernels.private_torch import op_name, pytree
 from autodeploy.llm import LLM
 from autodeploy.transforms.ir.module_names import module_name
 
@@ -21,7 +21,9 @@ def _checksums(llm: LLM, tokens: list[int]) -> dict[Node, list[tuple[int, ...]]]
     checksums = {}
 
     def keep(node: Node, value: Any) -> None:
-        results = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and leaf.shape[:1] == (len(tokens),)]
+        results = [
+            leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor) and leaf.shape[:1] == (len(tokens),)
+        ]
         if results and node.op != "placeholder":
             rows = (result.reshape(len(tokens), -1).contiguous().view(torch.uint8).cpu().numpy() for result in results)
             checksums[node] = [tuple(map(zlib.crc32, row)) for row in zip(*rows, strict=True)]
@@ -31,7 +33,7 @@ def _checksums(llm: LLM, tokens: list[int]) -> dict[Node, list[tuple[int, ...]]]
 
 
 def _described(node: Node) -> str:
-    op = f"the submodule {node.target}" if node.op == "call_module" else getattr(node.target, "_opname", node.name)
+    op = f"the submodule {node.target}" if node.op == "call_module" else op_name(node.target) or node.name
     return op + (f" in {module_name(node)}" if module_name(node) else "")
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from autodeploy.base.errors import UnsupportedModelError
 from autodeploy.base.log import logger
@@ -20,6 +19,7 @@ from autodeploy.check.interpreter import CallOp, call_reference, run_sequence
 from autodeploy.check.reference import Run
 from autodeploy.compiler.models import check_captured_width, structure
 from autodeploy.kernels import ops
+from autodeploy.kernels.private_torch import op_name, pytree
 from autodeploy.transforms.ir.graph import outputs, tidy
 from autodeploy.transforms.prepare.capture_boundaries import capture_boundaries, find_boundaries
 from autodeploy.transforms.settings import Pipeline
@@ -128,9 +128,9 @@ class _Stages:
             expected = call_reference(node, args, kwargs)
             op: Any = node.target
             if op in ops.NATIVE_OPS:
-                pairs = zip(tree_leaves(op(*args, **kwargs)), tree_leaves(expected), strict=True)
+                pairs = zip(pytree.tree_leaves(op(*args, **kwargs)), pytree.tree_leaves(expected), strict=True)
                 if any(_relative_errors(a[None].float(), b[None].float()) > _KERNEL_ERROR for a, b in pairs):
-                    wrong.append(op._opname)
+                    wrong.append(op_name(op))
             return expected
 
         self._interpret(_LOADING, compare)

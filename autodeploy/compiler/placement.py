@@ -30,7 +30,7 @@ from autodeploy.runtime.model_runner import CpuModelRunner, ModelRunner
 _NARROWEST_TABLE = 8192  # Tokens.
 _USUAL_TREE_SIZE = 16  # Of suffix drafts.
 _EVERYTHING = Variant(passes=-1, ranked=64, tested=0, truncates=True)
-_THE_OTHER_KERNELS = Variant(passes=-1, ranked=8, tested=1, truncates=False)
+_RATIO_TEST_WARMUP = Variant(passes=-1, ranked=8, tested=1, truncates=False)
 
 
 class OnCpu:
@@ -119,7 +119,7 @@ class OnGpu:
             row_counts = self._measured_rows()
             peak = self._device.peak_bytes(work(row_counts, _EVERYTHING))
             if self.warms_up:
-                work(row_counts[:1], _THE_OTHER_KERNELS)()
+                work(row_counts[:1], _RATIO_TEST_WARMUP)()
             device.release_memory()
             # It is never replayed. It gives the graphs' pool its full size in large pieces, and keeps that alive.
             captured_rows = {min(rows, MOST_CAPTURED_ROWS) for rows in row_counts}

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from autodeploy.core.step import Phase
 from autodeploy.inspect.listing import entry_of, op_name, short_format
 from autodeploy.kernels import ops
+from autodeploy.kernels.private_torch import schema_of
 from autodeploy.transforms.ir.graph import aten, named_arguments, weight_format
 from autodeploy.transforms.ir.module_names import any_layer, module_name
 from autodeploy.transforms.step.splice import inlined
@@ -61,7 +62,7 @@ class _Flow:
 
     def item(self, node: Node) -> Item:
         sources = list(map(self.source, node.all_input_nodes))
-        specs = node.target._schema.arguments if hasattr(node.target, "_schema") else ()
+        specs = schema.arguments if (schema := schema_of(node.target)) else ()
         for given in (named_arguments(node)[spec.name] for spec in specs if spec.is_write):
             if isinstance(given, Node) and given.op != "get_attr":
                 self.stand_ins[given] = node

@@ -5,16 +5,16 @@ import operator
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from autodeploy.core.step import Phase
 from autodeploy.kernels import native, ops, table
+from autodeploy.kernels.private_torch import schema_of
 
 _NARROW = torch.ops.aten.narrow.default
 
@@ -38,7 +38,7 @@ def _assign_buffers(nodes: list[Node], keep: Iterable[Node] = ()) -> tuple[dict[
     for index, node in enumerate(nodes):
         if node.target in ops.NATIVE_OPS:
             assigned[node] = []
-            for _ in cast(OpOverload, node.target)._schema.returns:
+            for _ in schema_of(node.target).returns:
                 if not free:
                     free.append(count)
                     count += 1

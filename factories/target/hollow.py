@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from autodeploy.base import private_transformers
+from autodeploy.kernels.private_torch import pytree
 
 
 def _assign(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
@@ -85,7 +85,7 @@ class StreamWeights(TorchFunctionMode):
             return self._read_stack(self._names[args[0]])[args[1]].to(args[0].dtype)
         attribute = getattr(func, "__self__", func)  # A property arrives as its descriptor's `__get__`.
         if getattr(attribute, "__name__", None) not in self._METADATA:
-            args, kwargs = tree_map_only(torch.Tensor, self._real, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(torch.Tensor, self._real, (args, kwargs))
         return func(*args, **(kwargs or {}))
 
     def _real(self, tensor: torch.Tensor) -> torch.Tensor:

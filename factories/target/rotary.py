@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+
+from autodeploy.kernels.private_torch import pytree
 
 _ROPE_LENGTHS: contextvars.ContextVar[Tensor | None] = contextvars.ContextVar("rope_lengths", default=None)
 
@@ -87,7 +88,7 @@ def _switching(rotary: Any, switches: Sequence[int]) -> Callable[..., Any]:
         lengths = _ROPE_LENGTHS.get()
         for switch, longer in beyond.items():
             is_beyond = (position_ids + 1 if lengths is None else lengths).reshape(1, 1, 1) > switch
-            tables = tree_map(
+            tables = pytree.tree_map(
                 functools.partial(torch.where, is_beyond), longer(x, position_ids, *args, **kwargs), tables
             )
         return tables

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from autodeploy.factories.target.rotary import given_rope_lengths
 from autodeploy.factories.target.tracing import Wrapper, one_index
+from autodeploy.kernels.private_torch import FakeTensorMode
 
 
 def has_states(model: Any) -> bool:

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from autodeploy.base.ambient import exporting
 from autodeploy.factories.target.rotary import given_rope_lengths
+from autodeploy.kernels.private_torch import pytree, schema_of
 
 
 def traced_path(path: str) -> str:
@@ -54,7 +54,7 @@ def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str], *exam
     with torch.no_grad(), exporting(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch's own code sets this off.
         program = torch.export.export(module, example, strict=False)
-        if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in program.graph.nodes):
+        if any((schema := schema_of(node.target)) and schema.is_mutable for node in program.graph.nodes):
             program = program.run_decompositions({})  # Removes writes in place, which passes cannot follow.
     if program.graph_signature.buffers_to_mutate or program.graph_signature.parameters_to_mutate:
         raise ValueError("it keeps state between calls")
@@ -67,7 +67,7 @@ def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str], *exam
     loaded: dict[str, Node] = {}
     for node in program.graph.nodes:
         if node.op == "output":
-            graph.output(tree_unflatten([copies[result] for result in node.args[0]], program.call_spec.out_spec))
+            graph.output(pytree.tree_unflatten([copies[result] for result in node.args[0]], program.call_spec.out_spec))
             continue
         if node.op == "get_attr":
             raise ValueError(f"it uses control flow or autocasting ({next(iter(node.users)).target})")
@@ -82,7 +82,7 @@ def export_module(module: torch.nn.Module, names: dict[torch.Tensor, str], *exam
             copies[node] = loaded[name] = loaded.get(name) or graph.get_attr(name)
         else:
             continue
-        meta_tensor = tree_map_only(torch.Tensor, _to_meta, node.meta.get("val"))
+        meta_tensor = pytree.tree_map_only(torch.Tensor, _to_meta, node.meta.get("val"))
         stack = node.meta.get("nn_module_stack", {})
         copies[node].meta = {"val": meta_tensor, "nn_module_stack": stack, "module": _innermost(stack)}
     return GraphModule(attributes, graph)

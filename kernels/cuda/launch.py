@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from autodeploy.kernels import native
 from autodeploy.kernels.cuda.build import cubin_for
 from autodeploy.kernels.cuda.driver import Driver
+from autodeploy.kernels.private_torch import OpOverload, op_name
 
 
 class Launch(ctypes.Structure):
@@ -35,8 +35,8 @@ def describe(op: OpOverload, args: Sequence[Any], outputs: Sequence[native.Slot]
     """`args` have slots for their tensors. A wrong shape, type or number raises a `ValueError`."""
     launch = Launch()
     encoded = native.encode_call(op, args, outputs)
-    if reason := _host_library().ad_describe(op._opname.encode(), encoded, ctypes.byref(launch)):
-        raise ValueError(f"{op._opname}: {reason.decode()}")
+    if reason := _host_library().ad_describe(op_name(op).encode(), encoded, ctypes.byref(launch)):
+        raise ValueError(f"{op_name(op)}: {reason.decode()}")
     return launch
 
 
@@ -62,10 +62,10 @@ class Kernels:
         status = torch.zeros(1, dtype=torch.int32, device=device)
         parameters = launch.op, ctypes.c_void_p(status.data_ptr())
         for stage in ("check", "run") if launch.blocks else ():
-            name = f"{stage}_{op._opname}"
+            name = f"{stage}_{op_name(op)}"
             self._driver.launch(self._module, name, launch.blocks, launch.threads, stream, parameters)
         if wait and (fault := int(status)):
-            raise ValueError(f"{op._opname}: {_host_library().ad_explain(fault).decode()}")
+            raise ValueError(f"{op_name(op)}: {_host_library().ad_explain(fault).decode()}")
         return outputs
 
 
@@ -80,7 +80,7 @@ def kernels_for(index: int) -> Kernels:
 def call(op: OpOverload, fake: Callable[..., Any], *args: Any) -> Any:
     device = next(arg.device for arg in args if isinstance(arg, torch.Tensor) and arg.is_cuda)
     if args[0].device != device:
-        raise ValueError(f"{op._opname}: its tensors must be on one device; got {args[0].device} and {device}")
+        raise ValueError(f"{op_name(op)}: its tensors must be on one device; got {args[0].device} and {device}")
     with torch.cuda.device(device):
         stream = torch.cuda.current_stream().cuda_stream
         return kernels_for(device.index).run(op, fake, args, stream, wait=not torch.cuda.is_current_stream_capturing())

@@ -7,10 +7,10 @@ from collections.abc import Callable, KeysView, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from autodeploy.kernels import native, table
 from autodeploy.kernels.cuda import launch
+from autodeploy.kernels.private_torch import OpOverload, op_name, schema_of
 
 _LIBRARY = torch.library.Library("autodeploy", "FRAGMENT")
 
@@ -75,7 +75,7 @@ def define(
         torch.library.register_fake(op, fake, lib=_LIBRARY)
         REFERENCES[op] = reference
         if not marker:
-            table.register(op, table.CPU, table.Kernel(native.Function(op, op._opname), takes))
+            table.register(op, table.CPU, table.Kernel(native.Function(op, op_name(op)), takes))
         if cuda:
             CUDA_FAKES[op] = fake
             table.register(op, table.GPU, table.Kernel(functools.partial(_in_cuda, op), takes, is_cuda=True))
@@ -92,8 +92,8 @@ def define_fused(op: OpOverload, keywords: str, unfuse: Callable[..., Any]) -> O
     `unfuse(call, op, *args, **keywords)` says what it means, in calls of plain ops. That gives its reference, its fake
     and its CPU version.
     """
-    parameters, _, returns = str(op._schema).partition("(")[2].rpartition(") -> ")
-    _LIBRARY.define(f"{op._opname}.fused({parameters}, *, {keywords}) -> {returns}")
+    parameters, _, returns = str(schema_of(op)).partition("(")[2].rpartition(") -> ")
+    _LIBRARY.define(f"{op_name(op)}.fused({parameters}, *, {keywords}) -> {returns}")
     fused = op.overloadpacket.fused
     in_plain_ops = functools.partial(unfuse, operator.call, op)
     _LIBRARY.impl(fused, in_plain_ops, "CPU")

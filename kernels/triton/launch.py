@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch._ops import OpOverload
 
 import triton
 import triton.language as tl
 from autodeploy.kernels import table
+from autodeploy.kernels.private_torch import OpOverload
 
 F = TypeVar("F", bound=Callable[..., Any])
 

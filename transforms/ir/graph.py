@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from autodeploy.kernels import ops
+from autodeploy.kernels.private_torch import schema_of
 from autodeploy.transforms.ir.module_names import module_name
 
 aten = torch.ops.aten
@@ -43,14 +44,14 @@ def outputs(module: GraphModule) -> Any:
 
 def arguments(node: Node) -> list[Any]:
     """All of a call's arguments in schema order, with defaults filled in."""
-    schema = getattr(node.target, "_schema", None)
+    schema = schema_of(node.target)
     later = schema.arguments[len(node.args) :] if schema else ()
     return [*node.args, *(node.kwargs.get(spec.name, spec.default_value) for spec in later)]
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
     """The same, under their names. Empty for a node that has no schema."""
-    schema = getattr(node.target, "_schema", None)
+    schema = schema_of(node.target)
     return {spec.name: given for spec, given in zip(schema.arguments, arguments(node), strict=True)} if schema else {}
 
 

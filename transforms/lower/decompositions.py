@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.kernels import ops
+from autodeploy.kernels.private_torch import core_decompositions
 
 aten: Any = torch.ops.aten
 
@@ -211,9 +212,7 @@ _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """The decomposition table: ours, and torch's core ATen decompositions for the rest."""
-    from torch._decomp import core_aten_decompositions
-
-    table = dict(core_aten_decompositions().items())
+    table = core_decompositions()
     for op, decomposition in _DECOMPOSITIONS.items():
         overloads = [getattr(op, name) for name in op.overloads()] if hasattr(op, "overloads") else [op]
         table |= dict.fromkeys(overloads, decomposition)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_map_only
 
+from autodeploy.kernels.private_torch import pytree
 from autodeploy.transforms.ir.graph import aten, emit, shape, value
 from autodeploy.transforms.lower.decompositions import decompositions
 
@@ -32,6 +32,6 @@ def inline(before: Node, traced: Graph, inputs: Sequence[Node]) -> tuple[Any, li
         if node.op == "call_function":
             args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
             op = aten.reshape.default if node.target in _VIEWS else node.target  # Inputs may have other strides here.
-            meta_tensor = tree_map_only(torch.Tensor, _to_meta, value(node))
+            meta_tensor = pytree.tree_map_only(torch.Tensor, _to_meta, value(node))
             copies[node] = emit(before, op, *args, val=meta_tensor, **kwargs)
     return map_arg(traced.output_node().args[0], copies.__getitem__), list(copies.values())[len(inputs) :]

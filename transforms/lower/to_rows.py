@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from autodeploy.kernels import ops
+from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import arguments, aten, emit, is_static, numel, shape, value
 from autodeploy.transforms.ir.rows import RowBuilder, column_indices
@@ -38,7 +39,7 @@ _TAKES_VECTORS = {ops.pick_columns: 2, ops.put_columns: 3}  # How many leading a
 
 def _name(node: Node) -> str:
     is_aten = getattr(node.target, "namespace", None) == "aten"
-    return getattr(node.target, "_opname", "") if is_aten else ""
+    return op_name(node.target) if is_aten else ""
 
 
 def _move(rows: RowBuilder, node: Node) -> Node:

@@ -5,6 +5,7 @@ import operator
 import torch
 from torch.fx import GraphModule, Node
 
+from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import arguments, aten, emit, numel, replace, shape, value
 
@@ -64,7 +65,7 @@ def _as_narrow(node: Node) -> tuple[Node, int, int] | None:
 def simplify(module: GraphModule, context: Context) -> int:
     matches = 0
     for node in list(module.graph.nodes):
-        name = getattr(node.target, "_opname", "")
+        name = op_name(node.target)
         if name.startswith("_assert"):
             module.graph.erase_node(node)
         elif name and _only_reshapes(node, name):

@@ -5,6 +5,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from autodeploy.kernels import ops
+from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import as_row, emit, is_float_activation, replace
 
@@ -20,7 +21,7 @@ def recognise_activations(module: GraphModule, context: Context) -> int:
     curves: dict[Node, tuple[Node, torch.Tensor]] = {}
     matches = 0
     for node in list(module.graph.nodes):
-        if getattr(node.target, "namespace", "") != "aten" or getattr(node.target, "_opname", "") not in _POINTWISE:
+        if getattr(node.target, "namespace", "") != "aten" or op_name(node.target) not in _POINTWISE:
             continue
         inputs = {source: curves.get(source, (source, _PROBES)) for source in node.all_input_nodes}
         origins = {origin for origin, _ in inputs.values()}
@@ -29,7 +30,7 @@ def recognise_activations(module: GraphModule, context: Context) -> int:
         args, kwargs = map_arg((node.args, node.kwargs), {n: curve for n, (_, curve) in inputs.items()}.__getitem__)
         curve = node.target(*args, **kwargs)
         name = next((name for name, known in _KNOWN.items() if torch.allclose(curve, known, 1e-7, 1e-7)), None)
-        if name is None and getattr(node.target, "_opname", "") in ("silu", "gelu", "relu"):
+        if name is None and op_name(node.target) in ("silu", "gelu", "relu"):
             origin, name = _applied_directly(node)
         if name is None:
             curves[node] = origin, curve
@@ -41,5 +42,5 @@ def recognise_activations(module: GraphModule, context: Context) -> int:
 
 def _applied_directly(node: Node) -> tuple[Node, str]:
     """The input and name of a built-in activation that follows other pointwise ops."""
-    name = node.target._opname  # type: ignore[union-attr]
+    name = op_name(node.target)
     return node.all_input_nodes[0], "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else name

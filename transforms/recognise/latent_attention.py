@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 
 from autodeploy.kernels import ops
 from autodeploy.kernels.attention_spec import AttentionSpec
+from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.attention import AttentionCall
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import (
@@ -99,7 +100,7 @@ class _Provenance:
         if node in self._numbers:
             return self._numbers[node]
         op: Any = node.target
-        if getattr(op, "_opname", "") in _COPIES and all(map(_is_float, node.all_input_nodes)):
+        if op_name(op) in _COPIES and all(map(_is_float, node.all_input_nodes)):
             args, kwargs = map_arg((node.args, node.kwargs), self.numbers)
             self._numbers[node] = op(*args, **kwargs)
         else:

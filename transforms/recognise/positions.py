@@ -5,6 +5,7 @@ In a graph of one token, that `arange` would always give 0.
 
 from torch.fx import GraphModule, Node
 
+from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import aten, calls, emit, is_static, value
 
@@ -16,7 +17,7 @@ def _selects_the_token(node: Node) -> bool:
     for user in node.users:
         if user.target is aten.reshape.default and _selects_the_token(user):
             return True
-        if getattr(user.target, "_opname", "").startswith(_INDEXING) and not is_static(user.args[0]):
+        if op_name(user.target).startswith(_INDEXING) and not is_static(user.args[0]):
             return True
     return False
 

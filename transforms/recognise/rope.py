@@ -4,6 +4,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from autodeploy.kernels import ops
+from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import (
     arguments,
@@ -54,7 +55,7 @@ def _position_and_frequencies(doubled: Node) -> tuple[Node, Node] | None:
     if product.target not in (aten.mul.Tensor, aten.matmul.default) or len(product.all_input_nodes) != 2:
         return None
     cast, frequencies = sorted(map(unshaped, product.all_input_nodes), key=is_static)
-    if getattr(cast.target, "_opname", "") not in ("to", "_to_copy") or not is_float_activation(cast):
+    if op_name(cast.target) not in ("to", "_to_copy") or not is_float_activation(cast):
         return None
     position = arguments(cast)[0]
     fits = numel(position) == 1 and value(position).dtype == torch.int64 and value(frequencies).dtype == torch.float32

@@ -13,6 +13,7 @@ from autodeploy.core.interfaces import Drafter
 from autodeploy.core.step import Accepted
 from autodeploy.core.step_inputs import INPUT_SPECS, StepInputs
 from autodeploy.kernels import ops
+from autodeploy.kernels.private_torch import schema_of
 from autodeploy.transforms.cache.caches import page_table_names
 from autodeploy.transforms.cache.states import commit_call, stateful_layers
 from autodeploy.transforms.ir.graph import calls, named_arguments, outputs
@@ -55,7 +56,7 @@ class _Builder(GraphAppendingTracer):
     def create_proxy(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> Any:
         """An op with several outputs gives a tuple, as it does outside a trace."""
         proxy: Any = super().create_proxy(kind, target, *args, **kwargs)
-        count = len(target._schema.returns) if hasattr(target, "_schema") else 1
+        count = len(schema.returns) if (schema := schema_of(target)) else 1
         return tuple(proxy[index] for index in range(count)) if count > 1 else proxy
 
     def inputs(self, names: Sequence[str]) -> list[Any]:

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from autodeploy.base.log import logger
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops import packing
+from autodeploy.kernels.private_torch import op_name
 from autodeploy.kernels.weight_format import INT4, INT8, WeightFormat
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import (
@@ -214,7 +215,7 @@ def pack_weights(module: GraphModule, context: Context, *, unrounded: Sequence[s
     _check_patterns(module, unrounded)
     packer = _Packer(module, context, unrounded)
     for node in calls(module, ops.embedding, *_GEMMS):
-        replace(node, getattr(packer, node.target._opname)(node))  # type: ignore[union-attr]
+        replace(node, getattr(packer, op_name(node.target))(node))
     rounding = context.weight_format
     if context.graph == "target" and rounding and rounding.is_quantized and not (packer.num_rounded or unrounded):
         raise ValueError("quantization has no effect, since every matrix is already quantised: leave it out")

@@ -13,6 +13,7 @@ import torch
 from torch import distributed
 
 from autodeploy.base.errors import RankError, summary
+from autodeploy.kernels.private_torch import default_store, gloo_on_loopback
 
 # A process that dies closes its sockets, which is seen at once. These are for one that is frozen or cut off.
 STEP_TIMEOUT = datetime.timedelta(seconds=20)
@@ -45,10 +46,7 @@ class TensorParallelGroup:
         self._link: Any = None
         self.store_folder: Any = None  # It must live as long as the store.
         gloo: Any = distributed.ProcessGroupGloo
-        settings = START_TIMEOUT
-        if is_spawned:
-            settings = gloo._Options()
-            settings._devices, settings._timeout = [gloo.create_device(hostname="127.0.0.1")], STEP_TIMEOUT
+        settings = gloo_on_loopback(STEP_TIMEOUT) if is_spawned else START_TIMEOUT
         try:
             self._group = gloo(store, rank, size, settings)
         except RuntimeError as error:
@@ -141,7 +139,7 @@ def _launchers_store() -> tuple[Any, int, int]:
 def join_launched(size: int) -> TensorParallelGroup | None:
     """In the caller's process group, or under torchrun, each `size` consecutive processes form a group."""
     if distributed.is_initialized() and distributed.get_world_size() > 1:
-        store = distributed.distributed_c10d._get_default_store()
+        store = default_store()
         rank = distributed.get_rank()
         count = distributed.get_world_size()
     elif int(os.environ.get("WORLD_SIZE", 1)) > 1:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, distributed
 
 from autodeploy.base.device import release_memory
+from autodeploy.kernels.private_torch import start_all_gather
 
 _SECONDS_TO_ABORT = 10
 _TIMINGS = 15
@@ -28,7 +29,7 @@ class Nccl:
         self._graphs = graphs
 
     def gather(self, everyones: Tensor, part: Tensor) -> None:
-        self._group._allgather_base(everyones, part).wait()  # The stream waits, not the host.
+        start_all_gather(self._group, everyones, part).wait()  # The stream waits, not the host.
 
     def abort(self) -> None:
         """Also ends the kernels that are waiting for a rank that has died. NCCL returns once the graphs are gone."""

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from autodeploy.base.errors import InsufficientMemoryError
 from autodeploy.core.step import Phase, StepOutputs
 from autodeploy.core.step_inputs import StepInputs
+from autodeploy.kernels.private_torch import pytree
 from autodeploy.runtime.gpu import run_ahead
 from autodeploy.runtime.gpu.buckets import Buckets, Variant, unpad, variant_of
 from autodeploy.runtime.gpu.cuda_graphs import Capturer, CudaGraphCache, CudaGraphRunner
