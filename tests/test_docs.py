@@ -126,3 +126,14 @@ def test_links_lead_somewhere(page):
                 path,
                 anchor,
             )
+
+
+def test_the_map_names_every_folder_and_only_paths_that_exist():
+    named = set(
+        re.findall(r"`((?:autodeploy|factories|transforms|kernels|tests)/[\w/.]*)`", PAGES["layout.md"].read_text())
+    )
+    assert [path for path in named if not (ROOT / path).exists()] == []
+    packages = (
+        file.parent for name in ("autodeploy", "factories", "transforms") for file in ROOT.glob(f"{name}/*/__init__.py")
+    )
+    assert {f"{folder.relative_to(ROOT)}/" for folder in packages if not folder.is_symlink()} <= named

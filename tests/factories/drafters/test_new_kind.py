@@ -50,6 +50,10 @@ def test_it_is_told_from_the_kind_that_it_builds_on(narrow, heads, scaled):
         LLM(narrow, speculative_config={"model": scaled, "method": "eagle3"})
 
 
-def test_the_commands_take_it(narrow, scaled, tmp_path):
+def test_the_commands_take_it(narrow, scaled, tmp_path, capsys):
     assert main(["export", str(narrow), "--draft", str(scaled), "--output", str(tmp_path)]) == 0
-    assert any('"scaled"' in json.dumps(json.loads(file.read_text())) for file in tmp_path.glob("*.json"))
+    assert any('"method": "scaled"' in file.read_text() for file in tmp_path.glob("*.json"))
+    assert main(["inspect", str(narrow), "--draft", str(scaled)]) == 0
+    assert "draft_input" in capsys.readouterr().out
+    main(["check", str(narrow), "--draft", str(scaled), "--max-tokens", "8", "--json"])
+    assert json.loads(capsys.readouterr().out)["drafter"]["readings"]
