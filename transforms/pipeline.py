@@ -18,7 +18,7 @@ from autodeploy.transforms.fuse.residual_norm import fuse_residual_norm
 from autodeploy.transforms.fuse.rotations import fuse_rotations
 from autodeploy.transforms.fuse.rounding import fuse_rounding
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import tidy
+from autodeploy.transforms.ir.edit import tidy
 from autodeploy.transforms.lower.decompose import decompose
 from autodeploy.transforms.lower.isolate_fallbacks import isolate_fallbacks
 from autodeploy.transforms.lower.split_complex import split_complex

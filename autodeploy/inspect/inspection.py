@@ -23,7 +23,7 @@ from autodeploy.factories.target.models import open_model
 from autodeploy.inspect.difference import Hunk, difference
 from autodeploy.inspect.listing import Entry, listing
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import tidy
+from autodeploy.transforms.ir.edit import tidy
 from autodeploy.transforms.lower.isolate_fallbacks import fallback_ops
 from autodeploy.transforms.settings import Pipeline
 

@@ -12,7 +12,8 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.cache_format import CacheEntry, cache_shapes
 from autodeploy.transforms.ir.attention import AttentionCall
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import add_attribute, add_input, calls, emit, numel, replace
+from autodeploy.transforms.ir.edit import add_attribute, add_input, emit, replace
+from autodeploy.transforms.ir.graph import calls, numel
 
 
 def _entry(node: Node) -> CacheEntry:

@@ -9,7 +9,8 @@ from autodeploy.base.errors import UnsupportedModelError
 from autodeploy.kernels import ops
 from autodeploy.kernels.cache_format import CacheEntry
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import add_attribute, add_input, calls, emit, named_arguments, numel, replace, value
+from autodeploy.transforms.ir.edit import add_attribute, add_input, emit, replace
+from autodeploy.transforms.ir.graph import calls, named_arguments, numel, value
 
 
 def _last_layer(target: GraphModule, *, is_sliding: bool) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from torch.fx import GraphModule, Node
 from autodeploy.core.kv_cache_spec import StateSpec
 from autodeploy.kernels import memory, ops
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import add_attribute, add_input, arguments, calls, emit, numel, replace, shape
+from autodeploy.transforms.ir.edit import add_attribute, add_input, emit, replace
+from autodeploy.transforms.ir.graph import arguments, calls, numel, shape
 
 _CACHED = {ops.causal_conv: ops.cached_conv, ops.recurrence: ops.cached_recurrence}
 _STATE_DTYPE = torch.float32  # Rounding errors in a state add up over the whole sequence.

@@ -4,7 +4,8 @@ from torch.fx import GraphModule
 
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import arguments, calls, replace
+from autodeploy.transforms.ir.edit import replace
+from autodeploy.transforms.ir.graph import arguments, calls
 
 
 def fuse_activation(module: GraphModule, context: Context) -> int:

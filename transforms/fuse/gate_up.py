@@ -5,7 +5,8 @@ from torch.fx import GraphModule
 from autodeploy.kernels import ops
 from autodeploy.transforms.fuse.qkv import fused_bias
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import arguments, calls, emit, replace
+from autodeploy.transforms.ir.edit import emit, replace
+from autodeploy.transforms.ir.graph import arguments, calls
 from autodeploy.transforms.ir.module_names import fused_name
 
 

@@ -6,7 +6,8 @@ from torch.fx import GraphModule, Node
 
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import arguments, aten, calls, emit, emit_filled, is_static, numel, replace
+from autodeploy.transforms.ir.edit import emit, emit_filled, replace
+from autodeploy.transforms.ir.graph import arguments, aten, calls, is_static, numel
 from autodeploy.transforms.ir.module_names import fused_name
 from autodeploy.transforms.ir.stored_weights import is_from_adapter
 

@@ -4,7 +4,8 @@ from torch.fx import GraphModule
 
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import arguments, calls, emit, is_static, outputs_of, replace
+from autodeploy.transforms.ir.edit import emit, outputs_of, replace
+from autodeploy.transforms.ir.graph import arguments, calls, is_static
 
 _FUSED = {ops.rms_norm: ops.add_rms_norm, ops.layer_norm: ops.add_layer_norm}
 

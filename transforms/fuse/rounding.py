@@ -9,7 +9,8 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.table import unfused
 from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import make_fused, weight_format
+from autodeploy.transforms.ir.edit import make_fused
+from autodeploy.transforms.ir.graph import weight_format
 
 _ROUND_THEIR_FIRST_RESULT = ops.add_rms_norm, ops.add_layer_norm
 _ROUNDING_OPS = ops.rms_norm, ops.layer_norm, ops.packed_linear, ops.paged_attention, *_ROUND_THEIR_FIRST_RESULT

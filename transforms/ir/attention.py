@@ -6,7 +6,8 @@ from torch.fx import Node
 
 from autodeploy.kernels import ops
 from autodeploy.kernels.attention_spec import AttentionSpec
-from autodeploy.transforms.ir.graph import aten, emit, named_arguments
+from autodeploy.transforms.ir.edit import emit
+from autodeploy.transforms.ir.graph import aten, named_arguments
 
 
 class AttentionCall(NamedTuple):

@@ -14,18 +14,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from autodeploy.kernels import ops
-from autodeploy.transforms.ir.graph import (
-    add_attribute,
-    arguments,
-    as_row,
-    as_vector,
-    aten,
-    emit,
-    is_static,
-    numel,
-    reshaped,
-    shape,
-)
+from autodeploy.transforms.ir.edit import add_attribute, as_row, as_vector, emit, reshaped
+from autodeploy.transforms.ir.graph import arguments, aten, is_static, numel, shape
 from autodeploy.transforms.ir.rows import column_indices
 
 _MOVES = (

@@ -7,20 +7,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from autodeploy.kernels import ops
-from autodeploy.transforms.ir.graph import (
-    add_attribute,
-    as_row,
-    aten,
-    emit,
-    emit_filled,
-    is_static,
-    numel,
-    replace,
-    reshaped,
-    shape,
-    unshaped,
-    value,
-)
+from autodeploy.transforms.ir.edit import add_attribute, as_row, emit, emit_filled, replace, reshaped
+from autodeploy.transforms.ir.graph import aten, is_static, numel, shape, unshaped, value
 
 
 def column_indices(node: Node, start: int = 0) -> torch.Tensor:

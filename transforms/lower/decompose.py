@@ -6,7 +6,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import mark_static, value
+from autodeploy.transforms.ir.edit import mark_static
+from autodeploy.transforms.ir.graph import value
 from autodeploy.transforms.lower.inline import inline, trace
 from autodeploy.transforms.lower.to_rows import is_lowerable
 

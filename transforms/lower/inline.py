@@ -8,7 +8,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from autodeploy.kernels.private_torch import pytree
-from autodeploy.transforms.ir.graph import aten, emit, shape, value
+from autodeploy.transforms.ir.edit import emit
+from autodeploy.transforms.ir.graph import aten, shape, value
 from autodeploy.transforms.lower.decompositions import decompositions
 
 _VIEWS = (aten.view.default, aten._unsafe_view.default)

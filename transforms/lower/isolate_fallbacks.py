@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import arguments, aten, is_float_activation, is_static, outputs_of, shape, value
+from autodeploy.transforms.ir.edit import outputs_of
+from autodeploy.transforms.ir.graph import arguments, aten, is_float_activation, is_static, shape, value
 from autodeploy.transforms.ir.module_names import enclosing_name
 
 

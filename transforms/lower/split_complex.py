@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import arguments, aten, emit, reshaped, shape
+from autodeploy.transforms.ir.edit import emit, reshaped
+from autodeploy.transforms.ir.graph import arguments, aten, shape
 from autodeploy.transforms.lower.inline import inline, trace
 
 

@@ -12,7 +12,8 @@ from torch.fx.node import map_arg
 from autodeploy.kernels import ops
 from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import arguments, aten, emit, is_static, numel, shape, value
+from autodeploy.transforms.ir.edit import emit
+from autodeploy.transforms.ir.graph import arguments, aten, is_static, numel, shape, value
 from autodeploy.transforms.ir.rows import RowBuilder, column_indices
 
 Rule = Callable[[RowBuilder, Node], Node]

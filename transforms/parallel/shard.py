@@ -15,7 +15,8 @@ from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.ops.packing import PANEL
 from autodeploy.transforms.ir.attention import AttentionCall
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import arguments, aten, calls, emit, emit_filled, is_static, numel, replace, shape
+from autodeploy.transforms.ir.edit import emit, emit_filled, replace
+from autodeploy.transforms.ir.graph import arguments, aten, calls, is_static, numel, shape
 from autodeploy.transforms.recognise.latent_attention import AbsorbedAttention, find_absorbed
 
 _PAIR = 2 * PANEL

@@ -8,7 +8,8 @@ from autodeploy.base.errors import UnsupportedModelError
 from autodeploy.core.interfaces import FINAL_NORM, LOGITS
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import as_row, calls, emit, is_float_activation, modules_of, outputs
+from autodeploy.transforms.ir.edit import as_row, emit
+from autodeploy.transforms.ir.graph import calls, is_float_activation, modules_of, outputs
 from autodeploy.transforms.ir.states import state_inputs
 
 _NUMBERED = re.compile(r"(.*?)\.(\d+)(?:\.|$)")

@@ -6,16 +6,8 @@ from torch.fx import GraphModule
 from autodeploy.base.errors import UnsupportedModelError
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import (
-    add_input,
-    as_row,
-    emit,
-    is_float_activation,
-    modules_of,
-    numel,
-    reshaped,
-    shape,
-)
+from autodeploy.transforms.ir.edit import add_input, as_row, emit, reshaped
+from autodeploy.transforms.ir.graph import is_float_activation, modules_of, numel, shape
 
 
 def insert_images(module: GraphModule, context: Context) -> int:

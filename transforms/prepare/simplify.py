@@ -7,7 +7,8 @@ from torch.fx import GraphModule, Node
 
 from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import arguments, aten, emit, numel, replace, shape, value
+from autodeploy.transforms.ir.edit import emit, replace
+from autodeploy.transforms.ir.graph import arguments, aten, numel, shape, value
 
 # These return their first argument's values in order, provided that size and type are unchanged.
 _KEEP_ORDER = {

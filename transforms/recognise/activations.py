@@ -7,7 +7,8 @@ from torch.fx.node import map_arg
 from autodeploy.kernels import ops
 from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import as_row, emit, is_float_activation, replace
+from autodeploy.transforms.ir.edit import as_row, emit, replace
+from autodeploy.transforms.ir.graph import is_float_activation
 
 # Compositions of these have no kink, apart from relu's at zero, that could hide between the probes.
 _POINTWISE = {"add", "sub", "mul", "div", "pow", "neg", "tanh", "sigmoid", "erf", "silu", "gelu", "relu"}

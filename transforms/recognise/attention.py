@@ -8,7 +8,8 @@ from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.ops.markers import BY_HEAD
 from autodeploy.transforms.ir.attention import AttentionCall
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import as_row, as_vector, calls, is_static, named_arguments, replace, shape
+from autodeploy.transforms.ir.edit import as_row, as_vector, replace
+from autodeploy.transforms.ir.graph import calls, is_static, named_arguments, shape
 
 
 def recognise_attention(module: GraphModule, context: Context) -> int:

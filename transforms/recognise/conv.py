@@ -5,20 +5,8 @@ from torch.fx import GraphModule, Node
 from autodeploy.base.errors import UnsupportedModelError
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import (
-    arguments,
-    as_row,
-    as_vector,
-    aten,
-    calls,
-    emit,
-    is_static,
-    outputs,
-    replace,
-    reshaped,
-    shape,
-    unshaped,
-)
+from autodeploy.transforms.ir.edit import as_row, as_vector, emit, replace, reshaped
+from autodeploy.transforms.ir.graph import arguments, aten, calls, is_static, outputs, shape, unshaped
 from autodeploy.transforms.ir.pattern import Call, match
 from autodeploy.transforms.ir.states import drop_states, state_inputs
 

@@ -18,18 +18,8 @@ from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.attention import AttentionCall
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import (
-    arguments,
-    as_row,
-    aten,
-    calls,
-    emit,
-    is_float_activation,
-    numel,
-    replace,
-    reshaped,
-    shape,
-)
+from autodeploy.transforms.ir.edit import as_row, emit, replace, reshaped
+from autodeploy.transforms.ir.graph import arguments, aten, calls, is_float_activation, numel, shape
 from autodeploy.transforms.ir.rows import column_indices
 
 # The ops that only copy elements.

@@ -5,22 +5,8 @@ from torch.fx import GraphModule, Node
 
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import (
-    arguments,
-    as_row,
-    as_vector,
-    aten,
-    calls,
-    emit,
-    emit_filled,
-    is_float_activation,
-    is_static,
-    numel,
-    replace,
-    reshaped,
-    shape,
-    value,
-)
+from autodeploy.transforms.ir.edit import as_row, as_vector, emit, emit_filled, replace, reshaped
+from autodeploy.transforms.ir.graph import arguments, aten, calls, is_float_activation, is_static, numel, shape, value
 
 
 def _is_matrix(node: Node) -> bool:

@@ -7,20 +7,8 @@ from torch.fx import GraphModule, Node
 
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import (
-    arguments,
-    as_row,
-    as_vector,
-    aten,
-    calls,
-    emit,
-    emit_filled,
-    is_float_activation,
-    is_static,
-    numel,
-    replace,
-    shape,
-)
+from autodeploy.transforms.ir.edit import as_row, as_vector, emit, emit_filled, replace
+from autodeploy.transforms.ir.graph import arguments, aten, calls, is_float_activation, is_static, numel, shape
 from autodeploy.transforms.ir.pattern import Call, add, match, mul
 
 _MEAN_SQUARE = add(Call(aten.mean.dim, Call(aten.pow.Tensor_Scalar, "x", 2), [-1], True), "eps")

@@ -7,7 +7,8 @@ from torch.fx import GraphModule, Node
 
 from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import aten, calls, emit, is_static, value
+from autodeploy.transforms.ir.edit import emit
+from autodeploy.transforms.ir.graph import aten, calls, is_static, value
 
 _INDEXING = ("index", "gather", "scatter")
 

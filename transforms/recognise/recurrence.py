@@ -14,20 +14,9 @@ from torch.fx import GraphModule, Node
 from autodeploy.base.errors import UnsupportedModelError
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.edit import as_row, emit, replace, reshaped
 from autodeploy.transforms.ir.elements import ElementEmitter, Elements
-from autodeploy.transforms.ir.graph import (
-    arguments,
-    as_row,
-    aten,
-    emit,
-    is_static,
-    numel,
-    outputs,
-    replace,
-    reshaped,
-    shape,
-    unshaped,
-)
+from autodeploy.transforms.ir.graph import arguments, aten, is_static, numel, outputs, shape, unshaped
 from autodeploy.transforms.ir.rows import column_indices
 from autodeploy.transforms.ir.states import drop_states, state_inputs
 

@@ -6,18 +6,14 @@ from torch.fx import GraphModule, Node
 from autodeploy.kernels import ops
 from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.edit import as_row, as_vector, emit, outputs_of, replace
 from autodeploy.transforms.ir.graph import (
     arguments,
-    as_row,
-    as_vector,
     aten,
     calls,
-    emit,
     is_float_activation,
     is_static,
     numel,
-    outputs_of,
-    replace,
     shape,
     unshaped,
     value,

@@ -4,7 +4,8 @@ from torch.fx import GraphModule, Node
 
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import add_input, calls, emit, is_static, outputs
+from autodeploy.transforms.ir.edit import add_input, emit
+from autodeploy.transforms.ir.graph import calls, is_static, outputs
 
 
 def select_logit_rows(module: GraphModule, context: Context) -> int:

@@ -11,7 +11,8 @@ from autodeploy.kernels import memory
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.transforms.ir.context import Context, PackedMatrix
-from autodeploy.transforms.ir.graph import add_attribute, arguments, is_static, numel, shape, value
+from autodeploy.transforms.ir.edit import add_attribute
+from autodeploy.transforms.ir.graph import arguments, is_static, numel, shape, value
 from autodeploy.transforms.ir.stored_weights import LAYOUT_OPS, evaluate, is_from_quantized
 
 

@@ -18,19 +18,8 @@ from autodeploy.kernels.ops import packing
 from autodeploy.kernels.private_torch import op_name
 from autodeploy.kernels.weight_format import INT4, INT8, WeightFormat
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import (
-    add_attribute,
-    arguments,
-    as_vector,
-    aten,
-    calls,
-    emit,
-    is_static,
-    numel,
-    outputs,
-    replace,
-    shape,
-)
+from autodeploy.transforms.ir.edit import add_attribute, as_vector, emit, replace
+from autodeploy.transforms.ir.graph import arguments, aten, calls, is_static, numel, outputs, shape
 from autodeploy.transforms.ir.stored_weights import (
     Part,
     evaluate,
