@@ -20,7 +20,8 @@ from autodeploy.check.reference import Run
 from autodeploy.compiler.models import check_captured_width, structure
 from autodeploy.kernels import ops
 from autodeploy.kernels.private_torch import op_name, pytree
-from autodeploy.transforms.ir.graph import outputs, tidy
+from autodeploy.transforms.ir.edit import tidy
+from autodeploy.transforms.ir.graph import outputs
 from autodeploy.transforms.prepare.capture_boundaries import capture_boundaries, find_boundaries
 from autodeploy.transforms.settings import Pipeline
 
