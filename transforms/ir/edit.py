@@ -6,15 +6,10 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from autodeploy.kernels import ops
-from autodeploy.transforms.ir.graph import aten, calls, numel, shape, unshaped, value
+from autodeploy.transforms.ir.graph import aten, call_with, calls, numel, shape, unshaped, value
 from autodeploy.transforms.ir.module_names import module_name
-
-
-def _on_meta(op: Any, args: Any, kwargs: Any) -> Any:
-    return op(*map_arg(args, value), **map_arg(kwargs, value))
 
 
 def mark_static(node: Node) -> None:
@@ -27,7 +22,7 @@ def emit(before: Node, op: Any, *args: Any, val: Any = None, **kwargs: Any) -> N
     """Inserts a call in front of `before`. Its example value is `val`, or else computed on the meta device."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, args, kwargs)
-    node.meta["val"] = _on_meta(op, args, kwargs) if val is None else val
+    node.meta["val"] = call_with(node, value) if val is None else val
     node.meta["nn_module_stack"] = before.meta.get("nn_module_stack", {})
     node.meta["module"] = module_name(before)
     mark_static(node)
@@ -37,6 +32,11 @@ def emit(before: Node, op: Any, *args: Any, val: Any = None, **kwargs: Any) -> N
 def emit_filled(before: Node, length: int, fill: float) -> Node:
     """Inserts a constant vector."""
     return emit(before, aten.full.default, [length], float(fill), val=torch.empty(length, device="meta"))
+
+
+def emit_range(before: Node, length: int) -> Node:
+    """Inserts the vector of floats 0, 1, 2 and so on."""
+    return emit(before, aten.arange.default, length, dtype=torch.float32, val=torch.empty(length, device="meta"))
 
 
 def outputs_of(before: Node, call: Node) -> list[Node]:
@@ -94,7 +94,7 @@ def tidy(module: GraphModule) -> None:
     """Collapses chains of reshapes and removes dead nodes, which makes consecutive row ops adjacent."""
     for node in module.graph.nodes:
         if node.op == "call_function" and "val" not in node.meta:
-            node.meta["val"] = _on_meta(node.target, node.args, node.kwargs)
+            node.meta["val"] = call_with(node, value)
         if node.op == "call_function" and "module" not in node.meta:  # Plain FX has added it.
             node.meta["module"] = module_name(max(node.all_input_nodes, default=node.next))
         mark_static(node)

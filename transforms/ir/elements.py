@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.edit import add_attribute, as_row, as_vector, emit, reshaped
-from autodeploy.transforms.ir.graph import arguments, aten, is_static, numel, shape
+from autodeploy.transforms.ir.graph import arguments, aten, call_with, is_static, numel, shape
 from autodeploy.transforms.ir.rows import column_indices
 
 _MOVES = (
@@ -26,10 +26,6 @@ _MOVES = (
 
 def _is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
-def _move(node: Node, source: Tensor) -> Tensor:
-    return node.target(source, *node.args[1:], **node.kwargs)  # type: ignore[operator]
 
 
 def _norm_width(node: Node) -> int:
@@ -49,7 +45,7 @@ def _mixed(first: Tensor, second: Tensor) -> Tensor:
 def _labels(node: Node) -> Tensor:
     """A random number for each element, which is equal for those that are computed alike from the same values."""
     if node.target in _MOVES:
-        return _move(node, _labels(node.all_input_nodes[0]))
+        return call_with(node, _labels)
     if _is_pointwise(node):
         return functools.reduce(_mixed, map(_labels, node.all_input_nodes), _fresh_labels(node, ())).expand(shape(node))
     if node.target is ops.rms_norm:
@@ -91,7 +87,7 @@ class Elements(NamedTuple):
         while node.target in _MOVES:
             source = node.all_input_nodes[0]
             if node.target is not aten.reshape.default:
-                index = _move(node, column_indices(source)).flatten()[index]
+                index = call_with(node, column_indices).flatten()[index]
             node = source
         return Elements(node, index)
 

@@ -5,10 +5,12 @@ number of rows. Each node's `meta["val"]` is its value on the meta device.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
 from autodeploy.kernels.private_torch import schema_of
 
@@ -58,6 +60,12 @@ def stored_arguments(node: Node) -> dict[str, torch.Tensor]:
         for name, given in named_arguments(node).items()
         if isinstance(given, Node) and given.op == "get_attr"
     }
+
+
+def call_with(node: Node, stand_in: Callable[[Node], Any]) -> Any:
+    """Runs the node's op, with `stand_in(source)` in place of each node that it reads."""
+    args, kwargs = map_arg((node.args, node.kwargs), stand_in)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def weight_format(node: Node) -> str | None:

@@ -1,14 +1,34 @@
-"""A small pattern matcher for graph nodes. Patterns are written as nested calls."""
+"""Tells what a node is: by its op, or against a pattern that is written as nested calls."""
 
 from typing import Any
 
 from torch.fx import Node
 
+from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.graph import arguments, aten
 
 _COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
 
 Bindings = dict[str, Any]
+
+
+def aten_name(node: Node) -> str:
+    """The name of the ATen op that the node calls, without its overload. Empty for any other node."""
+    return op_name(node.target) if getattr(node.target, "namespace", None) == "aten" else ""
+
+
+def function_kind(node: Node) -> str:
+    """The `kind` under which `ops.activation` or `ops.unary` computes an ATen function."""
+    return "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else aten_name(node)
+
+
+def is_engine_op(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) == "autodeploy"
+
+
+def only_user(node: Node, op: Any) -> Node | None:
+    """The call of `op` that reads the node, if nothing else does."""
+    return next((user for user in node.users if user.target is op), None) if len(node.users) == 1 else None
 
 
 class Call:

@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from autodeploy.core.interfaces import ADAPTER_PREFIX
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.quantized_tensor import QuantizedTensor
 from autodeploy.kernels.weight_format import FLOAT32, WeightFormat
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.graph import aten, shape, value
+from autodeploy.transforms.ir.graph import aten, call_with, shape, value
 
 # These move values without changing them, so their results are exact in the checkpoint's format.
 LAYOUT_OPS = (
@@ -41,8 +40,7 @@ def evaluate(node: Node, module: GraphModule, context: Context, *, widen: bool) 
         result = context.weights.read(str(node.target)) if result.is_meta else result
     else:
         computes = node.target not in LAYOUT_OPS
-        args, kwargs = map_arg((node.args, node.kwargs), lambda n: evaluate(n, module, context, widen=computes))
-        result = node.target(*args, **kwargs)  # type: ignore[operator]
+        result = call_with(node, lambda source: evaluate(source, module, context, widen=computes))
     if widen and isinstance(result, QuantizedTensor):
         return result.dequantize()
     return result.to(value(node).dtype) if widen and isinstance(result, torch.Tensor) else result

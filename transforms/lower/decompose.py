@@ -7,15 +7,14 @@ from torch.fx.node import map_arg
 
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.edit import mark_static
-from autodeploy.transforms.ir.graph import value
+from autodeploy.transforms.ir.graph import call_with, value
 from autodeploy.transforms.lower.inline import inline, trace
 from autodeploy.transforms.lower.to_rows import is_lowerable
 
 
 def _traced(node: Node) -> Graph | None:
     def call(*tensors: Any) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), dict(zip(node.all_input_nodes, tensors, strict=True)).get)
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        return call_with(node, dict(zip(node.all_input_nodes, tensors, strict=True)).get)
 
     try:
         graph = trace(call, node.all_input_nodes)

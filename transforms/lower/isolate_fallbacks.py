@@ -11,6 +11,7 @@ from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.edit import outputs_of
 from autodeploy.transforms.ir.graph import arguments, aten, is_float_activation, is_static, shape, value
 from autodeploy.transforms.ir.module_names import enclosing_name
+from autodeploy.transforms.ir.pattern import is_engine_op
 
 
 class _OnDevice(Interpreter):
@@ -63,7 +64,7 @@ def _has_kernel(node: Node) -> bool:
         return _has_kernel(node.all_input_nodes[0])
     if node.target is aten.narrow.default:
         return is_float_activation(node) and arguments(node)[1] == 1 and shape(node)[:-1] == (1,)
-    return getattr(node.target, "namespace", None) == "autodeploy"
+    return is_engine_op(node)
 
 
 def _as_rows(graph: Graph, node: Node, meta_tensor: torch.Tensor) -> tuple[Node, torch.Tensor]:

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from autodeploy.kernels import ops
-from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.edit import emit
-from autodeploy.transforms.ir.graph import arguments, aten, is_static, numel, shape, value
+from autodeploy.transforms.ir.graph import arguments, aten, call_with, is_static, numel, shape, value
+from autodeploy.transforms.ir.pattern import aten_name, function_kind, is_engine_op
 from autodeploy.transforms.ir.rows import RowBuilder, column_indices
 
 Rule = Callable[[RowBuilder, Node], Node]
@@ -21,26 +20,11 @@ Rule = Callable[[RowBuilder, Node], Node]
 _TYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
 _MOVES = {
     *("narrow", "slice", "select", "transpose", "t", "permute", "movedim", "expand", "repeat", "tile", "flip", "roll"),
-    *(
-        "cat",
-        "stack",
-        "slice_scatter",
-        "select_scatter",
-        "diagonal",
-        "squeeze",
-        "unsqueeze",
-        "clone",
-        "alias",
-        "detach",
-    ),
+    *("cat", "stack", "slice_scatter", "select_scatter", "diagonal"),
+    *("squeeze", "unsqueeze", "clone", "alias", "detach"),
 }
 _SPLITS = {"split", "split_with_sizes", "chunk", "unbind"}
 _TAKES_VECTORS = {ops.pick_columns: 2, ops.put_columns: 3}  # How many leading arguments may be vectors.
-
-
-def _name(node: Node) -> str:
-    is_aten = getattr(node.target, "namespace", None) == "aten"
-    return op_name(node.target) if is_aten else ""
 
 
 def _move(rows: RowBuilder, node: Node) -> Node:
@@ -53,19 +37,18 @@ def _move(rows: RowBuilder, node: Node) -> Node:
         if numel(source):
             row = rows.row(node, source)
             joined = emit(node, ops.concat, joined, row) if joined else row
-    args, kwargs = map_arg((call.args, call.kwargs), numbers.__getitem__)
-    moved = call.target(*args, **kwargs)
+    moved = call_with(call, numbers.__getitem__)
     assert joined is not None
     return rows.take(node, joined, moved if call is node else moved[node.args[1]])
 
 
 def _unary(rows: RowBuilder, node: Node) -> Node:
-    kind = "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else _name(node)
+    kind = function_kind(node)
     return emit(node, ops.unary if kind in ops.UNARY else ops.activation, rows.row(node, arguments(node)[0]), kind)
 
 
 def _binary(rows: RowBuilder, node: Node) -> Node:
-    name = _name(node)
+    name = aten_name(node)
     a, b = (rows.operand(node, given) for given in arguments(node)[:2])
     if name in ("add", "mul"):
         return emit(node, getattr(ops, name), *sorted((a, b), key=is_static))
@@ -98,11 +81,11 @@ def _reduce(rows: RowBuilder, node: Node) -> Node:
     dims = _reduced(node) or range(0)
     count = math.prod(shape(x)[dims.start : dims.stop])
     inner = math.prod(shape(x)[dims.stop :])
-    return emit(node, ops.reduce_columns, rows.row(node, x), count, inner, _name(node))
+    return emit(node, ops.reduce_columns, rows.row(node, x), count, inner, aten_name(node))
 
 
 def _is_arithmetic(node: Node) -> bool:
-    name = _name(node)
+    name = aten_name(node)
     rest = arguments(node)[2:]
     dtype = value(node).dtype
     if name in ("add", "sub"):
@@ -116,12 +99,12 @@ def _is_arithmetic(node: Node) -> bool:
 
 def rule_for(node: Node) -> Rule | None:
     """The function that lowers the node, if there is one."""
-    is_piece = node.target is operator.getitem and _name(node.all_input_nodes[0]) in _SPLITS
+    is_piece = node.target is operator.getitem and aten_name(node.all_input_nodes[0]) in _SPLITS
     sources = node.all_input_nodes[0].all_input_nodes if is_piece else node.all_input_nodes
     tensors = [value(other) for other in (node, *sources) if not is_static(other)]
     if is_static(node) or not all(getattr(x, "dtype", None) in _TYPES for x in tensors) or not numel(node):
         return None
-    name = _name(node)
+    name = aten_name(node)
     if is_piece or name in _MOVES or node.target is aten.repeat_interleave.self_int:
         return _move if any(numel(source) for source in sources if not is_static(source)) else None
     if (name in ops.UNARY and len(arguments(node)) == 1) or name in ops.ACTIVATIONS:
@@ -139,9 +122,8 @@ def is_lowerable(node: Node) -> bool:
     """Whether the node can reach a kernel without being decomposed."""
     if node.target is operator.getitem and is_lowerable(node.all_input_nodes[0]):
         return True
-    is_ours = getattr(node.target, "namespace", None) == "autodeploy"
-    is_view = node.target is aten.reshape.default or _name(node) in _SPLITS
-    return is_ours or is_view or is_static(node) or rule_for(node) is not None
+    is_view = node.target is aten.reshape.default or aten_name(node) in _SPLITS
+    return is_engine_op(node) or is_view or is_static(node) or rule_for(node) is not None
 
 
 def lower_to_rows(module: GraphModule, context: Context) -> int:

@@ -2,13 +2,12 @@
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from autodeploy.kernels import ops
-from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.edit import as_row, emit, replace
-from autodeploy.transforms.ir.graph import is_float_activation
+from autodeploy.transforms.ir.graph import call_with, is_float_activation
+from autodeploy.transforms.ir.pattern import aten_name, function_kind
 
 # Compositions of these have no kink, apart from relu's at zero, that could hide between the probes.
 _POINTWISE = {"add", "sub", "mul", "div", "pow", "neg", "tanh", "sigmoid", "erf", "silu", "gelu", "relu"}
@@ -22,26 +21,19 @@ def recognise_activations(module: GraphModule, context: Context) -> int:
     curves: dict[Node, tuple[Node, torch.Tensor]] = {}
     matches = 0
     for node in list(module.graph.nodes):
-        if getattr(node.target, "namespace", "") != "aten" or op_name(node.target) not in _POINTWISE:
+        if aten_name(node) not in _POINTWISE:
             continue
         inputs = {source: curves.get(source, (source, _PROBES)) for source in node.all_input_nodes}
         origins = {origin for origin, _ in inputs.values()}
         if len(origins) != 1 or not is_float_activation(origin := origins.pop()):
             continue
-        args, kwargs = map_arg((node.args, node.kwargs), {n: curve for n, (_, curve) in inputs.items()}.__getitem__)
-        curve = node.target(*args, **kwargs)
+        curve = call_with(node, {source: curve for source, (_, curve) in inputs.items()}.__getitem__)
         name = next((name for name, known in _KNOWN.items() if torch.allclose(curve, known, 1e-7, 1e-7)), None)
-        if name is None and op_name(node.target) in ("silu", "gelu", "relu"):
-            origin, name = _applied_directly(node)
+        if name is None and function_kind(node) in _KNOWN:  # A built-in activation that follows other pointwise ops.
+            origin, name = node.all_input_nodes[0], function_kind(node)
         if name is None:
             curves[node] = origin, curve
             continue
         replace(node, emit(node, ops.activation, as_row(node, origin), name))
         matches += 1
     return matches
-
-
-def _applied_directly(node: Node) -> tuple[Node, str]:
-    """The input and name of a built-in activation that follows other pointwise ops."""
-    name = op_name(node.target)
-    return node.all_input_nodes[0], "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else name

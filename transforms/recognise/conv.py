@@ -35,9 +35,8 @@ def _rewrite(conv: Node, new_states: dict[Node, Node]) -> None:
     taps = shape(weight)[2]
     is_depthwise = groups == channels and shape(weight)[:2] == (channels, 1) and is_static(weight)
     is_plain = [*stride, *dilation] == [1, 1] and shape(found["x"]) == (batch, channels, 1) and 1 < taps <= length + 1
-    is_shifted = (
-        match(Call(aten.narrow.default, window, 2, 1, length), unshaped(new_states[found["state"]])) is not None
-    )
+    new_state = unshaped(new_states[found["state"]])
+    is_shifted = match(Call(aten.narrow.default, window, 2, 1, length), new_state) is not None
     if not (is_depthwise and is_plain and is_shifted):
         return
     by_tap = emit(conv, aten.t.default, reshaped(conv, weight, (channels, taps)))

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from autodeploy.kernels import ops
 from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.attention import AttentionCall
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.edit import as_row, emit, replace, reshaped
-from autodeploy.transforms.ir.graph import arguments, aten, calls, is_float_activation, numel, shape
+from autodeploy.transforms.ir.edit import as_row, emit, emit_range, replace, reshaped
+from autodeploy.transforms.ir.graph import arguments, aten, call_with, calls, is_float_activation, numel, shape
 from autodeploy.transforms.ir.rows import column_indices
 
 # The ops that only copy elements.
@@ -42,7 +41,7 @@ class AbsorbedAttention(NamedTuple):
     def emit(self, before: Node) -> Node:
         """Inserts it, and returns the heads' outputs."""
         heads, latent_dim, _ = shape(self.key_up)
-        each_head = emit(before, aten.arange.default, heads, dtype=torch.float32, val=torch.empty(heads, device="meta"))
+        each_head = emit_range(before, heads)
         q_latent = emit(before, ops.expert_linear, self.q_nope, each_head, self.key_up, None)
         q = _concat_per_head(before, q_latent, self.q_rope, heads)
         latent = emit(before, aten.narrow.default, self.key, 1, 0, latent_dim)
@@ -89,10 +88,8 @@ class _Provenance:
     def numbers(self, node: Node) -> Tensor:
         if node in self._numbers:
             return self._numbers[node]
-        op: Any = node.target
-        if op_name(op) in _COPIES and all(map(_is_float, node.all_input_nodes)):
-            args, kwargs = map_arg((node.args, node.kwargs), self.numbers)
-            self._numbers[node] = op(*args, **kwargs)
+        if op_name(node.target) in _COPIES and all(map(_is_float, node.all_input_nodes)):
+            self._numbers[node] = call_with(node, self.numbers)
         else:
             self._numbers[node] = column_indices(node, self._count)
             self._first_numbers[node] = self._count

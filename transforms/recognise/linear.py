@@ -5,7 +5,7 @@ from torch.fx import GraphModule, Node
 
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.ir.edit import as_row, as_vector, emit, emit_filled, replace, reshaped
+from autodeploy.transforms.ir.edit import as_row, as_vector, emit, emit_filled, emit_range, replace, reshaped
 from autodeploy.transforms.ir.graph import arguments, aten, calls, is_float_activation, is_static, numel, shape, value
 
 
@@ -54,11 +54,9 @@ def _rewrite_experts(node: Node) -> bool:
     count, inputs, _ = shape(weights)
     if shape(x)[-3:] != (count, 1, inputs) or numel(x) != count * inputs:
         return False
-    chosen = emit(node, aten.arange.default, count, dtype=torch.float32, val=torch.empty(count, device="meta"))
-    replace(
-        node,
-        emit(node, ops.expert_linear, as_row(node, x), chosen, emit(node, aten.transpose.int, weights, 1, 2), None),
-    )
+    chosen = emit_range(node, count)
+    row = as_row(node, x)
+    replace(node, emit(node, ops.expert_linear, row, chosen, emit(node, aten.transpose.int, weights, 1, 2), None))
     return True
 
 

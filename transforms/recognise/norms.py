@@ -9,7 +9,7 @@ from autodeploy.kernels import ops
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.edit import as_row, as_vector, emit, emit_filled, replace
 from autodeploy.transforms.ir.graph import arguments, aten, calls, is_float_activation, is_static, numel, shape
-from autodeploy.transforms.ir.pattern import Call, add, match, mul
+from autodeploy.transforms.ir.pattern import Call, add, match, mul, only_user
 
 _MEAN_SQUARE = add(Call(aten.mean.dim, Call(aten.pow.Tensor_Scalar, "x", 2), [-1], True), "eps")
 _RMS = (mul("x", Call(aten.rsqrt.default, _MEAN_SQUARE)), mul("x", Call(aten.pow.Tensor_Scalar, _MEAN_SQUARE, -0.5)))
@@ -34,7 +34,7 @@ def _rewrite_handwritten(node: Node) -> bool:
     if not found:
         return False
     weight = None
-    if len(node.users) == 1 and (user := next(iter(node.users))).target is aten.mul.Tensor:
+    if user := only_user(node, aten.mul.Tensor):
         other = next((factor for factor in user.args if factor is not node), None)
         if isinstance(other, Node) and _fits(node, other) and is_float_activation(user):
             node = user
@@ -49,8 +49,7 @@ def _rewrite_l2(node: Node) -> bool:
         return False
     width = shape(node)[-1]
     scale = width**-0.5
-    user = next(iter(node.users))
-    if len(node.users) == 1 and user.target is aten.div.Tensor and isinstance(divisor := user.args[1], float):
+    if (user := only_user(node, aten.div.Tensor)) and isinstance(divisor := user.args[1], float):
         node = user
         scale /= divisor
     return _rewrite(node, ops.rms_norm, found["x"], emit_filled(node, width, scale), None, found["eps"] / width)

@@ -28,9 +28,8 @@ def recognise_positions(module: GraphModule, context: Context) -> int:
     counts = [node for node in counts if node.args in ((1,), (0, 1)) and not _selects_the_token(node)]
     for positions in module.graph.find_nodes(op="placeholder", target="positions"):
         for node in counts:
-            is_same_type = value(node).dtype == value(positions).dtype
-            node.replace_all_uses_with(
-                positions if is_same_type else emit(node, aten.to.dtype, positions, value(node).dtype)
-            )
+            dtype = value(node).dtype
+            converted = positions if dtype == value(positions).dtype else emit(node, aten.to.dtype, positions, dtype)
+            node.replace_all_uses_with(converted)
         return len(counts)
     return 0

@@ -5,6 +5,7 @@ looked at as `Elements` on the state's grid of `[heads, key_dim, value_dim]`, wh
 """
 
 import functools
+from itertools import permutations
 from typing import NamedTuple
 
 import torch
@@ -55,8 +56,7 @@ def _summed_axis(node: Node) -> int | None:
 
 def _partner(product: Elements, known: Node) -> Elements | None:
     """The other factor of a product, if one factor is `known` with its elements in order."""
-    factors = product.operands(aten.mul.Tensor)
-    for one, other in zip(factors, reversed(factors), strict=True):
+    for one, other in permutations(product.operands(aten.mul.Tensor), 2):
         if unshaped(one.node) is known and torch.equal(one.index, product.index):
             return other
     return None
@@ -80,8 +80,7 @@ def _find_readout(new_state: Node) -> _Readout:
 
 def _split_update(new_state: Elements, state: Node) -> tuple[Node, Elements, Elements]:
     """The decayed state, the decay, and what is added."""
-    terms = new_state.operands(aten.add.Tensor)
-    for decayed, added in zip(terms, reversed(terms), strict=True):
+    for decayed, added in permutations(new_state.operands(aten.add.Tensor), 2):
         if torch.equal(decayed.index, new_state.index) and (decay := _partner(decayed, state)):
             return unshaped(decayed.node), decay, added
     raise _Unrecognised("its update is not the decayed state plus something")
@@ -116,8 +115,7 @@ def _is_prediction(found: Elements, decayed: Node, k: Elements, grid: Tensor) ->
 
 def _delta_rule(u: Elements, decayed: Node, k: Elements, grid: Tensor) -> tuple[Elements, Elements] | None:
     """v and beta, if `u` is `beta * (v - k @ decayed)`."""
-    factors = u.operands(aten.mul.Tensor)
-    for error, beta in zip(factors, reversed(factors), strict=True):
+    for error, beta in permutations(u.operands(aten.mul.Tensor), 2):
         terms = error.operands(aten.sub.Tensor)
         if terms and not beta.varies_along(_VALUE) and _is_prediction(terms[1], decayed, k, grid):
             return terms[0], beta
@@ -129,7 +127,7 @@ def _decay_operands(decay: Elements) -> tuple[Elements, Elements | None]:
     if not decay.varies_along(_VALUE):
         return decay.first_along(_VALUE) if decay.varies_along(_KEY) else decay.first_along(_KEY, _VALUE), None
     factors = [part for exponent in decay.operands(aten.exp.default) for part in exponent.operands(aten.mul.Tensor)]
-    for step, rates in zip(factors, reversed(factors), strict=True):
+    for step, rates in permutations(factors, 2):
         if is_static(rates.node) and not step.varies_along(_KEY):
             return step.first_along(_KEY), rates
     raise _Unrecognised("its decay is not the exponential of a time step times fixed rates")
@@ -147,7 +145,7 @@ def _update_operands(added: Elements, decayed: Node, grid: Tensor) -> tuple[list
     """The factors of k, those of v, and beta if there is one."""
     factors = _outer_factors(added)
     if len(factors) == 2:
-        for k, u in zip(factors, reversed(factors), strict=True):
+        for k, u in permutations(factors, 2):
             if delta := _delta_rule(u, decayed, k, grid):
                 return [k], [delta[0]], [delta[1]]
     factors = [part for factor in factors for part in _key_factors(factor)]

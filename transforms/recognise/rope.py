@@ -4,21 +4,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from autodeploy.kernels import ops
-from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.edit import as_row, as_vector, emit, outputs_of, replace
-from autodeploy.transforms.ir.graph import (
-    arguments,
-    aten,
-    calls,
-    is_float_activation,
-    is_static,
-    numel,
-    shape,
-    unshaped,
-    value,
-)
-from autodeploy.transforms.ir.pattern import Call, add, match, mul
+from autodeploy.transforms.ir.graph import aten, calls, is_float_activation, is_static, numel, shape, unshaped, value
+from autodeploy.transforms.ir.pattern import Call, add, aten_name, match, mul, only_user
 
 _FIRST_HALF = Call(aten.narrow.default, "x", "dim", 0, "half")
 _SECOND_HALF = Call(aten.narrow.default, "x", "dim", "half", "half")
@@ -51,9 +40,9 @@ def _position_and_frequencies(doubled: Node) -> tuple[Node, Node] | None:
     if product.target not in (aten.mul.Tensor, aten.matmul.default) or len(product.all_input_nodes) != 2:
         return None
     cast, frequencies = sorted(map(unshaped, product.all_input_nodes), key=is_static)
-    if op_name(cast.target) not in ("to", "_to_copy") or not is_float_activation(cast):
+    if aten_name(cast) not in ("to", "_to_copy") or not is_float_activation(cast):
         return None
-    position = arguments(cast)[0]
+    position = cast.all_input_nodes[0]
     fits = numel(position) == 1 and value(position).dtype == torch.int64 and value(frequencies).dtype == torch.float32
     return (position, frequencies) if fits and is_static(frequencies) else None
 
@@ -61,14 +50,13 @@ def _position_and_frequencies(doubled: Node) -> tuple[Node, Node] | None:
 def _rewrite_angles(module: GraphModule) -> None:
     tables: dict[tuple[Node, float], list[Node]] = {}
     for node in calls(module, aten.cos.default, aten.sin.default):
-        [doubled] = arguments(node)
+        [doubled] = node.all_input_nodes
         if not (sources := _position_and_frequencies(doubled)):
             continue
         result = node
         scale = 1.0
-        if len(node.users) == 1 and (user := next(iter(node.users))).target is aten.mul.Tensor:
-            factor = arguments(user)[1]
-            result, scale = (user, factor) if isinstance(factor, float) else (node, scale)
+        if (user := only_user(node, aten.mul.Tensor)) and isinstance(factor := user.args[-1], float):
+            result, scale = user, factor
         if (doubled, scale) not in tables:
             call = emit(node, ops.rope_angles, *(as_vector(node, source) for source in sources), scale)
             tables[doubled, scale] = outputs_of(node, call)

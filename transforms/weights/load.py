@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from autodeploy.base.log import track
 from autodeploy.kernels import memory
@@ -12,7 +11,7 @@ from autodeploy.kernels.ops import packing
 from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.transforms.ir.context import Context, PackedMatrix
 from autodeploy.transforms.ir.edit import add_attribute
-from autodeploy.transforms.ir.graph import arguments, is_static, numel, shape, value
+from autodeploy.transforms.ir.graph import arguments, call_with, is_static, numel, shape, value
 from autodeploy.transforms.ir.stored_weights import LAYOUT_OPS, evaluate, is_from_quantized
 
 
@@ -21,8 +20,7 @@ def _matrix(node: Node, module: GraphModule, context: Context) -> Any:
     if is_from_quantized(node, module, context):
         return evaluate(node, module, context, widen=False)
     if node.target in LAYOUT_OPS:
-        args, kwargs = map_arg((node.args, node.kwargs), lambda source: _matrix(source, module, context))
-        return node.target(*args, **kwargs)
+        return call_with(node, lambda source: _matrix(source, module, context))
     return evaluate(node, module, context, widen=False).to(context.gpu)
 
 
@@ -71,9 +69,8 @@ def load_weights(module: GraphModule, context: Context) -> int:
         elif node.target is packing.pack:
             loaded[node] = context.shared[_packed_name(node)].tensor
         else:  # Copying releases the file's memory map.
-            loaded[node] = evaluate(node, module, context, widen=True).to(
-                context.gpu, copy=True, memory_format=torch.contiguous_format
-            )
+            mapped = evaluate(node, module, context, widen=True)
+            loaded[node] = mapped.to(context.gpu, copy=True, memory_format=torch.contiguous_format)
     for node in needed:
         first_use = min(user for user in node.users if not is_static(user))
         attribute = add_attribute(module, first_use, _label(node), loaded[node])
