@@ -67,9 +67,7 @@ def dump(module: GraphModule) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         meta = {key: node.meta[key] for key in ("val", "static", "module") if key in node.meta}
         nodes.append([node.op, node.name, *_encode([node.target, node.args, node.kwargs, meta])])
     bodies = {name: dump(part.body)[0] for name, part in module.named_children() if isinstance(part, PerRow)}
-    attributes = {
-        str(node.target): module.get_buffer(str(node.target)) for node in module.graph.find_nodes(op="get_attr")
-    }
+    attributes = {node.target: module.get_buffer(node.target) for node in module.graph.find_nodes(op="get_attr")}
     constants = {name: tensor.contiguous().clone() for name, tensor in attributes.items() if not tensor.is_meta}
     return {"nodes": nodes, "bodies": bodies}, constants
 

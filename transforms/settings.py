@@ -8,21 +8,15 @@ from typing import Any
 from torch.fx import GraphModule
 
 from autodeploy.base.validation import check_choice, check_names
+from autodeploy.transforms import pipeline
 from autodeploy.transforms.ir.context import Context
-from autodeploy.transforms.pipeline import (
-    CACHE,
-    GPU,
-    OPTIONAL,
-    REQUIRED,
-    STRUCTURE,
-    WEIGHTS,
-    Pass,
-    PassReport,
-    Watch,
-    run_passes,
-)
+from autodeploy.transforms.pipeline import OPTIONAL, REQUIRED, Pass, PassReport, Watch, run_passes
 
 _CHECK = "check"
+
+
+def _names(passes: list[Pass]) -> list[str]:
+    return [transform.__name__ for transform in passes]
 
 
 def _configured(name: str, function: Any, options: Mapping[str, Any]) -> Pass:
@@ -42,7 +36,7 @@ def _place(passes: list[Pass], name: str, options: dict[str, Any]) -> int:
 
     It must come before `isolate_fallbacks`, so that the ops it adds stay batch-invariant.
     """
-    names = [transform.__name__ for transform in passes]
+    names = _names(passes)
     names = names[: names.index("isolate_fallbacks") + 1]
     if "before" in options and "after" in options:
         raise ValueError(f"transforms[{name!r}] has both 'before' and 'after': give only one")
@@ -62,10 +56,10 @@ class Pipeline:
             raise ValueError(
                 f"transforms must be a dict from the names of passes to their settings; got {settings!r:.80}"
             )
-        self.structure = list(STRUCTURE)
-        self.weights = list(WEIGHTS)
-        self.cache = list(CACHE)
-        self.gpu = list(GPU)
+        self.structure = list(pipeline.STRUCTURE)
+        self.weights = list(pipeline.WEIGHTS)
+        self.cache = list(pipeline.CACHE)
+        self.gpu = list(pipeline.GPU)
         self.watch = watch
         self._disabled = set[str]()
         self._settings = {name: given for name, given in (settings or {}).items() if name != _CHECK}
@@ -73,9 +67,8 @@ class Pipeline:
         for name, given in (settings or {}).items():
             if not isinstance(name, str) or not (isinstance(given, bool | Mapping) or callable(given)):
                 raise ValueError(f"transforms[{name!r}] must be True, False, a function or a dict; got {given!r:.80}")
-            self._apply(
-                name, dict(given) if isinstance(given, Mapping) else {"run" if callable(given) else "enabled": given}
-            )
+            options = dict(given) if isinstance(given, Mapping) else {"run" if callable(given) else "enabled": given}
+            self._apply(name, options)
 
     @property
     def key(self) -> str | None:
@@ -89,7 +82,7 @@ class Pipeline:
     @property
     def before_loading(self) -> list[Pass]:
         """Those of the `weights` passes that read no values."""
-        return self.weights[: [transform.__name__ for transform in self.weights].index("load_weights")]
+        return self.weights[: _names(self.weights).index("load_weights")]
 
     def run(
         self, passes: list[Pass], module: GraphModule, context: Context, required: Mapping[str, str] = REQUIRED
@@ -98,11 +91,8 @@ class Pipeline:
         return run_passes(wanted, module, context, context.graph, required=required, watch=self.watch)
 
     def _apply(self, name: str, options: dict[str, Any]) -> None:
-        stages = {
-            transform.__name__: stage
-            for stage in (self.structure, self.weights, self.cache, self.gpu)
-            for transform in stage
-        }
+        all_stages = self.structure, self.weights, self.cache, self.gpu
+        stages = {known: stage for stage in all_stages for known in _names(stage)}
         if not isinstance(enabled := options.pop("enabled", True), bool):
             raise ValueError(f"transforms[{name!r}]['enabled'] must be True or False; got {enabled!r:.80}")
         if not enabled:
@@ -122,6 +112,5 @@ class Pipeline:
         if not enabled and name not in OPTIONAL:
             raise ValueError(f"the engine cannot run without {name}. These can be switched off: {', '.join(OPTIONAL)}")
         stage = stages[name]
-        for index, transform in enumerate(stage):
-            if transform.__name__ == name:
-                stage[index] = _configured(name, transform, options)
+        index = _names(stage).index(name)
+        stage[index] = _configured(name, stage[index], options)

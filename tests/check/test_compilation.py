@@ -9,7 +9,7 @@ from autodeploy.check.deployment import Deployment
 from autodeploy.check.prompts import default_prompts
 from autodeploy.kernels import ops
 from autodeploy.testing import assert_matches_transformers
-from autodeploy.transforms import arguments, calls, emit, module_name, outputs, settings
+from autodeploy.transforms import arguments, calls, emit, module_name, outputs, pipeline
 from autodeploy.transforms.cache.paged_attention import insert_paged_attention
 from autodeploy.transforms.step import splice
 from tests.end_to_end.architectures.tiny import tiny_of
@@ -105,7 +105,7 @@ def test_a_fault_in_the_kv_cache(windowed, monkeypatch, own_cache):
         return matches
 
     faulty.__name__ = "insert_paged_attention"
-    monkeypatch.setattr(settings, "CACHE", (faulty, *settings.CACHE[1:]))
+    monkeypatch.setattr(pipeline, "CACHE", (faulty, *pipeline.CACHE[1:]))
     assert place(verdict_of(windowed)) == (2, "insert_paged_attention")
 
 

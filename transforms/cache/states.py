@@ -59,10 +59,6 @@ def stateful_layers(module: GraphModule) -> list[Node]:
     return calls(module, *_CACHED.values())
 
 
-def state_table(layer: Node) -> Node:
-    return arguments(layer)[-3]
-
-
 def commit_call(layer: Node, paths: Any, spans: Any) -> tuple[Any, list[Any]]:
     """The op that advances a layer's state along the accepted paths, and its arguments."""
     *operands, states, drafts, _, _, slots, page_size, _ = arguments(layer)

@@ -32,9 +32,9 @@ class _Sharder:
     def split(self, count: int, unit: int = 1) -> list[int] | None:
         """Where each rank's share starts, and the last one's end. `None` if there is too little for all."""
         units = -(-count // unit)
-        return (
-            [min(units * r // self._size * unit, count) for r in range(self._size + 1)] if units >= self._size else None
-        )
+        if units < self._size:
+            return None
+        return [min(units * rank // self._size * unit, count) for rank in range(self._size + 1)]
 
     def share(self, cuts: list[int], scale: int = 1) -> tuple[int, int]:
         """The start and length of this rank's share."""

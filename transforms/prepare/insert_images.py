@@ -13,9 +13,8 @@ from autodeploy.transforms.ir.graph import is_float_activation, modules_of, nume
 def insert_images(module: GraphModule, context: Context) -> int:
     if context.image_entry is None:
         return 0
-    inside = [
-        node for node in module.graph.nodes if context.image_entry in modules_of(node) and is_float_activation(node)
-    ]
+    in_entry = (node for node in module.graph.nodes if context.image_entry in modules_of(node))
+    inside = list(filter(is_float_activation, in_entry))
     if not inside:
         raise UnsupportedModelError("its graph never calls its input embedding, where images would enter")
     embedded = inside[-1]

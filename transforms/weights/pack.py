@@ -74,9 +74,8 @@ class _Packer:
         ids, weight = arguments(node)
         part, *others = self._parts(weight)
         if others or part.input_orders is not None:
-            raise ValueError(
-                f"the embedding {stored_names(weight, self._module)[0]} is quantised in parts or reordered"
-            )
+            name = stored_names(weight, self._module)[0]
+            raise ValueError(f"the embedding {name} is quantised in parts or reordered")
         return emit(node, ops.packed_embedding, ids, *self._pack(node, weight, part), *shape(weight))
 
     def linear(self, node: Node) -> Node:
@@ -102,9 +101,8 @@ class _Packer:
             stacked = self._pack(node, emit(node, packing.stack_experts, part_weights), part)
             inputs = self._reordered_by_expert(node, x, chosen, part)
             part_bias = as_vector(node, part_bias)
-            results.append(
-                emit(node, ops.packed_expert_linear, inputs, chosen, *stacked, *shape(part_weights), part_bias)
-            )
+            sizes = shape(part_weights)
+            results.append(emit(node, ops.packed_expert_linear, inputs, chosen, *stacked, *sizes, part_bias))
         return self._joined(node, results, parts, slots=numel(chosen))
 
     def _linear(self, before: Node, x: Node, weight: Node, bias: Node | None, activation: str) -> Node:
@@ -114,9 +112,8 @@ class _Packer:
             part_weight, part_bias = self._outputs_of(before, part, 0, weight, bias)
             inputs = self._reordered(before, x, part)
             packed = self._pack(before, part_weight, part)
-            results.append(
-                emit(before, ops.packed_linear, inputs, *packed, shape(part_weight)[0], False, part_bias, activation)
-            )
+            width = shape(part_weight)[0]
+            results.append(emit(before, ops.packed_linear, inputs, *packed, width, False, part_bias, activation))
         return self._joined(before, results, parts, slots=1)
 
     def _parts(self, weight: Node, *fused_with: Node) -> list[Part]:
@@ -178,7 +175,7 @@ class _Packer:
 
     def _joined(self, before: Node, results: list[Node], parts: list[Part], slots: int) -> Node:
         """The parts' results, with each output in its place."""
-        joined = functools.reduce(lambda first, second: emit(before, ops.concat, first, second), results)
+        joined = functools.reduce(functools.partial(emit, before, ops.concat), results)
         slot_starts = torch.arange(slots)[:, None] * sum(len(part.outputs) for part in parts)
         places = torch.cat([(slot_starts + part.outputs).flatten() for part in parts])
         if (places.diff() == 1).all():
