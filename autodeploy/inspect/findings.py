@@ -35,10 +35,7 @@ def findings(inspection: Inspection, answer: Answer | None, profile: Profile | N
         "model": inspection.model,
         "adapter": inspection.adapter,
         "draft": inspection.draft,
-        "passes": [
-            {name: getattr(entry, name) for name in ("graph", "name", "matches", "seconds", "cached")}
-            for entry in inspection.report
-        ],
+        "passes": [entry._asdict() for entry in inspection.report],
         "captured": inspection.captured,
         "keys": {role: remapping._asdict() for role, remapping in inspection.remappings.items()},
         "fallbacks": inspection.fallbacks,

@@ -81,9 +81,7 @@ class Inspection:
         self.captured = list(map(_described, aux_hidden_layers))
         self.fallbacks = {name: fallback_ops(module) for name, module in graphs.models.items()}
         parts: dict[str, Any] = {"target": target, **(drafter.parts if drafter else {})}
-        self.remappings: dict[str, Remapping] = {
-            role: parts[role].remapping() for role in ("target", "draft") if role in parts
-        }
+        self.remappings = {role: parts[role].remapping() for role in ("target", "draft") if role in parts}
         if target.adapter:
             self.remappings["adapter"] = _adapter_remapping(target, target.adapter)
 

@@ -20,6 +20,7 @@ from autodeploy.transforms.ir.module_names import any_layer, module_name
 
 _PHASES = 0, 2, 1, 3  # One for each answer. Two in a row profile opposite steps.
 _WARM_UP_TOKENS = 16
+_TOO_FEW_DRAFTS = "Too few steps verified drafts to profile them. Raise --max-tokens, or fix a size with --draft-len."
 
 
 @dataclass(frozen=True)
@@ -128,9 +129,7 @@ def summarise(kind: str, steps: Sequence[TimedStep]) -> StepProfile | None:
     by_pass = defaultdict(list)
     for op in (op for part in parts for op in part.ops):
         by_pass["plain" if kind == "plain" else "draft" if _is_drafting(op.node) else "verify"].append(op)
-    passes = [
-        _pass_profile(name, by_pass[name], len(parts)) for name in ("plain", "verify", "draft") if name in by_pass
-    ]
+    passes = [_pass_profile(name, ops, len(parts)) for name, ops in by_pass.items()]
     on_host = [(part.schedule, part.binding, part.commit) for part in parts]
     schedule, binding, commit = map(statistics.fmean, zip(*on_host, strict=True))
     parts_seconds = schedule + binding + sum(profile.total.seconds for profile in passes) + commit
@@ -165,10 +164,6 @@ def measure(llm: LLM, prompt: list[int], max_tokens: int) -> Profile:
     profiles = {kind: summarise(kind, timings) for kind, timings in steps.items()}
     if profiles["plain"] is None:
         raise ValueError("the answer has no step after its first token: raise --max-tokens, or shorten the prompt")
-    notes = []
-    if not all(profiles.values()):
-        notes.append(
-            "Too few steps verified drafts to profile them. Raise --max-tokens, or fix a size with --draft-len."
-        )
+    notes = [] if all(profiles.values()) else [_TOO_FEW_DRAFTS]
     measured = [profile for profile in profiles.values() if profile]
     return Profile(torch.get_num_threads(), native.active_isa(), len(prompt), max_tokens, measured, notes)

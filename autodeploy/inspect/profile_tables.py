@@ -53,11 +53,9 @@ def _table(heading: str, costs: list[Cost], total: Cost) -> Iterator[str]:
     rows = [[heading, *COLUMNS], *([cost.name, *cells(cost, total)] for cost in costs), ["all", *cells(total, total)]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        padded = (
-            cell.ljust(size) if at < 2 else cell.rjust(size)
-            for at, (cell, size) in enumerate(zip(row, widths, strict=True))
-        )
-        yield "  ".join(padded)
+        names = map(str.ljust, row[:2], widths[:2])
+        figures = map(str.rjust, row[2:], widths[2:])
+        yield "  ".join([*names, *figures])
 
 
 def _tables(profile: PassProfile) -> Iterator[str]:

@@ -29,26 +29,23 @@ _STEPS = "step", "verify", "propose"
 _FROM_ZEROS = [-1, 0]  # A row of state slots: none to read, and the first to write.
 
 
-class _Scratch:
-    """Stands in for the engine's KV caches and states, with room for one sequence of `num_slots` tokens."""
-
-    def __init__(self, graphs: Mapping[str, GraphModule], num_slots: int, gpu: torch.device | None) -> None:
-        self.tensors: dict[int, Tensor] = {}
-        for module in graphs.values():
-            for node in module.graph.nodes:
-                stored = stored_arguments(node)
-                if "k_cache" in stored and id(stored["k_cache"]) not in self.tensors:
-                    real = stored["k_cache"], stored["v_cache"]
-                    caches = CacheFormat(real[0].dtype).allocate(num_slots, CacheEntry.of(*real), gpu=gpu)
-                    self.tensors |= zip(map(id, real), caches, strict=True)
-                if "states" in stored and id(states := stored["states"]) not in self.tensors:
-                    self.tensors[id(states)] = states.new_zeros(1, *states.shape[1:])
-                    self.tensors[id(stored["drafts"])] = torch.empty_like(stored["drafts"])
+def _scratch(graphs: Mapping[str, GraphModule], num_slots: int, gpu: torch.device | None) -> dict[int, Tensor]:
+    """Stand-ins for the engine's KV caches and states, under their ids, with room for one sequence of `num_slots`."""
+    tensors: dict[int, Tensor] = {}
+    for stored in (stored_arguments(node) for module in graphs.values() for node in module.graph.nodes):
+        if "k_cache" in stored and id(stored["k_cache"]) not in tensors:
+            real = stored["k_cache"], stored["v_cache"]
+            caches = CacheFormat(real[0].dtype).allocate(num_slots, CacheEntry.of(*real), gpu=gpu)
+            tensors |= zip(map(id, real), caches, strict=True)
+        if "states" in stored and id(states := stored["states"]) not in tensors:
+            tensors[id(states)] = states.new_zeros(1, *states.shape[1:])
+            tensors[id(stored["drafts"])] = torch.empty_like(stored["drafts"])
+    return tensors
 
 
 class _Interpreter(Interpreter):
     def __init__(
-        self, module: GraphModule, scratch: _Scratch, device: torch.device | None, watch: Watch | None
+        self, module: GraphModule, scratch: dict[int, Tensor], device: torch.device | None, watch: Watch | None
     ) -> None:
         super().__init__(module)
         self.extra_traceback = False
@@ -63,7 +60,7 @@ class _Interpreter(Interpreter):
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Tensor:
         tensor = self.fetch_attr(target)
-        return self._scratch.tensors.get(id(tensor), tensor).to(self._device)
+        return self._scratch.get(id(tensor), tensor).to(self._device)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if self._device and target is not operator.getitem:
@@ -135,7 +132,7 @@ class _Prefill:
         page_tables = {name: [_FROM_ZEROS if name.endswith(STATE_TABLE_SUFFIX) else pages] for name in tables}
         self._inputs = build_inputs([scheduled], page_tables).named()
         self._gpu = None if llm.config.device == "cpu" else next(self._graphs["target"].buffers()).device
-        self._scratch = _Scratch(self._graphs, len(pages) * page_size, self._gpu)
+        self._scratch = _scratch(self._graphs, len(pages) * page_size, self._gpu)
 
     def run(self, graph: str, inputs: Mapping[str, Any], watch: Watch | None = None) -> Any:
         return _Interpreter(self._graphs[graph], self._scratch, self._gpu, watch).run_named(inputs)

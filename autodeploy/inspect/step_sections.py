@@ -102,14 +102,12 @@ def _drafter_passes(step: GraphModule, flow: _Flow) -> dict[Node, tuple[str, dic
     """The graph and the inputs of each of the drafter's passes, under its last result, which stands for them all."""
     nodes = {node.name: node for node in step.graph.nodes}
     passes = {}
-    for graph, *names in inlined(step):
-        inputs, results = (
-            {name: nodes[node_name] for name, node_name in part.items() if node_name in nodes} for part in names
-        )
+    for graph, inputs, outputs in inlined(step):
         if graph != "target":
-            last = max(results.values())
-            passes[last] = graph, inputs
-            flow.stand_ins |= dict.fromkeys(results.values(), last)
+            results = [nodes[name] for name in outputs.values() if name in nodes]
+            last = max(results)
+            passes[last] = graph, {role: nodes[name] for role, name in inputs.items() if name in nodes}
+            flow.stand_ins |= dict.fromkeys(results, last)
     return passes
 
 

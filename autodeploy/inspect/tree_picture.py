@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from autodeploy.core.step import Tree
 from autodeploy.inspect.answer import TreeNode
+from autodeploy.inspect.summary import escaped
 
 _CHARACTER = 7.3
 _PADDING = 12
@@ -30,7 +31,7 @@ class TreePicture(NamedTuple):
 
 
 def _visible(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text).replace(" ", "·")
+    return "".join(map(escaped, text)).replace(" ", "·")
 
 
 def _claims(node: TreeNode) -> dict[str, str]:
@@ -46,10 +47,9 @@ def draw_tree(nodes: list[TreeNode]) -> TreePicture:
     labels = [(_visible(node.text), _claims(node)) for node in nodes]
     depths = Tree([node.token for node in nodes], [node.parent for node in nodes]).depths()
     sizes = [_width(*label) for label in labels]
-    widths = [
-        max(size for size, depth in zip(sizes, depths, strict=True) if depth == level)
-        for level in range(max(depths) + 1)
-    ]
+    widths = [0.0] * (max(depths) + 1)
+    for size, depth in zip(sizes, depths, strict=True):
+        widths[depth] = max(widths[depth], size)
     tokens: list[Token] = []
 
     def place(node: int, y: float, parent: Token | None) -> float:
