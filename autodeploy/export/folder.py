@@ -33,19 +33,15 @@ _EXPANDED = {"absorb_latent_attention": False}
 
 def _logits(sequence: list[int], session: Any) -> np.ndarray:
     """In two chunks, so that the second reads the cache."""
-    caches = {
-        cache.name: cache.shape for cache in session.get_inputs() if cache.name.startswith(("past_key", "past_value"))
-    }
+    shapes = {graph_input.name: graph_input.shape for graph_input in session.get_inputs()}
+    caches = {name: sizes for name, sizes in shapes.items() if name.startswith(("past_key", "past_value"))}
     feed = {name: np.zeros((heads, 0, width), np.float32) for name, (heads, _, width) in caches.items()}
     chunks = []
     for positions in np.array_split(np.arange(len(sequence)), 2):
-        feed |= {
-            "tokens": np.array(sequence)[positions],
-            "positions": positions,
-            "logit_rows": np.arange(len(positions)),
-        }
+        tokens = np.array(sequence)[positions]
+        feed |= {"tokens": tokens, "positions": positions, "logit_rows": np.arange(len(positions))}
         feed |= {"past_positions": np.arange(positions[0]), "mask": positions[:, None] >= np.arange(positions[-1] + 1)}
-        if any(graph_input.name == "rope_lengths" for graph_input in session.get_inputs()):
+        if "rope_lengths" in shapes:
             feed["rope_lengths"] = np.full_like(positions, len(sequence))
         logits, *presents = session.run(["logits", *(name.replace("past", "present") for name in caches)], feed)
         feed |= dict(zip(caches, presents, strict=True))
@@ -83,20 +79,17 @@ def _write(config: EngineConfig, folder: Path) -> None:
         raise ValueError(
             "drafts from the text have no graph to export: give --draft a model or a head, or leave it out"
         )
-    aux_hidden_layers, models = (
-        drafter.aux_hidden_layers if drafter else (),
-        {"target": target, **(drafter.parts if drafter else {})},
-    )
+    aux_hidden_layers = drafter.aux_hidden_layers if drafter else ()
+    models = {"target": target, **(drafter.parts if drafter else {})}
     for role, model in models.items():
         is_target = role == "target"
         context = Context(model.weights, aux_hidden_layers=aux_hidden_layers if is_target else (), graph=role)
         module, _ = structure(model, context, Pipeline(_UNFUSED | _EXPANDED))
-        logger.info("Writing %s.onnx", role)
-        write_graph(
-            model.name, module, context, folder / f"{role}.onnx", None if is_target else _token_ids(drafter, module)
-        )
+        path = folder / f"{role}.onnx"
+        logger.info("Writing %s", path.name)
+        write_graph(model.name, module, context, path, None if is_target else _token_ids(drafter, module))
         if isinstance(model, CausalLMFactory):
-            _check(model, folder / f"{role}.onnx")
+            _check(model, path)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     manifest = {

@@ -52,14 +52,12 @@ def write_graph(
     writer = Writer(path, is_large=sum(value(node).nbytes for node in stored) > LARGE)
     values: dict[Node, Any] = {}
     for node in module.graph.find_nodes(op="placeholder"):
-        values[node] = _value(
-            writer.input(node.name, _dtype(node), _ROWS.get(node.name, "tokens"), *shape(node)[1:]), node
-        )
+        rows = _ROWS.get(node.name, "tokens")
+        values[node] = _value(writer.input(node.name, _dtype(node), rows, *shape(node)[1:]), node)
     for node in stored:
         label = str(node.target) if node.op == "get_attr" else f"computed/{node.name}"
-        values[node] = _value(
-            writer.tensor(label, evaluate(node, module, context, widen=True).contiguous().numpy()), node
-        )
+        written = writer.tensor(label, evaluate(node, module, context, widen=True).contiguous().numpy())
+        values[node] = _value(written, node)
 
     layers = map(AttentionCall.of, calls(module, ops.attention)[:1])
     attention = [Attention(writer, has_context=first.context_k is not None) for first in layers]

@@ -48,11 +48,7 @@ class Writer:
     def __call__(self, kind: str, *inputs: Any, results: int = 1, **attributes: Any) -> str:
         """Adds a node, and returns its last result. Floats, integers and lists of integers become constants."""
         names = [f"{kind}/{len(self._model.graph.node)}/{index}" for index in range(results)]
-        given = [
-            operand if isinstance(operand, str) else self._constant(operand)
-            for operand in inputs
-            if operand is not None
-        ]
+        given = [self._name(operand) for operand in inputs if operand is not None]
         self._model.graph.node.append(helper.make_node(kind, given, names, **attributes))
         return names[-1]
 
@@ -64,7 +60,9 @@ class Writer:
         onnx.save(self._model, self._path)
         onnx.checker.check_model(self._path, full_check=True)
 
-    def _constant(self, given: Any) -> str:
+    def _name(self, given: Any) -> str:
+        if isinstance(given, str):
+            return given
         if (key := repr(given)) not in self._constants:
             array = np.array(given, np.float32 if isinstance(given, float) else np.int64)
             self._constants[key] = self.tensor(f"constant/{len(self._constants)}", array)
