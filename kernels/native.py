@@ -256,9 +256,8 @@ class Program:
         self._calls[calls.start].skipped = len(calls)
 
     def run(self, threads: int, stop: StopFlag | None = None) -> None:
-        failed = self._library.ad_run(
-            self._calls, len(self._names), threads, None if stop is None else ctypes.byref(stop)
-        )
+        flag = None if stop is None else ctypes.byref(stop)
+        failed = self._library.ad_run(self._calls, len(self._names), threads, flag)
         if failed >= 0:
             reason = self._library.ad_error().decode()
             raise _ERRORS.get(reason, ValueError)(f"{self._names[failed]}: {reason}")

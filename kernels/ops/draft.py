@@ -121,9 +121,8 @@ def append_masks(
     """
     requests = []
     for first_row, rows, first_index, tree_start in spans.tolist():
-        row_tokens, at, origins = (
-            column[first_row : first_row + rows].tolist() for column in (tokens, positions, sources)
-        )
+        span = slice(first_row, first_row + rows)
+        row_tokens, at, origins = (column[span].tolist() for column in (tokens, positions, sources))
         if rows and first_index + rows > tree_start:
             row_tokens += [-1] * count
             at += range(at[-1] + 1, at[-1] + 1 + count)

@@ -36,9 +36,8 @@ def relax_asd(chosen: Tensor, logits: Tensor, rows: Tensor, limits: Tensor) -> T
                 node = matching[0]
                 continue
             costs = {child: float(x[chosen[node]] - x[named[child].token]) for child in children}
-            allowed = [
-                c for c in children if costs[c] <= min(budget + _SLACK, ratio * named[c].reach) and costs[c] < torch.inf
-            ]
+            caps = {child: min(budget + _SLACK, ratio * named[child].reach) for child in children}
+            allowed = [child for child in children if costs[child] <= caps[child] and costs[child] < torch.inf]
             if not allowed:
                 break
             child = min(allowed, key=costs.__getitem__)

@@ -74,9 +74,8 @@ def build_tree_kernel_efficient(
     _require(selected_index.shape == (requests, draft_token_num - 1), "selected_index needs one entry per draft")
     _require(parent_list.ndim == 2 and len(parent_list) == requests, "parent_list needs one row per request")
     _require(all(x.numel() == requests * draft_token_num for x in outputs), "each output needs one entry per node")
-    _require(
-        tree_mask.is_contiguous() and not tree_mask.is_floating_point(), "tree_mask must be contiguous, and no floats"
-    )
+    is_mask = tree_mask.is_contiguous() and not tree_mask.is_floating_point()
+    _require(is_mask, "tree_mask must be contiguous, and no floats")
     _require(tree_mask.numel() or not requests, "tree_mask is too short")
 
     parents = _parents(parent_list.long(), selected_index.long(), topk)

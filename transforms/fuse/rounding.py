@@ -13,7 +13,6 @@ from autodeploy.transforms.ir.edit import make_fused
 from autodeploy.transforms.ir.graph import weight_format
 
 _ROUND_THEIR_FIRST_RESULT = ops.add_rms_norm, ops.add_layer_norm
-_ROUNDING_OPS = ops.rms_norm, ops.layer_norm, ops.packed_linear, ops.paged_attention, *_ROUND_THEIR_FIRST_RESULT
 
 
 def _holders(node: Node) -> list[Node]:
@@ -29,7 +28,7 @@ def _read_as(holder: Node, user: Node) -> torch.dtype:
 
 def fuse_rounding(module: GraphModule, context: Context) -> int:
     matches = 0
-    for node in [node for node in module.graph.nodes if unfused(node.target) in _ROUNDING_OPS]:
+    for node in [node for node in module.graph.nodes if unfused(node.target) in ops.FUSED]:
         results = [node]
         if unfused(node.target) in _ROUND_THEIR_FIRST_RESULT:
             results = [user for user in node.users if user.target is operator.getitem and user.args[1] == 0]

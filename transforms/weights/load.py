@@ -69,8 +69,9 @@ def load_weights(module: GraphModule, context: Context) -> int:
         elif node.target is packing.pack:
             loaded[node] = context.shared[_packed_name(node)].tensor
         else:  # Copying releases the file's memory map.
-            mapped = evaluate(node, module, context, widen=True)
-            loaded[node] = mapped.to(context.gpu, copy=True, memory_format=torch.contiguous_format)
+            loaded[node] = evaluate(node, module, context, widen=True).to(
+                context.gpu, copy=True, memory_format=torch.contiguous_format
+            )
     for node in needed:
         first_use = min(user for user in node.users if not is_static(user))
         attribute = add_attribute(module, first_use, _label(node), loaded[node])
