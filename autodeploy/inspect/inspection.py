@@ -81,7 +81,7 @@ class Inspection:
         self.captured = list(map(_described, aux_hidden_layers))
         self.fallbacks = {name: fallback_ops(module) for name, module in graphs.models.items()}
         parts: dict[str, Any] = {"target": target, **(drafter.parts if drafter else {})}
-        self.remappings = {role: parts[role].remapping() for role in ("target", "draft") if role in parts}
+        self.remappings = {role: part.remapping() for role, part in parts.items() if role in ("target", "draft")}
         if target.adapter:
             self.remappings["adapter"] = _adapter_remapping(target, target.adapter)
 

@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from autodeploy.kernels.weight_format import QUANTIZATIONS, WeightFormat
-from autodeploy.transforms.ir.graph import weight_format
+from autodeploy.transforms.ir.graph import attribute, weight_format
 from autodeploy.transforms.ir.module_names import layer_name, module_name
 
 
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
 
 def op_name(node: Node) -> str:
     if node.op == "call_module":
-        return type(node.graph.owning_module.get_submodule(str(node.target))).__name__  # type: ignore[union-attr]
+        return type(attribute(node)).__name__
     if node.op == "call_function":
         return getattr(node.target, "__name__", str(node.target)).split(".")[0]
     return {"placeholder": "input", "get_attr": "stored"}.get(node.op, node.op)
@@ -74,8 +74,7 @@ def entry_of(node: Node) -> Entry:
     inputs: list[str] = []
     blank_args, blank_kwargs = map_arg((node.args, node.kwargs), lambda source: inputs.append(source.name))
     owner = min(node.users, default=node) if node.op == "get_attr" else node
-    called = node.graph.owning_module.get_submodule(str(node.target)) if node.op == "call_module" else None  # type: ignore[union-attr]
-    body = getattr(called, "body", None)
+    body = getattr(attribute(node), "body", None) if node.op == "call_module" else None
     return Entry(
         name=node.name,
         op=op_name(node),

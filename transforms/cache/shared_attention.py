@@ -1,6 +1,5 @@
 """Points a drafter's attention at its target's KV cache and page tables."""
 
-import operator
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -10,7 +9,7 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.cache_format import CacheEntry
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.edit import add_attribute, add_input, emit, replace
-from autodeploy.transforms.ir.graph import calls, named_arguments, numel, value
+from autodeploy.transforms.ir.graph import attribute, calls, named_arguments, numel, value
 
 
 def _last_layer(target: GraphModule, *, is_sliding: bool) -> dict[str, Any]:
@@ -43,9 +42,8 @@ def insert_shared_attention(module: GraphModule, context: Context) -> int:
                 f"target's keys, of {key_dim} and {numel(k)}. Choose one that was made for this target"
             )
         if k_cache not in sources:
-            tensors = {cache.name: operator.attrgetter(cache.target)(context.target) for cache in (k_cache, v_cache)}
-            caches = [add_attribute(module, node, f"target_{name}", tensor) for name, tensor in tensors.items()]
+            pair = [add_attribute(module, node, f"target_{side.name}", attribute(side)) for side in (k_cache, v_cache)]
             pages = emit(node, ops.gather_rows, add_input(module, table.name, 1, 1), requests)
-            sources[k_cache] = [*caches, spans, pages, context.page_size]
+            sources[k_cache] = [*pair, spans, pages, context.page_size]
         replace(node, emit(node, ops.cached_attention, q, *sources[k_cache], given["scale"], layer["window"]))
     return len(nodes)

@@ -1,7 +1,5 @@
 """On a GPU, a result that only products read is written in the type that they would round it to."""
 
-import operator
-
 import torch
 from torch.fx import GraphModule, Node
 
@@ -10,7 +8,7 @@ from autodeploy.kernels.table import unfused
 from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.edit import make_fused
-from autodeploy.transforms.ir.graph import weight_format
+from autodeploy.transforms.ir.graph import picks_of, weight_format
 
 _ROUND_THEIR_FIRST_RESULT = ops.add_rms_norm, ops.add_layer_norm
 
@@ -29,9 +27,7 @@ def _read_as(holder: Node, user: Node) -> torch.dtype:
 def fuse_rounding(module: GraphModule, context: Context) -> int:
     matches = 0
     for node in [node for node in module.graph.nodes if unfused(node.target) in ops.FUSED]:
-        results = [node]
-        if unfused(node.target) in _ROUND_THEIR_FIRST_RESULT:
-            results = [user for user in node.users if user.target is operator.getitem and user.args[1] == 0]
+        results = picks_of(node, 0) if unfused(node.target) in _ROUND_THEIR_FIRST_RESULT else [node]
         holders = [holder for result in results for holder in _holders(result)]
         types = {_read_as(holder, user) for holder in holders for user in holder.users if user not in holders}
         if len(types) != 1 or (dtype := types.pop()) == torch.float32:

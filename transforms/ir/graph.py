@@ -53,13 +53,20 @@ def named_arguments(node: Node) -> dict[str, Any]:
     return {spec.name: given for spec, given in zip(schema.arguments, arguments(node), strict=True)} if schema else {}
 
 
+def attribute(node: Node) -> Any:
+    """The tensor that a `get_attr` node reads, or the submodule that a `call_module` node calls."""
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
 def stored_arguments(node: Node) -> dict[str, torch.Tensor]:
-    """Those that are tensors of the graph's module, such as weights and caches."""
-    return {
-        name: operator.attrgetter(str(given.target))(node.graph.owning_module)
-        for name, given in named_arguments(node).items()
-        if isinstance(given, Node) and given.op == "get_attr"
-    }
+    """The arguments that are tensors of the graph's module, such as weights and caches."""
+    sources = {name: given for name, given in named_arguments(node).items() if isinstance(given, Node)}
+    return {name: attribute(source) for name, source in sources.items() if source.op == "get_attr"}
+
+
+def picks_of(call: Node, index: int) -> list[Node]:
+    """The nodes that pick this result out of a call's tuple."""
+    return [user for user in call.users if user.target is operator.getitem and user.args[1] == index]
 
 
 def call_with(node: Node, stand_in: Callable[[Node], Any]) -> Any:

@@ -16,7 +16,7 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.private_torch import schema_of
 from autodeploy.transforms.cache.caches import page_table_names
 from autodeploy.transforms.cache.states import commit_call, stateful_layers
-from autodeploy.transforms.ir.graph import calls, named_arguments, outputs
+from autodeploy.transforms.ir.graph import attribute, calls, named_arguments, outputs
 from autodeploy.transforms.step.mark_drafting import mark_drafting
 
 
@@ -72,8 +72,7 @@ class _Builder(GraphAppendingTracer):
         return StepInputs(**declared, page_tables=self.page_tables)
 
     def attribute(self, graph: str, node: Node) -> Any:
-        tensor = operator.attrgetter(str(node.target))(self.graphs[graph])
-        return Proxy(self._load(f"{graph}.{node.target}", tensor), self)
+        return Proxy(self._load(f"{graph}.{node.target}", attribute(node)), self)
 
     def constant(self, tensor: torch.Tensor) -> Any:
         return Proxy(self.create_arg(tensor), self)
@@ -92,7 +91,7 @@ class _Builder(GraphAppendingTracer):
                 copies[node].meta["graph"] = graph
                 if node.op == "call_module":
                     copies[node].target = f"{graph}.{node.target}"
-                    self._attributes[copies[node].target] = module.get_submodule(node.target)
+                    self._attributes[copies[node].target] = attribute(node)
         given = {node.name: copies[node].name for node in module.graph.find_nodes(op="placeholder")}
         results = {name: copies[node] for name, node in outputs(module).items()}
         self._inlined.append(Inlined(graph, given, {name: node.name for name, node in results.items()}))
