@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
+from autodeploy.base.scoped import holding
+
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_LOOKS = 0.05
@@ -28,11 +30,8 @@ class Allowance:
         self.is_revoked = False
 
     def run(self, work: Callable[[], T]) -> T:
-        token = _current.set(self)
-        try:
+        with holding(_current, self):
             return work()
-        finally:
-            _current.reset(token)
 
 
 _current: ContextVar[Allowance | None] = ContextVar("allowance", default=None)

@@ -12,6 +12,7 @@ from typing import Any
 
 from autodeploy.base.log import logger
 from autodeploy.base.opened_files import Stamp, whole_load
+from autodeploy.base.scoped import holding
 from autodeploy.base.staging import staging_folder
 from autodeploy.kernels.cache_folder import cache_folder
 from autodeploy.kernels.native import library_folder
@@ -75,12 +76,8 @@ def deferred_writes() -> Iterator[None]:
         yield
         return
     entries: dict[Path, bytes] = {}
-    previous = _deferred.set(entries)
-    try:
-        with whole_load():
-            yield
-    finally:
-        _deferred.reset(previous)
+    with holding(_deferred, entries), whole_load():
+        yield
     for path, payload in entries.items():
         _store(path, payload)
 

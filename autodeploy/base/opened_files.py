@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autodeploy.base.errors import CheckpointError
+from autodeploy.base.scoped import holding
 
 _in_use: contextvars.ContextVar[list["OpenedFiles"] | None] = contextvars.ContextVar("in_use", default=None)
 
@@ -55,24 +56,25 @@ class OpenedFiles:
                     "New permissions or links count too. Load it again once it is saved, or load a copy"
                 )
 
-    @contextlib.contextmanager
-    def reading(self, *files: Path) -> Iterator[None]:
-        """Checks after a read. A change is also the reason for any error in it."""
-        try:
-            yield
-        except Exception:
-            self.check(*files)
-            raise
-        self.check(*files)
+    def reading(self, *files: Path) -> contextlib.AbstractContextManager[None]:
+        return _checked_afterwards([self], *files)
 
     def _join_load(self) -> None:
         if (in_use := _in_use.get()) is not None and self not in in_use:
             in_use.append(self)
 
 
-def _check_all(in_use: list[OpenedFiles]) -> None:
-    for files in in_use:
-        files.check()
+@contextlib.contextmanager
+def _checked_afterwards(in_use: list[OpenedFiles], *files: Path) -> Iterator[None]:
+    """Checks after a read. A change is also the reason for any error in it."""
+    try:
+        yield
+    except Exception:
+        for opened in in_use:
+            opened.check(*files)
+        raise
+    for opened in in_use:
+        opened.check(*files)
 
 
 @contextlib.contextmanager
@@ -82,13 +84,5 @@ def whole_load() -> Iterator[None]:
     Tensors are mapped, so only this check, which follows their copying, covers all that was read.
     """
     in_use = outer if (outer := _in_use.get()) is not None else []
-    previous = _in_use.set(in_use)
-    try:
+    with holding(_in_use, in_use), _checked_afterwards(in_use):
         yield
-    except Exception:
-        _check_all(in_use)
-        raise
-    else:
-        _check_all(in_use)
-    finally:
-        _in_use.reset(previous)

@@ -5,9 +5,11 @@ A check takes long enough to be timed, so a shared cache would confirm a guess a
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from typing import TypeVar
+
+from autodeploy.base.scoped import holding
 
 T = TypeVar("T")
 
@@ -15,14 +17,9 @@ _MAX_ENTRIES = 64
 _salt: ContextVar[str | None] = ContextVar("grammar_salt", default=None)
 
 
-@contextlib.contextmanager
-def grammars_salted(salt: str) -> Iterator[None]:
+def grammars_salted(salt: str) -> contextlib.AbstractContextManager[None]:
     """Within it, this thread finds only the grammars that were checked under the same salt."""
-    token = _salt.set(salt)
-    try:
-        yield
-    finally:
-        _salt.reset(token)
+    return holding(_salt, salt)
 
 
 def remembered(check: Callable[..., T]) -> Callable[..., T]:

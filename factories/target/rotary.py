@@ -4,13 +4,14 @@ import contextlib
 import contextvars
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from autodeploy.base.scoped import holding
 from autodeploy.kernels.private_torch import pytree
 
 _ROPE_LENGTHS: contextvars.ContextVar[Tensor | None] = contextvars.ContextVar("rope_lengths", default=None)
@@ -107,10 +108,5 @@ def switch_rope_by_row(model: torch.nn.Module, switches: Sequence[int]) -> None:
             module.forward = _switching(module, switches)
 
 
-@contextlib.contextmanager
-def given_rope_lengths(lengths: Tensor | None) -> Iterator[None]:
-    token = _ROPE_LENGTHS.set(lengths)
-    try:
-        yield
-    finally:
-        _ROPE_LENGTHS.reset(token)
+def given_rope_lengths(lengths: Tensor | None) -> contextlib.AbstractContextManager[None]:
+    return holding(_ROPE_LENGTHS, lengths)
