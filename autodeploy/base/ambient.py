@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from autodeploy.base import disk_cache, private_transformers
+from autodeploy.base.log import filtered
 from autodeploy.kernels.private_torch import GLOBAL_HOOKS, without_modes
 
 # torch.export keeps its state in globals. So one thread has them at a time.
@@ -62,9 +63,8 @@ def _make_process_plain() -> None:
     matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     _process_settings.enter_context(_set_to(torch.float32, torch.get_default_dtype(), torch.set_default_dtype))
     if matmul.fp32_precision not in ("none", "ieee"):
-        _process_settings.enter_context(
-            _set_to("ieee", matmul.fp32_precision, functools.partial(setattr, matmul, "fp32_precision"))
-        )
+        set_precision = functools.partial(setattr, matmul, "fp32_precision")
+        _process_settings.enter_context(_set_to("ieee", matmul.fp32_precision, set_precision))
     for hooks in GLOBAL_HOOKS:
         _process_settings.enter_context(_without_global_hooks(hooks))
 
@@ -93,9 +93,8 @@ def plain_torch() -> Iterator[None]:
         stack.enter_context(without_modes())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast("cpu", enabled=False))
-        stack.enter_context(
-            _set_to(False, torch.is_autocast_enabled("cuda"), functools.partial(torch.set_autocast_enabled, "cuda"))
-        )
+        set_gpu_autocast = functools.partial(torch.set_autocast_enabled, "cuda")
+        stack.enter_context(_set_to(False, torch.is_autocast_enabled("cuda"), set_gpu_autocast))
         flushes_denormals = not torch.tensor(torch.finfo(torch.float32).tiny) / 2
         stack.enter_context(_set_to(False, flushes_denormals, torch.set_flush_denormal))
         yield
@@ -117,22 +116,13 @@ def exporting() -> Iterator[None]:
 
 
 def _is_not_about_speed(record: logging.LogRecord) -> bool:
-    return "falling back to its reference PyTorch implementation" not in record.getMessage()
-
-
-@contextlib.contextmanager
-def _without_advice_on_kernels() -> Iterator[None]:
     """Transformers warns that its own recurrences are slow, and the engine only traces and checks against them."""
-    logger = logging.getLogger("transformers.integrations.hub_kernels")
-    logger.addFilter(_is_not_about_speed)
-    try:
-        yield
-    finally:
-        logger.removeFilter(_is_not_about_speed)
+    return "falling back to its reference PyTorch implementation" not in record.getMessage()
 
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """A compile depends on nothing that the caller has set, and goes into the compile cache only if it succeeds."""
-    with _alone(), plain_torch(), _without_advice_on_kernels(), disk_cache.deferred_writes():
+    without_advice = filtered(logging.getLogger("transformers.integrations.hub_kernels"), _is_not_about_speed)
+    with _alone(), plain_torch(), without_advice, disk_cache.deferred_writes():
         yield

@@ -1,7 +1,8 @@
-"""Start-up progress, shown when the "autodeploy" logger is at INFO."""
+"""Start-up progress, shown when the "autodeploy" logger is at INFO, and filters for what is logged."""
 
+import contextlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -14,3 +15,27 @@ logger = logging.getLogger("autodeploy")
 def track(items: Sequence[T], description: str) -> Iterable[T]:
     """Draws a bar on a terminal."""
     return tqdm(items, description, leave=False, disable=None if logger.isEnabledFor(logging.INFO) else True)
+
+
+@contextlib.contextmanager
+def filtered(source: logging.Logger, is_shown: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    source.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        source.removeFilter(is_shown)
+
+
+@contextlib.contextmanager
+def warning_once() -> Iterator[None]:
+    """Drops a warning that has been logged already, for commands that open one model several times."""
+    said: set[str] = set()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        is_new = message not in said
+        said.add(message)
+        return is_new or record.levelno < logging.WARNING
+
+    with filtered(logger, is_shown):
+        yield

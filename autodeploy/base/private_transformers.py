@@ -72,14 +72,12 @@ def context_variables_per_thread() -> Iterator[None]:
     # That package is optional, and only some of its versions have the class.
     if of_kernels := getattr(sys.modules.get("kernels._internals.layer.layer"), "CompileableContextVar", None):
         classes.append(of_kernels)
+    per_thread: dict[str, Any] = {
+        "get": lambda variable: variable.context_var.get(),
+        "set": lambda variable, value: variable.context_var.set(value),
+        "reset": lambda variable, token: variable.context_var.reset(token),
+    }
     with contextlib.ExitStack() as stack:
         for variable_class in classes:
-            stack.enter_context(
-                mock.patch.multiple(
-                    variable_class,
-                    get=lambda variable: variable.context_var.get(),
-                    set=lambda variable, value: variable.context_var.set(value),
-                    reset=lambda variable, token: variable.context_var.reset(token),
-                )
-            )
+            stack.enter_context(mock.patch.multiple(variable_class, **per_thread))
         yield

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 
 from autodeploy.base.errors import CheckpointError, UnsupportedModelError
 from autodeploy.base.flag_values import positive
-from autodeploy.base.log import logger
+from autodeploy.base.log import logger, warning_once
 from autodeploy.check.deployment import Deployment
 from autodeploy.check.prompts import default_prompts
 from autodeploy.check.verdict import Verdict
 from autodeploy.check.verdicts import ANSWER_TOKENS, NAMES, verdicts
 from autodeploy.cli import flags, options, rows
-from autodeploy.cli.repeats import warning_once
 from autodeploy.text.prompt_rows import PromptRow, answer_fields, warn_of_unused
 
 _MAX_PROMPTS = 256

@@ -8,10 +8,10 @@ from typing import Any
 from autodeploy import LLM
 from autodeploy.base.device import chosen_device
 from autodeploy.base.flag_values import positive
+from autodeploy.base.log import warning_once
 from autodeploy.base.staging import staging_folder
 from autodeploy.base.validation import check_choice
 from autodeploy.cli import options
-from autodeploy.cli.repeats import warning_once
 from autodeploy.compat.options import engine_config
 from autodeploy.inspect import findings
 from autodeploy.inspect.answer import Answer, answer
