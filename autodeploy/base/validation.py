@@ -3,6 +3,7 @@
 Neither of pydantic's modes fits: the strict one refuses NumPy's integers, and the lax one takes "8" for 8.
 """
 
+import dataclasses
 import difflib
 import inspect
 import numbers
@@ -56,6 +57,25 @@ class KnownKeywords:
             raise ValueError(f"{cls.__name__} has no argument {name!r}. Use {cls._ADVICE[name]}.")
         check_names(names, list(inspect.signature(cls.__init__).parameters)[1:], cls.__name__)
 
+    def _default_unset_fields(self: Any) -> None:
+        """Gives each field that is `None` its default, even if the dataclass is frozen."""
+        for field in dataclasses.fields(self):
+            if getattr(self, field.name) is None:
+                object.__setattr__(self, field.name, field.default)
+
+
+class KnownAttributes(KnownKeywords):
+    """For a dataclass that is not frozen: it answers an assignment to an unknown field likewise."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.__dataclass_fields__:  # type: ignore[attr-defined]
+            self._check_keywords([name])
+        super().__setattr__(name, value)
+
+
+def without_none(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if value is not None}
+
 
 def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
@@ -90,3 +110,10 @@ def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
 def check_flags(owner: Any, *names: str) -> None:
     for name in names:
         check_choice(name, getattr(owner, name), (True, False, None))
+
+
+def check_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode at character {error.start}") from error

@@ -1,7 +1,6 @@
 """What the shared flags turn into: an engine and sampling settings."""
 
 import argparse
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.base.flag_values import flag_of
+from autodeploy.base.validation import without_none
 from autodeploy.cli.flags import SAMPLING_FLAGS, lacking_flags
 from autodeploy.compat.options import warn_unused
 from autodeploy.compat.speculative import is_mtp_method
@@ -17,15 +17,6 @@ from autodeploy.compat.vllm_options import take_lacking
 from autodeploy.core.config import CACHE_OPTIONS, ENGINE_OPTIONS
 from autodeploy.core.generation_config import NONE, OF_THE_MODEL
 from autodeploy.core.speculative import NGRAM_METHODS
-
-_RULE_FIELDS = (
-    "ratio_test",
-    "threshold_single",
-    "threshold_acc",
-    "asd_budget",
-    "asd_local_ratio",
-    "asd_max_mismatches",
-)
 
 
 def speculative_config(args: argparse.Namespace) -> dict[str, Any] | None:
@@ -49,9 +40,7 @@ def llm_options(args: argparse.Namespace, *, has_replicas: bool = False) -> dict
         torch.set_num_threads(args.threads)
     given = {option.name: flags[option.flag_name] for option in ENGINE_OPTIONS if args.command in option.commands}
     given |= {name: flags.get(name) for name in TRANSLATED_KEYWORDS}
-    cache = {
-        option.name: flags[option.flag_name] for option in CACHE_OPTIONS if flags.get(option.flag_name) is not None
-    }
+    cache = without_none({option.name: flags.get(option.flag_name) for option in CACHE_OPTIONS})
     drafting = speculative_config(args)
     if has_replicas and drafting and Path(drafter := str(drafting.get("model"))).exists():
         drafting["model"] = str(Path(drafter).resolve())
@@ -90,5 +79,4 @@ def params_from(args: argparse.Namespace, *, speculate: bool = True, seed: int |
         raise ValueError("logprobs, prompt_logprobs and trace are printed only by `generate --prompts`")
     if params.n != 1:
         raise ValueError("the command gives one answer to each prompt, so n must be 1")
-    plain: dict[str, Any] = {"speculate": False, "prediction": None, **dict.fromkeys(_RULE_FIELDS)}
-    return params if speculate else dataclasses.replace(params, **plain)
+    return params if speculate else params._without_drafts()

@@ -14,6 +14,6 @@ def set_once(options: dict[str, Any], name: str, value: Any, alias: str) -> None
         raise ValueError(f"{alias} and {name} are the same setting, and they disagree: give only one")
 
 
-def rename(source: dict[str, Any], target: dict[str, Any], names: Mapping[str, str]) -> None:
-    for alias in names.keys() & source.keys():
-        set_once(target, names[alias], source.pop(alias), alias)
+def rename(options: dict[str, Any], names: Mapping[str, str]) -> None:
+    for alias in names.keys() & options.keys():
+        set_once(options, names[alias], options.pop(alias), alias)

@@ -6,7 +6,7 @@ from typing import Any
 
 from autodeploy.base.device import chosen_device
 from autodeploy.base.errors import warn_caller
-from autodeploy.base.validation import check_choice, check_names
+from autodeploy.base.validation import check_choice, check_names, without_none
 from autodeploy.compat import vllm_options
 from autodeploy.compat.aliases import field_names, rename, set_once
 from autodeploy.compat.speculative import speculative_config
@@ -57,7 +57,7 @@ def check_call(given: Mapping[str, Any], method: Callable[..., Any]) -> None:
 
 def without_unset(prompt: Any) -> Any:
     """A prompt dict loses the keys that are `None`, as vLLM's scripts give `multi_modal_data`."""
-    return {key: value for key, value in prompt.items() if value is not None} if isinstance(prompt, Mapping) else prompt
+    return without_none(prompt) if isinstance(prompt, Mapping) else prompt
 
 
 def encoding_options(given: Any) -> dict[str, Any]:
@@ -66,13 +66,13 @@ def encoding_options(given: Any) -> dict[str, Any]:
         raise ValueError(f"tokenization_kwargs must be a dict; got {given!r:.80}")
     known = "add_special_tokens", "truncate_prompt_tokens", "truncation", "max_length", "truncation_side"
     check_names(given or (), known, "tokenization_kwargs")
-    options = {name: value for name, value in (given or {}).items() if value is not None}
+    options = without_none(given or {})
     check_choice("truncation_side", options.pop("truncation_side", "left"), ["left"])
     truncation = options.pop("truncation", False)
     check_choice("truncation", truncation, (True, "longest_first", False, "do_not_truncate"))
     if truncation in (True, "longest_first"):
         if "max_length" in options:
-            rename(options, options, {"max_length": "truncate_prompt_tokens"})
+            rename(options, {"max_length": "truncate_prompt_tokens"})
         options.setdefault("truncate_prompt_tokens", -1)
     elif "max_length" in options:
         raise ValueError("max_length in tokenization_kwargs needs truncation=True")
@@ -84,7 +84,7 @@ def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
     options = dict(given)
     unused = vllm_options.take_lacking(options, LACKING_KEYWORDS)
     check_names(options, KEYWORDS, "LLM")
-    options = {name: value for name, value in options.items() if value is not None}
+    options = without_none(options)
     unused += [f"{name}={options.pop(name)!r}" for name in _MEANINGLESS if name in options]
     if options.get("load_format") in _OTHER_LOADERS:
         unused.append(f"load_format={options.pop('load_format')!r} (the model's Hugging Face files are read)")

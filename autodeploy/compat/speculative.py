@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from autodeploy.base.validation import check_choice, check_names
+from autodeploy.base.validation import check_choice, check_names, without_none
 from autodeploy.compat import vllm_options
 from autodeploy.compat.aliases import field_names, rename
 from autodeploy.core.speculative import (
@@ -43,11 +43,11 @@ def _ngram_config(kind: type[NGramDecodingConfig], options: dict[str, Any]) -> N
         raise ValueError(f"This method needs no model, and was given {model!r}. To use both, set suffix_drafts=True")
     known = *field_names(NGramDecodingConfig), *_NGRAM_NAMES, "is_keep_all", "is_use_oldest", "method"
     check_names(options, known, "speculative_config")
-    options = {name: value for name, value in options.items() if value is not None}
+    options = without_none(options)
     for name, other in itertools.permutations(("prompt_lookup_min", "prompt_lookup_max")):
         if options.get(other) and _NGRAM_NAMES[name] not in options:  # As in vLLM, one alone sets both.
             options.setdefault(name, options[other])
-    rename(options, options, _NGRAM_NAMES)
+    rename(options, _NGRAM_NAMES)
     return kind(**options)
 
 
@@ -76,7 +76,7 @@ def speculative_config(given: Any, unused: list[str]) -> DecodingConfig | None:
         )
     options = dict(given)
     unused += vllm_options.take_lacking(options, vllm_options.DRAFTER)
-    rename(options, options, {"disable_by_batch_size": "max_concurrency"})
+    rename(options, {"disable_by_batch_size": "max_concurrency"})
     method = "mtp" if is_mtp_method(method := options.pop("method", None)) else method
     method = "ngram" if method == "ngram_gpu" else method
     check_choice("speculative_config's method", method, [*KINDS, None, *NGRAM_METHODS])
@@ -91,5 +91,5 @@ def speculative_config(given: Any, unused: list[str]) -> DecodingConfig | None:
     if named in NGRAM_METHODS:
         return _ngram_config(AutoDecodingConfig if named == "auto" else NGramDecodingConfig, options)
     check_names(options, [*field_names(SpeculativeConfig), *_DRAFT_NAMES, "method"], "speculative_config")
-    rename(options, options, _DRAFT_NAMES)
+    rename(options, _DRAFT_NAMES)
     return (parallel_config or (KINDS[method].config if method else SpeculativeConfig))(**options)

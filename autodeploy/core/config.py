@@ -94,9 +94,7 @@ class KvCacheConfig(KnownKeywords):
 
     def __post_init__(self) -> None:
         check_options(self, CACHE_OPTIONS)
-        for entry in CACHE_OPTIONS:
-            if getattr(self, entry.name) is None:
-                object.__setattr__(self, entry.name, entry.default)
+        self._default_unset_fields()
 
 
 CACHE_OPTIONS = options_of(KvCacheConfig)

@@ -9,7 +9,7 @@ from typing import Any, Self
 from autodeploy.base.errors import CheckpointError, warn_caller
 from autodeploy.base.json_files import read_json_object
 from autodeploy.base.log import logger
-from autodeploy.base.validation import check_choice, check_names
+from autodeploy.base.validation import check_choice, check_names, without_none
 from autodeploy.core.sampling import SamplingParams
 
 OF_THE_MODEL, NONE = "auto", "vllm"
@@ -32,10 +32,6 @@ _HARMLESS = {
 }
 # Any other key asks for nothing if it is null, false, 0 or empty, and these also if they are 1.
 _OFF_AT_ONE = "num_beams", "num_return_sequences", "typical_p", "encoder_repetition_penalty", "guidance_scale"
-
-
-def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _checked_params(fields: Mapping[str, Any]) -> SamplingParams:
@@ -78,13 +74,13 @@ class GenerationConfig:
     ) -> Self:
         """`source` and `override` are the options `generation_config` and `override_generation_config`."""
         stated: dict[str, Any] = {}
-        overridden = _given(override or {})
+        overridden = without_none(override or {})
         origins = ["override_generation_config"] if overridden else []
         if source == OF_THE_MODEL:
-            stated = _given(of_the_model)
+            stated = without_none(of_the_model)
             origins.insert(0, f"the model's {_FILE}")
         elif source != NONE:
-            stated = _given(_read(file := Path(source) / _FILE))
+            stated = without_none(_read(file := Path(source) / _FILE))
             origins.insert(0, str(file))
         if overridden.keys() & _FOR_SAMPLING:
             stated.pop("do_sample", None)
@@ -107,7 +103,7 @@ class GenerationConfig:
 
         Without `do_sample`, the answer is greedy unless the request has a sampling field of its own.
         """
-        asked = _given(asked)
+        asked = without_none(asked)
         fields = self.fields
         if fields.get("do_sample") is False and not asked.keys() & _FOR_SAMPLING:
             fields = {name: fields[name] for name in _PENALTIES if name in fields} | {"temperature": 0.0}
@@ -118,7 +114,7 @@ class GenerationConfig:
         self.check()
         if note := self._note_on_unapplied(max_seq_len):
             warn_caller(note)
-        given = self.defaults({}) | _given({"max_tokens": self.max_tokens})
+        given = self.defaults({}) | without_none({"max_tokens": self.max_tokens})
         if self.fields.get("do_sample"):
             given.setdefault("temperature", 1.0)
         elif self.fields.get("do_sample") is False:
@@ -127,7 +123,7 @@ class GenerationConfig:
 
     def log(self, max_seq_len: int) -> None:
         """Tells a server's operator what its requests get."""
-        if applied := self.defaults({}) | _given({"max_new_tokens": self.max_tokens}):
+        if applied := self.defaults({}) | without_none({"max_new_tokens": self.max_tokens}):
             shown = ", ".join(f"{name}={value}" for name, value in applied.items())
             logger.info("Sampling defaults, from %s: %s", self.origin, shown)
         if self.token_limit:

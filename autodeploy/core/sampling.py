@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from autodeploy.base.validation import (
-    KnownKeywords,
+    KnownAttributes,
     check_flags,
     check_integer,
     check_names,
     check_number,
+    check_unicode,
     is_integer,
     is_within,
 )
@@ -27,7 +28,7 @@ _LARGE = 1e6
 
 
 @dataclass(kw_only=True)
-class SamplingParams(KnownKeywords):
+class SamplingParams(KnownAttributes):
     """A request's sampling parameters: vLLM's field names, with `None` for unset; see docs/guide/sampling.md.
 
     Decoding is greedy unless `temperature`, `top_p` or `top_k` is given. Only the last six fields, which ask for an
@@ -88,11 +89,6 @@ class SamplingParams(KnownKeywords):
     asd_local_ratio: float | None = None
     asd_max_mismatches: int | None = None
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self.__dataclass_fields__:
-            self._check_keywords([name])
-        super().__setattr__(name, value)
-
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if field.type in (bool, int) and getattr(self, field.name) is None:
@@ -110,12 +106,8 @@ class SamplingParams(KnownKeywords):
     @property
     def _is_greedy(self) -> bool:
         is_unset = self.temperature is None and self.top_p is None and self.top_k is None
-        return (
-            is_unset
-            or (self.temperature is not None and self.temperature < 1e-30)
-            or self.top_p == 0
-            or self.top_k == 1
-        )
+        is_cold = self.temperature is not None and self.temperature < 1e-30
+        return is_unset or is_cold or self.top_p == 0 or self.top_k == 1
 
     @property
     def _grammar(self) -> str | None:
@@ -141,6 +133,11 @@ class SamplingParams(KnownKeywords):
     def acceptance_rule(self) -> str:
         """ "exact", or the rule that was asked for: "ratio_test", "thresholds" or "asd"."""
         return next(iter(self._rules.values()), "exact")
+
+    def _without_drafts(self) -> "SamplingParams":
+        """The same request for plain decoding, which has no use for a prediction or a named acceptance rule."""
+        unset: dict[str, Any] = dict.fromkeys(("prediction", *self._rules, "asd_local_ratio", "asd_max_mismatches"))
+        return dataclasses.replace(self, speculate=False, **unset)
 
     def _check_ranges(self) -> None:
         check_integer("max_tokens", self.max_tokens, 1)
@@ -225,10 +222,7 @@ class SamplingParams(KnownKeywords):
             raise ValueError(f"prediction must be a string; got {type(text).__name__}")
         if len(text) > MAX_PREDICTION_LENGTH:
             raise ValueError(f"prediction has {len(text):,} characters, and the limit is {MAX_PREDICTION_LENGTH:,}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"prediction is not valid Unicode at character {error.start}") from error
+        check_unicode("prediction", text)
         if not self.speculate:
             raise ValueError("prediction is a source of drafts, and speculate=False makes none")
         if self._rules:

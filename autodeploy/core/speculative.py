@@ -103,9 +103,7 @@ class NGramDecodingConfig(DecodingConfig):
     is_use_oldest: InitVar[bool | None] = None
 
     def __post_init__(self, is_keep_all: bool | None, is_use_oldest: bool | None) -> None:
-        for name in ("min_matching_ngram_size", "is_public_pool", "max_pool_bytes"):
-            if getattr(self, name) is None:
-                self._set(**{name: getattr(NGramDecodingConfig, name)})
+        self._default_unset_fields()
         self._check_sizes()
         self._check_schedule()
         check_integer("max_matching_ngram_size", self.max_matching_ngram_size, 0, _LONGEST_NGRAM)
@@ -115,8 +113,7 @@ class NGramDecodingConfig(DecodingConfig):
         check_flags(self, "is_public_pool")
         given = {"is_keep_all": is_keep_all, "is_use_oldest": is_use_oldest}
         if unused := [f"{name}={value!r}" for name, value in given.items() if value is not None]:
-            message = f"These arguments have no effect, since all recent matches vote: {', '.join(unused)}"
-            warn_caller(message)
+            warn_caller(f"These arguments have no effect, since all recent matches vote: {', '.join(unused)}")
 
     @property
     def suffixes(self) -> "NGramDecodingConfig":

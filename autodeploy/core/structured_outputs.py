@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from autodeploy.base.validation import KnownKeywords, check_choice
+from autodeploy.base.validation import KnownAttributes, check_choice
 from autodeploy.grammar import JsonStyle, choice_grammar, regex_grammar, rules_grammar, schema_grammar
 
 _FORMS = "json", "regex", "choice", "grammar", "json_object"
@@ -11,7 +11,7 @@ _JSON_OPTIONS = "disable_any_whitespace", "disable_additional_properties", "whit
 
 
 @dataclass
-class StructuredOutputsParams(KnownKeywords):
+class StructuredOutputsParams(KnownAttributes):
     """One of the first five fields gives the form, and the next three apply to JSON. See docs/guide/sampling.md."""
 
     json: Any = None
@@ -23,11 +23,6 @@ class StructuredOutputsParams(KnownKeywords):
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
     structural_tag: None = None
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self.__dataclass_fields__:
-            self._check_keywords([name])
-        super().__setattr__(name, value)
 
     def __post_init__(self) -> None:
         self._compile()

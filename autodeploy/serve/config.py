@@ -41,13 +41,12 @@ class ServerConfig(KnownKeywords):
     max_render_seconds: int = 10
 
     def __post_init__(self) -> None:
+        self._default_unset_fields()
         for option in fields(self):
             value = getattr(self, option.name)
-            if value is None:
-                object.__setattr__(self, option.name, option.default)
-            elif option.type is int:
+            if option.type is int:
                 check_integer(option.name, value, 0 if option.name in ("max_queue", "max_logprobs") else 1)
-            elif option.type == str | None and not (isinstance(value, str) and value.strip()):
+            elif option.type == str | None and value is not None and not (isinstance(value, str) and value.strip()):
                 raise ValueError(f"{option.name} must be a string that is not empty")
         check_flags(self, "sanitize_control_tokens", "pool_per_credential")
         if self.response_template is not None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from autodeploy.base.errors import PromptTooLongError, warn_caller
-from autodeploy.base.validation import check_choice, is_integer
+from autodeploy.base.validation import check_choice, check_unicode, is_integer
 from autodeploy.chat.control_tokens import encode_marked
 from autodeploy.chat.format import ChatFormats
 from autodeploy.chat.images import MAX_IMAGES, MAX_TOTAL_PIXELS, read_image
@@ -60,13 +60,6 @@ def _check_keys(prompt: Mapping[str, Any]) -> None:
         raise ValueError(
             f"a prompt dict must have 'prompt' or 'prompt_token_ids', and may have 'cache_salt'; got {list(prompt)}"
         )
-
-
-def _check_unicode(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"the prompt is not valid Unicode at character {error.start}") from error
 
 
 def split_prompts(prompts: Any) -> list[Any]:
@@ -204,7 +197,7 @@ class PromptEncoder:
 
     def _encode_end(self, text: str, keep: int, encode: Tokenize) -> Encoded:
         """The last `keep` tokens. Of a long text, only an end that has some more than those is tokenised."""
-        _check_unicode(text)
+        check_unicode("the prompt", text)
         tokenizer = self._require_tokenizer()
         size = max(keep * _USUAL_CHARACTERS_PER_TOKEN, _PIECE_CHARACTERS)
         while True:
@@ -222,7 +215,7 @@ class PromptEncoder:
         if keep:
             return self._encode_end(text, keep, encode)
         self._check_characters(len(text))
-        _check_unicode(text)
+        check_unicode("the prompt", text)
         if len(text) > max(self._max_seq_len, _PIECE_CHARACTERS):
             count = 0
             for start in range(0, len(text), _PIECE_CHARACTERS):

@@ -36,10 +36,10 @@ class TrainConfig(KnownKeywords):
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
+        self._default_unset_fields()
         for field in fields(self):
-            if (value := getattr(self, field.name)) is None:
-                object.__setattr__(self, field.name, field.default)
-            elif isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's cannot be stored as JSON.
+            value = getattr(self, field.name)
+            if isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's cannot be stored as JSON.
                 object.__setattr__(self, field.name, plain_number(value))
         object.__setattr__(self, "device", chosen_device(self.device))
         check_number("minutes", self.minutes, 0.01, 1e6)
