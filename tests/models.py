@@ -130,6 +130,10 @@ def assert_matches_transformers(llm, model, tolerance=1e-4):
     assert ids == expected.argmax(1).tolist()
 
 
+def bytes_held(kv_cache):
+    return sum(group.pool.num_held * group.spec.page_bytes(kv_cache.page_size) for group in kv_cache.groups)
+
+
 def engine_of(llm):
     return llm.engine_client.engine
 

@@ -1,4 +1,4 @@
-"""The KV cache of one group of attention layers: its pool, and each sequence's page table."""
+"""A group of layers' share of the cache. Attention layers have a page table for each sequence."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
@@ -24,21 +24,33 @@ class _PageTable:
         return self.pages[self.num_freed :]
 
 
-class CacheGroup:
-    """Full, sliding-window, chunked and latent layers differ here only in how far back their spec says they look.
+@dataclass(eq=False)
+class LayerGroup:
+    """What groups of every kind have.
 
     `hashes` is `None` without prefix caching. An entry depends on `token_shift` later tokens, as an EAGLE head's does.
     """
 
-    def __init__(
-        self, spec: KVCacheSpec, pool: PagePool, page_size: int, hashes: PageHashes | None, token_shift: int = 0
-    ) -> None:
-        self.spec = spec
-        self.pool = pool
-        self._page_size = page_size
-        self._hashes = hashes
-        self._token_shift = token_shift
-        self._is_windowed = spec.lookback.limit > 0
+    pool: PagePool
+    page_size: int
+    hashes: PageHashes | None
+    token_shift: int
+
+    def _key(self, sequence: Sequence, index: int) -> Hashable:
+        """The prefix cache's key for what was computed up to the end of that page."""
+        assert self.hashes is not None
+        end = (index + 1) * self.page_size
+        return self.hashes.of_page(sequence, index), *sequence.tokens[end : end + self.token_shift]
+
+
+@dataclass(eq=False)
+class CacheGroup(LayerGroup):
+    """Full, sliding-window, chunked and latent layers differ here only in how far back their spec says they look."""
+
+    spec: KVCacheSpec
+
+    def __post_init__(self) -> None:
+        self._is_windowed = self.spec.lookback.limit > 0
         self._tables: dict[Sequence, _PageTable] = {}
 
     def add(self, sequence: Sequence) -> None:
@@ -58,7 +70,7 @@ class CacheGroup:
         """
         if not self._is_windowed:
             num_slots = max(num_slots, len(sequence.tokens))
-        return max(-(-num_slots // self._page_size) - len(self._tables[sequence].pages), 0)
+        return max(-(-num_slots // self.page_size) - len(self._tables[sequence].pages), 0)
 
     def allocate(self, sequence: Sequence, num_slots: int) -> None:
         """The pool must have the pages that are missing."""
@@ -68,7 +80,7 @@ class CacheGroup:
     def advance(self, sequence: Sequence, num_cached: int) -> None:
         """Gives the newly filled pages to the prefix cache, and frees those that no later token will see."""
         table = self._tables[sequence]
-        while self._hashes and table.num_full < num_cached // self._page_size:
+        while self.hashes and table.num_full < num_cached // self.page_size:
             self.pool.cache_page(self._key(sequence, table.num_full), table.pages[table.num_full])
             table.num_full += 1
         if self._is_windowed:
@@ -86,14 +98,14 @@ class CacheGroup:
                 if not self._is_windowed:
                     break
                 after_last_miss = index + 1
-            elif after_last_miss <= self._first_needed_page((index + 1) * self._page_size):
+            elif after_last_miss <= self._first_needed_page((index + 1) * self.page_size):
                 hits.add(index + 1)
         return hits
 
     def take_prefix(self, sequence: Sequence, start: int, end: int) -> None:
         """Puts cached pages in place of the sequence's own from `start`, up to an `end` among `prefix_hits`."""
         table = self._tables[sequence]
-        first_needed = self._first_needed_page(end * self._page_size)
+        first_needed = self._first_needed_page(end * self.page_size)
         self._free_before(table, min(first_needed, start))
         self.pool.free(table.pages[start:end])
         table.pages[start:end] = [
@@ -111,20 +123,16 @@ class CacheGroup:
             first_needed = self._first_needed_page(num_cached[sequence])
             assert table.pages[:first_needed] == [FREED] * first_needed, "a page behind the window is still held"
             assert FREED not in table.pages[first_needed:], "a page that is still visible has been freed"
-            assert len(table.pages) * self._page_size >= num_cached[sequence], "a cached token has no page"
+            assert len(table.pages) * self.page_size >= num_cached[sequence], "a cached token has no page"
             held.update(table.held)
-            writable += table.pages[num_cached[sequence] // self._page_size :]
+            writable += table.pages[num_cached[sequence] // self.page_size :]
         self.pool.check_integrity(held, writable)
 
     def _first_needed_page(self, num_cached: int) -> int:
-        return self.spec.lookback.first_visible(num_cached) // self._page_size
+        return self.spec.lookback.first_visible(num_cached) // self.page_size
 
     def _free_before(self, table: _PageTable, end: int) -> None:
         if end > table.num_freed:
             self.pool.free(table.pages[table.num_freed : end])
             table.pages[table.num_freed : end] = [FREED] * (end - table.num_freed)
             table.num_freed = end
-
-    def _key(self, sequence: Sequence, index: int) -> Hashable:
-        assert self._hashes is not None
-        return self._hashes.key(sequence, index, self._token_shift)

@@ -40,9 +40,9 @@ class KVCacheManager:
         for spec, pool in pools.items():
             common = pool, page_size, self._hashes, draft_token_shift if spec.is_drafter else 0
             if isinstance(spec, StateSpec):
-                self.groups.append(StateGroup(spec, *common, state_budget or StateBudget(pool.num_pages)))
+                self.groups.append(StateGroup(*common, spec, state_budget or StateBudget(pool.num_pages)))
             else:
-                self.groups.append(CacheGroup(spec, *common))
+                self.groups.append(CacheGroup(*common, spec))
         self._groups_of = {
             Model.TARGET: [group for group in self.groups if not group.spec.is_drafter],
             Model.DRAFTER: [group for group in self.groups if group.spec.is_drafter],
@@ -53,10 +53,6 @@ class KVCacheManager:
     def usage(self) -> float:
         """The share of the fullest pool that sequences hold."""
         return max(group.pool.num_held / group.pool.num_pages for group in self.groups)
-
-    @property
-    def bytes_held(self) -> int:
-        return sum(group.pool.num_held * group.spec.page_bytes(self.page_size) for group in self.groups)
 
     def add(self, sequence: Sequence) -> None:
         """Starts a sequence with nothing cached."""

@@ -2,7 +2,6 @@
 
 import array
 import hashlib
-from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
 from autodeploy.runtime.request import Sequence
@@ -38,8 +37,3 @@ class PageHashes:
             before = hashes[-1] if hashes else _root_hash(self.generation, sequence)
             hashes.append(hashlib.sha256(b"".join([before, tokens, *images])).digest())
         return hashes[index]
-
-    def key(self, sequence: Sequence, index: int, token_shift: int) -> Hashable:
-        """The key of what was computed up to a page's end, and depends on `token_shift` later tokens too."""
-        end = (index + 1) * self._page_size
-        return self.of_page(sequence, index), *sequence.tokens[end : end + token_shift]

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from autodeploy.core.kv_cache_spec import StateSpec
 from autodeploy.runtime.cache.checkpoints import wanted_checkpoints
-from autodeploy.runtime.cache.page_hashes import PageHashes
-from autodeploy.runtime.cache.pool import PagePool
+from autodeploy.runtime.cache.group import LayerGroup
 from autodeploy.runtime.request import Sequence
 
 NO_SLOT = -1
@@ -46,28 +45,18 @@ class _Slots:
         return [*self.owned, *self.pending.values(), *self.borrowed]
 
 
-class StateGroup:
+@dataclass(eq=False)
+class StateGroup(LayerGroup):
     """It has the methods of `CacheGroup`, and its pool's pages are slots.
 
     A state cannot be cut back, so a prefix hit needs a checkpoint: a copy that the kernels saved as they passed the end
     of a page. A sequence reads it in its first step, and never writes it.
     """
 
-    def __init__(
-        self,
-        spec: StateSpec,
-        pool: PagePool,
-        page_size: int,
-        hashes: PageHashes | None,
-        token_shift: int,
-        budget: StateBudget,
-    ) -> None:
-        self.spec = spec
-        self.pool = pool
-        self._page_size = page_size
-        self._hashes = hashes
-        self._token_shift = token_shift
-        self._budget = budget
+    spec: StateSpec
+    budget: StateBudget
+
+    def __post_init__(self) -> None:
         self._slots: dict[Sequence, _Slots] = {}
         self._seen_pages: OrderedDict[bytes, None] = OrderedDict()
 
@@ -90,10 +79,10 @@ class StateGroup:
         """A spare and checkpoints are taken only within their budgets."""
         slots = self._slots[sequence]
         slots.owned += self.pool.allocate(self.num_missing(sequence, num_slots))
-        if self._budget.spares and len(slots.owned) == 1 and self.pool.num_free:
+        if self.budget.spares and len(slots.owned) == 1 and self.pool.num_free:
             num_spares = sum(len(other.owned) == 2 for other in self._slots.values())
-            slots.owned += self.pool.allocate(int(num_spares < self._budget.spares))
-        if self._hashes and num_slots // self._page_size > slots.num_cached // self._page_size:
+            slots.owned += self.pool.allocate(int(num_spares < self.budget.spares))
+        if self.hashes and num_slots // self.page_size > slots.num_cached // self.page_size:
             self._plan_checkpoints(sequence, num_slots)
 
     def advance(self, sequence: Sequence, num_cached: int) -> None:
@@ -101,30 +90,30 @@ class StateGroup:
         slots = self._slots[sequence]
         if num_cached == slots.num_cached:
             return
-        self._remember_pages(sequence, slots.num_cached // self._page_size, num_cached // self._page_size)
+        self._remember_pages(sequence, slots.num_cached // self.page_size, num_cached // self.page_size)
         self.pool.free(slots.borrowed)
         slots.source = slots.destination
         slots.num_cached = num_cached
         for pages in sorted(slots.pending):
-            if pages * self._page_size <= num_cached:
+            if pages * self.page_size <= num_cached:
                 self._publish(sequence, pages)
 
     def prefix_hits(self, sequence: Sequence, start: int, end: int) -> set[int]:
         """Also notes where the sequence leaves the paths of earlier ones, for a checkpoint there."""
-        assert self._hashes is not None
+        assert self.hashes is not None
         shared = start
-        while shared < end and self._hashes.of_page(sequence, shared) in self._seen_pages:
+        while shared < end and self.hashes.of_page(sequence, shared) in self._seen_pages:
             shared += 1
         if shared > start:
             self._slots[sequence].num_shared_pages = shared
-        return {pages for pages in range(start + 1, end + 1) if self.pool.is_cached(self._key(sequence, pages))}
+        return {pages for pages in range(start + 1, end + 1) if self.pool.is_cached(self._key(sequence, pages - 1))}
 
     def take_prefix(self, sequence: Sequence, start: int, end: int) -> None:
         slots = self._slots[sequence]
         self.pool.free(slots.borrowed)
         self.pool.free([slots.pending.pop(pages) for pages in list(slots.pending) if pages <= end])
-        slots.source = self.pool.share(self._key(sequence, end))
-        slots.num_cached = end * self._page_size
+        slots.source = self.pool.share(self._key(sequence, end - 1))
+        slots.num_cached = end * self.page_size
 
     def check_integrity(self, num_cached: Mapping[Sequence, int]) -> None:
         assert self._slots.keys() == num_cached.keys(), "a state has outlived its sequence"
@@ -133,28 +122,28 @@ class StateGroup:
         for sequence, slots in self._slots.items():
             assert slots.num_cached == num_cached[sequence], "a state is not at its sequence's length"
             assert (slots.source == NO_SLOT) == (slots.num_cached == 0), "a cached token has no state"
-            assert all(pages * self._page_size > slots.num_cached for pages in slots.pending), "a checkpoint was missed"
+            assert all(pages * self.page_size > slots.num_cached for pages in slots.pending), "a checkpoint was missed"
             held.update(slots.held)
             writable += [*slots.owned, *slots.pending.values()]
         self.pool.check_integrity(held, writable)
 
     def _plan_checkpoints(self, sequence: Sequence, num_slots: int) -> None:
         slots = self._slots[sequence]
-        room = self._budget.checkpoints - sum(len(other.pending) for other in self._slots.values())
-        for pages in wanted_checkpoints(sequence, self._page_size, slots.num_shared_pages):
-            length = pages * self._page_size
+        room = self.budget.checkpoints - sum(len(other.pending) for other in self._slots.values())
+        for pages in wanted_checkpoints(sequence, self.page_size, slots.num_shared_pages):
+            length = pages * self.page_size
             if pages in slots.pending or not slots.num_cached < length <= num_slots:
                 continue
-            is_known = length + self._token_shift <= len(sequence.tokens)
-            if room and self.pool.num_free and not (is_known and self.pool.is_cached(self._key(sequence, pages))):
+            is_known = length + self.token_shift <= len(sequence.tokens)
+            if room and self.pool.num_free and not (is_known and self.pool.is_cached(self._key(sequence, pages - 1))):
                 [slots.pending[pages]] = self.pool.allocate(1)
                 room -= 1
 
     def _publish(self, sequence: Sequence, pages: int) -> None:
         slots = self._slots[sequence]
         slot = slots.pending.pop(pages)
-        key = self._key(sequence, pages)
-        if pages * self._page_size >= len(sequence.request.prompt) and not self.pool.is_cached(key):
+        key = self._key(sequence, pages - 1)
+        if pages * self.page_size >= len(sequence.request.prompt) and not self.pool.is_cached(key):
             slots.answer_keys.append(key)
             if len(slots.answer_keys) > _KEPT_IN_AN_ANSWER:
                 self.pool.evict(slots.answer_keys.pop(0))
@@ -162,14 +151,10 @@ class StateGroup:
         self.pool.free([slot])
 
     def _remember_pages(self, sequence: Sequence, start: int, end: int) -> None:
-        if self._hashes is None:
+        if self.hashes is None:
             return
         for index in range(start, end):
-            self._seen_pages[page_hash := self._hashes.of_page(sequence, index)] = None
+            self._seen_pages[page_hash := self.hashes.of_page(sequence, index)] = None
             self._seen_pages.move_to_end(page_hash)
             if len(self._seen_pages) > _REMEMBERED_PAGES:
                 self._seen_pages.popitem(last=False)
-
-    def _key(self, sequence: Sequence, pages: int) -> Hashable:
-        assert self._hashes is not None
-        return self._hashes.key(sequence, pages - 1, self._token_shift)

@@ -10,6 +10,7 @@ from autodeploy.runtime.cache.manager import KVCacheManager, Model
 from autodeploy.runtime.cache.pool import PagePool
 from autodeploy.runtime.cache.sizing import CacheSizer, RankMemory
 from autodeploy.runtime.request import Request, Sequence
+from tests.models import bytes_held
 
 FULL = KVCacheSpec("target", 1, 100)
 WINDOW = KVCacheSpec("target", 5, 500, Lookback(window=6))
@@ -80,13 +81,13 @@ def test_each_group_keeps_what_its_layers_can_still_see():
         "target_window6_pages": [False] * 4 + [True] * 2,
         "target_chunk8_pages": [False] * 4 + [True] * 2,
     }
-    assert manager.bytes_held == 4 * (6 * 100 + 2 * 500 + 2 * 100)
+    assert bytes_held(manager) == 4 * (6 * 100 + 2 * 500 + 2 * 100)
 
 
 def test_allocation_is_all_or_nothing():
     manager = manager_of({FULL: 9, WINDOW: 2})
     assert not manager.allocate(started(manager, range(12)), 12)
-    assert manager.bytes_held == 0
+    assert bytes_held(manager) == 0
 
 
 def test_a_hit_needs_only_the_pages_within_the_window():

@@ -10,6 +10,7 @@ from tests.factories.drafters.heads.made import HEADS
 from tests.factories.drafters.heads.probe import CHAIN, DYNAMIC
 from tests.models import (
     assert_all_pages_free,
+    bytes_held,
     check_cache_after_every_step,
     engine_of,
     outcome,
@@ -35,7 +36,7 @@ def test_a_model_with_only_windows_holds_no_more_at_16000_tokens_than_at_1000(tm
         engine, held = engine_of(llm), []
         real = engine.runner.execute
         engine.runner.execute = lambda inputs, real=real, held=held, kv_cache=engine.kv_cache: (
-            held.append(kv_cache.bytes_held) or real(inputs)
+            held.append(bytes_held(kv_cache)) or real(inputs)
         )
         [result] = llm.generate(random_prompts(1, length, length), SamplingParams(max_tokens=32))
         assert len(result.outputs[0].token_ids) == 32
