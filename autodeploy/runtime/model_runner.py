@@ -1,7 +1,6 @@
 """The interface between the engine and a device, and its implementation for a CPU."""
 
 import abc
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -85,10 +84,3 @@ class CpuModelRunner(ModelRunner):
 
     def interrupt(self, is_wanted: bool = True) -> None:
         self._stop.value = is_wanted
-
-    def kernel_seconds(self) -> Any:
-        """The time spent in each kind of kernel so far, as a `Counter`."""
-        totals: Any = Counter()
-        for executor in self.executors:
-            totals.update(executor.kernel_seconds())
-        return totals

@@ -1,5 +1,6 @@
 """What benchmarks read of an engine beyond its public interface."""
 
+from collections import Counter
 from typing import Any
 
 from autodeploy import LLM
@@ -16,4 +17,7 @@ def kernel_seconds(llm: LLM) -> Any:
     """The time spent in each kind of kernel so far, as a `Counter`."""
     runner = engine_of(llm).runner
     assert isinstance(runner, CpuModelRunner)
-    return runner.kernel_seconds()
+    totals: Any = Counter()
+    for executor in runner.executors:
+        totals.update(executor.kernel_seconds())
+    return totals

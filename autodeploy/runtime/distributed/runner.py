@@ -1,7 +1,6 @@
 """The model runner of rank 0, which has the other ranks run their share of each step."""
 
 import weakref
-from collections.abc import Hashable
 
 from autodeploy.core.step import StepOutputs
 from autodeploy.core.step_inputs import StepInputs
@@ -28,26 +27,20 @@ class TensorParallelRunner(ModelRunner):
         self._commit: dict[str, object] = {}  # The last step's, which travels with the next.
         self._close = weakref.finalize(self, self.leader.close)
 
+    def execute(self, inputs: StepInputs) -> StepOutputs:
+        return self.local.unpad(self.run(self.local.pad(inputs)), inputs)
+
     def run(self, padded: StepInputs) -> StepOutputs:
         # Ranks that this one has started share its cores.
         threads = max(self.num_threads // self._ranks.size, 1) if self._ranks.is_spawned else None
         self.local.num_threads = threads or self.num_threads
         tensors = padded.named()
         forward = as_arrays(tensors, self._forward_inputs)
-        with self.leader.stepping(StepMessage(self._commit, forward, threads, self.graph_key(padded))):
+        with self.leader.stepping(StepMessage(self._commit, forward, threads, self.local.graph_key(padded))):
             outputs = self.local.run(padded)
         self._commit = as_arrays(tensors | {"paths": outputs.accepted.paths}, self._commit_inputs)
         self.num_captures = self.local.num_captures
         return outputs
-
-    def pad(self, inputs: StepInputs) -> StepInputs:
-        return self.local.pad(inputs)
-
-    def unpad(self, outputs: StepOutputs, inputs: StepInputs) -> StepOutputs:
-        return self.local.unpad(outputs, inputs)
-
-    def graph_key(self, padded: StepInputs) -> Hashable:
-        return self.local.graph_key(padded)
 
     def drafter_seconds(self) -> DrafterSeconds:
         return self.local.drafter_seconds()

@@ -30,13 +30,8 @@ class _Layout:
         self.size = 0
         for index in self.order:
             x = tensors[index]
-            self._places[index] = (
-                self.size,
-                x.nbytes,
-                tuple(x.shape),
-                x.dtype,
-                torch.empty(0, dtype=x.dtype).numpy().dtype,
-            )
+            numpy_dtype = torch.empty(0, dtype=x.dtype).numpy().dtype
+            self._places[index] = self.size, x.nbytes, tuple(x.shape), x.dtype, numpy_dtype
             self.size += -(-x.nbytes // alignment) * alignment
 
     def tensors(self, block: Tensor) -> list[Tensor]:
