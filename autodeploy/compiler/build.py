@@ -35,6 +35,7 @@ from autodeploy.runtime.model_runner import ModelRunner
 from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.runtime.spec_decode.drafter_scheduler import DrafterScheduler
 from autodeploy.runtime.spec_decode.manager import SpecDecodeManager
+from autodeploy.text.prompts import PromptEncoder
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.pipeline import PassReport
 from autodeploy.transforms.settings import Pipeline
@@ -259,17 +260,9 @@ def build(
         if ranks:
             ranks.close()
         raise
-    image_cache = None
+    encoder = PromptEncoder(tokenizer, target.vocab_size, rank.max_seq_len, vision)
+    inputs = InputProcessor(encoder, eos_ids, config.speculative_config)
     if embedder and rank.engine:
-        image_cache = ImageCache(embedder, image_budget(rank.engine.kv_cache, rank.max_seq_len, embedder))
-    input_processor = InputProcessor(
-        tokenizer,
-        target.vocab_size,
-        rank.max_seq_len,
-        eos_ids,
-        speculates=config.speculative_config is not None,
-        vision=vision,
-        image_cache=image_cache,
-    )
-    client = EngineClient(rank.engine, input_processor, overlap=config.async_scheduling, lockstep=rank.lockstep)
+        inputs.image_cache = ImageCache(embedder, image_budget(rank.engine.kv_cache, rank.max_seq_len, embedder))
+    client = EngineClient(rank.engine, inputs, overlap=config.async_scheduling, lockstep=rank.lockstep)
     return Compiled(client, graphs.models | rank.steps, graphs.report, rank.max_seq_len)

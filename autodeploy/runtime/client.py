@@ -77,7 +77,7 @@ class EngineClient:
         self.token_text = input_processor.token_text
         self.is_follower = isinstance(lockstep, Follower)
         self._input_processor = input_processor
-        self.has_suffix_drafts = bool(engine and engine.spec_decode and engine.spec_decode.has_suffix_drafts)
+        self.has_suffix_drafts = input_processor.has_suffix_drafts
         self._overlap = overlap
         self._lockstep = lockstep
         self._statistics = engine.statistics if engine else Statistics()
@@ -102,9 +102,7 @@ class EngineClient:
         if self._seeds and isinstance(params, SamplingParams) and params.seed is None:
             params = dataclasses.replace(params)  # It checks the fields that have been assigned.
             params.seed = None if params._is_greedy else self._seeds.getrandbits(64)
-        return self._input_processor.process(
-            prompt, params, self.abort, streaming=streaming, has_suffix_drafts=self.has_suffix_drafts
-        )
+        return self._input_processor.process(prompt, params, self.abort, streaming=streaming)
 
     def submit(self, sequences: Iterable[Sequence], arrived_at: float | None = None) -> None:
         """Adds sequences, which reach the scheduler together. Their latencies count from now, or from `arrived_at`."""

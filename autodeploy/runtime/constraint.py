@@ -77,17 +77,17 @@ class Constraint:
     def __init__(self, new_matcher: Callable[[], "LLMatcher"], end: int, endings: Collection[int]) -> None:
         self._new_point = lambda: _Point(new_matcher(), end, endings)
         self._endings = endings
-        self._own = self._new_point()
+        self._point = self._new_point()
         self._taken: list[int] = []
         self._scout: _Point | None = None
         self._num_scouted = 0
 
     def take(self, token: int) -> bool:
         """Moves past a token. Returns whether the match is now whole, and cannot go on."""
-        self._own.allowed()  # As a step without drafts would have asked.
-        self._own.consume(token)
+        self._point.allowed()  # As a step without drafts would have asked.
+        self._point.consume(token)
         self._taken.append(token)
-        return self._own.is_over
+        return self._point.is_over
 
     def pruned(self, tree: Tree, *, keep_first_forbidden: bool) -> tuple[Tree, list[np.ndarray]]:
         """The tree without the drafts that the grammar rules out, and each remaining node's mask.
@@ -102,7 +102,7 @@ class Constraint:
 
     def masks(self, tree: Tree) -> dict[int, np.ndarray]:
         """The tokens allowed after each node that the grammar allows, as bits. After a last token, all are."""
-        masks = {0: self._own.allowed()}
+        masks = {0: self._point.allowed()}
         if len(tree.tokens) > 1:
             try:
                 self._add_drafts(tree, masks)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from autodeploy.base.errors import warn_caller
 from autodeploy.chat.prompt import AnswerPlan
 from autodeploy.core.sampling import SamplingParams
+from autodeploy.core.speculative import DecodingConfig
 from autodeploy.core.step import Tree
 from autodeploy.runtime.constraint import Constraint
 from autodeploy.runtime.grammar_vocabulary import GrammarVocabulary
@@ -19,11 +20,10 @@ from autodeploy.runtime.output.builder import OutputBuilder
 from autodeploy.runtime.output.detokenizer import Detokenizer
 from autodeploy.runtime.output.processor import OutputProcessor
 from autodeploy.runtime.output.queue import OutputQueue
-from autodeploy.runtime.output.stop_checker import StopChecker
 from autodeploy.runtime.output.stop_strings import StopStringChecker
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.runtime.request import Request, Sequence
-from autodeploy.text.prompts import Encoded, ImageReader, PromptEncoder
+from autodeploy.text.prompts import Encoded, PromptEncoder
 from autodeploy.text.token_text import TokenText
 
 MAX_LOGPROBS = 2**25
@@ -40,49 +40,32 @@ class PreparedRequest(NamedTuple):
 class InputProcessor:
     """Does all that a request needs before the engine sees it, on the caller's thread."""
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        vocab_size: int,
-        max_seq_len: int,
-        eos_ids: set[int],
-        *,
-        speculates: bool,
-        vision: ImageReader | None,
-        image_cache: ImageCache | None = None,
-    ) -> None:
-        self.image_cache = image_cache  # A rank that runs no request itself has none.
-        self.encoder = PromptEncoder(tokenizer, vocab_size, max_seq_len, vision)
-        self.token_text = TokenText(tokenizer)
-        self._vocabulary = GrammarVocabulary(self.token_text, vocab_size)
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self._max_seq_len = max_seq_len
-        self._eos_ids = sorted(token for token in eos_ids if 0 <= token < vocab_size)
-        self._speculates = speculates
+    def __init__(self, encoder: PromptEncoder, eos_ids: set[int], speculation: DecodingConfig | None) -> None:
+        self.encoder = encoder
+        self.token_text = TokenText(encoder.tokenizer)
+        self.has_suffix_drafts = bool(speculation and speculation.suffixes)
+        self.image_cache: ImageCache | None = None  # A rank that runs no request itself has none.
+        self._vocabulary = GrammarVocabulary(self.token_text, encoder.vocab_size)
+        self._eos_ids = sorted(token for token in eos_ids if 0 <= token < encoder.vocab_size)
+        self._speculates = speculation is not None
         self._request_ids = itertools.count()
 
     def process(
-        self,
-        prompt: Encoded,
-        given: Any,
-        abort: Callable[[list[Sequence]], None],
-        *,
-        streaming: bool,
-        has_suffix_drafts: bool,
+        self, prompt: Encoded, given: Any, abort: Callable[[list[Sequence]], None], *, streaming: bool
     ) -> PreparedRequest:
         params = self._checked(given)
         _check_salt(prompt.cache_salt)
         ids = prompt.token_ids
-        max_length = min(len(ids) + (params.max_tokens or self._max_seq_len), self._max_seq_len)
+        max_seq_len = self.encoder.max_seq_len
+        max_length = min(len(ids) + (params.max_tokens or max_seq_len), max_seq_len)
         _check_logprobs(params, len(ids), max_length)
-        prediction = self._encode_prediction(params.prediction, has_suffix_drafts=has_suffix_drafts)
+        prediction = self._encode_prediction(params.prediction)
         stop_tokens: dict[int, int | None] = {token: token for token in params.stop_token_ids or ()}
         if not params.ignore_eos:
             stop_tokens |= dict.fromkeys(self._eos_ids)
         new_constraint = self._constraints(params, prompt, stop_tokens)
 
-        token_text = self.token_text if params.detokenize and self._tokenizer is not None else None
+        token_text = self.token_text if params.detokenize and self.encoder.tokenizer is not None else None
         detokenizers = []
         if token_text:
             first = Detokenizer(token_text, ids, skip_special_tokens=params.skip_special_tokens)
@@ -93,24 +76,15 @@ class InputProcessor:
         sequences: list[Sequence] = []
         queue = OutputQueue(params.n, lambda: abort(sequences), streaming=streaming)
         output = OutputProcessor(queue, [] if params.stop else detokenizers)
-        seed = _seed(params)
         request = Request(
-            ids,
-            params,
-            max_length,
-            stop_tokens,
-            seed,
-            output.deliver,
-            images=images,
-            prediction=prediction,
-            cache_salt=prompt.cache_salt,
+            ids, params, max_length, stop_tokens, _seed(params), output.deliver, images, prediction, prompt.cache_salt
         )
         for index in range(params.n):
-            stop_checker = StopChecker(params, len(ids), max_length, stop_tokens)
+            stop_strings = None
             if params.stop and detokenizers:
                 keep_stop = params.include_stop_str_in_output
-                stop_checker.stop_strings = StopStringChecker(detokenizers[index], params.stop, keep_stop=keep_stop)
-            sequences.append(Sequence(request, index, stop_checker, new_constraint))
+                stop_strings = StopStringChecker(detokenizers[index], params.stop, keep_stop=keep_stop)
+            sequences.append(Sequence(request, index, stop_strings, new_constraint))
         readers = self._readers(prompt.plan, params, detokenizers, stop_tokens)
         builder = OutputBuilder(str(next(self._request_ids)), prompt, params, token_text, readers)
         return PreparedRequest(sequences, RequestStream(builder, queue))
@@ -125,20 +99,20 @@ class InputProcessor:
         hidden |= self.token_text.special_ids if params.skip_special_tokens else set()
         return [AnswerReader(plan, detokenizer.copy(), hidden) for detokenizer in detokenizers]
 
-    def _encode_prediction(self, text: str | None, *, has_suffix_drafts: bool) -> tuple[int, ...]:
+    def _encode_prediction(self, text: str | None) -> tuple[int, ...]:
         if text is None:
             return ()
-        if not has_suffix_drafts:
+        if not self.has_suffix_drafts:
             raise ValueError(
                 "prediction needs suffix drafts, and this engine makes none: start it with speculative_config='auto' "
                 "(--draft auto), or set its drafter's suffix_drafts"
             )
-        if self._tokenizer is None:
+        if self.encoder.tokenizer is None:
             raise ValueError("prediction is text, and this LLM has no tokenizer: pass tokenizer= to LLM")
-        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        if len(ids) > self._max_seq_len:
-            raise ValueError(f"prediction has {len(ids):,} tokens, and the limit is max_seq_len, {self._max_seq_len:,}")
-        return tuple(token if token < self._vocab_size else -1 for token in ids)
+        ids = self.encoder.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if len(ids) > (limit := self.encoder.max_seq_len):
+            raise ValueError(f"prediction has {len(ids):,} tokens, and the limit is max_seq_len, {limit:,}")
+        return tuple(token if token < self.encoder.vocab_size else -1 for token in ids)
 
     def _constraints(
         self, params: SamplingParams, prompt: Encoded, stop_tokens: dict[int, int | None]
@@ -164,10 +138,10 @@ class InputProcessor:
         self.encoder.check_ids("logit_bias", params.logit_bias or ())
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name)) == -1:
-                setattr(params, name, self._vocab_size)
-            elif count is not None and count > self._vocab_size:
-                raise ValueError(f"{name} is {count}, but the vocabulary has only {self._vocab_size} tokens")
-        if params.stop and self._tokenizer is None:
+                setattr(params, name, self.encoder.vocab_size)
+            elif count is not None and count > self.encoder.vocab_size:
+                raise ValueError(f"{name} is {count}, but the vocabulary has only {self.encoder.vocab_size} tokens")
+        if params.stop and self.encoder.tokenizer is None:
             raise ValueError("stop strings need a tokenizer, and this LLM has none: use stop_token_ids")
         if params._rules and not self._speculates:
             raise ValueError(f"{min(params._rules)} is a rule for accepting drafts: give the LLM a speculative_config")

@@ -16,6 +16,7 @@ from autodeploy.core.step import Tree
 from autodeploy.runtime.constraint import Constraint
 from autodeploy.runtime.output.metrics import MetricsRecorder
 from autodeploy.runtime.output.stop_checker import Finish, StopChecker
+from autodeploy.runtime.output.stop_strings import StopStringChecker
 
 TopLogprobs = dict[int, tuple[float, int]]
 """The log-probability and rank of the best tokens at one position, and of the token that is there."""
@@ -56,11 +57,11 @@ class Request:
     stop_tokens: dict[int, int | None]  # Each one's `stop_reason`, which is None for the end of a sequence.
     seed: int
     deliver: Callable[[SequenceUpdate], None]
-    # Takes a position, and the captured hidden states from there on.
-    on_hidden_states: Callable[[int, torch.Tensor], None] | None = None
     images: tuple[PromptImage, ...] = ()
     prediction: tuple[int, ...] = ()  # Its tokens, with -1 for one that the model lacks.
     cache_salt: str | None = None  # It shares cached prefixes only with requests that have the same.
+    # Takes a position, and the captured hidden states from there on.
+    on_hidden_states: Callable[[int, torch.Tensor], None] | None = None
 
 
 class Sequence:
@@ -73,7 +74,7 @@ class Sequence:
         self,
         request: Request,
         index: int = 0,
-        stop_checker: StopChecker | None = None,
+        stop_strings: StopStringChecker | None = None,
         new_constraint: Callable[[], Constraint] | None = None,
     ) -> None:
         self.request = request
@@ -86,9 +87,7 @@ class Sequence:
         self.rope_range = RopeRange()  # That of its KV cache. The scheduler sets it.
         self._new_constraint = new_constraint
         self._answer: list[int] = []
-        self._stop_checker = stop_checker or StopChecker(
-            request.params, len(request.prompt), request.max_length, request.stop_tokens
-        )
+        self._stop_checker = StopChecker(request, stop_strings)
 
     @functools.cached_property
     def tokens(self) -> list[int]:

@@ -79,7 +79,7 @@ def split_conversations(messages: Any) -> list[Conversation]:
 
 class PromptEncoder:
     def __init__(self, tokenizer: Any, vocab_size: int, max_seq_len: int, vision: ImageReader | None = None) -> None:
-        self._tokenizer, self._vocab_size, self._max_seq_len, self._vision = tokenizer, vocab_size, max_seq_len, vision
+        self.tokenizer, self.vocab_size, self.max_seq_len, self._vision = tokenizer, vocab_size, max_seq_len, vision
         self._max_characters = max(max_seq_len * _MAX_CHARACTERS_PER_TOKEN, _CHARACTERS_ALWAYS_TRIED)
         self.takes_images = vision is not None
         self.chat_formats = ChatFormats(tokenizer, prefers_parts=vision is not None)
@@ -119,9 +119,8 @@ class PromptEncoder:
         messages, vision = list(map(Message.checked, conversation)), self._vision
         image_parts = [part for message in messages for part in message.parts if part["type"] != "text"]
         if image_parts or not keep:  # Then all of the text is tokenised.
-            self._check_characters(
-                options.checked_tools.num_characters + sum(message.num_characters for message in messages)
-            )
+            num_characters = sum(message.num_characters for message in messages)
+            self._check_characters(num_characters + options.checked_tools.num_characters)
         images = self._images(image_parts)
         tokenizer = self._require_tokenizer()
         template = options.chat_template
@@ -148,7 +147,7 @@ class PromptEncoder:
                 f"truncate_prompt_tokens would cut an image: it keeps {len(kept)} tokens, "
                 f"and the first image starts {len(ids) - first} before the end"
             )
-        return Encoded(self._tokenizer.decode(kept), kept, tuple(images))
+        return Encoded(self.tokenizer.decode(kept), kept, tuple(images))
 
     def encode_question(self, text: Any) -> Encoded:
         """As a user's message if the model has a chat template, and otherwise as it is."""
@@ -159,14 +158,14 @@ class PromptEncoder:
     def unlimited(self) -> "PromptEncoder":
         """An encoder for counting tokens, which takes any prompt that is short enough to be tokenised."""
         twin = copy.copy(self)
-        twin._max_seq_len = self._max_characters
+        twin.max_seq_len = self._max_characters
         return twin
 
     def check_ids(self, name: str, ids: Iterable[Any]) -> None:
         for token in ids:
-            if not (is_integer(token) and 0 <= token < self._vocab_size):
+            if not (is_integer(token) and 0 <= token < self.vocab_size):
                 raise ValueError(
-                    f"{name} has the token id {token!r}, outside the vocabulary (0 to {self._vocab_size - 1})"
+                    f"{name} has the token id {token!r}, outside the vocabulary (0 to {self.vocab_size - 1})"
                 )
 
     def _images(self, parts: Sequence[Mapping[str, Any]]) -> list[Any]:
@@ -188,11 +187,11 @@ class PromptEncoder:
     def _num_kept(self, asked: Any) -> int | None:
         if asked is None:
             return None
-        if not (is_integer(asked) and (asked == -1 or 1 <= asked <= self._max_seq_len)):
+        if not (is_integer(asked) and (asked == -1 or 1 <= asked <= self.max_seq_len)):
             raise ValueError(
-                f"truncate_prompt_tokens must be -1, or an integer from 1 to {self._max_seq_len}; got {asked!r:.80}"
+                f"truncate_prompt_tokens must be -1, or an integer from 1 to {self.max_seq_len}; got {asked!r:.80}"
             )
-        most = self._max_seq_len - 1
+        most = self.max_seq_len - 1
         return most if asked == -1 else min(int(asked), most)
 
     def _encode_end(self, text: str, keep: int, encode: Tokenize) -> Encoded:
@@ -216,27 +215,26 @@ class PromptEncoder:
             return self._encode_end(text, keep, encode)
         self._check_characters(len(text))
         check_unicode("the prompt", text)
-        if len(text) > max(self._max_seq_len, _PIECE_CHARACTERS):
+        if len(text) > max(self.max_seq_len, _PIECE_CHARACTERS):
             count = 0
             for start in range(0, len(text), _PIECE_CHARACTERS):
                 count += len(encode(text[start : start + _PIECE_CHARACTERS])) - _SLACK_PER_PIECE
-                if count >= self._max_seq_len:
-                    raise self._too_long(
-                        f"over {count} tokens", count * len(text) // min(start + _PIECE_CHARACTERS, len(text))
-                    )
+                if count >= self.max_seq_len:
+                    estimate = count * len(text) // min(start + _PIECE_CHARACTERS, len(text))
+                    raise self._too_long(f"over {count} tokens", estimate)
         return Encoded(text, self._checked(encode(text)))
 
     def _checked(self, ids: Sequence[Any]) -> list[int]:
         if not ids:
             raise ValueError("the prompt is empty: give at least one token")
-        if len(ids) >= self._max_seq_len:
+        if len(ids) >= self.max_seq_len:
             raise self._too_long(f"{len(ids)} tokens", len(ids))
         self.check_ids("the prompt", ids)
         return [int(token) for token in ids]
 
     def _too_long(self, size: str, num_tokens: int) -> ValueError:
         error = PromptTooLongError(
-            f"the prompt is too long: it has {size}, and max_seq_len (max_model_len) allows {self._max_seq_len} "
+            f"the prompt is too long: it has {size}, and max_seq_len (max_model_len) allows {self.max_seq_len} "
             "tokens for prompt and answer together"
         )
         error.num_tokens = num_tokens
@@ -249,6 +247,6 @@ class PromptEncoder:
         return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def _require_tokenizer(self) -> Any:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             raise ValueError("this LLM has no tokenizer: give the prompt as token ids, or pass tokenizer= to LLM")
-        return self._tokenizer
+        return self.tokenizer

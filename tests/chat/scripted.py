@@ -7,6 +7,7 @@ from autodeploy import SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.runtime.input_processor import InputProcessor
 from autodeploy.runtime.request import Verified
+from autodeploy.text.prompts import PromptEncoder
 from tests.chat.templates import tokenizer_for
 
 QUESTION = [{"role": "user", "content": "Go on."}]
@@ -55,7 +56,7 @@ class Scripted:
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
         self.end = tokenizer.eos_token_id
-        self._inputs = InputProcessor(tokenizer, len(tokenizer), 2**15, {self.end}, speculates=False, vision=None)
+        self._inputs = InputProcessor(PromptEncoder(tokenizer, len(tokenizer), 2**15), {self.end}, None)
         self.form = self._inputs.encoder.chat_formats.of(None, None, has_tools=True)
 
     def prompt(self, messages=QUESTION, **options):
@@ -70,7 +71,7 @@ class Scripted:
 
     def started(self, prompt, **params):
         params = SamplingParams(**{"max_tokens": None} | params)
-        prepared = self._inputs.process(prompt, params, list, streaming=True, has_suffix_drafts=False)
+        prepared = self._inputs.process(prompt, params, list, streaming=True)
         return prepared.sequences[0], prepared.stream
 
     def outputs(self, prompt, steps, **params):

@@ -144,7 +144,7 @@ def test_every_request_equals_its_solo_run(models, seed, record_property):
     if kind_of(seed) == "longrope":
         spans = [(len(solo.prompt_token_ids), len(solo.outputs[0].token_ids)) for solo in expected]
         assert any(prompt <= ROPE_SWITCH < prompt + answer - 1 for prompt, answer in spans), "no request crosses it"
-    if engine_of(llm).spec_decode.has_suffix_drafts:
+    if llm.engine_client.has_suffix_drafts:
         requests = [
             (prompt, with_prediction(rng, params, solo.outputs[0].text))
             for (prompt, params), solo in zip(requests, expected, strict=True)

@@ -1,11 +1,12 @@
 """The rules that end a sequence: stop tokens, stop strings, the end of its grammar, and its length."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from autodeploy.core.sampling import SamplingParams
 from autodeploy.runtime.output.stop_strings import StopStringChecker
+
+if TYPE_CHECKING:
+    from autodeploy.runtime.request import Request
 
 
 class Finish(NamedTuple):
@@ -19,23 +20,21 @@ class Finish(NamedTuple):
 class StopChecker:
     """The next step depends on a stop string, so a sequence that has any is detokenised here, between steps."""
 
-    params: SamplingParams
-    prompt_length: int
-    max_length: int
-    stop_tokens: Mapping[int, int | None]
-    stop_strings: StopStringChecker | None = None
+    request: "Request"
+    stop_strings: StopStringChecker | None
 
     def check(self, token: int, length: int, *, ends_grammar: bool) -> Finish | None:
         """Whether the sequence ends with `token`, which has brought it to `length`."""
-        if token in self.stop_tokens:
+        request = self.request
+        if token in request.stop_tokens:
             # As in vLLM, it is among the ids but by default not in the text.
-            if self.stop_strings and self.params.include_stop_str_in_output:
+            if self.stop_strings and request.params.include_stop_str_in_output:
                 self.stop_strings.add(token)
             self.flush_text()
-            return Finish("stop", self.stop_tokens[token])
-        is_last = ends_grammar or length == self.max_length
+            return Finish("stop", request.stop_tokens[token])
+        is_last = ends_grammar or length == request.max_length
         if self.stop_strings:
-            may_stop = length - self.prompt_length > (self.params.min_tokens or 0)
+            may_stop = length - len(request.prompt) > (request.params.min_tokens or 0)
             found = self.stop_strings.add(token, may_stop=may_stop)
             if is_last and not found:
                 found = self.stop_strings.finish(may_stop=may_stop)

@@ -62,10 +62,6 @@ class SpecDecodeManager:
         self._probe: Sequence | None = None  # The one sequence that looks for drafts even when they do not pay.
         self._num_steps = 0
 
-    @property
-    def has_suffix_drafts(self) -> bool:
-        return self._suffixes is not None
-
     def fixed_tree(self, sequence: Sequence) -> Tree | None:
         """The tree that the sequence must verify next, unless the planner chooses it."""
         drafts = self._drafts.get(sequence)

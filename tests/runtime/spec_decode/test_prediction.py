@@ -9,6 +9,7 @@ import transformers
 from autodeploy import LLM, NGramDecodingConfig, SamplingParams
 from autodeploy.cli.main import main
 from autodeploy.core.sampling import MAX_PREDICTION_LENGTH
+from autodeploy.runtime.client import EngineClient
 from benchmarks.lib.served import events
 from tests.models import engine_of, outcome, speculative
 from tests.serve.hosting import CHAT, COMPLETE, MESSAGES, hosted
@@ -174,3 +175,10 @@ def test_the_server_refuses_a_bad_one_by_name(server, prediction, prompts, messa
     status, body = server.ask(COMPLETE, {"prompt": ["x"] * prompts, "prediction": prediction})
     assert (status, body["error"]["param"]) == (400, "prediction")
     assert message in body["error"]["message"]
+
+
+def test_a_rank_without_an_engine_takes_a_prediction_as_rank_0_does(llm):
+    """Under torchrun every rank checks the request, and then waits for the answer of rank 0."""
+    follower = EngineClient(None, llm.engine_client._input_processor)
+    [sequence] = follower.prepare(follower.encoder.encode(PROMPT), predicted("text"), streaming=False).sequences
+    assert sequence.request.prediction
