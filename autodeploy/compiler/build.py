@@ -66,30 +66,14 @@ def _log_limits(config: EngineConfig, speculation: SpeculativeConfig, drafter: D
         logger.warning(message, config.max_num_tokens, config.max_num_tokens - 1, drafter.shape.drafts)
 
 
-def _engine(
-    config: EngineConfig,
-    runner: ModelRunner,
-    kv_cache: KVCacheManager,
-    drafter: Drafter | None,
-    vocab_size: int,
-    max_batch_size: int,
-    rope_switches: set[int],
-) -> Engine:
-    spec_decode = None
-    if speculation := config.speculative_config:
-        drafting = None
-        if drafter:
-            drafting = DrafterScheduler(drafter, kv_cache, config.max_num_tokens, may_pause=speculation.follows_load)
-        spec_decode = SpecDecodeManager(speculation, drafting, kv_cache, runner, vocab_size)
-    scheduler = Scheduler(
-        kv_cache,
-        spec_decode,
-        max_batch_size=max_batch_size,
-        max_num_tokens=config.max_num_tokens,
-        run_ahead_slots=runner.run_ahead_slots,
-        rope_switches=rope_switches,
-    )
-    return Engine(runner, kv_cache, scheduler, spec_decode)
+def _spec_decode(
+    config: EngineConfig, drafter: Drafter | None, kv_cache: KVCacheManager, runner: ModelRunner, vocab_size: int
+) -> SpecDecodeManager | None:
+    if (speculation := config.speculative_config) is None:
+        return None
+    may_pause = speculation.follows_load
+    drafting = DrafterScheduler(drafter, kv_cache, config.max_num_tokens, may_pause=may_pause) if drafter else None
+    return SpecDecodeManager(speculation, drafting, kv_cache, runner, vocab_size)
 
 
 def _lowered(steps: dict[str, GraphModule], report: list[PassReport], placement: Placement) -> list[Any]:
@@ -105,16 +89,10 @@ def _input_names(module: GraphModule) -> list[str]:
     return [node.name for node in module.graph.find_nodes(op="placeholder")]
 
 
-def _lead(
-    config: EngineConfig,
-    target: CausalLMFactory,
-    drafter: Drafter | None,
-    graphs: Graphs,
-    ranks: TensorParallelGroup | None,
-    placement: Placement,
-) -> _Rank:
+def _lead(config: EngineConfig, target: CausalLMFactory, graphs: Graphs, placement: Placement) -> _Rank:
+    drafter, ranks = graphs.drafter, placement.ranks
     wanted_length = config.max_seq_len or target.max_positions
-    pools, state_budget, max_seq_len = size_caches(config, drafter, wanted_length, graphs, ranks, placement)
+    pools, state_budget, max_seq_len = size_caches(config, wanted_length, graphs, placement)
     page_size = config.kv_cache_config.tokens_per_block
     page_counts = {spec.name: pool.num_pages for spec, pool in pools.items()}
     if ranks:
@@ -137,12 +115,19 @@ def _lead(
         ranks.exchange(None)
         runner = TensorParallelRunner(runner, ranks, _input_names(module), commit_inputs)
         leader = runner.leader
-    engine = _engine(config, runner, kv_cache, drafter, target.vocab_size, state_budget.sequences, graphs.rope_switches)
-    return _Rank(engine, leader, steps, max_seq_len)
+    scheduler = Scheduler(
+        kv_cache,
+        _spec_decode(config, drafter, kv_cache, runner, target.vocab_size),
+        max_batch_size=state_budget.sequences,
+        max_num_tokens=config.max_num_tokens,
+        run_ahead_slots=runner.run_ahead_slots,
+        rope_switches=graphs.rope_switches,
+    )
+    return _Rank(Engine(runner, scheduler), leader, steps, max_seq_len)
 
 
 def _follow(graphs: Graphs, ranks: TensorParallelGroup, placement: Placement) -> _Rank:
-    memory_of_ranks(graphs, 1, ranks, placement)
+    memory_of_ranks(graphs, 1, placement)
     page_size, page_counts, max_seq_len = ranks.exchange(None)[0]
     add_caches(graphs, page_size, page_counts)
     steps = graphs.fused({**graphs.models, "commit": splice_commit(graphs.models["target"])})
@@ -170,11 +155,10 @@ def open_tokenizer(config: EngineConfig, target: CausalLMFactory) -> Any:
             )
         return config.tokenizer
     folder = hub.resolve(config.tokenizer, revision=None, weights=False, code=trusted)
-    tokenizer = (
-        open_model(folder).load_tokenizer()
-        if folder.is_file()
-        else load_tokenizer(folder, str(config.tokenizer), trust_remote_code=trusted)
-    )
+    if folder.is_file():
+        tokenizer = open_model(folder).load_tokenizer()
+    else:
+        tokenizer = load_tokenizer(folder, str(config.tokenizer), trust_remote_code=trusted)
     if tokenizer is None:
         raise FileNotFoundError(f"tokenizer={config.tokenizer!r} holds no tokenizer files")
     return tokenizer
@@ -233,9 +217,7 @@ def build(
         with placement.building():
             if ranks:
                 check_same_checkpoint(target, ranks)
-            check_fits(
-                config, target, drafter, placement.sharers / (ranks.size if ranks else 1), placement.free_bytes()
-            )
+            check_fits(config, target, drafter, placement)
             rounding = config.weight_format(config.quantization)
             may_verify = config.speculative_config is not None or is_follower  # Rank 0 alone is told.
             context = Context(
@@ -255,7 +237,7 @@ def build(
             if ranks and is_follower:
                 rank = _follow(graphs, ranks, placement)
             else:
-                rank = _lead(config, target, drafter, graphs, ranks, placement)
+                rank = _lead(config, target, graphs, placement)
     except BaseException:
         if ranks:
             ranks.close()

@@ -15,12 +15,13 @@ from autodeploy.runtime.cache.pool import PagePool
 from autodeploy.runtime.cache.sizing import CacheSizer, RankMemory
 from autodeploy.runtime.cache.state_group import StateBudget
 from autodeploy.runtime.cache.state_sizing import budget_states, left_for_attention, state_pools
-from autodeploy.runtime.distributed.group import TensorParallelGroup
 from autodeploy.runtime.gpu.runner import explaining_memory
 
 
-def check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, share: float, free: int) -> None:
-    """Raises unless the weights fit in `free` bytes. `share` is how much of the target the device holds."""
+def check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, placement: Placement) -> None:
+    """Raises unless the weights fit in the device's free memory."""
+    free = placement.free_bytes()
+    share = placement.sharers / (placement.ranks.size if placement.ranks else 1)  # How much of the target it holds.
     needed = share * target.weight_bytes(config.weight_format(config.quantization))
     needed += drafter.weight_bytes if drafter else 0
     if needed > free:
@@ -33,25 +34,19 @@ def check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter |
         )
 
 
-def memory_of_ranks(
-    graphs: Graphs, num_slots: int, ranks: TensorParallelGroup | None, placement: Placement
-) -> list[RankMemory]:
+def memory_of_ranks(graphs: Graphs, num_slots: int, placement: Placement) -> list[RankMemory]:
     """What each rank caches, and has room for. The one with the least room sets the number of pages for all."""
     memory = RankMemory(graphs.kv_cache_specs, placement.cache_room(graphs, num_slots) // placement.sharers)
-    return ranks.exchange(memory) if ranks else [memory]
+    return placement.ranks.exchange(memory) if placement.ranks else [memory]
 
 
 def size_caches(
-    config: EngineConfig,
-    drafter: Drafter | None,
-    wanted_length: int,
-    graphs: Graphs,
-    ranks: TensorParallelGroup | None,
-    placement: Placement,
+    config: EngineConfig, wanted_length: int, graphs: Graphs, placement: Placement
 ) -> tuple[dict[CacheSpec, PagePool], StateBudget, int]:
     """Each group's pool, what the slots of states are for, and `max_seq_len`."""
+    drafter = graphs.drafter
     spare_nodes = drafter.spare_nodes if drafter else 0
-    memory = memory_of_ranks(graphs, wanted_length + spare_nodes, ranks, placement)
+    memory = memory_of_ranks(graphs, wanted_length + spare_nodes, placement)
     budget = budget_states(config, memory, runs_ahead=placement.runs_ahead)
     sizer = CacheSizer(config, wanted_length + spare_nodes, drafter.num_lookahead_slots if drafter else 0)
     fraction = config.kv_cache_config.free_gpu_memory_fraction

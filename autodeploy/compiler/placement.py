@@ -40,6 +40,7 @@ class OnCpu:
     runs_ahead = False
 
     def __init__(self, ranks: TensorParallelGroup | None) -> None:
+        self.ranks = ranks
         self.sharers = ranks.neighbours if ranks else 1  # The ranks that use this memory.
 
     def building(self) -> contextlib.AbstractContextManager[Any]:
@@ -67,6 +68,7 @@ class OnGpu:
 
     def __init__(self, config: EngineConfig, ranks: TensorParallelGroup | None) -> None:
         self._config = config
+        self.ranks = ranks
         self.sharers = 1
         self._is_planned = config.speculative_config is not None and config.speculative_config.is_automatic
         # The planner's trees cannot be guessed, and other ranks would not follow a guess.
@@ -113,9 +115,8 @@ class OnGpu:
 
         logger.info("Compiling kernels, and measuring the largest step")
         with explaining_memory("in its largest step", "Lower max_num_tokens or max_batch_size"):
-            tune_products(
-                self._device, [call for program in programs for call in program.products()], self._buckets.rows
-            )
+            products = [call for program in programs for call in program.products()]
+            tune_products(self._device, products, self._buckets.rows)
             row_counts = self._measured_rows()
             peak = self._device.peak_bytes(work(row_counts, _EVERYTHING))
             if self.warms_up:

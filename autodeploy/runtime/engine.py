@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 
 from autodeploy.runtime.batch import Batch, ScheduledSequence
-from autodeploy.runtime.cache.manager import KVCacheManager
 from autodeploy.runtime.model_runner import ModelRunner
 from autodeploy.runtime.request import Sequence, SequenceUpdate
 from autodeploy.runtime.scheduler import Scheduler
-from autodeploy.runtime.spec_decode.manager import SpecDecodeManager
 from autodeploy.runtime.statistics import Statistics
 from autodeploy.runtime.step_inputs import build_inputs
 from autodeploy.runtime.step_results import SequenceResult, read_results
@@ -16,17 +14,11 @@ from autodeploy.runtime.step_results import SequenceResult, read_results
 class Engine:
     """Synchronous, and for one thread at a time. `EngineClient` gives it a thread of its own."""
 
-    def __init__(
-        self,
-        runner: ModelRunner,
-        kv_cache: KVCacheManager,
-        scheduler: Scheduler,
-        spec_decode: SpecDecodeManager | None,
-    ) -> None:
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
         self.runner = runner
-        self.kv_cache = kv_cache
         self.scheduler = scheduler
-        self.spec_decode = spec_decode
+        self.kv_cache = scheduler.kv_cache
+        self.spec_decode = scheduler.spec_decode
         self.statistics = Statistics()
         # These two are replaced and never changed, so any thread may read them.
         self.in_flight: list[Sequence] = []  # Those in the step that is running.

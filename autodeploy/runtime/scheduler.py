@@ -66,8 +66,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.stats = SchedulerStats()  # It is replaced and never changed, so any thread may read it.
-        self._kv_cache = kv_cache
-        self._spec_decode = spec_decode
+        self.kv_cache = kv_cache
+        self.spec_decode = spec_decode
         self._drafter = spec_decode.drafter if spec_decode else None
         self._max_batch_size = max_batch_size
         self._max_num_tokens = max_num_tokens
@@ -78,12 +78,12 @@ class Scheduler:
         """The final batch, with its drafts, its grammar masks and all the pages that it writes."""
         logprobs = _LogprobTable()
         batch = self._pick_rows(logprobs)
-        if self._spec_decode:
+        if self.spec_decode:
             spare_rows = self._max_num_tokens - sum(scheduled.num_rows for scheduled in batch)
             # Those that wait only for their turn to prefill will soon be decoding too.
             expected = len(self.running) + (0 if spare_rows else len(self.waiting))
             spare_rows = min(spare_rows, logprobs.spare_rows())
-            self._spec_decode.add_drafts(batch, spare_rows, len(self.running), min(expected, self._max_batch_size))
+            self.spec_decode.add_drafts(batch, spare_rows, len(self.running), min(expected, self._max_batch_size))
         schedule = _with_grammars(batch)
         for scheduled in schedule.batch:
             scheduled.sequence.metrics.on_scheduled(scheduled.num_cached)
@@ -94,7 +94,7 @@ class Scheduler:
 
     def restart(self, sequence: Sequence) -> None:
         """Has a running sequence prefill all its tokens again. It goes last, so that the others keep decoding."""
-        self._kv_cache.free(sequence)
+        self.kv_cache.free(sequence)
         self.running.remove(sequence)
         self._start(sequence)
 
@@ -102,7 +102,7 @@ class Scheduler:
         """Frees all that the finished sequences held."""
         for sequence in self.running:
             if sequence.finished:
-                self._kv_cache.free(sequence)
+                self.kv_cache.free(sequence)
                 sequence.release()
         self.running = [sequence for sequence in self.running if not sequence.finished]
         self._update_stats()
@@ -120,7 +120,7 @@ class Scheduler:
         while budget and (index < len(self.running) or self._admit()):
             sequence = self.running[index]
             index += 1
-            if self._kv_cache.num_cached(sequence) < len(sequence.tokens) - 1:
+            if self.kv_cache.num_cached(sequence) < len(sequence.tokens) - 1:
                 self._reuse_prefix(sequence)
                 if pages_in_batch.intersection(self._next_page_hashes(sequence, 1, sequence.max_reusable_tokens)):
                     continue  # It is cheaper to share that page in the next step.
@@ -148,26 +148,26 @@ class Scheduler:
     def _start(self, sequence: Sequence) -> None:
         sequence.rope_range = RopeRange.around(len(sequence.tokens), self._rope_switches)
         self.running.append(sequence)
-        self._kv_cache.add(sequence)
+        self.kv_cache.add(sequence)
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         """A drafter that cannot lag must skip with the target. One that can skips as far as its own pages go."""
         if self._drafter and self._drafter.must_read(sequence):
-            self._kv_cache.reuse_prefix(sequence, sequence.max_reusable_tokens, [Model.TARGET, Model.DRAFTER])
+            self.kv_cache.reuse_prefix(sequence, sequence.max_reusable_tokens, [Model.TARGET, Model.DRAFTER])
             return
-        self._kv_cache.reuse_prefix(sequence, sequence.max_reusable_tokens, [Model.TARGET])
+        self.kv_cache.reuse_prefix(sequence, sequence.max_reusable_tokens, [Model.TARGET])
         if self._drafter and self._drafter.may_read(sequence):
-            self._kv_cache.reuse_prefix(sequence, self._kv_cache.num_cached(sequence), [Model.DRAFTER])
+            self.kv_cache.reuse_prefix(sequence, self.kv_cache.num_cached(sequence), [Model.DRAFTER])
 
     def _next_page_hashes(self, sequence: Sequence, num_tokens: int, max_tokens: int) -> list[bytes]:
-        start = self._kv_cache.num_cached(sequence)
-        return self._kv_cache.page_hashes(sequence, start, start + num_tokens, max_tokens)
+        start = self.kv_cache.num_cached(sequence)
+        return self.kv_cache.page_hashes(sequence, start, start + num_tokens, max_tokens)
 
     def _fit(self, sequence: Sequence, budget: int) -> ScheduledSequence:
         """As many rows as fit. A tree waits for a step with room, so that its size never depends on its neighbours."""
-        num_cached = self._kv_cache.num_cached(sequence)
+        num_cached = self.kv_cache.num_cached(sequence)
         num_prefill = len(sequence.tokens) - 1 - num_cached
-        tree = self._spec_decode.fixed_tree(sequence) if self._spec_decode else None
+        tree = self.spec_decode.fixed_tree(sequence) if self.spec_decode else None
         tree = tree.first(self._max_num_tokens) if tree else Tree.root(sequence.tokens[-1])
         if num_prefill + len(tree.tokens) <= budget:
             return ScheduledSequence(sequence, num_cached, num_prefill, tree)
@@ -178,7 +178,7 @@ class Scheduler:
         while not self._allocate(scheduled):
             youngest = self.running.pop()
             youngest.metrics.on_preempted()
-            self._kv_cache.free(youngest)
+            self.kv_cache.free(youngest)
             self.waiting.appendleft(youngest)
             if youngest is scheduled.sequence:
                 return False
@@ -186,7 +186,7 @@ class Scheduler:
 
     def _allocate(self, scheduled: ScheduledSequence) -> bool:
         sequence = scheduled.sequence
-        if not self._kv_cache.allocate(sequence, scheduled.num_slots):
+        if not self.kv_cache.allocate(sequence, scheduled.num_slots):
             return False
         if self._drafter and self._drafter.must_read(sequence):
             return self._drafter.allocate(scheduled)
@@ -194,12 +194,12 @@ class Scheduler:
 
     def _allocate_ahead(self, scheduled: ScheduledSequence) -> None:
         num_slots = scheduled.num_slots + self._run_ahead_slots
-        self._kv_cache.allocate(scheduled.sequence, num_slots)
+        self.kv_cache.allocate(scheduled.sequence, num_slots)
         if scheduled.draft_plan.max_draft_seq_len:
-            self._kv_cache.allocate(scheduled.sequence, num_slots, Model.DRAFTER)
+            self.kv_cache.allocate(scheduled.sequence, num_slots, Model.DRAFTER)
 
     def _update_stats(self) -> None:
-        self.stats = SchedulerStats(len(self.running), len(self.waiting), self._kv_cache.usage)
+        self.stats = SchedulerStats(len(self.running), len(self.waiting), self.kv_cache.usage)
 
 
 def _with_grammars(batch: Batch) -> Schedule:

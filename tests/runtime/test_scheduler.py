@@ -35,11 +35,11 @@ def step(scheduler, drafts=0):
         sequence, num_cached = scheduled.sequence, scheduled.num_cached + scheduled.num_prefill
         if scheduled.tree.tokens:
             sequence.accept(scheduled.tree, Verified([0], [2], [], []))
-            scheduler._spec_decode.trees[sequence] = Tree([2] * (drafts + 1), list(range(-1, drafts)))
+            scheduler.spec_decode.trees[sequence] = Tree([2] * (drafts + 1), list(range(-1, drafts)))
             num_cached += 1
-        scheduler._kv_cache.advance(sequence, num_cached)
+        scheduler.kv_cache.advance(sequence, num_cached)
     scheduler.remove_finished()
-    scheduler._kv_cache.check_integrity()
+    scheduler.kv_cache.check_integrity()
     return [scheduled.num_rows for scheduled in batch]
 
 
