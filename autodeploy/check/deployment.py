@@ -85,9 +85,15 @@ class Deployment:
         options = {field.name: getattr(config, field.name) for field in dataclasses.fields(EngineConfig)}
         return LLM(options.pop("model"), **options)
 
-    def open_recorder(self, boundaries: tuple[int, ...]) -> Recorder:
+    def hidden_states(self, texts: list[list[int]], boundaries: tuple[int, ...]) -> list[torch.Tensor]:
+        """What the engine captures at each token of each text, in float32."""
         config = dataclasses.replace(self.config, speculative_config=None, transforms=self.transforms(check=False))
-        return Recorder(config, self.target, boundaries)
+        recorder = Recorder(config, self.target, boundaries)
+        try:
+            recordings = [recorder.start(tokens, max_tokens=1) for tokens in texts]
+            return [recording.states().float() for recording in recordings]
+        finally:
+            recorder.stop()
 
     def chain(self) -> DecodingConfig:
         """Its drafts as a chain of a fixed length, which no timer can switch off and no suffix drafts can help."""

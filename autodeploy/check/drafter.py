@@ -39,13 +39,9 @@ def _first_that_fit(answers: list[RequestOutput], bytes_per_token: int) -> list[
 
 
 def _recorded(deployment: Deployment, answers: list[RequestOutput], boundaries: tuple[int, ...]) -> list[Text]:
-    recorder = deployment.open_recorder(boundaries)
-    try:
-        texts = [[*answer.prompt_token_ids, *answer.outputs[0].token_ids] for answer in answers]
-        recordings = [recorder.start(tokens[:-1], max_tokens=1) for tokens in texts]
-        states = [recording.states().float().chunk(len(boundaries), 1) for recording in recordings]
-    finally:
-        recorder.stop()
+    texts = [[*answer.prompt_token_ids, *answer.outputs[0].token_ids] for answer in answers]
+    joined = deployment.hidden_states([tokens[:-1] for tokens in texts], boundaries)
+    states = [features.chunk(len(boundaries), 1) for features in joined]
     return [
         Text(torch.tensor(tokens), len(answer.prompt_token_ids), dict(zip(boundaries, captured, strict=True)))
         for tokens, answer, captured in zip(texts, answers, states, strict=True)

@@ -162,12 +162,8 @@ class _Stages:
         vars(self).pop("_loaded", None)  # One copy of the weights at a time.
         if not self._boundaries:
             return Run(torch.empty(0), [])
-        recorder = self._deployment.open_recorder(self._boundaries)
-        try:
-            features = recorder.start(self._tokens, max_tokens=1).states()
-        finally:
-            recorder.stop()
-        return Run(torch.empty(0), self._layers(features[self._positions].float()))
+        [features] = self._deployment.hidden_states([self._tokens], self._boundaries)
+        return Run(torch.empty(0), self._layers(features[self._positions]))
 
     def _layers(self, features: Tensor | None) -> list[Tensor]:
         return [] if features is None else list(features.chunk(len(self._boundaries), 1))
