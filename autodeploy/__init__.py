@@ -11,7 +11,6 @@ from autodeploy.base.errors import (
     UnsupportedModelError,
 )
 from autodeploy.compat.engine_args import EngineArgs
-from autodeploy.compat.inputs import TextPrompt, TokensPrompt
 from autodeploy.compat.vllm_modules import register_modules as _register_vllm_modules
 from autodeploy.core.config import KvCacheConfig
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
@@ -26,6 +25,7 @@ from autodeploy.factories.drafters.methods.eagle import Eagle3DecodingConfig, Ea
 from autodeploy.factories.drafters.methods.mtp.drafter import MTPDecodingConfig
 from autodeploy.factories.drafters.methods.peagle import PEagleDecodingConfig
 from autodeploy.llm import LLM
+from autodeploy.text.prompts import TextPrompt, TokensPrompt
 
 _register_vllm_modules()
 

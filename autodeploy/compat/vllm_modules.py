@@ -8,11 +8,11 @@ from typing import Any
 from autodeploy.base.device import release_memory
 from autodeploy.compat.datasets import add_dataset_parser, get_samples
 from autodeploy.compat.engine_args import EngineArgs, FlexibleArgumentParser
-from autodeploy.compat.inputs import TextPrompt, TokensPrompt
 from autodeploy.core.metrics import Counter, Gauge, Histogram, Metric, Vector
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.structured_outputs import StructuredOutputsParams
+from autodeploy.text.prompts import TextPrompt, TokensPrompt
 
 
 def cleanup_dist_env_and_memory() -> None:

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NotRequired, Protocol, TypedDict
 
 from autodeploy.base.errors import PromptTooLongError, warn_caller
 from autodeploy.base.validation import check_choice, check_unicode, is_integer
@@ -24,6 +24,16 @@ _CHARACTERS_ALWAYS_TRIED = 2**18
 _PIECE_CHARACTERS, _SLACK_PER_PIECE = 2**15, 64
 _USUAL_CHARACTERS_PER_TOKEN = 4
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    cache_salt: NotRequired[str]
 
 
 class Encoded(NamedTuple):
