@@ -43,9 +43,8 @@ def _stream_one(llm: LLM, prompt: Encoded, args: argparse.Namespace) -> int:
     identical = plain.outputs[0].token_ids == result.outputs[0].token_ids
     speed_up = shown(ratio(rates.decode_tokens_per_second, plain_rate), ".2f")
     verdict = "identical" if identical else "DIFFERENT"
-    print(
-        f"{shown(plain_rate, '.1f')} tok/s without: a speed-up of {speed_up}x, with {verdict} output", file=sys.stderr
-    )
+    plain_speed = shown(plain_rate, ".1f")
+    print(f"{plain_speed} tok/s without: a speed-up of {speed_up}x, with {verdict} output", file=sys.stderr)
     return 0 if identical or result.acceptance_rule != "exact" else 1
 
 

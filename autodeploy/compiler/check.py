@@ -120,9 +120,8 @@ class CompileCheck:
             if error > allowed:
                 advice = ", or does not survive rounding to its dtype or quantization" * (allowed == _MAX_TOLERANCE)
                 advice += ". `autodeploy check` names the layer and the pass."
-                advice += " If a pass of yours is meant to change them, add 'check': False to transforms." * (
-                    has_own_passes
-                )
+                if has_own_passes:
+                    advice += " If a pass of yours is meant to change them, add 'check': False to transforms."
                 raise _wrong(self._model.name, error, allowed, f" {stage}", advice)
 
     def _probed(self, loaded: GraphModule) -> list[ProbedRow]:

@@ -37,10 +37,9 @@ def structure(model: Exportable, context: Context, pipeline: Pipeline) -> tuple[
     report = [PassReport(context.graph, "export", len(module.graph.nodes), time.perf_counter() - start)]
     if pipeline.watch:
         pipeline.watch(context.graph, "export", module)
+    required = REQUIRED if isinstance(model, CausalLMFactory) else {}
     try:
-        report += pipeline.run(
-            pipeline.structure, module, context, REQUIRED if isinstance(model, CausalLMFactory) else {}
-        )
+        report += pipeline.run(pipeline.structure, module, context, required)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{model.name} cannot be compiled: {error}") from error
     if key:
@@ -104,6 +103,5 @@ def compile_model(
     else:
         report += _load(model, module, context, pipeline)
     if (slow := fallback_ops(module)) and not context.on_meta:
-        message = f"{model.name} uses ops that have no native kernel, and run slowly row by row: {', '.join(slow)}"
-        warn_caller(message)
+        warn_caller(f"{model.name} uses ops that have no native kernel, and run slowly row by row: {', '.join(slow)}")
     return module, report

@@ -78,8 +78,7 @@ def _runner(step: GraphModule, context: Context) -> Callable[[StepInputs], Any]:
 
 def _tree(path: list[int], vocab_size: int, *, has_decoys: bool) -> tuple[Tree, list[int]]:
     """A tree with this path from its root, and the path's nodes. Decoys come first, so a commit must move entries."""
-    tree = Tree.root(path[0])
-    tokens, parents, nodes = list(tree.tokens), list(tree.parents), [0]
+    tokens, parents, nodes = [path[0]], [-1], [0]
     for token in path[1:]:
         children = [(token + 1) % vocab_size, token] if has_decoys else [token]
         tokens += children

@@ -23,10 +23,9 @@ def image_budget(kv_cache: KVCacheManager, max_seq_len: int, embedder: ImageEmbe
     if not kv_cache.enable_prefix_caching:
         return 0
     pages = max((group.pool.num_pages for group in kv_cache.groups if isinstance(group.spec, KVCacheSpec)), default=0)
-    like_kv_cache = min(
-        pages * kv_cache.page_size * embedder.bytes_per_token, int(_SHARE_OF_FREE_MEMORY * free_bytes())
-    )
-    return max(like_kv_cache, max_seq_len * embedder.bytes_per_token)
+    like_kv_cache = pages * kv_cache.page_size * embedder.bytes_per_token
+    affordable = int(_SHARE_OF_FREE_MEMORY * free_bytes())
+    return max(min(like_kv_cache, affordable), max_seq_len * embedder.bytes_per_token)
 
 
 def _digest(image: Any) -> bytes:

@@ -104,9 +104,8 @@ def merge(root: int, model: ScoredTree | None, suffix: ScoredTree | None, stats:
                 child.estimates.append(stats.estimate("suffix", suffix.probs[child.suffix_node]))
                 by_suffix = child.estimates[-1].accept_prob
             if from_model and from_suffix:  # Whether the two agree says more than either does.
-                child.estimates.append(
-                    stats.estimate((by_model > 0, by_suffix > 0), 1 - (1 - by_model) * (1 - by_suffix))
-                )
+                by_either = 1 - (1 - by_model) * (1 - by_suffix)
+                child.estimates.append(stats.estimate((by_model > 0, by_suffix > 0), by_either))
             child.accept_prob = child.estimates[-1].accept_prob
             child.suffix_prob = parent.suffix_prob * by_suffix
             parent.children.append(child)

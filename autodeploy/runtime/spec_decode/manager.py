@@ -200,7 +200,6 @@ class SpecDecodeManager:
         capacity = sequence.request.max_length
         if prediction := sequence.request.prediction:
             self._suffixes.predict(sequence, sequence.request.prompt, prediction, capacity)
+        alone = not is_exact(sequence)
         salt = sequence.request.cache_salt
-        return self._suffixes.draft(
-            sequence, sequence.tokens, capacity, num_drafts, depth, alone=not is_exact(sequence), salt=salt
-        )
+        return self._suffixes.draft(sequence, sequence.tokens, capacity, num_drafts, depth, alone=alone, salt=salt)
