@@ -185,7 +185,7 @@ class LLM:
 
     def get_metrics(self) -> list[Metric]:
         """What the engine has done so far, as the server's `/metrics` shows it."""
-        return self.engine_client.stats().metrics(str(self.config.model))
+        return self.engine_client.metrics(str(self.config.model))
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         """Later requests reuse nothing of earlier ones. It always succeeds, so vLLM's arguments change nothing."""

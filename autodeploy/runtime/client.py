@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from autodeploy.base.errors import RankError
+from autodeploy.core.metrics import Metric
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.runtime.distributed.lockstep import Follower, Leader
 from autodeploy.runtime.engine import Engine
@@ -21,7 +22,7 @@ from autodeploy.runtime.output import processor
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.runtime.request import Sequence, SequenceUpdate
 from autodeploy.runtime.scheduler import SchedulerStats
-from autodeploy.runtime.statistics import EngineStats, Statistics
+from autodeploy.runtime.statistics import Statistics
 from autodeploy.text.prompts import Encoded
 
 T = TypeVar("T")
@@ -140,11 +141,11 @@ class EngineClient:
         self.check_open()
         return self._lockstep.together(question, work) if self._lockstep else work()
 
-    def stats(self) -> EngineStats:
+    def metrics(self, model: str) -> list[Metric]:
         with self._lock:
-            stats = self.engine.scheduler.stats if self.engine else SchedulerStats()
-            num_waiting = stats.num_waiting + len(self._arrivals)
-        return EngineStats(stats.num_running, num_waiting, stats.kv_cache_usage, self._statistics.totals())
+            load = self.engine.scheduler.stats if self.engine else SchedulerStats()
+            load = load._replace(num_waiting=load.num_waiting + len(self._arrivals))
+        return self._statistics.metrics(model, load)
 
     def reset_prefix_cache(self) -> None:
         with self._lock:

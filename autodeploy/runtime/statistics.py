@@ -6,11 +6,11 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from autodeploy.core.metrics import Counter, Gauge, Histogram, Metric, Vector
 from autodeploy.core.outputs import RequestMetrics, add_counts
 from autodeploy.runtime.request import Sequence, SequenceUpdate
+from autodeploy.runtime.scheduler import SchedulerStats
 
 _SECONDS = [float(f"{base}e{power}") for power in range(-3, 3) for base in (1, 2.5, 5)]
 _GAP_SECONDS = [float(f"{base}e{power}") for power in range(-4, 2) for base in (1, 1.5, 2.5, 3.5, 5, 7.5)]
@@ -38,7 +38,7 @@ _HISTOGRAMS = {
     "request_max_num_generation_tokens": ("Tokens of a request's longest sample", _TOKENS),
     "iteration_tokens_total": ("Tokens that a step prefilled or gave", _TOKENS),
 }
-_GAUGES = {
+_GAUGES = {  # In the order of `SchedulerStats`.
     "num_requests_running": "Sequences that are in the batch",
     "num_requests_waiting": "Sequences that wait for a place in it",
     "kv_cache_usage_perc": "The share of the KV cache's fullest pool that sequences hold, from 0 to 1",
@@ -51,20 +51,6 @@ _MEANINGS = {
     "request_success": "Sequences that ended, by their reason",
 }
 MEANINGS = {f"vllm:{name}": meaning for name, meaning in _MEANINGS.items()}
-
-
-class EngineStats(NamedTuple):
-    """The scheduler's load now, and the engine's totals so far."""
-
-    num_running: int
-    num_waiting: int
-    kv_cache_usage: float
-    totals: list[Metric]
-
-    def metrics(self, model: str) -> list[Metric]:
-        load = self.num_running, self.num_waiting, self.kv_cache_usage
-        gauges = [Gauge(f"vllm:{name}", {}, value) for name, value in zip(_GAUGES, load, strict=True)]
-        return [replace(metric, labels={"model_name": model} | metric.labels) for metric in (*gauges, *self.totals)]
 
 
 class _Distribution:
@@ -127,9 +113,12 @@ class Statistics:
                 if update.finish:
                     self._count_end(progress, update, "error" if update.error else update.finish.finish_reason, now)
 
-    def totals(self) -> list[Metric]:
+    def metrics(self, model: str, load: SchedulerStats) -> list[Metric]:
+        """The scheduler's load now, and the engine's totals so far."""
+        gauges = [Gauge(f"vllm:{name}", {}, value) for name, value in zip(_GAUGES, load, strict=True)]
         with self.lock:
-            return list(self._totals())
+            totals = list(self._totals())
+        return [replace(metric, labels={"model_name": model} | metric.labels) for metric in (*gauges, *totals)]
 
     def _totals(self) -> Iterator[Metric]:
         for name, count in self._counts.items():

@@ -7,7 +7,7 @@ import prometheus_client
 from prometheus_client.core import Metric as Family
 
 from autodeploy.core.metrics import Counter, Gauge, Histogram, Metric, Vector
-from autodeploy.runtime.statistics import MEANINGS, EngineStats
+from autodeploy.runtime.statistics import MEANINGS
 
 _TYPES = {Counter: "counter", Vector: "counter", Gauge: "gauge", Histogram: "histogram"}
 
@@ -30,9 +30,9 @@ def _samples(metric: Metric) -> Iterator[tuple[str, dict[str, str], float]]:
 class Metrics:
     """The Prometheus registry of one server."""
 
-    def __init__(self, model: str, stats: Callable[[], EngineStats]) -> None:
+    def __init__(self, model: str, engine_metrics: Callable[[str], list[Metric]]) -> None:
         self._model = model
-        self._stats = stats
+        self._engine_metrics = engine_metrics
         self._created_at = time.time()
         self._registry = prometheus_client.CollectorRegistry()
         self._registry.register(self)
@@ -49,7 +49,7 @@ class Metrics:
 
     def collect(self) -> list[Family]:
         families: dict[str, Family] = {}
-        for metric in self._stats().metrics(self._model):
+        for metric in self._engine_metrics(self._model):
             family = families.setdefault(metric.name, Family(metric.name, MEANINGS[metric.name], _TYPES[type(metric)]))
             for suffix, labels, value in _samples(metric):
                 family.add_sample(metric.name + suffix, metric.labels | labels, value)

@@ -72,7 +72,7 @@ class Service:
         self.generation.check()
         self.generation.log(self.max_seq_len)
         self.token_text = self._engine.token_text
-        self.metrics = Metrics(self.model, self._engine.stats)
+        self.metrics = Metrics(self.model, self._engine.metrics)
         self.metrics_text = self.metrics.text  # Replicas answer for each other.
         self.capacity = llm.config.max_batch_size + config.max_queue
         self._admitted = 0

@@ -55,7 +55,7 @@ def test_the_counts_are_those_of_the_results_offline_and_served(tiny, tiny_draft
     assert sizes["inter_token_latency_seconds"][0] == sum(result.steps for result in results) - 3
     assert [found["request_prompt_tokens"].buckets[bound] for bound in ("20.0", "50.0", "+Inf")] == [0, 2, 2]
 
-    text = Metrics("served", llm.engine_client.stats).text().decode()
+    text = Metrics("served", llm.engine_client.metrics).text().decode()
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     served = {sample.name.removeprefix("vllm:"): sample for sample in samples}
     wanted = [*DASHBOARD_VALUES, *map("".join, itertools.product(DASHBOARD_HISTOGRAMS, ("_bucket", "_sum", "_count")))]

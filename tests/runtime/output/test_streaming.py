@@ -185,7 +185,7 @@ def test_an_aborted_request_leaves_the_queue_from_any_place(tiny):
         engine, lengths = engine_of(llm), []
         step, engine.runner.execute = (
             engine.runner.execute,
-            lambda *args: lengths.append(llm.engine_client.stats().num_waiting) or step(*args),
+            lambda *args: lengths.append(num_waiting(llm)) or step(*args),
         )
         with llm.engine_client._lock:
             streams = [llm.generate_async([1], SamplingParams(max_tokens=3)) for _ in range(5)]
@@ -193,3 +193,7 @@ def test_an_aborted_request_leaves_the_queue_from_any_place(tiny):
                 stream.abort()
         streams[1].result()
     assert max(lengths) == 1
+
+
+def num_waiting(llm):
+    return next(metric.value for metric in llm.get_metrics() if metric.name == "vllm:num_requests_waiting")
