@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,8 +18,10 @@ class Recording:
 
     def __init__(self, prompt: list[int], params: SamplingParams, stops: Iterable[int], *, record: bool) -> None:
         length = len(prompt) + (params.max_tokens or 1)
-        request = Request(prompt, params, length, dict.fromkeys(stops), params.seed or 0, self._deliver)
-        self.sequence = Sequence(replace(request, on_hidden_states=self._record if record else None))
+        seed = params.seed or 0
+        recorder = self._record if record else None
+        request = Request(prompt, params, length, dict.fromkeys(stops), seed, self._deliver, on_hidden_states=recorder)
+        self.sequence = Sequence(request)
         self._states: list[torch.Tensor] = []
         self._rows = 0
         self._ended = threading.Event()
