@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader closed the pipe. Python would complain when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, MemoryError, FloatingPointError, ModuleNotFoundError) as error:
+    except (ValueError, OSError, MemoryError, FloatingPointError, ImportError) as error:
         print(f"autodeploy: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
