@@ -1,1 +1,1 @@
-"""Run these from the repository root, as `python -m benchmarks.NAME`; see docs/reference/performance.md."""
+"""Run these from the repository root, as `python -m benchmarks.GROUP.NAME`; see docs/reference/performance.md."""

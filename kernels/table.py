@@ -76,7 +76,8 @@ def find(op: Any, device: str, args: Sequence[Any] = ()) -> Kernel:
         kernels = [kernel for kernel in kernels if kernel.capability <= capability]
         wanted += f" on sm_{capability}"
     if not kernels:
-        raise ValueError(wanted)
+        is_host_op = op in KERNELS[CPU] and op not in KERNELS[GPU] and device == GPU
+        raise ValueError(f"{wanted}. It runs on the host: give it CPU tensors" if is_host_op else wanted)
     return max(reversed(kernels), key=lambda kernel: (bool(kernel.takes), kernel.capability))
 
 

@@ -84,11 +84,13 @@ class Pipeline:
         """Those of the `weights` passes that read no values."""
         return self.weights[: _names(self.weights).index("load_weights")]
 
+    def enabled(self, passes: list[Pass]) -> list[Pass]:
+        return [transform for transform in passes if transform.__name__ not in self._disabled]
+
     def run(
         self, passes: list[Pass], module: GraphModule, context: Context, required: Mapping[str, str] = REQUIRED
     ) -> list[PassReport]:
-        wanted = [transform for transform in passes if transform.__name__ not in self._disabled]
-        return run_passes(wanted, module, context, context.graph, required=required, watch=self.watch)
+        return run_passes(self.enabled(passes), module, context, context.graph, required=required, watch=self.watch)
 
     def _apply(self, name: str, options: dict[str, Any]) -> None:
         all_stages = self.structure, self.weights, self.cache, self.gpu

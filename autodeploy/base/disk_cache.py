@@ -19,7 +19,7 @@ from autodeploy.kernels.native import library_folder
 
 _DIGEST_BYTES = 32
 _PACKAGE = Path(__file__).parent.parent
-_SOURCE_FOLDERS = ("base", "compiler", "core", "factories", "kernels", "runtime", "text", "transforms")
+_SOURCE_FOLDERS = ("base", "chat", "compiler", "core", "factories", "kernels", "runtime", "text", "transforms")
 _deferred: contextvars.ContextVar[dict[Path, bytes] | None] = contextvars.ContextVar("deferred", default=None)
 
 

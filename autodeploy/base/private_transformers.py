@@ -9,9 +9,14 @@ from typing import Any
 from unittest import mock
 
 import torch
+from packaging.version import Version
 from transformers.utils.hub import cached_files
 
 from autodeploy.base.errors import lacking_name, private_member
+from autodeploy.base.log import logger
+
+_KERNELS_LAYERS = "kernels._internals.layer.layer"
+_KERNELS_WITH_THE_CLASS = Version("0.19.3")
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -69,9 +74,11 @@ def context_variables_per_thread() -> Iterator[None]:
     from transformers.utils import output_capturing
 
     classes = [private_member(output_capturing, "CompileableContextVar")]
-    # That package is optional, and only some of its versions have the class.
-    if of_kernels := getattr(sys.modules.get("kernels._internals.layer.layer"), "CompileableContextVar", None):
+    if of_kernels := getattr(sys.modules.get(_KERNELS_LAYERS), "CompileableContextVar", None):
         classes.append(of_kernels)
+    elif Version(getattr(sys.modules.get("kernels"), "__version__", "0")) >= _KERNELS_WITH_THE_CLASS:
+        # That package is optional, and should not stop every compile.
+        logger.warning("%s has no CompileableContextVar: run no other model while an engine starts.", _KERNELS_LAYERS)
     per_thread: dict[str, Any] = {
         "get": lambda variable: variable.context_var.get(),
         "set": lambda variable, value: variable.context_var.set(value),

@@ -16,6 +16,8 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.cache_format import CACHE_FORMATS
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import calls
+from autodeploy.transforms.pipeline import Pass
+from autodeploy.transforms.settings import Pipeline
 
 # Errors are root mean squares, as a share of the logits' spread.
 _TOLERANCE = 2e-3
@@ -107,8 +109,8 @@ class CompileCheck:
             noisy = self._model.eager_logits(self._sequences, self._rounding.noisy_weights)
         return _row_errors(noisy, self._expected).flatten()
 
-    def compare(self, loaded: GraphModule, *, has_own_passes: bool) -> None:
-        rows = self._probed(loaded)
+    def compare(self, loaded: GraphModule, pipeline: Pipeline) -> None:
+        rows = self._probed(loaded, pipeline.enabled(pipeline.gpu))
         if self._context.rank:
             return
         expected = torch.stack([self._expected[row.sequence, row.position] for row in rows])
@@ -120,17 +122,18 @@ class CompileCheck:
             if error > allowed:
                 advice = ", or does not survive rounding to its dtype or quantization" * (allowed == _MAX_TOLERANCE)
                 advice += ". `autodeploy check` names the layer and the pass."
-                if has_own_passes:
+                if pipeline.has_own_passes:
                     advice += " If a pass of yours is meant to change them, add 'check': False to transforms."
                 raise _wrong(self._model.name, error, allowed, f" {stage}", advice)
 
-    def _probed(self, loaded: GraphModule) -> list[ProbedRow]:
+    def _probed(self, loaded: GraphModule, gpu_passes: list[Pass]) -> list[ProbedRow]:
         """Keys or values beyond float16's range fail only the requests that have them, so they do not fail this."""
         context = self._context
-        rows = run_probe(loaded, context, self._sequences)
+        rows = run_probe(loaded, context, self._sequences, gpu_passes)
         if context.cache_format != CACHE_FORMATS["float16"] or all(row.logits.isfinite().all() for row in rows):
             return rows
-        rows = run_probe(loaded, dataclasses.replace(context, cache_format=CACHE_FORMATS["float32"]), self._sequences)
+        context = dataclasses.replace(context, cache_format=CACHE_FORMATS["float32"])
+        rows = run_probe(loaded, context, self._sequences, gpu_passes)
         if all(row.logits.isfinite().all() for row in rows):
             logger.warning("%s overflows a float16 KV cache: pass kv_cache_dtype='float32'.", self._model.name)
         return rows

@@ -80,7 +80,7 @@ def _load_and_check(
     logger.info("Running %s in transformers, to check against", model.name)
     check = CompileCheck(model, module, context)
     report += _load(model, module, context, pipeline, first_pass=len(pipeline.before_loading))
-    check.compare(module, has_own_passes=pipeline.has_own_passes)
+    check.compare(module, pipeline)
     if graph_key and not context.rank:
         disk_cache.write(key, b"")
     return report

@@ -28,7 +28,7 @@ from autodeploy.runtime.step_inputs import build_inputs
 from autodeploy.transforms.cache.caches import cache_specs
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import calls, outputs, shape
-from autodeploy.transforms.pipeline import CACHE, GPU, run_passes
+from autodeploy.transforms.pipeline import CACHE, Pass, run_passes
 from autodeploy.transforms.step.splice import splice
 
 _NUM_SEQUENCES, _LENGTH = 3, 12
@@ -59,12 +59,12 @@ def _step_with_logits(module: GraphModule) -> GraphModule:
     return step
 
 
-def _runner(step: GraphModule, context: Context) -> Callable[[StepInputs], Any]:
+def _runner(step: GraphModule, context: Context, gpu_passes: list[Pass]) -> Callable[[StepInputs], Any]:
     """Runs a step, and returns the logits of its tree nodes, then of its prompt rows."""
     if (gpu := context.gpu) is None:
         executor = Executor(step)
         return lambda inputs: run_graphs([executor], inputs).hidden_states
-    run_passes(GPU, step, context, "check")
+    run_passes(gpu_passes, step, context, "check")
     program = Program(step, gpu)
 
     def run(inputs: StepInputs) -> torch.Tensor:
@@ -88,7 +88,9 @@ def _tree(path: list[int], vocab_size: int, *, has_decoys: bool) -> tuple[Tree, 
 
 
 class _Probe:
-    def __init__(self, module: GraphModule, context: Context, sequences: list[list[int]]) -> None:
+    def __init__(
+        self, module: GraphModule, context: Context, sequences: list[list[int]], gpu_passes: list[Pass]
+    ) -> None:
         self.rows: list[ProbedRow] = []
         self._tokens = sequences
         self._vocab_size = shape(outputs(module)["logits"])[-1]
@@ -99,7 +101,7 @@ class _Probe:
         pools = {spec: PagePool(len(sequences) if isinstance(spec, StateSpec) else num_pages) for spec in specs}
         page_counts = {spec.name: pool.num_pages for spec, pool in pools.items()}
         run_passes(CACHE, paged, dataclasses.replace(context, page_counts=page_counts), "check")
-        self._run = _runner(_step_with_logits(paged), context)
+        self._run = _runner(_step_with_logits(paged), context, gpu_passes)
         self._kv_cache = KVCacheManager(pools, _PAGE_SIZE, enable_prefix_caching=False)
         self._sequences = []
         for index, tokens in enumerate(sequences):
@@ -146,10 +148,12 @@ class _Probe:
         return mask
 
 
-def run_probe(module: GraphModule, context: Context, sequences: list[list[int]]) -> list[ProbedRow]:
+def run_probe(
+    module: GraphModule, context: Context, sequences: list[list[int]], gpu_passes: list[Pass]
+) -> list[ProbedRow]:
     """`module` has its weights, but no KV cache yet. The sequences have one length, and run packed together."""
     length = len(sequences[0])
-    probe = _Probe(module, context, sequences)
+    probe = _Probe(module, context, sequences, gpu_passes)
     if first_chunk := (length // 2 - 1) // 2:
         probe.step("in prefill", first_chunk)
     probe.step("in a draft tree", length // 2 + length // 6, has_decoys=True)

@@ -22,6 +22,7 @@ class DrafterKind:
     is_parallel: bool = False  # Whether one pass of its layers serves every level.
     recognises: Callable[["Clues"], bool] = lambda clues: False
     precedence: int = 0  # Of the kinds that recognise a checkpoint, the highest has it.
+    supports: tuple[str, ...] = ()  # The names among `_UNSUPPORTED` in heads/detect.py that it runs after all.
     trusts_config: bool = False  # Whether a config with its method is believed, whatever the checkpoint looks like.
 
     @property

@@ -1,5 +1,8 @@
 """A library's version that lacks a private name fails by that name, where it might have gone on without it."""
 
+import sys
+from types import SimpleNamespace
+
 import gguf
 import pytest
 import torch
@@ -26,6 +29,14 @@ def test_an_export_is_not_left_unguarded(tmp_path, monkeypatch):
     monkeypatch.delattr(output_capturing, "CompileableContextVar")
     with pytest.raises(ValueError, match="has no CompileableContextVar"):
         LLM(model)
+
+
+def test_a_kernels_package_without_its_class_is_named(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "kernels._internals.layer.layer", None)
+    for version, is_named in (("0.10.0", False), ("0.20.0", True)):
+        monkeypatch.setitem(sys.modules, "kernels", SimpleNamespace(__version__=version))
+        with private_transformers.context_variables_per_thread():
+            assert ("has no CompileableContextVar" in caplog.text) == is_named
 
 
 def test_a_setting_is_not_written_where_nothing_reads_it(monkeypatch):

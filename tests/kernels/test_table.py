@@ -66,7 +66,7 @@ def test_a_missing_kernel_is_named(target, monkeypatch):
     monkeypatch.setitem(CACHE_FORMATS, "float16", CacheFormat(torch.float8_e4m3fn))
     with pytest.raises(ValueError, match=r"paged_attention\S* has no CPU kernel for float8_e4m3fn"):
         LLM(target, kv_cache_dtype="float16", transforms={"check": False})
-    with pytest.raises(ValueError, match=r"index_suffixes\S* has no GPU kernel"):
+    with pytest.raises(ValueError, match=r"index_suffixes\S* has no GPU kernel\. It runs on the host"):
         table.find(ops.index_suffixes, table.GPU)
     table.KERNELS[table.GPU][ops.packed_linear] = [MISSING._replace(capability=100)]
     with pytest.raises(ValueError, match=r"packed_linear\S* has no GPU kernel for uint4\S* on sm_90"):

@@ -74,3 +74,16 @@ def test_an_engine_reports_them_and_they_change_no_bit(target):
     for llm in (apart, LLM(target, **options)):
         assert not calls(llm.graphs["step"], *ops.FUSED.values())
         assert not {entry.name for entry in llm.report} & set(NAMES)
+
+
+def test_one_that_is_switched_off_is_not_in_the_compile_check(target, monkeypatch, tmp_path):
+    def fuse_rounding(module, context):
+        raise LookupError("a faulty fusion")
+
+    monkeypatch.setenv("AUTODEPLOY_CACHE", str(tmp_path))
+    monkeypatch.setattr("autodeploy.transforms.pipeline.GPU", (GPU[0], fuse_rounding))
+    with emulated():
+        with pytest.raises(LookupError) as caught:
+            on_gpu(target)
+        on_gpu(target, transforms={"fuse_rounding": False})
+    assert "run_probe" in [entry.name for entry in caught.traceback]

@@ -41,7 +41,7 @@ def detect_kind(config: Mapping[str, Any], shapes: Shapes) -> DrafterKind | None
     found = next((kind for kind in in_order if kind.recognises(clues)), None)
     names = [*clues.labels, *config, *shapes, *Fields(config).section("dflash_config")]
     for unsupported, pattern in _UNSUPPORTED.items():
-        if found and re.search(pattern, found.method):  # It has a record after all.
+        if found and unsupported in found.supports:
             continue
         if any(re.search(pattern, name) for name in (clues.labels if unsupported == "stand-alone MTP" else names)):
             supported = ", ".join(kind.name for kind in head_kinds().values())

@@ -123,6 +123,7 @@ register(
         load=load_mtp,
         recognises=lambda clues: _is_assistant(clues.config),
         precedence=100,
+        supports=("stand-alone MTP",),
         trusts_config=True,  # The head usually lies among a language model's tensors.
     )
 )
