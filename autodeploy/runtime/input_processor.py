@@ -77,7 +77,16 @@ class InputProcessor:
         queue = OutputQueue(params.n, lambda: abort(sequences), streaming=streaming)
         output = OutputProcessor(queue, [] if params.stop else detokenizers)
         request = Request(
-            ids, params, max_length, stop_tokens, _seed(params), output.deliver, images, prediction, prompt.cache_salt
+            ids,
+            params,
+            max_length,
+            stop_tokens,
+            _seed(params),
+            output.deliver,
+            images,
+            prediction,
+            prompt.cache_salt,
+            streaming,
         )
         for index in range(params.n):
             stop_strings = None

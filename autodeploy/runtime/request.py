@@ -60,6 +60,7 @@ class Request:
     images: tuple[PromptImage, ...] = ()
     prediction: tuple[int, ...] = ()  # Its tokens, with -1 for one that the model lacks.
     cache_salt: str | None = None  # It shares cached prefixes only with requests that have the same.
+    streaming: bool = True  # Otherwise its sequences may keep their tokens until they end.
     # Takes a position, and the captured hidden states from there on.
     on_hidden_states: Callable[[int, torch.Tensor], None] | None = None
 
