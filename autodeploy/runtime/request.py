@@ -162,8 +162,7 @@ class Sequence:
                 "forbid every token there. Check its weights, or try dtype='float32'"
             )
         self.tokens.append(token)
-        is_stop_token = token in self.request.stop_tokens
-        ends_grammar = self.constraint is not None and not is_stop_token and self.constraint.take(token)
+        ends_grammar = self.constraint is not None and self.constraint.take(token)
         return self._stop_checker.check(token, len(self.tokens), ends_grammar=ends_grammar)
 
     def _update(self, finish: Finish | None) -> SequenceUpdate:

@@ -8,6 +8,7 @@ from autodeploy.core.rope_range import RopeRange
 from autodeploy.core.step import Tree
 from autodeploy.runtime.batch import Batch, ScheduledSequence
 from autodeploy.runtime.cache.manager import KVCacheManager, Model
+from autodeploy.runtime.constraint import masks_of, pruned
 from autodeploy.runtime.request import Sequence
 from autodeploy.runtime.spec_decode.manager import SpecDecodeManager
 
@@ -204,14 +205,19 @@ class Scheduler:
 
 def _with_grammars(batch: Batch) -> Schedule:
     """Drops the drafts that a sequence's grammar rules out, and gives the remaining nodes their masks."""
+    constraints = {each.sequence: each.sequence.constraint for each in batch if each.tree.tokens}
+    held = {sequence: constraint for sequence, constraint in constraints.items() if constraint}
+    trees = [scheduled.tree for scheduled in batch if scheduled.sequence in held]
+    results = dict(zip(held, masks_of(list(held.values()), trees, may_drop=True), strict=True))
     schedule = Schedule([], [])
     for scheduled in batch:
         sequence = scheduled.sequence
-        try:
-            if sequence.constraint and scheduled.tree.tokens:
-                pruned = sequence.constraint.pruned(scheduled.tree, keep_first_forbidden=sequence.params.ratio_test)
-                scheduled.tree, scheduled.masks = pruned
-            schedule.batch.append(scheduled)
-        except BaseException as error:  # Even a panic in the grammar's library reaches this caller alone.
-            schedule.failures.append((sequence, error))
+        masks = results.get(sequence)
+        if isinstance(masks, BaseException):
+            schedule.failures.append((sequence, masks))
+            continue
+        if masks:
+            ratio_test = sequence.params.ratio_test
+            scheduled.tree, scheduled.masks = pruned(scheduled.tree, masks, keep_first_forbidden=ratio_test)
+        schedule.batch.append(scheduled)
     return schedule
