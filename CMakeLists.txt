@@ -48,6 +48,10 @@ link_kernels(cuda cuda_arguments)
 add_kernels(portable)
 # Unrolled, its byte products would take longer to compile than all the other instruction sets together.
 target_compile_options(portable_quantized PRIVATE -DAD_UNROLL= -O2)
+# The engine's work between steps gains nothing from an instruction set.
+file(GLOB host_sources CONFIGURE_DEPENDS kernels/host/*.cpp)
+add_objects(host "${host_sources}")
+target_link_libraries(portable PRIVATE host)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -DAD_AVX2 -mavx2 -mfma -mf16c)
   # GCC 12 takes the undefined registers in its own AVX-512 headers for uninitialised ones.

@@ -15,7 +15,7 @@ TORCH ?= torch$(if $(HAS_GPU),===,==)2.13.0
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml CMakeLists.txt $(wildcard kernels/cpu/* kernels/common/* kernels/cuda/*.h kernels/cuda/*.cpp)
+.venv/installed: pyproject.toml CMakeLists.txt $(wildcard kernels/cpu/* kernels/host/* kernels/common/* kernels/cuda/*.h kernels/cuda/*.cpp)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
 	@# A CUDA build of torch has brought its own Triton. Otherwise the tests get the oldest that is supported.

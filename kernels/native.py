@@ -1,15 +1,15 @@
 """Loads the native library for this processor, and replays lists of calls to its kernels."""
 
-import array
 import ctypes
 import functools
 import importlib.metadata
 import itertools
 import math
 import os
+import struct
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,12 +20,32 @@ from autodeploy.kernels.private_torch import OpOverload, op_name, schema_of
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int64, torch.int32)
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+_ARRAY_TYPES = {code: np.dtype(kind) for code, kind in ((0, np.float32), (4, np.int64), (5, np.int32))}
+_ARRAY_CODES = {dtype: code for code, dtype in _ARRAY_TYPES.items()}
 _CPU = torch.device("cpu")
 _MAX_DIMS = 4
 _ERRORS = {"out of memory": MemoryError, "interrupted": InterruptedError}
 
 StopFlag = ctypes.c_int64
 """A flag that stops a running program before its next call. Any thread may set its `value`."""
+
+
+_SLOT = struct.Struct("9q")
+_NUMBER_SLOTS = {float: struct.Struct("d64x"), int: struct.Struct("q64x")}
+_MEMORY: Any = ctypes.c_char * 2**48  # Whatever lies at an address.
+
+
+def address_of(array: Any) -> int:
+    """Of a contiguous array. It is several times faster than numpy's own ways."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.size else 0
+
+
+def _slot_fields(array: np.ndarray) -> tuple[int, ...]:
+    """Those of a `Slot` for a vector or a matrix."""
+    if array.ndim == 1:
+        return address_of(array), _ARRAY_CODES[array.dtype], 1, len(array), 0, 0, 0, 1, 0
+    rows, columns = array.shape
+    return address_of(array), _ARRAY_CODES[array.dtype], 2, rows, columns, 0, 0, columns, 0
 
 
 class Buffer(ctypes.Structure):
@@ -63,17 +83,9 @@ class Slot(ctypes.Structure):
         self.shape[: len(shape)] = shape
         return self
 
-    def hold(self, values: Sequence[int]) -> None:
-        """Binds the slot to an int64 vector of these values, without torch."""
-        self.values = array.array("q", values)
-        self.data, self.shape[0] = self.values.buffer_info()
-        self.dtype = _DTYPE_CODES[torch.int64]
-        self.ndim = 1
-        self.row_stride = 1
-
-    def point_at(self, other: "Slot") -> None:
-        """Binds it to what `other` is bound to, for as long as `other` lives."""
-        ctypes.memmove(ctypes.byref(self), ctypes.byref(other), ctypes.sizeof(Slot))
+    def bind_array(self, array: np.ndarray) -> None:
+        """As `bind`, for a contiguous array, which the caller must keep alive."""
+        _SLOT.pack_into(self, 0, *_slot_fields(array))
 
     @property
     def nbytes(self) -> int:
@@ -99,10 +111,15 @@ class Slot(ctypes.Structure):
             ctypes.memmove(tensor.data_ptr(), self.data, tensor.nbytes)
         return tensor
 
-    def tolist(self) -> list[Any]:
-        """The values of a vector that a kernel wrote."""
-        kind = ctypes.c_float if _DTYPES[self.dtype] == torch.float32 else ctypes.c_int64
-        return ctypes.cast(self.data, ctypes.POINTER(kind))[: self.shape[0]]
+    def to_array(self) -> np.ndarray:
+        """A copy of what a kernel wrote here."""
+        data, code, ndim, rows, columns, _, _, row_stride, _ = _SLOT.unpack_from(self)
+        dtype = _ARRAY_TYPES[code]
+        shape = (rows, columns)[:ndim]
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        strides = (row_stride * dtype.itemsize, dtype.itemsize)[:ndim]
+        return np.ndarray(shape, dtype, _MEMORY.from_address(data), 0, strides).copy()
 
 
 class _Arg(ctypes.Union):
@@ -228,6 +245,34 @@ class Function(NamedTuple):
         Program([(self, bound, outputs)]).run(torch.get_num_threads())
         results = tuple(slot.copy() for slot in outputs)
         return results[0] if len(results) == 1 else results or None
+
+
+class HostFunction:
+    """A kernel that the engine calls between steps, on arrays, numbers and `None`. Most are in `kernels/host/`.
+
+    It keeps the GIL, since getting that back from a busy thread would take far longer than the kernel does.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @functools.cached_property
+    def _call(self) -> Callable[[bytes, int], bytes | None]:
+        library = _open("portable")
+        if not (kernel := library.ad_kernel(self._name.encode())):
+            raise RuntimeError(f"the native library has no kernel {self._name}: build it again")
+        signature = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64)
+        return functools.partial(signature(("ad_call", library)), kernel)
+
+    def __call__(self, *args: np.ndarray | float | None) -> None:
+        slots = [
+            _SLOT.pack(*_slot_fields(arg))
+            if isinstance(arg, np.ndarray)
+            else _NUMBER_SLOTS[float if isinstance(arg, float) else int].pack(arg or 0)
+            for arg in args
+        ]
+        if reason := self._call(b"".join(slots), len(slots)):
+            raise _ERRORS.get(reason.decode(), ValueError)(f"{self._name}: {reason.decode()}")
 
 
 KernelCall = tuple[Function, Sequence[Any], Sequence[Slot]]

@@ -134,6 +134,13 @@ def bytes_held(kv_cache):
     return sum(group.pool.num_held * group.spec.page_bytes(kv_cache.page_size) for group in kv_cache.groups)
 
 
+def as_tensors(arrays):
+    """A step's outputs as its graph returns them."""
+    if isinstance(arrays, tuple):
+        return tuple(map(as_tensors, arrays))
+    return None if arrays is None else torch.from_numpy(arrays)
+
+
 def engine_of(llm):
     return llm.engine_client.engine
 

@@ -1,6 +1,6 @@
 """Hooks around an engine's step: a recorder, and a drafter that knows the answer."""
 
-import torch
+import numpy as np
 
 from tests.models import engine_of
 
@@ -18,6 +18,22 @@ def record_steps(llm):
     return steps
 
 
+def record_offers(llm):
+    """Returns a list that receives a sequence's tokens, its next drafts and the drafter's probability for each."""
+    drafts, offers = engine_of(llm).spec_decode.drafts, []
+    real = drafts.renew
+
+    def renew(batch, *args):
+        findings = real(batch, *args)
+        for sequence, count in zip(batch.sequences, batch.num_offers, strict=True):
+            if count:
+                offers.append((sequence.tokens, drafts.tree(sequence), drafts.nodes(sequence)["model_prob"].tolist()))
+        return findings
+
+    drafts.renew = renew
+    return offers
+
+
 def install_oracle(llm, sequences, grow, spare_nodes=12):
     """Replaces the drafts of an engine that has a drafter.
 
@@ -29,14 +45,14 @@ def install_oracle(llm, sequences, grow, spare_nodes=12):
 
     def step(inputs):
         outputs = real(inputs)
-        tokens, parents = (torch.full((len(inputs.spans), 1 + spare_nodes), -1) for _ in range(2))
+        tokens, parents = (np.full((len(inputs.spans), 1 + spare_nodes), -1) for _ in range(2))
         for row, sequence in enumerate(engine.in_flight):
             known = by_first_token[sequence.tokens[0]]
             at = len(sequence.tokens) - 1 + int((outputs.accepted.paths[row] >= 0).sum())
             if at < len(known):
                 nodes = [(known[at], -1), *grow(known[at + 1 :])]
-                tokens[row, : len(nodes)], parents[row, : len(nodes)] = torch.tensor(nodes).T
-        proposal = outputs.proposal._replace(tokens=tokens, parents=parents, scores=torch.zeros(tokens.shape))
+                tokens[row, : len(nodes)], parents[row, : len(nodes)] = np.array(nodes).T
+        proposal = outputs.proposal._replace(tokens=tokens, parents=parents, scores=np.zeros(tokens.shape, np.float32))
         return outputs._replace(proposal=proposal)
 
     engine.runner.execute = step

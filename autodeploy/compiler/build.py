@@ -107,7 +107,7 @@ def _lead(config: EngineConfig, target: CausalLMFactory, graphs: Graphs, placeme
     )
 
     steps = graphs.splice(config.speculative_config)
-    runner = placement.runner(_lowered(steps, graphs.report, placement), drafter)
+    runner = placement.runner(_lowered(steps, graphs.report, placement))
     leader = None
     if ranks:
         module = graphs.models["target"]
@@ -120,10 +120,9 @@ def _lead(config: EngineConfig, target: CausalLMFactory, graphs: Graphs, placeme
         _spec_decode(config, drafter, kv_cache, runner, target.vocab_size),
         max_batch_size=state_budget.sequences,
         max_num_tokens=config.max_num_tokens,
-        run_ahead_slots=runner.run_ahead_slots,
         rope_switches=graphs.rope_switches,
     )
-    return _Rank(Engine(runner, scheduler), leader, steps, max_seq_len)
+    return _Rank(Engine(runner, scheduler, target.vocab_size), leader, steps, max_seq_len)
 
 
 def _follow(graphs: Graphs, ranks: TensorParallelGroup, placement: Placement) -> _Rank:

@@ -47,7 +47,7 @@ def size_caches(
     drafter = graphs.drafter
     spare_nodes = drafter.spare_nodes if drafter else 0
     memory = memory_of_ranks(graphs, wanted_length + spare_nodes, placement)
-    budget = budget_states(config, memory, runs_ahead=placement.runs_ahead)
+    budget = budget_states(config, memory)
     sizer = CacheSizer(config, wanted_length + spare_nodes, drafter.num_lookahead_slots if drafter else 0)
     fraction = config.kv_cache_config.free_gpu_memory_fraction
     paged = sizer.pools([left_for_attention(rank, budget, fraction) for rank in memory])

@@ -22,7 +22,6 @@ from autodeploy.runtime.gpu.buckets import Buckets, Variant
 from autodeploy.runtime.gpu.cuda_graphs import MOST_CAPTURED_ROWS, Capturer
 from autodeploy.runtime.gpu.device import CudaDevice
 from autodeploy.runtime.gpu.program import Program
-from autodeploy.runtime.gpu.run_ahead import RunAhead
 from autodeploy.runtime.gpu.runner import FollowerProgram, GpuModelRunner, explaining_memory, queue_step
 from autodeploy.runtime.gpu.step_shapes import StepLimits
 from autodeploy.runtime.model_runner import CpuModelRunner, ModelRunner
@@ -37,7 +36,6 @@ class OnCpu:
     """Builds for a CPU. `OnGpu` has the same members."""
 
     gpu = None
-    runs_ahead = False
 
     def __init__(self, ranks: TensorParallelGroup | None) -> None:
         self.ranks = ranks
@@ -55,7 +53,7 @@ class OnCpu:
     def lower(self, module: GraphModule) -> Any:
         return Executor(module)
 
-    def runner(self, executors: Sequence[Any], drafter: Drafter | None) -> ModelRunner:
+    def runner(self, executors: Sequence[Any]) -> ModelRunner:
         return CpuModelRunner(executors)
 
     def for_follower(self, executor: Any) -> Any:
@@ -70,9 +68,6 @@ class OnGpu:
         self._config = config
         self.ranks = ranks
         self.sharers = 1
-        self._is_planned = config.speculative_config is not None and config.speculative_config.is_automatic
-        # The planner's trees cannot be guessed, and other ranks would not follow a guess.
-        self.runs_ahead = config.async_scheduling and not self._is_planned and config.world_size == 1
         self._device = CudaDevice(device.gpu_index(config.device, ranks.rank if ranks and ranks.is_spawned else 0))
         self.gpu = self._device.device
         self._capturer = Capturer(self._device, enforce_eager=config.enforce_eager, has_ranks=config.world_size > 1)
@@ -134,13 +129,11 @@ class OnGpu:
     def lower(self, module: GraphModule) -> Any:
         return Program(module, self._device.device)
 
-    def runner(self, executors: Sequence[Any], drafter: Drafter | None) -> ModelRunner:
+    def runner(self, executors: Sequence[Any]) -> ModelRunner:
         config = self._config
-        ahead = None
-        if self.runs_ahead:
-            drafting = (drafter.num_lookahead_slots, drafter.shape.depth) if drafter else (0, 0)
-            ahead = RunAhead(config.kv_cache_config.tokens_per_block, *drafting)
-        runner = GpuModelRunner(self._capturer, executors, self._buckets, is_timed=self._is_planned, ahead=ahead)
+        is_planned = config.speculative_config is not None and config.speculative_config.is_automatic
+        runs_ahead = config.async_scheduling and config.world_size == 1  # Other ranks get their inputs from the host.
+        runner = GpuModelRunner(self._capturer, executors, self._buckets, is_timed=is_planned, runs_ahead=runs_ahead)
         if self.warms_up and config.world_size == 1:  # Other ranks would not follow yet.
             self._capture_common_steps(runner, executors[0].input_names)
         return runner
@@ -149,9 +142,8 @@ class OnGpu:
         """Without graphs, it still compiles their kernels."""
         logger.info("Warming up the common steps")
         with explaining_memory("while warming up", "Lower KvCacheConfig's free_gpu_memory_fraction"):
-            for sizes, variant, is_decoding in self._limits.common(MOST_CAPTURED_ROWS):
-                blank = blank_step(input_names, self._buckets, sizes, torch.device("cpu"))
-                runner.warm_up(blank, variant, is_decoding=is_decoding)
+            for sizes, variant in self._limits.common(MOST_CAPTURED_ROWS):
+                runner.warm_up(self._buckets.blank(sizes, _page_tables(input_names)), variant)
 
     def for_follower(self, executor: Any) -> Any:
         return FollowerProgram(self._capturer, executor)
@@ -179,10 +171,13 @@ def step_limits(config: EngineConfig, drafter: Drafter | None, max_seq_len: int)
     )
 
 
+def _page_tables(input_names: Sequence[str]) -> list[str]:
+    return [name for name in input_names if name not in INPUT_SPECS]
+
+
 def blank_step(input_names: Sequence[str], buckets: Buckets, sizes: Mapping[Axis, int], to: torch.device) -> StepInputs:
     """Inputs of padding alone for a step's graph, on a device."""
-    blank = buckets.blank(sizes, [name for name in input_names if name not in INPUT_SPECS])
-    return StepInputs.from_named({name: tensor.to(to) for name, tensor in blank.named().items()})
+    return buckets.blank(sizes, _page_tables(input_names)).to(to)
 
 
 def check_static(steps: Sequence[GraphModule], buckets: Buckets) -> None:

@@ -15,7 +15,7 @@ from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.kernels import ops
-from autodeploy.runtime.batch import Batch, ScheduledSequence
+from autodeploy.runtime.batch import Batch
 from autodeploy.runtime.cache.manager import KVCacheManager
 from autodeploy.runtime.cache.pool import PagePool
 from autodeploy.runtime.executor import Executor
@@ -24,7 +24,8 @@ from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.runner import queue_step
 from autodeploy.runtime.model_runner import run_graphs
 from autodeploy.runtime.request import Request, Sequence
-from autodeploy.runtime.step_inputs import build_inputs
+from autodeploy.runtime.spec_decode.drafts import fix_tree
+from autodeploy.runtime.step_inputs import build_inputs, mask_words
 from autodeploy.transforms.cache.caches import cache_specs
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import calls, outputs, shape
@@ -69,8 +70,7 @@ def _runner(step: GraphModule, context: Context, gpu_passes: list[Pass]) -> Call
 
     def run(inputs: StepInputs) -> torch.Tensor:
         padded = Buckets(_MAX_ROWS, _PAGES_PER_SEQUENCE).pad(inputs)
-        on_gpu = StepInputs.from_named({name: tensor.to(gpu) for name, tensor in padded.named().items()})
-        logits: Any = queue_step([program], on_gpu, variant_of(padded)).hidden_states
+        logits: Any = queue_step([program], padded.to(gpu), variant_of(padded)).hidden_states
         return torch.cat([logits[: len(inputs.nodes)], logits[len(padded.nodes) :][: len(inputs.prompt_tokens)]]).cpu()
 
     return run
@@ -109,43 +109,47 @@ class _Probe:
             params = SamplingParams(prompt_logprobs=0 if index else None)
             request = Request(tokens[: len(tokens) // 2], params, len(tokens) + 1, {}, 0, lambda _: None)
             sequence = Sequence(request)
-            sequence.rope_range = RopeRange(len(tokens))  # Transformers reads it whole.
+            sequence.start(RopeRange(len(tokens)))  # Transformers reads it whole.
+            sequence.row.has_grammar = True
             self._sequences.append(sequence)
             self._kv_cache.add(sequence)
 
     def step(self, stage: str, end: int, *, has_decoys: bool = False) -> None:
         """Takes every sequence's KV cache to `end` tokens. Those beyond its prompt are drafts, and are accepted."""
-        batch: Batch = []
-        paths = []
+        trees, paths, masks = [], [], []
         for sequence, tokens in zip(self._sequences, self._tokens, strict=True):
-            start = self._kv_cache.num_cached(sequence)
-            root = len(sequence.tokens) - 1
+            root = sequence.row.length - 1
             tree, path = Tree([], []), list[int]()
             if end > root:
                 tree, path = _tree(tokens[root:end], self._vocab_size, has_decoys=has_decoys)
             following = dict(zip(path, [*tokens, 0][root + 1 :], strict=False))
-            masks = [self._only(following.get(node, 0)) for node in range(len(tree.tokens))]
-            batch.append(ScheduledSequence(sequence, start, min(end, root) - start, tree, masks))
+            masks += [self._only(following.get(node, 0)) for node in range(len(tree.tokens))]
+            trees.append(fix_tree(sequence, tree))
             paths.append(path)
-            self._kv_cache.allocate(sequence, batch[-1].num_slots)
+            self._kv_cache.allocate(sequence, min(end, root) + len(tree.tokens))
 
-        logits = iter(self._run(build_inputs(batch, self._kv_cache.page_tables(self._sequences))))
-        for index, (scheduled, path) in enumerate(zip(batch, paths, strict=True)):
-            nodes = [next(logits) for _ in scheduled.tree.tokens]
-            root = len(scheduled.sequence.tokens) - 1
-            self.rows += [ProbedRow(stage, index, root + depth, nodes[node]) for depth, node in enumerate(path)]
-        for index, scheduled in enumerate(batch):
-            sequence = scheduled.sequence
-            self.rows += [ProbedRow("in prefill", index, at, next(logits)) for at in scheduled.scored_prompt]
-            sequence.prompt_logprobs += [{} for _ in scheduled.scored_prompt]
-            sequence.tokens += self._tokens[index][len(sequence.tokens) : end + 1]
+        batch = Batch.open(self._sequences)
+        for index, nodes in enumerate(trees):
+            batch.set_rows(index, min(end, batch.length[index] - 1) - batch.start[index], len(nodes))
+        inputs = build_inputs(batch, self._kv_cache.page_tables(batch), self._vocab_size)
+        if masks:
+            inputs.masks[:] = masks
+        logits = iter(self._run(inputs))
+        for index, (nodes, path) in enumerate(zip(trees, paths, strict=True)):
+            rows = [next(logits) for _ in nodes]
+            root = int(batch.length[index]) - 1
+            self.rows += [ProbedRow(stage, index, root + depth, rows[node]) for depth, node in enumerate(path)]
+        for index, sequence in enumerate(self._sequences):
+            self.rows += [ProbedRow("in prefill", index, at, next(logits)) for at in batch.scored_prompt(index)]
+            sequence.prompt_logprobs += [{} for _ in batch.scored_prompt(index)]
+            sequence.extend(self._tokens[index][sequence.row.length : end + 1])
             self._kv_cache.advance(sequence, end)
 
     def _only(self, token: int) -> np.ndarray:
         """A grammar's mask that makes the target choose this token."""
-        mask = np.zeros(-(-self._vocab_size // 32), np.uint32)
+        mask = np.zeros(mask_words(self._vocab_size), np.uint32)
         mask[token // 32] = 1 << token % 32
-        return mask
+        return mask.view(np.int32)
 
 
 def run_probe(

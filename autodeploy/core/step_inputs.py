@@ -6,14 +6,15 @@ The graph's arguments, the host's tensors, the GPU's buckets and the messages be
 # ruff: noqa: RUF009
 import dataclasses
 import enum
-import functools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+
+from autodeploy.core.step import Array
 
 
 class Span(NamedTuple):
@@ -69,20 +70,15 @@ class InputSpec(NamedTuple):
     axes: tuple[Axis | None, ...]
     padding: int | tuple[int, ...] = 0
 
-    def tensor(self, values: Any) -> Tensor:
+    def array(self, values: Any) -> np.ndarray:
         """From an array, or from lists. Rows of different lengths are padded to the longest."""
         if not len(values):
-            return _empty(self)
+            width = len(self.padding) if isinstance(self.padding, tuple) else 1
+            return np.empty((0, width)[: len(self.axes)], self.dtype)
         if isinstance(values, list) and self.axes[-1] and len(self.axes) == 2:
             width = max(1, *map(len, values))
             values = [row + [self.padding] * (width - len(row)) for row in values]
-        return torch.from_numpy(np.asarray(values, self.dtype))
-
-
-@functools.cache
-def _empty(spec: InputSpec) -> Tensor:
-    width = len(spec.padding) if isinstance(spec.padding, tuple) else 1
-    return torch.from_numpy(np.empty((0, width)[: len(spec.axes)], spec.dtype))
+        return np.ascontiguousarray(values, self.dtype)
 
 
 def _input(dtype: type, *axes: Axis | None, padding: int | tuple[int, ...] = 0) -> Any:
@@ -96,44 +92,54 @@ _PAGE_TABLE = InputSpec(np.int64, (Axis.SEQUENCES, Axis.PAGES), padding=-1)
 
 @dataclass(slots=True)
 class StepInputs:
-    """One form serves prefill, decode and verify."""
+    """One form serves prefill, decode and verify. On the host they are numpy arrays."""
 
-    tokens: Tensor = _input(np.int64, Axis.ROWS)
-    positions: Tensor = _input(np.int64, Axis.ROWS)
+    tokens: Array = _input(np.int64, Axis.ROWS)
+    positions: Array = _input(np.int64, Axis.ROWS)
     # For each row, a length in its sequence's `RopeRange`. It stays the same while the sequence grows within that.
-    rope_lengths: Tensor = _input(np.int64, Axis.ROWS)
-    spans: Tensor = _input(np.int64, Axis.SEQUENCES, None)
-    parents: Tensor = _input(np.int64, Axis.SEQUENCES, Axis.TREE_SIZE, padding=-1)
-    logit_rows: Tensor = _input(np.int64, Axis.LOGIT_ROWS)
+    rope_lengths: Array = _input(np.int64, Axis.ROWS)
+    spans: Array = _input(np.int64, Axis.SEQUENCES, None)
+    parents: Array = _input(np.int64, Axis.SEQUENCES, Axis.TREE_SIZE, padding=-1)
+    logit_rows: Array = _input(np.int64, Axis.LOGIT_ROWS)
     # The rows that stand for parts of images, and their hidden states.
-    image_rows: Tensor = _input(np.int64, Axis.IMAGE_ROWS, padding=-1)
-    image_states: Tensor = _input(np.float32, Axis.IMAGE_ROWS, None)
+    image_rows: Array = _input(np.int64, Axis.IMAGE_ROWS, padding=-1)
+    image_states: Array = _input(np.float32, Axis.IMAGE_ROWS, None)
 
     # Sampling. `kernels/ops/sampling.py` and `relaxed.py` name the columns.
-    nodes: Tensor = _input(np.int64, Axis.NODES, None, padding=NO_NODE)
-    node_paths: Tensor = _input(np.int64, Axis.NODES, Axis.TREE_DEPTH, padding=-1)
-    settings: Tensor = _input(np.int64, Axis.SEQUENCES, None)
-    factors: Tensor = _input(np.float32, Axis.SEQUENCES, None)
-    token_lists: Tensor = _input(np.int64, Axis.LISTED_TOKENS)
-    biases: Tensor = _input(np.float32, Axis.BIASES)
-    masks: Tensor = _input(np.int32, Axis.MASKS, None)
-    asd_limits: Tensor = _input(np.float32, Axis.SEQUENCES, None)
-    draft_probs: Tensor = _input(np.float32, Axis.TESTED_DRAFTS, None)
+    nodes: Array = _input(np.int64, Axis.NODES, None, padding=NO_NODE)
+    node_paths: Array = _input(np.int64, Axis.NODES, Axis.TREE_DEPTH, padding=-1)
+    settings: Array = _input(np.int64, Axis.SEQUENCES, None)
+    factors: Array = _input(np.float32, Axis.SEQUENCES, None)
+    token_lists: Array = _input(np.int64, Axis.LISTED_TOKENS)
+    biases: Array = _input(np.float32, Axis.BIASES)
+    masks: Array = _input(np.int32, Axis.MASKS, None)
+    asd_limits: Array = _input(np.float32, Axis.SEQUENCES, None)
+    draft_probs: Array = _input(np.float32, Axis.TESTED_DRAFTS, None)
 
     # How many of the best tokens to return for each row of logits, and the token after each prompt row.
-    logprob_counts: Tensor = _input(np.int64, Axis.LOGIT_ROWS)
-    prompt_tokens: Tensor = _input(np.int64, Axis.PROMPT_ROWS)
+    logprob_counts: Array = _input(np.int64, Axis.LOGIT_ROWS)
+    prompt_tokens: Array = _input(np.int64, Axis.PROMPT_ROWS)
 
     # What the drafter does, and the earlier tokens that it has yet to read.
-    draft_plans: Tensor = _input(np.int64, Axis.SEQUENCES, None)
-    draft_limits: Tensor = _input(np.float32, Axis.SEQUENCES, None)
-    draft_backlog: Tensor = _input(np.int64, Axis.BACKLOG)
+    draft_plans: Array = _input(np.int64, Axis.SEQUENCES, None)
+    draft_limits: Array = _input(np.float32, Axis.SEQUENCES, None)
+    draft_backlog: Array = _input(np.int64, Axis.BACKLOG)
 
-    page_tables: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # Under each `CacheSpec`'s name.
+    page_tables: dict[str, Array] = dataclasses.field(default_factory=dict)  # Under each `CacheSpec`'s name.
 
-    def named(self) -> dict[str, Tensor]:
+    follows: Array | None = None  # For `follow_on`, if it must complete them before the graph runs.
+
+    def values(self) -> tuple[Array, ...]:
+        """The graph's arguments, in order."""
+        return *_declared_inputs(self), *self.page_tables.values()
+
+    def named(self) -> dict[str, Array]:
         """Every tensor, under the name of the graph's argument for it."""
         return {name: getattr(self, name) for name in INPUT_SPECS} | self.page_tables
+
+    def to(self, device: torch.device | None) -> "StepInputs":
+        """The host's arrays as tensors."""
+        return self.from_named({name: torch.from_numpy(array).to(device) for name, array in self.named().items()})
 
     @classmethod
     def from_named(cls, tensors: Mapping[str, Any]) -> "StepInputs":
@@ -143,16 +149,17 @@ class StepInputs:
 
     @classmethod
     def from_lists(cls, values: Mapping[str, Sequence[Any] | np.ndarray]) -> "StepInputs":
-        return cls.from_named({name: spec_of(name).tensor(value) for name, value in values.items()})
+        return cls.from_named({name: spec_of(name).array(value) for name, value in values.items()})
 
     def column(self, table: str, columns: Any, name: str) -> np.ndarray:
         """One column of a table on the host. `columns` is the named tuple of its rows."""
-        return getattr(self, table).numpy()[:, columns._fields.index(name)]
+        return getattr(self, table)[:, columns._fields.index(name)]
 
 
 INPUT_SPECS: dict[str, InputSpec] = {
     field.name: field.metadata["spec"] for field in dataclasses.fields(StepInputs) if field.metadata
 }
+_declared_inputs = operator.attrgetter(*INPUT_SPECS)
 
 
 def spec_of(name: str) -> InputSpec:

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
@@ -13,12 +14,11 @@ from autodeploy.base.validation import check_choice, check_names
 from autodeploy.core.kv_cache_spec import STATE_TABLE_SUFFIX
 from autodeploy.core.rope_range import RopeRange
 from autodeploy.core.sampling import SamplingParams
-from autodeploy.core.step import Tree
 from autodeploy.core.step_inputs import INPUT_SPECS
 from autodeploy.kernels import table
 from autodeploy.kernels.cache_format import CacheEntry, CacheFormat
 from autodeploy.llm import LLM
-from autodeploy.runtime.batch import DraftPlan, ScheduledSequence
+from autodeploy.runtime.batch import Batch
 from autodeploy.runtime.step_inputs import build_inputs
 from autodeploy.transforms.ir.graph import stored_arguments
 from autodeploy.transforms.step.splice import inlined
@@ -114,14 +114,14 @@ class _Prefill:
         prompt = client.encoder.encode({"prompt_token_ids": token_ids})
         params = SamplingParams(max_tokens=None, temperature=0, ignore_eos=True)
         [sequence] = client.prepare(prompt, params, streaming=False).sequences
-        length = len(sequence.tokens)
-        sequence.rope_range = RopeRange(length)
-        scheduled = ScheduledSequence(sequence, 0, length - 1, Tree.root(sequence.tokens[-1]))
+        length = len(prompt.token_ids)
+        sequence.start(RopeRange(length))
+        batch = Batch.open([sequence])
         num_slots = length
         self._most_drafted = 0
         if drafter := client.engine.spec_decode and client.engine.spec_decode.drafter:
             limit = min(sequence.request.max_length - 1, drafter.max_seq_len)
-            scheduled.draft_plan = DraftPlan(max_draft_seq_len=limit, depth=drafter.shape.depth)
+            batch.draft_limit, batch.draft_depth = limit, drafter.shape.depth
             num_slots += 1 + drafter.most_draft_slots
             self._most_drafted = limit - 2
         self._length = length
@@ -129,8 +129,8 @@ class _Prefill:
         page_size = llm.config.kv_cache_config.tokens_per_block
         pages = list(range(-(-num_slots // page_size)))
         tables = [name for name in _input_names(self._graphs[self._steps[0]]) if name not in INPUT_SPECS]
-        page_tables = {name: [_FROM_ZEROS if name.endswith(STATE_TABLE_SUFFIX) else pages] for name in tables}
-        self._inputs = build_inputs([scheduled], page_tables).named()
+        page_tables = {name: np.array([_FROM_ZEROS if name.endswith(STATE_TABLE_SUFFIX) else pages]) for name in tables}
+        self._inputs = build_inputs(batch, page_tables, client.encoder.vocab_size).to(None).named()
         self._gpu = None if llm.config.device == "cpu" else next(self._graphs["target"].buffers()).device
         self._scratch = _scratch(self._graphs, len(pages) * page_size, self._gpu)
 

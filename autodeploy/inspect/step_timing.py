@@ -14,7 +14,7 @@ from autodeploy.core.step import StepOutputs
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.inspect.traffic import Traffic, needed_values, traffic
 from autodeploy.llm import LLM
-from autodeploy.runtime.executor import Executor
+from autodeploy.runtime.executor import Executor, Input
 from autodeploy.runtime.model_runner import CpuModelRunner, DrafterSeconds, ModelRunner
 from autodeploy.transforms.step.splice import inlined
 
@@ -69,14 +69,14 @@ class _ProfiledExecutor(Executor):
         super().__init__(module, needed_values(module))
         self.binding_seconds = 0.0
 
-    def bind_inputs(self, inputs: Iterable[torch.Tensor | None]) -> None:
+    def bind_inputs(self, inputs: Iterable[Input]) -> None:
         start = time.perf_counter()
         super().bind_inputs(inputs)
         self.binding_seconds = time.perf_counter() - start
 
-    def copy_results(self) -> Any:
+    def copy_results(self, *, as_arrays: bool = False) -> Any:
         start = time.perf_counter()
-        results = super().copy_results()
+        results = super().copy_results(as_arrays=as_arrays)
         self.binding_seconds += time.perf_counter() - start
         return results
 
@@ -113,13 +113,13 @@ class StepClock:
         """The steps after the prefill. Two in every four are profiled, and `phase` says which."""
         encoded = self._client.encoder.encode({"prompt_token_ids": prompt, "cache_salt": _SALT})
         params = SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True, speculate=speculate)
-        [sequence] = self._client.prepare(encoded, params, streaming=False).sequences
+        [sequence] = self._client.prepare(encoded, params, streaming=True).sequences
         self._engine.add([sequence])
         try:
             for number in itertools.count(phase):
                 if sequence.finished:
                     return
-                is_decoding = len(sequence.tokens) > len(prompt)
+                is_decoding = sequence.row.length > len(prompt)
                 step = self._step(is_profiled=is_decoding and number % 4 < 2)
                 if is_decoding:
                     yield step

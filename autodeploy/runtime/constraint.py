@@ -321,12 +321,12 @@ def follow(constraints: Sequence[Constraint], accepted: Sequence[Sequence[int]])
         depth += 1
 
 
-def pruned(tree: Tree, masks: Masks, *, keep_first_forbidden: bool) -> tuple[Tree, list[np.ndarray]]:
-    """The tree without the drafts that have no mask, and each remaining node's mask.
+def pruned(tree: Tree, masks: Masks, *, keep_first_forbidden: bool) -> list[int]:
+    """The nodes of the tree that are worth verifying, which are those that have a mask.
 
     Rejection sampling must see its chain's first forbidden draft: the token drawn in its place depends on that.
     """
     kept = sorted(masks)
     if keep_first_forbidden and len(kept) < len(tree.tokens):
         kept.append(len(kept))
-    return tree.only(kept), [masks.get(node, masks[0]) for node in kept]
+    return kept

@@ -1,32 +1,47 @@
 """The engine's step: schedule, run, commit."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from autodeploy.runtime.batch import Batch, ScheduledSequence
-from autodeploy.runtime.model_runner import ModelRunner
+from autodeploy.core.step import StepOutputs
+from autodeploy.core.step_inputs import StepInputs
+from autodeploy.runtime.batch import Batch, places_of
+from autodeploy.runtime.grammar_masks import fill_masks
+from autodeploy.runtime.model_runner import ModelRunner, StartedStep, follow_on
 from autodeploy.runtime.request import Sequence, SequenceUpdate
 from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.runtime.statistics import Statistics
 from autodeploy.runtime.step_inputs import build_inputs
-from autodeploy.runtime.step_results import SequenceResult, read_results
+from autodeploy.runtime.step_results import StepResults
+
+
+class _Step(NamedTuple):
+    """A step that has been started, and not yet committed."""
+
+    batch: Batch
+    inputs: StepInputs
+    started: StartedStep
 
 
 class Engine:
     """Synchronous, and for one thread at a time. `EngineClient` gives it a thread of its own."""
 
-    def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler, vocab_size: int) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self.kv_cache = scheduler.kv_cache
         self.spec_decode = scheduler.spec_decode
         self.statistics = Statistics()
         # These two are replaced and never changed, so any thread may read them.
-        self.in_flight: list[Sequence] = []  # Those in the step that is running.
+        self.in_flight: list[Sequence] = []  # Those in the latest step, while it is running.
         self.fault: BaseException | None = None  # What failed a step, until another succeeds.
+        self._vocab_size = vocab_size
+        self._running: _Step | None = None
+        self._updates: list[SequenceUpdate] = []
 
     @property
     def has_unfinished(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._running)
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         if unfinished := [sequence for sequence in sequences if not sequence.finished]:
@@ -34,69 +49,122 @@ class Engine:
             self.scheduler.waiting += unfinished
 
     def step(self) -> list[SequenceUpdate]:
-        """Runs the target once, and returns what that added to each sequence."""
-        batch, failures = self.scheduler.schedule()
-        updates = [self._end(sequence, error) for sequence, error in failures]
-        sequences = self.in_flight = [scheduled.sequence for scheduled in batch]
+        """Runs the target once. Returns the updates of the sequences that stream, ask for more than tokens, or end.
+
+        A runner that `runs_ahead` is left running that step, and the updates are those of the step before.
+        """
+        earlier = self._running
+        batch = self.scheduler.schedule(earlier and earlier.batch)
+        step = self._running = self._start(batch) if batch else None
         try:
-            if batch:
-                inputs = build_inputs(batch, self.kv_cache.page_tables(sequences))
-                outputs = self.runner.execute(inputs)
-                self.fault = None
-                self._commit(batch, read_results(batch, outputs), updates)
-        except BaseException as error:  # It reaches the callers whose sequences were in the step; the rest go on.
-            if not isinstance(error, InterruptedError | MemoryError | Warning):
-                self.fault = error
-            updates += self._abort(sequences, None if isinstance(error, InterruptedError) else error)
-        self.in_flight = []
-        self.scheduler.remove_finished()
-        self.statistics.count_updates(updates, sum(scheduled.num_prefill for scheduled in batch))
-        return updates
+            outputs = self._commit(earlier) if earlier else None
+            if step:
+                self._complete_inputs(step, outputs)
+            if step and not self.runner.runs_ahead:
+                self._running = None
+                self._commit(step)
+        except BaseException as error:  # The later step rests on the earlier one's results, so both are lost.
+            self._running = None
+            self._fail([lost.batch for lost in (earlier, step) if lost], error)
+        self.in_flight = batch.sequences if self._running else []
+        return self._take_updates()
 
     def abort(self, sequences: Iterable[Sequence], error: BaseException | None = None) -> list[SequenceUpdate]:
-        updates = self._abort(sequences, error)
-        self.statistics.count_updates(updates)
-        return updates
+        for sequence in sequences:
+            self._end(sequence, error)
+        self.scheduler.remove_aborted()
+        return self._take_updates()
 
     def abort_all(self, error: BaseException | None = None) -> list[SequenceUpdate]:
+        self._running = None
+        self.in_flight = []
         return self.abort([*self.scheduler.running, *self.scheduler.waiting], error)
 
-    def _abort(self, sequences: Iterable[Sequence], error: BaseException | None) -> list[SequenceUpdate]:
-        updates = [self._end(sequence, error) for sequence in sequences if not sequence.finished]
-        self.scheduler.remove_aborted()
-        return updates
-
-    def _commit(self, batch: Batch, results: list[SequenceResult], updates: list[SequenceUpdate]) -> None:
-        for scheduled, result in zip(batch, results, strict=True):
-            try:
-                if update := self._commit_sequence(scheduled, result):
-                    updates.append(update)
-            except BaseException as error:  # Such as logits that are not finite, or a panic in a grammar's library.
-                updates.append(self._end(scheduled.sequence, error))
-        if self.spec_decode:
-            self.spec_decode.finish_step(batch)
-
-    def _commit_sequence(self, scheduled: ScheduledSequence, result: SequenceResult) -> SequenceUpdate | None:
-        """Takes the accepted tokens, keeps their KV cache entries, and prepares the next drafts."""
-        sequence = scheduled.sequence
-        if sequence.request.on_hidden_states and result.hidden_states is not None:
-            sequence.request.on_hidden_states(scheduled.num_cached, result.hidden_states)
-        sequence.prompt_logprobs += result.prompt_logprobs
-        update = sequence.accept(scheduled.tree, result.verified) if scheduled.tree.tokens else None
-        num_new = len(update.token_ids) if update else 0
-        self.kv_cache.advance(sequence, scheduled.num_cached + scheduled.num_prefill + num_new)
-        if self.spec_decode:
-            if update and update.trace:
-                update.trace.sources.extend(self.spec_decode.sources(scheduled))
-            self.spec_decode.commit(scheduled, result, num_new)
-        if sequence.has_outgrown_rope and not sequence.finished:
-            self.scheduler.restart(sequence)
+    def _start(self, batch: Batch) -> _Step | None:
+        self.in_flight = batch.sequences
+        try:
+            inputs = build_inputs(batch, self.kv_cache.page_tables(batch), self._vocab_size)
             if self.spec_decode:
-                self.spec_decode.forget(sequence)
-        return update
+                self.spec_decode.start_step(batch, inputs)
+            return _Step(batch, inputs, self.runner.start(inputs))
+        except BaseException as error:
+            self._fail([batch], error)
+            return None
 
-    def _end(self, sequence: Sequence, error: BaseException | None) -> SequenceUpdate:
-        update = sequence.abort(error)
+    def _complete_inputs(self, step: _Step, earlier_outputs: StepOutputs | None) -> None:
+        """Learns the trees that the device has chosen, and computes their masks while it runs the forward pass."""
+        batch, inputs, started = step
+        if earlier_outputs and inputs.follows is not None:
+            follow_on(inputs, earlier_outputs)
+            batch.num_nodes = inputs.spans[:, 1] - batch.num_prefill
+        if len(inputs.masks):
+            for sequence, error in fill_masks(batch, inputs):
+                self._end(sequence, error)
+            started.send_masks()
+
+    def _commit(self, step: _Step) -> StepOutputs:
+        """Takes the accepted tokens, keeps their KV cache entries, and prepares the next drafts."""
+        batch, inputs, started = step
+        outputs = started.wait()
+        self.fault = None
+        results = StepResults(batch, inputs, outputs)
+        if batch.watched:
+            for sequence, error in results.read_tokens():
+                self._end(sequence, error)
+        self.statistics.count_step(results.commit_tokens(drafter_reads_roots=self.scheduler.drafter_reads_roots))
+        leaving = [batch.sequences[place] for place in places_of(batch.has_event) if self._attend_to(results, place)]
         if self.spec_decode:
-            self.spec_decode.forget(sequence)
-        return update
+            self.spec_decode.commit(batch, outputs)
+        if leaving:
+            self.scheduler.remove_finished()
+            for sequence in leaving:
+                if not sequence.finished:
+                    self.scheduler.restart(sequence)
+        return outputs
+
+    def _attend_to(self, results: StepResults, place: int) -> bool:
+        """Does what has come up for one sequence. Returns whether it has ended, or must start again."""
+        batch = results.batch
+        sequence = batch.sequences[place]
+        row = sequence.row
+        try:
+            results.check_finite(place)
+            self.kv_cache.note_progress(sequence)
+            if row.steps == 1 and batch.num_new[place]:
+                self.statistics.count_first_token(sequence)
+            update = None
+            if row.is_watched:
+                update = results.watched_update(place)
+            elif batch.ending[place] or (row.streams and batch.num_new[place]):
+                update = sequence.update()
+            if update:
+                self._send(sequence, update)
+        except BaseException as error:  # Such as logits that are not finite.
+            self._end(sequence, error)
+        return sequence.finished or sequence.has_outgrown_rope
+
+    def _send(self, sequence: Sequence, update: SequenceUpdate) -> None:
+        self._updates.append(update)
+        if update.trace and self.spec_decode:
+            update.trace.sources.extend(self.spec_decode.sources(sequence, update.trace))
+        if update.finish:
+            self.statistics.count_end(sequence, update)
+            self.scheduler.on_finished(sequence, was_aborted=update.finish.finish_reason == "abort")
+
+    def _end(self, sequence: Sequence, error: BaseException | None) -> None:
+        if not sequence.finished:
+            sequence.row.epoch += 1  # No step that is under way gives it anything more.
+            self._send(sequence, sequence.abort(error))
+
+    def _fail(self, batches: list[Batch], error: BaseException) -> None:
+        """The error reaches the callers whose sequences were in those steps. The rest go on."""
+        if not isinstance(error, InterruptedError | MemoryError | Warning):
+            self.fault = error
+        for batch in batches:
+            for sequence in batch.sequences:
+                self._end(sequence, None if isinstance(error, InterruptedError) else error)
+
+    def _take_updates(self) -> list[SequenceUpdate]:
+        self.scheduler.remove_finished()
+        updates, self._updates = self._updates, []
+        return updates

@@ -16,6 +16,8 @@ from autodeploy.core.step import Phase
 from autodeploy.kernels import native, ops, table
 from autodeploy.kernels.private_torch import schema_of
 
+Input = torch.Tensor | np.ndarray | None
+
 _NARROW = torch.ops.aten.narrow.default
 
 
@@ -46,6 +48,13 @@ def _assign_buffers(nodes: list[Node], keep: Iterable[Node] = ()) -> tuple[dict[
             released[last_use.get(node, index)] += assigned[node]
         free += released.pop(index, [])
     return assigned, count
+
+
+def _map_nodes(output: Any, result: Callable[[Node], Any]) -> Any:
+    """As `map_arg`, which takes several times as long over the tuples that a step returns."""
+    if type(output) is not tuple:
+        return map_arg(output, result)
+    return tuple([result(item) if type(item) is Node else _map_nodes(item, result) for item in output])
 
 
 class _Run(native.Program):
@@ -107,7 +116,7 @@ class Executor:
         self.timed_nodes = [*(node for run in self._runs for node in run.nodes), *in_python]
 
     def __call__(
-        self, *inputs: torch.Tensor | None, threads: int | None = None, stop: native.StopFlag | None = None
+        self, *inputs: Input, threads: int | None = None, stop: native.StopFlag | None = None, as_arrays: bool = False
     ) -> Any:
         threads = threads or torch.get_num_threads()
         self.bind_inputs(inputs)
@@ -118,14 +127,14 @@ class Executor:
                 start = time.perf_counter()
                 self._supply(stage, self._callable(stage)(*map_arg(stage.args, self.value)))
                 self._python_seconds[self._python_places[stage]] += time.perf_counter() - start
-        return self.copy_results()
+        return self.copy_results(as_arrays=as_arrays)
 
-    def bind_inputs(self, inputs: Iterable[torch.Tensor | None]) -> None:
-        for node, tensor in zip(self._inputs, inputs, strict=True):
-            self._supply(node, tensor)
+    def bind_inputs(self, inputs: Iterable[Input]) -> None:
+        for node, value in zip(self._inputs, inputs, strict=True):
+            self._supply(node, value)
 
-    def copy_results(self) -> Any:
-        return map_arg(self._output, self._result)
+    def copy_results(self, *, as_arrays: bool = False) -> Any:
+        return _map_nodes(self._output, self._result_array if as_arrays else self._result)
 
     def kernel_seconds(self) -> dict[str, float]:
         """The time spent in each kind of kernel so far."""
@@ -146,7 +155,8 @@ class Executor:
 
     def value(self, node: Node) -> Any:
         """An input, a stored tensor, or a view of a result that has not been overwritten."""
-        return self._values[node] if node in self._values else self._slots[node].view()
+        value = self._values[node] if node in self._values else self._slots[node].view()
+        return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
 
     def sizes(self, node: Node) -> list[int]:
         """The bytes of each tensor that the node gave when it last ran."""
@@ -162,10 +172,15 @@ class Executor:
         return self._slots[node]
 
     def _supply(self, node: Node, value: Any) -> None:
-        is_bound = isinstance(value, torch.Tensor) and not value.numel() and self._values.get(node) is value
+        if not isinstance(value, np.ndarray):
+            if node in self._slots:
+                self._slots[node].bind(value)
+        elif node in self._slots and self._values.get(node) is not value:
+            self._slots[node].bind_array(value)
         self._values[node] = value
-        if node in self._slots and not is_bound:
-            self._slots[node].bind(value)
 
     def _result(self, node: Node) -> torch.Tensor:
-        return self._values[node].clone() if node in self._values else self._slots[node].copy()
+        return self.value(node).clone() if node in self._values else self._slots[node].copy()
+
+    def _result_array(self, node: Node) -> np.ndarray:
+        return self._result(node).numpy() if node in self._values else self._slots[node].to_array()

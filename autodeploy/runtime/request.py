@@ -2,38 +2,30 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from autodeploy.chat.images import PromptImage
 from autodeploy.core.outputs import RequestMetrics, TraceEntry
 from autodeploy.core.rope_range import RopeRange
 from autodeploy.core.sampling import SamplingParams
-from autodeploy.core.step import Tree
+from autodeploy.kernels.native import address_of
 from autodeploy.runtime.constraint import Constraint
-from autodeploy.runtime.output.metrics import MetricsRecorder
 from autodeploy.runtime.output.stop_checker import Finish, StopChecker
 from autodeploy.runtime.output.stop_strings import StopStringChecker
+from autodeploy.runtime.row import NEVER, SequenceRow
+from autodeploy.runtime.sampling_settings import write_asd_limits, write_settings
 
 TopLogprobs = dict[int, tuple[float, int]]
 """The log-probability and rank of the best tokens at one position, and of the token that is there."""
 
 
-class Verified(NamedTuple):
-    """The accepted nodes of a tree, the target's token after each, and the logprobs and regret of each of those."""
-
-    path: list[int]
-    tokens: list[int]
-    logprobs: list[TopLogprobs]
-    regrets: list[float]
-
-
 @dataclass
 class SequenceUpdate:
-    """What one step added to a sequence, or why it ended without one."""
+    """What a sequence has gained since its last update, and why it ended, if it did."""
 
     request: "Request"
     index: int
@@ -68,7 +60,8 @@ class Request:
 class Sequence:
     """The tokens of one sample of a request. Its pages and its drafts have owners of their own.
 
-    It has its copy of the prompt and its `constraint` only while it runs.
+    Native code appends its tokens and counts its steps, in `row`. It has its copy of the prompt and its `constraint`
+    only from its first step to its last.
     """
 
     def __init__(
@@ -81,28 +74,80 @@ class Sequence:
         self.request = request
         self.params = request.params
         self.index = index
+        self.row = SequenceRow(length=len(request.prompt), prompt_length=len(request.prompt))
         self.prompt_logprobs: list[TopLogprobs] = []
-        self.metrics = MetricsRecorder()
         self.arrived_at = time.perf_counter()
-        self.finished = False
-        self.rope_range = RopeRange()  # That of its KV cache. The scheduler sets it.
+        self.reads_each_token = bool(stop_strings or new_constraint)
         self._new_constraint = new_constraint
-        self._answer: list[int] = []
         self._stop_checker = StopChecker(request, stop_strings)
+        self._finish: Finish | None = None  # As `read` has found.
+        self._buffer: np.ndarray | None = None  # Room for all its tokens.
+        self._answer: list[int] = []  # As far as its updates have gone.
+        self._started_at: float | None = None
+        self._cached_tokens = 0
+        self._preemptions = 0
+        self._asd_regret = 0.0
 
-    @functools.cached_property
+    @property
+    def finished(self) -> bool:
+        return bool(self.row.is_finished)
+
+    @property
     def tokens(self) -> list[int]:
-        return self.request.prompt + self._answer
+        """A copy of the prompt and the answer so far."""
+        return self.request.prompt + self._answer + self._unsent_tokens()
+
+    @property
+    def token_array(self) -> np.ndarray:
+        """The same without a copy, while it runs."""
+        assert self._buffer is not None
+        return self._buffer[: self.row.length]
 
     @functools.cached_property
     def constraint(self) -> Constraint | None:
         return self._new_constraint() if self._new_constraint else None
 
+    def start(self, rope_range: RopeRange | None = None) -> None:
+        """Readies its row for steps, with the RoPE frequencies that its KV cache will have."""
+        row, request, params = self.row, self.request, self.params
+        row.rope_shortest, row.rope_longest = rope_range or RopeRange()
+        if self._buffer is not None:
+            return
+        self._buffer = np.empty(request.max_length, np.int64)
+        self._buffer[: row.length] = request.prompt
+        self._settings = write_settings(row, request, self.index)
+        write_asd_limits(row, params, 0)
+        row.tokens = address_of(self._buffer)
+        row.max_length = request.max_length
+        row.streams = request.streaming
+        row.has_grammar = self._new_constraint is not None
+        has_more_outputs = row.num_ranked or row.num_prompt_ranked or params.trace or request.on_hidden_states
+        row.is_watched = bool(self.reads_each_token or has_more_outputs or row.is_named or request.images)
+
+    def extend(self, tokens: list[int]) -> None:
+        """Appends tokens without a step, for those who run the graphs themselves."""
+        assert self._buffer is not None
+        self._buffer[self.row.length : self.row.length + len(tokens)] = tokens
+        self.row.length += len(tokens)
+
     def release(self) -> None:
-        """Frees those two, once it has finished."""
-        self._answer = self.tokens[len(self.request.prompt) :]
+        """Frees what only steps need, once it has finished."""
+        self._buffer = None
         self.constraint = None
-        del self.tokens
+
+    def on_scheduled(self, num_cached: int) -> None:
+        self.row.has_run = True
+        if self._started_at is None:
+            self._started_at = time.perf_counter()
+            self._cached_tokens = num_cached
+
+    def on_preempted(self) -> None:
+        """It does not count if no step has run the sequence since it was admitted."""
+        self._preemptions += self.row.has_run
+
+    def add_regret(self, regret: float) -> None:
+        self._asd_regret += regret
+        write_asd_limits(self.row, self.params, self._asd_regret)
 
     @property
     def unscored_prompt(self) -> range:
@@ -115,35 +160,28 @@ class Sequence:
         """How far the prefix cache may take it. That holds neither logits nor hidden states."""
         if self.request.on_hidden_states:
             return 0
-        return self.unscored_prompt.start if self.unscored_prompt else len(self.tokens) - 1
+        return self.unscored_prompt.start if self.unscored_prompt else self.row.length - 1
 
     @property
     def has_outgrown_rope(self) -> bool:
         """Whether its next token needs other RoPE frequencies than its KV cache has."""
-        return len(self.tokens) > self.rope_range.longest
+        return self.row.length > self.row.rope_longest
 
-    def accept(self, tree: Tree, verified: Verified) -> SequenceUpdate:
-        """Appends the target's token at each node of the accepted path, up to the first that ends the sequence.
+    def read(self, tokens: Iterable[int]) -> int:
+        """Shows its grammar and its stop strings the tokens that it is about to get. Returns the most that it takes."""
+        for count, token in enumerate(tokens, 1):
+            ends_grammar = self.constraint is not None and self.constraint.take(token)
+            self._finish = self._stop_checker.check(token, self.row.length + count, ends_grammar=ends_grammar)
+            if self._finish:
+                return count
+        return NEVER
 
-        Nodes beyond the `rope_range` were run with the wrong frequencies, so their tokens are dropped.
-        """
-        is_first_step = len(self.tokens) == len(self.request.prompt)
-        finish = None
-        count = 0
-        while count < len(verified.tokens) and finish is None and not self.has_outgrown_rope:
-            finish = self._append(verified.tokens[count])
-            count += 1
-        accepted = verified.path[1 : count + 1]
-        self.metrics.on_verified(tree, len(accepted), sum(verified.regrets[:count]))
-
-        update = self._update(finish)
-        update.token_ids = verified.tokens[:count]
-        update.logprobs = verified.logprobs[:count]
-        if is_first_step and self.index == 0:
-            update.prompt_logprobs = self.prompt_logprobs
-        if self.params.trace and len(tree.tokens) > 1:
-            update.trace = TraceEntry(tree.tokens, tree.parents, accepted)
-        return update
+    def update(self) -> SequenceUpdate:
+        """Its tokens since the last update. It has finished if the last of them meets a stop rule."""
+        tokens = self._unsent_tokens()
+        if self.reads_each_token:
+            return self._update(tokens, self._finish)
+        return self._update(tokens, self._stop_checker.check(tokens[-1], self.row.length, ends_grammar=False))
 
     def abort(self, error: BaseException | None = None) -> SequenceUpdate:
         """Ends it from outside: at its caller's wish, or with `error`."""
@@ -151,21 +189,36 @@ class Sequence:
             self._stop_checker.flush_text()
         except BaseException as failure:  # A tokenizer's failure reaches this caller alone.
             error = error or failure
-        update = self._update(Finish("abort"))
+        update = self._update(self._unsent_tokens(), Finish("abort"))
         update.error = error
         return update
 
-    def _append(self, token: int) -> Finish | None:
-        if token < 0:
-            raise FloatingPointError(
-                f"the model's logits at position {len(self.tokens) - 1} are not finite, or the request's settings "
-                "forbid every token there. Check its weights, or try dtype='float32'"
-            )
-        self.tokens.append(token)
-        ends_grammar = self.constraint is not None and self.constraint.take(token)
-        return self._stop_checker.check(token, len(self.tokens), ends_grammar=ends_grammar)
+    @property
+    def metrics(self) -> RequestMetrics:
+        row = self.row
+        return RequestMetrics(
+            steps=row.steps,
+            drafted=row.drafted,
+            accepted=row.accepted,
+            drafted_per_position=tuple(row.drafted_per_position[: row.deepest]),
+            accepted_per_position=tuple(row.accepted_per_position[: row.deepest]),
+            cached_tokens=self._cached_tokens,
+            preemptions=self._preemptions,
+            asd_regret=self._asd_regret,
+            prefill_seconds=row.first_token_at - (self._started_at or 0) if row.steps else 0.0,
+            decode_seconds=row.last_token_at - row.first_token_at,
+        )
 
-    def _update(self, finish: Finish | None) -> SequenceUpdate:
-        self.finished = finish is not None
+    def _unsent_tokens(self) -> list[int]:
+        if self._buffer is None:
+            return []
+        return self._buffer[self.row.prompt_length + len(self._answer) : self.row.length].tolist()
+
+    def _update(self, tokens: list[int], finish: Finish | None) -> SequenceUpdate:
         text = self._stop_checker.new_text()
-        return SequenceUpdate(self.request, self.index, self.metrics.current, text=text, finish=finish)
+        update = SequenceUpdate(self.request, self.index, self.metrics, tokens, text=text, finish=finish)
+        if tokens and not self._answer and self.index == 0:
+            update.prompt_logprobs = self.prompt_logprobs
+        self._answer += tokens
+        self.row.is_finished = finish is not None
+        return update

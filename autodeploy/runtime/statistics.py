@@ -5,16 +5,20 @@ import itertools
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from autodeploy.core.metrics import Counter, Gauge, Histogram, Metric, Vector
 from autodeploy.core.outputs import RequestMetrics, add_counts
 from autodeploy.runtime.request import Sequence, SequenceUpdate
 from autodeploy.runtime.scheduler import SchedulerStats
+from autodeploy.runtime.step_results import Progress
 
 _SECONDS = [float(f"{base}e{power}") for power in range(-3, 3) for base in (1, 2.5, 5)]
 _GAP_SECONDS = [float(f"{base}e{power}") for power in range(-4, 2) for base in (1, 1.5, 2.5, 3.5, 5, 7.5)]
 _TOKENS = [float(base * 10**power) for power in range(7) for base in (1, 2, 5)]
+_STEPS_PER_TALLY = 64
 _COUNTERS = {
     "spec_decode_num_drafts": "Trees that were verified",
     "spec_decode_num_draft_tokens": "Drafts that were verified",
@@ -63,22 +67,23 @@ class _Distribution:
         self._counts[bisect.bisect_left(self._bounds, value)] += 1
         self._sum += value
 
+    def add_all(self, values: np.ndarray) -> None:
+        counts = np.bincount(np.searchsorted(self._bounds, values), minlength=len(self._counts))
+        self._counts = (counts + self._counts).tolist()
+        self._sum += float(values.sum(dtype=np.float64))
+
     def histogram(self, name: str) -> Histogram:
         buckets = dict(zip([*map(str, self._bounds), "+Inf"], itertools.accumulate(self._counts), strict=True))
         return Histogram(name, {}, buckets["+Inf"], self._sum, buckets)
 
 
 @dataclass(slots=True)
-class _Progress:
-    """A request's. The two dicts have an entry for each running sample that has a token."""
-
+class _RequestProgress:
     arrived_at: float
     num_unfinished: int = 0
     first_token_at: float | None = None
     longest: int = 0
     is_cut_short: bool = False
-    lengths: dict[int, int] = field(default_factory=dict)
-    last_token_at: dict[int, float] = field(default_factory=dict)
 
 
 class Statistics:
@@ -93,30 +98,53 @@ class Statistics:
         self._distributions = {name: _Distribution(bounds) for name, (_, bounds) in _HISTOGRAMS.items()}
         self._accepted_per_position: tuple[int, ...] = ()
         self._endings = dict.fromkeys(("stop", "length", "abort", "error"), 0)
-        self._requests: dict[int, _Progress] = {}  # By the id of each request that has not ended.
+        self._requests: dict[int, _RequestProgress] = {}  # By the id of each request that has not ended.
+        self._steps: list[Progress] = []  # Those that have yet to be tallied.
 
     def count_arrivals(self, sequences: Iterable[Sequence]) -> None:
         with self.lock:
             for sequence in sequences:
-                self._requests.setdefault(id(sequence.request), _Progress(sequence.arrived_at)).num_unfinished += 1
+                progress = self._requests.setdefault(id(sequence.request), _RequestProgress(sequence.arrived_at))
+                progress.num_unfinished += 1
 
-    def count_updates(self, updates: list[SequenceUpdate], num_prefilled: int = 0) -> None:
-        now = time.perf_counter()
+    def count_step(self, step: Progress) -> None:
         with self.lock:
-            if num_tokens := num_prefilled + sum(len(update.token_ids) for update in updates):
-                self._observe("iteration_tokens_total", num_tokens)
-            for update in updates:
-                if (progress := self._requests.get(id(update.request))) is None:
-                    continue
-                if update.token_ids:
-                    self._count_tokens(progress, update, now)
-                if update.finish:
-                    self._count_end(progress, update, "error" if update.error else update.finish.finish_reason, now)
+            self._steps.append(step)
+            if len(self._steps) == _STEPS_PER_TALLY:
+                self._tally_steps()
+
+    def count_first_token(self, sequence: Sequence) -> None:
+        with self.lock:
+            progress = self._requests[id(sequence.request)]
+            if progress.first_token_at is None:
+                progress.first_token_at = sequence.row.first_token_at
+                seconds = sequence.row.first_token_at - progress.arrived_at
+                self._count_prompt(len(sequence.request.prompt), sequence.metrics, seconds)
+
+    def count_end(self, sequence: Sequence, update: SequenceUpdate) -> None:
+        assert update.finish is not None
+        reason = "error" if update.error else update.finish.finish_reason
+        length = sequence.row.length - sequence.row.prompt_length
+        with self.lock:
+            if (progress := self._requests.get(id(sequence.request))) is None:
+                return
+            self._endings[reason] += 1
+            self._count_drafts(update.metrics)
+            progress.longest = max(progress.longest, length)
+            if reason in ("abort", "error"):
+                progress.is_cut_short = True
+            else:
+                self._observe("request_generation_tokens", length)
+            progress.num_unfinished -= 1
+            if not progress.num_unfinished:
+                del self._requests[id(sequence.request)]
+                self._count_request(progress, time.perf_counter())
 
     def metrics(self, model: str, load: SchedulerStats) -> list[Metric]:
         """The scheduler's load now, and the engine's totals so far."""
         gauges = [Gauge(f"vllm:{name}", {}, value) for name, value in zip(_GAUGES, load, strict=True)]
         with self.lock:
+            self._tally_steps()
             totals = list(self._totals())
         return [replace(metric, labels={"model_name": model} | metric.labels) for metric in (*gauges, *totals)]
 
@@ -132,15 +160,15 @@ class Statistics:
     def _observe(self, name: str, value: float) -> None:
         self._distributions[name].add(max(value, 0))
 
-    def _count_tokens(self, progress: _Progress, update: SequenceUpdate, now: float) -> None:
-        if progress.first_token_at is None:
-            progress.first_token_at = now
-            self._count_prompt(len(update.request.prompt), update.metrics, now - progress.arrived_at)
-        if (before := progress.last_token_at.get(update.index)) is not None:
-            self._observe("inter_token_latency_seconds", now - before)
-        progress.last_token_at[update.index] = now
-        progress.lengths[update.index] = progress.lengths.get(update.index, 0) + len(update.token_ids)
-        self._counts["generation_tokens"] += len(update.token_ids)
+    def _tally_steps(self) -> None:
+        if not self._steps:
+            return
+        num_prefilled, num_generated, gaps = zip(*self._steps, strict=True)
+        self._steps = []
+        self._counts["generation_tokens"] += sum(num_generated)
+        num_tokens = np.add(num_prefilled, num_generated)
+        self._distributions["iteration_tokens_total"].add_all(num_tokens[num_tokens > 0])
+        self._distributions["inter_token_latency_seconds"].add_all(np.concatenate(gaps))
 
     def _count_prompt(self, length: int, metrics: RequestMetrics, seconds: float) -> None:
         self._counts["prompt_tokens"] += length
@@ -151,21 +179,6 @@ class Statistics:
         self._observe("request_queue_time_seconds", seconds - metrics.prefill_seconds)
         self._observe("request_prefill_time_seconds", metrics.prefill_seconds)
 
-    def _count_end(self, progress: _Progress, update: SequenceUpdate, reason: str, now: float) -> None:
-        self._endings[reason] += 1
-        self._count_drafts(update.metrics)
-        progress.last_token_at.pop(update.index, None)
-        length = progress.lengths.pop(update.index, 0)
-        progress.longest = max(progress.longest, length)
-        if reason in ("abort", "error"):
-            progress.is_cut_short = True
-        else:
-            self._observe("request_generation_tokens", length)
-        progress.num_unfinished -= 1
-        if not progress.num_unfinished:
-            del self._requests[id(update.request)]
-            self._count_request(progress, now)
-
     def _count_drafts(self, metrics: RequestMetrics) -> None:
         self._counts["spec_decode_num_drafts"] += sum(metrics.drafted_per_position[:1])
         self._counts["spec_decode_num_draft_tokens"] += metrics.drafted
@@ -173,7 +186,7 @@ class Statistics:
         self._counts["num_preemptions"] += metrics.preemptions
         self._accepted_per_position = add_counts(self._accepted_per_position, metrics.accepted_per_position)
 
-    def _count_request(self, progress: _Progress, now: float) -> None:
+    def _count_request(self, progress: _RequestProgress, now: float) -> None:
         if progress.is_cut_short or progress.first_token_at is None:
             return
         decode_seconds = now - progress.first_token_at

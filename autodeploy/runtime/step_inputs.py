@@ -1,95 +1,101 @@
 """Turns a scheduled batch into the step graph's inputs."""
 
 import bisect
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from autodeploy.core.step_inputs import DraftLimits, DraftRow, Span, StepInputs
+from autodeploy.core.asd import AsdLimits
+from autodeploy.core.step import Tree
+from autodeploy.core.step_inputs import INPUT_SPECS, DraftLimits, DraftRow, Span, StepInputs
+from autodeploy.kernels.native import HostFunction
+from autodeploy.kernels.ops.follow_on import FOLLOWED_INPUTS, Follow
+from autodeploy.kernels.ops.sampling import Factors, Row, Settings
 from autodeploy.runtime.batch import Batch
-from autodeploy.runtime.sampling_inputs import sampling_inputs
+
+_size_inputs = HostFunction("size_inputs")
+_fill_inputs = HostFunction("fill_inputs")
+_FILLED = *FOLLOWED_INPUTS, "factors", "asd_limits", "draft_limits", "biases", "prompt_tokens", "draft_backlog"
+_NOTHING = {name: spec.array([]) for name, spec in INPUT_SPECS.items()}
+_TOKEN, _PARENT = map(Row._fields.index, ("token", "parent"))
 
 
-def build_inputs(batch: Batch, page_tables: dict[str, list[list[int]]]) -> StepInputs:
-    values = _target_inputs(batch) | _image_inputs(batch) | sampling_inputs(batch) | _draft_inputs(batch)
-    return StepInputs.from_lists(values | page_tables)
+class _Sizes(NamedTuple):
+    rows: int
+    nodes: int
+    prompt_rows: int
+    tree_size: int
+    tree_depth: int
+    listed_tokens: int
+    biases: int
+    backlog: int
+    has_masks: int
+    follows_on: int
 
 
-def _num_ranked(logprobs: int | None) -> int:
-    return 0 if logprobs is None else max(logprobs, 1)
+def mask_words(vocab_size: int) -> int:
+    """A mask has a bit for each token, and one for the grammar's own end."""
+    return vocab_size // 32 + 1
 
 
-def _target_inputs(batch: Batch) -> dict[str, Any]:
-    """The packed rows, and those of them that need logits: the tree nodes, then the prompt rows."""
-    tokens: list[int] = []
-    positions: list[int] = []
-    rope_lengths: list[int] = []
-    spans: list[Span] = []
-    node_rows: list[int] = []
-    node_counts: list[int] = []
-    prompt_rows: list[int] = []
-    prompt_counts: list[int] = []
-    prompt_tokens: list[int] = []
-    for scheduled in batch:
-        sequence = scheduled.sequence
-        start = scheduled.num_cached
-        root_position = len(sequence.tokens) - 1
-        spans.append(Span(len(tokens), scheduled.num_rows, start, root_position))
-        rope_lengths += [sequence.rope_range.shortest] * scheduled.num_rows
-        for position in scheduled.scored_prompt:
-            prompt_rows.append(len(tokens) + position - start)
-            prompt_counts.append(_num_ranked(sequence.params.prompt_logprobs))
-            prompt_tokens.append(sequence.tokens[position + 1])
-        tokens += sequence.tokens[start : start + scheduled.num_prefill]
-        positions += range(start, start + scheduled.num_prefill)
-
-        tree = scheduled.tree
-        node_rows += range(len(tokens), len(tokens) + len(tree.tokens))
-        node_counts += [_num_ranked(sequence.params.logprobs)] * len(tree.tokens)
-        tokens += tree.tokens
-        positions += [root_position + depth for depth in tree.depths()]
-    return {
-        "tokens": tokens,
-        "positions": positions,
-        "rope_lengths": rope_lengths,
-        "spans": spans,
-        "parents": [scheduled.tree.parents for scheduled in batch],
-        "logit_rows": node_rows + prompt_rows,
-        "logprob_counts": node_counts + prompt_counts,
-        "prompt_tokens": prompt_tokens,
+def _allocated(sizes: _Sizes, num_sequences: int, vocab_size: int) -> dict[str, np.ndarray]:
+    """An input without rows is always the same array, which the executor then need not bind again."""
+    logit_rows = sizes.nodes + sizes.prompt_rows
+    shapes = {
+        "tokens": (sizes.rows,),
+        "positions": (sizes.rows,),
+        "rope_lengths": (sizes.rows,),
+        "spans": (num_sequences, len(Span._fields)),
+        "parents": (num_sequences, sizes.tree_size),
+        "logit_rows": (logit_rows,),
+        "logprob_counts": (logit_rows,),
+        "prompt_tokens": (sizes.prompt_rows,),
+        "nodes": (sizes.nodes, len(Row._fields)),
+        "node_paths": (sizes.nodes, sizes.tree_depth),
+        "settings": (num_sequences, len(Settings._fields)),
+        "factors": (num_sequences, len(Factors._fields)),
+        "token_lists": (sizes.listed_tokens,),
+        "biases": (sizes.biases,),
+        "masks": (sizes.nodes * sizes.has_masks, mask_words(vocab_size)),
+        "asd_limits": (num_sequences, len(AsdLimits._fields)),
+        "draft_plans": (num_sequences, len(DraftRow._fields)),
+        "draft_limits": (num_sequences, len(DraftLimits._fields)),
+        "draft_backlog": (sizes.backlog,),
     }
+    return _NOTHING | {name: np.empty(shape, INPUT_SPECS[name].dtype) for name, shape in shapes.items() if shape[0]}
 
 
-def _image_inputs(batch: Batch) -> dict[str, Any]:
+def build_inputs(batch: Batch, page_tables: Mapping[str, np.ndarray], vocab_size: int) -> StepInputs:
+    """All but the values of `masks`, which the grammars may fill in while the step is running."""
+    counts = np.empty((1, len(_Sizes._fields)), np.int64)
+    _size_inputs(batch.plans, counts)
+    sizes = _Sizes(*counts[0].tolist())
+    arrays = _allocated(sizes, len(batch), vocab_size)
+    follows = np.empty((len(batch), len(Follow._fields)), np.int64)
+    _fill_inputs(batch.plans, batch.min_score, follows, *[arrays[name] for name in _FILLED])
+    inputs = StepInputs(**arrays, page_tables=dict(page_tables), follows=follows if sizes.follows_on else None)
+    if batch.watched:
+        _add_images(batch, inputs)
+    return inputs
+
+
+def tree_in(inputs: StepInputs, first_node: int, num_nodes: int) -> Tree:
+    nodes = inputs.nodes[first_node : first_node + num_nodes]
+    return Tree(nodes[:, _TOKEN].tolist(), [-1, *(nodes[1:, _PARENT] - first_node).tolist()])
+
+
+def _add_images(batch: Batch, inputs: StepInputs) -> None:
     rows: list[int] = []
     states = []
-    first_row = 0
-    for scheduled in batch:
-        for image in scheduled.sequence.request.images:
-            first = bisect.bisect_left(image.positions, scheduled.num_cached)
-            end = bisect.bisect_left(image.positions, scheduled.num_slots)
-            rows += [first_row + position - scheduled.num_cached for position in image.positions[first:end]]
+    for place, sequence in batch.watched:
+        for image in sequence.request.images:
+            first_row, num_rows, start, _ = inputs.spans[place].tolist()
+            first = bisect.bisect_left(image.positions, start)
+            end = bisect.bisect_left(image.positions, start + num_rows)
+            rows += [first_row + position - start for position in image.positions[first:end]]
             states.append(image.states[first:end])
-        first_row += scheduled.num_rows
-    return {"image_rows": rows, "image_states": torch.cat(states).numpy() if rows else []}
-
-
-def _draft_inputs(batch: Batch) -> dict[str, Any]:
-    plans = []
-    limits = []
-    backlog: list[int] = []
-    for scheduled in batch:
-        tokens = scheduled.sequence.tokens
-        plan = scheduled.draft_plan
-        row = DraftRow(
-            num_cached=plan.num_cached,
-            depth=plan.depth,
-            max_draft_end=scheduled.sequence.request.max_length - 1,  # The last token needs no draft.
-            max_draft_seq_len=plan.max_draft_seq_len,
-            next_token=tokens[scheduled.num_cached + scheduled.num_prefill],
-            num_backlog=plan.num_backlog,
-        )
-        plans.append(row)
-        limits.append(DraftLimits(plan.min_score, plan.is_chain))
-        backlog += tokens[plan.num_cached : plan.num_cached + plan.num_backlog]
-    return {"draft_plans": plans, "draft_limits": limits, "draft_backlog": backlog}
+    if rows:
+        inputs.image_rows = INPUT_SPECS["image_rows"].array(rows)
+        inputs.image_states = INPUT_SPECS["image_states"].array(torch.cat(states).numpy())

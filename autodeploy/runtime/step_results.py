@@ -1,41 +1,30 @@
-"""Splits the step graph's outputs into each sequence's result."""
+"""Reads a step's outputs. Native code gives every sequence its tokens, and Python the rest to those that ask for it."""
 
-import math
-from collections.abc import Iterator
+import itertools
+import time
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from autodeploy.core.step import Logprobs, Proposal, ScoredTree, StepOutputs, Tree
-from autodeploy.runtime.batch import Batch
-from autodeploy.runtime.request import TopLogprobs, Verified
+from autodeploy.core.outputs import TraceEntry
+from autodeploy.core.step import Logprobs, StepOutputs
+from autodeploy.core.step_inputs import StepInputs
+from autodeploy.kernels.native import HostFunction
+from autodeploy.runtime.batch import Batch, Ending
+from autodeploy.runtime.constraint import follow
+from autodeploy.runtime.request import Sequence, SequenceUpdate, TopLogprobs
+from autodeploy.runtime.step_inputs import tree_in
+
+_commit_tokens = HostFunction("commit_tokens")
 
 
-class Drafted(NamedTuple):
-    """What the drafter proposed for a sequence's next step."""
+class Progress(NamedTuple):
+    """What a step did for all its sequences."""
 
-    scored: ScoredTree | None = None
-    draft_probs: torch.Tensor | None = None  # Under rejection sampling.
-    is_finite: bool = True  # Whether the drafter's logits were.
-
-
-class SequenceResult(NamedTuple):
-    prompt_logprobs: list[TopLogprobs]
-    verified: Verified
-    drafted: Drafted
-    hidden_states: torch.Tensor | None
-
-
-def read_results(batch: Batch, outputs: StepOutputs) -> list[SequenceResult]:
-    hidden_states: list[torch.Tensor | None] = [None] * len(batch)
-    if outputs.hidden_states is not None:
-        hidden_states = list(outputs.hidden_states.split([scheduled.num_rows for scheduled in batch]))
-    parts = _prompt_logprobs(batch, outputs), _verified(batch, outputs), _drafted(batch, outputs.proposal)
-    return [SequenceResult(*result) for result in zip(*parts, hidden_states, strict=True)]
-
-
-def _without_padding(row: list[int]) -> list[int]:
-    return row[: row.index(-1)] if -1 in row else row
+    num_prefilled: int
+    num_generated: int
+    gaps: np.ndarray  # The seconds since its previous tokens, for each sequence that got further ones.
 
 
 def _top_logprobs(logprobs: Logprobs, row: int, count: int, token: int) -> TopLogprobs:
@@ -46,46 +35,80 @@ def _top_logprobs(logprobs: Logprobs, row: int, count: int, token: int) -> TopLo
     return top
 
 
-def _prompt_logprobs(batch: Batch, outputs: StepOutputs) -> Iterator[list[TopLogprobs]]:
-    first_row = len(outputs.regrets)  # The prompt rows follow all the tree nodes.
-    for scheduled in batch:
-        count = scheduled.sequence.params.prompt_logprobs or 0
-        tokens = [scheduled.sequence.tokens[position + 1] for position in scheduled.scored_prompt]
-        yield [_top_logprobs(outputs.logprobs, row, count, token) for row, token in enumerate(tokens, first_row)]
-        first_row += len(tokens)
+def _without_padding(row: np.ndarray) -> list[int]:
+    return list(itertools.takewhile((-1).__lt__, row.tolist()))
 
 
-def _verified(batch: Batch, outputs: StepOutputs) -> Iterator[Verified]:
-    regrets = outputs.regrets.tolist()
-    first_row = 0
-    accepted = zip(batch, outputs.accepted.paths.tolist(), outputs.accepted.tokens.tolist(), strict=True)
-    for scheduled, padded_path, padded_tokens in accepted:
-        path = _without_padding(padded_path)
-        tokens = padded_tokens[: len(path)]
-        rows = [first_row + node for node in path]
-        logprobs = []
-        if (count := scheduled.sequence.params.logprobs) is not None:
-            pairs = zip(rows, tokens, strict=True)
-            logprobs = [_top_logprobs(outputs.logprobs, row, count, token) for row, token in pairs]
-        yield Verified(path, tokens, logprobs, [regrets[row] for row in rows])
-        first_row += len(scheduled.tree.tokens)
+class StepResults(NamedTuple):
+    batch: Batch
+    inputs: StepInputs
+    outputs: StepOutputs
 
+    def read_tokens(self) -> list[tuple[Sequence, BaseException]]:
+        """Lets grammars and stop strings limit the tokens that their sequences take. Returns those that failed."""
+        batch, new_tokens = self.batch, {}
+        for place, sequence in batch.watched:
+            if sequence.reads_each_token and batch.is_current(place):
+                room = sequence.row.rope_longest + 1 - sequence.row.length
+                new_tokens[place] = _without_padding(self.outputs.accepted.tokens[place, :room])
+        constraints = {place: batch.sequences[place].constraint for place, tokens in new_tokens.items() if tokens}
+        held = {place: constraint for place, constraint in constraints.items() if constraint}
+        follow(list(held.values()), [new_tokens[place] for place in held])
+        failures = []
+        for place, tokens in new_tokens.items():
+            sequence = batch.sequences[place]
+            try:
+                batch.token_limit[place] = sequence.read(tokens)
+            except BaseException as error:  # Even a panic in the grammar's library reaches this caller alone.
+                failures.append((sequence, error))
+        return failures
 
-def _drafted(batch: Batch, proposal: Proposal | None) -> list[Drafted]:
-    if proposal is None or not any(scheduled.draft_plan.depth for scheduled in batch):
-        return [Drafted()] * len(batch)
-    num_tested = sum(scheduled.sequence.params.ratio_test for scheduled in batch)
-    draft_probs = iter(proposal.probabilities.chunk(num_tested) if num_tested else ())
-    trees = zip(batch, proposal.tokens.tolist(), proposal.parents.tolist(), proposal.scores.tolist(), strict=True)
-    drafted = []
-    for scheduled, tokens, parents, scores in trees:
-        size = len(_without_padding(tokens))
-        is_finite = not math.isnan(scores[0])
-        scored = None
-        if size > 1 or not is_finite:
-            scores[0] = 0
-            probs = [math.exp(min(scores[node] - scores[max(parents[node], 0)], 0)) for node in range(size)]
-            scored = ScoredTree(Tree(tokens[:size], parents[:size]), probs)
-        is_tested = scheduled.sequence.params.ratio_test
-        drafted.append(Drafted(scored, next(draft_probs, None) if is_tested else None, is_finite))
-    return drafted
+    def commit_tokens(self, *, drafter_reads_roots: bool) -> Progress:
+        """Appends each sequence's tokens, moves its cached lengths on, and fills in the batch's last columns."""
+        gaps = np.empty(len(self.batch), np.float32)
+        totals = np.empty((1, 3), np.int64)
+        now = int(time.perf_counter() * 1e9)
+        accepted = self.outputs.accepted
+        _commit_tokens(self.batch.plans, self.inputs.nodes, *accepted, gaps, totals, drafter_reads_roots, now)
+        num_prefilled, num_generated, num_gaps = totals[0].tolist()
+        return Progress(num_prefilled, num_generated, gaps[:num_gaps])
+
+    def check_finite(self, place: int) -> None:
+        if self.batch.ending[place] == Ending.NOT_FINITE:
+            raise FloatingPointError(
+                f"the model's logits at position {self.batch.sequences[place].row.length - 1} are not finite, or the "
+                "request's settings forbid every token there. Check its weights, or try dtype='float32'"
+            )
+
+    def watched_update(self, place: int) -> SequenceUpdate | None:
+        """The update of a sequence that asks for more than its tokens, if it has gained any."""
+        batch, outputs = self.batch, self.outputs
+        sequence = batch.sequences[place]
+        self._read_prompt(place)
+        if not (num_new := int(batch.num_new[place])):
+            return None
+        first_node, num_nodes = int(batch.first_node[place]), int(batch.num_nodes[place])
+        path = _without_padding(outputs.accepted.paths[place])
+        rows = [first_node + node for node in path[:num_new]]
+        if sequence.row.is_named:
+            sequence.add_regret(sum(outputs.regrets[rows].tolist()))
+        update = sequence.update()
+        if (count := sequence.params.logprobs) is not None:
+            pairs = zip(rows, update.token_ids, strict=True)
+            update.logprobs = [_top_logprobs(outputs.logprobs, row, count, token) for row, token in pairs]
+        if sequence.params.trace and num_nodes > 1:
+            update.trace = TraceEntry(*tree_in(self.inputs, first_node, num_nodes), path[1 : num_new + 1])
+        return update
+
+    def _read_prompt(self, place: int) -> None:
+        batch, outputs = self.batch, self.outputs
+        sequence = batch.sequences[place]
+        if sequence.request.on_hidden_states and outputs.hidden_states is not None:
+            first_row, num_rows, start, _ = self.inputs.spans[place].tolist()
+            sequence.request.on_hidden_states(start, torch.from_numpy(outputs.hidden_states[first_row:][:num_rows]))
+        if batch.num_scored[place]:
+            first_row = len(self.inputs.nodes) + int(batch.num_scored[:place].sum())  # After all the tree nodes.
+            count = sequence.params.prompt_logprobs or 0
+            for row, position in enumerate(batch.scored_prompt(place), first_row):
+                token = sequence.request.prompt[position + 1]
+                sequence.prompt_logprobs.append(_top_logprobs(outputs.logprobs, row, count, token))

@@ -39,25 +39,27 @@ class Side:
     @property
     def progress(self) -> tuple[int, int, int]:
         """Sorts the sides that are furthest behind first: by prompts prefilled, then by tokens generated."""
-        generated = [len(sequence.tokens) - len(sequence.request.prompt) for sequence in self._sequences]
+        generated = self._generated()
         return sum(map(bool, generated)), sum(generated), self._num_turns
 
     def take_turn(self) -> None:
         self._num_turns += 1
         end = time.perf_counter() + _SECONDS_PER_TURN
         while self.is_running and time.perf_counter() < end:
-            is_decoding = all(len(sequence.tokens) > len(sequence.request.prompt) for sequence in self._sequences)
+            before = self._generated()
             start = time.perf_counter()
-            updates = self._engine.step()
-            deliver(updates)
+            deliver(self._engine.step())
             seconds = time.perf_counter() - start
             self.seconds += seconds
-            if is_decoding:
+            if all(before):
                 self.decode_seconds += seconds
-                self.decode_tokens += sum(len(update.token_ids) for update in updates)
+                self.decode_tokens += sum(self._generated()) - sum(before)
 
     def answers(self) -> list[list[int]]:
         return [request.stream.result().outputs[0].token_ids for request in self._requests]
+
+    def _generated(self) -> list[int]:
+        return [sequence.row.length - sequence.row.prompt_length for sequence in self._sequences]
 
 
 def run_wave(sides: Mapping[str, Side], prompts: Sequence[list[int]], max_tokens: int, num_threads: int) -> None:

@@ -5,12 +5,12 @@ values, the result is padded at its end to the most that the arguments' shapes a
 """
 
 from autodeploy.kernels.triton import (
-    ahead,
     attention,
     columns,
     conv,
     drafting,
     experts,
+    follow_on,
     kv_cache,
     logits,
     matmul,

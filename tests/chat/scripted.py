@@ -6,7 +6,6 @@ import json
 from autodeploy import SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.runtime.input_processor import InputProcessor
-from autodeploy.runtime.request import Verified
 from autodeploy.text.prompts import PromptEncoder
 from tests.chat.templates import tokenizer_for
 
@@ -77,9 +76,11 @@ class Scripted:
     def outputs(self, prompt, steps, **params):
         """The streamed outputs, if the model gives these lists of tokens."""
         sequence, stream = self.started(prompt, **params)
+        sequence.start()
         for tokens in filter(None, steps):
             if not sequence.finished:
-                sequence.request.deliver(sequence.accept(Tree.root(0), Verified([0], tokens, [], [])))
+                sequence.extend(tokens[: sequence.read(tokens)])
+                sequence.request.deliver(sequence.update())
         assert sequence.finished
         return [result.outputs[0] for result in stream]
 

@@ -18,6 +18,7 @@ from tests.factories.checkpoint.quantized.originals import DATA
 from tests.factories.drafters.heads.made import FAVOURED
 from tests.factories.drafters.heads.probe import CHAIN, DYNAMIC, STATIC
 from tests.models import assert_all_pages_free, check_cache_after_every_step, engine_of, save_noisy_copy
+from tests.runtime.ahead import run_ahead
 from tests.runtime.spec_decode.machine import Machine
 from tests.runtime.targets import KINDS, METHODS, ROPE_SWITCH, save_target
 from tests.tiers import thorough
@@ -152,6 +153,7 @@ def test_every_request_equals_its_solo_run(models, seed, record_property):
 
     # A random head may never be right by luck. Under this bias it must be, unless drafting or acceptance is broken.
     check_cache_after_every_step(llm)
+    overlapped = run_ahead(llm) if rng.random() < 0.5 else None
     biased = [FAVOURED[0]] * 4, SamplingParams(max_tokens=12, logit_bias={FAVOURED[0]: 100}, logprobs=1)
     [certain] = llm.generate(*biased)
     assert compared(certain) == compared(reference.generate(*biased)[0])
@@ -190,4 +192,5 @@ def test_every_request_equals_its_solo_run(models, seed, record_property):
             totals = {name: total + counts[name] for name, total in totals.items()}
         assert_all_pages_free(llm)
     assert totals["accepted"] > 0
+    assert overlapped is None or any(overlapped)
     record_property("totals", totals)

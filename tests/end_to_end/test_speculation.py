@@ -9,6 +9,7 @@ import transformers
 
 from autodeploy import LLM, AutodeployWarning, KvCacheConfig, SamplingParams
 from tests.models import (
+    as_tensors,
     assert_all_pages_free,
     eager_logits,
     edit_config,
@@ -115,8 +116,8 @@ def test_the_step_graph_is_what_runs(tiny, tiny_draft):
     native = engine.runner.execute
 
     def both(inputs):
-        outputs, through_fx = native(inputs), llm.graphs["step"](*inputs.named().values())
-        torch.testing.assert_close(through_fx, outputs[:-1], atol=0, rtol=0)
+        outputs, through_fx = native(inputs), llm.graphs["step"](*inputs.to(None).values())
+        torch.testing.assert_close(through_fx, as_tensors(outputs[:-1]), atol=0, rtol=0)
         compared.append(inputs)
         return outputs
 

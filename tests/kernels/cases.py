@@ -6,6 +6,7 @@ import torch
 
 from autodeploy.kernels import ops
 from autodeploy.kernels.cache_format import cache_shapes
+from autodeploy.kernels.ops.follow_on import Follow
 from autodeploy.kernels.ops.packing import interleave, pack, stack_experts
 from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
 from autodeploy.kernels.ops.suffix import INDEX_COLUMNS
@@ -265,6 +266,26 @@ def _suffixes():
     yield "blank", ops.draft_suffixes, (nothing, nothing, ints([4, 4, 0]), 1, 64)
 
 
+def _following_on():
+    """A prefill, three sequences that follow on, and one of padding. The second of the three has a penalty."""
+    follows = ints([Follow(), Follow(2, 3, 1, 1, 2, 7), Follow(0, 4, 5, 0, 0, 1), Follow(1, 2, 10, 1, 0, 1), Follow()])
+    spans = ints([[0, 3, 0, 2], [3, 4, 9, 9], [7, 5, 4, 4], [12, 3, 20, 20], [15, 0, 0, 0]])
+    nodes = ints([Row(0, 0, 0, token=5, reach=1), *[Row(-1, 0, 0)] * 15])
+    settings = torch.zeros(5, len(Settings._fields), dtype=torch.int64)
+    settings[:, Settings._fields.index("length")] = spans[:, 3] + 1
+    settings[2, -4:] = ints([2, 1, 1, 5])
+    plans = ints([[0, 0, 50, 0, 5, 0], [10, 3, 50, 51, 0, 0], [4, 3, 50, 51, 0, 0], [0, 0, 50, 0, 0, 0], [0] * 6])
+    blank = [torch.zeros(16, dtype=torch.int64) for _ in range(5)]
+    step = *blank[:3], spans, torch.full((5, 5), -1), *blank[3:], nodes, torch.full((16, 4), -1), settings
+    step = *step, torch.arange(40, 52), plans, follows, ints([[7, 8, 9, -1], [-1] * 4, [3, -1, -1, -1]])
+    # The last tree is shorter than its room. The others are cut, and have a tie and a draft that cannot be right.
+    drafts = ints([[9, 11, 12, 13, 14, 15, 16], [-1, 21, 22, 23, 24, -1, -1], [3, 31, 32, -1, -1, -1, -1]])
+    parents = ints([[-1, 0, 0, 1, 2, 3, 4], [-1, 0, 0, 1, 2, -1, -1], [-1, 0, 1, -1, -1, -1, -1]])
+    scores = -torch.tensor([[0, 1, 0.5, 3, 0.5, math.inf, 1], [math.nan, 2, 1, 2, 2, 0, 0], [0, 1, 2, 0, 0, 0, 0]])
+    yield "", ops.follow_on, (*step, drafts, parents, scores)
+    yield "without drafts", ops.follow_on, (*step, None, None, None)
+
+
 def _sampling():
     """Chains of four nodes, for eight requests with different settings."""
     requests = [
@@ -392,6 +413,7 @@ CASES = {
         _draft,
         _trees,
         _suffixes,
+        _following_on,
         _sampling,
         _latent,
         _repacking,

@@ -111,7 +111,6 @@ def test_an_engine_can_be_stepped_without_any_thread(tiny, plain):
     client.engine.add(request.sequences)
     tokens = []
     while client.engine.has_unfinished:
-        [update] = client.engine.step()
-        tokens += update.token_ids
+        tokens += [token for update in client.engine.step() for token in update.token_ids]
     assert threading.active_count() <= threads
     assert tokens == plain.generate([1, 2], PARAMS)[0].outputs[0].token_ids

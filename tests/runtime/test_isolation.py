@@ -4,7 +4,7 @@ import pytest
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.base.errors import PromptTooLongError
-from autodeploy.runtime import scheduler
+from autodeploy.runtime import step_budget
 from autodeploy.runtime.output import builder
 from autodeploy.text.prompts import PromptEncoder
 from tests.models import engine_of, outcome, random_prompts
@@ -29,7 +29,7 @@ def test_wide_logprobs_do_not_widen_their_neighbours_rows(tiny, tiny_draft, plai
     params = [SamplingParams(max_tokens=8, **settings) for settings in fields]
     expected = plain.generate(prompts, params)
 
-    monkeypatch.setattr(scheduler, "MAX_STEP_LOGPROBS", 4 * 256)
+    monkeypatch.setattr(step_budget, "MAX_STEP_LOGPROBS", 4 * 256)
     llm, sizes = LLM(tiny, speculative_config={"model": tiny_draft, **drafts}), []
     watch_steps(llm, lambda step: sizes.append(len(step.logprob_counts) * max(step.logprob_counts.tolist(), default=0)))
     results = llm.generate(prompts, params)
@@ -44,7 +44,7 @@ def test_only_running_samples_have_a_copy_of_the_prompt(tiny):
     client = llm.engine_client
     params = SamplingParams(n=40, max_tokens=2, temperature=1, regex="a+")
     sequences, stream = client.prepare(client.encoder.encode("hello" * 10), params, streaming=False)
-    watch_steps(llm, lambda _: copies.append(sum("tokens" in vars(sequence) for sequence in sequences)))
+    watch_steps(llm, lambda _: copies.append(sum(sequence._buffer is not None for sequence in sequences)))
     client.submit(sequences)
     assert {out.text for out in stream.result().outputs} == {"aa"}
     assert max(copies) == 4

@@ -1,28 +1,19 @@
+import numpy as np
+
 from autodeploy import SamplingParams
 from autodeploy.core.kv_cache_spec import KVCacheSpec
 from autodeploy.core.step import Tree
 from autodeploy.runtime.cache.manager import KVCacheManager
 from autodeploy.runtime.cache.pool import PagePool
-from autodeploy.runtime.request import Request, Sequence, Verified
+from autodeploy.runtime.request import Request, Sequence
 from autodeploy.runtime.scheduler import Scheduler
-
-
-class FixedDrafts:
-    """Stands in for a `SpecDecodeManager`."""
-
-    drafter = None
-
-    def __init__(self):
-        self.trees = {}
-        self.fixed_tree = self.trees.get
-
-    def add_drafts(self, *_):
-        pass
+from autodeploy.runtime.spec_decode.drafts import fix_tree
+from autodeploy.runtime.step_inputs import build_inputs
 
 
 def scheduler_with(lengths, pages=100, max_batch_size=8, max_num_tokens=16):
     kv_cache = KVCacheManager({KVCacheSpec("target", 1, 1): PagePool(pages)}, 4, enable_prefix_caching=False)
-    scheduler = Scheduler(kv_cache, FixedDrafts(), max_batch_size=max_batch_size, max_num_tokens=max_num_tokens)
+    scheduler = Scheduler(kv_cache, max_batch_size=max_batch_size, max_num_tokens=max_num_tokens)
     for length in lengths:
         scheduler.waiting.append(Sequence(Request([1] * length, SamplingParams(), length + 8, {}, 0, id)))
     return scheduler
@@ -30,17 +21,25 @@ def scheduler_with(lengths, pages=100, max_batch_size=8, max_num_tokens=16):
 
 def step(scheduler, drafts=0):
     """Rejects every draft, and returns each sequence's rows."""
-    batch = scheduler.schedule().batch
-    for scheduled in batch:
-        sequence, num_cached = scheduled.sequence, scheduled.num_cached + scheduled.num_prefill
-        if scheduled.tree.tokens:
-            sequence.accept(scheduled.tree, Verified([0], [2], [], []))
-            scheduler.spec_decode.trees[sequence] = Tree([2] * (drafts + 1), list(range(-1, drafts)))
-            num_cached += 1
-        scheduler.kv_cache.advance(sequence, num_cached)
+    batch = scheduler.schedule()
+    for place, sequence in enumerate(batch.sequences):
+        if batch.num_nodes[place]:
+            sequence.extend([2])
+            sequence.tree = fix_tree(sequence, Tree([2] * (drafts + 1), list(range(-1, drafts))))
+            if sequence.update().finish:
+                scheduler.on_finished(sequence, was_aborted=False)
+        scheduler.kv_cache.advance(
+            sequence, batch.start[place] + batch.num_prefill[place] + (batch.num_nodes[place] > 0)
+        )
     scheduler.remove_finished()
     scheduler.kv_cache.check_integrity()
-    return [scheduled.num_rows for scheduled in batch]
+    return batch.num_rows.tolist()
+
+
+def started(scheduler, ahead_of=None):
+    batch = scheduler.schedule(ahead_of)
+    build_inputs(batch, {}, 8)
+    return batch
 
 
 def test_a_long_prompt_is_chunked_around_the_decoding_requests():
@@ -69,6 +68,20 @@ def test_the_youngest_give_up_their_pages_and_resume_in_order():
 def test_a_finished_request_makes_room_at_once():
     scheduler = scheduler_with([2, 3, 4], max_batch_size=2)
     assert step(scheduler) == [2, 3]
-    scheduler.running[0].abort()
+    scheduler.on_finished(scheduler.running[0], was_aborted=True)
     scheduler.remove_aborted()
     assert step(scheduler) == [1, 4]
+
+
+def test_a_step_ahead_goes_on_with_a_prompt_and_puts_those_that_follow_on_last():
+    scheduler = scheduler_with([3, 20, 2])
+    first = started(scheduler)
+    second = started(scheduler, first)
+    assert first.num_rows.tolist() == [3, 13]
+    assert np.stack([second.start, second.num_rows, second.source]).T.tolist() == [[13, 7, -1], [0, 2, -1], [3, 1, 0]]
+
+
+def test_a_step_ahead_preempts_nobody_who_is_in_the_running_step():
+    scheduler = scheduler_with([4, 4], pages=3)
+    first = started(scheduler)
+    assert (len(first), len(scheduler.schedule(first)), len(scheduler.running)) == (2, 0, 2)

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from autodeploy.runtime.request import Sequence
+from tests.models import engine_of
 
 CALL = '<call>\n{"name": "%s", "arguments": %s}\n</call>'
 WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
@@ -18,15 +18,22 @@ WHOLE_TURN = "<ponder>\nHm é\n</ponder>\n\nOne moment.\n" + "\n".join(
 def saying(llm, text):
     """Yields a list that gets each request's prompt."""
     ids = [*llm.tokenizer.encode(text, add_special_tokens=False), llm.tokenizer.eos_token_id]
-    accept, prompts = Sequence.accept, []
+    engine, prompts = engine_of(llm), []
+    execute = engine.runner.execute
 
-    def scripted(self, tree, verified):
-        if (length := len(self.tokens) - len(self.request.prompt)) == 0:
-            prompts.append(llm.tokenizer.decode(self.request.prompt))
-        return accept(self, tree, verified._replace(tokens=[ids[length]]))
+    def scripted(inputs):
+        outputs = execute(inputs)
+        for place, sequence in enumerate(engine.in_flight):
+            if outputs.accepted.paths[place, 0] < 0:
+                continue
+            if (length := len(sequence.tokens) - len(sequence.request.prompt)) == 0:
+                prompts.append(llm.tokenizer.decode(sequence.request.prompt))
+            outputs.accepted.paths[place, 1:] = outputs.accepted.tokens[place, 1:] = -1
+            outputs.accepted.tokens[place, 0] = ids[length]
+        return outputs
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Sequence, "accept", scripted)
+        patch.setattr(engine.runner, "execute", scripted)
         yield prompts
 
 

@@ -13,7 +13,7 @@ def wanted_checkpoints(sequence: Sequence, page_size: int, num_shared_pages: int
     """Numbers of pages, the most useful first. `num_shared_pages` is how far earlier sequences had the same tokens."""
     reusable = len(sequence.request.prompt) - 1  # The last token always runs, for its logits.
     prompt_end = [(reusable - margin) // page_size for margin in _MARGINS]
-    latest = (len(sequence.tokens) - 1) // page_size
+    latest = (sequence.row.length - 1) // page_size
     stride = max(_MIN_STRIDE, 1 << (reusable // _MOST_STRIDES).bit_length())
     strides = [length // page_size for length in range(stride, reusable, stride)]
     return list(dict.fromkeys([num_shared_pages, *prompt_end, latest, latest + 1, *strides]))

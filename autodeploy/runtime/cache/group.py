@@ -1,5 +1,6 @@
 """A group of layers' share of the cache. Attention layers have a page table for each sequence."""
 
+import bisect
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from autodeploy.core.kv_cache_spec import KVCacheSpec
 from autodeploy.runtime.cache.page_hashes import PageHashes
 from autodeploy.runtime.cache.pool import PagePool
 from autodeploy.runtime.request import Sequence
+from autodeploy.runtime.row import NEVER
 
 FREED = -1
 """In a page table: a page that lies behind the window, and is no longer held."""
@@ -40,7 +42,10 @@ class LayerGroup:
         """The prefix cache's key for what was computed up to the end of that page."""
         assert self.hashes is not None
         end = (index + 1) * self.page_size
-        return self.hashes.of_page(sequence, index), *sequence.tokens[end : end + self.token_shift]
+        return self.hashes.of_page(sequence, index), *sequence.token_array[end : end + self.token_shift].tolist()
+
+    def _next_page_end(self, num_cached: int) -> int:
+        return (num_cached // self.page_size + 1) * self.page_size
 
 
 @dataclass(eq=False)
@@ -63,13 +68,25 @@ class CacheGroup(LayerGroup):
     def page_table(self, sequence: Sequence) -> list[int]:
         return self._tables[sequence].pages
 
+    def num_slots(self, sequence: Sequence) -> int:
+        """How far a step may write without a call of `allocate`."""
+        return len(self._tables[sequence].pages) * self.page_size
+
+    def next_event(self, sequence: Sequence, num_cached: int) -> int:
+        """The least cached length at which `advance` has more to do."""
+        page_end = self._next_page_end(num_cached)
+        if not self._is_windowed:
+            return page_end if self.hashes else NEVER
+        num_freed = self._tables[sequence].num_freed
+        return bisect.bisect_right(range(page_end), num_freed, num_cached, key=self._first_needed_page)
+
     def num_missing(self, sequence: Sequence, num_slots: int) -> int:
         """The pages that the sequence lacks to write up to `num_slots`.
 
         Layers that keep every token reserve the whole prompt at once, so that one which cannot fit is never begun.
         """
         if not self._is_windowed:
-            num_slots = max(num_slots, len(sequence.tokens))
+            num_slots = max(num_slots, sequence.row.length)
         return max(-(-num_slots // self.page_size) - len(self._tables[sequence].pages), 0)
 
     def allocate(self, sequence: Sequence, num_slots: int) -> None:

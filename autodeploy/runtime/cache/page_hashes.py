@@ -1,6 +1,5 @@
 """The hashes under which the prefix cache keeps pages."""
 
-import array
 import hashlib
 from weakref import WeakKeyDictionary
 
@@ -9,7 +8,7 @@ from autodeploy.runtime.request import Sequence
 
 def _root_hash(generation: int, sequence: Sequence) -> bytes:
     """What comes before a first page. Its function is not the pages', so that no salt can stand in for a page."""
-    scope = f"{generation} {sequence.rope_range.shortest} {sequence.request.cache_salt or ''}"
+    scope = f"{generation} {sequence.row.rope_shortest} {sequence.request.cache_salt or ''}"
     return hashlib.blake2s(scope.encode(errors="surrogatepass")).digest()
 
 
@@ -32,7 +31,7 @@ class PageHashes:
         while len(hashes) <= index:
             start = len(hashes) * self._page_size
             end = start + self._page_size
-            tokens = array.array("q", sequence.tokens[start:end]).tobytes()
+            tokens = sequence.token_array[start:end].tobytes()
             images = [image.digest for image in sequence.request.images if start <= image.positions[0] < end]
             before = hashes[-1] if hashes else _root_hash(self.generation, sequence)
             hashes.append(hashlib.sha256(b"".join([before, tokens, *images])).digest())

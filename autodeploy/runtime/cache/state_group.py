@@ -9,6 +9,7 @@ from autodeploy.core.kv_cache_spec import StateSpec
 from autodeploy.runtime.cache.checkpoints import wanted_checkpoints
 from autodeploy.runtime.cache.group import LayerGroup
 from autodeploy.runtime.request import Sequence
+from autodeploy.runtime.row import NEVER
 
 NO_SLOT = -1
 _REMEMBERED_PAGES = 2**16
@@ -20,29 +21,28 @@ class StateBudget(NamedTuple):
 
     sequences: int
     checkpoints: int = 0
-    spares: int = 0  # A sequence with a spare writes to its two slots in turn, so that a GPU can run ahead.
 
 
 @dataclass(slots=True)
 class _Slots:
-    num_cached: int = 0
-    source: int = NO_SLOT  # Holds the state after `num_cached` tokens. It is one of `owned`, or a shared checkpoint.
-    owned: list[int] = field(default_factory=list)
+    num_cached: int = 0  # As of the last call of `advance`, which was in the same page.
+    source: int = NO_SLOT  # Holds its state. It is `destination`, or a shared checkpoint.
+    destination: int = NO_SLOT
     pending: dict[int, int] = field(default_factory=dict)  # The slots of checkpoints to come, by their pages.
     num_shared_pages: int = 0  # How far an earlier sequence had the same tokens.
     answer_keys: list[Hashable] = field(default_factory=list)  # Its latest checkpoints past the prompt.
 
     @property
-    def destination(self) -> int:
-        return next((slot for slot in self.owned if slot != self.source), self.source) if self.owned else NO_SLOT
+    def owned(self) -> list[int]:
+        return [slot for slot in (self.destination, *self.pending.values()) if slot != NO_SLOT]
 
     @property
     def borrowed(self) -> list[int]:
-        return [] if self.source == NO_SLOT or self.source in self.owned else [self.source]
+        return [] if self.source in (NO_SLOT, self.destination) else [self.source]
 
     @property
     def held(self) -> list[int]:
-        return [*self.owned, *self.pending.values(), *self.borrowed]
+        return self.owned + self.borrowed
 
 
 @dataclass(eq=False)
@@ -72,16 +72,26 @@ class StateGroup(LayerGroup):
         checkpoints = [slots.pending.get(pages, NO_SLOT) for pages in range(1, max(slots.pending, default=0) + 1)]
         return [slots.source, slots.destination, *checkpoints]
 
+    def num_slots(self, sequence: Sequence) -> int:
+        slots = self._slots[sequence]
+        if slots.destination == NO_SLOT:
+            return 0
+        return self._next_page_end(slots.num_cached) - 1 if self.hashes else NEVER
+
+    def next_event(self, sequence: Sequence, num_cached: int) -> int:
+        slots = self._slots[sequence]
+        if slots.destination == NO_SLOT or slots.source != slots.destination:
+            return num_cached + 1
+        return self._next_page_end(num_cached)
+
     def num_missing(self, sequence: Sequence, num_slots: int) -> int:
-        return 0 if self._slots[sequence].owned else 1
+        return int(self._slots[sequence].destination == NO_SLOT)
 
     def allocate(self, sequence: Sequence, num_slots: int) -> None:
-        """A spare and checkpoints are taken only within their budgets."""
+        """Checkpoints are taken only within their budget."""
         slots = self._slots[sequence]
-        slots.owned += self.pool.allocate(self.num_missing(sequence, num_slots))
-        if self.budget.spares and len(slots.owned) == 1 and self.pool.num_free:
-            num_spares = sum(len(other.owned) == 2 for other in self._slots.values())
-            slots.owned += self.pool.allocate(int(num_spares < self.budget.spares))
+        if slots.destination == NO_SLOT:
+            [slots.destination] = self.pool.allocate(1)
         if self.hashes and num_slots // self.page_size > slots.num_cached // self.page_size:
             self._plan_checkpoints(sequence, num_slots)
 
@@ -120,21 +130,24 @@ class StateGroup(LayerGroup):
         held: Counter[int] = Counter()
         writable: list[int] = []
         for sequence, slots in self._slots.items():
-            assert slots.num_cached == num_cached[sequence], "a state is not at its sequence's length"
-            assert (slots.source == NO_SLOT) == (slots.num_cached == 0), "a cached token has no state"
+            pages = slots.num_cached // self.page_size, num_cached[sequence] // self.page_size
+            assert pages[0] == pages[1], "a state has passed the end of a page unnoticed"
+            assert (slots.source == NO_SLOT) == (num_cached[sequence] == 0), "a cached token has no state"
             assert all(pages * self.page_size > slots.num_cached for pages in slots.pending), "a checkpoint was missed"
             held.update(slots.held)
-            writable += [*slots.owned, *slots.pending.values()]
+            writable += slots.owned
         self.pool.check_integrity(held, writable)
 
     def _plan_checkpoints(self, sequence: Sequence, num_slots: int) -> None:
         slots = self._slots[sequence]
         room = self.budget.checkpoints - sum(len(other.pending) for other in self._slots.values())
+        # A step that is under way would pass a checkpoint without saving it. A draft model is a token ahead.
+        passed = max(slots.num_cached, sequence.row.reach and sequence.row.reach + self.spec.is_drafter)
         for pages in wanted_checkpoints(sequence, self.page_size, slots.num_shared_pages):
             length = pages * self.page_size
-            if pages in slots.pending or not slots.num_cached < length <= num_slots:
+            if pages in slots.pending or not passed < length <= num_slots:
                 continue
-            is_known = length + self.token_shift <= len(sequence.tokens)
+            is_known = length + self.token_shift <= sequence.row.length
             if room and self.pool.num_free and not (is_known and self.pool.is_cached(self._key(sequence, pages - 1))):
                 [slots.pending[pages]] = self.pool.allocate(1)
                 room -= 1

@@ -12,7 +12,6 @@ from autodeploy.runtime.cache.state_group import StateBudget
 
 _SHARE_BESIDE_ATTENTION = 0.5
 _FEWEST_CHECKPOINTS = 16
-_MOST_SPARES = 8  # Larger batches have longer steps, and gain less from running ahead.
 
 
 def _bytes(rank: RankMemory, num_slots: int) -> int:
@@ -24,7 +23,7 @@ def _affordable_slots(rank: RankMemory, fraction: float) -> int:
     return max(int(room - _bytes(rank, 0)) // sum(spec.bytes_per_state for spec in rank.states), 0)
 
 
-def budget_states(config: EngineConfig, ranks: Sequence[RankMemory], *, runs_ahead: bool) -> StateBudget:
+def budget_states(config: EngineConfig, ranks: Sequence[RankMemory]) -> StateBudget:
     """If memory is short, checkpoints get up to a quarter of the slots, and fewer sequences run at once."""
     cache = config.kv_cache_config
     limits = [_affordable_slots(rank, cache.free_gpu_memory_fraction) for rank in ranks if rank.states]
@@ -46,8 +45,7 @@ def budget_states(config: EngineConfig, ranks: Sequence[RankMemory], *, runs_ahe
     if sequences < config.max_batch_size:
         message = "A recurrent state takes %.1f MB, so %d requests run at once, and not max_batch_size's %d."
         logger.warning(message, state_bytes / 1e6, sequences, config.max_batch_size)
-    spares = min(sequences, _MOST_SPARES, affordable - sequences - checkpoints) if runs_ahead else 0
-    return StateBudget(sequences, checkpoints, spares)
+    return StateBudget(sequences, checkpoints)
 
 
 def state_pools(rank: RankMemory, budget: StateBudget) -> dict[StateSpec, PagePool]:

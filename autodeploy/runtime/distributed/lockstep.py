@@ -6,7 +6,7 @@ import pickle
 import queue
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -28,12 +28,8 @@ class StepMessage(NamedTuple):
     graph_key: Hashable  # On GPUs, what names the step's CUDA graph.
 
 
-def as_arrays(tensors: Mapping[str, torch.Tensor], names: Iterable[str]) -> dict[str, Any]:
-    return {name: tensors[name].numpy() for name in names}
-
-
 def _run(executor: Any, arrays: Mapping[str, Any], **options: Any) -> None:
-    executor(*(torch.from_numpy(arrays[name]) for name in executor.input_names), **options)
+    executor(*(arrays[name] for name in executor.input_names), **options)
 
 
 class Leader:

@@ -5,7 +5,7 @@ import weakref
 from autodeploy.core.step import StepOutputs
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.runtime.distributed.group import TensorParallelGroup
-from autodeploy.runtime.distributed.lockstep import Leader, StepMessage, as_arrays
+from autodeploy.runtime.distributed.lockstep import Leader, StepMessage
 from autodeploy.runtime.model_runner import DrafterSeconds, ModelRunner
 
 
@@ -34,11 +34,12 @@ class TensorParallelRunner(ModelRunner):
         # Ranks that this one has started share its cores.
         threads = max(self.num_threads // self._ranks.size, 1) if self._ranks.is_spawned else None
         self.local.num_threads = threads or self.num_threads
-        tensors = padded.named()
-        forward = as_arrays(tensors, self._forward_inputs)
+        arrays = padded.named()
+        forward = {name: arrays[name] for name in self._forward_inputs}
         with self.leader.stepping(StepMessage(self._commit, forward, threads, self.local.graph_key(padded))):
             outputs = self.local.run(padded)
-        self._commit = as_arrays(tensors | {"paths": outputs.accepted.paths}, self._commit_inputs)
+        arrays["paths"] = outputs.accepted.paths
+        self._commit = {name: arrays[name] for name in self._commit_inputs}
         self.num_captures = self.local.num_captures
         return outputs
 

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from autodeploy.core.asd import AsdLimits
 from autodeploy.core.step import Accepted, Logprobs, Proposal, StepOutputs
 from autodeploy.core.step_inputs import INPUT_SPECS, Axis, DraftLimits, DraftRow, Span, StepInputs, spec_of
+from autodeploy.kernels.ops.follow_on import Follow
 from autodeploy.kernels.ops.recurrent import FIRST_CHECKPOINT
 from autodeploy.kernels.ops.sampling import Factors, Rule, Settings
 
@@ -35,7 +34,7 @@ def _num_tested(step: StepInputs) -> int:
 
 def _truncates(step: StepInputs) -> bool:
     """Whether any sequence samples with top-k, top-p or min-p."""
-    factors = Factors(*step.factors.numpy().T)
+    factors = Factors(*step.factors.T)
     is_cut = (step.column("settings", Settings, "top_k") > 0) | (factors.top_p < 1) | (factors.min_p > 0)
     return bool(np.any(is_cut & (factors.temperature > 0)))
 
@@ -53,14 +52,19 @@ def variant_of(step: StepInputs) -> Variant:
     passes = 0
     if step.column("draft_plans", DraftRow, "max_draft_seq_len").any() or len(step.draft_backlog):
         passes = max(int(step.column("draft_plans", DraftRow, "depth").max()), 1)
-    ranked = _rounded(int(step.logprob_counts.numpy().max()), 8, 4)
+    ranked = int(step.logprob_counts.max())
+    if step.follows is not None:
+        ranked = max(
+            ranked, int(step.column("follows", Follow, "num_ranked").max(where=step.follows[:, 0] >= 0, initial=0))
+        )
+    ranked = _rounded(ranked, 8, 4)
     return Variant(passes, ranked, _rounded(_num_tested(step)), _truncates(step))
 
 
 def _axis_sizes(step: StepInputs) -> dict[Axis | None, int]:
     sizes: dict[Axis | None, int] = defaultdict(int)
-    for name, tensor in step.named().items():
-        for axis, size in zip(spec_of(name).axes, tensor.shape, strict=True):
+    for name, values in step.named().items():
+        for axis, size in zip(spec_of(name).axes, values.shape, strict=True):
             sizes[axis] = max(sizes[axis], size)
     return sizes
 
@@ -68,13 +72,12 @@ def _axis_sizes(step: StepInputs) -> dict[Axis | None, int]:
 def _padded(step: StepInputs, sizes: Mapping[Axis, int]) -> StepInputs:
     """Rows of padding belong to no sequence, and sequences of padding have no rows."""
     num_nodes = len(step.nodes)
-    tensors = {}
-    for name, tensor in step.named().items():
+    arrays = {}
+    for name, values in step.named().items():
         spec = spec_of(name)
-        values = tensor.numpy()
         shape = tuple(sizes[axis] if axis else size for axis, size in zip(spec.axes, values.shape, strict=True))
         if shape == values.shape:
-            tensors[name] = tensor
+            arrays[name] = values
             continue
         grown = np.empty(shape, values.dtype)
         grown[:] = Span(len(step.tokens), 0, 0, 0) if name == "spans" else spec.padding
@@ -83,8 +86,10 @@ def _padded(step: StepInputs, sizes: Mapping[Axis, int]) -> StepInputs:
             grown[sizes[Axis.NODES] :][: len(values) - num_nodes] = values[num_nodes:]
         else:
             grown[tuple(map(slice, values.shape))] = values
-        tensors[name] = torch.from_numpy(grown)
-    return StepInputs.from_named(tensors)
+        arrays[name] = grown
+    padded = StepInputs.from_named(arrays)
+    padded.follows = step.follows
+    return padded
 
 
 class Buckets:
@@ -135,9 +140,9 @@ def unpad(outputs: StepOutputs, step: StepInputs) -> StepOutputs:
     sequences = len(step.spans)
     nodes = len(step.nodes)
     if prompt_rows := len(step.prompt_tokens):
-        logprobs = Logprobs(*(torch.cat([x[:nodes], x[len(regrets) :][:prompt_rows]]) for x in logprobs))
+        logprobs = Logprobs(*(np.concatenate([x[:nodes], x[len(regrets) :][:prompt_rows]]) for x in logprobs))
     if proposal:
-        trees: list[Tensor] = [table[:sequences] for table in proposal[:3]]
+        trees = [table[:sequences] for table in proposal[:3]]
         probabilities = proposal.probabilities
         if len(probabilities):
             tested = _num_tested(step)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,27 +11,33 @@ from torch import Tensor
 from autodeploy.base.device import release_memory
 from autodeploy.base.errors import summary
 from autodeploy.base.log import logger
+from autodeploy.core.step import Array
 from autodeploy.runtime.gpu.device import CudaDevice
 
 _ALIGNMENT = 16  # Triton compiles apart for pointers that are not so aligned.
 _MOST_GRAPHS = 512
 MOST_CAPTURED_ROWS = 512  # A larger step takes longer than its launches do, and its graph would only hold memory.
+_MASKS = "masks"
 
-Work = Callable[[dict[str, Tensor]], tuple[list[Tensor], Any]]
-"""Queues kernels on the static inputs. Returns the results, and whatever else should be kept with the graph."""
+
+class Work(NamedTuple):
+    """What a graph queues on its static inputs. With a `first_half`, it becomes two graphs."""
+
+    queue: Callable[..., list[Tensor]]  # Takes the inputs, then what `first_half` returned. Returns the results.
+    first_half: Callable[[dict[str, Tensor]], Any] | None = None
 
 
 class _Layout:
-    """Tensors side by side in a block of bytes, those of the widest type first."""
+    """Arrays or tensors side by side in a block of bytes, those of the widest type first."""
 
-    def __init__(self, tensors: Sequence[Tensor], alignment: int = 1) -> None:
-        self.order = sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize)
-        self._places: list[Any] = [None] * len(tensors)
+    def __init__(self, parts: Sequence[Array], alignment: int = 1) -> None:
+        self.order = sorted(range(len(parts)), key=lambda index: -parts[index].itemsize)
+        self._places: list[Any] = [None] * len(parts)
         self.size = 0
         for index in self.order:
-            x = tensors[index]
-            numpy_dtype = torch.empty(0, dtype=x.dtype).numpy().dtype
-            self._places[index] = self.size, x.nbytes, tuple(x.shape), x.dtype, numpy_dtype
+            x = parts[index]
+            sample = torch.empty(0, dtype=x.dtype) if isinstance(x, Tensor) else torch.from_numpy(np.empty(0, x.dtype))
+            self._places[index] = self.size, x.nbytes, tuple(x.shape), sample.dtype, sample.numpy().dtype
             self.size += -(-x.nbytes // alignment) * alignment
 
     def tensors(self, block: Tensor) -> list[Tensor]:
@@ -69,56 +75,88 @@ class Capturer:
 
 
 class CudaGraphRunner:
-    """The CUDA graph of one bucket. Its first run is a real one, after which it is captured, or else stays eager."""
+    """The CUDA graph of one bucket. Its first run is a real one, after which it is captured, or else stays eager.
 
-    def __init__(self, capturer: Capturer, inputs: Mapping[str, Tensor], work: Work, cache: "CudaGraphCache") -> None:
+    The masks of grammars have a buffer of their own, since they may come after the first half has been queued.
+    """
+
+    def __init__(
+        self, capturer: Capturer, inputs: Mapping[str, np.ndarray], work: Work, cache: "CudaGraphCache"
+    ) -> None:
         self.has_run = False
-        self.captured: Any = None  # What `work` returned beside its results.
+        self.results: list[Tensor] = []  # Where they stay on the device, until the next step ends.
         self._capturer = capturer
         self._device = capturer.device
         self._work = work
         self._buffer = cache.buffer
         self._is_worth_a_graph = len(inputs.get("tokens", ())) <= MOST_CAPTURED_ROWS
-        self._layout = _Layout(list(inputs.values()), _ALIGNMENT)
+        self._names = [name for name in inputs if name != _MASKS]
+        self._layout = _Layout([inputs[name] for name in self._names], _ALIGNMENT)
         self._block = self._buffer("inputs", self._layout.size)
-        self._inputs = dict(zip(inputs, self._layout.tensors(self._block), strict=True))
+        tensors = dict(zip(self._names, self._layout.tensors(self._block), strict=True))
+        if _MASKS in inputs:
+            self._mask_block = self._buffer(_MASKS, inputs[_MASKS].nbytes)
+            [tensors[_MASKS]] = _Layout([inputs[_MASKS]]).tensors(self._mask_block)
+        self.inputs = {name: tensors[name] for name in inputs}
+        self._halfway: list[Any] = []  # What the first half has returned, until the second takes it.
+        self._replay_first_half: Callable[[], None] | None = None
         self._replay: Callable[[], None] | None = None
 
     @property
     def is_captured(self) -> bool:
         return self._replay is not None
 
-    def upload(self, inputs: Mapping[str, Tensor]) -> None:
+    def upload(self, inputs: Mapping[str, np.ndarray]) -> None:
+        """All but the masks."""
         staging = self._device.staging(self._layout.size)
-        for place, tensor in zip(self._layout.arrays(staging.numpy()), inputs.values(), strict=True):
-            place[...] = tensor.numpy()
+        for place, name in zip(self._layout.arrays(staging.numpy()), self._names, strict=True):
+            place[...] = inputs[name]
         self._block.copy_(staging, non_blocking=True)
 
-    def upload_some(self, inputs: Mapping[str, Tensor]) -> None:
-        for name, tensor in inputs.items():
-            staging = self._device.staging(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
-            self._inputs[name].copy_(staging.copy_(tensor), non_blocking=True)
+    def upload_masks(self, masks: np.ndarray) -> None:
+        """They need no padding, since no node names a row beyond them."""
+        staging = self._device.staging(masks.nbytes)
+        staging.numpy()[:] = masks.reshape(-1).view(np.uint8)
+        self._mask_block[: masks.nbytes].copy_(staging, non_blocking=True)
 
-    def start(self) -> Callable[[], list[Tensor]]:
-        """Queues it on the inputs that are on the device, and returns what waits for its results."""
-        if self._replay is None:
+    def start_first_half(self) -> None:
+        """No other graph may run between this and `start`, since the graphs share their memory."""
+        if self._replay and self._replay_first_half:
+            self._replay_first_half()
+        else:
+            self._queue_first_half()
+
+    def start(self) -> Callable[[], list[np.ndarray]]:
+        """Queues it, or its second half, on the inputs that are on the device. Returns what waits for its results."""
+        if self._replay:
+            self._replay()
+        else:
             self._queue()
             if self._is_worth_a_graph:
-                self._replay = self._capturer.capture(self._queue)
-        else:
-            self._replay()
+                self._capture()
         self.has_run = True
-        wait = self._device.download(self._results)
+        wait = self._device.download(self._result_block)
         layout = self._result_layout
         # Results outlive the step, and pinned memory that another thread frees during a capture would spoil it.
-        return lambda: [torch.from_numpy(array) for array in layout.arrays(wait().copy())]
+        return lambda: layout.arrays(wait().copy())
+
+    def _capture(self) -> None:
+        if self._work.first_half:
+            self._replay_first_half = self._capturer.capture(self._queue_first_half)
+        self._replay = self._capturer.capture(self._queue)
+
+    def _queue_first_half(self) -> None:
+        assert self._work.first_half is not None
+        self._halfway = [self._work.first_half(self.inputs)]
 
     def _queue(self) -> None:
-        results, self.captured = self._work(self._inputs)
+        halfway, self._halfway = self._halfway, []
+        results = self._work.queue(self.inputs, *halfway)
         self._result_layout = _Layout(results)
-        self._results = self._buffer("results", self._result_layout.size)
+        self._result_block = self._buffer("results", self._result_layout.size)
+        self.results = self._result_layout.tensors(self._result_block)
         if parts := [results[i].flatten().view(torch.uint8) for i in self._result_layout.order if results[i].numel()]:
-            torch.cat(parts, out=self._results)
+            torch.cat(parts, out=self._result_block)
 
 
 class CudaGraphCache:
@@ -130,8 +168,8 @@ class CudaGraphCache:
         self._graphs: OrderedDict[Hashable, CudaGraphRunner] = OrderedDict()
         self._buffers: dict[str, Tensor] = {}
 
-    def get(self, inputs: Mapping[str, Tensor], variant: Hashable, work: Work) -> CudaGraphRunner:
-        key = variant, *(tensor.shape for tensor in inputs.values())
+    def get(self, inputs: Mapping[str, np.ndarray], variant: Hashable, work: Work) -> CudaGraphRunner:
+        key = variant, *[array.shape for array in inputs.values()]
         if key not in self._graphs:
             self._graphs[key] = CudaGraphRunner(self._capturer, inputs, work, self)
             if len(self._graphs) > _MOST_GRAPHS:

@@ -131,8 +131,14 @@ class CudaDevice:
 
         return wait
 
+    def stamp(self, cells: Tensor) -> None:
+        """Queues a reading of the GPU's clock, in nanoseconds, into the first of these int64 cells."""
+        from autodeploy.kernels.triton.clock import stamp
+
+        stamp(cells)
+
     def record_event(self) -> Any:
-        """An event at this point of the stream. Within a capture, it is recorded again at each replay."""
-        event = torch.cuda.Event(enable_timing=True, external=torch.cuda.is_current_stream_capturing())
+        """An event at this point of the stream."""
+        event = torch.cuda.Event(enable_timing=True)
         event.record(self._stream)
         return event

@@ -1,8 +1,9 @@
 """Queues a graph's kernels on a GPU, node by node. That happens twice for a bucket: to run it, and to capture it."""
 
+import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,8 @@ class Program:
             elif node.op != "placeholder":
                 self._kernels[node] = table.find(node.target, table.GPU, map_arg(node.args, self._constants.get))
         self.kernel_calls = sum(table.unfused(node.target) in ops.NATIVE_OPS for node in self._kernels)
+        masked = {user for node in self._inputs if node.name == "masks" for user in node.users}
+        self._first_masked = next((node for node in self._kernels if node in masked), None)
 
         last_users = {source: node for node in nodes for source in node.all_input_nodes}
         self._ending: dict[Node, list[Node]] = defaultdict(list)
@@ -59,24 +62,42 @@ class Program:
         sizes: Mapping[str, int] | None = None,
         passes: int | None = None,
         on_phase: Callable[[Phase], None] | None = None,
+        halfway: dict[Node, Any] | None = None,
     ) -> Any:
-        """`sizes` are for the ops that shapes do not size. The drafter's passes after `passes` are left out."""
-        values: dict[Node, Any] = self._constants | dict(zip(self._inputs, inputs, strict=True))
+        """`sizes` are for the ops that shapes do not size. The drafter's passes after `passes` are left out.
+
+        With `halfway`, which `until_masks` has returned, it queues only the rest.
+        """
+        values = halfway or self._given(inputs)
         phase = Phase.VERIFY
-        resume_at = None
+        resume_at = self._first_masked if halfway else None
         passed = 0
-        for node, kernel in self._kernels.items():
+        for node in self._kernels:
             if resume_at not in (None, node):
                 continue
             resume_at = None
             if on_phase and node.meta.get("phase", phase) != phase:
                 on_phase(phase := node.meta["phase"])
-            told = {kernel.sized_by: sizes[kernel.sized_by]} if sizes and kernel.sized_by else {}
-            args, options = map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = kernel.run(*args, **options, **told)
-            for source in self._ending[node]:
-                del values[source]
+            self._queue(node, values, sizes)
             if "idle" in node.meta:
                 resume_at = node.meta["idle"][1] if passed == passes else None
                 passed += 1
         return map_arg(self._output, values.__getitem__)
+
+    def until_masks(self, *inputs: torch.Tensor | None, sizes: Mapping[str, int] | None = None) -> dict[Node, Any]:
+        """Queues what comes before the first use of the grammars' masks, which is the target's forward pass."""
+        values = self._given(inputs)
+        for node in itertools.takewhile(lambda node: node is not self._first_masked, self._kernels):
+            self._queue(node, values, sizes)
+        return values
+
+    def _given(self, inputs: Iterable[torch.Tensor | None]) -> dict[Node, Any]:
+        return self._constants | dict(zip(self._inputs, inputs, strict=True))
+
+    def _queue(self, node: Node, values: dict[Node, Any], sizes: Mapping[str, int] | None) -> None:
+        kernel = self._kernels[node]
+        told = {kernel.sized_by: sizes[kernel.sized_by]} if sizes and kernel.sized_by else {}
+        args, options = map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = kernel.run(*args, **options, **told)
+        for source in self._ending[node]:
+            del values[source]

@@ -10,7 +10,6 @@ from autodeploy.runtime.gpu.buckets import Variant, row_buckets
 class StepShape(NamedTuple):
     sizes: dict[Axis, int]
     variant: Variant
-    is_decoding: bool = False
 
 
 class StepLimits(NamedTuple):
@@ -40,9 +39,9 @@ class StepLimits(NamedTuple):
                 for size in self._tree_sizes(sequences):
                     if (rows := sequences * size) <= most_rows:
                         sizes = {Axis.ROWS: rows, Axis.SEQUENCES: sequences, Axis.NODES: rows, Axis.TREE_SIZE: size}
-                        yield StepShape(sizes, variant, is_decoding=True)
+                        yield StepShape(sizes, variant)
                         if self.trees_vary and size == 1:  # The drafter may sit out.
-                            yield StepShape(sizes, variant._replace(passes=0), is_decoding=True)
+                            yield StepShape(sizes, variant._replace(passes=0))
 
     def _tree_sizes(self, sequences: int) -> list[int]:
         """Even a fixed tree shrinks as its request nears the end."""

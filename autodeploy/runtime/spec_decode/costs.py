@@ -3,6 +3,9 @@
 import bisect
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 _SHARPNESS = 5  # Of the bend from memory-bound to compute-bound.
 # Variances of log seconds: of one timing, and of the drift in a step of the machine's speed and of the bend's place.
@@ -10,6 +13,17 @@ _NOISE = 0.1**2
 _SPEED_DRIFT = 0.02**2
 _KNEE_DRIFT = 0.01**2
 _OUTLIER = 2.5  # Standard deviations.
+
+
+class StepCost(NamedTuple):
+    """The rows and the seconds of a step's parts."""
+
+    target_rows: int
+    target_seconds: float  # The step's period less the drafter's time.
+    first_pass_rows: int = 0  # Of the drafter, if it drafted.
+    first_pass_seconds: float = 0.0
+    later_pass_rows: Sequence[int] = ()  # Of each later pass that ran. On a GPU, a pass runs even with no rows.
+    later_pass_seconds: float = 0.0
 
 
 class CostModel:
@@ -35,6 +49,12 @@ class CostModel:
     def seconds(self, rows: float) -> float:
         compute_seconds = self._row_seconds * self._padded(rows)
         return (self._memory_seconds**_SHARPNESS + compute_seconds**_SHARPNESS) ** (1 / _SHARPNESS)
+
+    def seconds_of_each(self, rows: np.ndarray) -> np.ndarray:
+        if self._buckets:
+            padded = np.take(self._buckets, np.searchsorted(self._buckets, rows), mode="clip")
+            rows = np.maximum(padded, rows)
+        return (self._memory_seconds**_SHARPNESS + (self._row_seconds * rows) ** _SHARPNESS) ** (1 / _SHARPNESS)
 
     def observe(self, rows: float, seconds: float) -> None:
         """One step of a Kalman filter. It blames each of the two times by how much that bounds this pass."""

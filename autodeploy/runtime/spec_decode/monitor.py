@@ -4,6 +4,7 @@ import warnings
 
 from autodeploy.base.errors import AutodeployWarning
 from autodeploy.runtime.request import Sequence
+from autodeploy.runtime.spec_decode.drafts import Findings
 
 _FEWEST_TREES = 20
 _ENOUGH_TREES = 100
@@ -11,20 +12,25 @@ MIN_ACCEPTANCE_RATE = 0.15
 _NOT_FINITE = "The drafter's logits are not finite, so its drafts are dropped. Output is unaffected."
 
 
+def is_monitored(sequence: Sequence) -> bool:
+    """Even a good drafter is seldom right at a high temperature, or under a grammar, which it does not see."""
+    return (sequence.params.temperature or 0) <= 1 and not sequence.row.has_grammar
+
+
 class DrafterMonitor:
     """The acceptance rate of the drafter's first draft, whether or not that draft was verified."""
 
     def __init__(self) -> None:
-        self.is_finite = True
         self._num_trees = 0
         self._num_right = 0
         self._has_warned = False
 
-    def add(self, sequence: Sequence, first_draft: int, token: int) -> None:
-        # Even a good drafter is seldom right at a high temperature, or under a grammar, which it does not see.
-        if (sequence.params.temperature or 0) <= 1 and not sequence.constraint:
-            self._num_trees += 1
-            self._num_right += first_draft == token
+    def add(self, findings: Findings) -> None:
+        self._num_trees += int(findings.num_trees)
+        self._num_right += int(findings.num_right)
+        if not self._has_warned and (message := _NOT_FINITE if findings.num_not_finite else self.warning):
+            self._has_warned = True
+            warnings.warn(message, AutodeployWarning, stacklevel=1)
 
     @property
     def warning(self) -> str | None:
@@ -39,8 +45,3 @@ class DrafterMonitor:
             "target and chat template. For a head, `autodeploy check` tries other values of eagle3_layers_to_capture "
             "and rope_theta, and `autodeploy train` makes a new one."
         )
-
-    def warn_once(self) -> None:
-        if not self._has_warned and (message := self.warning if self.is_finite else _NOT_FINITE):
-            self._has_warned = True
-            warnings.warn(message, AutodeployWarning, stacklevel=1)

@@ -1,60 +1,58 @@
 """Counts the rows of a step and times its parts, for the planner."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
 
 from autodeploy.runtime.batch import Batch
 from autodeploy.runtime.model_runner import ModelRunner
+from autodeploy.runtime.spec_decode.costs import StepCost
 
 
-class StepCost(NamedTuple):
-    """The rows and the seconds of a step's parts. The target's seconds include the host's work."""
-
-    target_rows: int
-    target_seconds: float
-    first_pass_rows: int = 0  # Of the drafter, if it drafted.
-    first_pass_seconds: float = 0.0
-    later_pass_rows: Sequence[int] = ()  # Of each such pass.
-    later_pass_seconds: float = 0.0
+class _Start(NamedTuple):
+    at: float
+    num_captures: int
 
 
 class StepTimer:
-    """Times a step from the end of its scheduling to the end of its commit."""
+    """A step's time runs to its commit, from its start or from the commit of the step that it overlapped."""
 
     def __init__(self, runner: ModelRunner, clock: Callable[[], float] = time.perf_counter) -> None:
         self._runner = runner
         self._clock = clock
-        self.start([])
+        self._starts: list[tuple[Batch, _Start]] = []  # Of the latest two steps.
+        self._stopped_at = 0.0
+        self._drafter_seconds = runner.drafter_seconds()
 
     def start(self, batch: Batch) -> None:
-        self._started_at = self._clock()
-        self._num_captures = self._runner.num_captures
-        reading = [s for s in batch if s.draft_plan.num_backlog or s.draft_plan.max_draft_seq_len]
-        self._first_pass_rows = sum(s.draft_plan.num_backlog + s.num_prefill for s in reading)
-        self._drafter_seconds = self._runner.drafter_seconds() if reading else None
-        self._fed_nodes: Counter[int] = Counter()
+        self._starts = [*self._starts[-1:], (batch, _Start(self._clock(), self._runner.num_captures))]
 
-    def on_drafted(self, num_new_tokens: int, fed_nodes: Counter[int]) -> None:
-        """The drafter has read a sequence's new tokens, and was then run on so many nodes of each depth."""
-        self._first_pass_rows += num_new_tokens
-        self._fed_nodes += fed_nodes
+    def stop(self, batch: Batch, fed_nodes: np.ndarray | None) -> StepCost | None:
+        """`None` if a CUDA graph was captured meanwhile. `fed_nodes` are by depth, and only given with a drafter."""
+        start = next(start for started, start in self._starts if started is batch)
+        began_at, self._stopped_at = max(start.at, self._stopped_at), self._clock()
+        cost = StepCost(sum(batch.num_rows.tolist()), self._stopped_at - began_at)
+        if fed_nodes is not None:
+            cost = self._with_drafter(cost, batch, fed_nodes)
+        return None if self._runner.num_captures > start.num_captures else cost
 
-    def stop(self, batch: Batch) -> StepCost | None:
-        """`None` for a step that had to capture its CUDA graph."""
-        if self._runner.num_captures > self._num_captures:
-            return None
-        first_seconds = later_seconds = 0.0
-        if before := self._drafter_seconds:
-            after = self._runner.drafter_seconds()
-            first_seconds = after.first_pass - before.first_pass
-            later_seconds = after.later_passes - before.later_passes
+    def _with_drafter(self, cost: StepCost, batch: Batch, fed_nodes: np.ndarray) -> StepCost:
+        reads = batch.draft_limit > 0
+        if not np.count_nonzero(reads | (batch.draft_backlog > 0)):
+            return cost
+        before, self._drafter_seconds = self._drafter_seconds, self._runner.drafter_seconds()
+        first_seconds = self._drafter_seconds.first_pass - before.first_pass
+        later_seconds = self._drafter_seconds.later_passes - before.later_passes
+        first_rows = int((batch.draft_backlog + reads * (batch.num_prefill + batch.num_new)).sum())
+        later_rows = fed_nodes[1 : batch.draft_depth.max()].tolist()
         return StepCost(
-            target_rows=sum(scheduled.num_rows for scheduled in batch),
-            target_seconds=self._clock() - self._started_at - first_seconds - later_seconds,
-            first_pass_rows=self._first_pass_rows if self._fed_nodes else 0,
+            target_rows=cost.target_rows,
+            target_seconds=cost.target_seconds - first_seconds - later_seconds,
+            first_pass_rows=first_rows if fed_nodes[0] else 0,
             first_pass_seconds=first_seconds,
-            later_pass_rows=[rows for depth, rows in self._fed_nodes.items() if depth],
+            # A GPU runs every pass, even without rows.
+            later_pass_rows=later_rows if self._runner.row_buckets else list(filter(None, later_rows)),
             later_pass_seconds=later_seconds,
         )

@@ -28,12 +28,11 @@ from autodeploy.kernels import ops, table
 from autodeploy.kernels.cache_format import CACHE_FORMATS, cache_shapes
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.triton import launch
-from autodeploy.kernels.triton.ahead import follow_on
+from autodeploy.kernels.triton.clock import stamp
 from autodeploy.kernels.triton.tiles import Matrix, candidates
 from autodeploy.kernels.weight_format import INT4, WeightFormat
 from autodeploy.runtime.gpu.buckets import Buckets, Variant
 from autodeploy.runtime.gpu.program import Program
-from autodeploy.runtime.gpu.run_ahead import rewritten
 from autodeploy.runtime.gpu.runner import queue_step
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.settings import Pipeline
@@ -143,9 +142,8 @@ def main(capability, everything):
         sizes = {Axis.ROWS: rows, Axis.NODES: min(rows, 16), Axis.LISTED_TOKENS: 1, Axis.BIASES: 1}
         step = blank_step(program.input_names, buckets, sizes, META)
         variant = Variant(passes=-1 if rows == 16 else 0, ranked=8, tested=1, truncates=True)
-        outputs = queue_step([program], step, variant)
-    for trees in (outputs.proposal[:2], None):
-        follow_on(rewritten(step), outputs.accepted.tokens, trees)
+        queue_step([program], step, variant)
+    stamp(step.tokens)
     source = "96 rows"
     launch_product(BFLOAT16, 4096, 14336, 96)
     source = "4 bits"

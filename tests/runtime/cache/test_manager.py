@@ -6,10 +6,11 @@ from autodeploy import KvCacheConfig, SamplingParams
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.kv_cache_spec import KVCacheSpec
 from autodeploy.kernels.attention_spec import Lookback
-from autodeploy.runtime.cache.manager import KVCacheManager, Model
+from autodeploy.runtime.cache.manager import KVCacheManager
 from autodeploy.runtime.cache.pool import PagePool
 from autodeploy.runtime.cache.sizing import CacheSizer, RankMemory
 from autodeploy.runtime.request import Request, Sequence
+from autodeploy.runtime.row import Model
 from tests.models import bytes_held
 
 FULL = KVCacheSpec("target", 1, 100)
@@ -23,6 +24,7 @@ def manager_of(pages, caching=True):
 
 def started(manager, tokens):
     sequence = Sequence(Request(list(tokens), SamplingParams(), 999, {}, 0, id))
+    sequence.start()
     manager.add(sequence)
     manager.reuse_prefix(sequence, len(sequence.tokens) - 1, [Model.TARGET])
     manager.check_integrity()

@@ -4,22 +4,25 @@ import pytest
 
 from autodeploy import SamplingParams
 from autodeploy.core.kv_cache_spec import KVCacheSpec, StateSpec
-from autodeploy.runtime.cache.manager import KVCacheManager, Model
+from autodeploy.runtime.batch import Batch
+from autodeploy.runtime.cache.manager import KVCacheManager
 from autodeploy.runtime.cache.pool import PagePool
 from autodeploy.runtime.cache.state_group import StateBudget
 from autodeploy.runtime.request import Request, Sequence
+from autodeploy.runtime.row import Model
 
 STATE, FULL, PAGE = StateSpec("target", 100), KVCacheSpec("target", 1, 1), 16
 
 
-def manager_of(checkpoints=16, spares=0, pages=2000):
-    budget = StateBudget(2, checkpoints, spares)
+def manager_of(checkpoints=16, pages=2000):
+    budget = StateBudget(2, checkpoints)
     pools = {FULL: PagePool(pages), STATE: PagePool(sum(budget), max_idle=checkpoints)}
     return KVCacheManager(pools, PAGE, enable_prefix_caching=True, state_budget=budget)
 
 
 def started(manager, prompt):
     sequence = Sequence(Request(list(prompt), SamplingParams(), 10**6, {}, 0, lambda _: None))
+    sequence.start()
     manager.add(sequence)
     manager.reuse_prefix(sequence, len(prompt) - 1, [Model.TARGET])
     return sequence
@@ -31,7 +34,7 @@ def run(manager, prompt, answer=0):
     reused = manager.num_cached(sequence)
     for end in [*range(reused + 500, len(prompt), 500), *range(len(prompt), len(prompt) + answer + 1)]:
         assert manager.allocate(sequence, end)
-        sequence.tokens += [end] * (end == len(sequence.tokens))
+        sequence.extend([end] * (end == sequence.row.length))
         manager.advance(sequence, end)
         manager.check_integrity()
     manager.free(sequence)
@@ -77,21 +80,26 @@ def test_checkpoints_keep_to_their_budget(checkpoints, reused):
     assert [run(manager, range(100)) for _ in range(2)] == [0, reused]
 
 
-def test_a_checkpoint_is_read_once_and_never_written_and_a_spare_takes_turns():
-    manager = manager_of(spares=1)
+def test_a_checkpoint_is_read_once_and_never_written():
+    manager = manager_of()
     run(manager, range(100))
     sequences = [started(manager, range(100)) for _ in range(2)]
     tables = []
-    for end in (98, 99, 100):
+    for end in (98, 99):
         assert all(manager.allocate(sequence, end) for sequence in sequences)
-        tables.append(manager.page_tables(sequences)[STATE.name])
+        tables.append(manager.page_tables(Batch.open(sequences))[STATE.name].tolist())
         for sequence in sequences:
             manager.advance(sequence, end)
         manager.check_integrity()
-    [[checkpoint, first], [_, only]], [[_, second], _], _ = tables
-    assert len({checkpoint, first, second, only}) == 4
-    assert tables == [
-        [[checkpoint, first], [checkpoint, only]],
-        [[first, second], [only, only]],
-        [[second, first], [only, only]],
-    ]
+    [checkpoint, first], [_, second] = tables[0]
+    assert len({checkpoint, first, second}) == 3
+    assert tables == [[[checkpoint, first], [checkpoint, second]], [[first, first], [second, second]]]
+
+
+@pytest.mark.parametrize(("reach", "num_checkpoints"), [(15, 1), (16, 0)])
+def test_no_checkpoint_is_planned_that_a_running_step_may_pass(reach, num_checkpoints):
+    manager = manager_of()
+    sequence = started(manager, range(14))
+    sequence.row.reach = reach
+    assert manager.allocate(sequence, 20)
+    assert len(manager.page_tables(Batch.open([sequence]))[STATE.name][0]) == 2 + num_checkpoints

@@ -58,14 +58,6 @@ class _Capturing(TorchDispatchMode):
         return results
 
 
-class _Stamp:
-    def __init__(self):
-        _queue(lambda: setattr(self, "time", time.perf_counter()))
-
-    def elapsed_time(self, end):
-        return 1000 * (end.time - self.time)
-
-
 class _Link:
     def __init__(self, store, rank, size):
         self._group = distributed.ProcessGroupGloo(store, rank, size)
@@ -78,7 +70,7 @@ class _Link:
 
 
 class EmulatedDevice:
-    device, connect, record_event, active = torch.device("cpu"), _Link, _Stamp, contextlib.nullcontext
+    device, connect, active = torch.device("cpu"), _Link, contextlib.nullcontext
     free, peak = 2**26, 2**20
 
     def __init__(self, index):
@@ -108,6 +100,9 @@ class EmulatedDevice:
         finally:
             _tape = None
         return lambda: [action() for action in tape]
+
+    def stamp(self, cells):
+        _queue(lambda: cells[:1].fill_(time.perf_counter_ns()))
 
     def staging(self, size):
         return torch.empty(size, dtype=torch.uint8)

@@ -9,7 +9,6 @@ import warnings
 import torch
 
 from autodeploy import LLM, AutodeployWarning, KvCacheConfig, SamplingParams
-from autodeploy.runtime.gpu import run_ahead
 from autodeploy.train import Eagle3TargetModel, train_head
 from tests.end_to_end.architectures.tiny import tiny_of
 from tests.end_to_end.hybrids.made import save_hybrid
@@ -25,8 +24,10 @@ from tests.models import (
     outcome,
     random_prompts,
     save_noisy_copy,
+    save_tokenizer,
     solo,
 )
+from tests.oracle import record_offers
 from tests.paths import TEST_DATA
 from tests.runtime.targets import LONGROPE
 from tests.train.runs import LONG, save_teacher
@@ -104,24 +105,18 @@ def a_confidence_reaches_the_planner(folder, size):
 
     def first_offers(llm):
         """What the drafter claims for each request's first tree, before any timing can matter."""
-        offers, manager = {}, engine_of(llm).spec_decode
-        real = manager._candidates
-
-        def record(planner, scheduled, model, num_new):
-            offers.setdefault(tuple(scheduled.sequence.request.prompt), model)
-            return real(planner, scheduled, model, num_new)
-
-        manager._candidates = record
+        offers = record_offers(llm)
         results = llm.generate(prompts, params)
-        return [offers[tuple(prompt)] for prompt in prompts], list(map(outcome, results))
+        firsts = [next(offer[1:] for offer in offers if offer[0][:-1] == prompt) for prompt in prompts]
+        return firsts, list(map(outcome, results))
 
     with on_gpu(target, drafting) as llm:
         offers, outcomes = first_offers(llm)
     expected = first_offers(LLM(target, device="cpu", dtype="float32", speculative_config=drafting))
     assert outcomes == expected[1]
-    for offer, on_cpu in zip(offers, expected[0], strict=True):
-        assert offer.tree.first(4) == on_cpu.tree.first(4)
-        torch.testing.assert_close(offer.probs[:4], on_cpu.probs[:4], atol=1e-3, rtol=0)
+    for (tree, probs), (cpu_tree, cpu_probs) in zip(offers, expected[0], strict=True):
+        assert tree.first(4) == cpu_tree.first(4)
+        torch.testing.assert_close(probs[:4], cpu_probs[:4], atol=1e-3, rtol=0)
 
 
 def a_long_prompt_in_bfloat16(folder, size):
@@ -196,48 +191,47 @@ def named_rules_match_the_cpu(folder, size):
     assert [outcome(result) for result in results] == [outcome(result) for result in expected]
 
 
-def steps_run_ahead(has_drafter, folder, size):
-    """A request that stops by surprise wastes the step that ran ahead, and its neighbour goes on unharmed.
+def _stopping_by_surprise(cpu, prompt, params):
+    ids = cpu.generate(prompt, params)[0].outputs[0].token_ids
+    stop = next(token for at, token in enumerate(ids) if at >= len(ids) // 2 and token not in ids[:at])
+    return dataclasses.replace(params, stop_token_ids=[stop])
 
-    The drafter's case has a sliding window, so pages are freed while steps run ahead.
+
+def steps_run_ahead(drafts, folder, size):
+    """Every step but the first does, with a grammar and a penalty, while one request stops by surprise and one joins.
+
+    The drafter's cases have a sliding window, so pages are freed while steps run ahead.
     """
-    target = _target(folder, torch.float32, **({"model_type": "mistral", "sliding_window": 6} if has_drafter else {}))
-    drafting = {"model": save_noisy_copy(target, folder / "noisy", 0.05), **CHAIN} if has_drafter else None
-    prompts, length = random_prompts(2, 2, 3), (24 if has_drafter else 10) * size
-    params = [SamplingParams(max_tokens=length, temperature=2, seed=seed) for seed in range(2)]
-    cpu = LLM(target, device="cpu", dtype="float32")
-    ids = cpu.generate(prompts[0], params[0])[0].outputs[0].token_ids
-    params[0].stop_token_ids = [next(t for at, t in enumerate(ids) if at >= length // 2 and t not in ids[:at])]
-    trusted, run_ahead.TRUSTED_AFTER = run_ahead.TRUSTED_AFTER, min(size, 4)
-    try:
-        with on_gpu(target, drafting, kv_cache_config=KvCacheConfig(tokens_per_block=4)) as llm:
-            results, runner = llm.generate(prompts, params), engine_of(llm).runner
-    finally:
-        run_ahead.TRUSTED_AFTER = trusted
+    target = _target(folder, torch.float32, **({"model_type": "mistral", "sliding_window": 6} if drafts else {}))
+    save_tokenizer(target)
+    sizes = {None: None, "chain": CHAIN, "planned": {"suffix_drafts": False}}[drafts]
+    drafting = sizes and {"model": save_noisy_copy(target, folder / "noisy", 0.02), **sizes}
+    prompts, cpu = random_prompts(3, 2, 3), LLM(target, device="cpu", dtype="float32")
+    kinds = [{}, {"repetition_penalty": 1.3}, {"regex": "[ -~]*"}]
+    params = [SamplingParams(max_tokens=8 * size, temperature=2, seed=0, **kind) for kind in kinds]
+    params[0] = _stopping_by_surprise(cpu, prompts[0], params[0])
+    with on_gpu(target, drafting, max_batch_size=2, kv_cache_config=KvCacheConfig(tokens_per_block=4)) as llm:
+        results, runner = llm.generate(prompts, params), engine_of(llm).runner
+        assert_all_pages_free(llm)
     assert list(map(outcome, results)) == list(map(outcome, cpu.generate(prompts, params)))
-    assert (runner.num_overlapped > 2, runner.num_discarded) == (True, 1)
+    # A planner's drafter may pause, and then needs a step's tokens to resume.
+    assert runner.num_overlapped >= (runner.num_steps // 2 if drafts == "planned" else runner.num_steps - 1)
+    assert not drafts or sum(result.metrics.accepted for result in results) > 0
 
 
 def a_hybrid_runs_ahead(has_drafter, folder, size):
-    """Steps that ran ahead, one of them in vain, leave the states and their checkpoints as the CPU's."""
+    """Steps that ran ahead, one of them past a stop token, leave the states and their checkpoints as the CPU's."""
     target = save_hybrid(folder / "target", layers=2)
     drafting = {"model": save_noisy_copy(target, folder / "noisy", 0.01), **TREE} if has_drafter else None
-    prompts, length = random_prompts(2, 2, 3), (44 if has_drafter else 12) * size
-    params = [SamplingParams(max_tokens=length, temperature=0.5, seed=seed, ignore_eos=True) for seed in range(2)]
-    cpu = LLM(target, device="cpu", dtype="float32")
-    ids = cpu.generate(prompts[0], params[0])[0].outputs[0].token_ids
-    params[0].stop_token_ids = [next(t for at, t in enumerate(ids) if at >= length // 2 and t not in ids[:at])]
+    prompts, cpu = random_prompts(2, 2, 3), LLM(target, device="cpu", dtype="float32")
+    params = [SamplingParams(max_tokens=12 * size, temperature=0.5, seed=seed, ignore_eos=True) for seed in range(2)]
+    params[0] = _stopping_by_surprise(cpu, prompts[0], params[0])
     expected = cpu.generate(prompts, params)
     next_turn = [prompts[1] + list(expected[1].outputs[0].token_ids) + [7]], SamplingParams(max_tokens=2)
-    trusted, run_ahead.TRUSTED_AFTER = run_ahead.TRUSTED_AFTER, min(size, 4)
-    try:
-        with on_gpu(target, drafting, kv_cache_config=KvCacheConfig(tokens_per_block=8)) as llm:
-            results, runner = llm.generate(prompts, params) + llm.generate(*next_turn), engine_of(llm).runner
-    finally:
-        run_ahead.TRUSTED_AFTER = trusted
+    with on_gpu(target, drafting, kv_cache_config=KvCacheConfig(tokens_per_block=8)) as llm:
+        results, runner = llm.generate(prompts, params) + llm.generate(*next_turn), engine_of(llm).runner
     assert list(map(outcome, results)) == list(map(outcome, expected + cpu.generate(*next_turn)))
-    assert runner.num_overlapped > 2, runner.num_overlapped
-    assert runner.num_discarded > 0
+    assert runner.num_overlapped == runner.num_steps - 2
     assert results[2].metrics.cached_tokens >= 8
     assert not has_drafter or results[1].metrics.accepted > 0
 
@@ -295,8 +289,7 @@ CHECKS = {
         *((a_kind_of_model_decodes_exactly, kind) for kind in KINDS),
         (longrope_switches_as_on_the_cpu,),
         (named_rules_match_the_cpu,),
-        (steps_run_ahead, False),
-        (steps_run_ahead, True),
+        *((steps_run_ahead, drafts) for drafts in (None, "chain", "planned")),
         (a_hybrid_runs_ahead, False),
         (a_hybrid_runs_ahead, True),
         (a_family_matches_transformers, "jamba", torch.float32),

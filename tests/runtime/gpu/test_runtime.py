@@ -3,6 +3,7 @@
 import gc
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,12 +16,12 @@ from autodeploy.kernels import ops, table
 from autodeploy.kernels.ops.sampling import Row
 from autodeploy.kernels.triton import launch
 from autodeploy.runtime.gpu.buckets import Buckets, Variant, row_buckets
-from autodeploy.runtime.gpu.cuda_graphs import Capturer, CudaGraphCache
+from autodeploy.runtime.gpu.cuda_graphs import Capturer, CudaGraphCache, Work
 from autodeploy.runtime.gpu.device import CudaDevice
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.runner import queue_step
+from autodeploy.runtime.spec_decode.costs import StepCost
 from autodeploy.runtime.spec_decode.planner import Planner
-from autodeploy.runtime.spec_decode.step_timer import StepCost
 from autodeploy.train import train_head
 from autodeploy.transforms.ir.graph import calls
 from tests.kernels.triton.compile_ahead import META, large_step
@@ -115,7 +116,7 @@ def test_enforce_eager_captures_nothing_and_still_times_its_steps(card, target, 
 
 
 def doubled(inputs):
-    return [inputs["tokens"] * 2], None
+    return [inputs["tokens"] * 2]
 
 
 def test_ranks_do_not_go_on_without_a_graph(card, monkeypatch):
@@ -128,12 +129,12 @@ def test_ranks_do_not_go_on_without_a_graph(card, monkeypatch):
 def test_a_large_step_gets_no_graph_and_no_result_lies_in_pinned_memory(card, monkeypatch, rows, is_captured):
     staged = []
     monkeypatch.setattr(card, "download", lambda _, source: staged.append(source.clone()) or staged[-1].numpy)
-    inputs = {"tokens": torch.arange(rows)}
-    graph = CudaGraphCache(Capturer(card(0), enforce_eager=False, has_ranks=False)).get(inputs, None, doubled)
+    inputs = {"tokens": np.arange(rows)}
+    graph = CudaGraphCache(Capturer(card(0), enforce_eager=False, has_ranks=False)).get(inputs, None, Work(doubled))
     graph.upload(inputs)
     [result] = graph.start()()
     staged[0].zero_()
-    assert torch.equal(result, 2 * inputs["tokens"]) and graph.is_captured == is_captured
+    assert np.array_equal(result, 2 * inputs["tokens"]) and graph.is_captured == is_captured
 
 
 @pytest.mark.parametrize("rows", [1, 96])
@@ -174,17 +175,17 @@ def test_two_ranks(target):
 def test_the_planner_fills_a_bucket_whose_rows_are_free(given_costs):
     buckets = row_buckets(100)
     assert buckets == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 100]
-    planner = Planner(False, buckets)
+    planner = Planner(0, buckets)
     for rows in [1, 3, 7, 9, 16, 17, 24] * 60:
         given_costs(planner, StepCost(rows, 0.01 if rows <= 16 else 0.02))
     planner.set_load(1)
-    assert planner.choose_drafts([[0.1] * 18], 1, 99) == [15]
+    assert planner.choose_drafts(np.full((1, 18), 0.1), 1, 99).tolist() == [15]
 
 
 def test_padding_follows_the_declared_inputs():
     assert Row(*NO_NODE) == Row(request=-1, offset=0, depth=0)
     buckets = Buckets(64, 4)
-    values = {name: tensor[:0].numpy() for name, tensor in buckets.blank({Axis.ROWS: 1}, []).named().items()}
+    values = {name: array[:0] for name, array in buckets.blank({Axis.ROWS: 1}, []).named().items()}
     values |= {"tokens": [7, 8, 9], "spans": [[0, 1, 0, 0], [1, 1, 5, 5], [2, 1, 0, 9]], "pages": [[1], [2, 3], []]}
     values |= {"nodes": [Row(0, 0, 0), Row(1, 0, 0)], "logit_rows": [0, 1, 2], "prompt_tokens": [5]}
     padded = buckets.pad(StepInputs.from_lists(values | {"logprob_counts": [1, 2, 3]}))

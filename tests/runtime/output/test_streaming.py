@@ -86,7 +86,7 @@ def test_aborts_at_any_stage_leak_nothing(llm, plain):
         for sequence in (*engine.scheduler.running, *list(engine.scheduler.waiting)[:1]):
             if rng.random() < 0.03:
                 llm.engine_client.abort([sequence])
-                stages.add((sequence in engine.scheduler.running, sequence.metrics.current.steps > 0))
+                stages.add((sequence in engine.scheduler.running, sequence.metrics.steps > 0))
         return real(*args)
 
     engine.runner.execute = step
@@ -126,8 +126,8 @@ def test_a_failure_in_scheduling_or_in_a_tokenizer_leaves_nobody_waiting(llm, pl
         raise Panic
 
     for owner, name in [
-        (engine_of(llm).scheduler, "_fit"),
-        (engine_of(llm).kv_cache, "advance"),
+        (engine_of(llm).scheduler, "_pick_prefills"),
+        (engine_of(llm).kv_cache, "note_progress"),
         (Detokenizer, "add"),
     ]:
         with monkeypatch.context() as patch:

@@ -8,7 +8,6 @@ from autodeploy.core.step import Tree
 from autodeploy.runtime.model_runner import DrafterSeconds
 from autodeploy.runtime.spec_decode.planner import Planner
 from autodeploy.runtime.spec_decode.step_timer import StepTimer
-from autodeploy.runtime.spec_decode.suffixes import SuffixDrafter
 from tests.factories.drafters.heads.probe import DYNAMIC
 from tests.models import eager_logits, engine_of, outcome, random_prompts, save_noisy_copy, solo, speculative
 from tests.oracle import record_steps
@@ -88,8 +87,8 @@ def test_the_planner_is_told_the_rows_and_the_times_of_each_part(tiny, tiny_draf
 
 
 def test_in_a_crowd_few_sequences_even_look_for_drafts(tiny, monkeypatch):
-    llm, lookups, real = LLM(tiny, speculative_config="auto"), [], SuffixDrafter.draft
-    monkeypatch.setattr(SuffixDrafter, "draft", lambda *args, **options: lookups.append(1) or real(*args, **options))
+    llm, lookups, real = LLM(tiny, speculative_config="auto"), [], Planner.observe_trees
+    monkeypatch.setattr(Planner, "observe_trees", lambda self, *trees: lookups.extend(trees[0]) or real(self, *trees))
     results = llm.generate(PROMPTS, SamplingParams(max_tokens=90, temperature=1, seed=0, n=2))
     assert 0 < len(lookups) <= 90
     assert sum(result.metrics.drafted for result in results) == 0

@@ -1,6 +1,7 @@
 """The suffix index, and engines that draft from it."""
 
 import random
+from typing import NamedTuple
 
 import pytest
 
@@ -8,18 +9,51 @@ from autodeploy import LLM, AutodeployWarning, NGramDecodingConfig, SamplingPara
 from autodeploy.cli.main import main
 from autodeploy.core.speculative import PooledSalt
 from autodeploy.core.step import Tree
-from autodeploy.runtime.spec_decode.suffixes import SuffixDrafter
+from autodeploy.runtime.batch import Batch
+from autodeploy.runtime.request import Request, Sequence
+from autodeploy.runtime.spec_decode.acceptance import AcceptanceStats
+from autodeploy.runtime.spec_decode.drafts import Drafts
+from autodeploy.runtime.spec_decode.suffixes import SuffixIndexes
 from tests.models import outcome, random_prompts, solo, speculative
 
 PROMPTS = random_prompts(6, 8, 30)
 PARAMS = SamplingParams(max_tokens=60, logprobs=1, trace=True)
 
 
+class Found(NamedTuple):
+    tree: Tree
+    chances: list
+
+
+class Lookups:
+    """The engine's indexes and drafts, without a model."""
+
+    def __init__(self, drafts=8, depth=8, **options):
+        config = NGramDecodingConfig(max_draft_len=depth, max_total_draft_tokens=drafts, **options)
+        self.indexes, self.drafts = SuffixIndexes(config), Drafts(config, 0, AcceptanceStats())
+
+    def started(self, tokens, salt=None):
+        sequence = Sequence(Request(tokens, SamplingParams(), len(tokens) + 2000, {}, 0, id, cache_salt=salt))
+        sequence.start()
+        self.indexes.add(sequence)
+        self.drafts.add(sequence)
+        return sequence
+
+    def finish(self, tokens, salt=None):
+        self.indexes.share_text(self.started(tokens, salt))
+
+    def draft(self, sequence):
+        batch = Batch.open([sequence])
+        batch.num_new = 1
+        self.drafts.renew(batch, None, 32, None)
+        return Found(self.drafts.tree(sequence), self.drafts.nodes(sequence)["suffix_prob"][1:].tolist())
+
+
 def drafted(text, drafts=8, depth=8, earlier=(), **options):
-    drafter = SuffixDrafter(NGramDecodingConfig(**options))
+    lookups = Lookups(drafts, depth, **options)
     for tokens in earlier:
-        drafter.finish("earlier", tokens)
-    return drafter.draft("owner", text, len(text), drafts, depth)
+        lookups.finish(tokens)
+    return lookups.draft(lookups.started(text))
 
 
 def paths(tree):
@@ -32,7 +66,7 @@ def paths(tree):
 def test_what_followed_before_is_drafted_and_longer_matches_come_first():
     tree, chances = drafted([9, 3, 20, 21, 1, 2, 3, 10, 11, 12, 1, 2, 3], drafts=4, depth=3)
     assert tree == Tree([3, 10, 11, 12, 20], [-1, 0, 1, 2, 0])
-    assert chances == pytest.approx([1, 0.9 * 3 / 6, 4 / 7, 5 / 8, 0.1 / 4])
+    assert chances == pytest.approx([0.9 * 3 / 6, 4 / 7, 5 / 8, 0.1 / 4])
 
 
 def test_the_sizes_of_a_match_are_honoured():
@@ -45,12 +79,13 @@ def test_the_sizes_of_a_match_are_honoured():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_every_path_occurs_in_the_text_and_the_longest_match_is_found(seed):
-    rng, drafter = random.Random(seed), SuffixDrafter(NGramDecodingConfig())
-    text = rng.choices(range(rng.choice([3, 50])), k=3000)
+    rng, lookups = random.Random(seed), Lookups(16)
+    sequence = lookups.started(rng.choices(range(rng.choice([3, 50])), k=3000))
     for _ in range(20):
         start = rng.randrange(2000)
-        text += text[start : start + 40]
-        tree, spelled = drafter.draft("owner", text, 5000, 16, 8).tree, bytes(text)
+        sequence.extend(sequence.tokens[start : start + 40])
+        text = sequence.tokens
+        tree, spelled = lookups.draft(sequence).tree, bytes(text)
         assert tuple(text[start + 40 : start + 41]) in paths(tree)
         assert all(bytes([text[-1], *path]) in spelled for path in paths(tree))
 
@@ -65,11 +100,12 @@ def test_earlier_requests_count_within_the_memory_limit():
 
 
 def test_only_a_pooled_salt_has_a_pool_and_the_latest_eight_keep_theirs():
-    drafter = SuffixDrafter(NGramDecodingConfig(max_pool_bytes=2**16))
+    lookups = Lookups(depth=1, drafts=1, max_pool_bytes=2**16)
     salts = [None, "plain", *map(PooledSalt, "abcdefghi")]
+    running = [lookups.started([1, 2, 3], salt) for salt in salts]
     for number, salt in enumerate(salts):
-        drafter.finish("earlier", [1, 2, 3, 100 + number], salt)
-    found = [drafter.draft(salt, [1, 2, 3], 3, 8, 1, salt=salt).tree.tokens[1:] for salt in salts]
+        lookups.finish([1, 2, 3, 100 + number], salt)
+    found = [lookups.draft(sequence).tree.tokens[1:] for sequence in running]
     assert found == [[100], [], [], *([100 + number] for number in range(3, 11))]
 
 

@@ -4,7 +4,7 @@ import torch
 
 from autodeploy import LLM
 from autodeploy.kernels import ops
-from tests.models import engine_of
+from tests.models import as_tensors, engine_of
 
 CHAIN = {"max_draft_len": 4}
 STATIC = {"eagle_choices": [[0], [1], [3], [0, 0], [0, 1], [1, 0], [1, 2], [1, 0, 0], [0, 1, 1], [1, 0, 0, 1]]}
@@ -30,11 +30,11 @@ class Probe(torch.fx.Interpreter):
         def step(inputs):
             caches = {cache: cache.clone() for name, cache in self.module.named_buffers() if "_cache_" in name}
             self.logits.append([])
-            seen = self.run(*inputs.named().values())
+            seen = self.run(*inputs.to(None).values())
             for cache, before in caches.items():
                 cache.copy_(before)
             outputs = real(inputs)
-            torch.testing.assert_close(seen, outputs[:-1], atol=0, rtol=0)
+            torch.testing.assert_close(seen, as_tensors(outputs[:-1]), atol=0, rtol=0)
             return outputs
 
         engine.runner.execute = step

@@ -8,13 +8,13 @@ import torch
 from autodeploy import LLM, AutodeployWarning, KvCacheConfig, SamplingParams
 from autodeploy.core.step import Tree
 from autodeploy.kernels import native
-from autodeploy.runtime.spec_decode import manager
 from tests.factories.drafters.heads.made import save_narrow_target
 from tests.factories.drafters.heads.parallel import PARALLEL_HEADS, specforge
 from tests.factories.drafters.heads.probe import DYNAMIC, SHAPES, STATIC, unrounded
 from tests.factories.drafters.heads.reference import assert_same_drafts
 from tests.factories.drafters.heads.test_drafts import PARAMS, PROMPTS, accepted_by, assert_same_logits
 from tests.models import assert_all_pages_free, engine_of, outcome, random_prompts, solo
+from tests.oracle import record_offers
 from tests.tiers import thorough, usually_without
 
 BOTH = ["dspark-specforge-rnn", "peagle-flat"]
@@ -107,17 +107,11 @@ def test_under_a_named_rule_the_batch_changes_nothing(narrow, folders, name, rul
 @pytest.mark.parametrize(
     "name", ["dspark-specforge-rnn", thorough("dspark-no-markov"), thorough("dspark-own-positions")]
 )
-def test_the_planner_is_given_the_confidence(narrow, folders, name, monkeypatch):
-    drafter, offered, real = PARALLEL_HEADS[name].reference(narrow), [], manager.SpecDecodeManager._candidates
-
-    def record(self, planner, scheduled, model, num_new):
-        if model:
-            offered.append((list(scheduled.sequence.tokens), model))
-        return real(self, planner, scheduled, model, num_new)
-
-    monkeypatch.setattr(manager.SpecDecodeManager, "_candidates", record)
-    unrounded(narrow, folders[name], {"suffix_drafts": False}).generate(PROMPTS, PARAMS)
-    for tokens, (tree, probs) in offered:
+def test_the_planner_is_given_the_confidence(narrow, folders, name):
+    drafter, llm = PARALLEL_HEADS[name].reference(narrow), unrounded(narrow, folders[name], {"suffix_drafts": False})
+    offered = record_offers(llm)
+    llm.generate(PROMPTS, PARAMS)
+    for tokens, tree, probs in offered:
         paths = [()]
         for token, parent, claimed in list(zip(*tree, probs, strict=True))[1:]:
             shares, confidence = (
