@@ -31,7 +31,7 @@ StopFlag = ctypes.c_int64
 
 
 _SLOT = struct.Struct("9q")
-_NUMBER_SLOTS = {float: struct.Struct("d64x"), int: struct.Struct("q64x")}
+_REAL_SLOT, _INTEGER_SLOT = struct.Struct("d64x"), struct.Struct("q64x")
 _MEMORY: Any = ctypes.c_char * 2**48  # Whatever lies at an address.
 
 
@@ -264,15 +264,24 @@ class HostFunction:
         signature = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64)
         return functools.partial(signature(("ad_call", library)), kernel)
 
-    def __call__(self, *args: np.ndarray | float | None) -> None:
-        slots = [
-            _SLOT.pack(*_slot_fields(arg))
-            if isinstance(arg, np.ndarray)
-            else _NUMBER_SLOTS[float if isinstance(arg, float) else int].pack(arg or 0)
-            for arg in args
-        ]
-        if reason := self._call(b"".join(slots), len(slots)):
+    def __call__(self, *args: np.ndarray | float | bytes | None) -> None:
+        """Among the arguments, what `packed` has returned stands for those that it was given."""
+        slots = packed(*args)
+        if reason := self._call(slots, len(slots) // _SLOT.size):
             raise _ERRORS.get(reason.decode(), ValueError)(f"{self._name}: {reason.decode()}")
+
+
+def packed(*args: np.ndarray | float | bytes | None) -> bytes:
+    """Arguments as a `HostFunction` passes them. It keeps no array alive."""
+    slots = []
+    for arg in args:
+        if isinstance(arg, np.ndarray):
+            slots.append(_SLOT.pack(*_slot_fields(arg)))
+        elif isinstance(arg, bytes):
+            slots.append(arg)
+        else:
+            slots.append(_REAL_SLOT.pack(arg) if isinstance(arg, float) else _INTEGER_SLOT.pack(arg or 0))
+    return b"".join(slots)
 
 
 KernelCall = tuple[Function, Sequence[Any], Sequence[Slot]]

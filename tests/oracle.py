@@ -1,5 +1,7 @@
 """Hooks around an engine's step: a recorder, and a drafter that knows the answer."""
 
+import copy
+
 import numpy as np
 
 from tests.models import engine_of
@@ -11,7 +13,7 @@ def record_steps(llm):
     real = engine.runner.execute
 
     def step(inputs):
-        steps.append(inputs)
+        steps.append(copy.deepcopy(inputs))
         return real(inputs)
 
     engine.runner.execute = step
@@ -25,8 +27,8 @@ def record_offers(llm):
 
     def renew(batch, *args):
         findings = real(batch, *args)
-        for sequence, count in zip(batch.sequences, batch.num_offers, strict=True):
-            if count:
+        for sequence, has_looked in zip(batch.sequences, batch.has_looked, strict=True):
+            if has_looked and sequence.row.num_candidates > 1:
                 offers.append((sequence.tokens, drafts.tree(sequence), drafts.nodes(sequence)["model_prob"].tolist()))
         return findings
 

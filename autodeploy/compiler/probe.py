@@ -25,7 +25,7 @@ from autodeploy.runtime.gpu.runner import queue_step
 from autodeploy.runtime.model_runner import run_graphs
 from autodeploy.runtime.request import Request, Sequence
 from autodeploy.runtime.spec_decode.drafts import fix_tree
-from autodeploy.runtime.step_inputs import build_inputs, mask_words
+from autodeploy.runtime.step_inputs import InputBuilder, mask_words
 from autodeploy.transforms.cache.caches import cache_specs
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import calls, outputs, shape
@@ -131,7 +131,7 @@ class _Probe:
         batch = Batch.open(self._sequences)
         for index, nodes in enumerate(trees):
             batch.set_rows(index, min(end, batch.length[index] - 1) - batch.start[index], len(nodes))
-        inputs = build_inputs(batch, self._kv_cache.page_tables(batch), self._vocab_size)
+        inputs = InputBuilder(self._vocab_size).build(batch, self._kv_cache.page_tables(batch))
         if masks:
             inputs.masks[:] = masks
         logits = iter(self._run(inputs))

@@ -19,7 +19,7 @@ from autodeploy.kernels import table
 from autodeploy.kernels.cache_format import CacheEntry, CacheFormat
 from autodeploy.llm import LLM
 from autodeploy.runtime.batch import Batch
-from autodeploy.runtime.step_inputs import build_inputs
+from autodeploy.runtime.step_inputs import InputBuilder
 from autodeploy.transforms.ir.graph import stored_arguments
 from autodeploy.transforms.step.splice import inlined
 
@@ -130,7 +130,7 @@ class _Prefill:
         pages = list(range(-(-num_slots // page_size)))
         tables = [name for name in _input_names(self._graphs[self._steps[0]]) if name not in INPUT_SPECS]
         page_tables = {name: np.array([_FROM_ZEROS if name.endswith(STATE_TABLE_SUFFIX) else pages]) for name in tables}
-        self._inputs = build_inputs(batch, page_tables, client.encoder.vocab_size).to(None).named()
+        self._inputs = InputBuilder(client.encoder.vocab_size).build(batch, page_tables).to(None).named()
         self._gpu = None if llm.config.device == "cpu" else next(self._graphs["target"].buffers()).device
         self._scratch = _scratch(self._graphs, len(pages) * page_size, self._gpu)
 

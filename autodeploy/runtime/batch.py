@@ -10,13 +10,13 @@ from typing import Self
 
 import numpy as np
 
-from autodeploy.kernels.native import HostFunction
+from autodeploy.kernels.native import HostFunction, packed
 from autodeploy.runtime.constraint import Masks
 from autodeploy.runtime.request import Sequence
 from autodeploy.runtime.row import DRAFT, NEVER, SequenceRow
 
 _open_plans = HostFunction("open_plans")
-_LAYOUT_SIZES = ctypes.sizeof(SequenceRow), DRAFT.itemsize
+_LAYOUT_SIZES = packed(ctypes.sizeof(SequenceRow), DRAFT.itemsize)
 _column_numbers = itertools.count()
 
 
@@ -115,7 +115,7 @@ class Batch:
         """Plans in which each sequence gets all of its prompt that `running` leaves, and its fixed tree."""
         plans = np.empty((len(sequences), _NUM_COLUMNS), np.int64)
         addresses = addresses_of(sequences) if addresses is None else addresses
-        _open_plans(plans, addresses, (running or NO_BATCH).plans, max_nodes, drafter_reads_roots, *_LAYOUT_SIZES)
+        _open_plans(plans, addresses, (running or NO_BATCH).plans, max_nodes, drafter_reads_roots, _LAYOUT_SIZES)
         return cls(sequences, plans)
 
     @classmethod

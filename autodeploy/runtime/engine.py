@@ -11,7 +11,7 @@ from autodeploy.runtime.model_runner import ModelRunner, StartedStep, follow_on
 from autodeploy.runtime.request import Sequence, SequenceUpdate
 from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.runtime.statistics import Statistics
-from autodeploy.runtime.step_inputs import build_inputs
+from autodeploy.runtime.step_inputs import InputBuilder
 from autodeploy.runtime.step_results import StepResults
 
 
@@ -35,7 +35,7 @@ class Engine:
         # These two are replaced and never changed, so any thread may read them.
         self.in_flight: list[Sequence] = []  # Those in the latest step, while it is running.
         self.fault: BaseException | None = None  # What failed a step, until another succeeds.
-        self._vocab_size = vocab_size
+        self._builders = InputBuilder(vocab_size), InputBuilder(vocab_size)  # Steps that overlap take them in turn.
         self._running: _Step | None = None
         self._updates: list[SequenceUpdate] = []
 
@@ -83,7 +83,9 @@ class Engine:
     def _start(self, batch: Batch) -> _Step | None:
         self.in_flight = batch.sequences
         try:
-            inputs = build_inputs(batch, self.kv_cache.page_tables(batch), self._vocab_size)
+            if self._running:
+                self._builders = self._builders[1], self._builders[0]
+            inputs = self._builders[0].build(batch, self.kv_cache.page_tables(batch))
             if self.spec_decode:
                 self.spec_decode.start_step(batch, inputs)
             return _Step(batch, inputs, self.runner.start(inputs))

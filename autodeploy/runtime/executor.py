@@ -130,8 +130,10 @@ class Executor:
         return self.copy_results(as_arrays=as_arrays)
 
     def bind_inputs(self, inputs: Iterable[Input]) -> None:
+        """An array that is bound already stays so."""
         for node, value in zip(self._inputs, inputs, strict=True):
-            self._supply(node, value)
+            if self._values.get(node) is not value or not isinstance(value, np.ndarray):
+                self._supply(node, value)
 
     def copy_results(self, *, as_arrays: bool = False) -> Any:
         return _map_nodes(self._output, self._result_array if as_arrays else self._result)
@@ -172,12 +174,9 @@ class Executor:
         return self._slots[node]
 
     def _supply(self, node: Node, value: Any) -> None:
-        if not isinstance(value, np.ndarray):
-            if node in self._slots:
-                self._slots[node].bind(value)
-        elif node in self._slots and self._values.get(node) is not value:
-            self._slots[node].bind_array(value)
         self._values[node] = value
+        if (slot := self._slots.get(node)) is not None:
+            (slot.bind_array if isinstance(value, np.ndarray) else slot.bind)(value)
 
     def _result(self, node: Node) -> torch.Tensor:
         return self.value(node).clone() if node in self._values else self._slots[node].copy()

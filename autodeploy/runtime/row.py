@@ -85,7 +85,8 @@ class SequenceRow(ctypes.Structure):
         # `SpecDecodeManager` writes these.
         ("drafts", _Int),  # The root, then the drafts, as `DRAFT`s.
         ("num_candidates", _Int),  # Those nodes.
-        ("num_fixed", _Int),  # The same, if the next step must verify them all. 0 if the planner chooses.
+        ("num_offers", _Int),  # The leading drafts from which the planner may choose.
+        ("num_fixed", _Int),  # The nodes that the next step must verify, or 0 if the planner chooses.
         ("fixed_depth", _Int),
         ("first_draft", _Int),  # The drafter's best guess at the next token, or -1.
         ("read_limit", _Int),  # The length at which the drafter stops reading it.

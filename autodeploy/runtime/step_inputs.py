@@ -1,7 +1,7 @@
 """Turns a scheduled batch into the step graph's inputs."""
 
 import bisect
-from collections.abc import Mapping
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from autodeploy.core.asd import AsdLimits
 from autodeploy.core.step import Tree
 from autodeploy.core.step_inputs import INPUT_SPECS, DraftLimits, DraftRow, Span, StepInputs
-from autodeploy.kernels.native import HostFunction
+from autodeploy.kernels.native import HostFunction, packed
 from autodeploy.kernels.ops.follow_on import FOLLOWED_INPUTS, Follow
 from autodeploy.kernels.ops.sampling import Factors, Row, Settings
 from autodeploy.runtime.batch import Batch
@@ -18,6 +18,7 @@ from autodeploy.runtime.batch import Batch
 _size_inputs = HostFunction("size_inputs")
 _fill_inputs = HostFunction("fill_inputs")
 _FILLED = *FOLLOWED_INPUTS, "factors", "asd_limits", "draft_limits", "biases", "prompt_tokens", "draft_backlog"
+_KEPT_SIZES = 4
 _NOTHING = {name: spec.array([]) for name, spec in INPUT_SPECS.items()}
 _TOKEN, _PARENT = map(Row._fields.index, ("token", "parent"))
 
@@ -67,18 +68,33 @@ def _allocated(sizes: _Sizes, num_sequences: int, vocab_size: int) -> dict[str, 
     return _NOTHING | {name: np.empty(shape, INPUT_SPECS[name].dtype) for name, shape in shapes.items() if shape[0]}
 
 
-def build_inputs(batch: Batch, page_tables: Mapping[str, np.ndarray], vocab_size: int) -> StepInputs:
-    """All but the values of `masks`, which the grammars may fill in while the step is running."""
-    counts = np.empty((1, len(_Sizes._fields)), np.int64)
-    _size_inputs(batch.plans, counts)
-    sizes = _Sizes(*counts[0].tolist())
-    arrays = _allocated(sizes, len(batch), vocab_size)
-    follows = np.empty((len(batch), len(Follow._fields)), np.int64)
-    _fill_inputs(batch.plans, batch.min_score, follows, *[arrays[name] for name in _FILLED])
-    inputs = StepInputs(**arrays, page_tables=dict(page_tables), follows=follows if sizes.follows_on else None)
-    if batch.watched:
-        _add_images(batch, inputs)
-    return inputs
+class _Buffers:
+    """Arrays for the inputs of steps of one size."""
+
+    def __init__(self, sizes: _Sizes, num_sequences: int, vocab_size: int) -> None:
+        self.arrays = _allocated(sizes, num_sequences, vocab_size)
+        self.follows = np.empty((num_sequences, len(Follow._fields)), np.int64)
+        self.arguments = packed(self.follows, *[self.arrays[name] for name in _FILLED])
+
+
+class InputBuilder:
+    """It reuses its arrays, so a step's inputs last only until the next step's are built."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._counts = np.empty((1, len(_Sizes._fields)), np.int64)
+        self._buffers = functools.lru_cache(_KEPT_SIZES)(functools.partial(_Buffers, vocab_size=vocab_size))
+
+    def build(self, batch: Batch, page_tables: dict[str, np.ndarray]) -> StepInputs:
+        """All but the values of `masks`, which the grammars may fill in while the step is running."""
+        _size_inputs(batch.plans, self._counts)
+        sizes = _Sizes._make(*self._counts.tolist())
+        buffers = self._buffers(sizes, len(batch))
+        _fill_inputs(batch.plans, batch.min_score, buffers.arguments)
+        follows = buffers.follows if sizes.follows_on else None
+        inputs = StepInputs(**buffers.arrays, page_tables=page_tables, follows=follows)
+        if batch.watched:
+            _add_images(batch, inputs)
+        return inputs
 
 
 def tree_in(inputs: StepInputs, first_node: int, num_nodes: int) -> Tree:

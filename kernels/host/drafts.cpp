@@ -14,6 +14,7 @@ namespace {
 // `runtime/spec_decode/acceptance.py`.
 constexpr i64 kBinsPerKind = 9;
 constexpr float kMaxCount = 96;
+constexpr float kLeastOffer = 0.03;  // A less likely draft never repays its row.
 enum Kind { kFirstOfModel, kLaterOfModel, kSuffix, kModelAgainstSuffix, kSuffixAgainstModel, kBothAgree, kKinds };
 struct Bin {
   float correction, count;
@@ -25,7 +26,7 @@ struct DraftSettings {
   i64 is_planned, has_drafter, exact_depth, named_rule_depth, most_suffix_drafts, shortest, longest;
 };
 struct Findings {
-  float num_trees, num_right, num_not_finite, num_looked, expected_tokens, suffix_gain;
+  float num_trees, num_right, num_not_finite, num_looked, num_with_drafts, expected_tokens, suffix_gain;
 };
 
 // Judges the drafts along the tokens that followed. One that was never verified teaches just as much.
@@ -199,9 +200,11 @@ AD_KERNEL(renew_drafts) {
       if (!is_planned) row.fixed_depth = std::max(row.fixed_depth, draft.depth);
       (draft.model_prob < 0 && draft.depth ? findings.suffix_gain : findings.expected_tokens) += draft.accept_prob;
     }
-    plan.num_offers = is_planned ? tree.size() - 1 : 0;
-    plan.has_looked = is_planned && (looks_up || plan.num_offers);
+    const auto is_offer = [&](const Draft& draft) { return is_planned && draft.accept_prob >= kLeastOffer; };
+    plan.num_offers = row.num_offers = std::count_if(tree.begin() + 1, tree.end(), is_offer);
+    plan.has_looked = is_planned && (looks_up || row.first_draft >= 0);
     findings.num_looked += plan.has_looked;
+    findings.num_with_drafts += plan.num_offers || (is_planned && row.first_draft >= 0);
   }
 }
 
@@ -217,15 +220,17 @@ AD_KERNEL(describe_candidates) {
   for (i64 at = 0; at < places.rows(); ++at) {
     const SequenceRow& row = *plans[*places.ints(at)].row;
     std::vector<bool> is_fed(row.num_candidates);
-    for (i64 node = 1; node < std::min(row.num_candidates, 1 + accept_probs.cols()); ++node) {
+    for (i64 node = 1; node < row.num_candidates; ++node) {
       const Draft& draft = row.drafts[node];
+      if (draft.model_prob >= 0 && !is_fed[draft.parent] && draft.depth <= kMaxDepth) {
+        is_fed[draft.parent] = true;
+        ++fed_nodes.ints(at)[draft.depth - 1];
+      }
+      if (node > std::min(row.num_offers, accept_probs.cols())) continue;
       accept_probs.floats(at)[node - 1] = draft.accept_prob;
       suffix_probs.floats(at)[node - 1] = draft.suffix_accept_prob;
       depths.ints(at)[node - 1] = draft.depth;
       from_drafter.ints(at)[node - 1] = draft.model_prob >= 0;
-      if (draft.model_prob < 0 || is_fed[draft.parent] || draft.depth > kMaxDepth) continue;
-      is_fed[draft.parent] = true;
-      ++fed_nodes.ints(at)[draft.depth - 1];
     }
   }
 }

@@ -33,7 +33,7 @@ struct SequenceRow {
   i64 seat, num_cached[2], num_slots[2], next_event[2], reach;
 
   Draft* drafts;
-  i64 num_candidates, num_fixed, fixed_depth, first_draft, read_limit, is_monitored, has_prediction;
+  i64 num_candidates, num_offers, num_fixed, fixed_depth, first_draft, read_limit, is_monitored, has_prediction;
   int32_t *index, *pool;
   i64 index_rows, pool_rows, num_indexed;
 

@@ -55,7 +55,7 @@ AD_KERNEL(open_plans) {
     plan.num_ranked = row.num_ranked, plan.is_named = row.is_named, plan.is_watched = row.is_watched;
     plan.start = row.num_cached[kTarget], plan.source = -1;
     plan.num_nodes = std::max<i64>(row.num_fixed, 1), plan.tree_depth = row.fixed_depth;
-    plan.num_offers = row.num_fixed ? 0 : std::max<i64>(row.num_candidates - 1, 0);
+    plan.num_offers = row.num_offers;
     std::copy_n(row.num_slots, 2, plan.num_slots);
     plan.read_limit = row.read_limit, plan.draft_cached = row.num_cached[kDrafter];
     plan.token_limit = kNoLimit;

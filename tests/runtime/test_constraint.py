@@ -88,8 +88,9 @@ def answers(constraints, tree_of, *, may_drop=False, together=True):
                 made[seed].append(str(masks))
                 continue
             if may_drop:
-                tree, kept = pruned(tree, masks, keep_first_forbidden=False)
-                masks = dict(enumerate(kept))
+                kept = pruned(tree, masks, keep_first_forbidden=False)
+                parents = [-1, *(kept.index(tree.parents[node]) for node in kept[1:])]
+                tree, masks = Tree([tree.tokens[node] for node in kept], parents), dict(enumerate(map(masks.get, kept)))
             accepted[seed] = accepted_tokens(tree, masks, seed, len(made[seed]))
         if together:
             follow([constraints[seed] for seed in accepted], list(accepted.values()))
@@ -122,13 +123,12 @@ def test_only_allowed_drafts_get_masks():
     assert sorted(masks) == [0, 1, 3, 6]
     assert [STOP in tokens_in(masks[node]) for node in (0, 1, 3)] == [False, False, True]
     assert masks[6].min() == 0xFFFFFFFF
-    assert pruned(tree, masks, keep_first_forbidden=False)[0] == Tree([0, A, B, STOP], [-1, 0, 1, 2])
+    assert pruned(tree, masks, keep_first_forbidden=False) == [0, 1, 3, 6]
 
 
 def test_a_chain_can_keep_its_first_forbidden_draft():
     chain = Tree([0, A, C, B], [-1, 0, 1, 2])
-    tree, masks = pruned(chain, constraint_of("ab+").masks(chain), keep_first_forbidden=True)
-    assert (tree, len(masks)) == (chain.first(3), 3)
+    assert pruned(chain, constraint_of("ab+").masks(chain), keep_first_forbidden=True) == [0, 1, 2]
 
 
 def test_a_batch_computes_its_masks_together_and_take_computes_none(monkeypatch):

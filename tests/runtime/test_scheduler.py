@@ -8,7 +8,7 @@ from autodeploy.runtime.cache.pool import PagePool
 from autodeploy.runtime.request import Request, Sequence
 from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.runtime.spec_decode.drafts import fix_tree
-from autodeploy.runtime.step_inputs import build_inputs
+from autodeploy.runtime.step_inputs import InputBuilder
 
 
 def scheduler_with(lengths, pages=100, max_batch_size=8, max_num_tokens=16):
@@ -38,7 +38,7 @@ def step(scheduler, drafts=0):
 
 def started(scheduler, ahead_of=None):
     batch = scheduler.schedule(ahead_of)
-    build_inputs(batch, {}, 8)
+    InputBuilder(8).build(batch, {})
     return batch
 
 

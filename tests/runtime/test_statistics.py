@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from autodeploy import LLM, SamplingParams
-from autodeploy.runtime import statistics
+from autodeploy.runtime import statistics, step_results
 from autodeploy.serve.metrics import Metrics
 from autodeploy.v1.metrics.reader import Counter, Histogram, Vector
 from tests.models import engine_of
@@ -66,7 +66,8 @@ def test_the_counts_are_those_of_the_results_offline_and_served(tiny, tiny_draft
 def test_each_gap_between_tokens_is_timed(plain, monkeypatch):
     """The steps take 2, 0.03, 4 and 0.03 s, by a clock that only they move."""
     now, seconds = [time.perf_counter()], iter([2, 0.03, 4, 0.03])
-    monkeypatch.setattr(statistics, "time", SimpleNamespace(perf_counter=lambda: now[-1]))
+    for module in (statistics, step_results):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[-1]))
     execute = engine_of(plain).runner.execute
     monkeypatch.setattr(
         engine_of(plain).runner, "execute", lambda inputs: now.append(now[-1] + next(seconds)) or execute(inputs)

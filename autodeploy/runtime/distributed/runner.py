@@ -39,7 +39,7 @@ class TensorParallelRunner(ModelRunner):
         with self.leader.stepping(StepMessage(self._commit, forward, threads, self.local.graph_key(padded))):
             outputs = self.local.run(padded)
         arrays["paths"] = outputs.accepted.paths
-        self._commit = {name: arrays[name] for name in self._commit_inputs}
+        self._commit = {name: arrays[name].copy() for name in self._commit_inputs}
         self.num_captures = self.local.num_captures
         return outputs
 

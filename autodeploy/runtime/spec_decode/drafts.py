@@ -7,7 +7,7 @@ import numpy as np
 from autodeploy.core.speculative import DecodingConfig
 from autodeploy.core.step import Proposal, Tree
 from autodeploy.core.tree import MAX_DEPTH
-from autodeploy.kernels.native import HostFunction, address_of
+from autodeploy.kernels.native import HostFunction, address_of, packed
 from autodeploy.runtime.batch import Batch
 from autodeploy.runtime.request import Sequence
 from autodeploy.runtime.row import DRAFT, MAX_NODES
@@ -35,7 +35,8 @@ class Findings(NamedTuple):
     num_trees: float = 0  # The drafter's last trees that the monitor counts,
     num_right: float = 0  # and those whose first draft was right.
     num_not_finite: float = 0
-    num_looked: float = 0
+    num_looked: float = 0  # For drafts to offer to the planner,
+    num_with_drafts: float = 0  # and those of them that it has something to learn from.
     expected_tokens: float = 0  # What the next step should give with the drafter's trees alone,
     suffix_gain: float = 0  # and what the suffix drafts should add.
 
@@ -50,11 +51,14 @@ class Candidates(NamedTuple):
     fed_nodes: np.ndarray
 
 
+def no_candidates(num_sequences: int, width: int = 1) -> Candidates:
+    probs = np.zeros((2, num_sequences, width), np.float32)
+    marks = np.zeros((2, num_sequences, width), np.int64)
+    return Candidates(probs[0], probs[1], marks[0], marks[1], np.zeros((num_sequences, MAX_DEPTH), np.int64))
+
+
 def candidates_of(batch: Batch, places: np.ndarray) -> Candidates:
-    shape = len(places), max(1, *batch.num_offers.tolist())
-    probs = np.zeros((2, *shape), np.float32)
-    marks = np.zeros((2, *shape), np.int64)
-    candidates = Candidates(probs[0], probs[1], marks[0], marks[1], np.zeros((len(places), MAX_DEPTH), np.int64))
+    candidates = no_candidates(len(places), max(1, *batch.num_offers.tolist()))
     _describe_candidates(batch.plans, places, *candidates)
     return candidates
 
@@ -82,7 +86,9 @@ class Drafts:
             sizes = depth or MAX_DEPTH, depth or NAMED_RULE_DEPTH, suffixes.max_total_draft_tokens or 0
             settings = _Settings(*settings[:2], *sizes, *match_lengths(suffixes))
         self._settings = np.array([settings], np.int64)
-        self._acceptance = acceptance
+        self._bins = acceptance.bins
+        self._findings = np.empty((1, len(Findings._fields)), np.float32)
+        self._tables = packed(self._settings, self._bins, self._findings)
         self._nodes: dict[Sequence, np.ndarray] = {}
 
     def __contains__(self, sequence: Sequence) -> bool:
@@ -95,7 +101,7 @@ class Drafts:
 
     def forget(self, sequence: Sequence) -> None:
         row = sequence.row
-        row.drafts = row.num_candidates = row.num_fixed = row.fixed_depth = 0
+        row.drafts = row.num_candidates = row.num_offers = row.num_fixed = row.fixed_depth = 0
         self._nodes.pop(sequence, None)
 
     def renew(self, batch: Batch, proposal: Proposal | None, max_depth: int, probe: int | None) -> Findings:
@@ -103,11 +109,9 @@ class Drafts:
 
         With a `probe`, suffix drafts are looked up only at that place, and where they are likely to pay.
         """
-        findings = np.empty((1, len(Findings._fields)), np.float32)
         trees = proposal[:3] if proposal else (None,) * 3
-        tables = self._settings, self._acceptance.bins, findings
-        _renew_drafts(batch.plans, *trees, *tables, max_depth, probe is None, probe or 0)
-        return Findings(*findings[0].tolist())
+        _renew_drafts(batch.plans, *trees, self._tables, max_depth, probe is None, probe)
+        return Findings._make(*self._findings.tolist())
 
     def nodes(self, sequence: Sequence) -> np.ndarray:
         return self._nodes[sequence][: sequence.row.num_candidates]

@@ -13,7 +13,7 @@ from autodeploy.runtime.model_runner import ModelRunner
 from autodeploy.runtime.request import Sequence
 from autodeploy.runtime.spec_decode.acceptance import AcceptanceStats
 from autodeploy.runtime.spec_decode.drafter_scheduler import DrafterScheduler
-from autodeploy.runtime.spec_decode.drafts import Drafts, Findings, candidates_of
+from autodeploy.runtime.spec_decode.drafts import Drafts, Findings, candidates_of, no_candidates
 from autodeploy.runtime.spec_decode.monitor import DrafterMonitor, is_monitored
 from autodeploy.runtime.spec_decode.planner import Planner
 from autodeploy.runtime.spec_decode.step_timer import StepTimer
@@ -22,6 +22,7 @@ from autodeploy.runtime.step_budget import StepBudget
 
 # Waiting for a step's results leaves the device idle for about this share of a step.
 _COST_OF_WAITING = 0.15
+_EMPTY_LOOKUPS_PER_REPORT = 16
 _NO_NODES = np.zeros(MAX_DEPTH, np.int64)
 
 
@@ -53,6 +54,7 @@ class SpecDecodeManager:
         self._findings = Findings()  # Of the last step that was committed.
         self._max_depth = MAX_DEPTH  # At the present load.
         self._num_steps = 0
+        self._num_empty_lookups = 0  # Those of which the planner has yet to be told.
 
     def add(self, sequence: Sequence) -> None:
         """Call it on each admission. A sequence that was preempted still has its drafts."""
@@ -132,7 +134,12 @@ class SpecDecodeManager:
 
     def _teach(self, planner: Planner, batch: Batch) -> None:
         fed_nodes = _NO_NODES if self.drafter else None
-        if self._findings.num_looked:
+        if not self._findings.num_with_drafts:
+            self._num_empty_lookups += int(self._findings.num_looked)
+        if self._num_empty_lookups >= (1 if self._findings.num_with_drafts else _EMPTY_LOOKUPS_PER_REPORT):
+            planner.observe_trees(*no_candidates(self._num_empty_lookups))
+            self._num_empty_lookups = 0
+        if self._findings.num_with_drafts:
             candidates = candidates_of(batch, batch.has_looked.nonzero()[0])
             planner.observe_trees(*candidates)
             fed_nodes = candidates.fed_nodes.sum(0) if self.drafter else None
@@ -150,8 +157,7 @@ class SpecDecodeManager:
 
     def _add_planned_drafts(self, planner: Planner, batch: Batch, rows: int, spare_rows: int) -> None:
         """It chooses among the drafts that the host has. The device chooses the others, within a budget."""
-        offering = (batch.num_offers * batch.num_nodes).nonzero()[0]
-        if len(offering):
+        if np.count_nonzero(batch.num_offers) and len(offering := (batch.num_offers * batch.num_nodes).nonzero()[0]):
             counts = planner.choose_drafts(candidates_of(batch, offering).accept_probs, rows, spare_rows)
             added = self._add_nodes(batch, offering, counts)
             rows, spare_rows = rows + added, spare_rows - added

@@ -6,6 +6,7 @@ from autodeploy import KvCacheConfig, SamplingParams
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.kv_cache_spec import KVCacheSpec
 from autodeploy.kernels.attention_spec import Lookback
+from autodeploy.runtime.batch import Batch
 from autodeploy.runtime.cache.manager import KVCacheManager
 from autodeploy.runtime.cache.pool import PagePool
 from autodeploy.runtime.cache.sizing import CacheSizer, RankMemory
@@ -76,7 +77,7 @@ def test_idle_pages_beyond_the_limit_are_overwritten_before_new_memory_is_touche
 
 def test_each_group_keeps_what_its_layers_can_still_see():
     manager = manager_of({FULL: 9, WINDOW: 3, CHUNK: 2}, caching=False)
-    tables = manager.page_tables([prefilled(manager, range(21))])
+    tables = manager.page_tables(Batch.open([prefilled(manager, range(21))]))
     held = {name: [page >= 0 for page in table] for name, [table] in tables.items()}
     assert held == {
         "target_full_pages": [True] * 6,
