@@ -43,6 +43,15 @@ def keys_shared_with_mtp(model: Any) -> list[str]:
     return list(getattr(model, "_keys_shared_with_mtp", ()))
 
 
+def decodes_as_its_backend(tokenizer: Any) -> bool:
+    """Whether a tokenizer's class adds nothing to the decoding that the `tokenizers` library does for it."""
+    from transformers import TokenizersBackend
+
+    return isinstance(tokenizer, TokenizersBackend) and all(
+        getattr(type(tokenizer), name) is private_member(TokenizersBackend, name) for name in ("decode", "_decode")
+    )
+
+
 def set_implementation(config: Any, name: str) -> None:
     for setting in ("_attn_implementation", "_experts_implementation"):
         private_member(config, setting)

@@ -5,6 +5,7 @@ Neither of pydantic's modes fits: the strict one refuses NumPy's integers, and t
 
 import dataclasses
 import difflib
+import functools
 import inspect
 import numbers
 from collections.abc import Collection, Iterable, Mapping
@@ -42,6 +43,11 @@ def check_names(given: Iterable[Any], known: Collection[str], owner: str) -> Non
             raise ValueError(f"{owner} has no argument {name!r}. {hint}")
 
 
+@functools.cache
+def _keywords_of(kind: type[Any]) -> frozenset[str]:
+    return frozenset(list(inspect.signature(kind.__init__).parameters)[1:])
+
+
 class KnownKeywords:
     """Makes a dataclass answer an unknown keyword with a `ValueError` that says what was probably meant."""
 
@@ -55,7 +61,7 @@ class KnownKeywords:
     def _check_keywords(cls, names: Collection[str]) -> None:
         for name in cls._ADVICE.keys() & names:
             raise ValueError(f"{cls.__name__} has no argument {name!r}. Use {cls._ADVICE[name]}.")
-        check_names(names, list(inspect.signature(cls.__init__).parameters)[1:], cls.__name__)
+        check_names(names, _keywords_of(cls), cls.__name__)
 
     def _default_unset_fields(self: Any) -> None:
         """Gives each field that is `None` its default, even if the dataclass is frozen."""
@@ -78,7 +84,7 @@ def without_none(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
 
 
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> None:

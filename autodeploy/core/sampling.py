@@ -90,11 +90,10 @@ class SamplingParams(KnownAttributes):
     asd_max_mismatches: int | None = None
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if field.type in (bool, int) and getattr(self, field.name) is None:
-                setattr(self, field.name, field.default)
-            if field.type is bool:
-                check_flags(self, field.name)
+        for name, default in _NEVER_UNSET.items():
+            if getattr(self, name) is None:
+                setattr(self, name, default)
+        check_flags(self, *_FLAGS)
         self._check_ranges()
         self._settle_types()
         self._settle_stops()
@@ -156,10 +155,9 @@ class SamplingParams(KnownAttributes):
 
     def _settle_types(self) -> None:
         """Converts NumPy's scalars, whose small integers would overflow in the engine's arithmetic."""
-        for field in dataclasses.fields(self):
-            kind = next((kind for kind in (bool, int, float) if field.type in (kind, kind | None)), None)
-            if kind and (value := getattr(self, field.name)) is not None and not field.name.startswith("asd_"):
-                setattr(self, field.name, kind(value))
+        for name, kind in _SCALARS.items():
+            if (value := getattr(self, name)) is not None and type(value) is not kind:
+                setattr(self, name, kind(value))
 
     def _settle_stops(self) -> None:
         if self.stop_token_ids is not None:
@@ -227,3 +225,14 @@ class SamplingParams(KnownAttributes):
             raise ValueError("prediction is a source of drafts, and speculate=False makes none")
         if self._rules:
             raise ValueError(f"prediction must not change the answer, and under {min(self._rules)} it would: drop one")
+
+
+_FIELDS = dataclasses.fields(SamplingParams)
+_NEVER_UNSET = {field.name: field.default for field in _FIELDS if field.type in (bool, int)}
+_FLAGS = [field.name for field in _FIELDS if field.type is bool]
+_SCALARS = {
+    field.name: kind
+    for field in _FIELDS
+    for kind in (bool, int, float)
+    if field.type in (kind, kind | None) and not field.name.startswith("asd_")
+}

@@ -1,5 +1,6 @@
 """The engine as other threads see it, and the thread that steps it."""
 
+import abc
 import atexit
 import dataclasses
 import os
@@ -8,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -26,8 +27,10 @@ from autodeploy.runtime.statistics import Statistics
 from autodeploy.text.prompts import Encoded
 
 T = TypeVar("T")
+S = TypeVar("S")
+DeliverStep = Callable[[list[SequenceUpdate]], None]
 
-_SHUT_DOWN = "this LLM has been shut down"
+SHUT_DOWN = "this LLM has been shut down"
 _FORKED = (
     "this LLM cannot run in a forked process, since it was busy at the fork, or uses a GPU or several ranks: "
     "make the LLM in this process, or use multiprocessing's 'spawn' method"
@@ -58,8 +61,61 @@ def _after_fork() -> None:
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
-class EngineClient:
-    """What `LLM`, the server, the command and Ray's replicas use. Any thread may call it, and no step blocks a call.
+class Client(abc.ABC, Generic[S]):
+    """What callers need of an engine, in this process or in another. `S` is what stands for a request's sequences."""
+
+    def __init__(self, input_processor: InputProcessor) -> None:
+        self.input_processor = input_processor
+        self.encoder = input_processor.encoder
+        self.token_text = input_processor.token_text
+        self.has_suffix_drafts = input_processor.has_suffix_drafts
+        self._seeds: random.Random | None = None
+        self._closed_as: str | None = None  # Why it takes no more requests.
+
+    def seed_requests(self, seed: int) -> None:
+        """From now on, a request that samples without a seed takes the next of a series that this one fixes."""
+        self._seeds = random.Random(int(seed))
+
+    def prepare(
+        self, prompt: Encoded, params: Any, *, streaming: bool, running_metrics: bool = True
+    ) -> PreparedRequest[S]:
+        """Checks a request. It may take seconds over a grammar or an image.
+
+        Without `running_metrics`, an output's metrics may be out of date until the request has finished.
+        """
+        self.check_open()
+        if self._seeds and isinstance(params, SamplingParams) and params.seed is None:
+            params = dataclasses.replace(params)  # It checks the fields that have been assigned.
+            params.seed = None if params._is_greedy else self._seeds.getrandbits(64)
+        return self._prepare(prompt, params, streaming, running_metrics)
+
+    def start(self, prompt: Encoded, params: Any, *, streaming: bool) -> RequestStream:
+        prepared = self.prepare(prompt, params, streaming=streaming)
+        self.submit(prepared.sequences)
+        return prepared.stream
+
+    def check_open(self) -> None:
+        if self._closed_as:
+            raise RuntimeError(self._closed_as)
+
+    @abc.abstractmethod
+    def submit(self, sequences: Iterable[S], arrived_at: float | None = None) -> None:
+        """Adds sequences, which reach the scheduler together. Their latencies count from now, or from `arrived_at`."""
+
+    @abc.abstractmethod
+    def metrics(self, model: str) -> list[Metric]: ...
+
+    @property
+    @abc.abstractmethod
+    def failure(self) -> BaseException | None:
+        """Why it cannot serve: a shutdown, a lost rank, or a fault that no step has since got past."""
+
+    @abc.abstractmethod
+    def _prepare(self, prompt: Encoded, params: Any, streaming: bool, running_metrics: bool) -> PreparedRequest[S]: ...
+
+
+class EngineClient(Client[Sequence]):
+    """The client of an engine in this process. Any thread may call it, and no step blocks a call.
 
     Callers leave arrivals and aborts here, and the engine's thread takes them between steps. That thread lives while
     there are requests. With `overlap`, a second one makes and delivers the text. A follower rank has no `engine`.
@@ -73,40 +129,28 @@ class EngineClient:
         overlap: bool = True,
         lockstep: Leader | Follower | None = None,
     ) -> None:
+        super().__init__(input_processor)
         self.engine = engine
-        self.encoder = input_processor.encoder
-        self.token_text = input_processor.token_text
         self.is_follower = isinstance(lockstep, Follower)
-        self._input_processor = input_processor
-        self.has_suffix_drafts = input_processor.has_suffix_drafts
         self._overlap = overlap
+        self._deliver: DeliverStep = processor.deliver
         self._lockstep = lockstep
         self._statistics = engine.statistics if engine else Statistics()
-        self._seeds: random.Random | None = None
 
-        self._lock = threading.RLock()  # Guards all that follows.
+        self._lock = threading.RLock()  # Guards all that follows, and `_closed_as`.
         self._arrivals: list[Sequence] = []
         self._aborted: set[Sequence] = set()
         self._num_threads = 1
         self._thread: threading.Thread | None = None
         self._is_stepping = False
-        self._closed_as: str | None = None  # Why it takes no more requests.
         _CLIENTS.add(self)
 
-    def seed_requests(self, seed: int) -> None:
-        """From now on, a request that samples without a seed takes the next of a series that this one fixes."""
-        self._seeds = random.Random(int(seed))
-
-    def prepare(self, prompt: Encoded, params: Any, *, streaming: bool) -> PreparedRequest:
-        """Checks a request. It may take seconds over a grammar or an image."""
-        self.check_open()
-        if self._seeds and isinstance(params, SamplingParams) and params.seed is None:
-            params = dataclasses.replace(params)  # It checks the fields that have been assigned.
-            params.seed = None if params._is_greedy else self._seeds.getrandbits(64)
-        return self._input_processor.process(prompt, params, self.abort, streaming=streaming)
+    def deliver_by(self, deliver: DeliverStep) -> None:
+        """Before any request: the engine's thread is to give each step's updates to this, in place of their callers."""
+        self._deliver = deliver
+        self._overlap = False
 
     def submit(self, sequences: Iterable[Sequence], arrived_at: float | None = None) -> None:
-        """Adds sequences, which reach the scheduler together. Their latencies count from now, or from `arrived_at`."""
         sequences = list(sequences)
         arrived_at = arrived_at or time.perf_counter()
         for sequence in sequences:
@@ -131,11 +175,6 @@ class EngineClient:
             if self.engine and (in_flight := self.engine.in_flight) and self._aborted.issuperset(in_flight):
                 self.engine.runner.interrupt()
 
-    def start(self, prompt: Encoded, params: Any, *, streaming: bool) -> RequestStream:
-        prepared = self.prepare(prompt, params, streaming=streaming)
-        self.submit(prepared.sequences)
-        return prepared.stream
-
     def on_all_ranks(self, question: Any, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 alone. The ranks that run the same program must ask the same, and get its result."""
         self.check_open()
@@ -152,12 +191,11 @@ class EngineClient:
             self.check_open()
             if self.engine:
                 self.engine.kv_cache.reset_prefix_cache()
-            if image_cache := self._input_processor.image_cache:
+            if image_cache := self.input_processor.image_cache:
                 image_cache.clear()
 
     @property
     def failure(self) -> BaseException | None:
-        """Why it cannot serve: a shutdown, a lost rank, or a fault that no step has since got past."""
         engine = self.engine
         if self._closed_as:
             return RuntimeError(self._closed_as)
@@ -174,10 +212,6 @@ class EngineClient:
         spec_decode = self.engine.spec_decode if self.engine else None
         return spec_decode.monitor.warning if spec_decode else None
 
-    def check_open(self) -> None:
-        if self._closed_as:
-            raise RuntimeError(self._closed_as)
-
     def wait_until_idle(self) -> None:
         if (thread := self._thread) is not None:
             thread.join()
@@ -185,24 +219,29 @@ class EngineClient:
     def shutdown(self) -> None:
         """Aborts every request, and returns once the running kernel has ended."""
         with self._lock:
-            self._closed_as = _SHUT_DOWN
+            self._closed_as = SHUT_DOWN
             engine = self.engine
             if engine:
                 engine.runner.interrupt()
         self.wait_until_idle()
         self.engine = None  # Streams outlive the engine, and must not keep the weights.
-        self._input_processor.image_cache = None
+        self.input_processor.image_cache = None
         if engine:
             engine.runner.close()
         if isinstance(follower := self._lockstep, Follower):
             self._lockstep = None
             follower.close()
 
+    def _prepare(
+        self, prompt: Encoded, params: Any, streaming: bool, running_metrics: bool
+    ) -> PreparedRequest[Sequence]:
+        return self.input_processor.process(prompt, params, self.abort, streaming=streaming)
+
     def _survive_fork(self) -> None:
         """Only the forking thread lives on in a child. An engine that no other was using works there as it is."""
         self._lock = threading.RLock()
         self._statistics.lock = threading.Lock()
-        if image_cache := self._input_processor.image_cache:
+        if image_cache := self.input_processor.image_cache:
             image_cache.lock = threading.Lock()
         self._thread = None
         if self._is_stepping or self._lockstep or (self.engine and not self.engine.runner.survives_fork):
@@ -215,7 +254,7 @@ class EngineClient:
         if previous:
             previous.join()  # It may still be delivering.
         output_thread = None
-        deliver: Callable[[list[SequenceUpdate]], None] = processor.deliver
+        deliver = self._deliver
         try:
             if self._overlap:
                 output_thread = processor.OutputThread()
@@ -233,7 +272,7 @@ class EngineClient:
             if output_thread:
                 output_thread.close()
 
-    def _take_commands(self, engine: Engine, deliver: Callable[[list[SequenceUpdate]], None]) -> bool:
+    def _take_commands(self, engine: Engine, deliver: DeliverStep) -> bool:
         """Passes on what callers have asked for since the last step. Returns whether another step is needed."""
         with self._lock:
             engine.add(self._arrivals)

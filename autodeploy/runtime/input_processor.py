@@ -5,9 +5,10 @@ import functools
 import itertools
 import secrets
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from autodeploy.base.errors import warn_caller
+from autodeploy.chat.images import PromptImage
 from autodeploy.chat.prompt import AnswerPlan
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.speculative import DecodingConfig
@@ -22,90 +23,139 @@ from autodeploy.runtime.output.processor import OutputProcessor
 from autodeploy.runtime.output.queue import OutputQueue
 from autodeploy.runtime.output.stop_strings import StopStringChecker
 from autodeploy.runtime.output.stream import RequestStream
-from autodeploy.runtime.request import Request, Sequence
+from autodeploy.runtime.request import Request, Sequence, SequenceUpdate
 from autodeploy.text.prompts import Encoded, PromptEncoder
 from autodeploy.text.token_text import TokenText
+
+S = TypeVar("S")
+Deliver = Callable[[SequenceUpdate], None]
 
 MAX_LOGPROBS = 2**25
 MAX_SALT_LENGTH = 1024
 
 
-class PreparedRequest(NamedTuple):
+class Grammar(NamedTuple):
+    source: str  # In llguidance's JSON form.
+    control_ids: tuple[int, ...] = ()  # The tokens that it names by id.
+
+
+class CheckedRequest(NamedTuple):
+    """A request in values that can be pickled: its `request` has no `deliver` yet, and no images."""
+
+    request: Request
+    grammar: Grammar | None
+    images: tuple[Any, ...]  # PIL images.
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether making its sequences may take long, and may still refuse it."""
+        return bool(self.grammar or self.images)
+
+
+class PreparedRequest(NamedTuple, Generic[S]):
     """A request that has passed every check: the sequences to submit, and the stream to read them from."""
 
-    sequences: list[Sequence]
+    sequences: list[S]
     stream: RequestStream
 
 
 class InputProcessor:
-    """Does all that a request needs before the engine sees it, on the caller's thread."""
+    """Does all that a request needs before the engine sees it, on the caller's thread.
 
-    def __init__(self, encoder: PromptEncoder, eos_ids: set[int], speculation: DecodingConfig | None) -> None:
+    `process` has three parts. If the engine has a process of its own, `sequences` runs there.
+    """
+
+    def __init__(self, encoder: PromptEncoder, eos_ids: Collection[int], speculation: DecodingConfig | None) -> None:
         self.encoder = encoder
         self.token_text = TokenText(encoder.tokenizer)
         self.has_suffix_drafts = bool(speculation and speculation.suffixes)
         self.image_cache: ImageCache | None = None  # A rank that runs no request itself has none.
         self._vocabulary = GrammarVocabulary(self.token_text, encoder.vocab_size)
         self._eos_ids = sorted(token for token in eos_ids if 0 <= token < encoder.vocab_size)
-        self._speculates = speculation is not None
+        self._speculation = speculation
         self._request_ids = itertools.count()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets one without the caches, and so without the vision tower."""
+        return InputProcessor, (self.encoder, self._eos_ids, self._speculation)
 
     def process(
         self, prompt: Encoded, given: Any, abort: Callable[[list[Sequence]], None], *, streaming: bool
-    ) -> PreparedRequest:
-        params = self._checked(given)
+    ) -> PreparedRequest[Sequence]:
+        checked = self.checked(prompt, given, streaming=streaming)
+        sequences: list[Sequence] = []
+        deliver, stream = self.stream(checked.request, prompt, lambda: abort(sequences))
+        sequences += self.sequences(checked, deliver)
+        return PreparedRequest(sequences, stream)
+
+    def checked(self, prompt: Encoded, given: Any, *, streaming: bool) -> CheckedRequest:
+        params = self._checked_params(given)
         _check_salt(prompt.cache_salt)
         ids = prompt.token_ids
         max_seq_len = self.encoder.max_seq_len
         max_length = min(len(ids) + (params.max_tokens or max_seq_len), max_seq_len)
         _check_logprobs(params, len(ids), max_length)
-        prediction = self._encode_prediction(params.prediction)
         stop_tokens: dict[int, int | None] = {token: token for token in params.stop_token_ids or ()}
         if not params.ignore_eos:
             stop_tokens |= dict.fromkeys(self._eos_ids)
-        new_constraint = self._constraints(params, prompt, stop_tokens)
-
-        token_text = self.token_text if params.detokenize and self.encoder.tokenizer is not None else None
-        detokenizers = []
-        if token_text:
-            first = Detokenizer(token_text, ids, skip_special_tokens=params.skip_special_tokens)
-            detokenizers = [first.copy() for _ in range(params.n)]
-
-        image_cache = self.image_cache  # The tower comes last, so that a refused request does not run it.
-        images = image_cache.place(ids, prompt.images, prompt.cache_salt) if image_cache and prompt.images else ()
-        sequences: list[Sequence] = []
-        queue = OutputQueue(params.n, lambda: abort(sequences), streaming=streaming)
-        output = OutputProcessor(queue, [] if params.stop else detokenizers)
         request = Request(
             ids,
             params,
             max_length,
             stop_tokens,
             _seed(params),
-            output.deliver,
-            images,
-            prediction,
-            prompt.cache_salt,
-            streaming,
+            _undeliverable,
+            prediction=self._encode_prediction(params.prediction),
+            cache_salt=prompt.cache_salt,
+            streaming=streaming,
         )
-        for index in range(params.n):
-            stop_strings = None
-            if params.stop and detokenizers:
-                keep_stop = params.include_stop_str_in_output
-                stop_strings = StopStringChecker(detokenizers[index], params.stop, keep_stop=keep_stop)
-            sequences.append(Sequence(request, index, stop_strings, new_constraint))
-        readers = self._readers(prompt.plan, params, detokenizers, stop_tokens)
+        return CheckedRequest(request, _grammar(params, prompt.plan, stop_tokens), prompt.images)
+
+    def stream(self, request: Request, prompt: Encoded, abort: Callable[[], None]) -> tuple[Deliver, RequestStream]:
+        """Where a request's updates go in, and where its outputs come out."""
+        params = request.params
+        detokenizers = self._detokenizers(request)
+        # As in vLLM, a stop token is among the ids but by default not in the text.
+        hidden = () if params.include_stop_str_in_output else request.stop_tokens
+        queue = OutputQueue(params.n, abort, streaming=request.streaming)
+        output = OutputProcessor(queue, [] if params.stop else detokenizers, hidden)
+        readers = self._readers(prompt.plan, params, detokenizers, hidden)
+        token_text = self.token_text if detokenizers else None
         builder = OutputBuilder(str(next(self._request_ids)), prompt, params, token_text, readers)
-        return PreparedRequest(sequences, RequestStream(builder, queue))
+        return output.deliver, RequestStream(builder, queue)
+
+    def sequences(self, checked: CheckedRequest, deliver: Deliver) -> list[Sequence]:
+        """The tower runs last, so that a refused request does not run it."""
+        request = checked.request
+        params = request.params
+        new_constraint = self._constraints(checked.grammar, request) if checked.grammar else None
+        images: tuple[PromptImage, ...] = ()
+        if checked.images and (image_cache := self.image_cache):
+            images = image_cache.place(request.prompt, checked.images, request.cache_salt)
+        request = dataclasses.replace(request, deliver=deliver, images=images)
+        stop_strings: list[StopStringChecker | None] = [None] * params.n
+        if params.stop:
+            keep_stop = params.include_stop_str_in_output
+            detokenizers = self._detokenizers(request)
+            stop_strings = [StopStringChecker(each, params.stop, keep_stop=keep_stop) for each in detokenizers]
+        return [Sequence(request, index, checker, new_constraint) for index, checker in enumerate(stop_strings)]
+
+    def _detokenizers(self, request: Request) -> list[Detokenizer]:
+        """One for each sample, if text is wanted."""
+        params = request.params
+        if not params.detokenize or self.encoder.tokenizer is None:
+            return []
+        first = Detokenizer(self.token_text, request.prompt, skip_special_tokens=params.skip_special_tokens)
+        return [first, *(first.copy() for _ in range(params.n - 1))]
 
     def _readers(
-        self, plan: AnswerPlan | None, params: SamplingParams, detokenizers: list[Detokenizer], stops: Collection[int]
+        self, plan: AnswerPlan | None, params: SamplingParams, detokenizers: list[Detokenizer], hidden: Collection[int]
     ) -> list[AnswerReader]:
         """One for each sample of a chat, unless all of its text is content."""
         if not (plan and plan.needs_parser(has_format=params._grammar is not None)):
             return []
-        hidden = set(() if params.include_stop_str_in_output else stops)
-        hidden |= self.token_text.special_ids if params.skip_special_tokens else set()
+        if params.skip_special_tokens:
+            hidden = self.token_text.special_ids.union(hidden)
         return [AnswerReader(plan, detokenizer.copy(), hidden) for detokenizer in detokenizers]
 
     def _encode_prediction(self, text: str | None) -> tuple[int, ...]:
@@ -123,22 +173,14 @@ class InputProcessor:
             raise ValueError(f"prediction has {len(ids):,} tokens, and the limit is max_seq_len, {limit:,}")
         return tuple(token if token < self.encoder.vocab_size else -1 for token in ids)
 
-    def _constraints(
-        self, params: SamplingParams, prompt: Encoded, stop_tokens: dict[int, int | None]
-    ) -> Callable[[], Constraint] | None:
+    def _constraints(self, grammar: Grammar, request: Request) -> Callable[[], Constraint]:
         """What gives each sample its constraint. One is made now, to refuse a grammar that allows no first token."""
-        if prompt.plan and (whole_answer := prompt.plan.grammar(params._grammar, stop_tokens)):
-            matchers = self._vocabulary.matchers(whole_answer, prompt.plan.form.grammar_ids.values())
-        elif grammar := params._grammar:
-            matchers = self._vocabulary.matchers(grammar)
-        else:
-            return None
-        new_constraint = functools.partial(Constraint, *matchers, stop_tokens)
+        new_constraint = functools.partial(Constraint, *self._vocabulary.matchers(*grammar), request.stop_tokens)
         ready = [new_constraint()]
-        ready[0].masks(Tree.root(prompt.token_ids[-1]))
+        ready[0].masks(Tree.root(request.prompt[-1]))
         return lambda: ready.pop() if ready else new_constraint()
 
-    def _checked(self, given: Any) -> SamplingParams:
+    def _checked_params(self, given: Any) -> SamplingParams:
         """A copy, safe from later changes, in which -1 for all logprobs has become their number."""
         if given is not None and not isinstance(given, SamplingParams):
             raise ValueError(f"sampling_params must be a SamplingParams; got {type(given).__name__}")
@@ -152,11 +194,22 @@ class InputProcessor:
                 raise ValueError(f"{name} is {count}, but the vocabulary has only {self.encoder.vocab_size} tokens")
         if params.stop and self.encoder.tokenizer is None:
             raise ValueError("stop strings need a tokenizer, and this LLM has none: use stop_token_ids")
-        if params._rules and not self._speculates:
+        if params._rules and self._speculation is None:
             raise ValueError(f"{min(params._rules)} is a rule for accepting drafts: give the LLM a speculative_config")
         if params.min_p and params.temperature is None and params._is_greedy:
             warn_caller("min_p has no effect on greedy decoding: give a temperature")
         return params
+
+
+def _undeliverable(update: SequenceUpdate) -> None:
+    raise RuntimeError("a checked request has run before it had a stream")
+
+
+def _grammar(params: SamplingParams, plan: AnswerPlan | None, stop_tokens: Collection[int]) -> Grammar | None:
+    of_content = params._grammar
+    if plan and (whole_answer := plan.grammar(of_content, stop_tokens)):
+        return Grammar(whole_answer, tuple(plan.form.grammar_ids.values()))
+    return Grammar(of_content) if of_content else None
 
 
 def _check_salt(salt: Any) -> None:

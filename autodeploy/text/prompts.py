@@ -94,6 +94,10 @@ class PromptEncoder:
         self.takes_images = vision is not None
         self.chat_formats = ChatFormats(tokenizer, prefers_parts=vision is not None)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process learns the chat formats for itself."""
+        return PromptEncoder, (self.tokenizer, self.vocab_size, self.max_seq_len, self._vision)
+
     def encode(
         self, prompt: Any, *, add_special_tokens: bool = True, truncate_prompt_tokens: int | None = None
     ) -> Encoded:

@@ -1,9 +1,12 @@
 """What tokens spell. Answers, logprobs, offsets and grammars all read it here, and it asks the tokenizer's decoder."""
 
 import functools
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
+
+from autodeploy.base.private_transformers import decodes_as_its_backend
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -17,6 +20,26 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {character: byte for byte, character in bytes_to_unicode().items()}
 
 
+def _looks_at_no_neighbours(decoder: Any) -> bool:
+    """Whether a decoder of `tokenizers` spells a token the same after any text. Without one, a space joins tokens."""
+    if decoder is None:
+        return True
+    try:
+        described = json.loads(decoder.__getstate__())
+    except Exception:  # One that is written in Python cannot be described.
+        return False
+    is_joined = False
+    for step in described.get("decoders", [described]):
+        if step["type"] in ("ByteLevel", "Fuse"):
+            is_joined = True
+        elif step["type"] == "Strip":
+            if step["start"] > 1 or step["stop"]:
+                return False
+        elif is_joined or step["type"] not in ("Replace", "ByteFallback", "Metaspace"):
+            return False
+    return True
+
+
 class TokenText:
     """Without a tokenizer, a token is spelled as `token_id:7`."""
 
@@ -24,6 +47,7 @@ class TokenText:
         self.tokenizer = tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._bytes: dict[int, bytes] = {}
+        self._fixed_texts: dict[int, str] = {}
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """The tokens as a whole text. Some tokenizers drop its first space."""
@@ -45,6 +69,13 @@ class TokenText:
 
     def text_of(self, token: int) -> str:
         return self.bytes_of(token).decode(errors="replace")
+
+    def fixed_text(self, token: int) -> str:
+        """What an ordinary token adds after any other that has a fixed text. It is empty if only decoding can tell."""
+        if (text := self._fixed_texts.get(token)) is None:
+            is_fixed = self._has_fixed_texts and token not in self.special_ids and self.stands_alone(token)
+            text = self._fixed_texts[token] = self.text_of(token) if is_fixed else ""
+        return text
 
     def stands_alone(self, token: int) -> bool:
         """Whether its text is whole, and stays the same whatever bytes come next."""
@@ -70,6 +101,11 @@ class TokenText:
             if text.isascii() and text.isalnum() and not self.is_fallback_byte(token) and token not in self.special_ids:
                 return token
         return 0
+
+    @functools.cached_property
+    def _has_fixed_texts(self) -> bool:
+        is_simple = decodes_as_its_backend(self.tokenizer) and _looks_at_no_neighbours(self.tokenizer.decoder)
+        return is_simple and self.stands_alone(self.anchor) and all(self._margins)
 
     @functools.cached_property
     def _size(self) -> int:

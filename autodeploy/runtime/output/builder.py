@@ -38,24 +38,27 @@ class _Completion:
         self._shown_characters = 0
         self._shown_tokens = 0
 
-    def add(self, update: SequenceUpdate, logprobs: list[dict[int, Logprob]]) -> None:
+    def add(self, update: SequenceUpdate) -> None:
         self.metrics = update.metrics
         self._finish = update.finish
         self._text += update.text
         self._token_ids += update.token_ids
-        self._logprobs += logprobs
-        for token, ranked in zip(update.token_ids, logprobs, strict=False):
-            self._cumulative_logprob += ranked[token].logprob
         if update.trace:
             self.trace.append(update.trace)
         if self._reader:
             self._reader.add(update.token_ids, self._text, update.finish)
 
+    def add_logprobs(self, tokens: list[int], logprobs: list[dict[int, Logprob]]) -> None:
+        self._logprobs += logprobs
+        for token, ranked in zip(tokens, logprobs, strict=False):
+            self._cumulative_logprob += ranked[token].logprob
+
     def _chat_fields(self) -> dict[str, Any]:
         if not self._is_chat:
             return {}
-        plain = (AnswerPart("content", self._text),) if self._text else ()
-        parts = self._reader.parts if self._reader else plain
+        if not self._reader:
+            return {"content": self._text, "parts": (AnswerPart("content", self._text),) if self._text else ()}
+        parts = self._reader.parts
         return {
             "content": "".join(part.text for part in parts if part.kind == "content"),
             "reasoning_content": "".join(part.text for part in parts if part.kind == "reasoning") or None,
@@ -63,13 +66,14 @@ class _Completion:
             "parts": parts,
         }
 
-    def snapshot(self, *, with_logprobs: bool) -> CompletionOutput:
+    def snapshot(self, *, with_logprobs: bool, shares_lists: bool) -> CompletionOutput:
+        logprobs = self._logprobs if shares_lists else list(self._logprobs)
         completion = CompletionOutput(
             index=self._index,
             text=self._text,
-            token_ids=list(self._token_ids),
+            token_ids=self._token_ids if shares_lists else list(self._token_ids),
             cumulative_logprob=self._cumulative_logprob if with_logprobs else None,
-            logprobs=list(self._logprobs) if with_logprobs else None,
+            logprobs=logprobs if with_logprobs else None,
             finish_reason=self._finish.finish_reason if self._finish else None,
             stop_reason=self._finish.stop_reason if self._finish else None,
             text_diff=self._text[self._shown_characters :],
@@ -127,19 +131,27 @@ class OutputBuilder:
 
     def add(self, update: SequenceUpdate) -> None:
         completion = self._completions[update.index]
-        self._metrics = _updated(self._metrics, completion.metrics, update.metrics, is_first=update.index == 0)
-        completion.add(update, [self._with_text(logprobs) for logprobs in update.logprobs])
+        if self._params.n == 1:
+            self._metrics = update.metrics
+        elif update.metrics is not completion.metrics:
+            self._metrics = _updated(self._metrics, completion.metrics, update.metrics, is_first=update.index == 0)
+        completion.add(update)
+        if update.logprobs:
+            completion.add_logprobs(update.token_ids, list(map(self._with_text, update.logprobs)))
         self._stale.add(update.index)
         if update.finish:
             self._unfinished.discard(update.index)
         if update.prompt_logprobs is not None and self._params.prompt_logprobs is not None:
             self._prompt_logprobs = [None, *map(self._with_text, update.prompt_logprobs)]
 
-    def snapshot(self) -> RequestOutput:
+    def snapshot(self, *, shares_lists: bool = False) -> RequestOutput:
         outputs = self._outputs
-        for index in self._stale:
-            outputs[index] = self._completions[index].snapshot(with_logprobs=self._params.logprobs is not None)
-        self._stale = {index for index in self._stale if outputs[index].text_diff or outputs[index].token_ids_diff}
+        with_logprobs = self._params.logprobs is not None
+        stale, self._stale = self._stale, set()
+        for index in stale:
+            outputs[index] = self._completions[index].snapshot(with_logprobs=with_logprobs, shares_lists=shares_lists)
+            if outputs[index].token_ids_diff or outputs[index].text_diff:
+                self._stale.add(index)
         trace = None
         if self._params.trace:
             trace = [entry for completion in self._completions for entry in completion.trace]

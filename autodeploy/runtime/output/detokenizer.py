@@ -12,7 +12,8 @@ class Detokenizer:
     """An incremental detokenizer. Its text only grows, and does not depend on how tokens were grouped into steps.
 
     Each token is decoded after the one before it, since tokenizers treat the start of a text differently.
-    A character that is split over several tokens is held back until it is whole.
+    A character that is split over several tokens is held back until it is whole. Most tokens have a fixed text, and
+    need no decoding.
 
     tokenizers' `DecodeStream` would not do: it has no flush, holds invalid bytes back without limit, and with byte
     fallback raises where a stray byte follows a valid one.
@@ -21,8 +22,7 @@ class Detokenizer:
     def __init__(self, token_text: TokenText, prompt: list[int], *, skip_special_tokens: bool) -> None:
         self._token_text = token_text
         self._skip = skip_special_tokens
-        self._context = self._context_after(prompt)
-        self._held: list[int] = []
+        self._start_after(prompt)
 
     def copy(self) -> "Detokenizer":
         twin = copy.copy(self)
@@ -30,14 +30,17 @@ class Detokenizer:
         return twin
 
     def add(self, token: int) -> str:
+        if self._follows_fixed_text and (text := self._token_text.fixed_text(token)):
+            self._context = [token]
+            return text
         if not self._is_visible(token):
             return ""
         self._held.append(token)
+        self._follows_fixed_text = False
         text = self.flush()
         if not text or text.endswith(REPLACEMENT):
             return self._let_go(text) if len(self._held) > _MOST_HELD else ""
-        self._context = self._context_after(self._held)
-        self._held = []
+        self._start_after(self._held)
         return text
 
     def flush(self) -> str:
@@ -46,6 +49,11 @@ class Detokenizer:
 
     def _is_visible(self, token: int) -> bool:
         return self._token_text.has(token) and not (self._skip and token in self._token_text.special_ids)
+
+    def _start_after(self, tokens: list[int]) -> None:
+        self._context = self._context_after(tokens)
+        self._held: list[int] = []
+        self._follows_fixed_text = any(map(self._token_text.fixed_text, self._context))
 
     def _context_after(self, tokens: list[int]) -> list[int]:
         """What stands in for these tokens. A decoder joins a run of bytes, so one of those cannot."""

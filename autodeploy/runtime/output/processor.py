@@ -1,7 +1,7 @@
 """Turns the engine's updates into text and hands them to their callers, while the next step runs."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from queue import SimpleQueue
 
 from autodeploy.runtime.output.detokenizer import Detokenizer
@@ -13,9 +13,10 @@ from autodeploy.runtime.request import SequenceUpdate
 class OutputProcessor:
     """Adds the text to one request's updates. It has no `detokenizers` if no text is wanted, or stop strings are."""
 
-    def __init__(self, queue: OutputQueue, detokenizers: list[Detokenizer]) -> None:
+    def __init__(self, queue: OutputQueue, detokenizers: list[Detokenizer], hidden: Collection[int]) -> None:
         self._queue = queue
         self._detokenizers = detokenizers
+        self._hidden = hidden  # The tokens that the text leaves out.
 
     def deliver(self, update: SequenceUpdate) -> None:
         if self._detokenizers:
@@ -27,11 +28,11 @@ class OutputProcessor:
         self._queue.put(update)
 
     def _text(self, update: SequenceUpdate) -> str:
-        request = update.request
         detokenizer = self._detokenizers[update.index]
-        # As in vLLM, a stop token is among the ids but by default not in the text.
-        hidden = () if request.params.include_stop_str_in_output else request.stop_tokens
-        text = "".join(detokenizer.add(token) for token in update.token_ids if token not in hidden)
+        text = ""
+        for token in update.token_ids:
+            if token not in self._hidden:
+                text += detokenizer.add(token)
         return text + detokenizer.flush() if update.finish else text
 
 

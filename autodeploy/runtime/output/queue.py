@@ -1,17 +1,16 @@
 """The queue that carries one request's updates from the engine to its caller."""
 
-import contextlib
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from autodeploy.runtime.request import SequenceUpdate
 
 
 class OutputQueue:
-    """Without `streaming`, readers wake only for the last update. `abort` ends all of the request's sequences."""
+    """Without `streaming`, only the last update makes an output. `abort` ends all of the request's sequences."""
 
     def __init__(self, num_sequences: int, abort: Callable[[], None], *, streaming: bool) -> None:
         self.streaming = streaming
@@ -22,7 +21,7 @@ class OutputQueue:
         self._num_unfinished = num_sequences
         self._process_id = os.getpid()
         self._lock = threading.RLock()
-        self._wakers: list[Callable[[], None]] = []
+        self._waiters: dict[Callable[[], None], Callable[[], bool]] = {}  # How to wake each, and what it waits for.
 
     def put(self, update: SequenceUpdate) -> None:
         with self._lock:
@@ -33,20 +32,24 @@ class OutputQueue:
             if update.finish:
                 self._num_unfinished -= 1
             self.closed = not self._num_unfinished or update.error is not None
-            if self.streaming or self.closed:
-                for wake in self._wakers:
-                    wake()
+            if self._waiters:
+                for wake, is_ready in list(self._waiters.items()):
+                    if is_ready():
+                        del self._waiters[wake]
+                        wake()
         if update.error is not None:
             self.abort()
 
-    @contextlib.contextmanager
-    def waking(self, wake: Callable[[], None]) -> Iterator[None]:
+    def add_waiter(self, wake: Callable[[], None], is_ready: Callable[[], bool]) -> bool:
+        """Has `wake` called once, after the update that makes it ready. Returns false if it is ready already."""
         if os.getpid() != self._process_id and not self.closed:
             raise RuntimeError("this request runs in the process that started it, and a forked one cannot wait for it")
         with self._lock:
-            self._wakers.append(wake)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._wakers.remove(wake)
+            if is_ready():
+                return False
+            self._waiters[wake] = is_ready
+            return True
+
+    def remove_waiter(self, wake: Callable[[], None]) -> None:
+        with self._lock:
+            self._waiters.pop(wake, None)

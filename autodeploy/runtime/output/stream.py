@@ -1,14 +1,28 @@
 """The caller's end of a request: it waits for the engine's updates, in a thread or under asyncio."""
 
 import asyncio
-import contextlib
+import functools
 import threading
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
 from typing import Any
 
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
 from autodeploy.runtime.output.builder import OutputBuilder
 from autodeploy.runtime.output.queue import OutputQueue
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():  # Its task may have been cancelled meanwhile.
+        future.set_result(None)
+
+
+def _resolve_from_any_thread(future: asyncio.Future[None]) -> None:
+    loop = future.get_loop()
+    try:
+        loop.call_soon_threadsafe(_resolve, future)
+    except RuntimeError:
+        if not loop.is_closed():  # A loop may be closed with a wait still pending.
+            raise
 
 
 class RequestStream:
@@ -46,29 +60,37 @@ class RequestStream:
     def result(self, timeout: float | None = None) -> RequestOutput:
         """The final output. After a `TimeoutError` the request goes on."""
         self._wait(lambda: self.finished, timeout)
-        return self._read(everything=True)
+        return self._read()
 
     def __iter__(self) -> Iterator[RequestOutput]:
         while not self._latest.finished:
             self._wait(self._has_output, None)
-            yield self._read(everything=not self._queue.streaming)
+            yield self._read(1 if self._queue.streaming else None)
 
     async def __aiter__(self) -> AsyncIterator[RequestOutput]:
         while not self._latest.finished:
             await self._wait_async(self._has_output)
-            yield self._read(everything=not self._queue.streaming)
+            yield self._read(1 if self._queue.streaming else None)
 
     def __await__(self) -> Generator[Any, None, RequestOutput]:
         yield from self.until_finished().__await__()
-        return self._read(everything=True)
+        return self._read()
 
     async def until_finished(self) -> None:
         """Waits as `await` does, but leaves the making of the output to `result()`, on any thread."""
         await self._wait_async(lambda: self.finished)
 
-    async def until_output(self) -> None:
-        """Waits until the next turn of a `for` over it, on any thread, will not block."""
-        await self._wait_async(self._has_output)
+    def until_output(self) -> Awaitable[None]:
+        """Waits until there is something new for `merged`, or for the next turn of a `for` over it."""
+        return self._wait_async(self._has_output)
+
+    def merged(self, most_updates: int) -> RequestOutput:
+        """One output for the updates that have come, without waiting. Its lists grow with the next, to save copies."""
+        return self._read(most_updates, shares_lists=True)
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._queue.updates)
 
     @property
     def finished_at(self) -> float:
@@ -78,38 +100,35 @@ class RequestStream:
     def _has_output(self) -> bool:
         return self.finished or (self._queue.streaming and bool(self._queue.updates))
 
-    def _wait(self, ready: Callable[[], bool], timeout: float | None) -> None:
+    def _wait(self, is_ready: Callable[[], bool], timeout: float | None) -> None:
         event = threading.Event()
-        with self._queue.waking(lambda: event.set() if ready() else None):
-            if not ready() and not event.wait(timeout):
+        try:
+            if self._queue.add_waiter(event.set, is_ready) and not event.wait(timeout):
                 raise TimeoutError(f"request {self.request_id} has not finished after {timeout} s")
+        finally:
+            self._queue.remove_waiter(event.set)
 
-    async def _wait_async(self, ready: Callable[[], bool]) -> None:
-        loop = asyncio.get_running_loop()
-        event = asyncio.Event()
-
-        def wake() -> None:
-            if ready():
-                with contextlib.suppress(RuntimeError):  # The loop was closed with this wait still pending.
-                    loop.call_soon_threadsafe(event.set)
-
-        with self._queue.waking(wake):
+    async def _wait_async(self, is_ready: Callable[[], bool]) -> None:
+        woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        wake = functools.partial(_resolve_from_any_thread, woken)
+        if self._queue.add_waiter(wake, is_ready):
             try:
-                if not ready():
-                    await event.wait()
+                await woken
             except asyncio.CancelledError:
+                self._queue.remove_waiter(wake)
                 self.abort()
                 raise
 
-    def _read(self, *, everything: bool) -> RequestOutput:
+    def _read(self, most_updates: int | None = None, *, shares_lists: bool = False) -> RequestOutput:
         with self._reading:
             updates = self._queue.updates
-            count = len(updates) if everything else min(len(updates), 1)
-            for update in [updates.popleft() for _ in range(count)]:
+            count = len(updates) if most_updates is None else min(len(updates), most_updates)
+            for _ in range(count):
+                update = updates.popleft()
                 self._builder.add(update)
                 self._error = update.error
             if self._error is not None:
                 raise self._error
             if count:
-                self._latest = self._builder.snapshot()
+                self._latest = self._builder.snapshot(shares_lists=shares_lists)
             return self._latest

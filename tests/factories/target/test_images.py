@@ -207,7 +207,7 @@ def test_a_conversation_of_the_most_images_embeds_each_once(tmp_path, tower_runs
 def test_the_cache_keeps_to_its_bytes_and_changes_no_output(llava, cold, tower_runs):
     llm, chat = LLM(llava[0]), conversation(*map(picture, range(3)), picture(0))
     expected = outcome(ask(cold, chat))
-    cache = llm.engine_client._input_processor.image_cache
+    cache = llm.engine_client.input_processor.image_cache
     cache.max_bytes = 2 * TOKENS_PER_IMAGE * 64 * 4
     tower_runs()
     for runs in (3, 1, 1):

@@ -179,6 +179,6 @@ def test_the_server_refuses_a_bad_one_by_name(server, prediction, prompts, messa
 
 def test_a_rank_without_an_engine_takes_a_prediction_as_rank_0_does(llm):
     """Under torchrun every rank checks the request, and then waits for the answer of rank 0."""
-    follower = EngineClient(None, llm.engine_client._input_processor)
+    follower = EngineClient(None, llm.engine_client.input_processor)
     [sequence] = follower.prepare(follower.encoder.encode(PROMPT), predicted("text"), streaming=False).sequences
     assert sequence.request.prediction
