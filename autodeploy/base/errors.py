@@ -1,6 +1,9 @@
 """Errors and warnings."""
 
+import contextlib
 import inspect
+import pickle
+import traceback
 import warnings
 from typing import Any
 
@@ -46,6 +49,19 @@ def summary(error: BaseException) -> str:
     if isinstance(error, KeyError) and error.args and " " not in str(error).strip("' "):
         return f"the name {error} is not known"
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def portable(error: BaseException) -> BaseException:
+    """A copy for another process, with its traceback as a note. One that pickling breaks gets a built-in class."""
+    copy = None
+    with contextlib.suppress(Exception):
+        copy = pickle.loads(pickle.dumps(error))
+    if copy is None or str(copy) != str(error):
+        kinds = ValueError, OSError, MemoryError, ArithmeticError, ImportError
+        copy = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)(str(error))
+    if error.__traceback__:
+        copy.add_note("In the process that raised it:\n" + "".join(traceback.format_exception(error)).rstrip())
+    return copy
 
 
 def lacking_name(owner: object, name: str) -> ImportError:

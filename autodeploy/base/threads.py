@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -9,6 +10,8 @@ import psutil
 import torch
 
 from autodeploy.base.log import logger
+
+_GIL_SECONDS = 0.0005
 
 _switching = threading.Lock()
 os.register_at_fork(before=_switching.acquire, after_in_parent=_switching.release, after_in_child=_switching.release)
@@ -30,6 +33,11 @@ def limit_default_threads() -> None:
     if (usable := cpu_count()) < threads:
         logger.info("Using %d threads, since this process may use no more cores.", usable)
         torch.set_num_threads(usable)
+
+
+def share_the_gil_finely() -> None:
+    """After each native call, a thread waits that long for one that is busy in Python. The default is 5 ms."""
+    sys.setswitchinterval(_GIL_SECONDS)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import difflib
 import functools
 import inspect
 import numbers
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 _SHORTEST_ABBREVIATION = 3
@@ -44,8 +44,8 @@ def check_names(given: Iterable[Any], known: Collection[str], owner: str) -> Non
 
 
 @functools.cache
-def _keywords_of(kind: type[Any]) -> frozenset[str]:
-    return frozenset(list(inspect.signature(kind.__init__).parameters)[1:])
+def _keywords_of(initialiser: Callable[..., None]) -> frozenset[str]:
+    return frozenset(list(inspect.signature(initialiser).parameters)[1:])
 
 
 class KnownKeywords:
@@ -61,7 +61,7 @@ class KnownKeywords:
     def _check_keywords(cls, names: Collection[str]) -> None:
         for name in cls._ADVICE.keys() & names:
             raise ValueError(f"{cls.__name__} has no argument {name!r}. Use {cls._ADVICE[name]}.")
-        check_names(names, _keywords_of(cls), cls.__name__)
+        check_names(names, _keywords_of(cls.__init__), cls.__name__)
 
     def _default_unset_fields(self: Any) -> None:
         """Gives each field that is `None` its default, even if the dataclass is frozen."""

@@ -1,6 +1,7 @@
 """Serve a model over OpenAI's and Anthropic's APIs."""
 
 import argparse
+import functools
 import json
 import logging
 import os
@@ -119,7 +120,8 @@ def _server_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from autodeploy.serve import create_app, gate, process  # The other commands start sooner without FastAPI.
+    from autodeploy.serve import gate, process  # The other commands start sooner without FastAPI.
+    from autodeploy.serve.remote.launch import serve_in_two_processes
 
     logger.setLevel(logging.getLevelNamesMapping()[args.log_level.upper()])
     settings = _server_options(args)
@@ -146,6 +148,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     is_first_rank = os.environ.get("RANK", "0") == "0" or (args.world_size or 1) == 1
     port = args.port if is_first_rank else 0
-    with process.bind(args.host, port) as bound, options.leading_llm(args.model, given) as llm:
-        process.Server(create_app(llm, **settings), args.drain_seconds, llm.shutdown, **tls).serve_on(bound)
+    with process.bind(args.host, port) as bound:
+        open_llm = functools.partial(options.leading_llm, args.model, given)
+        serve_in_two_processes(open_llm, bound, ServerConfig(**settings), args.drain_seconds, **tls)
     return 0

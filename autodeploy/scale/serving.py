@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from autodeploy.base.errors import summary
 from autodeploy.base.log import logger
+from autodeploy.base.threads import share_the_gil_finely
 from autodeploy.compat.options import engine_config
 from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.scale import private_ray
@@ -22,7 +23,7 @@ from autodeploy.scale.board import MetricsBoard
 from autodeploy.scale.cluster import Replica
 from autodeploy.serve import create_app, gate
 from autodeploy.serve.config import ServerConfig
-from autodeploy.serve.process import handling_signals, share_the_gil_finely, url_of
+from autodeploy.serve.process import handling_signals, url_of
 
 _APPLICATION = "autodeploy"
 _SECONDS_TO_END = 15

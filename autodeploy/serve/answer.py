@@ -7,6 +7,8 @@ import string
 from collections.abc import Sequence
 from typing import ClassVar
 
+import pydantic_core
+
 from autodeploy.core.outputs import AnswerPart, RequestOutput
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
@@ -17,6 +19,14 @@ from autodeploy.text.token_text import TokenText
 def call_id() -> str:
     """Nine letters and digits, since Mistral's templates take no other kind."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+def compact_json(event: Json) -> str:
+    """In ASCII, since some clients break a stream's lines at Unicode's line separators too."""
+    try:
+        return pydantic_core.to_json(event, ensure_ascii=True).decode()
+    except pydantic_core.PydanticSerializationError:  # Only the slower encoder can write a lone surrogate.
+        return json.dumps(event, separators=(",", ":"))
 
 
 class Answer(abc.ABC):
@@ -90,9 +100,7 @@ class BlockAnswer(Answer):
         return events
 
     def framed(self, events: Sequence[Json], *, is_last: bool = False) -> str:
-        return "".join(
-            f"event: {event['type']}\ndata: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events
-        )
+        return "".join([f"event: {event['type']}\ndata: {compact_json(event)}\n\n" for event in events])
 
     @abc.abstractmethod
     def _shown(self, parts: Sequence[AnswerPart]) -> Sequence[AnswerPart]:

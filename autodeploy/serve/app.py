@@ -24,6 +24,7 @@ from autodeploy.serve.protocol import ChatBody, CompletionBody
 from autodeploy.serve.request_log import Logging
 from autodeploy.serve.responses.answer import ResponsesAnswer
 from autodeploy.serve.responses.request import ResponsesRequest
+from autodeploy.serve.served_model import ServedModel
 from autodeploy.serve.service import Service
 
 # The routes read their own bodies, within the limits, so FastAPI does not know these.
@@ -101,7 +102,10 @@ def _description(app: FastAPI) -> Json:
 
 def create_app(llm: LLM, **options: Any) -> FastAPI:
     """An ASGI app that serves `llm`, which stays the caller's to shut down. The options are `ServerConfig`'s fields."""
-    service = Service(llm, ServerConfig(**options))
+    return app_for(Service(llm.engine_client, ServedModel.of(llm), ServerConfig(**options)))
+
+
+def app_for(service: Service) -> FastAPI:
     # The generated pages would load their scripts from another site. A redirect would quote the Host header.
     app = FastAPI(title="autodeploy", version=version("autodeploy"), openapi_url=None, redirect_slashes=False)
     app.state.service = service
@@ -118,7 +122,11 @@ def create_app(llm: LLM, **options: Any) -> FastAPI:
 
     @app.get("/metrics")
     def metrics() -> Response:
-        return Response(service.metrics_text(), media_type=CONTENT_TYPE_LATEST)
+        try:
+            return Response(service.metrics_text(), media_type=CONTENT_TYPE_LATEST)
+        except RuntimeError:  # The engine's process has gone.
+            service.check_health()
+            raise
 
     @app.get("/version")
     async def release() -> Response:

@@ -4,15 +4,15 @@ import dataclasses
 import json
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from autodeploy.core.outputs import CompletionOutput, Logprob, RequestOutput
-from autodeploy.serve.answer import Answer, call_id
+from autodeploy.serve.answer import Answer, call_id, compact_json
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
 from autodeploy.serve.offsets import TextOffsets, echo_offsets
-from autodeploy.serve.protocol import Body, ChatBody, CompletionBody
+from autodeploy.serve.protocol import Body, ChatBody
 from autodeploy.text.token_text import TokenText
 
 Ranked = dict[int, Logprob]
@@ -59,8 +59,9 @@ class CompletionAnswer(Answer):
         super().__init__(body, model, token_text)
         self._head = {"id": f"{self.PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self._wants_running_usage = bool(body.stream_options and body.stream_options.continuous_usage_stats)
-        self._shown: dict[int, tuple[int, int]] = {}
+        self._wants_running_usage = body.wants_running_usage
+        self._echoes = getattr(body, "echo", False)
+        self._shown: dict[int, tuple[int, int]] = {}  # The characters and the tokens of each choice.
         self._ended: set[int] = set()
         self._offsets: dict[int, TextOffsets] = {}
 
@@ -72,8 +73,12 @@ class CompletionAnswer(Answer):
 
     def chunks(self, number: int, result: RequestOutput) -> list[Json]:
         """The stream chunks for what is new in the output of prompt `number`."""
-        so_far = {"usage": usage([self._asked_for(result)])} if self._wants_running_usage else {}
-        return [self._chunk(choice) | so_far for choice in self._choices(number, result)]
+        chunks = list(map(self._chunk, self._choices(number, result)))
+        if self._wants_running_usage:
+            so_far = usage([self._asked_for(result)])
+            for chunk in chunks:
+                chunk["usage"] = so_far
+        return chunks
 
     def closing(self, results: Sequence[RequestOutput]) -> list[Json]:
         return [self._chunk() | {"usage": usage(list(map(self._asked_for, results)))}] if self._wants_usage else []
@@ -82,14 +87,17 @@ class CompletionAnswer(Answer):
         return [error.body()]
 
     def framed(self, events: Sequence[Json], *, is_last: bool = False) -> str:
-        lines = "".join(f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events)
+        lines = "".join([f"data: {compact_json(event)}\n\n" for event in events])
         return lines + "data: [DONE]\n\n" * is_last
 
     def keep_alive(self) -> str:
         return ": waiting\n\n"
 
     def _chunk(self, *choices: Json) -> Json:
-        return self._head | {"object": self.CHUNK, "choices": choices} | ({"usage": None} if self._wants_usage else {})
+        chunk: Json = {**self._head, "object": self.CHUNK, "choices": choices}
+        if self._wants_usage:
+            chunk["usage"] = None
+        return chunk
 
     def _asked_for(self, result: RequestOutput) -> RequestOutput:
         """The result without its token if `max_tokens` is 0: the engine always generates at least one."""
@@ -99,9 +107,10 @@ class CompletionAnswer(Answer):
         outputs = [dataclasses.replace(output, **blank) if output.token_ids else output for output in result.outputs]
         return dataclasses.replace(result, outputs=outputs)
 
-    def _choices(self, number: int, result: RequestOutput) -> Iterator[Json]:
-        if getattr(self._body, "echo", False) and result.outputs[0].logprobs == []:
-            return  # The prompt's logprobs come with the first sample, which need not be the first to arrive.
+    def _choices(self, number: int, result: RequestOutput) -> list[Json]:
+        if self._echoes and result.outputs[0].logprobs == []:
+            return []  # The prompt's logprobs come with the first sample, which need not be the first to arrive.
+        choices = []
         for index, output in enumerate(self._asked_for(result).outputs, number * len(result.outputs)):
             is_first = index not in self._shown
             characters, tokens = self._shown.get(index, (0, 0))
@@ -110,23 +119,21 @@ class CompletionAnswer(Answer):
             self._shown[index] = len(output.text), len(output.token_ids)
             if output.finish_reason:
                 self._ended.add(index)
-            output = dataclasses.replace(
-                output, text_diff=output.text[characters:], token_ids_diff=output.token_ids[tokens:]
-            )
-            choice = {"index": index, **self._content(index, result, output, is_first=is_first)}
+            choice = {"index": index, **self._content(index, result, output, characters, tokens, is_first=is_first)}
             has_called = output.finish_reason == "stop" and bool(output.tool_calls)
             choice["finish_reason"] = "tool_calls" if has_called else output.finish_reason
             choice["stop_reason"] = output.stop_reason
             if self._body.return_token_ids:
-                choice["token_ids"] = output.token_ids_diff
+                choice["token_ids"] = output.token_ids[tokens:]
                 if is_first:
                     choice["prompt_token_ids"] = result.prompt_token_ids
-            yield choice | self._extras(result, output)
+            choices.append(choice)
+        if result.finished and choices:
+            choices[-1 if self._body.stream else 0] |= self._extras(result)
+        return choices
 
-    def _extras(self, result: RequestOutput, output: CompletionOutput) -> Json:
-        """The per-prompt fields. They are sent once, with the last chunk of the prompt's last sample to end."""
-        if not (result.finished and (self._body.stream or output.index == 0)):
-            return {}
+    def _extras(self, result: RequestOutput) -> Json:
+        """The fields that are sent once for each prompt."""
         extras: Json = {} if result.acceptance_rule == "exact" else {"acceptance_rule": result.acceptance_rule}
         if result.trace is not None:
             extras["trace"] = list(map(dataclasses.asdict, result.trace))
@@ -137,21 +144,31 @@ class CompletionAnswer(Answer):
             ]
         return extras
 
-    def _content(self, index: int, result: RequestOutput, output: CompletionOutput, *, is_first: bool) -> Json:
-        assert isinstance(self._body, CompletionBody)
+    def _content(
+        self,
+        index: int,
+        result: RequestOutput,
+        output: CompletionOutput,
+        characters: int,
+        tokens: int,
+        *,
+        is_first: bool,
+    ) -> Json:
+        """What a choice has gained after its first `characters` and `tokens`."""
         prompt_ids = result.prompt_token_ids
-        echo = (result.prompt or self._token_text.decode(prompt_ids)) if self._body.echo and is_first else ""
+        echo = (result.prompt or self._token_text.decode(prompt_ids)) if self._echoes and is_first else ""
+        text = echo + output.text[characters:]
         if output.logprobs is None:
-            return {"text": echo + output.text_diff, "logprobs": None}
+            return {"text": text, "logprobs": None}
         if is_first:
             skips = self._body.skip_special_tokens is not False
             self._offsets[index] = TextOffsets(self._token_text, prompt_ids, len(echo), skip_special_tokens=skips)
-        ranks = _new_ranks(output)
+        ranks = _ranks_from(tokens, output)
         offsets = [self._offsets[index].add(token) for token, _ in ranks]
-        if self._body.echo and is_first:
+        if self._echoes and is_first:
             ranks = [*zip(prompt_ids, result.prompt_logprobs or (), strict=False), *ranks]
             offsets = echo_offsets(self._token_text, prompt_ids, echo) + offsets
-        return {"text": echo + output.text_diff, "logprobs": self._table(ranks) | {"text_offset": offsets}}
+        return {"text": text, "logprobs": self._table(ranks) | {"text_offset": offsets}}
 
     def _table(self, ranks: Iterable[tuple[int, Ranked | None]]) -> Json:
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": []}
@@ -172,9 +189,8 @@ class CompletionAnswer(Answer):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._token_text.bytes_of(token))
 
 
-def _new_ranks(output: CompletionOutput) -> list[tuple[int, Any]]:
-    start = len(output.token_ids) - len(output.token_ids_diff)
-    return list(zip(output.token_ids_diff, (output.logprobs or [])[start:], strict=False))
+def _ranks_from(start: int, output: CompletionOutput) -> list[tuple[int, Any]]:
+    return list(zip(output.token_ids[start:], (output.logprobs or [])[start:], strict=False))
 
 
 class ChatAnswer(CompletionAnswer):
@@ -186,39 +202,52 @@ class ChatAnswer(CompletionAnswer):
 
     def __init__(self, body: Body, model: str, token_text: TokenText) -> None:
         super().__init__(body, model, token_text)
+        assert isinstance(body, ChatBody)
+        self._includes_reasoning = body.include_reasoning
+        self._num_top_logprobs = body.top_logprobs or 0
         self._sent: dict[int, tuple[int, int, int]] = {}  # The lengths of the reasoning, the content and the calls.
 
     def opening(self, num_prompt_tokens: int) -> list[Json]:
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._chunk({"index": index, **first}) for index in range(self._body.n)]
 
-    def _content(self, index: int, result: RequestOutput, output: CompletionOutput, *, is_first: bool) -> Json:
-        assert isinstance(self._body, ChatBody)
-        count = self._body.top_logprobs or 0
+    def _content(
+        self,
+        index: int,
+        result: RequestOutput,
+        output: CompletionOutput,
+        characters: int,
+        tokens: int,
+        *,
+        is_first: bool,
+    ) -> Json:
+        logprobs = None if output.logprobs is None else self._logprobs(_ranks_from(tokens, output))
+        new = self._new_parts(index, output)
+        if self._body.stream:
+            return {"delta": new, "logprobs": logprobs}
+        content = new["content"] or (None if output.tool_calls else "")
+        return {"message": {"role": "assistant", **new, "content": content, "refusal": None}, "logprobs": logprobs}
+
+    def _logprobs(self, ranks: list[tuple[int, Ranked]]) -> Json:
+        count = self._num_top_logprobs
         entries = [
             self._entry(token, ranked[token]) | {"top_logprobs": [self._entry(*pair) for pair in _best(ranked, count)]}
-            for token, ranked in _new_ranks(output)
+            for token, ranked in ranks
         ]
-        logprobs = {"logprobs": None if output.logprobs is None else {"content": entries, "refusal": None}}
-        new = self._new_parts(index, output)
-        if (reasoning := new.pop("reasoning_content", None)) and self._body.include_reasoning:
-            new |= {"reasoning_content": reasoning, "reasoning": reasoning}  # vLLM's clients read the second.
-        if self._body.stream:
-            return {"delta": new} | logprobs
-        content = new["content"] or (None if output.tool_calls else "")
-        return {"message": {"role": "assistant", **new, "content": content, "refusal": None}} | logprobs
+        return {"content": entries, "refusal": None}
 
     def _new_parts(self, index: int, output: CompletionOutput) -> Json:
         """A call is sent once it is whole, since only then is it known to be good."""
         reasoning, content = output.reasoning_content or "", output.content or ""
         sent_reasoning, sent_content, sent_calls = self._sent.get(index, (0, 0, 0))
         self._sent[index] = len(reasoning), len(content), len(output.tool_calls)
-        calls = [
-            {"id": call_id(), "type": "function", "function": vars(call)} | ({"index": at} if self._body.stream else {})
-            for at, call in enumerate(output.tool_calls[sent_calls:], sent_calls)
-        ]
-        optional = {"reasoning_content": reasoning[sent_reasoning:], "tool_calls": calls}
-        return {"content": content[sent_content:]} | {name: value for name, value in optional.items() if value}
+        new: Json = {"content": content[sent_content:]}
+        for at, call in enumerate(output.tool_calls[sent_calls:], sent_calls):
+            entry = {"id": call_id(), "type": "function", "function": vars(call)}
+            new.setdefault("tool_calls", []).append(entry | {"index": at} if self._body.stream else entry)
+        if len(reasoning) > sent_reasoning and self._includes_reasoning:
+            new["reasoning_content"] = new["reasoning"] = reasoning[sent_reasoning:]  # vLLM's clients read the second.
+        return new
 
     def _entry(self, token: int, entry: Logprob) -> Json:
         return {"token": self._name(token), "logprob": _finite(entry), "bytes": list(self._token_text.bytes_of(token))}

@@ -23,6 +23,9 @@ from autodeploy.serve.translate import with_defaults
 
 _SECONDS_OF_SILENCE = 10  # Agents give up on a stream without events, and a long prefill has none of its own.
 _SECONDS_FOR_A_WRITE = 60
+# The updates that one chunk may hold. Making it must not hold the event loop for long.
+_MOST_MERGED = 256
+_MOST_MERGED_WITH_LOGPROBS = 8
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -38,37 +41,51 @@ class _EventStream:
     def __init__(self, send: Send, answer: Answer) -> None:
         self._send = send
         self._answer = answer
-        self._written_at = time.monotonic()
+        self._written_at = time.monotonic()  # When the latest write began.
+        self._num_writing = 0
 
     async def start(self) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
 
-    async def write(self, text: str, *, is_last: bool = False) -> None:
+    async def write_watched(self, text: str, *, is_last: bool = False) -> None:
+        """For use while `watch` runs, which costs less than a time limit for each chunk."""
         if not (text or is_last):
             return
         self._written_at = time.monotonic()
+        self._num_writing += 1
+        try:
+            await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
+        finally:
+            self._num_writing -= 1
+
+    async def write(self, text: str, *, is_last: bool = False) -> None:
         try:
             async with asyncio.timeout(_SECONDS_FOR_A_WRITE):
-                await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
+                await self.write_watched(text, is_last=is_last)
         except TimeoutError:
             raise _StalledError from None
 
     async def write_events(self, events: list[dict[str, Any]], *, is_last: bool = False) -> None:
-        await self.write(self._answer.framed(events, is_last=is_last), is_last=is_last)
+        if events or is_last:
+            await self.write(self._answer.framed(events, is_last=is_last), is_last=is_last)
 
-    async def keep_alive(self) -> None:
-        """Runs until it is cancelled."""
+    async def watch(self) -> None:
+        """Keeps a silent stream alive, and ends a stalled one. Runs until it is cancelled."""
         while True:
-            if (seconds := self._written_at + _SECONDS_OF_SILENCE - time.monotonic()) > 0:
-                await asyncio.sleep(seconds)
+            limit = _SECONDS_FOR_A_WRITE if self._num_writing else _SECONDS_OF_SILENCE
+            if (seconds := self._written_at + limit - time.monotonic()) > 0:
+                await asyncio.sleep(min(seconds, _SECONDS_OF_SILENCE, _SECONDS_FOR_A_WRITE))
+            elif self._num_writing:
+                raise _StalledError
             else:
                 await self.write(self._answer.keep_alive())
 
 
 def _unaborted(result: RequestOutput) -> RequestOutput:
     """Only a shutdown aborts a request that somebody is still reading."""
-    if any(output.finish_reason == "abort" for output in result.outputs):
-        raise ApiError(503, "The engine was shut down before this request had finished", code="engine_failed")
+    for output in result.outputs:
+        if output.finish_reason == "abort":
+            raise ApiError(503, "The engine was shut down before this request had finished", code="engine_failed")
     return result
 
 
@@ -196,28 +213,31 @@ class Generation(Exchange):
         self, body: Body, answer: Answer, streams: list[RequestStream], num_prompt_tokens: int, send: Send
     ) -> None:
         events = await self._open(answer, num_prompt_tokens, send)
+        most_merged = _MOST_MERGED_WITH_LOGPROBS if body.has_logprobs else _MOST_MERGED
+        scores_prompt = body.scores_prompt
 
         async def relay(number: int, stream: RequestStream) -> RequestOutput:
-            outputs = iter(stream)
+            """What comes while the client or the loop is busy goes into one chunk."""
 
             def take() -> tuple[RequestOutput, str]:
-                result = _unaborted(next(outputs))
+                result = _unaborted(stream.merged(most_merged))
                 return result, answer.framed(answer.chunks(number, result))
 
             while True:
                 await stream.until_output()
-                result, text = await asyncio.to_thread(take) if body.scores_prompt else take()
-                await events.write(text)
+                result, text = await asyncio.to_thread(take) if scores_prompt else take()
+                await events.write_watched(text)
                 if result.finished:
                     return result
-                await asyncio.sleep(0)  # A backlog must not hold the loop.
+                if stream.has_backlog:
+                    await asyncio.sleep(0)  # It must not hold the loop.
 
         try:
             async with asyncio.TaskGroup() as group:
-                keeping_alive = group.create_task(events.keep_alive())
+                watching = group.create_task(events.watch())
                 relays = [group.create_task(relay(*numbered)) for numbered in enumerate(streams)]
                 await asyncio.wait(relays)
-                keeping_alive.cancel()
+                watching.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         await events.write_events(answer.closing([relay.result() for relay in relays]), is_last=True)

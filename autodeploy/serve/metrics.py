@@ -44,6 +44,9 @@ class Metrics:
             registry=self._registry,
         )
 
+    def add_engine_process(self, process_id: int) -> None:
+        prometheus_client.ProcessCollector("autodeploy:engine", lambda: process_id, registry=self._registry)
+
     def count_error(self, status: int) -> None:
         self._errors.labels(self._model, status).inc()
 

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import gc
+import multiprocessing
 import os
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,10 +15,10 @@ import uvicorn
 from fastapi import FastAPI
 
 from autodeploy.base.log import logger
+from autodeploy.base.threads import share_the_gil_finely
 
 _SECONDS_TO_SEND_ERRORS = 5
 _SECONDS_FOR_THREADS = 2
-_GIL_SECONDS = 0.0005
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -62,17 +62,6 @@ def handling_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
             signal.signal(number, old)
 
 
-def _exit_at_once() -> None:
-    """An orderly exit would wait for every thread, and abort the process over a daemon that is inside torch."""
-    logger.warning("Exiting without waiting for the work that is still running")
-    os._exit(0)
-
-
-def share_the_gil_finely() -> None:
-    """After each native call, the engine waits that long for a thread that is busy rendering. The default is 5 ms."""
-    sys.setswitchinterval(_GIL_SECONDS)
-
-
 class Server(uvicorn.Server):
     """A uvicorn server that drains on a signal.
 
@@ -89,6 +78,7 @@ class Server(uvicorn.Server):
         self._give_up = give_up
         self._preparers = app.state.service.preparers
         self._exit_timers: contextlib.ExitStack | None = None  # Only for a server that is its process's one job.
+        self._has_failed = False
 
     def serve_on(self, bound: socket.socket) -> None:
         """Serves as this process's one job, and shuts the engine down. If that takes too long, the process exits."""
@@ -104,6 +94,13 @@ class Server(uvicorn.Server):
             self._exit_within(_SECONDS_FOR_THREADS)
             self._preparers.join()
 
+    def stop_after_failure(self) -> None:
+        """For any thread, once the engine is gone for good. Nothing is left to drain."""
+        self._has_failed = True
+        self._drain_seconds = 0
+        self.config.timeout_graceful_shutdown = _SECONDS_TO_SEND_ERRORS
+        self.should_exit = True
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Draining %d open requests", len(self.server_state.tasks))
         self._exit_within(self._drain_seconds + _SECONDS_TO_SEND_ERRORS + _SECONDS_FOR_THREADS)
@@ -114,9 +111,17 @@ class Server(uvicorn.Server):
     def _exit_within(self, seconds: float) -> None:
         """Ends the process if `serve_on` has not returned by then."""
         if self._exit_timers:
-            timer = threading.Timer(seconds, _exit_at_once)
+            timer = threading.Timer(seconds, self._exit_at_once)
             timer.start()
             self._exit_timers.callback(timer.cancel)
+
+    def _exit_at_once(self) -> None:
+        """An orderly exit would wait for every thread, and abort the process over a daemon that is inside torch."""
+        logger.warning("Exiting without waiting for the work that is still running")
+        for child in multiprocessing.active_children():
+            child.kill()
+            child.join(_SECONDS_FOR_THREADS)
+        os._exit(int(self._has_failed))
 
     def _end_the_rest(self) -> None:
         self._preparers.give_up()

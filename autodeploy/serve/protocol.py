@@ -172,6 +172,10 @@ class Body(Sampling):
         return any(count is not None and count is not False for count in (vars(self)["logprobs"], self.prompt_logprobs))
 
     @property
+    def wants_running_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.continuous_usage_stats)
+
+    @property
     def scores_prompt(self) -> bool:
         return self.has_logprobs and (self.prompt_logprobs is not None or getattr(self, "echo", False))
 

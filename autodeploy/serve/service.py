@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
@@ -13,7 +13,7 @@ from autodeploy.base.errors import summary
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.grammar.cache import grammars_salted
-from autodeploy.llm import LLM
+from autodeploy.runtime import client as engine_client
 from autodeploy.runtime.input_processor import PreparedRequest
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.serve import translate
@@ -25,6 +25,7 @@ from autodeploy.serve.metrics import Metrics
 from autodeploy.serve.preparers import LARGE_BODY_BYTES, Preparers, Turn
 from autodeploy.serve.protocol import Body, ChatBody
 from autodeploy.serve.request_log import RequestLog
+from autodeploy.serve.served_model import ServedModel
 from autodeploy.text.prompts import Encoded
 
 Parse = Callable[[bytes], Body]
@@ -49,32 +50,28 @@ class Started(NamedTuple):
 async def final(stream: RequestStream, body: Body) -> RequestOutput:
     """The final output. Many logprobs, or a long chat to parse, take long, so that is done beside the event loop."""
     await stream.until_finished()
-    return (
-        await asyncio.to_thread(stream.result) if body.has_logprobs or isinstance(body, ChatBody) else stream.result()
-    )
+    is_slow = stream.has_backlog and (body.has_logprobs or isinstance(body, ChatBody))
+    return await asyncio.to_thread(stream.result) if is_slow else stream.result()
 
 
 class Service:
     """The server's view of the engine, for use from one event loop."""
 
-    def __init__(self, llm: LLM, config: ServerConfig) -> None:
-        llm.engine_client.check_open()
-        speculation = llm.config.speculative_config
-        suffixes = speculation.suffixes if speculation else None
-        if config.pool_per_credential and not (suffixes and suffixes.is_public_pool):
+    def __init__(self, engine: engine_client.Client[Any], model: ServedModel, config: ServerConfig) -> None:
+        engine.check_open()
+        if config.pool_per_credential and not model.has_public_pool:
             raise ValueError("pool_per_credential needs an LLM that has suffix drafts, with is_public_pool")
-        self._llm = llm
-        self._engine = llm.engine_client
+        self._engine = engine
         self.config = config
-        self.model = config.served_model_name or str(llm.config.model)
-        self.max_seq_len = llm.config.max_seq_len or 0
-        self.generation = llm._generation_config
+        self.model = config.served_model_name or model.name
+        self.max_seq_len = engine.encoder.max_seq_len
+        self.generation = model.generation
         self.generation.check()
         self.generation.log(self.max_seq_len)
         self.token_text = self._engine.token_text
         self.metrics = Metrics(self.model, self._engine.metrics)
         self.metrics_text = self.metrics.text  # Replicas answer for each other.
-        self.capacity = llm.config.max_batch_size + config.max_queue
+        self.capacity = model.max_batch_size + config.max_queue
         self._admitted = 0
         self._large_body_bytes = 0
         self.clients = Clients(pool_per_credential=config.pool_per_credential)
@@ -94,7 +91,8 @@ class Service:
         """Only a step can show that a fault has passed, and nobody sends requests to a server that is not healthy."""
         if self.failure is not None and (self._probe is None or self._probe.finished):
             with contextlib.suppress(RuntimeError):  # It has been shut down.
-                self._probe = self._llm.generate_async([0], SamplingParams(max_tokens=1, detokenize=False))
+                params = SamplingParams(max_tokens=1, detokenize=False)
+                self._probe = self._engine.start(Encoded(None, [0]), params, streaming=False)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.model):
@@ -141,9 +139,7 @@ class Service:
         """A body's one prompt, even if the context could not hold it."""
         self.check_model(body.model)
         try:
-            return translate.encode(
-                body, self._engine.encoder.unlimited(), self._llm.tokenizer, self.config, self.max_seq_len
-            )[0]
+            return translate.encode(body, self._engine.encoder.unlimited(), self.config, self.max_seq_len)[0]
         except ValueError as error:
             raise translate.refusal(error, body, self.max_seq_len) from None
 
@@ -165,32 +161,34 @@ class Service:
         self._admitted += samples
         streams = []
         try:
-            prepared = await turn.run(
+            prepared, num_prompt_tokens = await turn.run(
                 lambda: self._prepare(body, salt), has_images=body.has_images, has_grammar=body.has_grammar
             )
             self._engine.submit(
                 [sequence for request in prepared for sequence in request.sequences], arrived_at=log.arrived_at
             )
             streams = [request.stream for request in prepared]
-            yield Started(body, streams, sum(len(request.sequences[0].request.prompt) for request in prepared))
+            yield Started(body, streams, num_prompt_tokens)
         except RuntimeError:
             self.check_health()
             raise
         finally:
             for stream in streams:
-                stream.abort()
+                if not stream.finished:
+                    stream.abort()
             log.settling = asyncio.create_task(self._settle(body, streams, samples, log))
             self._settling.add(log.settling)
             log.settling.add_done_callback(self._settling.discard)
 
-    def _prepare(self, body: Body, salt: str) -> list[PreparedRequest]:
+    def _prepare(self, body: Body, salt: str) -> tuple[list[PreparedRequest[Any]], int]:
+        """A request for each prompt, and the number of their tokens."""
+        how = {"streaming": body.stream, "running_metrics": body.wants_running_usage}
         try:
             with grammars_salted(salt):
                 prompts, params = self._translated(body)
-                return [
-                    self._engine.prepare(prompt._replace(cache_salt=salt), params, streaming=body.stream)
-                    for prompt in until_revoked(prompts)
-                ]
+                salted = (prompt._replace(cache_salt=salt) for prompt in until_revoked(prompts))
+                prepared = [self._engine.prepare(prompt, params, **how) for prompt in salted]
+                return prepared, sum(len(prompt.token_ids) for prompt in prompts)
         except ValueError as error:
             raise translate.refusal(error, body, self.max_seq_len) from None
 
@@ -199,7 +197,7 @@ class Service:
         if params.prediction is not None and not self._engine.has_suffix_drafts:
             log_ignored("field, of no use without suffix drafts (--draft auto),", "prediction")
             params = dataclasses.replace(params, prediction=None)
-        prompts = translate.encode(body, self._engine.encoder, self._llm.tokenizer, self.config, self.max_seq_len)
+        prompts = translate.encode(body, self._engine.encoder, self.config, self.max_seq_len)
         lengths = [len(prompt.token_ids) for prompt in prompts]
         return prompts, translate.fitted(body, params, lengths, self.max_seq_len)
 

@@ -136,7 +136,7 @@ def fitted(body: Body, params: SamplingParams, lengths: list[int], max_seq_len: 
     return params
 
 
-def encode(body: Body, encoder: PromptEncoder, tokenizer: Any, config: ServerConfig, max_seq_len: int) -> list[Encoded]:
+def encode(body: Body, encoder: PromptEncoder, config: ServerConfig, max_seq_len: int) -> list[Encoded]:
     keep = body.truncate_prompt_tokens
     if keep == -1:  # As many as leave room for the answer.
         keep = max(max_seq_len - max(wanted_tokens(body) or body.DEFAULT_MAX_TOKENS or 1, 1), 1)
@@ -145,7 +145,7 @@ def encode(body: Body, encoder: PromptEncoder, tokenizer: Any, config: ServerCon
         prompts = [encoder.encode(prompt, **how) for prompt in until_revoked(split_prompts(body.prompt))]
     else:
         assert isinstance(body, ChatBody)
-        prompts = [encode_conversation(body, encoder, tokenizer, config, **how)]
+        prompts = [encode_conversation(body, encoder, encoder.tokenizer, config, **how)]
     for tool in prompts[0].plan.tools.enforced if prompts[0].plan else ():
         check_limit(
             "tools", _json_bytes(tool.parameters), config.max_schema_bytes, " bytes in a schema that is enforced"

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import pickle
 import queue
 import sys
 import threading
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from autodeploy.base.errors import RankError
+from autodeploy.base.errors import RankError, portable
 from autodeploy.runtime.distributed.group import TensorParallelGroup
 
 T = TypeVar("T")
@@ -78,10 +77,7 @@ class Leader:
             self._pinger.join()
 
     def _answer(self, question: Any, result: Any, error: BaseException | None) -> None:
-        try:
-            pickle.loads(pickle.dumps(error))
-        except Exception:
-            error = RuntimeError(repr(error))
+        error = None if error is None else portable(error)
         with self._lock, contextlib.suppress(RankError):
             self._ranks.send(("answer", question, result, error))
 

@@ -22,6 +22,9 @@ class Detokenizer:
     def __init__(self, token_text: TokenText, prompt: list[int], *, skip_special_tokens: bool) -> None:
         self._token_text = token_text
         self._skip = skip_special_tokens
+        self._context: list[int] = []
+        self._held: list[int] = []
+        self._follows_fixed_text = False
         self._start_after(prompt)
 
     def copy(self) -> "Detokenizer":
@@ -52,7 +55,7 @@ class Detokenizer:
 
     def _start_after(self, tokens: list[int]) -> None:
         self._context = self._context_after(tokens)
-        self._held: list[int] = []
+        self._held = []
         self._follows_fixed_text = any(map(self._token_text.fixed_text, self._context))
 
     def _context_after(self, tokens: list[int]) -> list[int]:
