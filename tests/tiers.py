@@ -49,6 +49,7 @@ MARKED = {
     "distributed": (
         "runtime/gpu/test_runtime.py::test_two_ranks",
         "scale/test_ray.py",
+        "serve/remote/test_processes.py::test_two_ranks",
         "train/test_target_model.py::test_scenario_c",
         "train/test_training.py::test_two_processes_train_the_head_that_one_would",
         "test_docs.py::test_the_examples_run[ranks.md]",

@@ -13,12 +13,14 @@ from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from autodeploy.base.log import logger
 from autodeploy.base.threads import share_the_gil_finely
 
 _SECONDS_TO_SEND_ERRORS = 5
 _SECONDS_FOR_THREADS = 2
+_MOST_HEADER_BYTES = 2**16
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -62,6 +64,26 @@ def handling_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
             signal.signal(number, old)
 
 
+class _HttpProtocol(HttpToolsProtocol):
+    """Uvicorn's faster protocol, which by itself would gather a request's headers without limit."""
+
+    _unfinished_bytes = 0  # Those received since the headers, or a part of the body, last came whole.
+
+    def data_received(self, data: bytes) -> None:
+        self._unfinished_bytes += len(data)
+        super().data_received(data)
+        if self._unfinished_bytes > _MOST_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are over the limit of {_MOST_HEADER_BYTES:,} bytes")
+
+    def on_headers_complete(self) -> None:
+        self._unfinished_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._unfinished_bytes = 0
+        super().on_body(body)
+
+
 class Server(uvicorn.Server):
     """A uvicorn server that drains on a signal.
 
@@ -71,9 +93,8 @@ class Server(uvicorn.Server):
 
     def __init__(self, app: FastAPI, drain_seconds: int, give_up: Callable[[], None], **tls: Any) -> None:
         options: Any = {"lifespan": "off", "ws": "none", "log_level": "warning", "server_header": False} | tls
-        super().__init__(
-            uvicorn.Config(app, timeout_graceful_shutdown=drain_seconds + _SECONDS_TO_SEND_ERRORS, **options)
-        )
+        seconds = drain_seconds + _SECONDS_TO_SEND_ERRORS
+        super().__init__(uvicorn.Config(app, http=_HttpProtocol, timeout_graceful_shutdown=seconds, **options))
         self._drain_seconds = drain_seconds
         self._give_up = give_up
         self._preparers = app.state.service.preparers

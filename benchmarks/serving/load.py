@@ -1,8 +1,8 @@
 """Sends a server mixed requests from many clients. A fifth are dropped midway, a tenth are malformed, and a tenth
 are costly: oversized bodies, deep schemas and wide logprobs.
 
-Each finished answer is compared with the same request alone, on an engine without a drafter. The server runs under a
-cap on its address space, and /health is polled throughout.
+Each finished answer is compared with the same request alone, on an engine without a drafter. Each of the server's
+processes has a cap on its address space, and /health is polled throughout.
 """
 
 import argparse
@@ -166,6 +166,12 @@ def _time_refusals(server: Endpoint) -> None:
         print(f"Alone, {name} gets a {status} after {time.perf_counter() - start:.2f} s")
 
 
+def _resident(server: Endpoint) -> str:
+    metrics = server.metrics()
+    own, engines = (metrics[f"{prefix}process_resident_memory_bytes"] / 1e6 for prefix in ("", "autodeploy:engine_"))
+    return f"{own:.0f} MB resident in the server and {engines:.0f} MB in its engine"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -188,10 +194,7 @@ def main() -> int:
         try:
             for start in range(0, len(jobs), part := -(-len(jobs) // 5)):
                 outcomes += run_jobs(server, jobs[start : start + part], args.clients)
-                resident = server.metrics()["process_resident_memory_bytes"]
-                print(
-                    f"After {outcomes.total()} requests: all pages free, {resident / 1e6:.0f} MB resident", flush=True
-                )
+                print(f"After {outcomes.total()} requests: all pages free, {_resident(server)}", flush=True)
         finally:
             stop.set()
         waits = sorted(polling.result())

@@ -14,7 +14,12 @@ MESSAGES = [{"role": "user", "content": "Hello é"}]
 
 @contextlib.contextmanager
 def hosted(llm, drain_seconds=60, tls=None, **options):
-    server = Server(create_app(llm, **options), drain_seconds, llm.shutdown, **tls or {})
+    with running(Server(create_app(llm, **options), drain_seconds, llm.shutdown, **tls or {})) as endpoint:
+        yield endpoint
+
+
+@contextlib.contextmanager
+def running(server):
     with bind("127.0.0.1", 0) as bound:
         bound.listen()
         endpoint = Endpoint(bound.getsockname()[1])

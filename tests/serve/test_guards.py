@@ -172,6 +172,12 @@ def test_a_large_body_is_refused_before_it_has_arrived(server):
             assert connection.recv(12) == b"HTTP/1.1 413"
 
 
+def test_headers_that_do_not_end_are_refused(server):
+    with socket.create_connection(("127.0.0.1", server.port), 30) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\nCookie: ".ljust(2**16 + 1, b"a"))
+        assert connection.recv(12) == b"HTTP/1.1 400"
+
+
 def test_the_key_guards_the_api_and_without_one_other_sites_are_refused(server, plain):
     origins = "https://example.test", "null", "http://localhost:3000", "http://[::1]"
     assert [server.ask("/v1/models", Origin=origin)[0] for origin in origins] == [403, 403, 200, 200]

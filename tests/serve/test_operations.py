@@ -1,6 +1,8 @@
 """The fields that clients send, the small routes, the log, browsers and TLS."""
 
+import asyncio
 import http.client
+import itertools
 import json
 import logging
 import re
@@ -12,9 +14,11 @@ import pytest
 import trustme
 
 import autodeploy
+from autodeploy import SamplingParams
 from autodeploy.cli import serve
 from autodeploy.cli.main import _parser, main
-from autodeploy.serve import fields, translate
+from autodeploy.serve import create_app, fields, translate
+from autodeploy.serve.answer import compact_json
 from benchmarks.lib.served import events
 from tests.chat.test_answers import SPEC
 from tests.serve.hosting import CHAT, COMPLETE, MESSAGES, held, hosted
@@ -41,9 +45,38 @@ def test_harmless_fields_are_taken_and_an_unknown_one_is_logged_once(agent_serve
 
 def test_usage_can_come_with_every_chunk(agent_server):
     options = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
-    with agent_server.sent(CHAT, SHORT | options) as connection:
+    with agent_server.sent(CHAT, SHORT | options | {"return_token_ids": True}) as connection:
         _, *chunks = events(connection.getresponse())
-    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 3]
+    so_far = itertools.accumulate(len(chunk["choices"][0]["token_ids"]) for chunk in chunks[:-1])
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [*so_far, 3]
+
+
+def test_a_slow_reader_gets_what_has_gathered_in_one_chunk(plain):
+    """The app is called as a server would, by one whose first write takes until the request has ended."""
+    app, chunks = create_app(plain), []
+    body = {"prompt": "x", "n": 2, "max_tokens": 50, "seed": 1, "trace": True, "stream": True, "return_token_ids": True}
+    received = [{"type": "http.request", "body": json.dumps(body).encode()}]
+
+    async def receive():
+        return received.pop() if received else await asyncio.Future()
+
+    async def send(message):
+        await asyncio.to_thread(plain.engine_client.wait_until_idle)
+        chunks.extend(map(json.loads, re.findall(rb"data: ({.*)", message.get("body", b""))))
+
+    asyncio.run(
+        app({"type": "http", "method": "POST", "path": COMPLETE, "headers": [], "query_string": b""}, receive, send)
+    )
+    [expected] = plain.generate("x", SamplingParams(n=2, max_tokens=50, seed=1, temperature=1))
+    choices = [chunk["choices"][0] for chunk in chunks]
+    assert [(choice["text"], choice["token_ids"]) for choice in choices] == [
+        (output.text, output.token_ids) for output in expected.outputs
+    ]
+    assert ["trace" in choice for choice in choices] == [False, True]
+
+
+def test_an_event_is_ascii_whatever_it_quotes():
+    assert [compact_json({"a": text}) for text in ("\u2028", "\ud800")] == [r'{"a":"\u2028"}', r'{"a":"\ud800"}']
 
 
 def test_vllms_fields(agent, agent_server):

@@ -118,6 +118,7 @@ class OutputBuilder:
         self._prompt = prompt.text
         self._prompt_ids = list(prompt.token_ids)
         self._params = params
+        self._acceptance_rule = params.acceptance_rule
         self._token_text = token_text
         self._completions = [
             _Completion(index, readers[index] if readers else None, is_chat=prompt.plan is not None)
@@ -164,7 +165,7 @@ class OutputBuilder:
             metrics=self._metrics,
             trace=trace,
             prompt_logprobs=self._prompt_logprobs,
-            acceptance_rule=self._params.acceptance_rule,
+            acceptance_rule=self._acceptance_rule,
         )
 
     def _with_text(self, logprobs: TopLogprobs) -> dict[int, Logprob]:
