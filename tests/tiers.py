@@ -109,6 +109,8 @@ MARKED = {
         "release/test_release.py::test_greedy_and_seeded_token_ids_are_those_of_the_release[HuggingFaceTB/SmolLM2-360M",
         "runtime/sampling/test_distribution.py::test_a_planted_bias_fails",
         "scale/test_ray.py::test_a_batch_survives_a_killed_replica",
+        "serve/remote/test_processes.py::test_two_ranks_end_with_a_server_that_is_killed",
+        "serve/remote/test_processes.py::test_two_ranks_under_torchrun",
         "test_docs.py::test_the_examples_run[mtp.md]",
         "test_docs.py::test_the_examples_run[ranks.md]",
         "test_docs.py::test_the_examples_run[scaling.md]",

@@ -1,5 +1,6 @@
 """Which device to run on, and whether it can be used."""
 
+import ctypes
 import gc
 import importlib
 import os
@@ -15,6 +16,7 @@ from autodeploy.kernels.cuda import launch
 
 _LEAST_CAPABILITY = 8, 0
 _LEAST_TRITON = 3, 6
+_CUDA_ERROR_NOT_INITIALIZED = 3
 
 
 def chosen_device(given: object) -> str:
@@ -91,6 +93,15 @@ def _compiler_problem(index: int) -> str | None:
     except (OSError, RuntimeError) as error:
         return summary(error)
     return None
+
+
+def has_started_cuda() -> bool:
+    """Whether anything in this process has, if only to count the GPUs. A forked child can then use none."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED
 
 
 def release_memory() -> None:

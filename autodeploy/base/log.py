@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -10,6 +11,22 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 logger = logging.getLogger("autodeploy")
+
+
+@contextlib.contextmanager
+def progress_on_stderr() -> Iterator[None]:
+    """The command's log, which takes in warnings too."""
+    handler = logging.StreamHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning("warning: %s", message)
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def track(items: Sequence[T], description: str) -> Iterable[T]:

@@ -2,16 +2,14 @@
 
 import argparse
 import contextlib
-import logging
 import os
 import signal
 import sys
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
 
 import autodeploy
-from autodeploy.base.log import logger
+from autodeploy.base.log import progress_on_stderr
 from autodeploy.cli import bench, chat, check, export, flags, generate, inspect, serve, train
 
 _MODULES = (generate, chat, serve, check, bench, inspect, export, train)
@@ -30,21 +28,6 @@ def _parser() -> argparse.ArgumentParser:
 
 
 @contextlib.contextmanager
-def _progress_on_stderr() -> Iterator[None]:
-    handler = logging.StreamHandler()
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: logger.warning("warning: %s", message)
-            yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-
-
-@contextlib.contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
     """SIGTERM ends a command as Ctrl-C does, so that it removes what it has half written."""
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
@@ -60,7 +43,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        with _progress_on_stderr(), _unwinding_on_sigterm():
+        with progress_on_stderr(), _unwinding_on_sigterm():
             return _COMMANDS[args.command].run(args)
     except BrokenPipeError:  # The reader closed the pipe. Python would complain when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

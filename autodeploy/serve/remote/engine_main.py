@@ -6,13 +6,16 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable
 from typing import NoReturn
 
+import torch
+
 from autodeploy.base.errors import portable, summary
-from autodeploy.base.log import logger
+from autodeploy.base.log import logger, progress_on_stderr
 from autodeploy.base.threads import share_the_gil_finely
 from autodeploy.llm import LLM
 from autodeploy.serve.remote.host import Host
@@ -38,7 +41,22 @@ def _ready(llm: LLM) -> Ready:
     return Ready(ServedModel.of(llm), llm.config.seed, pickled, sys.path)
 
 
-def run_engine(open_llm: Callable[[], LLM], channel: Channel) -> None:
+def run_forked(open_llm: Callable[[], LLM], end: socket.socket, servers_sockets: list[socket.socket]) -> None:
+    for inherited in servers_sockets:
+        inherited.close()
+    _run(open_llm, Channel(end))
+
+
+def run_spawned(open_llm: Callable[[], LLM], end: socket.socket, log_level: int, num_threads: int) -> None:
+    """Sets up what a fork would have inherited."""
+    end.set_inheritable(False)
+    torch.set_num_threads(num_threads)
+    with progress_on_stderr():
+        logger.setLevel(log_level)
+        _run(open_llm, Channel(end))
+
+
+def _run(open_llm: Callable[[], LLM], channel: Channel) -> None:
     """A signal may reach both processes, and the server decides: while it drains, the engine must go on."""
     server = multiprocessing.parent_process()
     assert server is not None

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autodeploy.base import device
+from autodeploy.base.log import logger
 from autodeploy.llm import LLM
 from autodeploy.serve.app import app_for
 from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.process import Server
 from autodeploy.serve.remote.client import RemoteClient
-from autodeploy.serve.remote.engine_main import run_engine
+from autodeploy.serve.remote.engine_main import run_forked, run_spawned
 from autodeploy.serve.remote.messages import Channel, Ready
 from autodeploy.serve.served_model import ServedModel
 from autodeploy.serve.service import Service
@@ -55,27 +57,31 @@ def _ready(channel: Channel, process: BaseProcess) -> Ready:
     return message
 
 
+def _start(open_llm: Callable[[], LLM], bound: socket.socket) -> tuple[BaseProcess, Channel]:
+    """A fork saves the seconds of importing torch again. But a library may have started CUDA as it was imported."""
+    ours, theirs = socket.socketpair()
+    process: BaseProcess
+    if device.has_started_cuda():
+        settings = logger.getEffectiveLevel(), torch.get_num_threads()
+        process = multiprocessing.get_context("spawn").Process(target=run_spawned, args=(open_llm, theirs, *settings))
+    else:
+        process = multiprocessing.get_context("fork").Process(target=run_forked, args=(open_llm, theirs, [ours, bound]))
+    with theirs:
+        process.start()
+    return process, Channel(ours)
+
+
 @contextlib.contextmanager
 def _engine_process(open_llm: Callable[[], LLM], bound: socket.socket) -> Iterator[_Engine]:
-    """A forked child need not import torch again, and it has this process's log, warnings and number of threads."""
-    ours, theirs = map(Channel, socket.socketpair())
-
-    def child() -> None:
-        bound.close()
-        ours.close()
-        run_engine(open_llm, theirs)
-
-    process = multiprocessing.get_context("fork").Process(target=child, name="autodeploy-engine")
-    with contextlib.closing(theirs):
-        process.start()
+    process, channel = _start(open_llm, bound)
     with contextlib.ExitStack() as on_exit:  # Its callbacks run from the last to the first.
-        on_exit.callback(ours.close)
+        on_exit.callback(channel.close)
         on_exit.callback(process.join)
         on_exit.callback(process.kill)
         on_exit.callback(process.join, _SECONDS_TO_EXIT)
-        ready = _ready(ours, process)
+        ready = _ready(channel, process)
         sys.path += [folder for folder in ready.import_path if folder not in sys.path]
-        client = RemoteClient(ours, pickle.loads(ready.pickled), functools.partial(_describe_end, process))
+        client = RemoteClient(channel, pickle.loads(ready.pickled), functools.partial(_describe_end, process))
         on_exit.callback(client.shutdown)
         if ready.seed is not None:
             client.seed_requests(ready.seed)
@@ -88,8 +94,8 @@ def serve_in_two_processes(
 ) -> None:
     """Serves until a signal, and raises `ChildProcessError` if the engine's process dies first.
 
-    `open_llm` runs in a forked child, and its error is raised here. This process must not have used a GPU or torch's
-    threads yet, since neither survives a fork.
+    `open_llm` runs in the child, and its error is raised here. It is pickled only if this process has started CUDA.
+    This process must not have run torch on several threads, since their pool does not survive a fork.
     """
     with _engine_process(open_llm, bound) as (client, model, process_id):
         torch.set_num_threads(1)  # For images' processors. The cores are the engine's.

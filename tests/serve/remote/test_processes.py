@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -154,6 +155,58 @@ def test_images_seeds_and_metrics_reach_across_and_only_the_server_has_a_port(tm
         assert metrics["vllm:generation_tokens_total"] == len(expected.outputs[0].token_ids)
         assert metrics["autodeploy:engine_process_resident_memory_bytes"] > 0
         assert [found for found in child_of(server.process).net_connections("all") if found.laddr] == []
+
+
+AFTER_CUDA = """
+import sys
+from autodeploy.base import device
+from autodeploy.cli.main import main
+
+device.has_started_cuda = lambda: True
+sys.exit(main())
+"""
+
+
+def test_a_server_that_has_started_cuda_does_not_fork_its_engine(tiny):
+    with served(tiny, command=[sys.executable, "-c", AFTER_CUDA]) as server:
+        family = psutil.Process(server.process.pid).children()
+        assert any("spawn_main" in " ".join(process.cmdline()) for process in family)
+        assert server.ask(COMPLETE, BODY)[0] == 200
+        assert "Loading" in server.log  # The engine's line.
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        for process in family:
+            wait_until_gone(process)
+
+
+TOKENIZER = """
+from transformers import PreTrainedTokenizerFast
+
+class Shouting(PreTrainedTokenizerFast):
+    def decode(self, *args, **options):
+        return super().decode(*args, **options).upper()
+"""
+
+
+def test_a_tokenizer_whose_class_comes_from_the_checkpoint(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "shouting.py").write_text(TOKENIZER)
+    file = folder / "tokenizer_config.json"
+    named = {"tokenizer_class": "Shouting", "auto_map": {"AutoTokenizer": [None, "shouting.Shouting"]}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | named))
+    with served(folder, "--trust-remote-code", env=os.environ | {"HF_MODULES_CACHE": str(tmp_path)}) as server:
+        assert server.ask(COMPLETE, {"prompt": "x", "regex": "abc"})[1]["choices"][0]["text"] == "ABC"
+
+
+def test_two_ranks_under_torchrun(tiny):
+    torchrun = "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    with served(tiny, "--world-size=2", command=[sys.executable, "-m", *torchrun, "-m", "autodeploy"]) as server:
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        assert len(server.ask(COMPLETE, BODY)[1]["choices"][0]["token_ids"]) == 5
+        server.process.terminate()
+        for process in family:
+            wait_until_gone(process)
+        assert (server.log.count("Serving on"), "Draining" in server.log) == (1, True)
 
 
 def test_two_ranks_fail_the_health_check_when_one_is_lost(tiny):
