@@ -49,7 +49,9 @@ MARKED = {
     "distributed": (
         "runtime/gpu/test_runtime.py::test_two_ranks",
         "scale/test_ray.py",
-        "serve/remote/test_processes.py::test_two_ranks",
+        "serve/remote/test_processes.py::test_two_ranks_end_with_a_server_that_is_killed",
+        "serve/remote/test_processes.py::test_two_ranks_fail_the_health_check_when_one_is_lost",
+        "serve/remote/test_processes.py::test_two_ranks_under_torchrun",
         "train/test_target_model.py::test_scenario_c",
         "train/test_training.py::test_two_processes_train_the_head_that_one_would",
         "test_docs.py::test_the_examples_run[ranks.md]",
