@@ -3,6 +3,7 @@
 A case is one batch, and ten in turn share an engine and its prefix cache. AUTODEPLOY_TEST_CASES sets their number.
 Engines take turns through every kind of drafter, of weight format and of KV cache, whose self-check runs after every
 step. AUTODEPLOY_TEST_CACHES, such as "delta mamba2 jamba", keeps to some kinds of cache or to some methods.
+Half of the engines run behind the GPU's runner, whose steps overlap.
 """
 
 import dataclasses
@@ -31,6 +32,7 @@ STORED = {name: DATA / name for name in ("gptq-act-order", "nf4", "fp8", "modelo
 STORED["gguf"] = min(DATA.glob("gguf/every-type-*.gguf"))
 # `make test` has every drafter and kind of cache, but leaves most of their pairs to `make test-all`.
 SLOW_SEEDS = {*range(10, 5 * len(CACHES))} - {13, 14, 17, 19, 21, 23, 24, 28}
+IN_TRITON = range(30, 36)  # Of each hundred engines, those whose `follow_on` is the GPU's, if they run ahead.
 SCHEDULE = {"draft_len_schedule": {1: 4, 2: 0, 4: 1}}
 
 
@@ -110,7 +112,7 @@ def models(narrow, heads, tmp_path_factory):
 
 @pytest.mark.filterwarnings("ignore:.*no kernels of their own")
 @pytest.mark.parametrize("seed", [thorough(seed) if seed in SLOW_SEEDS else seed for seed in range(ENGINES)])
-def test_every_request_equals_its_solo_run(models, seed, record_property):
+def test_every_request_equals_its_solo_run(models, seed, record_property, monkeypatch):
     target, reference, drafters = models(kind_of(seed))
     rng = random.Random(seed)
     sizes = {"dynamic_tree_max_topK": rng.randint(1, 4), "max_total_draft_tokens": rng.randint(1, 12)}
@@ -153,14 +155,15 @@ def test_every_request_equals_its_solo_run(models, seed, record_property):
 
     # A random head may never be right by luck. Under this bias it must be, unless drafting or acceptance is broken.
     check_cache_after_every_step(llm)
-    overlapped = run_ahead(llm) if rng.random() < 0.5 else None
+    if runs_ahead := rng.random() < 0.5:
+        run_ahead(llm, monkeypatch, in_triton=seed % 100 in IN_TRITON)
     biased = [FAVOURED[0]] * 4, SamplingParams(max_tokens=12, logit_bias={FAVOURED[0]: 100}, logprobs=1)
     [certain] = llm.generate(*biased)
     assert compared(certain) == compared(reference.generate(*biased)[0])
 
     engine, doomed = engine_of(llm), {}
     totals = {"requests": 0, "aborted": 0, "accepted": certain.metrics.accepted, "preemptions": 0, "cached_tokens": 0}
-    real = engine.runner.execute
+    real = engine.runner.start
 
     def step(*args):
         for stream in doomed:
@@ -169,7 +172,7 @@ def test_every_request_equals_its_solo_run(models, seed, record_property):
                 stream.abort()
         return real(*args)
 
-    engine.runner.execute = step
+    engine.runner.start = step
     for case in range(10):
         torch.set_num_threads(rng.choice([1, 1, 2, 3]))
         if planner := engine.spec_decode.planner:  # So that the drafter pauses, and catches up.
@@ -192,5 +195,5 @@ def test_every_request_equals_its_solo_run(models, seed, record_property):
             totals = {name: total + counts[name] for name, total in totals.items()}
         assert_all_pages_free(llm)
     assert totals["accepted"] > 0
-    assert overlapped is None or any(overlapped)
-    record_property("totals", totals)
+    assert not runs_ahead or engine.runner.num_overlapped > 0
+    record_property("totals", totals | {"overlapped_steps": engine.runner.num_overlapped if runs_ahead else 0})
