@@ -1,6 +1,6 @@
 """The step graph's inputs, each declared once with its type, axes and padding; see docs/internals/architecture.md.
 
-The graph's arguments, the host's tensors, the GPU's buckets and the messages between ranks all follow from that.
+The graph's arguments, the host's arrays, the GPU's buckets and the messages between ranks all follow from that.
 """
 
 # ruff: noqa: RUF009
