@@ -100,6 +100,7 @@ class Batch:
         self.sequences = sequences
         self.plans = plans
         self.min_score = -math.inf  # The least log-probability at which a draft gets children.
+        self.started = 0.0, 0  # The clock and the runner's `num_captures`, for `StepTimer`.
         self.prefilled_pages: set[bytes] = set()  # Their hashes.
         self.masks: dict[int, Masks | BaseException] = {}  # By place, if they were computed before the step started.
 

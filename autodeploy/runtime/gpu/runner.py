@@ -144,7 +144,9 @@ class GpuModelRunner(ModelRunner):
     def _upload(self, padded: StepInputs, variant: Variant, *, in_halves: bool = False) -> CudaGraphRunner:
         inputs = _with_follows(padded)
         first_half = functools.partial(self._queue_forward, variant) if in_halves else None
-        graph = self._graphs.get(inputs, variant, Work(functools.partial(self._queue, variant), first_half))
+        graph = self._graphs.get(
+            inputs, (variant, in_halves), Work(functools.partial(self._queue, variant), first_half)
+        )
         graph.upload(inputs)
         return graph
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,32 +10,26 @@ from autodeploy.runtime.model_runner import ModelRunner
 from autodeploy.runtime.spec_decode.costs import StepCost
 
 
-class _Start(NamedTuple):
-    at: float
-    num_captures: int
-
-
 class StepTimer:
     """A step's time runs to its commit, from its start or from the commit of the step that it overlapped."""
 
     def __init__(self, runner: ModelRunner, clock: Callable[[], float] = time.perf_counter) -> None:
         self._runner = runner
         self._clock = clock
-        self._starts: list[tuple[Batch, _Start]] = []  # Of the latest two steps.
         self._stopped_at = 0.0
         self._drafter_seconds = runner.drafter_seconds()
 
     def start(self, batch: Batch) -> None:
-        self._starts = [*self._starts[-1:], (batch, _Start(self._clock(), self._runner.num_captures))]
+        batch.started = self._clock(), self._runner.num_captures
 
     def stop(self, batch: Batch, fed_nodes: np.ndarray | None) -> StepCost | None:
         """`None` if a CUDA graph was captured meanwhile. `fed_nodes` are by depth, and only given with a drafter."""
-        start = next(start for started, start in self._starts if started is batch)
-        began_at, self._stopped_at = max(start.at, self._stopped_at), self._clock()
+        started_at, num_captures = batch.started
+        began_at, self._stopped_at = max(started_at, self._stopped_at), self._clock()
         cost = StepCost(sum(batch.num_rows.tolist()), self._stopped_at - began_at)
         if fed_nodes is not None:
             cost = self._with_drafter(cost, batch, fed_nodes)
-        return None if self._runner.num_captures > start.num_captures else cost
+        return None if self._runner.num_captures > num_captures else cost
 
     def _with_drafter(self, cost: StepCost, batch: Batch, fed_nodes: np.ndarray) -> StepCost:
         reads = batch.draft_limit > 0
