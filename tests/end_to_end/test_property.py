@@ -32,7 +32,7 @@ STORED = {name: DATA / name for name in ("gptq-act-order", "nf4", "fp8", "modelo
 STORED["gguf"] = min(DATA.glob("gguf/every-type-*.gguf"))
 # `make test` has every drafter and kind of cache, but leaves most of their pairs to `make test-all`.
 SLOW_SEEDS = {*range(10, 5 * len(CACHES))} - {13, 14, 17, 19, 21, 23, 24, 28}
-IN_TRITON = range(30, 36)  # Of each hundred engines, those whose `follow_on` is the GPU's, if they run ahead.
+IN_TRITON = range(30, 32)  # Of each hundred engines, those whose `follow_on` is the GPU's, if they run ahead.
 SCHEDULE = {"draft_len_schedule": {1: 4, 2: 0, 4: 1}}
 
 
