@@ -11,23 +11,14 @@ import warnings
 import numpy as np
 import torch
 from torch import distributed
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from autodeploy.base import device
 from autodeploy.compiler import placement
 from autodeploy.kernels.triton import launch
+from benchmarks.lib import tape
 from tests.kernels.triton import addresses, interpreter  # noqa: F401
 
 _start = launch.start
-_tape = None  # The capture that is under way.
-
-
-def _queue(action):
-    if _tape is None:
-        action()
-    else:
-        _tape.append(action)
 
 
 def _launch(function, grid, args, options):
@@ -36,26 +27,7 @@ def _launch(function, grid, args, options):
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             _start(function, grid, args, options)
 
-    _queue(run)
-
-
-class _Capturing(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if op.is_view or "empty" in op.__name__:
-            return op(*args, **kwargs)
-        if op._schema.is_mutable:
-            _queue(lambda: op(*args, **kwargs))
-            return kwargs.get("out", args[0]) if op._schema.returns else None
-        meta_tensors = op(*pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), args), **kwargs)
-        results = pytree.tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="cpu"), meta_tensors)
-
-        def run():
-            for result, value in zip(*map(pytree.tree_leaves, (results, op(*args, **kwargs))), strict=True):
-                result.copy_(value)
-
-        _queue(run)
-        return results
+    tape.queue(run)
 
 
 class _Link:
@@ -63,7 +35,7 @@ class _Link:
         self._group = distributed.ProcessGroupGloo(store, rank, size)
 
     def gather(self, everyones, local):
-        _queue(lambda: self._group._allgather_base(everyones, local).wait())
+        tape.queue(lambda: self._group._allgather_base(everyones, local).wait())
 
     def abort(self):
         pass
@@ -92,17 +64,10 @@ class EmulatedDevice:
         return self.peak
 
     def capture(self, work):
-        global _tape
-        tape = _tape = []
-        try:
-            with _Capturing():
-                work()
-        finally:
-            _tape = None
-        return lambda: [action() for action in tape]
+        return tape.capture(work)
 
     def stamp(self, cells):
-        _queue(lambda: cells[:1].fill_(time.perf_counter_ns()))
+        tape.queue(lambda: cells[:1].fill_(time.perf_counter_ns()))
 
     def staging(self, size):
         return torch.empty(size, dtype=torch.uint8)
