@@ -37,7 +37,7 @@ LAYERS = {
         {"settings"},
         {"__init__"},
     ],
-    "benchmarks": [{"lib"}, {"cpu", "serving", "quality"}, {"gpu_check"}, {"__init__"}],
+    "benchmarks": [{"lib"}, {"cpu", "serving", "quality", "paced"}, {"gpu_check"}, {"__init__"}],
 }
 # The packages that each may import, of those in this repository.
 REACH = {"autodeploy": {"autodeploy"}, "benchmarks": {"autodeploy", "benchmarks"}}

@@ -1,0 +1,1 @@
+"""How busy the host keeps a GPU, measured without one."""
