@@ -44,6 +44,7 @@ SECTIONS = {
         for name, share in {"decode": 5, "eagle3": 2, "int4": 1, "hybrid": 1, "transformers": 1}.items()
     },
     "cpu": Section(("benchmarks.gpu_check.thread_scaling",), 4),
+    "busy": Section(("benchmarks.gpu_check.busy",), 1),  # It makes do with the time that the others leave.
 }
 
 
@@ -115,7 +116,8 @@ class Child:
     def finish(self, deadline: float) -> None:
         """Gives it its turn, and ends it by then."""
         assert self._process.stdin
-        self._process.stdin.close()
+        with contextlib.suppress(BrokenPipeError), self._process.stdin as turn:
+            turn.write(str(deadline))
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(max(deadline - time.monotonic(), 0))
         self.kill()

@@ -15,10 +15,13 @@ def report(name: str, value: str, target: str = "", *, met: bool | None = None) 
     print(json.dumps({"figure": name, "value": value, "target": target, "met": met}), flush=True)
 
 
-def wait_for_turn() -> None:
-    """Says that the section is prepared, and waits until its input is closed, when it has the machine to itself."""
+def wait_for_turn() -> float:
+    """Says that the section is prepared, and waits until its input is closed, when it has the machine to itself.
+
+    Returns the `time.monotonic()` at which it will be ended.
+    """
     print(json.dumps({"ready": True}), flush=True)
-    sys.stdin.read()
+    return float(sys.stdin.read() or "inf")
 
 
 @contextlib.contextmanager
