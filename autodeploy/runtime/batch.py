@@ -22,7 +22,7 @@ _column_numbers = itertools.count()
 
 class Ending(enum.IntEnum):
     GOES_ON = 0
-    ENDS = 1  # By a stop token or its length.
+    ENDS = 1
     NOT_FINITE = 2
 
 
@@ -89,7 +89,7 @@ class Batch:
     most_drafts = _Column()  # Of a fixed tree that it drafts.
 
     # What became of the step.
-    token_limit = _Column()  # The most tokens that the sequence's grammar and stop strings let it take.
+    token_limit = _Column()  # The tokens after which the sequence's grammar or a stop string ends it.
     first_node = _Column()
     num_new = _Column()
     ending = _Column()
@@ -133,6 +133,9 @@ class Batch:
     def is_current(self, place: int) -> bool:
         """Whether that sequence has been running ever since its plan was made."""
         return self.sequences[place].row.epoch == self.epoch[place]
+
+    def are_current(self) -> np.ndarray:
+        return self.epoch == [sequence.row.epoch for sequence in self.sequences]
 
     @property
     def num_rows(self) -> np.ndarray:

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from autodeploy.core.step import StepOutputs
 from autodeploy.core.step_inputs import StepInputs
-from autodeploy.runtime.batch import Batch, places_of
+from autodeploy.runtime.batch import Batch, Ending
 from autodeploy.runtime.grammar_masks import fill_masks
 from autodeploy.runtime.model_runner import ModelRunner, StartedStep, follow_on
 from autodeploy.runtime.request import Sequence, SequenceUpdate
 from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.runtime.statistics import Statistics
 from autodeploy.runtime.step_inputs import InputBuilder
-from autodeploy.runtime.step_results import StepResults
+from autodeploy.runtime.step_results import Event, StepResults, not_finite_error
 
 
 class _Step(NamedTuple):
@@ -114,7 +114,7 @@ class Engine:
             for sequence, error in results.read_tokens():
                 self._end(sequence, error)
         self.statistics.count_step(results.commit_tokens(drafter_reads_roots=self.scheduler.drafter_reads_roots))
-        leaving = [batch.sequences[place] for place in places_of(batch.has_event) if self._attend_to(results, place)]
+        leaving = [event.sequence for event in results.events() if self._attend_to(event, results)]
         if self.spec_decode:
             self.spec_decode.commit(batch, outputs)
         if leaving:
@@ -124,24 +124,24 @@ class Engine:
                     self.scheduler.restart(sequence)
         return outputs
 
-    def _attend_to(self, results: StepResults, place: int) -> bool:
+    def _attend_to(self, event: Event, results: StepResults) -> bool:
         """Does what has come up for one sequence. Returns whether it has ended, or must start again."""
-        batch = results.batch
-        sequence = batch.sequences[place]
+        place, sequence, num_new, ending = event
         row = sequence.row
         try:
-            results.check_finite(place)
+            if ending == Ending.NOT_FINITE:
+                raise not_finite_error(sequence)
             self.kv_cache.note_progress(sequence)
-            if row.steps == 1 and batch.num_new[place]:
+            if num_new and row.steps == 1:
                 self.statistics.count_first_token(sequence)
             update = None
-            if row.is_watched:
-                update = results.watched_update(place)
-            elif batch.ending[place] or (row.streams and batch.num_new[place]):
+            if row.has_more_outputs:
+                update = results.full_update(place)
+            elif ending or (num_new and row.streams):
                 update = sequence.update()
             if update:
                 self._send(sequence, update)
-        except BaseException as error:  # Such as logits that are not finite.
+        except BaseException as error:  # It reaches this caller alone.
             self._end(sequence, error)
         return sequence.finished or sequence.has_outgrown_rope
 

@@ -4,17 +4,18 @@ import numpy as np
 
 from autodeploy.core.step import Tree
 from autodeploy.core.step_inputs import StepInputs
-from autodeploy.runtime.batch import Batch
+from autodeploy.kernels.ops.sampling import Row
+from autodeploy.runtime.batch import Batch, places_of
 from autodeploy.runtime.constraint import Constraint, Masks, masks_of, pruned
 from autodeploy.runtime.request import Sequence
 from autodeploy.runtime.spec_decode.manager import SpecDecodeManager
-from autodeploy.runtime.step_inputs import tree_in
 
-_ALL_TOKENS = -1  # As a word of a mask.
+_ALL_TOKENS = 0xFFFFFFFF  # As a word of a mask.
 
 
 def _with_grammars(batch: Batch) -> list[int]:
-    return [place for place, sequence in batch.watched if sequence.row.has_grammar and batch.num_nodes[place]]
+    num_nodes = batch.num_nodes.tolist()
+    return [place for place, sequence in batch.watched if sequence.row.has_grammar and num_nodes[place]]
 
 
 def _masks(batch: Batch, trees: dict[int, Tree], *, may_drop: bool) -> dict[int, Masks | BaseException]:
@@ -49,8 +50,16 @@ def fill_masks(batch: Batch, inputs: StepInputs) -> list[tuple[Sequence, BaseExc
     num_nodes = batch.num_nodes.tolist()
     first_nodes = (batch.num_nodes.cumsum() - batch.num_nodes).tolist()
     places = _with_grammars(batch)
-    wanted = [place for place in places if place not in batch.masks and batch.is_current(place)]
-    trees = {place: tree_in(inputs, first_nodes[place], num_nodes[place]) for place in wanted}
+    wanted = {place for place in places_of(batch.are_current()) if place not in batch.masks}
+    tokens, parents = inputs.column("nodes", Row, "token").tolist(), inputs.parents[:, : max(num_nodes)].tolist()
+    trees = {
+        place: Tree(
+            tokens[first_nodes[place] : first_nodes[place] + num_nodes[place]], parents[place][: num_nodes[place]]
+        )
+        for place in places
+        if place in wanted
+    }
+    words = inputs.masks.view(np.uint32)
     results = batch.masks | _masks(batch, trees, may_drop=False)
     failures = []
     for place in places:
@@ -59,5 +68,5 @@ def fill_masks(batch: Batch, inputs: StepInputs) -> list[tuple[Sequence, BaseExc
             failures.append((batch.sequences[place], masks))
             masks = {}
         for node in range(num_nodes[place]):
-            inputs.masks[first_nodes[place] + node] = masks[node].view(np.int32) if node in masks else _ALL_TOKENS
+            words[first_nodes[place] + node] = masks.get(node, _ALL_TOKENS)
     return failures

@@ -37,7 +37,11 @@ class _Tokens:
         return self._longest_first(text)
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        """Masks call it for each text that a grammar forces. A cache would show clients each other's schemas."""
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        if backend is None or backend.truncation or backend.padding:  # Transformers switches those off, and is slower.
+            return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return backend.encode(text, add_special_tokens=False).ids
 
     @functools.cached_property
     def _ids(self) -> dict[bytes, int]:

@@ -119,10 +119,11 @@ class Sequence:
         write_asd_limits(row, params, 0)
         row.tokens = address_of(self._buffer)
         row.max_length = request.max_length
-        row.streams = request.streaming
+        row.streams = request.streaming or bool(params.stop)  # Or the text that stop strings search would keep growing.
         row.has_grammar = self._new_constraint is not None
-        has_more_outputs = row.num_ranked or row.num_prompt_ranked or params.trace or request.on_hidden_states
-        row.is_watched = bool(self.reads_each_token or has_more_outputs or row.is_named or request.images)
+        has_logprobs = row.num_ranked or row.num_prompt_ranked
+        row.has_more_outputs = bool(has_logprobs or params.trace or request.on_hidden_states or row.is_named)
+        row.is_watched = bool(row.has_more_outputs or self.reads_each_token or request.images)
 
     def extend(self, tokens: list[int]) -> None:
         """Appends tokens without a step, for those who run the graphs themselves."""
@@ -168,7 +169,7 @@ class Sequence:
         return self.row.length > self.row.rope_longest
 
     def read(self, tokens: Iterable[int]) -> int:
-        """Shows its grammar and its stop strings the tokens that it is about to get. Returns the most that it takes."""
+        """Shows its grammar and its stop strings the tokens that it is about to get. Returns how many end it."""
         for count, token in enumerate(tokens, 1):
             ends_grammar = self.constraint is not None and self.constraint.take(token)
             self._finish = self._stop_checker.check(token, self.row.length + count, ends_grammar=ends_grammar)

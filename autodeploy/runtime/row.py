@@ -73,7 +73,8 @@ class SequenceRow(ctypes.Structure):
         ("has_grammar", _Int),
         ("is_named", _Int),  # Whether it has a named rule, under which drafts must depend on the sequence alone.
         ("is_watched", _Int),  # Whether it has a setting that takes Python in every step.
-        ("streams", _Int),
+        ("has_more_outputs", _Int),  # Than tokens, so that each step's must be read.
+        ("streams", _Int),  # Whether each step's tokens are to be sent at once.
         ("factors", ctypes.c_float * len(Factors._fields)),
         ("asd_limits", ctypes.c_float * 4),
         # `KVCacheManager` writes these, and the step moves `num_cached` on.

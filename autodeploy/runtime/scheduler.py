@@ -119,7 +119,7 @@ class Scheduler:
         if parts:
             batch = Batch.joined([batch, *parts])
         if self._has_preempted:
-            batch = batch.only(np.flatnonzero([batch.is_current(place) for place in range(len(batch))]))
+            batch = batch.only(batch.are_current().nonzero()[0])
         if ahead_of and np.count_nonzero(batch.source < 0):  # Those that follow on must come last.
             batch = batch.only(np.argsort(batch.source >= 0, kind="stable"))
         for part in parts:

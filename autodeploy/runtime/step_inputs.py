@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from autodeploy.core.asd import AsdLimits
-from autodeploy.core.step import Tree
 from autodeploy.core.step_inputs import INPUT_SPECS, DraftLimits, DraftRow, Span, StepInputs
 from autodeploy.kernels.native import HostFunction, packed
 from autodeploy.kernels.ops.follow_on import FOLLOWED_INPUTS, Follow
@@ -20,7 +19,6 @@ _fill_inputs = HostFunction("fill_inputs")
 _FILLED = *FOLLOWED_INPUTS, "factors", "asd_limits", "draft_limits", "biases", "prompt_tokens", "draft_backlog"
 _KEPT_SIZES = 4
 _NOTHING = {name: spec.array([]) for name, spec in INPUT_SPECS.items()}
-_TOKEN, _PARENT = map(Row._fields.index, ("token", "parent"))
 
 
 class _Sizes(NamedTuple):
@@ -95,11 +93,6 @@ class InputBuilder:
         if batch.watched:
             _add_images(batch, inputs)
         return inputs
-
-
-def tree_in(inputs: StepInputs, first_node: int, num_nodes: int) -> Tree:
-    nodes = inputs.nodes[first_node : first_node + num_nodes]
-    return Tree(nodes[:, _TOKEN].tolist(), [-1, *(nodes[1:, _PARENT] - first_node).tolist()])
 
 
 def _add_images(batch: Batch, inputs: StepInputs) -> None:

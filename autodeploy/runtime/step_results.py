@@ -11,10 +11,10 @@ from autodeploy.core.outputs import TraceEntry
 from autodeploy.core.step import Logprobs, StepOutputs
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.kernels.native import HostFunction
-from autodeploy.runtime.batch import Batch, Ending
+from autodeploy.kernels.ops.sampling import Row
+from autodeploy.runtime.batch import Batch, places_of
 from autodeploy.runtime.constraint import follow
 from autodeploy.runtime.request import Sequence, SequenceUpdate, TopLogprobs
-from autodeploy.runtime.step_inputs import tree_in
 
 _commit_tokens = HostFunction("commit_tokens")
 
@@ -25,6 +25,20 @@ class Progress(NamedTuple):
     num_prefilled: int
     num_generated: int
     gaps: np.ndarray  # The seconds since its previous tokens, for each sequence that got further ones.
+
+
+class Event(NamedTuple):
+    place: int
+    sequence: Sequence
+    num_new: int
+    ending: int
+
+
+def not_finite_error(sequence: Sequence) -> FloatingPointError:
+    return FloatingPointError(
+        f"the model's logits at position {sequence.row.length - 1} are not finite, or the request's settings "
+        "forbid every token there. Check its weights, or try dtype='float32'"
+    )
 
 
 def _top_logprobs(logprobs: Logprobs, row: int, count: int, token: int) -> TopLogprobs:
@@ -46,19 +60,23 @@ class StepResults(NamedTuple):
 
     def read_tokens(self) -> list[tuple[Sequence, BaseException]]:
         """Lets grammars and stop strings limit the tokens that their sequences take. Returns those that failed."""
-        batch, new_tokens = self.batch, {}
+        batch = self.batch
+        counts = (self.outputs.accepted.tokens >= 0).sum(1).tolist()
+        tokens, epochs = self.outputs.accepted.tokens[:, : max(counts)].tolist(), batch.epoch.tolist()
+        readers = []
         for place, sequence in batch.watched:
-            if sequence.reads_each_token and batch.is_current(place):
-                room = sequence.row.rope_longest + 1 - sequence.row.length
-                new_tokens[place] = _without_padding(self.outputs.accepted.tokens[place, :room])
-        constraints = {place: batch.sequences[place].constraint for place, tokens in new_tokens.items() if tokens}
-        held = {place: constraint for place, constraint in constraints.items() if constraint}
-        follow(list(held.values()), [new_tokens[place] for place in held])
+            row = sequence.row
+            if sequence.reads_each_token and counts[place] and row.epoch == epochs[place]:
+                readers.append(
+                    (place, sequence, tokens[place][: min(counts[place], row.rope_longest + 1 - row.length)])
+                )
+        held = [(sequence.constraint, new) for _, sequence, new in readers if sequence.constraint]
+        follow([constraint for constraint, _ in held], [new for _, new in held])
         failures = []
-        for place, tokens in new_tokens.items():
-            sequence = batch.sequences[place]
+        limits = batch.token_limit
+        for place, sequence, new in readers:
             try:
-                batch.token_limit[place] = sequence.read(tokens)
+                limits[place] = sequence.read(new)
             except BaseException as error:  # Even a panic in the grammar's library reaches this caller alone.
                 failures.append((sequence, error))
         return failures
@@ -73,14 +91,15 @@ class StepResults(NamedTuple):
         num_prefilled, num_generated, num_gaps = totals[0].tolist()
         return Progress(num_prefilled, num_generated, gaps[:num_gaps])
 
-    def check_finite(self, place: int) -> None:
-        if self.batch.ending[place] == Ending.NOT_FINITE:
-            raise FloatingPointError(
-                f"the model's logits at position {self.batch.sequences[place].row.length - 1} are not finite, or the "
-                "request's settings forbid every token there. Check its weights, or try dtype='float32'"
-            )
+    def events(self) -> list[Event]:
+        """After `commit_tokens`: the sequences for which Python has anything to do."""
+        batch = self.batch
+        if not (places := places_of(batch.has_event)):
+            return []
+        num_new, endings = batch.num_new.tolist(), batch.ending.tolist()
+        return [Event(place, batch.sequences[place], num_new[place], endings[place]) for place in places]
 
-    def watched_update(self, place: int) -> SequenceUpdate | None:
+    def full_update(self, place: int) -> SequenceUpdate | None:
         """The update of a sequence that asks for more than its tokens, if it has gained any."""
         batch, outputs = self.batch, self.outputs
         sequence = batch.sequences[place]
@@ -97,7 +116,8 @@ class StepResults(NamedTuple):
             pairs = zip(rows, update.token_ids, strict=True)
             update.logprobs = [_top_logprobs(outputs.logprobs, row, count, token) for row, token in pairs]
         if sequence.params.trace and num_nodes > 1:
-            update.trace = TraceEntry(*tree_in(self.inputs, first_node, num_nodes), path[1 : num_new + 1])
+            tokens = self.inputs.column("nodes", Row, "token")[first_node : first_node + num_nodes].tolist()
+            update.trace = TraceEntry(tokens, self.inputs.parents[place, :num_nodes].tolist(), path[1 : num_new + 1])
         return update
 
     def _read_prompt(self, place: int) -> None:

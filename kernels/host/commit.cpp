@@ -12,7 +12,7 @@ bool is_stop_token(const SequenceRow& row, i64 token) {
 // Up to the first token that ends the sequence. Nodes beyond its RoPE range were run with the wrong frequencies.
 void append(Plan& plan, const i64* tokens, i64 count) {
   SequenceRow& row = *plan.row;
-  while (plan.num_new < std::min(count, plan.token_limit) && !plan.ending && row.length <= row.rope_longest) {
+  while (plan.num_new < count && !plan.ending && row.length <= row.rope_longest) {
     const i64 token = tokens[plan.num_new];
     if (token < 0) {
       plan.ending = kNotFinite;
@@ -21,7 +21,8 @@ void append(Plan& plan, const i64* tokens, i64 count) {
     require(row.length < row.max_length, "a sequence is longer than its limit");
     row.tokens[row.length++] = token;
     ++plan.num_new;
-    if (row.length == row.max_length || is_stop_token(row, token)) plan.ending = kEnds;
+    if (row.length == row.max_length || is_stop_token(row, token) || plan.num_new == plan.token_limit)
+      plan.ending = kEnds;
   }
 }
 
@@ -81,7 +82,7 @@ AD_KERNEL(commit_tokens) {
     else
       row.num_cached[kDrafter] += plan.draft_backlog;
 
-    plan.has_event = plan.ending || row.is_watched || row.length > row.rope_longest ||
+    plan.has_event = plan.ending || row.has_more_outputs || row.length > row.rope_longest ||
                      (plan.num_new && (row.streams || row.steps == 1)) ||
                      row.num_cached[kTarget] >= row.next_event[kTarget] ||
                      row.num_cached[kDrafter] >= row.next_event[kDrafter];

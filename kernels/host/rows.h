@@ -26,7 +26,8 @@ struct SequenceRow {
   i64 seed, sample, rule, top_k, min_length;
   const i64* listed_tokens;
   const float* biases;
-  i64 num_biased, num_stops, has_penalties, num_ranked, num_prompt_ranked, has_grammar, is_named, is_watched, streams;
+  i64 num_biased, num_stops, has_penalties, num_ranked, num_prompt_ranked, has_grammar, is_named, is_watched,
+      has_more_outputs, streams;
   Factors factors;
   float asd_limits[4];
 

@@ -61,32 +61,45 @@ def variant_of(step: StepInputs) -> Variant:
     return Variant(passes, ranked, _rounded(_num_tested(step)), _truncates(step))
 
 
-def _axis_sizes(step: StepInputs) -> dict[Axis | None, int]:
+Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+"""Each input's name and shape."""
+
+
+def _shapes_of(arrays: Mapping[str, np.ndarray]) -> Shapes:
+    return tuple([(name, array.shape) for name, array in arrays.items()])
+
+
+def _axis_sizes(shapes: Shapes) -> dict[Axis | None, int]:
     sizes: dict[Axis | None, int] = defaultdict(int)
-    for name, values in step.named().items():
-        for axis, size in zip(spec_of(name).axes, values.shape, strict=True):
+    for name, shape in shapes:
+        for axis, size in zip(spec_of(name).axes, shape, strict=True):
             sizes[axis] = max(sizes[axis], size)
     return sizes
 
 
-def _padded(step: StepInputs, sizes: Mapping[Axis, int]) -> StepInputs:
+def _grown_shapes(shapes: Shapes, sizes: Mapping[Axis, int]) -> dict[str, tuple[int, ...]]:
+    """Of the inputs that need padding."""
+    grown = {}
+    for name, shape in shapes:
+        wanted = tuple(sizes[axis] if axis else size for axis, size in zip(spec_of(name).axes, shape, strict=True))
+        if wanted != shape:
+            grown[name] = wanted
+    return grown
+
+
+def _padded(step: StepInputs, grown_shapes: Mapping[str, tuple[int, ...]]) -> StepInputs:
     """Rows of padding belong to no sequence, and sequences of padding have no rows."""
+    arrays = step.named()
     num_nodes = len(step.nodes)
-    arrays = {}
-    for name, values in step.named().items():
-        spec = spec_of(name)
-        shape = tuple(sizes[axis] if axis else size for axis, size in zip(spec.axes, values.shape, strict=True))
-        if shape == values.shape:
-            arrays[name] = values
-            continue
-        grown = np.empty(shape, values.dtype)
+    for name, shape in grown_shapes.items():
+        spec, values = spec_of(name), arrays[name]
+        grown = arrays[name] = np.empty(shape, values.dtype)
         grown[:] = Span(len(step.tokens), 0, 0, 0) if name == "spans" else spec.padding
-        if spec.axes == (Axis.LOGIT_ROWS,):  # Its two parts are padded apart.
+        if spec.axes[0] is Axis.LOGIT_ROWS and len(values) > num_nodes:  # Its two parts are padded apart.
             grown[:num_nodes] = values[:num_nodes]
-            grown[sizes[Axis.NODES] :][: len(values) - num_nodes] = values[num_nodes:]
+            grown[grown_shapes.get("nodes", step.nodes.shape)[0] :][: len(values) - num_nodes] = values[num_nodes:]
         else:
             grown[tuple(map(slice, values.shape))] = values
-        arrays[name] = grown
     padded = StepInputs.from_named(arrays)
     padded.follows = step.follows
     return padded
@@ -109,9 +122,13 @@ class Buckets:
             Axis.BACKLOG: (16, 4),
             Axis.IMAGE_ROWS: (64, 4),
         }
+        self._last: tuple[Shapes, dict[str, tuple[int, ...]]] = (), {}  # Most steps have the shapes of the one before.
 
     def pad(self, step: StepInputs) -> StepInputs:
-        return _padded(step, self._bucket(_axis_sizes(step)))
+        shapes = _shapes_of(step.named())
+        if shapes != self._last[0]:
+            self._last = shapes, _grown_shapes(shapes, self._bucket(_axis_sizes(shapes)))
+        return _padded(step, self._last[1])
 
     def blank(self, sizes: Mapping[Axis, int], page_tables: Iterable[str]) -> StepInputs:
         """A step of padding alone. It costs as much memory as any other of these sizes, and writes to no cache."""
@@ -120,9 +137,10 @@ class Buckets:
         values: dict[str, Any] = {name: [] for name in (*INPUT_SPECS, *page_tables)}
         values |= {name: [[0] * len(row_type._fields)] for name, row_type in row_types.items()}
         step = StepInputs.from_lists(values)
-        least = _axis_sizes(step)
+        shapes = _shapes_of(step.named())
+        least = _axis_sizes(shapes)
         least.update(sizes.items())
-        return _padded(step, self._bucket(least))
+        return _padded(step, _grown_shapes(shapes, self._bucket(least)))
 
     def _bucket(self, sizes: Mapping[Axis | None, int]) -> dict[Axis, int]:
         bucket = {axis: _rounded(sizes[axis], *ladder) for axis, ladder in self._ladders.items()}
