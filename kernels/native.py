@@ -31,21 +31,24 @@ StopFlag = ctypes.c_int64
 
 
 _SLOT = struct.Struct("9q")
+_WHOLE_SLOT = struct.Struct(f"{_SLOT.size}s")
 _REAL_SLOT, _INTEGER_SLOT = struct.Struct("d64x"), struct.Struct("q64x")
+_first_byte = ctypes.c_char.from_buffer
 _MEMORY: Any = ctypes.c_char * 2**48  # Whatever lies at an address.
 
 
 def address_of(array: Any) -> int:
     """Of a contiguous array. It is several times faster than numpy's own ways."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.size else 0
+    return ctypes.addressof(_first_byte(array)) if array.size else 0
 
 
-def _slot_fields(array: np.ndarray) -> tuple[int, ...]:
-    """Those of a `Slot` for a vector or a matrix."""
-    if array.ndim == 1:
-        return address_of(array), _ARRAY_CODES[array.dtype], 1, len(array), 0, 0, 0, 1, 0
-    rows, columns = array.shape
-    return address_of(array), _ARRAY_CODES[array.dtype], 2, rows, columns, 0, 0, columns, 0
+def _slot_of(array: Any) -> bytes:
+    """The bytes of a `Slot` for a contiguous vector or matrix."""
+    shape, code = array.shape, _ARRAY_CODES[array.dtype]
+    if len(shape) == 1:
+        return _SLOT.pack(address_of(array), code, 1, shape[0], 0, 0, 0, 1, 0)
+    rows, columns = shape
+    return _SLOT.pack(address_of(array), code, 2, rows, columns, 0, 0, columns, 0)
 
 
 class Buffer(ctypes.Structure):
@@ -85,7 +88,7 @@ class Slot(ctypes.Structure):
 
     def bind_array(self, array: np.ndarray) -> None:
         """As `bind`, for a contiguous array, which the caller must keep alive."""
-        _SLOT.pack_into(self, 0, *_slot_fields(array))
+        _WHOLE_SLOT.pack_into(self, 0, _slot_of(array))
 
     @property
     def nbytes(self) -> int:
@@ -276,7 +279,7 @@ def packed(*args: np.ndarray | float | bytes | None) -> bytes:
     slots = []
     for arg in args:
         if isinstance(arg, np.ndarray):
-            slots.append(_SLOT.pack(*_slot_fields(arg)))
+            slots.append(_slot_of(arg))
         elif isinstance(arg, bytes):
             slots.append(arg)
         else:

@@ -44,7 +44,7 @@ class DraftLimits(NamedTuple):
     is_chain: bool
 
 
-class Axis(enum.Enum):
+class Axis(enum.IntEnum):
     """A size that changes from step to step."""
 
     ROWS = enum.auto()  # The tokens that the target runs on.

@@ -42,7 +42,8 @@ class LayerGroup:
         """The prefix cache's key for what was computed up to the end of that page."""
         assert self.hashes is not None
         end = (index + 1) * self.page_size
-        return self.hashes.of_page(sequence, index), *sequence.token_array[end : end + self.token_shift].tolist()
+        later_tokens = sequence.token_array[end : end + self.token_shift].tolist() if self.token_shift else ()
+        return self.hashes.of_page(sequence, index), *later_tokens
 
     def _next_page_end(self, num_cached: int) -> int:
         return (num_cached // self.page_size + 1) * self.page_size

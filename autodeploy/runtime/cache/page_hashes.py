@@ -1,7 +1,6 @@
 """The hashes under which the prefix cache keeps pages."""
 
 import hashlib
-from weakref import WeakKeyDictionary
 
 from autodeploy.runtime.request import Sequence
 
@@ -21,7 +20,7 @@ class PageHashes:
     def __init__(self, page_size: int) -> None:
         self.generation = 0  # Sequences that start in different ones share no hash.
         self._page_size = page_size
-        self._known: WeakKeyDictionary[Sequence, list[bytes]] = WeakKeyDictionary()
+        self._known: dict[Sequence, list[bytes]] = {}
 
     def forget(self, sequence: Sequence) -> None:
         self._known.pop(sequence, None)

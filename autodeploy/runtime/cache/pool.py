@@ -33,7 +33,8 @@ class PagePool:
     def allocate(self, count: int) -> list[int]:
         """Holds that many pages, which must be free."""
         pages = [self._next_free() for _ in range(count)]
-        self._ref_counts.update(pages)
+        for page in pages:
+            self._ref_counts[page] = 1
         return pages
 
     def free(self, pages: Iterable[int]) -> None:
