@@ -217,20 +217,23 @@ class Generation(Exchange):
         scores_prompt = body.scores_prompt
 
         async def relay(number: int, stream: RequestStream) -> RequestOutput:
-            """What comes while the client or the loop is busy goes into one chunk."""
+            """What comes while it waits goes into one chunk. The first and the last do not wait for their turns."""
 
             def take() -> tuple[RequestOutput, str]:
                 result = _unaborted(stream.merged(most_merged))
                 return result, answer.framed(answer.chunks(number, result))
 
+            await stream.until_output()
             while True:
-                await stream.until_output()
                 result, text = await asyncio.to_thread(take) if scores_prompt else take()
                 await events.write_watched(text)
                 if result.finished:
                     return result
                 if stream.has_backlog:
                     await asyncio.sleep(0)  # It must not hold the loop.
+                await stream.until_output()
+                if not stream.finished and (seconds := self._service.pace.seconds_to_wait()) > 0:
+                    await stream.until_finished(seconds)
 
         try:
             async with asyncio.TaskGroup() as group:

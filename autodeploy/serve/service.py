@@ -22,6 +22,7 @@ from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.errors import ApiError, json_response
 from autodeploy.serve.fields import Json, log_ignored
 from autodeploy.serve.metrics import Metrics
+from autodeploy.serve.pace import Pace
 from autodeploy.serve.preparers import LARGE_BODY_BYTES, Preparers, Turn
 from autodeploy.serve.protocol import Body, ChatBody
 from autodeploy.serve.request_log import RequestLog
@@ -76,6 +77,7 @@ class Service:
         self._large_body_bytes = 0
         self.clients = Clients(pool_per_credential=config.pool_per_credential)
         self.preparers = Preparers(config.max_render_seconds)
+        self.pace = Pace()
         self._probe: RequestStream | None = None
         self._settling: set[asyncio.Task[None]] = set()
 

@@ -1,6 +1,7 @@
 """Limits, keys, clients that leave, and an engine that fails."""
 
 import contextlib
+import itertools
 import json
 import socket
 import time
@@ -123,10 +124,11 @@ def test_a_prompt_is_scored_whichever_sample_ends_first(server):
 
 def test_bytes_that_are_no_character_do_not_hold_a_stream_back(server, plain):
     [token] = plain.tokenizer.encode("é")[1:]
-    with server.sent(COMPLETE, LONG | {"logit_bias": {token: 100}, "stream": True}) as connection:
-        texts = [chunk["choices"][0]["text"] for chunk in events(connection.getresponse())]
-    assert "".join(texts) == "\ufffd" * 100
-    assert max(map(len, texts)) < 20
+    body = LONG | {"logit_bias": {token: 100}, "stream": True, "return_token_ids": True}
+    with server.sent(COMPLETE, body) as connection:
+        choices = [chunk["choices"][0] for chunk in events(connection.getresponse())]
+    assert "".join(choice["text"] for choice in choices) == "\ufffd" * 100
+    assert max(itertools.accumulate(len(choice["token_ids"]) - len(choice["text"]) for choice in choices)) < 20
 
 
 def test_health_returns_by_itself_after_a_passing_fault(tiny):

@@ -8,6 +8,7 @@ import logging
 import re
 import ssl
 import time
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -17,7 +18,7 @@ import autodeploy
 from autodeploy import SamplingParams
 from autodeploy.cli import serve
 from autodeploy.cli.main import _parser, main
-from autodeploy.serve import create_app, fields, translate
+from autodeploy.serve import create_app, fields, pace, translate
 from autodeploy.serve.answer import compact_json
 from benchmarks.lib.served import events
 from tests.chat.test_answers import SPEC
@@ -73,6 +74,24 @@ def test_a_slow_reader_gets_what_has_gathered_in_one_chunk(plain):
         (output.text, output.token_ids) for output in expected.outputs
     ]
     assert ["trace" in choice for choice in choices] == [False, True]
+
+
+def test_chunks_take_turns_only_after_a_burst(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 100)
+    monkeypatch.setattr(pace, "time", clock)
+    shared = pace.Pace()
+    waits = [shared.seconds_to_wait() for _ in range(256 + 5000)]
+    assert (max(waits[:255]) < 0, waits[-1]) == (True, pytest.approx(1))
+    clock.monotonic = lambda: 102
+    assert shared.seconds_to_wait() < 0
+
+
+def test_the_end_of_a_stream_does_not_wait_for_its_turn(agent_server, monkeypatch):
+    monkeypatch.setattr(pace.Pace, "seconds_to_wait", lambda _: 86400)
+    with agent_server.sent(CHAT, SHORT | {"max_tokens": 200, "stream": True, "return_token_ids": True}) as connection:
+        _, *chunks = events(connection.getresponse())
+    sizes = [len(chunk["choices"][0]["token_ids"]) for chunk in chunks]
+    assert (sum(sizes), len(sizes) <= 2) == (200, True)
 
 
 def test_an_event_is_ascii_whatever_it_quotes():

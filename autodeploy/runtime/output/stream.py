@@ -12,7 +12,7 @@ from autodeploy.runtime.output.queue import OutputQueue
 
 
 def _resolve(future: asyncio.Future[None]) -> None:
-    if not future.done():  # Its task may have been cancelled meanwhile.
+    if not future.done():  # Its wait may have ended in another way.
         future.set_result(None)
 
 
@@ -76,9 +76,9 @@ class RequestStream:
         yield from self.until_finished().__await__()
         return self._read()
 
-    async def until_finished(self) -> None:
+    async def until_finished(self, most_seconds: float | None = None) -> None:
         """Waits as `await` does, but leaves the making of the output to `result()`, on any thread."""
-        await self._wait_async(lambda: self.finished)
+        await self._wait_async(lambda: self.finished, most_seconds)
 
     def until_output(self) -> Awaitable[None]:
         """Waits until there is something new for `merged`, or for the next turn of a `for` over it."""
@@ -108,16 +108,21 @@ class RequestStream:
         finally:
             self._queue.remove_waiter(event.set)
 
-    async def _wait_async(self, is_ready: Callable[[], bool]) -> None:
-        woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    async def _wait_async(self, is_ready: Callable[[], bool], most_seconds: float | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        woken: asyncio.Future[None] = loop.create_future()
         wake = functools.partial(_resolve_from_any_thread, woken)
-        if self._queue.add_waiter(wake, is_ready):
-            try:
-                await woken
-            except asyncio.CancelledError:
-                self._queue.remove_waiter(wake)
-                self.abort()
-                raise
+        if not self._queue.add_waiter(wake, is_ready):
+            return
+        if most_seconds is not None:
+            loop.call_later(most_seconds, _resolve, woken)
+        try:
+            await woken
+        except asyncio.CancelledError:
+            self.abort()
+            raise
+        finally:
+            self._queue.remove_waiter(wake)
 
     def _read(self, most_updates: int | None = None, *, shares_lists: bool = False) -> RequestOutput:
         with self._reading:
