@@ -142,6 +142,8 @@ def test_every_request_equals_its_solo_run(models, seed, record_property, monkey
     )
     prefixes, letters = [rng.choices(range(256), k=30) for _ in range(2)], reference.tokenizer.decode(FAVOURED[:2])
     requests = [random_request(rng, prefixes, letters) for _ in range(16)]
+    if kind_of(seed) == "longrope":  # By chance, none of the others may cross the switch.
+        requests[0] = prefixes[0][: ROPE_SWITCH - 3], SamplingParams(max_tokens=9, logprobs=1, ignore_eos=True)
     torch.set_num_threads(1)
     expected = [reference.generate(*request)[0] for request in requests]
     if kind_of(seed) == "longrope":
