@@ -93,7 +93,8 @@ class Batch:
     first_node = _Column()
     num_new = _Column()
     ending = _Column()
-    has_event = _Column()  # Whether Python has anything to do for it.
+    only_streams = _Column()  # Whether Python has only to send its new tokens,
+    has_event = _Column()  # or has more to do for it.
     has_looked = _Column()  # Whether a source has looked for drafts to offer to the planner.
 
     def __init__(self, sequences: list[Sequence], plans: np.ndarray) -> None:

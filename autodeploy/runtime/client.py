@@ -18,7 +18,7 @@ from autodeploy.core.metrics import Metric
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.runtime.distributed.lockstep import Follower, Leader
 from autodeploy.runtime.engine import Engine
-from autodeploy.runtime.input_processor import InputProcessor, PreparedRequest
+from autodeploy.runtime.input_processor import CheckedRequest, InputProcessor, PreparedRequest
 from autodeploy.runtime.output import processor
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.runtime.request import Sequence, SequenceUpdate
@@ -87,7 +87,8 @@ class Client(abc.ABC, Generic[S]):
         if self._seeds and isinstance(params, SamplingParams) and params.seed is None:
             params = dataclasses.replace(params)  # It checks the fields that have been assigned.
             params.seed = None if params._is_greedy else self._seeds.getrandbits(64)
-        return self._prepare(prompt, params, streaming, running_metrics)
+        checked = self.input_processor.checked(prompt, params, streaming=streaming, running_metrics=running_metrics)
+        return self._prepare(checked, prompt)
 
     def start(self, prompt: Encoded, params: Any, *, streaming: bool) -> RequestStream:
         prepared = self.prepare(prompt, params, streaming=streaming)
@@ -111,7 +112,7 @@ class Client(abc.ABC, Generic[S]):
         """Why it cannot serve: a shutdown, a lost rank, or a fault that no step has since got past."""
 
     @abc.abstractmethod
-    def _prepare(self, prompt: Encoded, params: Any, streaming: bool, running_metrics: bool) -> PreparedRequest[S]: ...
+    def _prepare(self, checked: CheckedRequest, prompt: Encoded) -> PreparedRequest[S]: ...
 
 
 class EngineClient(Client[Sequence]):
@@ -232,10 +233,8 @@ class EngineClient(Client[Sequence]):
             self._lockstep = None
             follower.close()
 
-    def _prepare(
-        self, prompt: Encoded, params: Any, streaming: bool, running_metrics: bool
-    ) -> PreparedRequest[Sequence]:
-        return self.input_processor.process(prompt, params, self.abort, streaming=streaming)
+    def _prepare(self, checked: CheckedRequest, prompt: Encoded) -> PreparedRequest[Sequence]:
+        return self.input_processor.process(checked, prompt, self.abort)
 
     def _survive_fork(self) -> None:
         """Only the forking thread lives on in a child. An engine that no other was using works there as it is."""

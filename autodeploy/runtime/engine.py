@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from autodeploy.core.step import StepOutputs
 from autodeploy.core.step_inputs import StepInputs
-from autodeploy.runtime.batch import Batch, Ending
+from autodeploy.runtime.batch import Batch, Ending, places_of
 from autodeploy.runtime.grammar_masks import fill_masks
 from autodeploy.runtime.model_runner import ModelRunner, StartedStep, follow_on
 from autodeploy.runtime.request import Sequence, SequenceUpdate
@@ -114,6 +114,8 @@ class Engine:
             for sequence, error in results.read_tokens():
                 self._end(sequence, error)
         self.statistics.count_step(results.commit_tokens(drafter_reads_roots=self.scheduler.drafter_reads_roots))
+        for place in places_of(batch.only_streams):
+            self._updates.append(batch.sequences[place].update(has_ended=False))
         leaving = [event.sequence for event in results.events() if self._attend_to(event, results)]
         if self.spec_decode:
             self.spec_decode.commit(batch, outputs)
@@ -138,7 +140,7 @@ class Engine:
             if row.has_more_outputs:
                 update = results.full_update(place)
             elif ending or (num_new and row.streams):
-                update = sequence.update()
+                update = sequence.update(has_ended=bool(ending))
             if update:
                 self._send(sequence, update)
         except BaseException as error:  # It reaches this caller alone.

@@ -80,15 +80,14 @@ class InputProcessor:
         return InputProcessor, (self.encoder, self._eos_ids, self._speculation)
 
     def process(
-        self, prompt: Encoded, given: Any, abort: Callable[[list[Sequence]], None], *, streaming: bool
+        self, checked: CheckedRequest, prompt: Encoded, abort: Callable[[list[Sequence]], None]
     ) -> PreparedRequest[Sequence]:
-        checked = self.checked(prompt, given, streaming=streaming)
         sequences: list[Sequence] = []
         deliver, stream = self.stream(checked.request, prompt, lambda: abort(sequences))
         sequences += self.sequences(checked, deliver)
         return PreparedRequest(sequences, stream)
 
-    def checked(self, prompt: Encoded, given: Any, *, streaming: bool) -> CheckedRequest:
+    def checked(self, prompt: Encoded, given: Any, *, streaming: bool, running_metrics: bool = True) -> CheckedRequest:
         params = self._checked_params(given)
         _check_salt(prompt.cache_salt)
         ids = prompt.token_ids
@@ -108,6 +107,7 @@ class InputProcessor:
             prediction=self._encode_prediction(params.prediction),
             cache_salt=prompt.cache_salt,
             streaming=streaming,
+            running_metrics=running_metrics,
         )
         return CheckedRequest(request, _grammar(params, prompt.plan, stop_tokens), prompt.images)
 

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -23,18 +23,18 @@ TopLogprobs = dict[int, tuple[float, int]]
 """The log-probability and rank of the best tokens at one position, and of the token that is there."""
 
 
-@dataclass
+@dataclass(slots=True)
 class SequenceUpdate:
     """What a sequence has gained since its last update, and why it ended, if it did."""
 
     request: "Request"
     index: int
-    metrics: RequestMetrics
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TopLogprobs] = field(default_factory=list)
+    token_ids: list[int]
+    text: str = ""  # Filled in after the step, unless stop strings needed it sooner.
+    metrics: RequestMetrics | None = None
+    logprobs: list[TopLogprobs] | None = None
     prompt_logprobs: list[TopLogprobs] | None = None
     trace: TraceEntry | None = None
-    text: str = ""  # Filled in after the step, unless stop strings needed it sooner.
     finish: Finish | None = None
     error: BaseException | None = None
 
@@ -53,6 +53,7 @@ class Request:
     prediction: tuple[int, ...] = ()  # Its tokens, with -1 for one that the model lacks.
     cache_salt: str | None = None  # It shares cached prefixes only with requests that have the same.
     streaming: bool = True  # Otherwise its sequences may keep their tokens until they end.
+    running_metrics: bool = True  # Otherwise only a sequence's last update has metrics.
     # Takes a position, and the captured hidden states from there on.
     on_hidden_states: Callable[[int, torch.Tensor], None] | None = None
 
@@ -177,12 +178,12 @@ class Sequence:
                 return count
         return NEVER
 
-    def update(self) -> SequenceUpdate:
-        """Its tokens since the last update. It has finished if the last of them meets a stop rule."""
+    def update(self, *, has_ended: bool) -> SequenceUpdate:
+        """Its tokens since the last update. If it `has_ended`, that says by which stop rule."""
         tokens = self._unsent_tokens()
-        if self.reads_each_token:
-            return self._update(tokens, self._finish)
-        return self._update(tokens, self._stop_checker.check(tokens[-1], self.row.length, ends_grammar=False))
+        if has_ended and not self.reads_each_token:
+            self._finish = self._stop_checker.check(tokens[-1], self.row.length, ends_grammar=False)
+        return self._update(tokens, self._finish)
 
     def abort(self, error: BaseException | None = None) -> SequenceUpdate:
         """Ends it from outside: at its caller's wish, or with `error`."""
@@ -216,10 +217,13 @@ class Sequence:
         return self._buffer[self.row.prompt_length + len(self._answer) : self.row.length].tolist()
 
     def _update(self, tokens: list[int], finish: Finish | None) -> SequenceUpdate:
-        text = self._stop_checker.new_text()
-        update = SequenceUpdate(self.request, self.index, self.metrics, tokens, text=text, finish=finish)
+        update = SequenceUpdate(self.request, self.index, tokens, self._stop_checker.new_text())
+        if finish or self.request.running_metrics:
+            update.metrics = self.metrics
+        if finish:
+            update.finish = finish
+            self.row.is_finished = True
         if tokens and not self._answer and self.index == 0:
             update.prompt_logprobs = self.prompt_logprobs
         self._answer += tokens
-        self.row.is_finished = finish is not None
         return update

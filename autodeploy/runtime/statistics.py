@@ -122,7 +122,7 @@ class Statistics:
                 self._count_prompt(len(sequence.request.prompt), sequence.metrics, seconds)
 
     def count_end(self, sequence: Sequence, update: SequenceUpdate) -> None:
-        assert update.finish is not None
+        assert update.finish and update.metrics
         reason = "error" if update.error else update.finish.finish_reason
         length = sequence.row.length - sequence.row.prompt_length
         with self.lock:

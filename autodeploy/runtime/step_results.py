@@ -92,7 +92,7 @@ class StepResults(NamedTuple):
         return Progress(num_prefilled, num_generated, gaps[:num_gaps])
 
     def events(self) -> list[Event]:
-        """After `commit_tokens`: the sequences for which Python has anything to do."""
+        """After `commit_tokens`: the sequences for which Python has more to do than to send tokens."""
         batch = self.batch
         if not (places := places_of(batch.has_event)):
             return []
@@ -111,7 +111,7 @@ class StepResults(NamedTuple):
         rows = [first_node + node for node in path[:num_new]]
         if sequence.row.is_named:
             sequence.add_regret(sum(outputs.regrets[rows].tolist()))
-        update = sequence.update()
+        update = sequence.update(has_ended=bool(batch.ending[place]))
         if (count := sequence.params.logprobs) is not None:
             pairs = zip(rows, update.token_ids, strict=True)
             update.logprobs = [_top_logprobs(outputs.logprobs, row, count, token) for row, token in pairs]

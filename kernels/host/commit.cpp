@@ -83,9 +83,9 @@ AD_KERNEL(commit_tokens) {
       row.num_cached[kDrafter] += plan.draft_backlog;
 
     plan.has_event = plan.ending || row.has_more_outputs || row.length > row.rope_longest ||
-                     (plan.num_new && (row.streams || row.steps == 1)) ||
-                     row.num_cached[kTarget] >= row.next_event[kTarget] ||
+                     (plan.num_new && row.steps == 1) || row.num_cached[kTarget] >= row.next_event[kTarget] ||
                      row.num_cached[kDrafter] >= row.next_event[kDrafter];
+    plan.only_streams = plan.num_new && row.streams && !plan.has_event;
   }
 }
 

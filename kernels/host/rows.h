@@ -49,7 +49,7 @@ struct Plan {
   i64 is_prefilling, start, lead, source, num_prefill, num_nodes, tree_depth, num_offers, first_scored, num_scored;
   i64 num_slots[2], is_ahead[2];
   i64 read_limit, draft_cached, draft_backlog, draft_limit, draft_depth, is_chain, most_drafts;
-  i64 token_limit, first_node, num_new, ending, has_event, has_looked;
+  i64 token_limit, first_node, num_new, ending, only_streams, has_event, has_looked;
 
   // Whether the sequence has been running ever since the plan was made.
   bool is_current() const { return row->epoch == epoch; }

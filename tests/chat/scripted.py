@@ -70,7 +70,7 @@ class Scripted:
 
     def started(self, prompt, **params):
         params = SamplingParams(**{"max_tokens": None} | params)
-        prepared = self._inputs.process(prompt, params, list, streaming=True)
+        prepared = self._inputs.process(self._inputs.checked(prompt, params, streaming=True), prompt, list)
         return prepared.sequences[0], prepared.stream
 
     def outputs(self, prompt, steps, **params):
@@ -79,8 +79,9 @@ class Scripted:
         sequence.start()
         for tokens in filter(None, steps):
             if not sequence.finished:
-                sequence.extend(tokens[: sequence.read(tokens)])
-                sequence.request.deliver(sequence.update())
+                end = sequence.read(tokens)
+                sequence.extend(tokens[:end])
+                sequence.request.deliver(sequence.update(has_ended=end <= len(tokens)))
         assert sequence.finished
         return [result.outputs[0] for result in stream]
 

@@ -26,7 +26,7 @@ def step(scheduler, drafts=0):
         if batch.num_nodes[place]:
             sequence.extend([2])
             sequence.tree = fix_tree(sequence, Tree([2] * (drafts + 1), list(range(-1, drafts))))
-            if sequence.update().finish:
+            if sequence.update(has_ended=sequence.row.length == sequence.request.max_length).finish:
                 scheduler.on_finished(sequence, was_aborted=False)
         scheduler.kv_cache.advance(
             sequence, batch.start[place] + batch.num_prefill[place] + (batch.num_nodes[place] > 0)

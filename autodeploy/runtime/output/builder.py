@@ -39,7 +39,7 @@ class _Completion:
         self._shown_tokens = 0
 
     def add(self, update: SequenceUpdate) -> None:
-        self.metrics = update.metrics
+        self.metrics = update.metrics or self.metrics
         self._finish = update.finish
         self._text += update.text
         self._token_ids += update.token_ids
@@ -132,9 +132,9 @@ class OutputBuilder:
 
     def add(self, update: SequenceUpdate) -> None:
         completion = self._completions[update.index]
-        if self._params.n == 1:
+        if update.metrics and self._params.n == 1:
             self._metrics = update.metrics
-        elif update.metrics is not completion.metrics:
+        elif update.metrics:
             self._metrics = _updated(self._metrics, completion.metrics, update.metrics, is_first=update.index == 0)
         completion.add(update)
         if update.logprobs:

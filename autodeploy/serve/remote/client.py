@@ -16,9 +16,8 @@ from autodeploy.base.allowance import OverAllowance, until_revoked
 from autodeploy.base.errors import summary
 from autodeploy.base.log import logger
 from autodeploy.core.metrics import Metric
-from autodeploy.core.outputs import RequestMetrics
 from autodeploy.runtime.client import SHUT_DOWN, Client
-from autodeploy.runtime.input_processor import Deliver, InputProcessor, PreparedRequest
+from autodeploy.runtime.input_processor import CheckedRequest, Deliver, InputProcessor, PreparedRequest
 from autodeploy.runtime.output.stop_checker import Finish
 from autodeploy.runtime.request import Request, SequenceUpdate
 from autodeploy.serve.remote.messages import (
@@ -47,7 +46,7 @@ class Ticket:
     order: Prepare | int  # What submits it.
     request: Request
     deliver: Deliver
-    metrics: dict[int, RequestMetrics]  # The latest of each sequence that has not finished.
+    unfinished: set[int]  # The indexes of its sequences.
 
 
 class RemoteClient(Client[Ticket]):
@@ -94,13 +93,12 @@ class RemoteClient(Client[Ticket]):
             self._commands.put(Shutdown())
         self._receiver.join()
 
-    def _prepare(self, prompt: Encoded, params: Any, streaming: bool, running_metrics: bool) -> PreparedRequest[Ticket]:
-        checked = self.input_processor.checked(prompt, params, streaming=streaming)
+    def _prepare(self, checked: CheckedRequest, prompt: Encoded) -> PreparedRequest[Ticket]:
         request = checked.request
-        order = Prepare(next(self._numbers), pickle.dumps(checked), running_metrics)
+        order = Prepare(next(self._numbers), pickle.dumps(checked))
         abort = functools.partial(self._commands.put, Abort(order.number))
         deliver, stream = self.input_processor.stream(request, prompt, abort)
-        ticket = Ticket(order.number, order, request, deliver, dict.fromkeys(range(request.params.n), RequestMetrics()))
+        ticket = Ticket(order.number, order, request, deliver, set(range(request.params.n)))
         if checked.is_costly:
             self._prepare_there(order)
             ticket.order = order.number
@@ -158,20 +156,19 @@ class RemoteClient(Client[Ticket]):
             if (ticket := self._running.get(number)) is None:  # It was refused.
                 continue
             if details is None:
-                ticket.deliver(SequenceUpdate(ticket.request, index, ticket.metrics[index], token_ids, text=text))
+                ticket.deliver(SequenceUpdate(ticket.request, index, token_ids, text))
                 continue
-            update = SequenceUpdate(ticket.request, index, token_ids=token_ids, text=text, **details)
-            ticket.metrics[index] = update.metrics
+            update = SequenceUpdate(ticket.request, index, token_ids, text, **details)
             if update.finish:
-                del ticket.metrics[index]
-                if not ticket.metrics:
+                ticket.unfinished.remove(index)
+                if not ticket.unfinished:
                     del self._running[number]
             ticket.deliver(update)
 
     def _fail(self, number: int, error: BaseException) -> None:
         ticket = self._running.pop(number)
-        for index, metrics in ticket.metrics.items():
-            ticket.deliver(SequenceUpdate(ticket.request, index, metrics, finish=Finish("abort"), error=error))
+        for index in ticket.unfinished:
+            ticket.deliver(SequenceUpdate(ticket.request, index, [], finish=Finish("abort"), error=error))
 
     def _close(self, reason: str) -> None:
         with self._lock:

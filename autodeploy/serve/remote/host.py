@@ -29,7 +29,6 @@ _SECONDS_BETWEEN_HEALTH_CHECKS = 0.1
 @dataclass(slots=True)
 class _Hosted:
     number: int
-    running_metrics: bool
     preparation: Allowance | None = None  # Until it is submitted, if it is prepared on a thread.
     sequences: list[Sequence] = field(default_factory=list)
     num_finished: int = 0
@@ -69,7 +68,7 @@ class Host:
             self._has_stopped.set()
 
     def _admitted(self, order: Prepare) -> _Hosted:
-        hosted = self._requests[order.number] = _Hosted(order.number, order.running_metrics)
+        hosted = self._requests[order.number] = _Hosted(order.number)
         return hosted
 
     def _make_sequences(self, hosted: _Hosted, order: Prepare) -> None:
@@ -138,7 +137,7 @@ class Host:
                 "finish": update.finish,
                 "error": None if update.error is None else portable(update.error),
             }
-        elif hosted.running_metrics:
+        elif update.metrics:
             details = {"metrics": update.metrics}
         self._rows.append((hosted.number, update.index, update.token_ids, update.text, details))
         if update.finish:

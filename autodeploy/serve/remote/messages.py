@@ -19,7 +19,6 @@ class Prepare(NamedTuple):
 
     number: int
     pickled: bytes  # A `CheckedRequest`.
-    running_metrics: bool
 
 
 class Submit(NamedTuple):

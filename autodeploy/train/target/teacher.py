@@ -102,7 +102,7 @@ class Teacher:
         Some models scale or soft-cap their logits.
         """
         recording = recorder.start([1, 0, 1], max_tokens=1, logprobs=min(16, self.target.vocab_size))
-        [top_logprobs] = recording.wait().logprobs
+        [top_logprobs] = recording.wait().logprobs or []
         weight, bias = self.lm_head
         raw = weight[list(top_logprobs)] @ recording.states()[-1, -weight.shape[1] :] + bias[list(top_logprobs)]
         raw = raw - raw.mean()
