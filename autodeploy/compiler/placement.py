@@ -25,6 +25,7 @@ from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.runner import FollowerProgram, GpuModelRunner, explaining_memory, queue_step
 from autodeploy.runtime.gpu.step_shapes import StepLimits
 from autodeploy.runtime.model_runner import CpuModelRunner, ModelRunner
+from autodeploy.runtime.spec_decode.growth import FIRST_GPU_DEPTH
 
 _NARROWEST_TABLE = 8192  # Tokens.
 _USUAL_TREE_SIZE = 16  # Of suffix drafts.
@@ -159,6 +160,7 @@ def step_limits(config: EngineConfig, drafter: Drafter | None, max_seq_len: int)
     speculation = config.speculative_config
     suffixes = speculation.suffixes if speculation else None
     drafts = drafter.shape.drafts if drafter else 0
+    depth = drafter.shape.depth if drafter else 0
     suffix_drafts = (suffixes.max_total_draft_tokens or MAX_DEPTH) if suffixes else 0
     return StepLimits(
         max_rows=config.max_num_tokens,
@@ -166,7 +168,7 @@ def step_limits(config: EngineConfig, drafter: Drafter | None, max_seq_len: int)
         max_pages=-(-max_seq_len // config.kv_cache_config.tokens_per_block),
         max_tree_size=min(1 + drafts + suffix_drafts, config.max_num_tokens),
         tree_size=min(1 + (drafts or min(suffix_drafts, _USUAL_TREE_SIZE - 1)), config.max_num_tokens),
-        depth=drafter.shape.depth if drafter else 0,
+        depth=min(depth, FIRST_GPU_DEPTH) if speculation and speculation.is_automatic else depth,
         trees_vary=speculation is not None and (speculation.follows_load or suffixes is not None),
     )
 

@@ -2,6 +2,9 @@
 
 The prompts run in waves of that many at once, and the engines take short turns within each wave. Requests share no
 drafts, since a wave may repeat prompts. With llama.cpp, its server gets as many slots, and each wave after ours.
+
+Each rate is also given as a share of the best fixed setting's, "Off" included. The whole wave is what the planner
+optimises. The steps without prefill leave out a drafter's reading of the prompts, unless it has put that off.
 """
 
 import argparse
@@ -41,6 +44,11 @@ def _peer_wave(peer: peers.Side, prompts: list[list[int]], max_tokens: int) -> l
         return [answer.token_ids for answer in pool.map(peer, prompts, itertools.repeat(max_tokens))]
 
 
+def _rate_cells(rate: float, rates: dict[str, float]) -> str:
+    best_fixed = max(other for name, other in rates.items() if name != _AUTOMATIC)
+    return f"{rate:.1f} | {rate / best_fixed:.1%}"
+
+
 def compare(
     sides: dict[str, Side], peer: peers.Side | None, prompts: list[list[int]], size: int, max_tokens: int
 ) -> None:
@@ -69,11 +77,9 @@ def compare(
     whole = {name: sum(map(len, answers[name])) / side.seconds for name, side in sides.items()}
     decoding = {name: side.decode_tokens / side.decode_seconds for name, side in sides.items()}
     for name in sides:
-        print_row(name, f"{whole[name]:.2f}", f"{decoding[name]:.1f}", answers[name])
+        print_row(name, _rate_cells(whole[name], whole), _rate_cells(decoding[name], decoding), answers[name])
     if peer:
-        print_row("llama.cpp", f"{sum(map(len, peer_answers)) / peer_seconds:.2f}", "", peer_answers)
-    gaps = [rates.pop(_AUTOMATIC) / max(rates.values()) - 1 for rates in (whole, decoding)]
-    print(f"| {size} | {_AUTOMATIC} against the best | {gaps[0]:+.1%} | {gaps[1]:+.1%} | |", flush=True)
+        print_row("llama.cpp", _rate_cells(sum(map(len, peer_answers)) / peer_seconds, whole), "|", peer_answers)
 
 
 def main() -> None:
@@ -87,8 +93,8 @@ def main() -> None:
         name: Side(LLM(args.model, speculative_config=config, **ENGINE_OPTIONS)) for name, config in configs.items()
     }
     prompts = encode_prompts(sides["Off"].llm, read_prompts(args.prompts)[: args.limit])
-    print("| Batch | Drafts | Tok/s, with prefill | Tok/s, in steps without | Answers equal to plain |")
-    print("|---" * 5 + "|")
+    print("| Batch | Drafts | Whole wave, tok/s | Of the best | Decode steps, tok/s | Of the best | Answers as plain |")
+    print("|---" * 7 + "|")
     for size in args.batches:
         with contextlib.ExitStack() as stack:
             peer = None

@@ -18,7 +18,7 @@ class StepLimits(NamedTuple):
     max_pages: int
     max_tree_size: int
     tree_size: int  # That of the drafter's full tree.
-    depth: int
+    depth: int  # That at which the drafter starts.
     trees_vary: bool
 
     def largest(self, rows: int) -> dict[Axis, int]:

@@ -10,29 +10,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autodeploy.core.tree import MAX_DEPTH
 from autodeploy.runtime.spec_decode.acceptance import AcceptanceStats
-from autodeploy.runtime.spec_decode.costs import CostModel, StepCost
-from autodeploy.runtime.spec_decode.recent_trees import NUM_TREES, WIDTH, RecentRows
+from autodeploy.runtime.spec_decode.costs import Costs, StepCost
+from autodeploy.runtime.spec_decode.forecast import MIN_ACCEPT_PROB, Forecast, Prices, mean_tree
+from autodeploy.runtime.spec_decode.growth import Growth, Limits
+from autodeploy.runtime.spec_decode.readers import Trials, profitable_readers
+from autodeploy.runtime.spec_decode.recent_trees import HOPEFUL_PROBS, DrafterTrees, RecentRows, hopeful_trees
 
-_TARGET_KNEE = 6
-_DRAFTER_KNEE = 3
-_GPU_KNEE = 128
 _STEPS_PER_POLICY = 24
-_MIN_SPEED_UP = 1.03  # What speculation must promise over doing without it.
-_MIN_ACCEPT_PROB = 0.04
-_GROWING_SHARE = 0.3  # Of the sequences, those that take part in a later pass of the drafter and share its cost.
-_TRIAL_SHARE = 0.01  # Of the time, for trying an idle drafter.
-_TRIAL_STEPS = 16
-_HOPEFUL_PROBS = np.pad([0.75, 0.5], (0, WIDTH - 2))  # Stands in for a drafter until it has been tried.
+_MIN_SPEED_UP = 1.02  # What a source of drafts must promise over doing without it.
+_TREES_PER_STEP = 16  # The most that are learnt from.
+_KNOWN_STRIDE = 3  # Of a well-known drafter, one tree in this many is learnt from.
+_SAVING_ERROR = 0.3  # Of a token's time, how far one tree's saving may be from the mean.
+_PREFILL_WEIGHT = 0.7  # Reading counts for less before the first token than as a stall in mid-answer.
+_POOR_FIRST_PROB = 0.5  # A drafter that is right less often starts each trial afresh.
 
 
 class Policy(NamedTuple):
     token_seconds: float  # What a token takes at the present load.
-    row_seconds: float  # What one more row adds to a step.
-    drafter_saving: float  # The seconds that the drafter saves on each token, or 0 if it should not run.
     drafts_pay: bool  # Whether the drafts at hand repay even looking for them.
     drafter_could_pay: bool  # Whether rows are cheap enough for a good drafter to be worth a trial.
+    drafter_saving: float  # The seconds that the drafter saves on each token, or 0 if it should not run.
+    shared_seconds: float  # A token's share of what the drafter takes however few it drafts for.
 
 
 class Planner:
@@ -44,38 +43,39 @@ class Planner:
 
     def __init__(self, max_depth: int, buckets: Sequence[int] = ()) -> None:
         self.acceptance = AcceptanceStats()
-        self.depth = max(max_depth, 1)  # How many levels the drafter drafts now.
-        self.min_score = 0.0  # The drafter's least log-probability at which a node gets children.
         self._has_drafter = max_depth > 0
-        self._target_cost = CostModel(_GPU_KNEE if buckets else _TARGET_KNEE, buckets)
-        self._first_pass_cost = CostModel(_GPU_KNEE if buckets else _DRAFTER_KNEE)
-        self._later_pass_cost = CostModel(_GPU_KNEE if buckets else _DRAFTER_KNEE)
-        self._with_drafter = RecentRows(_HOPEFUL_PROBS)
-        self._fed_nodes = RecentRows(np.pad([1, 1], (0, MAX_DEPTH - 2)))
-        self._without_drafter = RecentRows(np.zeros(WIDTH))  # The same steps' suffix drafts.
-        self._suffixes_alone = RecentRows(np.zeros(WIDTH))  # Those of the latest steps.
+        self._costs = Costs(buckets)
+        self._growth = Growth(self._costs, max(max_depth, 1))
+        self._trials = Trials()
+        stand_ins = hopeful_trees()
+        self._drafter_trees = RecentRows(*stand_ins)
+        self._suffix_trees = RecentRows(stand_ins.suffix_probs)
+        self._is_drafting = False  # Trials aside.
         self._batch_size = 0
         self._num_steps = 0
         self._next_revision = 0
-        self._trial_budget = 0.0
-        self._trial_steps_left = 0
-        self._trial_unread = 0
         self.set_load(1)
+
+    @property
+    def depth(self) -> int:
+        """How many levels the drafter drafts now."""
+        return self._limits.depth
+
+    @property
+    def min_score(self) -> float:
+        """The drafter's least log-probability at which a node gets children."""
+        return self._growth.score_of(self._limits.min_prob)
 
     @property
     def may_draft(self) -> bool:
         """False when `choose_readers` would surely choose nobody."""
-        return bool(self.policy.drafter_saving) or self.policy.drafter_could_pay
+        return self.policy.drafter_saving > 0 or (self.policy.drafter_could_pay and self._trials.is_possible)
 
     def observe_step(self, cost: StepCost) -> None:
         self._num_steps += 1
-        self._target_cost.observe(cost.target_rows, cost.target_seconds)
-        if cost.first_pass_rows:
-            self._first_pass_cost.observe(cost.first_pass_rows, cost.first_pass_seconds)
-        if passes := len(cost.later_pass_rows):
-            self._later_pass_cost.observe(sum(cost.later_pass_rows) / passes, cost.later_pass_seconds / passes)
+        self._costs.observe(cost)
         if self.policy.drafter_could_pay:
-            self._trial_budget += _TRIAL_SHARE * cost.target_seconds
+            self._trials.on_step(cost.target_seconds, cost.first_pass_seconds + cost.later_pass_seconds)
 
     def observe_trees(
         self,
@@ -85,13 +85,23 @@ class Planner:
         from_drafter: np.ndarray,
         fed_nodes: np.ndarray,
     ) -> None:
-        """Takes a row for each sequence that has new drafts, with its drafts likeliest first and padded with 0."""
-        self._suffixes_alone.add(suffix_probs)
-        has_drafted = fed_nodes[:, 0] > 0
-        if has_drafted.any():
-            self._with_drafter.add(accept_probs[has_drafted])
-            self._without_drafter.add(suffix_probs[has_drafted])
-            self._fed_nodes.add(fed_nodes[has_drafted])
+        """Takes a row for each sequence that has looked for drafts, with those likeliest first and padded with 0.
+
+        `fed_nodes` counts the nodes of each depth that have children from the drafter, from the root on.
+        """
+        self._suffix_trees.add(suffix_probs[self._sample(len(suffix_probs))])
+        drafted = fed_nodes[:, 0].nonzero()[0]
+        # Requests differ, so a running drafter is judged by trees that are spread over several.
+        is_known = self._is_drafting and self._drafter_trees.is_full
+        rows = drafted[self._sample(len(drafted), _KNOWN_STRIDE if is_known else 1)]
+        if not len(rows):
+            return
+        levels = depths[rows] * from_drafter[rows]
+        depth_limits = np.full((len(rows), 1), self.depth)
+        trees = DrafterTrees(accept_probs[rows], suffix_probs[rows], levels, fed_nodes[rows], depth_limits)
+        self._drafter_trees.add(*trees)
+        self._growth.calibrate(trees, self._limits)
+        self._trials.on_trees(len(rows))
 
     def set_load(self, batch_size: int) -> None:
         """Call before each step. It chooses its policy again when the load has changed, and every so often."""
@@ -99,99 +109,109 @@ class Planner:
             return
         self._batch_size = batch_size
         self._next_revision = self._num_steps + min(1 + self._num_steps // 3, _STEPS_PER_POLICY)
-        plain_seconds = self._target_cost.seconds(batch_size) / batch_size
-        token_seconds, rows = self._simulate(self._suffixes_alone.rows)
-        saving = 0.0
-        could_pay = False
-        if self._has_drafter:
-            could_pay = plain_seconds > _MIN_SPEED_UP * self._simulate(np.tile(_HOPEFUL_PROBS, (NUM_TREES, 1)))[0]
-            seconds_with, rows_with = self._simulate(self._with_drafter.rows, self._drafting_seconds())
-            seconds_without, _ = self._simulate(self._without_drafter.rows)
-            if seconds_without > _MIN_SPEED_UP * seconds_with:
-                saving = seconds_without - seconds_with
-                token_seconds = seconds_with
-                rows = rows_with
-        row_seconds = (self._target_cost.seconds(rows + 1) - self._target_cost.seconds(max(rows - 1, 0))) / 2
-        drafts_pay = plain_seconds > _MIN_SPEED_UP * token_seconds
-        self.policy = Policy(token_seconds, row_seconds, saving, drafts_pay, could_pay)
-        num_growing = max(_GROWING_SHARE * batch_size, 1)
-        child_seconds = self._later_pass_seconds(num_growing) / num_growing + row_seconds
-        top_accept_prob = max(float(self._with_drafter.rows[:, 0].mean()), 0.001)
-        self.min_score = math.log(max(child_seconds / (top_accept_prob * token_seconds), 0.1))
+        self._trials.forget_offer()
+        self._revise_policy()
 
     def choose_drafts(self, accept_probs: np.ndarray, rows: int, spare_rows: int) -> np.ndarray:
         """How many of each sequence's drafts, which come likeliest first, to add to a step of `rows` rows."""
-        owners, places = np.nonzero(accept_probs > _MIN_ACCEPT_PROB)
+        owners, places = np.nonzero(accept_probs > MIN_ACCEPT_PROB)
         probs = accept_probs[owners, places]
-        offers = np.argsort(-probs, kind="stable")[:spare_rows]
-        gains = np.append(0, probs[offers]).cumsum() * self.policy.token_seconds
-        total = (gains - self._target_cost.seconds_of_each(rows + np.arange(len(gains)))).argmax()
+        offers = np.argsort(-probs)[:spare_rows]
+        total = self._num_worth_verifying(probs[offers], rows, 1)
         return np.bincount(owners[offers[:total]], minlength=len(accept_probs))
 
     def draft_budget(self, num_sequences: int, rows: int, spare_rows: int) -> int:
         """The most drafts that each sequence may verify, in a step that is scheduled before its drafts are known."""
-        trees = self._with_drafter if self.policy.drafter_saving else self._suffixes_alone
-        probs = -np.sort(-trees.rows).mean(0)[: spare_rows // max(num_sequences, 1)]
-        gains = np.append(0, probs[probs > _MIN_ACCEPT_PROB]).cumsum() * num_sequences * self.policy.token_seconds
-        return int((gains - self._target_cost.seconds_of_each(rows + num_sequences * np.arange(len(gains)))).argmax())
+        step = num_sequences, rows, spare_rows
+        if step not in self._budgets:
+            affordable = mean_tree(self._expected_trees)[: spare_rows // max(num_sequences, 1)]
+            self._budgets[step] = self._num_worth_verifying(affordable, rows, num_sequences)
+        return self._budgets[step]
 
     def choose_readers(self, num_unread: np.ndarray, num_to_come: np.ndarray, is_prefilling: np.ndarray) -> np.ndarray:
         """The sequences to draft for: those whose remaining tokens repay the drafter's reading of their text."""
-        reading = self._reading_seconds(num_unread)
-        chosen = reading < num_to_come * self.policy.drafter_saving
-        if chosen.any():
-            self._trial_budget = self._trial_steps_left = 0
-        elif len(chosen) and self.may_draft:
-            cheapest = num_unread.argmin()
-            chosen[cheapest] = self._takes_trial_step(num_unread[cheapest], reading[cheapest], is_prefilling[cheapest])
+        if not (len(num_unread) and self.may_draft):
+            return np.zeros(len(num_unread), bool)
+        savings = np.full(len(num_unread), self.policy.drafter_saving)
+        if num_unread.any():
+            savings -= self._reading_seconds(num_unread, is_prefilling) / np.maximum(num_to_come, 1)
+            savings -= self._saving_error * (num_unread > 1)  # Time that luck has lured into reading is lost.
+        chosen = profitable_readers(savings, self.policy.shared_seconds)
+        if chosen.any() != self._is_drafting:
+            self._is_drafting = not self._is_drafting
+            self._next_revision = 0
+        if not self._is_drafting:
+            return self._trial_readers(num_unread)
+        self._trials.cancel()
         return chosen
 
-    def _takes_trial_step(self, num_unread: int, reading_seconds: float, is_prefilling: bool) -> bool:
-        """The text or the machine may have changed since the drafter last ran, so now and then it gets a trial."""
-        # Reading a long text takes several steps, and is paid for in the first.
-        is_paid_for = self._trial_steps_left and num_unread <= self._trial_unread
-        seconds = self._first_pass_seconds(1) + (0 if is_paid_for else reading_seconds)
-        if seconds > self._trial_budget + (self._target_cost.seconds(1) if self._trial_steps_left else 0):
-            self._trial_steps_left = 0
-            return False
-        if not self._trial_steps_left:
-            self._trial_steps_left = _TRIAL_STEPS
+    @property
+    def _limits(self) -> Limits:
+        return self._growth.trial_limits if self._trials.is_running else self._growth.limits
+
+    @property
+    def _saving_error(self) -> float:
+        return _SAVING_ERROR * self.policy.token_seconds / math.sqrt(self._drafter_trees.count)
+
+    def _reading_seconds(self, num_unread: np.ndarray, is_prefilling: np.ndarray) -> np.ndarray:
+        seconds = self._costs.first_pass(num_unread + 1) - self._costs.first_pass(1)
+        return np.where(is_prefilling, _PREFILL_WEIGHT * seconds, seconds)
+
+    def _trial_readers(self, num_unread: np.ndarray) -> np.ndarray:
+        """In a trial, the sequence with the least to read, and any with nothing."""
+        cheapest = num_unread.argmin()
+        was_running = self._trials.is_running
+        self._trials.offer(int(num_unread[cheapest]), float(self._costs.first_pass(num_unread[cheapest] + 1)))
+        if self._trials.is_running and not was_running:
+            self._doubt_drafter()
+        chosen = num_unread == 0
+        chosen[cheapest] = True
+        return np.asarray(chosen & self._trials.is_running)
+
+    def _doubt_drafter(self) -> None:
+        """Lets a trial outweigh what is held against the drafter."""
+        self._costs.doubt_drafter()
+        if DrafterTrees(*self._drafter_trees.tables).first_probs.mean() < _POOR_FIRST_PROB:
             self.acceptance.loosen()
-            self._first_pass_cost.loosen()
-        self._trial_budget -= seconds
-        self._trial_unread = num_unread
-        if not (is_prefilling or num_unread):
-            self._trial_steps_left -= 1
-        return True
+            self._drafter_trees.forget_most()
 
-    def _simulate(self, trees: np.ndarray, drafting_seconds: float = 0) -> tuple[float, float]:
-        """The seconds a token and the rows a step, if steps at the present load were made of these trees."""
-        size = self._batch_size
-        drafts = np.append(0, -np.sort(-trees[trees > _MIN_ACCEPT_PROB]))
-        rows = size * (1 + np.arange(len(drafts)) / len(trees))
-        tokens = size * (1 + drafts.cumsum() / len(trees))
-        token_seconds = (self._target_cost.seconds_of_each(rows) + drafting_seconds) / tokens
-        best = token_seconds.argmin()
-        return float(token_seconds[best]), float(rows[best])
+    def _sample(self, count: int, least_stride: int = 1) -> slice:
+        stride = max(count // _TREES_PER_STEP + 1, least_stride)
+        return slice(self._num_steps % stride, None, stride)
 
-    def _drafting_seconds(self) -> float:
-        size = self._batch_size
-        fed = self._fed_nodes.rows[:, 1:]
-        chances = 1 - (fed == 0).mean(0) ** size
-        passes = zip(chances, size * fed.mean(0), strict=True)
-        later_seconds = sum(chance * self._later_pass_seconds(rows / chance) for chance, rows in passes if chance)
-        return self._first_pass_seconds(size * (1 + self._with_drafter.rows[:, 0].mean())) + later_seconds
+    def _num_worth_verifying(self, accept_probs: np.ndarray, rows: int, copies: int) -> int:
+        """Of drafts that come likeliest first, `copies` of each. Rows differ in cost, so every total is weighed."""
+        if not len(accept_probs):
+            return 0
+        gains = np.append(0, accept_probs).cumsum() * (copies * self.policy.token_seconds)
+        return int((gains - self._costs.target(rows + copies * np.arange(len(gains)))).argmax())
 
-    def _first_pass_seconds(self, rows: float) -> float:
-        """What was never timed is taken to be free, so that it is tried."""
-        return self._first_pass_cost.seconds(rows) if self._first_pass_cost.is_measured else 0
+    def _revise_policy(self) -> None:
+        forecast = Forecast(self._costs, self._batch_size)
+        plain_seconds = float(self._costs.target(self._batch_size)) / self._batch_size
+        idle_seconds = self._costs.idle_drafter_share * plain_seconds * self._batch_size
+        could_pay = self._has_drafter and plain_seconds > _MIN_SPEED_UP * forecast.chain_token_seconds(HOPEFUL_PROBS)
+        saving = shared_seconds = 0.0
+        if could_pay:
+            recent, old_depth = DrafterTrees(*self._drafter_trees.tables), self.depth
+            trees, prices = self._growth.revise(recent, forecast, self._num_steps)
+            if self._costs.is_gpu and self.depth > old_depth:
+                self._drafter_trees.forget_most()  # Shallow trees would hold the budget down.
+            seconds_without = forecast.prices(recent.without_drafter(), idle_seconds).token_seconds
+            if seconds_without > _MIN_SPEED_UP * prices.token_seconds:
+                saving = seconds_without - prices.token_seconds
+                shared_seconds = self._shared_seconds(trees, prices, idle_seconds)
+        if saving and self._is_drafting:
+            self._expected_trees, drafts_pay = trees.accept_probs, True
+        else:
+            [self._expected_trees] = self._suffix_trees.tables
+            prices = forecast.prices(self._expected_trees, idle_seconds)
+            drafts_pay = plain_seconds * (1 + self._costs.idle_drafter_share) > _MIN_SPEED_UP * prices.token_seconds
+        self.policy = Policy(prices.token_seconds, drafts_pay, could_pay, saving, shared_seconds)
+        self._budgets: dict[tuple[int, int, int], int] = {}
 
-    def _later_pass_seconds(self, rows: float) -> float:
-        """At most a first pass's time, or else one stall could keep later passes from ever being timed again."""
-        if not self._later_pass_cost.is_measured:
-            return self._first_pass_seconds(rows) / 2
-        return min(self._later_pass_cost.seconds(rows), self._first_pass_seconds(rows))
-
-    def _reading_seconds(self, num_unread: np.ndarray) -> np.ndarray:
-        cost = self._first_pass_cost
-        return (cost.seconds_of_each(num_unread + 1) - cost.seconds(1)) * cost.is_measured
+    def _shared_seconds(self, trees: DrafterTrees, prices: Prices, idle_seconds: float) -> float:
+        """The drafter's time for a step, extrapolated from all sequences through one to none, for each token."""
+        for_one = self._costs.drafting(1, trees.fed_nodes, trees.num_tokens)
+        for_none = for_one - (prices.drafter_seconds - for_one) / max(self._batch_size - 1, 1)
+        return max(for_none - idle_seconds, 0) * prices.token_seconds / prices.step_seconds

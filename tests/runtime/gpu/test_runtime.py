@@ -20,8 +20,6 @@ from autodeploy.runtime.gpu.cuda_graphs import Capturer, CudaGraphCache, Work
 from autodeploy.runtime.gpu.device import CudaDevice
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.runner import queue_step
-from autodeploy.runtime.spec_decode.costs import StepCost
-from autodeploy.runtime.spec_decode.planner import Planner
 from autodeploy.train import train_head
 from autodeploy.transforms.ir.graph import calls
 from tests.kernels.triton.compile_ahead import META, large_step
@@ -172,14 +170,8 @@ def test_two_ranks(target):
     torchrun("-m", "tests.runtime.gpu.sharded", target)
 
 
-def test_the_planner_fills_a_bucket_whose_rows_are_free(given_costs):
-    buckets = row_buckets(100)
-    assert buckets == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 100]
-    planner = Planner(0, buckets)
-    for rows in [1, 3, 7, 9, 16, 17, 24] * 60:
-        given_costs(planner, StepCost(rows, 0.01 if rows <= 16 else 0.02))
-    planner.set_load(1)
-    assert planner.choose_drafts(np.full((1, 18), 0.1), 1, 99).tolist() == [15]
+def test_row_buckets():
+    assert row_buckets(100) == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 100]
 
 
 def test_padding_follows_the_declared_inputs():

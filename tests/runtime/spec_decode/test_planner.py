@@ -1,36 +1,68 @@
 """The planner's choices, against given costs and given acceptance rates."""
 
-import gc
 import itertools
 import math
 import random
-from collections import Counter
 
+import numpy as np
 import pytest
 
-from autodeploy.core.step import ScoredTree, Tree
-from autodeploy.runtime.spec_decode.acceptance import AcceptanceStats, Candidate, merge, tree_of
-from autodeploy.runtime.spec_decode.costs import CostModel
-from autodeploy.runtime.spec_decode.planner import Planner, Reader
-from autodeploy.runtime.spec_decode.step_timer import StepCost
+from autodeploy.runtime.gpu.buckets import row_buckets
+from autodeploy.runtime.spec_decode.costs import StepCost
+from autodeploy.runtime.spec_decode.planner import Planner
+from autodeploy.runtime.spec_decode.recent_trees import hopeful_trees
 from tests.runtime.spec_decode.machine import Machine
+from tests.runtime.spec_decode.simulation import DEPTH, Drafter, FixedChain, Simulation, observe_chains
+from tests.tiers import thorough
+
+BUCKETS = row_buckets(512)
+GPU = Machine(0.0025, knee=100, draft=0.0003, draft_knee=400, buckets=BUCKETS)
+MACHINES = {
+    "small drafter": Machine(),
+    "large drafter": Machine(0.04, knee=6, draft=0.009, tile=2),
+    "many cores": Machine(0.03, knee=30, draft=0.004, draft_knee=10, tile=6),
+    "GPU": GPU,
+    "GPU, large target": GPU._replace(step=0.007, knee=200, draft=0.0002),
+}
+DRAFTERS = {"good": Drafter(0.8), "modest": Drafter(0.55, modesty=3), "useless": Drafter(0.02, modesty=0.3)}
 
 
-def chain(*probs, first=1):
-    return ScoredTree(Tree([0, *range(first, first + len(probs))], list(range(-1, len(probs)))), [1, *probs])
+def table(*rows):
+    width = max(map(len, rows))
+    return np.array([[*row, *[0] * (width - len(row))] for row in rows], np.float32)
 
 
-def taught(machine, batch_size=1, model=None, suffix=None):
-    """A planner that has timed the machine, and has lately seen only these drafts."""
-    planner = Planner(model is not None)
+def taught(machine, batch_size=1, drafts=(), suffix_drafts=()):
+    """A planner that has timed the machine, and has lately seen only chains with these probabilities."""
+    planner = Planner(DEPTH if drafts else 0, machine.buckets)
     planner.machine = machine
-    for rows in [100, 1, 3, 5, 8] * 20:
+    for rows in [300, 1, 3, 5, 8, 16, 24, 90] * 20:
         planner.observe_step(StepCost(rows, 0, rows, 0, [rows]))
-    for _ in range(32):
-        fed_nodes = dict.fromkeys(range(len(model.probs) - 1), 1) if model else {}
-        planner.observe_tree(merge(0, model, suffix, planner.acceptance), fed_nodes)
+        if drafts:
+            observe_chains(planner, *table(drafts, suffix_drafts)[:, None])
     planner.set_load(batch_size)
     return planner
+
+
+def readers(planner, num_unread, num_to_come):
+    return planner.choose_readers(np.array(num_unread), np.array(num_to_come), np.zeros(len(num_unread), bool)).tolist()
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("batch_size", [1, 4, 16, 32])
+@pytest.mark.parametrize(
+    "name", ["large drafter", "GPU", *map(thorough, ["small drafter", "many cores", "GPU, large target"])]
+)
+def test_it_is_within_three_percent_of_the_best_fixed_setting(name, batch_size, drafter):
+    machine, num_steps = MACHINES[name], 100 + 500 // batch_size
+
+    def rate(planner):
+        simulation = Simulation(planner, machine, DRAFTERS[drafter], batch_size)
+        simulation.rate(100)
+        return simulation.rate(num_steps)
+
+    best = max(rate(FixedChain(depth)) for depth in (0, 1, 2, 3, 5, 8))
+    assert rate(Planner(DEPTH, machine.buckets)) >= 0.97 * best
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -41,166 +73,121 @@ def test_the_chosen_drafts_are_the_best_of_all_choices(seed):
 
     def profit(counts):
         tokens = sum(sum(drafts[:count]) for drafts, count in zip(probs, counts, strict=True))
-        return tokens * planner.policy.token_seconds - planner._target_cost.seconds(3 + sum(counts))
+        return tokens * planner.policy.token_seconds - planner._costs.target(3 + sum(counts))
 
     choices = [counts for counts in itertools.product(*(range(len(p) + 1) for p in probs)) if sum(counts) <= room]
-    assert tuple(planner.choose_drafts(probs, 3, room)) == max(choices, key=profit)
+    assert tuple(planner.choose_drafts(table(*probs), 3, room)) == max(choices, key=profit)
 
 
 def test_free_rows_go_to_the_likeliest_drafts_of_any_sequence():
-    planner, probs = taught(Machine(), 2), [[0.9, 0.5, 0.4, 0.1], [0.2, 0.1]]
-    assert planner.choose_drafts(probs, 2, 99) == [3, 0]
-    assert planner.choose_drafts([[0.99] * 20], 2, 99) == [20]
-    assert taught(Machine(), 32).choose_drafts(probs, 32, 99) == [0, 0]
+    planner, probs = taught(Machine(), 2), table([0.9, 0.5, 0.4, 0.1], [0.2, 0.1])
+    assert planner.choose_drafts(probs, 2, 99).tolist() == [3, 0]
+    assert planner.choose_drafts(table([0.99] * 20), 2, 99).tolist() == [20]
+    assert taught(Machine(), 32).choose_drafts(probs, 32, 99).tolist() == [0, 0]
+
+
+def test_a_bucket_whose_rows_are_free_is_filled():
+    planner = taught(Machine(0.01, knee=16, buckets=BUCKETS))
+    assert planner.choose_drafts(table([0.1] * 18), 1, 99).tolist() == [15]
+
+
+def test_a_budget_fits_the_free_rows_and_the_spare_ones():
+    planner = taught(GPU._replace(knee=200), 24, [0.7, 0.5, 0.3])
+    assert planner.draft_budget(24, 24, 400) == 0  # Nobody is drafted for yet.
+    assert readers(planner, [0] * 24, [100] * 24) == [True] * 24
+    planner.set_load(24)
+    assert [planner.draft_budget(24, 24, spare_rows) for spare_rows in (400, 50, 0)] == [3, 2, 0]
+    assert planner.draft_budget(0, 300, 200) == 0
 
 
 def test_drafting_shrinks_with_the_load_down_to_nothing():
-    planners = [taught(Machine(), batch_size, chain(0.7, 0.7)) for batch_size in (1, 2, 16, 32)]
+    planners = [taught(Machine(), batch_size, [0.7, 0.49]) for batch_size in (1, 2, 16, 32)]
     assert [planner.policy.drafter_saving > 0 for planner in planners] == [True, True, False, False]
-    assert planners[0].min_score < planners[1].min_score
+    assert planners[0].depth > planners[1].depth
     for planner in planners[2:]:
-        assert not planner.policy.drafts_pay
-        assert planner.choose_readers(["any"], lambda _: 1 / 0) == []
+        assert not (planner.policy.drafts_pay or planner.may_draft)
+        assert readers(planner, [0], [100]) == [False]
 
 
 def test_a_tokens_price_is_that_of_the_best_choice():
-    policy = taught(Machine(knee=100, draft=0.01), model=chain(0.6)).policy
-    assert policy.token_seconds == pytest.approx((0.101 + 0.01) / 1.6, rel=0.05)
-    assert policy.drafter_saving == pytest.approx(0.1 - (0.101 + 0.01) / 1.6, rel=0.1)
+    planner = taught(Machine(knee=30, draft=0.01), drafts=[0.6])
+    assert planner.policy.token_seconds == pytest.approx(0.1, rel=0.05)
+    assert readers(planner, [0], [100]) == [True]
+    planner.set_load(1)
+    assert planner.policy.token_seconds == pytest.approx((0.101 + 0.01) / 1.6, rel=0.05)
+    assert planner.policy.drafter_saving == pytest.approx(0.1 - (0.101 + 0.01) / 1.6, rel=0.1)
 
 
 @pytest.mark.parametrize(
-    ("machine", "model", "suffix"),
-    [
-        (Machine(draft=0.1), chain(0.7), None),
-        (Machine(), chain(0.01), None),
-        (Machine(), chain(0.7, 0.7), chain(*[0.97] * 19)),
-    ],
+    ("machine", "drafts", "suffix_drafts"),
+    [(Machine(draft=0.1), [0.7], []), (Machine(), [0.01], []), (Machine(), [0.98] * 8, [0.97] * 8)],
     ids=["slow", "useless", "outdone by the suffixes"],
 )
-def test_a_drafter_that_does_not_pay_is_left_out(machine, model, suffix):
-    assert taught(machine, 1, model, suffix).policy.drafter_saving == 0
+def test_a_drafter_that_does_not_pay_is_left_out(machine, drafts, suffix_drafts):
+    assert taught(machine, 1, drafts, suffix_drafts).policy.drafter_saving == 0
 
 
-def test_costs_are_learnt_through_drift_noise_and_stalls():
-    rng, model, speed = random.Random(0), CostModel(12), 1.0
-
-    def true_seconds(rows):
-        return (0.1**5 + (rows * 0.1 / 3) ** 5) ** (1 / 5)
-
-    for step in range(600):
-        rows = rng.choice([1, 2, 3, 4, 6, 8])
-        speed *= rng.lognormvariate(0, 0.01) * (2 if step == 300 else 1)
-        stall = 10 if step % 50 == 7 else 1
-        model.observe(rows, speed * stall * true_seconds(rows) * rng.lognormvariate(0, 0.05))
-    for rows in (1, 3, 8):
-        assert model.seconds(rows) == pytest.approx(speed * true_seconds(rows), rel=0.08)
+def test_text_without_suffix_drafts_would_take_more_of_the_steps():
+    trees = hopeful_trees()
+    trees.suffix_probs[:8] = trees.accept_probs[:8]
+    steps_without = 1 + trees.accept_probs[0].sum()
+    assert (trees.without_drafter()[:, 0] > 0).mean() == pytest.approx(1 / (1 + steps_without), abs=0.05)
 
 
-def test_a_claim_is_corrected_to_the_acceptance_rate_of_such_drafts():
-    rng, stats, truth = random.Random(0), AcceptanceStats(), {0.9: 0.6, 0.3: 0.45}
-    for _ in range(1500):
-        claimed = rng.choice(list(truth))
-        [root, _] = merge(0, chain(claimed), None, stats)
-        root.learn([1 if rng.random() < truth[claimed] else 2])
-    for claimed, rate in truth.items():
-        assert merge(0, chain(claimed), None, stats)[1].accept_prob == pytest.approx(rate, abs=0.08)
+def test_a_head_that_reads_anyway_may_as_well_draft():
+    machine = Machine(draft=0.02)
+    planner = taught(machine, 1, [0.15])
+    assert planner.policy.drafter_saving == 0
+    for _ in range(50):
+        planner._costs.observe(StepCost(1, machine.step, first_pass_seconds=machine.draft))
+        planner.observe_step(StepCost(1, 0, 1))
+    planner.set_load(1)
+    assert planner.policy.drafter_saving > 0
 
 
-def test_shared_prefixes_are_merged_and_agreement_counts():
-    model = ScoredTree(Tree([0, 1, 7, 2], [-1, 0, 0, 1]), [1, 0.5, 0.2, 0.5])
-    suffix = ScoredTree(Tree([0, 1, 2, 3, 8], [-1, 0, 1, 2, 0]), [1, 0.5, 0.5, 0.5, 0.1])
-    nodes = merge(0, model, suffix, AcceptanceStats())
-    assert tree_of(nodes) == Tree([0, 1, 2, 3, 7, 8], [-1, 0, 1, 2, 0, 0])
-    assert [node.accept_prob for node in nodes[1:3]] == pytest.approx([0.75 / 1.05, 0.75 / 1.05 * 0.75])
-    assert model.tree.joined(suffix.tree) == Tree([0, 1, 7, 2, 3, 8], [-1, 0, 0, 1, 3, 0])
-    assert len(merge(0, chain(0.3, 0.3, 0.9), None, AcceptanceStats())) == 3
+def test_a_sequence_that_is_too_long_to_read_goes_without_the_drafter():
+    assert readers(taught(Machine(), 1, [0.7, 0.49]), [0, 9000, 300], [1, 20, 100]) == [True, False, True]
 
 
-class World:
-    """Sequences whose drafter claims 70% for each token of a chain, and is right with the probability `truth`."""
-
-    def __init__(self):
-        self.planner, self.rng = Planner(True), random.Random(0)
-
-    def run(self, machine, batch_size, truth, steps):
-        """The tokens a second."""
-        planner, trees, unread, tokens, seconds = self.planner, [[]] * batch_size, [0] * batch_size, 0, 0
-        planner.machine = machine
-        for step in range(steps):
-            if step % (100 // batch_size) == 0:  # A sequence has ended, and another is prefilled.
-                planner.observe_step(StepCost(200, 0))
-            planner.set_load(batch_size)
-            counts = planner.choose_drafts(
-                [[node.accept_prob for node in nodes[1:]] for nodes in trees], batch_size, 512
-            )
-            readers = planner.choose_readers(range(batch_size), lambda index: Reader(unread[index] % 200, 128))
-            depth, first_rows, fed_nodes = min(8, 1 + int(min(planner.min_score, 0) / math.log(0.7))), 0, Counter()
-            for index, (nodes, count) in enumerate(zip(trees, counts, strict=True)):
-                right = len(list(itertools.takewhile(lambda _: self.rng.random() < truth, range(8))))
-                gained = 1 + min(right, count)
-                if nodes:
-                    nodes[0].learn([*range(1, right + 1), -1][:gained])
-                tokens, unread[index], trees[index] = tokens + gained, unread[index] + gained, []
-                if index in readers:
-                    first_rows, unread[index] = first_rows + unread[index] % 200, 0
-                    trees[index] = merge(0, chain(*[0.7] * depth), None, planner.acceptance)
-                    planner.observe_tree(trees[index], Counter(range(depth)))
-                    fed_nodes.update(range(1, depth))
-            cost = machine.timed(StepCost(batch_size + sum(counts), 0, first_rows, 0, list(fed_nodes.values())))
-            planner.observe_step(cost)
-            seconds += cost.target_seconds + cost.first_pass_seconds + cost.later_pass_seconds
-        return tokens / seconds
+def test_one_sequence_of_many_does_not_repay_a_whole_pass():
+    planner = taught(GPU._replace(draft=0.001), 8, [0.7, 0.49])
+    assert readers(planner, [0, *[10**6] * 7], [100] * 8) != [True] * 8
+    assert not planner._is_drafting
+    assert readers(planner, [*[0] * 7, 10**6], [100] * 8) == [*[True] * 7, False]
 
 
-@pytest.mark.parametrize("machine", [Machine(), Machine(knee=2, draft=0.02), Machine(knee=40)])
-@pytest.mark.parametrize("batch_size", [1, 4, 16])
-@pytest.mark.parametrize("truth", [0.02, 0.7])
-def test_it_keeps_up_with_the_best_fixed_length(machine, batch_size, truth):
-    def rate(depth):
-        tokens = sum(truth**level for level in range(depth + 1))
-        drafting = machine.drafting(batch_size * tokens) + (depth - 1) * machine.drafting(batch_size) if depth else 0
-        return batch_size * tokens / (machine.verifying(batch_size * (depth + 1)) + drafting)
+def test_a_drafter_that_claims_too_little_gains_as_much_as_a_frank_one():
+    frank, modest = (Simulation(Planner(DEPTH), Machine(), Drafter(0.7, modesty), 1).rate(600) for modesty in (1, 4))
+    assert modest == pytest.approx(frank, rel=0.03)
 
-    assert World().run(machine, batch_size, truth, 1600 // batch_size + 200) >= 0.95 * max(map(rate, range(9)))
+
+def test_a_gpus_depth_follows_the_load_and_seldom_changes():
+    planner, depths = Planner(DEPTH, BUCKETS), []
+    for batch_size in (1, 48):
+        simulation = Simulation(planner, GPU._replace(draft=0.0001), Drafter(0.85), batch_size)
+        simulation.rate(600)
+        assert np.count_nonzero(np.diff(simulation.depths)) <= 2
+        depths.append(planner.depth)
+    assert depths[0] >= 6 and depths[1] <= 3
 
 
 def test_it_recovers_when_the_drafter_the_machine_or_the_load_changes():
-    world = World()
-    for machine, batch_size, truth, drafts in [
+    planner = Planner(DEPTH)
+    for machine, batch_size, rate, drafts in [
         (Machine(), 1, 0.01, False),
         (Machine(), 1, 0.7, True),
         (Machine(), 32, 0.7, False),
         (Machine(), 1, 0.7, True),
-        (Machine(draft=0.2), 1, 0.7, False),
+        (Machine(draft=0.1), 1, 0.7, False),
         (Machine(), 1, 0.7, True),
     ]:
-        world.run(machine, batch_size, truth, 400 // batch_size + 20)
-        assert (world.planner.policy.drafter_saving > 0) == drafts
-
-
-def test_a_sequence_that_is_too_long_to_read_goes_without_the_drafter():
-    readers = {"read": Reader(0, 1), "long": Reader(9000, 20), "short": Reader(300, 100)}
-    assert taught(Machine(), 1, chain(0.7, 0.7)).choose_readers(list(readers), readers.get) == ["read", "short"]
+        Simulation(planner, machine, Drafter(rate), batch_size).rate(1500 // batch_size)
+        assert (planner.policy.drafter_saving > 0) == drafts
 
 
 def test_a_stall_in_the_first_step_is_not_held_against_the_drafter(given_costs):
-    world = World()
-    given_costs(world.planner, StepCost(1, 3, 1, 0.1, [1], 0.5))
-    world.run(Machine(), 1, 0.7, 300)
-    assert world.planner.policy.drafter_saving > 0
-    assert world.planner.min_score < 2 * math.log(0.7)
-
-
-def test_merged_trees_are_freed_without_the_garbage_collector():
-    def alive():
-        return sum(type(thing) is Candidate and thing.token >= 10**9 for thing in gc.get_objects())
-
-    gc.disable()
-    try:
-        nodes = merge(0, chain(0.9, 0.8, first=10**9), None, AcceptanceStats())
-        assert alive() == 2
-        del nodes
-        assert alive() == 0
-    finally:
-        gc.enable()
+    planner = Planner(DEPTH)
+    given_costs(planner, StepCost(1, 3, 1, 0.1, [1], 0.5))
+    Simulation(planner, Machine(), Drafter(0.7), 1).rate(300)
+    assert planner.policy.drafter_saving > 0
+    assert planner.min_score < 2 * math.log(0.7) and planner.depth > 2
