@@ -68,6 +68,8 @@ class Slot(ctypes.Structure):
         ("row_stride", ctypes.c_int64),
         ("storage", ctypes.POINTER(Buffer)),
     )
+    _viewed_fields = b""  # As they were when `_array_view` was made, which is valid only while they stay so.
+    _array_view: np.ndarray
 
     def bind(self, tensor: torch.Tensor, *, written: bool = False, device: torch.device = _CPU) -> "Slot":
         shape = tuple(tensor.shape)
@@ -116,13 +118,18 @@ class Slot(ctypes.Structure):
 
     def to_array(self) -> np.ndarray:
         """A copy of what a kernel wrote here."""
+        if (fields := bytes(self)) != self._viewed_fields:
+            self._viewed_fields, self._array_view = fields, self._as_array()
+        return self._array_view.copy()
+
+    def _as_array(self) -> np.ndarray:
         data, code, ndim, rows, columns, _, _, row_stride, _ = _SLOT.unpack_from(self)
         dtype = _ARRAY_TYPES[code]
         shape = (rows, columns)[:ndim]
         if 0 in shape:
             return np.empty(shape, dtype)
         strides = (row_stride * dtype.itemsize, dtype.itemsize)[:ndim]
-        return np.ndarray(shape, dtype, _MEMORY.from_address(data), 0, strides).copy()
+        return np.ndarray(shape, dtype, _MEMORY.from_address(data), 0, strides)
 
 
 class _Arg(ctypes.Union):

@@ -100,8 +100,9 @@ class Batch:
     def __init__(self, sequences: list[Sequence], plans: np.ndarray) -> None:
         self.sequences = sequences
         self.plans = plans
+        self.packed = packed(plans)  # For native calls.
         self.min_score = -math.inf  # The least log-probability at which a draft gets children.
-        self.started = 0.0, 0  # The clock and the runner's `num_captures`, for `StepTimer`.
+        self.started = 0.0, 0, 0  # For `StepTimer`: the clock, the step's rows and the runner's `num_captures`.
         self.prefilled_pages: set[bytes] = set()  # Their hashes.
         self.masks: dict[int, Masks | BaseException] = {}  # By place, if they were computed before the step started.
 
@@ -115,10 +116,12 @@ class Batch:
         drafter_reads_roots: bool = False,
     ) -> Self:
         """Plans in which each sequence gets all of its prompt that `running` leaves, and its fixed tree."""
-        plans = np.empty((len(sequences), _NUM_COLUMNS), np.int64)
+        batch = cls(sequences, np.empty((len(sequences), _NUM_COLUMNS), np.int64))
         addresses = addresses_of(sequences) if addresses is None else addresses
-        _open_plans(plans, addresses, (running or NO_BATCH).plans, max_nodes, drafter_reads_roots, _LAYOUT_SIZES)
-        return cls(sequences, plans)
+        _open_plans(
+            batch.packed, addresses, (running or NO_BATCH).packed, max_nodes, drafter_reads_roots, _LAYOUT_SIZES
+        )
+        return batch
 
     @classmethod
     def joined(cls, parts: list["Batch"]) -> Self:

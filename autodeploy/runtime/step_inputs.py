@@ -84,10 +84,10 @@ class InputBuilder:
 
     def build(self, batch: Batch, page_tables: dict[str, np.ndarray]) -> StepInputs:
         """All but the values of `masks`, which the grammars may fill in while the step is running."""
-        _size_inputs(batch.plans, self._counts)
+        _size_inputs(batch.packed, self._counts)
         sizes = _Sizes._make(*self._counts.tolist())
         buffers = self._buffers(sizes, len(batch))
-        _fill_inputs(batch.plans, batch.min_score, buffers.arguments)
+        _fill_inputs(batch.packed, batch.min_score, buffers.arguments)
         follows = buffers.follows if sizes.follows_on else None
         inputs = StepInputs(**buffers.arrays, page_tables=page_tables, follows=follows)
         if batch.watched:

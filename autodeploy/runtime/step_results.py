@@ -87,7 +87,7 @@ class StepResults(NamedTuple):
         totals = np.empty((1, 3), np.int64)
         now = int(time.perf_counter() * 1e9)
         accepted = self.outputs.accepted
-        _commit_tokens(self.batch.plans, self.inputs.nodes, *accepted, gaps, totals, drafter_reads_roots, now)
+        _commit_tokens(self.batch.packed, self.inputs.nodes, *accepted, gaps, totals, drafter_reads_roots, now)
         num_prefilled, num_generated, num_gaps = totals[0].tolist()
         return Progress(num_prefilled, num_generated, gaps[:num_gaps])
 

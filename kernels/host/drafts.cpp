@@ -13,13 +13,50 @@ namespace {
 
 // `runtime/spec_decode/acceptance.py`.
 constexpr i64 kBinsPerKind = 9;
-constexpr float kMaxCount = 96;
+constexpr float kMaxCount = 96, kPriorRight = 2, kTallyDecay = 0.998;
 constexpr float kLeastOffer = 0.03;  // A less likely draft never repays its row.
 enum Kind { kFirstOfModel, kLaterOfModel, kSuffix, kModelAgainstSuffix, kSuffixAgainstModel, kBothAgree, kKinds };
 struct Bin {
   float correction, count;
 };
-using Bins = Structs<Bin, float>;
+struct Tally {
+  float num_right, num_claimed;
+};
+
+// Corrects a source's claims by how often its kind of draft is right, and then by how often like claims are.
+class Calibration {
+ public:
+  explicit Calibration(Args& args) : tallies_(args, "tallies"), bins_(args, "bins") {
+    require(tallies_.size() == kKinds && bins_.size() == kKinds * kBinsPerKind, "each kind of draft needs its rows");
+  }
+
+  // The acceptance probability of a draft whose parent is accepted. The draft keeps what `learn` will need.
+  float estimate(Draft& draft, int source, Kind kind, float claim) const {
+    draft.claims[source] = claim;
+    draft.bins[source] = kind * kBinsPerKind + static_cast<int>(claim * (kBinsPerKind - 1));
+    return std::clamp(scaled(claim, tallies_[kind]) + bins_[draft.bins[source]].correction, 0.001f, 0.995f);
+  }
+
+  void learn(const Draft& draft, bool was_right) const {
+    for (int source = 0; source < 3; ++source) {
+      if (draft.bins[source] < 0) continue;
+      Tally& tally = tallies_[draft.bins[source] / kBinsPerKind];
+      tally = {tally.num_right * kTallyDecay + was_right, tally.num_claimed * kTallyDecay + draft.claims[source]};
+      Bin& bin = bins_[draft.bins[source]];
+      bin.count = std::min(bin.count + 1, kMaxCount);
+      bin.correction += (was_right - scaled(draft.claims[source], tally) - bin.correction) / bin.count;
+    }
+  }
+
+ private:
+  // A source that claims too little is left to the bins, since scaling up would pass 1.
+  static float scaled(float claim, const Tally& tally) {
+    return claim * std::min((tally.num_right + kPriorRight) / (tally.num_claimed + kPriorRight), 1.f);
+  }
+
+  Structs<Tally, float> tallies_;
+  Structs<Bin, float> bins_;
+};
 
 // `_Settings` and `Findings` of `runtime/spec_decode/drafts.py`.
 struct DraftSettings {
@@ -30,7 +67,7 @@ struct Findings {
 };
 
 // Judges the drafts along the tokens that followed. One that was never verified teaches just as much.
-void learn(std::span<const Draft> tree, std::span<const i64> tokens, const Bins& bins) {
+void learn(std::span<const Draft> tree, std::span<const i64> tokens, const Calibration& calibration) {
   i64 parent = 0;
   for (const i64 token : tokens) {
     i64 right = -1;
@@ -38,25 +75,13 @@ void learn(std::span<const Draft> tree, std::span<const i64> tokens, const Bins&
       const Draft& draft = tree[node];
       if (draft.parent != parent) continue;
       if (draft.token == token && right < 0) right = node;
-      for (int source = 0; source < 3; ++source) {
-        if (draft.bins[source] < 0) continue;
-        Bin& bin = bins[draft.bins[source]];
-        bin.count = std::min(bin.count + 1, kMaxCount);
-        bin.correction += ((draft.token == token) - draft.claims[source] - bin.correction) / bin.count;
-      }
+      calibration.learn(draft, draft.token == token);
     }
     if ((parent = right) < 0) return;
   }
 }
 
-// The acceptance probability of a draft whose parent is accepted: its source's claim, corrected as like claims were.
-float estimate(Draft& draft, int source, Kind kind, float claim, const Bins& bins) {
-  draft.claims[source] = claim;
-  draft.bins[source] = kind * kBinsPerKind + static_cast<int>(claim * (kBinsPerKind - 1));
-  return std::clamp(claim + bins[draft.bins[source]].correction, 0.001f, 0.995f);
-}
-
-void calibrate(std::vector<Draft>& tree, const Bins& bins) {
+void calibrate(std::vector<Draft>& tree, const Calibration& calibration) {
   struct Children {
     bool of_model = false, of_suffix = false, has_first = false;
     float total = 0;
@@ -70,12 +95,12 @@ void calibrate(std::vector<Draft>& tree, const Bins& bins) {
   for (Draft& draft : drafts) {
     Children& siblings = children[draft.parent];
     const Kind rank = std::exchange(siblings.has_first, true) ? kLaterOfModel : kFirstOfModel;
-    const float by_model = draft.model_prob < 0 ? 0 : estimate(draft, 0, rank, draft.model_prob, bins);
-    const float by_suffix = draft.suffix_prob < 0 ? 0 : estimate(draft, 1, kSuffix, draft.suffix_prob, bins);
+    const float by_model = draft.model_prob < 0 ? 0 : calibration.estimate(draft, 0, rank, draft.model_prob);
+    const float by_suffix = draft.suffix_prob < 0 ? 0 : calibration.estimate(draft, 1, kSuffix, draft.suffix_prob);
     draft.accept_prob = 1 - (1 - by_model) * (1 - by_suffix);
     if (siblings.of_model && siblings.of_suffix) {  // Whether the two agree says more than either does.
       const Kind kind = !by_suffix ? kModelAgainstSuffix : !by_model ? kSuffixAgainstModel : kBothAgree;
-      draft.accept_prob = estimate(draft, 2, kind, draft.accept_prob, bins);
+      draft.accept_prob = calibration.estimate(draft, 2, kind, draft.accept_prob);
     }
     draft.suffix_accept_prob = tree[draft.parent].suffix_accept_prob * by_suffix;
     siblings.total += draft.accept_prob;
@@ -159,10 +184,9 @@ AD_KERNEL(renew_drafts) {
   const Structs<Plan> plans(args, "plans");
   const Proposal proposal(args, plans.size());
   const DraftSettings settings = Structs<DraftSettings>(args, "settings")[0];
-  const Bins bins(args, "bins");
+  const Calibration calibration(args);
   Findings& findings = Structs<Findings, float>(args, "findings")[0] = {};
   const i64 max_depth = args.integer(), all_look = args.integer(), probe = args.integer();
-  require(bins.size() == kKinds * kBinsPerKind, "bins needs a row for each kind and claim");
 
   std::vector<Draft> tree;
   for (i64 b = 0; b < plans.size(); ++b) {
@@ -175,7 +199,7 @@ AD_KERNEL(renew_drafts) {
       ++findings.num_trees;
       findings.num_right += row.first_draft == new_tokens[0];
     }
-    learn({row.drafts, static_cast<size_t>(row.num_candidates)}, new_tokens, bins);
+    learn({row.drafts, static_cast<size_t>(row.num_candidates)}, new_tokens, calibration);
 
     tree.assign(1, {new_tokens.back(), -1, 0});
     if (proposal.tokens && plan.draft_depth) {
@@ -190,7 +214,7 @@ AD_KERNEL(renew_drafts) {
     require(std::ssize(tree) <= kMaxNodes, "a tree has too many nodes");
 
     const bool is_planned = settings.is_planned && !row.is_named;
-    if (!row.is_named) calibrate(tree, bins);
+    if (!row.is_named) calibrate(tree, calibration);
     if (is_planned) sort_likeliest_first(tree);
     std::copy(tree.begin(), tree.end(), row.drafts);
     row.num_candidates = tree.size();

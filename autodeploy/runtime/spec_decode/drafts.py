@@ -59,7 +59,7 @@ def no_candidates(num_sequences: int, width: int = 1) -> Candidates:
 
 def candidates_of(batch: Batch, places: np.ndarray) -> Candidates:
     candidates = no_candidates(len(places), max(1, *batch.num_offers.tolist()))
-    _describe_candidates(batch.plans, places, *candidates)
+    _describe_candidates(batch.packed, places, *candidates)
     return candidates
 
 
@@ -86,9 +86,9 @@ class Drafts:
             sizes = depth or MAX_DEPTH, depth or NAMED_RULE_DEPTH, suffixes.max_total_draft_tokens or 0
             settings = _Settings(*settings[:2], *sizes, *match_lengths(suffixes))
         self._settings = np.array([settings], np.int64)
-        self._bins = acceptance.bins
+        self._acceptance = acceptance
         self._findings = np.empty((1, len(Findings._fields)), np.float32)
-        self._tables = packed(self._settings, self._bins, self._findings)
+        self._tables = packed(self._settings, acceptance.tallies, acceptance.bins, self._findings)
         self._nodes: dict[Sequence, np.ndarray] = {}
 
     def __contains__(self, sequence: Sequence) -> bool:
@@ -110,7 +110,7 @@ class Drafts:
         With a `probe`, suffix drafts are looked up only at that place, and where they are likely to pay.
         """
         trees = proposal[:3] if proposal else (None,) * 3
-        _renew_drafts(batch.plans, *trees, self._tables, max_depth, probe is None, probe)
+        _renew_drafts(batch.packed, *trees, self._tables, max_depth, probe is None, probe)
         return Findings._make(*self._findings.tolist())
 
     def nodes(self, sequence: Sequence) -> np.ndarray:

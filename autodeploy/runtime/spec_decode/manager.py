@@ -113,7 +113,7 @@ class SpecDecodeManager:
             if any(map(len, rows)):
                 inputs.draft_probs = np.concatenate(rows)
         if self.planner:
-            self.timer.start(batch)
+            self.timer.start(batch, len(inputs.tokens))
 
     def sources(self, sequence: Sequence, trace: TraceEntry) -> list[dict[str, float]]:
         """The probability that each source gave each node of a step's tree. Call it before `commit`."""
@@ -157,7 +157,7 @@ class SpecDecodeManager:
 
     def _add_planned_drafts(self, planner: Planner, batch: Batch, rows: int, spare_rows: int) -> None:
         """It chooses among the drafts that the host has. The device chooses the others, within a budget."""
-        if np.count_nonzero(batch.num_offers) and len(offering := (batch.num_offers * batch.num_nodes).nonzero()[0]):
+        if self._findings.num_with_drafts and len(offering := (batch.num_offers * batch.num_nodes).nonzero()[0]):
             counts = planner.choose_drafts(candidates_of(batch, offering).accept_probs, rows, spare_rows)
             added = self._add_nodes(batch, offering, counts)
             rows, spare_rows = rows + added, spare_rows - added

@@ -18,6 +18,7 @@ from autodeploy.runtime.spec_decode.readers import Trials, profitable_readers
 from autodeploy.runtime.spec_decode.recent_trees import HOPEFUL_PROBS, DrafterTrees, RecentRows, hopeful_trees
 
 _STEPS_PER_POLICY = 24
+_SECONDS_PER_POLICY = 0.05  # Or revising it would be much of the time of very short steps.
 _MIN_SPEED_UP = 1.02  # What a source of drafts must promise over doing without it.
 _TREES_PER_STEP = 16  # The most that are learnt from.
 _KNOWN_STRIDE = 3  # Of a well-known drafter, one tree in this many is learnt from.
@@ -108,7 +109,8 @@ class Planner:
         if abs(batch_size - self._batch_size) < batch_size / 8 and self._num_steps < self._next_revision:
             return
         self._batch_size = batch_size
-        self._next_revision = self._num_steps + min(1 + self._num_steps // 3, _STEPS_PER_POLICY)
+        most_steps = max(_STEPS_PER_POLICY, int(_SECONDS_PER_POLICY / self._costs.target(batch_size)))
+        self._next_revision = self._num_steps + min(1 + self._num_steps // 3, most_steps)
         self._trials.forget_offer()
         self._revise_policy()
 

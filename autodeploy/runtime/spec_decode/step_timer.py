@@ -19,14 +19,14 @@ class StepTimer:
         self._stopped_at = 0.0
         self._drafter_seconds = runner.drafter_seconds()
 
-    def start(self, batch: Batch) -> None:
-        batch.started = self._clock(), self._runner.num_captures
+    def start(self, batch: Batch, num_rows: int) -> None:
+        batch.started = self._clock(), num_rows, self._runner.num_captures
 
     def stop(self, batch: Batch, fed_nodes: np.ndarray | None) -> StepCost | None:
         """`None` if a CUDA graph was captured meanwhile. `fed_nodes` are by depth, and only given with a drafter."""
-        started_at, num_captures = batch.started
+        started_at, num_rows, num_captures = batch.started
         began_at, self._stopped_at = max(started_at, self._stopped_at), self._clock()
-        cost = StepCost(sum(batch.num_rows.tolist()), self._stopped_at - began_at)
+        cost = StepCost(num_rows, self._stopped_at - began_at)
         if fed_nodes is not None:
             cost = self._with_drafter(cost, batch, fed_nodes)
         return None if self._runner.num_captures > num_captures else cost

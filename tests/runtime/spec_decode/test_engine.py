@@ -56,7 +56,7 @@ def test_trees_are_wide_alone_and_gone_in_a_crowd(tiny, tiny_draft, plain):
 
 def test_a_useless_drafter_is_hardly_run(tiny, tmp_path):
     llm = speculative(tiny, save_noisy_copy(tiny, tmp_path, 1.0), None)
-    engine_of(llm).spec_decode.planner.machine = Machine(draft=0.02)
+    engine_of(llm).spec_decode.planner.machine = Machine(draft=0.01)
     llm.generate(PROMPTS[0], PARAMS)
     reads = drafter_rows(llm)
     solo(llm, PROMPTS[1:5], PARAMS)
