@@ -123,7 +123,7 @@ def test_the_planner_is_given_the_confidence(narrow, folders, name):
                 confidence if share == 1 else min(share * confidence, 1 - confidence), abs=1e-4
             )
             paths.append((*paths[parent], token))
-    assert any(max(tree.depths()) > 1 and tree.parents.count(0) > 1 for _, (tree, _) in offered)
+    assert any(max(tree.depths()) > 1 and tree.parents.count(0) > 1 for _, tree, _ in offered)
 
 
 def test_the_planner_follows_the_confidence(narrow, tmp_path):
