@@ -1,5 +1,6 @@
 """The check that ends compilation fails for each kind of fault, however the weights are rounded."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -58,17 +59,17 @@ def test_a_commit_that_moves_nothing(model, monkeypatch, cache):
 @pytest.mark.parametrize(
     ("spoil", "stage"),
     [
-        (lambda inputs: inputs.parents.copy_(torch.arange(inputs.parents.shape[1]) - 1), "in a draft tree"),
-        (lambda inputs: inputs.logit_rows.copy_(torch.arange(len(inputs.logit_rows))), "in prefill"),
+        (lambda inputs: np.copyto(inputs.parents, np.arange(inputs.parents.shape[1]) - 1), "in a draft tree"),
+        (lambda inputs: np.copyto(inputs.logit_rows, np.arange(len(inputs.logit_rows))), "in prefill"),
     ],
     ids=["a tree taken for a chain", "other rows of logits"],
 )
 def test_a_step_that_misreads_its_inputs(model, monkeypatch, spoil, stage):
-    def build_inputs(*args, real=probe.build_inputs):
+    def build(*args, real=probe.InputBuilder.build):
         spoil(inputs := real(*args))
         return inputs
 
-    monkeypatch.setattr(probe, "build_inputs", build_inputs)
+    monkeypatch.setattr(probe.InputBuilder, "build", build)
     with pytest.raises(UnsupportedModelError, match=stage):
         LLM(model)
 

@@ -202,6 +202,8 @@ def steps_run_ahead(drafts, folder, size):
 
     The drafter's cases have a sliding window, so pages are freed while steps run ahead.
     """
+    if not all(map(importlib.util.find_spec, ("llguidance", "loky"))):
+        raise unittest.SkipTest("needs the llguidance and loky packages")
     target = _target(folder, torch.float32, **({"model_type": "mistral", "sliding_window": 6} if drafts else {}))
     save_tokenizer(target)
     sizes = {None: None, "chain": CHAIN, "planned": {"suffix_drafts": False}}[drafts]
