@@ -21,6 +21,7 @@ class _Step(NamedTuple):
     batch: Batch
     inputs: StepInputs
     started: StartedStep
+    earlier_fault: BaseException | None
 
 
 class Engine:
@@ -88,14 +89,14 @@ class Engine:
             inputs = self._builders[0].build(batch, self.kv_cache.page_tables(batch))
             if self.spec_decode:
                 self.spec_decode.start_step(batch, inputs)
-            return _Step(batch, inputs, self.runner.start(inputs))
+            return _Step(batch, inputs, self.runner.start(inputs), self.fault)
         except BaseException as error:
             self._fail([batch], error)
             return None
 
     def _complete_inputs(self, step: _Step, earlier_outputs: StepOutputs | None) -> None:
         """Learns the trees that the device has chosen, and computes their masks while it runs the forward pass."""
-        batch, inputs, started = step
+        batch, inputs, started, _ = step
         if earlier_outputs and inputs.follows is not None:
             follow_on(inputs, earlier_outputs)
             batch.num_nodes = inputs.spans[:, 1] - batch.num_prefill
@@ -106,9 +107,10 @@ class Engine:
 
     def _commit(self, step: _Step) -> StepOutputs:
         """Takes the accepted tokens, keeps their KV cache entries, and prepares the next drafts."""
-        batch, inputs, started = step
+        batch, inputs, started, earlier_fault = step
         outputs = started.wait()
-        self.fault = None
+        if self.fault is earlier_fault:  # One that came after this step had started may still be there.
+            self.fault = None
         results = StepResults(batch, inputs, outputs)
         if batch.watched:
             for sequence, error in results.read_tokens():

@@ -24,7 +24,7 @@ std::vector<i64> likeliest(const Tensor& drafts, const Tensor& scores, i64 sourc
 
 AD_KERNEL(follow_on) {
   const TreeInputs step(args);
-  const Structs<Follow> follows(args, "follows");
+  const Records<Follow> follows(args, "follows");
   const Tensor& new_tokens = args.table("new_tokens");
   const Tensor *drafts = args.optional("drafts", DType::i64, 2),
                *parents = args.optional("draft_parents", DType::i64, 2);

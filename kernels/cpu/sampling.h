@@ -24,7 +24,7 @@ struct Row {
   i64 request, offset, depth, mask = -1, parent = -1, token = -1, reach = 0;
 };
 
-// A table whose rows are read as structs.
+// A table whose rows are read and written as structs.
 template <class Record, class Cell = i64>
 class Records {
  public:
@@ -34,11 +34,9 @@ class Records {
   }
 
   i64 size() const { return table_.rows(); }
-  Record operator[](i64 index) const {
+  Record& operator[](i64 index) const {
     require(index >= 0 && index < size(), "a row names a request that there is not");
-    Record record;
-    std::memcpy(static_cast<void*>(&record), table_.row<Cell>(index), sizeof record);
-    return record;
+    return *reinterpret_cast<Record*>(table_.row<Cell>(index));
   }
 
  private:

@@ -14,35 +14,16 @@ struct Follow {
   i64 source, most_drafts, first_node, has_mask, num_ranked, rope_length;
 };
 
-// A table whose rows are read and written as structs.
-template <class Record, class Cell = i64>
-class Structs {
- public:
-  Structs(Args& args, const char* name)
-      : table_(args.matrix(name, std::is_same_v<Cell, float> ? DType::f32 : DType::i64)) {
-    require_shape(table_, name, {-1, sizeof(Record) / sizeof(Cell)});
-  }
-
-  i64 size() const { return table_.rows(); }
-  Record& operator[](i64 index) const {
-    require(index >= 0 && index < size(), "a row lies outside its table");
-    return *reinterpret_cast<Record*>(table_.row<Cell>(index));
-  }
-
- private:
-  const Tensor& table_;
-};
-
 // The inputs that have a row for each token, tree node or sequence, in the order of `FOLLOWED_INPUTS`.
 struct TreeInputs {
   const Tensor &tokens, &positions, &rope_lengths;
-  Structs<Span> spans;
+  Records<Span> spans;
   const Tensor &parents, &logit_rows, &logprob_counts;
-  Structs<Row> nodes;
+  Records<Row> nodes;
   const Tensor& node_paths;
-  Structs<Settings> settings;
+  Records<Settings> settings;
   const Tensor& token_lists;
-  Structs<DraftRow> draft_plans;
+  Records<DraftRow> draft_plans;
 
   explicit TreeInputs(Args& args)
       : tokens(args.indices("tokens")),

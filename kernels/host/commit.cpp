@@ -46,10 +46,10 @@ struct Totals {
 
 // `gaps` gets the seconds since its last tokens of each sequence that has had any.
 AD_KERNEL(commit_tokens) {
-  const Structs<Plan> plans(args, "plans");
-  const Structs<Row> nodes(args, "nodes");
+  const Records<Plan> plans(args, "plans");
+  const Records<Row> nodes(args, "nodes");
   const Tensor &paths = args.table("paths"), &tokens = args.table("tokens"), &gaps = args.vector("gaps");
-  Totals& totals = Structs<Totals>(args, "totals")[0] = {};
+  Totals& totals = Records<Totals>(args, "totals")[0] = {};
   const i64 drafter_reads_roots = args.integer();
   const double now = args.integer() * 1e-9;
   require_shape(paths, "paths", {plans.size(), -1});

@@ -54,8 +54,8 @@ class Calibration {
     return claim * std::min((tally.num_right + kPriorRight) / (tally.num_claimed + kPriorRight), 1.f);
   }
 
-  Structs<Tally, float> tallies_;
-  Structs<Bin, float> bins_;
+  Records<Tally, float> tallies_;
+  Records<Bin, float> bins_;
 };
 
 // `_Settings` and `Findings` of `runtime/spec_decode/drafts.py`.
@@ -181,11 +181,11 @@ void add_suffix_drafts(std::vector<Draft>& tree, SequenceRow& row, const DraftSe
 
 // Unless `all_look` for suffix drafts, only the sequence at `probe` does, and those whose drafts have just been right.
 AD_KERNEL(renew_drafts) {
-  const Structs<Plan> plans(args, "plans");
+  const Records<Plan> plans(args, "plans");
   const Proposal proposal(args, plans.size());
-  const DraftSettings settings = Structs<DraftSettings>(args, "settings")[0];
+  const DraftSettings settings = Records<DraftSettings>(args, "settings")[0];
   const Calibration calibration(args);
-  Findings& findings = Structs<Findings, float>(args, "findings")[0] = {};
+  Findings& findings = Records<Findings, float>(args, "findings")[0] = {};
   const i64 max_depth = args.integer(), all_look = args.integer(), probe = args.integer();
 
   std::vector<Draft> tree;
@@ -234,7 +234,7 @@ AD_KERNEL(renew_drafts) {
 
 // For the planner: the candidates of the sequences at `places`, in tables that start as zeros.
 AD_KERNEL(describe_candidates) {
-  const Structs<Plan> plans(args, "plans");
+  const Records<Plan> plans(args, "plans");
   const Tensor &places = args.indices("places"), &accept_probs = args.matrix("accept_probs");
   const Tensor &suffix_probs = args.matrix("suffix_probs"), &depths = args.table("depths");
   const Tensor &from_drafter = args.table("from_drafter"), &fed_nodes = args.table("fed_nodes");

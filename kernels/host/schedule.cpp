@@ -40,9 +40,9 @@ struct Sizes {
 
 // Each plan gets all that is left of its prompt, and its whole tree.
 AD_KERNEL(open_plans) {
-  const Structs<Plan> plans(args, "plans");
+  const Records<Plan> plans(args, "plans");
   const Tensor& addresses = args.indices("addresses");
-  const Structs<Plan> running(args, "running");
+  const Records<Plan> running(args, "running");
   const i64 max_nodes = args.integer(), drafter_reads_roots = args.integer();
   require(args.integer() == sizeof(SequenceRow) && args.integer() == sizeof(Draft),
           "the native library is older than the sources: build it again");
@@ -69,8 +69,8 @@ AD_KERNEL(open_plans) {
 }
 
 AD_KERNEL(size_inputs) {
-  const Structs<Plan> plans(args, "plans");
-  Sizes& sizes = Structs<Sizes>(args, "sizes")[0] = {};
+  const Records<Plan> plans(args, "plans");
+  Sizes& sizes = Records<Sizes>(args, "sizes")[0] = {};
   sizes.tree_size = sizes.tree_depth = 1;
   for (i64 b = 0; b < plans.size(); ++b) {
     const Plan& plan = plans[b];
@@ -89,11 +89,11 @@ AD_KERNEL(size_inputs) {
 
 // The inputs must have the sizes that `size_inputs` gave. The rows of a sequence that follows on are left as padding.
 AD_KERNEL(fill_inputs) {
-  const Structs<Plan> plans(args, "plans");
+  const Records<Plan> plans(args, "plans");
   const float min_score = args.real();
-  const Structs<Follow> follows(args, "follows");
+  const Records<Follow> follows(args, "follows");
   const TreeInputs step(args);
-  const Structs<Factors, float> factors(args, "factors");
+  const Records<Factors, float> factors(args, "factors");
   const Tensor &asd_limits = args.matrix("asd_limits"), &draft_limits = args.matrix("draft_limits");
   float* biases = args.vector("biases").floats();
   i64 *prompt_tokens = args.indices("prompt_tokens").ints(), *backlog = args.indices("draft_backlog").ints();

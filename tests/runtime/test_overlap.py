@@ -79,6 +79,7 @@ def test_a_step_that_fails_to_start_spares_a_request_that_the_last_one_ended(tin
     with pytest.raises(ZeroDivisionError) as failure:
         llm.generate(PROMPTS[:2], [SamplingParams(max_tokens=2), PARAMS])
     assert [result and len(result.outputs[0].token_ids) for result in failure.value.results] == [2, None]
+    assert isinstance(llm.engine_client.failure, ZeroDivisionError)
     monkeypatch.setattr(runner, "start", start)
     assert solo(llm, PROMPTS[:2], PARAMS) == solo(plain, PROMPTS[:2], PARAMS)
     assert_all_pages_free(llm)

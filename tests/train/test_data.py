@@ -152,7 +152,7 @@ def test_states_survive_preemption_and_shared_prefixes(teacher):
         with recorder._engine._lock:
             recordings = [recorder.start(prompt, max_tokens=24) for prompt in prompts]
         return [recording.states() for recording in recordings], sum(
-            recording.sequence.metrics.current.preemptions for recording in recordings
+            recording.sequence.metrics.preemptions for recording in recordings
         )
 
     cramped, preemptions = states(max_num_tokens=7, kv_cache_config=KvCacheConfig(max_tokens=64, tokens_per_block=4))
