@@ -18,6 +18,7 @@ from autodeploy.kernels import ops
 from autodeploy.runtime.batch import Batch
 from autodeploy.runtime.cache.manager import KVCacheManager
 from autodeploy.runtime.cache.pool import PagePool
+from autodeploy.runtime.constraint import mask_words
 from autodeploy.runtime.executor import Executor
 from autodeploy.runtime.gpu.buckets import Buckets, variant_of
 from autodeploy.runtime.gpu.program import Program
@@ -25,7 +26,7 @@ from autodeploy.runtime.gpu.runner import queue_step
 from autodeploy.runtime.model_runner import run_graphs
 from autodeploy.runtime.request import Request, Sequence
 from autodeploy.runtime.spec_decode.drafts import fix_tree
-from autodeploy.runtime.step_inputs import InputBuilder, mask_words
+from autodeploy.runtime.step_inputs import InputBuilder
 from autodeploy.transforms.cache.caches import cache_specs
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import calls, outputs, shape

@@ -20,6 +20,11 @@ _GRAMMAR = "the grammar of the tools, structured_outputs, json_schema or regex"
 _MAX_THREADS = 16
 
 
+def mask_words(vocab_size: int) -> int:
+    """A mask has a bit for each token, and one for the grammar's own end."""
+    return vocab_size // 32 + 1
+
+
 def _set(words: memoryview, token: int, allowed: bool) -> None:
     bit = 1 << token % 32
     words[token // 32] = words[token // 32] | bit if allowed else words[token // 32] & ~bit
@@ -109,7 +114,7 @@ def _compute_together(points: list[_Point]) -> None:
         return
     from llguidance.numpy import fill_next_token_bitmask_par
 
-    masks = np.empty((len(points), points[0].end // 32 + 1), np.uint32)
+    masks = np.empty((len(points), mask_words(points[0].end)), np.uint32)
     rows = [(point.matcher, row) for row, point in enumerate(points)]
     try:
         fill_next_token_bitmask_par(_executor_of(os.getpid()), rows, masks.view(np.int32))

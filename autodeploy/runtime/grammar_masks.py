@@ -1,4 +1,4 @@
-"""Gives a step's tree nodes the masks of their sequences' grammars, and the grammars the tokens that it accepted."""
+"""Gives a step's tree nodes the masks of their sequences' grammars."""
 
 import numpy as np
 

@@ -13,6 +13,7 @@ from autodeploy.kernels.native import HostFunction, packed
 from autodeploy.kernels.ops.follow_on import FOLLOWED_INPUTS, Follow
 from autodeploy.kernels.ops.sampling import Factors, Row, Settings
 from autodeploy.runtime.batch import Batch
+from autodeploy.runtime.constraint import mask_words
 
 _size_inputs = HostFunction("size_inputs")
 _fill_inputs = HostFunction("fill_inputs")
@@ -32,11 +33,6 @@ class _Sizes(NamedTuple):
     backlog: int
     has_masks: int
     follows_on: int
-
-
-def mask_words(vocab_size: int) -> int:
-    """A mask has a bit for each token, and one for the grammar's own end."""
-    return vocab_size // 32 + 1
 
 
 def _allocated(sizes: _Sizes, num_sequences: int, vocab_size: int) -> dict[str, np.ndarray]:
