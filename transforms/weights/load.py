@@ -12,6 +12,7 @@ from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.transforms.ir.context import Context, PackedMatrix
 from autodeploy.transforms.ir.edit import add_attribute
 from autodeploy.transforms.ir.graph import arguments, call_with, is_static, numel, shape, value
+from autodeploy.transforms.ir.operands import note_operands
 from autodeploy.transforms.ir.stored_weights import LAYOUT_OPS, evaluate, is_from_quantized
 
 
@@ -51,6 +52,7 @@ def static_inputs(module: GraphModule) -> list[Node]:
 
 
 def load_weights(module: GraphModule, context: Context) -> int:
+    note_operands(module, context)
     needed = static_inputs(module)
     originals = {str(node.target).split(".")[0] for node in module.graph.find_nodes(op="get_attr")}
     matrices = [node for node in needed if node.target is packing.pack and _packed_name(node) not in context.shared]
