@@ -12,12 +12,15 @@ from autodeploy.transforms.cache.paged_attention import insert_paged_attention
 from autodeploy.transforms.cache.shared_attention import insert_shared_attention
 from autodeploy.transforms.cache.states import insert_states
 from autodeploy.transforms.fuse.activation import fuse_activation
+from autodeploy.transforms.fuse.experts import fuse_experts
 from autodeploy.transforms.fuse.gate_up import fuse_gate_up
 from autodeploy.transforms.fuse.qkv import fuse_qkv
+from autodeploy.transforms.fuse.regions import fuse_regions
 from autodeploy.transforms.fuse.residual_norm import fuse_residual_norm
 from autodeploy.transforms.fuse.rotations import fuse_rotations
 from autodeploy.transforms.fuse.rounding import fuse_rounding
 from autodeploy.transforms.fuse.splits import fuse_splits
+from autodeploy.transforms.fuse.tails import fuse_tails
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.edit import tidy
 from autodeploy.transforms.lower.decompose import decompose
@@ -80,13 +83,13 @@ STRUCTURE: tuple[Pass, ...] = (
 WEIGHTS: tuple[Pass, ...] = (find_cache_scales, pack_weights, load_weights, connect_ranks)
 CACHE: tuple[Pass, ...] = (insert_paged_attention, insert_states, insert_shared_attention)
 # These run on the spliced step, where a result's readers in other graphs are known.
-GPU: tuple[Pass, ...] = (fuse_rotations, fuse_rounding, fuse_splits)
+GPU: tuple[Pass, ...] = (fuse_rotations, fuse_experts, fuse_regions, fuse_tails, fuse_rounding, fuse_splits)
 
 # Without one of these a model is only slower, or needs a larger KV cache.
 OPTIONAL = (
     *("recognise_norms", "recognise_rope", "recognise_activations", "split_complex", "decompose", "lower_to_rows"),
     *("absorb_latent_attention", "fuse_activation", "fuse_gate_up", "fuse_qkv", "fuse_residual_norm"),
-    *("fuse_rotations", "fuse_rounding", "fuse_splits"),
+    *("fuse_rotations", "fuse_experts", "fuse_regions", "fuse_tails", "fuse_rounding", "fuse_splits"),
 )
 # The passes that must match in a language model, and what it means when one does not.
 REQUIRED = {

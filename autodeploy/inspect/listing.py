@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from autodeploy.kernels.weight_format import QUANTIZATIONS, WeightFormat
+from autodeploy.transforms.ir.fused_region import fused_region
 from autodeploy.transforms.ir.graph import attribute, weight_format
 from autodeploy.transforms.ir.module_names import layer_name, module_name
 
@@ -25,7 +26,7 @@ class Entry(NamedTuple):
     layer: str  # That of a stored tensor is its first user's.
     is_static: bool
     code: str
-    body: list[str]  # The lines of a fallback.
+    body: list[str]  # The lines of a fallback, or a fused region's members.
     form: str  # Its code without its name and those of its inputs.
 
     def lines(self, note: str = "") -> list[str]:
@@ -69,12 +70,19 @@ def _code(node: Node, name: str, kind: str, args: Any, kwargs: Any) -> str:
     return f"{start} = {f'{namespace}.' if namespace else ''}{op_name(node)}({given})"
 
 
+def _inside(node: Node) -> list[Entry]:
+    """A region's members keep their names in the graph, so its inputs and outputs need no lines."""
+    if region := fused_region(node):
+        return [entry_of(member) for member in region.body.graph.nodes if member.op == "call_function"]
+    body = getattr(attribute(node), "body", None) if node.op == "call_module" else None
+    return listing(body) if body else []
+
+
 def entry_of(node: Node) -> Entry:
     kind = _type(node.meta.get("val"))
     inputs: list[str] = []
     blank_args, blank_kwargs = map_arg((node.args, node.kwargs), lambda source: inputs.append(source.name))
     owner = min(node.users, default=node) if node.op == "get_attr" else node
-    body = getattr(attribute(node), "body", None) if node.op == "call_module" else None
     return Entry(
         name=node.name,
         op=op_name(node),
@@ -86,7 +94,7 @@ def entry_of(node: Node) -> Entry:
         layer=layer_name(module_name(owner)),
         is_static=node.meta.get("static", node.op == "get_attr"),
         code=_code(node, node.name, kind, node.args, node.kwargs),
-        body=lines_of(listing(body)) if body else [],
+        body=lines_of(_inside(node)),
         form=_code(node, "", kind, blank_args, blank_kwargs),
     )
 

@@ -13,6 +13,7 @@ from autodeploy.core.step import Phase
 from autodeploy.inspect.listing import entry_of, op_name, short_format
 from autodeploy.kernels import ops
 from autodeploy.kernels.private_torch import schema_of
+from autodeploy.transforms.ir.fused_region import fused_region
 from autodeploy.transforms.ir.graph import aten, named_arguments, weight_format
 from autodeploy.transforms.ir.module_names import any_layer, module_name
 from autodeploy.transforms.step.splice import inlined
@@ -72,7 +73,14 @@ class _Flow:
 
 
 def _captures(features: Node | None, count: int) -> tuple[list[Node], list[Node]]:
-    """The hidden states that `features` concatenates, and the concat nodes."""
+    """The hidden states that `features` concatenates, and the nodes that only do that."""
+    call = features.all_input_nodes[0] if features and features.target is operator.getitem else None
+    if features and call and (region := fused_region(call)):
+        members = {node.name: node for node in region.body.graph.nodes}
+        states, joins = _captures(members[features.name], count)
+        outside = {node.name: node for node in (*call.all_input_nodes, *call.users)}
+        only_joins = len(joins) == len(region.region.members)
+        return [outside.get(state.name, call) for state in states], [call] * only_joins
     joined: Any = features
     states, joins = list[Node](), []
     while joined and len(states) < count - 1 and joined.target is ops.concat:

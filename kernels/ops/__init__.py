@@ -13,7 +13,7 @@ from autodeploy.kernels.ops.columns import (
 from autodeploy.kernels.ops.dense import packed_embedding, packed_expert_linear, packed_linear
 from autodeploy.kernels.ops.draft import append_masks, begin_block, begin_draft
 from autodeploy.kernels.ops.follow_on import follow_on
-from autodeploy.kernels.ops.fused import FUSED, NORMS
+from autodeploy.kernels.ops.fused import FUSED
 from autodeploy.kernels.ops.logits import argmax, rank_drafts, token_logprobs, top_logprobs
 from autodeploy.kernels.ops.markers import (
     all_gather,
@@ -38,6 +38,7 @@ from autodeploy.kernels.ops.recurrent import (
 )
 from autodeploy.kernels.ops.registry import CUDA_FAKES, NATIVE_OPS, REFERENCES, TOKEN_MIXERS
 from autodeploy.kernels.ops.relaxed import blank_draft_probs, record_draft_probs, relax_asd, relax_sampled
+from autodeploy.kernels.ops.routes import route_slots
 from autodeploy.kernels.ops.rowwise import (
     add_layer_norm,
     add_rms_norm,

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autodeploy.kernels.ops.dense import packed_linear
-from autodeploy.kernels.ops.operand import Operand
+from autodeploy.kernels.ops.dense import packed_expert_linear, packed_linear
 from autodeploy.kernels.ops.paged import paged_attention
 from autodeploy.kernels.ops.registry import define_fused
-from autodeploy.kernels.ops.rowwise import add_layer_norm, add_rms_norm, layer_norm, rms_norm, rope
+from autodeploy.kernels.ops.rowwise import rope
+from autodeploy.kernels.ops.tail import run_tail
 
 
 def _whole(x: Any) -> Any:
@@ -19,24 +19,36 @@ def _whole(x: Any) -> Any:
     return functools.reduce(torch.add, x.float().unbind(2)) if isinstance(x, Tensor) and x.ndim == 3 else x
 
 
-def _norm(
-    call: Callable[..., Any], op: Any, *args: Any, dtype: torch.dtype | None = None, by_block: bool = False
-) -> Any:
-    """Its inputs may come in parts. The first result is rounded to the `Operand` of the keywords."""
-    result = call(op, *map(_whole, args))
-    rounded = Operand(dtype or torch.float32, by_block).stored
-    return (rounded(result[0]), *result[1:]) if isinstance(result, tuple) else rounded(result)
-
-
 def _product(
-    call: Callable[..., Any], op: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None, in_parts: bool = False
-) -> Tensor:
-    """`x` may be rounded already, and the result is rounded to `dtype`.
+    call: Callable[..., Any], op: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None, in_parts: bool = False,
+    tail: str | None = None, operand: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """`x` may be rounded already. The result goes through any `tail`, whose `y` is `operand`, and is rounded to `dtype`.
 
     With `in_parts` it is `[rows, width, parts]`, for its readers to add. A kernel leaves as many parts as suits it.
     """
-    result = call(op, x.float(), *args).to(dtype)
+    result = call(op, x.float(), *args)
+    result = (run_tail(call, tail, result, operand) if tail else result).to(dtype)
     return result[..., None] if in_parts else result
+
+
+def _experts(
+    call: Callable[..., Any], op: Any, x: Tensor, chosen: Tensor, *args: Any, skips_zeros: bool = True,
+    routes: Tensor | None = None, tail: str | None = None, pairs: Sequence[int] | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:  # fmt: skip
+    """`routes` come from `route_slots`. They and `skips_zeros` change only the speed.
+
+    With `pairs`, the tail's `x` and `y` are half of each expert's outputs each: those from the first number on, and
+    those from the second, in steps of the third.
+    """
+    first = second = result = call(op, x.float(), chosen, *args)
+    if pairs:
+        *starts, step = pairs
+        by_slot = result.unflatten(1, (chosen.shape[-1], -1))
+        halves = (by_slot[..., start::step][..., : by_slot.shape[2] // 2] for start in starts)
+        first, second = (half.flatten(1).contiguous() for half in halves)
+    return (run_tail(call, tail, first, second) if tail else result).to(dtype)
 
 
 def _attention(
@@ -48,7 +60,14 @@ def _attention(
     return call(op, q, k, _whole(v), *args).to(dtype)
 
 
-NORMS = rms_norm, layer_norm, add_rms_norm, add_layer_norm
-FUSED = {op: define_fused(op, "ScalarType? dtype=None, bool by_block=False", _norm) for op in NORMS}
-FUSED[packed_linear] = define_fused(packed_linear, "ScalarType? dtype=None, bool in_parts=False", _product)
-FUSED[paged_attention] = define_fused(paged_attention, "Tensor[]? angles=None, ScalarType? dtype=None", _attention)
+FUSED = {
+    packed_linear: define_fused(
+        packed_linear, "ScalarType? dtype=None, bool in_parts=False, str? tail=None, Tensor? operand=None", _product
+    ),
+    packed_expert_linear: define_fused(
+        packed_expert_linear,
+        "bool skips_zeros=True, Tensor? routes=None, str? tail=None, int[]? pairs=None, ScalarType? dtype=None",
+        _experts,
+    ),
+    paged_attention: define_fused(paged_attention, "Tensor[]? angles=None, ScalarType? dtype=None", _attention),
+}

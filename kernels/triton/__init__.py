@@ -6,7 +6,6 @@ values, the result is padded at its end to the most that the arguments' shapes a
 
 from autodeploy.kernels.triton import (
     attention,
-    columns,
     conv,
     drafting,
     embedding,
@@ -16,12 +15,13 @@ from autodeploy.kernels.triton import (
     logits,
     matmul,
     noise,
-    pointwise,
     recurrence,
     relaxed,
-    rowwise,
+    routes,
+    rows,
     sampling,
     shared_cache,
     trees,
     verify,
 )
+from autodeploy.kernels.triton.regions import launcher

@@ -1,8 +1,12 @@
-"""Products with the experts that each row has chosen. Slots are grouped by expert, without the host."""
+"""Products with the experts that each row has chosen. `routes` says how their slots are found, without the host."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+import triton
 import triton.language as tl
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops.gpu_matrix import Matrix
@@ -10,125 +14,156 @@ from autodeploy.kernels.ops.operand import Operand
 from autodeploy.kernels.triton import libraries
 from autodeploy.kernels.triton.dependent_launch import wait_for_inputs
 from autodeploy.kernels.triton.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.triton.product import added, launch_options, whole_sums
-from autodeploy.kernels.triton.rounding import empty_rows, lanes_for, store_row
+from autodeploy.kernels.triton.product import added, gates_and_ups, launch_options, paired_columns, whole_sums
+from autodeploy.kernels.triton.regions.tails import tail_function
+from autodeploy.kernels.triton.rounding import rounded
+from autodeploy.kernels.triton.routes import Choices, count_tiles, find_tile, group_of, slots_at, sorted_routes, way_for
 from autodeploy.kernels.triton.tiles import Tile, tile_for
 from triton.language import constexpr
 
+_COPIED_AT_ONCE = 2048
+
+
+class _Inputs(NamedTuple):
+    """Where the slots' inputs lie."""
+
+    row_stride: int
+    slot_stride: int  # 0 if a row's slots share one.
+    width: int
+
+
+class _Results(NamedTuple):
+    """A slot's column `c` comes from the expert's output `first + c * step`, and if `paired`, also `second`'s."""
+
+    outputs: int  # An expert's.
+    width: int
+    paired: bool
+    first: int
+    second: int
+    step: int
+    fills_strays: bool  # Whether a slot that names no expert is given NaN, or is left as it is.
+
+
+@triton.jit
+def _input_rows(x: Value, slots: Value, X: constexpr, CHOICES: constexpr) -> Value:
+    return x + (slots // CHOICES.slots).to(tl.int64) * X.row_stride + slots % CHOICES.slots * X.slot_stride
+
 
 @kernel
-def _route(
-    out: Value, routes: Value, operands: Value, x: Value, chosen: Value, bias: Value, OPERAND_STRIDE: constexpr,
-    X_STRIDE: constexpr, SLOT_STRIDE: constexpr, CHOSEN_STRIDE: constexpr, SLOTS: constexpr, EXPERTS: constexpr,
-    INPUTS: constexpr, WIDTH: constexpr, BY_BLOCK: constexpr, BLOCK: constexpr,
+def _skip_zeros(
+    out: Value, needed: Value, x: Value, chosen: Value, bias: Value, X: constexpr, CHOICES: constexpr,
+    WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """Notes each slot's expert and rounds its input. A slot that needs no weights gets -1, and its result."""
+    """Copies each choice to `needed`. A slot that needs no weights gets -1 there, and its result."""
     wait_for_inputs()
-    row, slot, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
-    choice = tl.load(chosen + row * CHOSEN_STRIDE + slot)
-    is_valid = (choice >= 0) & (choice < EXPERTS)
-    expert = tl.where(is_valid, choice, 0.0).to(tl.int32)
-    inputs = tl.load(x + row * X_STRIDE + slot * SLOT_STRIDE + at, at < INPUTS, 0.0)
+    slot, at = tl.program_id(0), tl.arange(0, BLOCK)
+    expert = group_of(chosen, slot, tl.num_programs(0), CHOICES)
+    inputs = tl.load(_input_rows(x, slot, X, CHOICES) + at, at < X.width, 0.0).to(tl.float32)
+    is_valid = expert < CHOICES.experts
     is_needed = is_valid & (tl.max((inputs != 0).to(tl.int32)) > 0)
-    tl.store(routes + row * SLOTS + slot, tl.where(is_needed, expert, -1))
-    if is_needed:
-        store_row(operands + (row * SLOTS + slot) * OPERAND_STRIDE, at, inputs, INPUTS, BY_BLOCK)
-    else:
+    tl.store(needed + slot, tl.where(is_needed, expert, -1))
+    if not is_needed:
         result = tl.zeros((BLOCK,), tl.float32)
         if bias is not None:
-            result = tl.load(bias + expert * WIDTH + at, at < WIDTH)
-        tl.store(out + (row * SLOTS + slot) * WIDTH + at, tl.where(is_valid, result, float("nan")), at < WIDTH)
+            result = tl.load(bias + expert * WIDTH + at, is_valid & (at < WIDTH))
+        tl.store(out + slot.to(tl.int64) * WIDTH + at, tl.where(is_valid, result, float("nan")), at < WIDTH)
 
 
-@kernel
-def _group(groups: Value, routes: Value, count: Count, BLOCK: constexpr) -> None:
-    """An expert's row holds the number of its slots, then those."""
-    wait_for_inputs()
-    expert, found = tl.program_id(0), 0
-    group = groups + expert * (count + 1)
-    for start in range(0, count, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        is_routed_here = (tl.load(routes + at, at < count, -1) == expert).to(tl.int32)
-        tl.store(group + found + tl.cumsum(is_routed_here, 0), at, is_routed_here != 0)
-        found += tl.sum(is_routed_here)
-    tl.store(group, found)
+@triton.jit
+def _with_bias(sums: Value, bias: Value, group: Value, outputs: Value, RESULTS: constexpr, CHOICES: constexpr) -> Value:
+    is_expert = group < CHOICES.experts
+    if bias is not None:
+        sums = added(sums, tl.load(bias + group * RESULTS.outputs + outputs, is_expert, 0.0))
+    return tl.where(is_expert, sums, float("nan"))
 
 
 @kernel
 def _experts(
-    out: Value, x: Value, weight: Value, bias: Value, groups: Value, count: Count, STRIDE: constexpr,
-    X_WIDTH: constexpr, WIDTH: constexpr, STACKED: constexpr, STORED: constexpr, ROWS: constexpr, OUTPUTS: constexpr,
-    TURN: constexpr, STAGES: constexpr, LEFT: constexpr, ROUNDS: constexpr, INPUTS: constexpr, LAYOUT: constexpr,
-    PTX: constexpr,
+    out: Value, x: Value, weight: Value, bias: Value, chosen: Value, routes: Value, count: Count, X: constexpr,
+    CHOICES: constexpr, RESULTS: constexpr, TAIL: constexpr, WAY: constexpr, STACKED: constexpr, STORED: constexpr,
+    ROWS: constexpr, OUTPUTS: constexpr, TURN: constexpr, STAGES: constexpr, LEFT: constexpr, ROUNDS: constexpr,
+    INPUTS: constexpr, LAYOUT: constexpr, PTX: constexpr,
 ) -> None:  # fmt: skip
-    """An expert has `STACKED` of the `STORED` outputs."""
+    """An expert has `STACKED` of the `STORED` outputs. Neighbouring programs take the same slots."""
+    COLUMNS: constexpr = OUTPUTS // 2 if RESULTS.paired else OUTPUTS
+    PIECES: constexpr = (RESULTS.width + COLUMNS - 1) // COLUMNS
     wait_for_inputs()
-    expert = tl.program_id(1)
-    group = groups + expert * (count + 1)
-    columns = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-    outputs = expert * STACKED + tl.minimum(columns, STACKED - 1)
-    found = tl.load(group)
-    for start in range(0, found, ROWS):
-        at = start + tl.arange(0, ROWS)
-        slots = tl.load(group + 1 + at, at < found, 0).to(tl.int64)
-        x_rows, is_row = x + slots * STRIDE, at < found
-        sums = whole_sums(
-            x_rows, is_row, weight, outputs, X_WIDTH, STORED, INPUTS, TURN, STAGES, LEFT, ROUNDS, LAYOUT, PTX
-        )
-        if bias is not None:
-            sums = added(sums, tl.load(bias + expert * WIDTH + columns, columns < WIDTH)[:, None])
-        tl.store(out + slots[None, :] * WIDTH + columns[:, None], sums, is_row[None, :] & (columns < WIDTH)[:, None])
+    tile, first_column = tl.program_id(0) // PIECES, tl.program_id(0) % PIECES * COLUMNS
+    is_tile, group, slots, is_slot = find_tile(chosen, routes, tile, count, WAY, ROWS, CHOICES)
+    if not RESULTS.fills_strays:
+        is_tile &= group < CHOICES.experts
+    if not is_tile:
+        return
+    outputs = first_column + tl.arange(0, OUTPUTS)
+    if RESULTS.paired:
+        columns, is_second = paired_columns(tl.arange(0, OUTPUTS))
+        outputs = (first_column + columns) * RESULTS.step + RESULTS.first + is_second * (RESULTS.second - RESULTS.first)
+    if RESULTS.width % COLUMNS != 0:
+        outputs = tl.minimum(outputs, RESULTS.outputs - 1)
+    stored = tl.minimum(group, CHOICES.experts - 1) * STACKED + outputs
+    x_rows = _input_rows(x, slots, X, CHOICES)
+    sums = whole_sums(x_rows, is_slot, weight, stored, X.width, STORED, INPUTS, TURN, STAGES, LEFT, ROUNDS, LAYOUT, PTX)
+    result = _with_bias(sums, bias, group, outputs[:, None], RESULTS, CHOICES)
+    if RESULTS.paired:
+        firsts, seconds = gates_and_ups(result)
+        result = TAIL(firsts, seconds)
+    elif TAIL is not None:
+        result = TAIL(result, result)
+    columns = (first_column + tl.arange(0, COLUMNS))[:, None]
+    cells = out + slots.to(tl.int64)[None, :] * RESULTS.width + columns
+    tl.store(cells, result, is_slot[None, :] & (columns < RESULTS.width))
 
 
 @kernel
-def _sort(places: Value, ends: Value, groups: Value, count: Count, EXPERTS: constexpr, BLOCK: constexpr) -> None:
-    """Gives each routed slot its place in the order of the experts, and each expert the end of its places."""
+def _gather(out: Value, x: Value, routes: Value, X: constexpr, CHOICES: constexpr, BLOCK: constexpr) -> None:
+    """Puts the inputs in the order of their experts."""
     wait_for_inputs()
-    expert, others = tl.program_id(0), tl.arange(0, EXPERTS)
-    first = tl.sum(tl.load(groups + others * (count + 1), others < expert, 0))
-    group = groups + expert * (count + 1)
-    found = tl.load(group)
-    tl.store(ends + expert, first + found)
-    for start in range(0, found, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        tl.store(places + tl.load(group + 1 + at, at < found, 0), first + at, at < found)
+    place, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inputs = tl.load(_input_rows(x, slots_at(routes, place, True, CHOICES), X, CHOICES) + at, at < X.width)
+    tl.store(out + place.to(tl.int64) * X.width + at, inputs, at < X.width)
 
 
 @kernel
-def _move(
-    out: Value, source: Value, bias: Value, routes: Value, places: Value, SOURCE_STRIDE: constexpr, WIDTH: constexpr,
-    SORTS: constexpr, BLOCK: constexpr,
+def _scatter(
+    out: Value, sums: Value, bias: Value, chosen: Value, routes: Value, STRIDE: constexpr, CHOICES: constexpr,
+    RESULTS: constexpr, TAIL: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """Takes a routed slot's row to its place, or brings it back from there."""
+    """Finishes a library's sums, and takes them back to their slots."""
     wait_for_inputs()
-    slot, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    expert = tl.load(routes + slot)
-    if expert >= 0:
-        place = tl.load(places + slot).to(tl.int64)
-        values = tl.load(source + (slot if SORTS else place) * SOURCE_STRIDE + at, at < WIDTH).to(tl.float32)
-        if bias is not None:
-            values += tl.load(bias + expert * WIDTH + at, at < WIDTH)
-        tl.store(out + (place if SORTS else slot) * WIDTH + at, values, at < WIDTH)
+    place, at = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    slot = slots_at(routes, place, True, CHOICES)
+    group = group_of(chosen, slot, tl.num_programs(0), CHOICES)
+    sums += place.to(tl.int64) * STRIDE
+    outputs = (at if RESULTS.width % BLOCK == 0 else tl.minimum(at, RESULTS.width - 1)) * RESULTS.step
+    both = ()
+    for which in tl.static_range(2 if RESULTS.paired else 1):
+        wanted = outputs + (RESULTS.second if which else RESULTS.first)
+        both += (_with_bias(tl.load(sums + wanted).to(tl.float32), bias, group, wanted, RESULTS, CHOICES),)
+    result = both[0]
+    if TAIL is not None:
+        result = TAIL(result, both[len(both) - 1])
+    is_stored = at < RESULTS.width
+    if not RESULTS.fills_strays:
+        is_stored &= group < CHOICES.experts
+    tl.store(out + slot.to(tl.int64) * RESULTS.width + at, result, is_stored)
 
 
-def _multiply_by_library(
-    out: Tensor, operands: Tensor, weight: Tensor, matrix: Matrix, bias: Tensor | None, routes: Tensor, groups: Tensor
-) -> None:
-    """`out` has a row for each slot."""
-    count = len(routes)
-    places, ends = torch.empty_like(routes), routes.new_empty(matrix.experts)
-    launch(_sort, (matrix.experts,), places, ends, groups, count, lanes(matrix.experts), 512)
+def _rounded_inputs(x: Tensor, slots: int, inputs: int, operand: Operand) -> tuple[Tensor, _Inputs]:
+    """In FP8, each slot's input has its own scales."""
+    if not operand.is_fp8:
+        x = rounded(x, operand)
+        return x, _Inputs(stride(x), inputs * (x.shape[1] > inputs), inputs)
+    is_shared = x.shape[1] == inputs
+    x = rounded(x.reshape(-1, inputs), operand)
+    return x, _Inputs(stride(x) * (1 if is_shared else slots), 0 if is_shared else stride(x), x.shape[1])
 
-    def move(to: Tensor, source: Tensor, added: Tensor | None, *, sorts: bool) -> Tensor:
-        width = to.shape[1]
-        block = min(lanes(width), 2048)
-        launch(
-            _move, (count, cdiv(width, block)), to, source, added, routes, places, stride(source), width, sorts, block
-        )
-        return to
 
-    in_order = move(torch.empty_like(operands), operands, None, sorts=True)
-    move(out, libraries.grouped_sums(in_order, weight, matrix, ends), bias, sorts=False)
+def _without_zeros(out: Tensor, x: Tensor, chosen: Tensor, bias: Tensor | None, experts: int, inputs: int) -> Tensor:
+    """The choices that still need their weights."""
+    needed, width = chosen.new_empty(len(x), chosen.shape[-1]), out.shape[1]
+    layouts = _Inputs(stride(x), inputs * (x.shape[1] > inputs), inputs), Choices.of(chosen, experts)
+    launch(_skip_zeros, (len(out),), out, needed, x, chosen, bias, *layouts, width, lanes(max(inputs, width)))
+    return needed
 
 
 def rows_for_an_expert(rows: int, slots: int, experts: int) -> int:
@@ -139,24 +174,41 @@ def rows_for_an_expert(rows: int, slots: int, experts: int) -> int:
 @implements(ops.packed_expert_linear)
 def packed_expert_linear(
     x: Tensor, chosen: Tensor, weight: Tensor, weight_format: str, experts: int, width: int, inputs: int,
-    bias: Tensor | None, *, tile: Tile | None = None, by_library: bool = False,
+    bias: Tensor | None, *, skips_zeros: bool = True, routes: Tensor | None = None, tail: str | None = None,
+    pairs: Sequence[int] | None = None, dtype: torch.dtype = torch.float32, tile: Tile | None = None,
+    by_library: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`tile` or `by_library` overrule what the start-up check has chosen."""
+    """`tile` or `by_library` overrule what the start-up check has chosen. The other keywords are the fused form's."""
+    if skips_zeros and (tail or routes is not None):
+        raise ValueError("a product that skips zeros takes neither a tail nor routes")
     matrix = Matrix.of(weight, weight_format, experts)
-    operand = Operand.of(matrix.layout)
-    rows, slots, slot_stride = len(x), chosen.shape[-1], inputs * (x.shape[1] > inputs)
+    rows, slots = len(x), chosen.shape[-1]
     count = rows * slots
-    out, operands = x.new_empty(count, width), empty_rows(x, count, inputs, operand)
-    routes, groups = x.new_empty(count, dtype=torch.int32), x.new_empty(experts, count + 1, dtype=torch.int32)
-    strides = stride(operands), stride(x), slot_stride, stride(chosen)
-    sizes = slots, experts, inputs, width, operand.by_block, lanes_for(max(inputs, width), operand)
-    launch(_route, (rows, slots), out, routes, operands, x, chosen, bias, *strides, *sizes)
-    launch(_group, (experts,), groups, routes, count, 512)
-    if by_library or (tile is None and libraries.is_chosen(operands, matrix, matrix.sums_dtype())):
-        _multiply_by_library(out, operands, weight, matrix, bias, routes, groups)
+    first, second, step = pairs or (0, 0, 1)
+    results = _Results(width, width // 2 if pairs else width, bool(pairs), first, second, step, not skips_zeros)
+    out = x.new_empty(count, results.width, dtype=dtype)
+    if skips_zeros:
+        chosen = _without_zeros(out, x, chosen, bias, experts, inputs)
+    x, layout = _rounded_inputs(x, slots, inputs, Operand.of(matrix.layout))
+    choices, way, function = Choices.of(chosen, experts), way_for(chosen), tail_function(tail)
+
+    by_library = by_library or (tile is None and libraries.groups(x.device, matrix, count))
+    if not by_library and way != "sorted":
+        routes = None
+    elif routes is None or not len(routes):
+        routes = sorted_routes(chosen, count, experts)
+    if by_library:
+        assert routes is not None
+        in_order, block = x.new_empty(count, inputs), min(lanes(inputs), _COPIED_AT_ONCE)
+        launch(_gather, (count, cdiv(inputs, block)), in_order, x, routes, layout, choices, block)
+        sums = libraries.grouped_sums(in_order, weight, matrix, routes[:experts])
+        block = min(lanes(results.width), _COPIED_AT_ONCE)
+        constants = stride(sums), choices, results, function, block
+        launch(_scatter, (count, cdiv(results.width, block)), out, sums, bias, chosen, routes, *constants)
     else:
         tile = tile or tile_for(x.device, matrix, rows_for_an_expert(rows, slots, experts))
-        shapes = stride(operands), operands.shape[1], width, matrix.outputs, len(weight)
-        grid, options = (cdiv(width, tile.outputs), experts), launch_options(x.device, matrix, tile)
-        launch(_experts, grid, out, operands, weight, bias, groups, count, *shapes, **options)
-    return out.view(rows, slots * width)
+        programs = count_tiles(way, rows, tile.rows, choices) * cdiv(results.width, tile.outputs // (1 + bool(pairs)))
+        shapes = layout, choices, results, function, way, matrix.outputs, len(weight)
+        options = launch_options(x.device, matrix, tile)
+        launch(_experts, (programs,), out, x, weight, bias, chosen, routes, count, *shapes, **options)
+    return out.view(rows, slots * results.width)

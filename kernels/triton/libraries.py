@@ -37,6 +37,11 @@ def is_chosen(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> bool:
     return (x.device, matrix, dtype, len(x)) in CHOSEN and can_read(x, matrix) and uses(x.device, FAST_TILES)
 
 
+def groups(device: torch.device, matrix: Matrix, slots: int) -> bool:
+    """Whether the library takes the experts' product for so many slots. Their inputs are copied for it."""
+    return (device, matrix, matrix.sums_dtype(), slots) in CHOSEN and uses(device, FAST_TILES)
+
+
 def dense_sums(x: Tensor, weight: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if matrix.layout.kind == "floats":
         return cublaslt.matmul(x, weight, dtype)

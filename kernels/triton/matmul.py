@@ -1,4 +1,4 @@
-"""Products with dense matrices: their bias, activation and gate, and the adding of their splits."""
+"""Products with dense matrices: their bias, activation, gate and tail, and the adding of their splits."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,16 @@ from autodeploy.kernels.triton.dependent_launch import wait_for_inputs
 from autodeploy.kernels.triton.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
 from autodeploy.kernels.triton.parts import Parts, load_sum
 from autodeploy.kernels.triton.pointwise import apply
-from autodeploy.kernels.triton.product import added, coded_sums, launch_options, prefetch_weights, whole_sums
+from autodeploy.kernels.triton.product import (
+    added,
+    coded_sums,
+    gates_and_ups,
+    launch_options,
+    paired_columns,
+    prefetch_weights,
+    whole_sums,
+)
+from autodeploy.kernels.triton.regions.tails import tail_function
 from autodeploy.kernels.triton.rounding import rounded
 from autodeploy.kernels.triton.tiles import Tile, grid, tile_for
 from triton.language import constexpr
@@ -23,32 +32,32 @@ from triton.language import constexpr
 @triton.jit
 def _bias_of(bias: Value, outputs: Value, WIDTH: constexpr, GATED: constexpr) -> Value:
     """For the matrix's own outputs, among which panels of gates and ups take turns."""
-    columns = outputs // (2 * PANEL) * PANEL + outputs % PANEL if GATED else outputs
-    places = columns + outputs // PANEL % 2 * WIDTH if GATED else columns
+    columns, places = outputs, outputs
+    if GATED:
+        columns, is_up = paired_columns(outputs)
+        places = columns + is_up * WIDTH
     return tl.load(bias + places, columns < WIDTH, 0.0)
 
 
 @triton.jit
-def _store_result(
-    out_rows: Value, is_row: Value, sums: Value, WIDTH: constexpr, GATED: constexpr, ACTIVATION: constexpr
-) -> None:
-    if GATED:
-        HALF: constexpr = sums.shape[0] // 2
-        ROWS: constexpr = sums.shape[1]
-        gates, ups = tl.split(tl.permute(tl.reshape(sums, (HALF // PANEL, 2, PANEL, ROWS)), (0, 2, 3, 1)))
-        result = tl.reshape(apply(gates, ACTIVATION) * ups, (HALF, ROWS))
-    else:
-        result = apply(sums, ACTIVATION)
-    columns = (tl.program_id(1) * result.shape[0] + tl.arange(0, result.shape[0]))[:, None]
-    tl.store(out_rows[None, :] + columns, result, is_row[None, :] & (columns < WIDTH))
+def _store(
+    out: Value, result: Value, operand: Value, rows: Value, columns: Value, is_inside: Value, WIDTH: constexpr,
+    TAIL: constexpr, OPERAND_STRIDE: constexpr,
+) -> None:  # fmt: skip
+    if operand is not None:
+        result = TAIL(result, tl.load(operand + rows * OPERAND_STRIDE + columns, is_inside, 0.0))
+    elif TAIL is not None:
+        result = TAIL(result, result)
+    tl.store(out + rows * WIDTH + columns, result, is_inside)
 
 
 @kernel
 def _linear(
-    out: Value, x: Value, weight: Value, bias: Value, count: Count, STRIDE: constexpr, X_WIDTH: constexpr,
-    WIDTH: constexpr, GATED: constexpr, ACTIVATION: constexpr, STORED: constexpr, SPLIT: constexpr, APART: constexpr,
-    ROWS: constexpr, OUTPUTS: constexpr, TURN: constexpr, STAGES: constexpr, LEFT: constexpr, ROUNDS: constexpr,
-    INPUTS: constexpr, LAYOUT: constexpr, PTX: constexpr,
+    out: Value, x: Value, weight: Value, bias: Value, operand: Value, count: Count, TAIL: constexpr,
+    OPERAND_STRIDE: constexpr, STRIDE: constexpr, X_WIDTH: constexpr, WIDTH: constexpr, GATED: constexpr,
+    ACTIVATION: constexpr, STORED: constexpr, SPLIT: constexpr, APART: constexpr, ROWS: constexpr, OUTPUTS: constexpr,
+    TURN: constexpr, STAGES: constexpr, LEFT: constexpr, ROUNDS: constexpr, INPUTS: constexpr, LAYOUT: constexpr,
+    PTX: constexpr,
 ) -> None:  # fmt: skip
     """With `APART`, a program stores the sums of one split. Either way, the bias is added to those of the first."""
     SPLITS: constexpr = (INPUTS + SPLIT - 1) // SPLIT
@@ -83,13 +92,21 @@ def _linear(
             )
             if bias is not None:
                 sums = added(sums, _bias_of(bias, outputs, WIDTH, GATED)[:, None])
-        _store_result(out + rows * WIDTH, is_row, sums, WIDTH, GATED, ACTIVATION)
+        if GATED:
+            gates, ups = gates_and_ups(sums)
+            result = apply(gates, ACTIVATION) * ups
+        else:
+            result = apply(sums, ACTIVATION)
+        columns = (tl.program_id(1) * result.shape[0] + tl.arange(0, result.shape[0]))[:, None]
+        is_inside = is_row[None, :] & (columns < WIDTH)
+        _store(out, result, operand, rows[None, :], columns, is_inside, WIDTH, TAIL, OPERAND_STRIDE)
 
 
 @kernel
 def _finish(
-    out: Value, sums: Value, bias: Value, STRIDE: constexpr, PARTS: constexpr, PART_STRIDE: constexpr,
-    WIDTH: constexpr, GATED: constexpr, ACTIVATION: constexpr, BLOCK: constexpr,
+    out: Value, sums: Value, bias: Value, operand: Value, TAIL: constexpr, OPERAND_STRIDE: constexpr, STRIDE: constexpr,
+    PARTS: constexpr, PART_STRIDE: constexpr, WIDTH: constexpr, GATED: constexpr, ACTIVATION: constexpr,
+    BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """Ends a product whose sums a library has made, or several programs."""
     wait_for_inputs()
@@ -107,21 +124,23 @@ def _finish(
         if bias is not None:
             ups += tl.load(bias + WIDTH + columns, is_inside)
         result *= ups
-    tl.store(out + row * WIDTH + columns, result, is_inside)
+    _store(out, result, operand, row, columns, is_inside, WIDTH, TAIL, OPERAND_STRIDE)
 
 
 @implements(ops.packed_linear)
 def packed_linear(
     x: Tensor, weight: Tensor, weight_format: str, width: int, gated: bool, bias: Tensor | None, activation: str,
-    *, dtype: torch.dtype = torch.float32, in_parts: bool = False, tile: Tile | None = None, by_library: bool = False,
+    *, dtype: torch.dtype = torch.float32, in_parts: bool = False, tail: str | None = None,
+    operand: Tensor | None = None, tile: Tile | None = None, by_library: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`x` may already be rounded to the matrix's `Operand`. `dtype` and `in_parts` are those of the fused form.
+    """`x` may already be rounded to the matrix's `Operand`.
 
-    `tile` or `by_library` overrule what the start-up check has chosen.
+    `tile` or `by_library` overrule what the start-up check has chosen. The other keywords are the fused form's.
     """
     matrix = Matrix.of(weight, weight_format)
     x = rounded(x, Operand.of(matrix.layout))
     rows = len(x)
+    of_the_tail = tail_function(tail), 0 if operand is None else stride(operand)
 
     def result() -> Tensor:
         return x.new_empty(rows, width, dtype=dtype)
@@ -129,7 +148,8 @@ def packed_linear(
     def run(out: Tensor, tile: Tile) -> Tensor:
         sizes = stride(x), x.shape[1], width, gated, activation, matrix.outputs, matrix.split_inputs
         options = launch_options(x.device, matrix, tile, gated=gated)
-        launch(_linear, grid(matrix, tile, rows), out, x, weight, bias, rows, *sizes, tile.shares_splits, **options)
+        tensors = out, x, weight, bias, operand
+        launch(_linear, grid(matrix, tile, rows), *tensors, rows, *of_the_tail, *sizes, tile.shares_splits, **options)
         return out
 
     wanted = matrix.sums_dtype(gated=gated)
@@ -141,11 +161,12 @@ def packed_linear(
     else:
         return run(result(), tile)[..., None] if in_parts else run(result(), tile)
 
-    if not gated and bias is None and activation == "none":
+    if not gated and bias is None and activation == "none" and tail is None:
         if in_parts:
             return sums[:, :width]
         if sums.shape[1:] == (width, 1) and sums.dtype == dtype:
             return sums[..., 0]
     out, block = result(), min(lanes(width), 1024)
-    launch(_finish, (rows, cdiv(width, block)), out, sums, bias, *Parts.of(sums), width, gated, activation, block)
+    sizes = *of_the_tail, *Parts.of(sums), width, gated, activation, block
+    launch(_finish, (rows, cdiv(width, block)), out, sums, bias, operand, *sizes)
     return out[..., None] if in_parts else out

@@ -1,15 +1,17 @@
 """Functions of each element."""
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
-from autodeploy.kernels import ops
-from autodeploy.kernels.ops.pointwise import matrix_among
-from autodeploy.kernels.triton.dependent_launch import wait_for_inputs
-from autodeploy.kernels.triton.launch import Value, cdiv, implements, kernel, lanes, launch, stride
+from autodeploy.kernels.triton.launch import Value
 from triton.language import constexpr
 from triton.language.extra import libdevice
+
+
+@triton.jit
+def _half_turns(x: Value) -> Value:
+    """An angle in units of pi, from -1 to 1. The usual cosine reduces large angles through local memory."""
+    turns = x.to(tl.float64) * tl.full((), 0.15915494309189535, tl.float64)
+    return (turns - tl.floor(turns + 0.5)).to(tl.float32) * 2
 
 
 @triton.jit
@@ -29,6 +31,10 @@ def apply(x: Value, KIND: constexpr) -> Value:
         x = tl.abs(x)
     elif KIND == "sqrt":
         x = tl.sqrt_rn(x)
+    elif KIND == "cos":
+        x = libdevice.cospi(_half_turns(x))
+    elif KIND == "sin":
+        x = libdevice.sinpi(_half_turns(x))
     elif KIND == "round":
         x = libdevice.rint(x)
     elif KIND != "none":
@@ -37,7 +43,9 @@ def apply(x: Value, KIND: constexpr) -> Value:
 
 
 @triton.jit
-def _combine(a: Value, b: Value, KIND: constexpr) -> Value:
+def combine(a: Value, b: Value, KIND: constexpr) -> Value:
+    """`add`, `mul`, or one of `BINARY`."""
+    a, b = tl.broadcast(a, b)
     if KIND == "add":
         result = a + b
     elif KIND == "sub":
@@ -58,36 +66,3 @@ def _combine(a: Value, b: Value, KIND: constexpr) -> Value:
         tl.static_assert(KIND == "lt")
         result = (a < b).to(tl.float32)
     return result
-
-
-@kernel
-def _pointwise(
-    out: Value, a: Value, b: Value, c: Value, A: constexpr, B: constexpr, C: constexpr, WIDTH: constexpr,
-    KIND: constexpr, BLOCK: constexpr,
-) -> None:  # fmt: skip
-    wait_for_inputs()
-    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(a + row * A + at, at < WIDTH)
-    if b is None:
-        x = apply(x, KIND)
-    elif c is None:
-        x = _combine(x, tl.load(b + row * B + at, at < WIDTH), KIND)
-    else:
-        x = tl.where(x != 0, tl.load(b + row * B + at, at < WIDTH), tl.load(c + row * C + at, at < WIDTH))
-    tl.store(out + row * WIDTH + at, x, at < WIDTH)
-
-
-def _run(kind: str, *operands: Tensor) -> Tensor:
-    rows, width = matrix_among(*operands).shape
-    out, block, absent = operands[0].new_empty(rows, width), min(lanes(width), 1024), [None] * (3 - len(operands))
-    strides = *map(stride, operands), *absent
-    launch(_pointwise, (rows, cdiv(width, block)), out, *operands, *absent, *strides, width, kind, block)
-    return out
-
-
-implements(ops.activation)(lambda x, kind: _run(kind, x))
-implements(ops.unary)(lambda x, kind: _run(kind, x))
-implements(ops.binary)(lambda a, b, kind: _run(kind, a, b))
-implements(ops.add)(lambda a, b: _run("add", a, b))
-implements(ops.mul)(lambda a, b: _run("mul", a, b))
-implements(ops.where)(lambda flags, a, b: _run("where", flags, a, b))

@@ -29,6 +29,21 @@ def added(sums: Value, addend: Value) -> Value:
 
 
 @triton.jit
+def paired_columns(outputs: Value) -> tuple[Value, Value]:
+    """Where panels of gates and of ups take turns: each output's column in the result, and 1 for an up."""
+    return outputs // (2 * PANEL) * PANEL + outputs % PANEL, outputs // PANEL % 2
+
+
+@triton.jit
+def gates_and_ups(sums: Value) -> tuple[Value, Value]:
+    """Of such `[outputs, rows]`."""
+    HALF: constexpr = sums.shape[0] // 2
+    ROWS: constexpr = sums.shape[1]
+    gates, ups = tl.split(tl.permute(tl.reshape(sums, (HALF // PANEL, 2, PANEL, ROWS)), (0, 2, 3, 1)))
+    return tl.reshape(gates, (HALF, ROWS)), tl.reshape(ups, (HALF, ROWS))
+
+
+@triton.jit
 def _activations(x_rows: Value, is_row: Value, start: Value, X_WIDTH: constexpr, TURN: constexpr) -> Value:
     inputs = start + tl.arange(0, TURN)[None, :]
     is_present = is_row[:, None]

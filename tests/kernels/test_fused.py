@@ -11,12 +11,19 @@ from tests.kernels.triton.op_checks import for_a_gpu, gpu_kernel
 from tests.runtime.gpu.emulation import emulated
 
 FIRST_CASES = dict(reversed(CASES.values()))
+_x, _chosen, *_experts = FIRST_CASES[ops.packed_expert_linear]
+FIRST_CASES[ops.packed_expert_linear] = _x, _chosen.nan_to_num() % 4, *_experts  # opcheck cannot compare NaN.
 each_op = pytest.mark.parametrize("op", ops.FUSED, ids=str)
 
 
 def keywords(op):
-    rotation = {"angles": [randn(26, 64), randn(26, 64)]} if op is ops.paged_attention else {}
-    return {"dtype": torch.bfloat16, **rotation}
+    """The experts' first case has 21 outputs, of which the pairs leave the last."""
+    of_the_op = {
+        ops.paged_attention: {"angles": [randn(26, 64), randn(26, 64)]},
+        ops.packed_linear: {"tail": "mul(tanh(x), y)", "operand": randn(FIRST_CASES[ops.packed_linear][3])},
+        ops.packed_expert_linear: {"skips_zeros": False, "tail": "mul(silu(x), y)", "pairs": [0, 10, 1]},
+    }
+    return {"dtype": torch.bfloat16, **of_the_op[op]}
 
 
 @each_op

@@ -6,10 +6,12 @@ import torch
 from autodeploy import LLM, SamplingParams
 from autodeploy.compat.options import engine_config
 from autodeploy.inspect.inspection import Inspection
-from autodeploy.inspect.listing import op_name
+from autodeploy.inspect.listing import listing, op_name
 from autodeploy.kernels import ops
 from autodeploy.transforms import calls, module_name
+from autodeploy.transforms.ir.fused_region import fused_region
 from autodeploy.transforms.pipeline import GPU
+from tests.end_to_end.architectures.tiny import tiny_of
 from tests.models import save_tiny, solo
 from tests.runtime.gpu.emulation import emulated
 from tests.runtime.gpu.engine_checks import QUANTIZED, on_gpu
@@ -29,7 +31,21 @@ def step_of(model, **options):
 
 
 def rounded(step):
-    return {module_name(node): node.kwargs["dtype"] for node in step.graph.nodes if "dtype" in node.kwargs}
+    """The type of each result that is not float32, under its module's name."""
+    types = {module_name(node): node.kwargs["dtype"] for node in step.graph.nodes if "dtype" in node.kwargs}
+    for call in regions(step):
+        for result, operand in zip(call.users, fused_region(call).operands, strict=True):
+            if operand.dtype != torch.float32:
+                types[module_name(result)] = operand.dtype
+    return types
+
+
+def regions(step):
+    return [node for node in step.graph.nodes if fused_region(node)]
+
+
+def members(call):
+    return [member.op for member in fused_region(call).region.members]
 
 
 @pytest.mark.parametrize(
@@ -44,15 +60,57 @@ def test_what_only_products_read_is_rounded_to_their_operand(target, options, dt
 def test_float32_rounds_nothing_and_still_rotates_in_attention(target):
     step = step_of(target, dtype="float32")
     [attention] = calls(step, ops.FUSED[ops.paged_attention])
-    assert [op_name(angle.args[0]) for angle in attention.kwargs["angles"]] == ["rope_angles"] * 2
+    assert [members(angle.args[0]) for angle in attention.kwargs["angles"]] == [[ops.rope_angles]] * 2
     assert (rounded(step), calls(step, ops.rope)) == ({}, [])
 
 
-def test_a_result_whose_readers_differ_in_type_is_not_rounded(tmp_path):
-    """Its norm feeds the router's product, and the experts, which round for themselves."""
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    names = rounded(step_of(save_tiny(tmp_path, "qwen3_moe", num_hidden_layers=1, **experts), dtype="bfloat16"))
-    assert "layers.0.input_layernorm" in names and "layers.0.post_attention_layernorm" not in names
+    return save_tiny(tmp_path_factory.mktemp("moe"), "qwen3_moe", num_hidden_layers=1, **experts)
+
+
+def test_a_result_whose_readers_differ_in_type_is_not_rounded(moe):
+    """Its norm feeds the router's product and the experts."""
+    norm = "layers.0.post_attention_layernorm"
+    assert rounded(step_of(moe, dtype="float16"))[norm] == torch.float16
+    unrounded = {"pack_weights": {"unrounded": ["*.mlp.gate.weight"]}}
+    assert norm not in rounded(step_of(moe, dtype="float16", quantization="int8", transforms=unrounded))
+
+
+def test_experts_share_their_routes_and_apply_their_activation(moe):
+    first, second = calls(step_of(moe, dtype="bfloat16"), ops.FUSED[ops.packed_expert_linear])
+    assert first.kwargs["routes"] is second.kwargs["routes"] and second.args[0] is first
+    assert (first.kwargs["tail"], first.kwargs["pairs"]) == ("mul(silu(x), y)", [0, 32, 1])
+    [reader] = second.users
+    assert members(reader) == [ops.take_columns, ops.mul, ops.reduce_columns, ops.add_rms_norm]
+
+
+@pytest.mark.parametrize(("model_type", "skips"), [("llama4_text", True), ("deepseek_v3", False)])
+def test_only_experts_whose_inputs_a_router_has_masked_look_for_zeros(model_type, skips, tmp_path):
+    """Latent attention has an expert for each head, and needs them all."""
+    tiny_of(model_type).config.save_pretrained(tmp_path)
+    products = calls(step_of(tmp_path), ops.packed_expert_linear, ops.FUSED[ops.packed_expert_linear])
+    assert {node.kwargs.get("skips_zeros", True) for node in products if node.args[1].op == "get_attr"} == {skips}
+
+
+def test_the_soft_cap_of_the_logits_is_a_tail_of_the_output_layer(tmp_path):
+    tiny_of("gemma2", final_logit_softcapping=30.0).config.save_pretrained(tmp_path)
+    tails = {module_name(node): node.kwargs["tail"] for node in step_of(tmp_path).graph.nodes if "tail" in node.kwargs}
+    assert tails == {"lm_head": "mul(tanh(div(x, 30.0)), 30.0)"}
+
+
+def test_layers_share_their_kernels_and_their_angles(tmp_path):
+    tiny_of("gpt_oss").config.save_pretrained(tmp_path)
+    by_module = {module_name(call): fused_region(call).region for call in regions(step_of(tmp_path))}
+    assert by_module["layers.0.self_attn"] == by_module["layers.3.self_attn"]
+    assert [member.args[1] for member in by_module["rotary_emb"].members if member.op is ops.unary] == ["cos", "sin"]
+
+
+def test_a_listing_shows_a_regions_members(moe):
+    [router] = [entry for entry in listing(step_of(moe)) if entry.module == "layers.0.mlp.gate" and entry.body]
+    assert router.op == "FusedRegion" and len(router.body) > 8
+    assert any("top_columns(" in line and line.endswith("# layers.0.mlp.gate") for line in router.lines()[1:])
 
 
 def test_a_rotation_that_another_op_reads_stays_apart(target):
@@ -63,16 +121,16 @@ def test_a_rotation_that_another_op_reads_stays_apart(target):
     assert (GPU[0](step, None), len(calls(step, ops.rope))) == (0, 2)
 
 
-def test_an_engine_reports_them_and_they_change_no_bit(target):
+def test_an_engine_reports_them_and_they_change_no_bit(moe):
     options, params = {"dtype": "bfloat16", "max_num_tokens": 2}, SamplingParams(max_tokens=2, logprobs=3)
     with emulated():
-        fused = on_gpu(target, **options)
-        apart = on_gpu(target, transforms=dict.fromkeys(NAMES, False), **options)
+        fused = on_gpu(moe, **options)
+        apart = on_gpu(moe, transforms=dict.fromkeys(NAMES, False), **options)
         assert solo(fused, [[1, 2]], params) == solo(apart, [[1, 2]], params)
-    assert [entry[1:3] for entry in fused.report[-4:-1]] == list(zip(NAMES, (1, 5, 0), strict=True))
-    assert len(calls(fused.graphs["step"], *ops.FUSED.values())) == 5
-    for llm in (apart, LLM(target, **options)):
-        assert not calls(llm.graphs["step"], *ops.FUSED.values())
+    matches = {entry.name: entry.matches for entry in fused.report}
+    assert all(matches[name] for name in NAMES)
+    for llm in (apart, LLM(moe, **options)):
+        assert not calls(llm.graphs["step"], *ops.FUSED.values()) and not regions(llm.graphs["step"])
         assert not {entry.name for entry in llm.report} & set(NAMES)
 
 

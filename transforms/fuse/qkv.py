@@ -31,10 +31,10 @@ def fuse_qkv(module: GraphModule, context: Context) -> int:
     _hoist_weights(module)
     by_input = defaultdict(list)
     for node in calls(module, ops.linear):
-        x, weight, _, activation = arguments(node)
-        if activation == "none":
-            by_input[x, is_from_adapter(weight, module)].append(node)
-    groups = [group for group in by_input.values() if len(group) > 1]
+        x, weight, *_ = arguments(node)
+        by_input[x, is_from_adapter(weight, module)].append(node)
+    # One with an activation joins them too, as a hybrid's output gate does, but makes no group by itself.
+    groups = [group for group in by_input.values() if sum(linear.args[3] == "none" for linear in group) > 1]
     for group in groups:
         first = group[0]
         weight = emit(first, aten.cat.default, [linear.args[1] for linear in group])
@@ -42,6 +42,7 @@ def fuse_qkv(module: GraphModule, context: Context) -> int:
         fused.meta["module"] = fused_name(group)
         start = 0
         for linear in group:
-            replace(linear, emit(linear, aten.narrow.default, fused, 1, start, numel(linear)))
+            part, activation = emit(linear, aten.narrow.default, fused, 1, start, numel(linear)), linear.args[3]
+            replace(linear, part if activation == "none" else emit(linear, ops.activation, part, activation))
             start += numel(linear)
     return len(groups)

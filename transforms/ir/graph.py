@@ -5,7 +5,7 @@ number of rows. Each node's `meta["val"]` is its value on the meta device.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -70,6 +70,17 @@ def picks_of(call: Node, index: int) -> list[Node]:
     return [user for user in call.users if user.target is operator.getitem and user.args[1] == index]
 
 
+def reached(first: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """These nodes, their neighbours, and so on."""
+    unvisited = list(first)
+    found = set(unvisited)
+    while unvisited:
+        new = set(neighbours(unvisited.pop())) - found
+        found |= new
+        unvisited += new
+    return found
+
+
 def call_with(node: Node, stand_in: Callable[[Node], Any]) -> Any:
     """Runs the node's op, with `stand_in(source)` in place of each node that it reads."""
     args, kwargs = map_arg((node.args, node.kwargs), stand_in)
@@ -82,8 +93,9 @@ def weight_format(node: Node) -> str | None:
 
 
 def gpu_matrix(node: Node) -> Matrix:
-    """That of a dense GEMM, once its weight has been loaded for a GPU."""
-    return Matrix.of(stored_arguments(node)["weight"], named_arguments(node)["weight_format"])
+    """That of a GEMM, once its weight has been loaded for a GPU."""
+    given = named_arguments(node)
+    return Matrix.of(attribute(given["weight"]), given["weight_format"], given.get("experts", 0))
 
 
 def is_static(node: Any) -> bool:

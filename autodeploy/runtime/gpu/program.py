@@ -42,7 +42,10 @@ class Program:
                 self._kernels[node] = table.Kernel(node.target)
             elif node.op != "placeholder":
                 self._kernels[node] = table.find(node.target, table.GPU, map_arg(node.args, self._constants.get))
-        self.kernel_calls = sum(table.unfused(node.target) in ops.NATIVE_OPS for node in self._kernels)
+        self.kernel_calls = sum(
+            table.unfused(node.target) in ops.NATIVE_OPS or hasattr(kernel.run, "region")
+            for node, kernel in self._kernels.items()
+        )
         masked = {user for node in self._inputs if node.name == "masks" for user in node.users}
         self._first_masked = next((node for node in self._kernels if node in masked), None)
 
@@ -52,16 +55,14 @@ class Program:
             self._ending[last_user].append(source)
 
     def products(self) -> Iterator[Call]:
-        """Each product with packed weights, with those in their places and `None` for its rows.
+        """Each product with packed weights, with its constants in their places.
 
-        The experts that a row chooses are given by their example on the meta device.
+        Examples on the meta device stand for what a step gives it.
         """
         for node in self._kernels:
-            args = map_arg(node.args, self._constants.get)
-            if table.unfused(node.target) is ops.packed_linear:
-                yield Call(args, node.kwargs)
-            elif node.target is ops.packed_expert_linear:
-                yield Call((None, node.all_input_nodes[1].meta["val"], *args[2:]), {})
+            if table.unfused(node.target) in (ops.packed_linear, ops.packed_expert_linear):
+                args, options = map_arg((node.args, node.kwargs), self._example)
+                yield Call(args, dict(options))
 
     def attentions(self) -> Iterator[dict[str, Any]]:
         """The arguments of each attention by name, with its constants in their places.
@@ -71,7 +72,10 @@ class Program:
         for node in self._kernels:
             if (op := table.unfused(node.target)) in (ops.paged_attention, ops.cached_attention):
                 given = dict(zip((spec.name for spec in schema_of(op).arguments), node.args, strict=False))
-                yield map_arg(given | node.kwargs, lambda source: self._constants.get(source, source.meta.get("val")))
+                yield map_arg(given | node.kwargs, self._example)
+
+    def _example(self, node: Node) -> Any:
+        return self._constants.get(node, node.meta.get("val"))
 
     def __call__(
         self,

@@ -30,7 +30,7 @@ class DenseTrial:
         self._call = call
         self.matrix = Matrix.of(weight, weight_format)
         self.sums_dtype = self.matrix.sums_dtype(gated=gated)
-        self.epilogue = str((width, gated, bias is not None, activation, call.options.get("dtype")))
+        self.epilogue = str((width, gated, bias is not None, activation, *map(call.options.get, ("dtype", "tail"))))
 
     def tile_rows(self, rows: int) -> int:
         """What the tile is chosen for, in a step of so many rows."""
@@ -47,6 +47,8 @@ class DenseTrial:
         """Its result is whole, so that any two ways can be compared."""
         x = rounded(_random(self._device, rows, self.matrix.inputs), Operand.of(self.matrix.layout))
         options = self._call.options | {"in_parts": False}
+        if "operand" in options and options["operand"].ndim == 2:
+            options["operand"] = _random(self._device, rows, self._call.args[3])
         return functools.partial(table.run, ops.packed_linear, table.GPU, x, *self._call.args[1:], **options)
 
 
@@ -56,9 +58,10 @@ class ExpertsTrial:
         self._device = device
         self._call = call
         self._slots = chosen.shape[-1]
+        self._options = {name: given for name, given in call.options.items() if name != "routes"}
         self.matrix = Matrix.of(weight, weight_format, experts)
         self.sums_dtype = self.matrix.sums_dtype()
-        self.epilogue = str((width, bias is not None))
+        self.epilogue = str((width, bias is not None, chosen.ndim, self._options))
 
     def tile_rows(self, rows: int) -> int:
         return rows_for_an_expert(rows, self._slots, self.matrix.experts)
@@ -71,9 +74,10 @@ class ExpertsTrial:
         return min(cdiv(tile.rows * self.matrix.experts, self._slots), _MOST_ROWS)
 
     def work(self, rows: int) -> Work:
-        x = _random(self._device, rows, self._inputs)
-        chosen = _random(self._device, rows, self._slots).mul(1e4).floor().remainder(self.matrix.experts)
-        return functools.partial(table.run, ops.packed_expert_linear, table.GPU, x, chosen, *self._call.args[2:])
+        x, (_, chosen, *weights) = _random(self._device, rows, self._inputs), self._call.args
+        if chosen.ndim == 2:
+            chosen = _random(self._device, rows, self._slots).mul(1e4).floor().remainder(self.matrix.experts)
+        return functools.partial(table.run, ops.packed_expert_linear, table.GPU, x, chosen, *weights, **self._options)
 
 
 Trial = DenseTrial | ExpertsTrial

@@ -60,8 +60,10 @@ def _install():
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = _cast, _dot
     InterpreterBuilder.create_fp_to_fp = lambda self, source, wanted, rounding: _cast(self, source, wanted)
     InterpreterBuilder.get_bf16 = lambda self, value: _cast(self, self.get_fp32(value), tl.bfloat16)
-    for name in ("exp", "tanh", "log", "log1p", "expm1", "cos", "sin", "floor", "trunc", "rint"):
+    for name in ("exp", "tanh", "log", "log1p", "expm1", "floor", "trunc", "rint"):
         setattr(libdevice, name, _from_numpy(getattr(np, name)))
+    libdevice.cospi = _from_numpy(lambda x: np.cos(np.pi * x))
+    libdevice.sinpi = _from_numpy(lambda x: np.sin(np.pi * x))
     libdevice.pow = _from_numpy(np.power)
     libdevice.erf = _from_numpy(lambda x: torch.from_numpy(x).erf().numpy())
     tl.target_info.cuda_capability_geq = lambda major, minor=0: (major, minor) <= (9, 0)

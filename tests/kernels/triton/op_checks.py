@@ -9,7 +9,7 @@ from autodeploy.kernels.triton.fp8_cache import operand_type
 from tests.kernels.cases import CASES, FLOATS, FP8, ints, is_computed, randn, results
 from tests.kernels.invariance import ROWWISE, Sequence, assert_ignores_other_rows, assert_nodes_equal_their_paths
 from tests.kernels.stateful import LAYERS, assert_every_route_gives_the_same_bits
-from tests.kernels.triton import attention_checks, product_checks
+from tests.kernels.triton import attention_checks, product_checks, region_checks
 from tests.kernels.triton.product_checks import PACKED_AT, gpu_kernel
 
 ON_THE_HOST = ops.index_suffixes, ops.draft_suffixes, ops.fill_lanes, ops.split_bit_fields
@@ -110,6 +110,7 @@ def _named(check, *settings):
     }
 
 
+_OTHER_CASES = *attention_checks.CASES, *region_checks.CASES
 CHECKS = {
     **_named(matches_its_reference, *[(name,) for name, (op, _) in CASES.items() if op not in ON_THE_HOST]),
     **{name: check for row in product_checks.SETTINGS for name, check in _named(*row).items()},
@@ -119,7 +120,7 @@ CHECKS = {
     **_named(a_state_ignores_its_route, *[(name,) for name in LAYERS]),
     **_named(an_fp8_tree_node_equals_the_end_of_its_own_path),
     **_named(latent_attention_is_invariant),
-    **{name: run for check, *setting in attention_checks.CASES for name, run in _named(check, setting).items()},
+    **{name: run for check, *setting in _OTHER_CASES for name, run in _named(check, setting).items()},
     **_named(attention_rotates_and_rounds_as_other_ops_would),
     **_named(wide_rows_match_the_cpu),
 }

@@ -11,9 +11,11 @@ from autodeploy.kernels.ops import gpu_packing, packing
 from autodeploy.kernels.ops.gpu_matrix import Matrix
 from autodeploy.kernels.ops.operand import Operand
 from autodeploy.kernels.ops.quantized_packing import read_panels
+from autodeploy.kernels.ops.region import Input, Member, Region, Result
 from autodeploy.kernels.quantized_rows import QuantizedRows
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
 from autodeploy.kernels.triton import features
+from autodeploy.kernels.triton.regions.launcher import kernel_of
 from autodeploy.kernels.triton.tiles import candidates
 from autodeploy.kernels.weight_format import WeightFormat
 from benchmarks.lib.gpu_weights import as_multiplied
@@ -139,8 +141,10 @@ def a_norm_adds_a_products_parts(op, device):
     assert parts.shape == (3, 72, 2)
     residual, weights = randn(3, 72).to(device), (randn(72).to(device), None, 1e-5)
     expected = gpu_kernel(getattr(ops, op))(whole, residual, *weights)
+    norm = Member(getattr(ops, op), (*map(Result, range(3)), *weights[1:]))
+    region = Region((Input(72), Input(72), Input(72, is_vector=True)), (norm,), (Result(3), Result(4)))
     for operands in ((parts, residual), (residual, parts)):
-        assert all(map(torch.equal, gpu_kernel(getattr(ops, op))(*operands, *weights), expected))
+        assert all(map(torch.equal, kernel_of(region, (Operand(torch.float32),) * 2)(*operands, weights[0]), expected))
 
 
 def a_norm_rounds_to_fp8_as_a_product_would(by_block, width, group, device):
@@ -151,9 +155,11 @@ def a_norm_rounds_to_fp8_as_a_product_would(by_block, width, group, device):
         * torch.tensor([[1.0], [0], [1]])
         * functional.pad(torch.full((9,), 99.0), (0, width - 9), value=1)
     )
-    norm = functools.partial(gpu_kernel(ops.rms_norm), x.to(device), randn(group).to(device), None, 1e-5)
-    expected = Operand(gpu_packing.E4M3, by_block).stored(norm().cpu())
-    actual = norm(dtype=gpu_packing.E4M3, by_block=by_block).cpu()
+    inputs, operand = (x.to(device), randn(group).to(device)), Operand(gpu_packing.E4M3, by_block)
+    expected = operand.stored(gpu_kernel(ops.rms_norm)(*inputs, None, 1e-5).cpu())
+    norm = Member(ops.rms_norm, (Result(0), Result(1), None, 1e-5))
+    region = Region((Input(width), Input(group, is_vector=True)), (norm,), (Result(2),))
+    actual = kernel_of(region, (operand,))(*inputs)[0].cpu()
     blocks = -(-width // gpu_packing.BLOCK)
     used = blocks * gpu_packing.BLOCK + 4 * (blocks if by_block else 1)
     assert actual.shape == expected.shape
