@@ -1,5 +1,6 @@
 """Which device to run on, and whether it can be used."""
 
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -7,6 +8,7 @@ import os
 import re
 import shutil
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -17,6 +19,7 @@ from autodeploy.kernels.cuda import launch
 _LEAST_CAPABILITY = 8, 0
 _LEAST_TRITON = 3, 6
 _CUDA_ERROR_NOT_INITIALIZED = 3
+_FROZEN_BY_PYTHON = 1000  # At most. Some versions start with a few objects frozen.
 
 
 def chosen_device(given: object) -> str:
@@ -109,3 +112,20 @@ def release_memory() -> None:
     if torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def releasing_quickly() -> Iterator[None]:
+    """Releases memory once. After that, `release_memory` skips the objects that are alive now, which are most.
+
+    A caller's own `gc.freeze` has that effect already, and must not be undone.
+    """
+    release_memory()
+    if not torch.cuda.is_initialized() or gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

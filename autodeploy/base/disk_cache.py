@@ -34,15 +34,19 @@ def _files(folder: Path, pattern: str) -> list[Path]:
 def _code_version() -> list[str]:
     """Identifies all the code that shapes a graph, and the native libraries that the compile check runs it on."""
     sources = [file for folder in _SOURCE_FOLDERS for file in _files(_PACKAGE / folder, "*.py")]
-    digest = hashlib.sha256()
+    checksum = hashlib.sha256()
     for file in sources + _files(library_folder(), "*.so"):
-        digest.update(file.read_bytes())
-    return [digest.hexdigest(), version("torch"), version("transformers")]
+        checksum.update(file.read_bytes())
+    return [checksum.hexdigest(), version("torch"), version("transformers")]
+
+
+def digest(key: Any) -> str:
+    """Names an entry. It changes with the code too."""
+    return hashlib.sha256(json.dumps([_code_version(), key], sort_keys=True).encode()).hexdigest()
 
 
 def _path(key: Any) -> Path:
-    name = hashlib.sha256(json.dumps([_code_version(), key], sort_keys=True).encode()).hexdigest()
-    return cache_folder() / name
+    return cache_folder() / digest(key)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Start-up progress, shown when the "autodeploy" logger is at INFO, and filters for what is logged."""
+"""The "autodeploy" logger, which at INFO says what a start or a command does, and filters for what is logged."""
 
 import contextlib
 import logging

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
+from autodeploy.base import progress
 from autodeploy.base.ambient import compiling
 from autodeploy.base.log import logger
 from autodeploy.base.opened_files import whole_load
@@ -214,8 +215,7 @@ def build(
     is_follower = bool(ranks and ranks.rank)
     try:
         drafter = None if is_follower else drafter
-        placement = place(config, ranks)
-        with placement.building():
+        with progress.only_if(not is_follower), (placement := place(config, ranks)).building():
             if ranks:
                 check_same_checkpoint(target, ranks)
             check_fits(config, target, drafter, placement)

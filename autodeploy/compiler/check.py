@@ -12,6 +12,7 @@ from autodeploy.compiler.probe import ProbedRow, probe_sequences, run_probe
 from autodeploy.compiler.rounding import Rounding
 from autodeploy.factories.checkpoint.keymap import listed
 from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.factories.target.streamed_products import StreamedProducts
 from autodeploy.kernels import ops
 from autodeploy.kernels.cache_format import CACHE_FORMATS
 from autodeploy.transforms.ir.context import Context
@@ -105,9 +106,10 @@ class CompileCheck:
         self._strict_context = _with_float32_cache(context) if context.cache_format.is_quantized else context
         self._rounding = Rounding(packed, self._strict_context)
         self._tolerance = Tolerance(packed, self._rounding)
+        self._products = StreamedProducts(context.gpu)
         if context.rank:
             return
-        self._expected = model.eager_logits(self._sequences, self._rounding.weights)
+        self._expected = model.eager_logits(self._sequences, self._rounding.weights, id, self._products)
         if self._rounding.of_activations:  # That of a 16-bit KV cache alone is seldom large enough to be asked for.
             _ = self._noise
         if self._has_fp8_cache:
@@ -142,7 +144,7 @@ class CompileCheck:
     def _noise_of(self, rounding: Rounding) -> torch.Tensor:
         """How far the kernels' rounding moves each row of transformers' own logits."""
         with rounding.imitated() as add_hooks:
-            noisy = self._model.eager_logits(self._sequences, rounding.noisy_weights, add_hooks)
+            noisy = self._model.eager_logits(self._sequences, rounding.noisy_weights, add_hooks, self._products)
         return _row_errors(noisy, self._expected).flatten()
 
     def _errors(self, rows: list[ProbedRow]) -> torch.Tensor:

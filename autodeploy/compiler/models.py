@@ -5,7 +5,7 @@ import time
 
 from torch.fx import GraphModule
 
-from autodeploy.base import disk_cache
+from autodeploy.base import disk_cache, progress
 from autodeploy.base.errors import UnsupportedModelError, warn_caller
 from autodeploy.base.log import logger
 from autodeploy.compiler.check import CompileCheck
@@ -16,7 +16,7 @@ from autodeploy.kernels import native
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import outputs, shape
 from autodeploy.transforms.lower.isolate_fallbacks import fallback_ops
-from autodeploy.transforms.pipeline import REQUIRED, PassReport
+from autodeploy.transforms.pipeline import REQUIRED, PassReport, run_passes
 from autodeploy.transforms.settings import Pipeline
 
 
@@ -33,13 +33,18 @@ def structure(model: Exportable, context: Context, pipeline: Pipeline) -> tuple[
         return cached
     logger.info("Compiling %s", model.name)
     start = time.perf_counter()
-    module = model.export()
+    with progress.stage(f"Exporting {model.name}"):
+        module = model.export()
     report = [PassReport(context.graph, "export", len(module.graph.nodes), time.perf_counter() - start)]
     if pipeline.watch:
         pipeline.watch(context.graph, "export", module)
     required = REQUIRED if isinstance(model, CausalLMFactory) else {}
+    passes = pipeline.enabled(pipeline.structure)
     try:
-        report += pipeline.run(pipeline.structure, module, context, required)
+        with progress.stage(f"Running the passes on {model.name}", len(passes)) as stage:
+            report += run_passes(
+                stage.each(passes), module, context, context.graph, required=required, watch=pipeline.watch
+            )
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{model.name} cannot be compiled: {error}") from error
     if key:
@@ -59,12 +64,15 @@ def check_captured_width(target: CausalLMFactory, module: GraphModule, boundarie
         )
 
 
-def _load(
-    model: Exportable, module: GraphModule, context: Context, pipeline: Pipeline, first_pass: int = 0
-) -> list[PassReport]:
+def _plan_packing(model: Exportable, module: GraphModule, context: Context, pipeline: Pipeline) -> list[PassReport]:
+    with progress.stage(f"Reading the formats of {model.name}"):
+        return pipeline.run(pipeline.before_loading, module, context)
+
+
+def _load(model: Exportable, module: GraphModule, context: Context, pipeline: Pipeline) -> list[PassReport]:
     if not context.on_meta:
         logger.info("Loading %s", model.name)
-    return pipeline.run(pipeline.weights[first_pass:], module, context)
+    return pipeline.run(pipeline.weights[len(pipeline.before_loading) :], module, context)
 
 
 def _log_warnings(lines: bytes, context: Context) -> None:
@@ -84,10 +92,9 @@ def _load_and_check(
     if context.ranks.exchange(is_checked)[0] if context.ranks else is_checked:
         _log_warnings(earlier_warnings or b"", context)
         return _load(model, module, context, pipeline)
-    report = pipeline.run(pipeline.before_loading, module, context)
     logger.info("Running %s in transformers, to check against", model.name)
     check = CompileCheck(model, module, context)
-    report += _load(model, module, context, pipeline, first_pass=len(pipeline.before_loading))
+    report = _load(model, module, context, pipeline)
     check.compare(module, pipeline)
     warnings = "\n".join(check.warnings).encode()
     _log_warnings(warnings, context)
@@ -108,6 +115,7 @@ def compile_model(
     module, report = structure(model, context, pipeline)
     if isinstance(model, CausalLMFactory):
         check_captured_width(model, module, context.aux_hidden_layers)
+    report += _plan_packing(model, module, context, pipeline)
     if isinstance(model, CausalLMFactory) and pipeline.checks and not context.on_meta:
         report += _load_and_check(model, module, context, pipeline)
     else:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from autodeploy.base import device
+from autodeploy.base import device, disk_cache, progress
 from autodeploy.base.errors import UnsupportedModelError, summary
 from autodeploy.base.log import logger
 from autodeploy.base.memory import free_bytes
@@ -16,19 +16,21 @@ from autodeploy.compiler.graphs import Graphs
 from autodeploy.compiler.step_rows import affordable_step_rows
 from autodeploy.core.config import DTYPES, LEAST_DEFAULT_STEP_ROWS, EngineConfig
 from autodeploy.core.interfaces import Drafter
-from autodeploy.core.step_inputs import INPUT_SPECS, Axis, StepInputs
+from autodeploy.core.step_inputs import Axis
 from autodeploy.core.tree import MAX_DEPTH
 from autodeploy.runtime.distributed.group import TensorParallelGroup
 from autodeploy.runtime.executor import Executor
+from autodeploy.runtime.gpu.blank_steps import BlankSteps, blank_step, digest_of, page_tables
 from autodeploy.runtime.gpu.buckets import Buckets, Variant
 from autodeploy.runtime.gpu.cuda_graphs import MOST_CAPTURED_ROWS, Capturer
 from autodeploy.runtime.gpu.device import CudaDevice
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.runner import FollowerProgram, GpuModelRunner, explaining_memory, queue_step
-from autodeploy.runtime.gpu.step_shapes import StepLimits
+from autodeploy.runtime.gpu.step_shapes import StepLimits, StepShape
 from autodeploy.runtime.gpu.trial_requests import TrialRequests
 from autodeploy.runtime.model_runner import CpuModelRunner, ModelRunner
 from autodeploy.runtime.spec_decode.growth import FIRST_GPU_DEPTH
+from autodeploy.transforms.lower.isolate_fallbacks import PerRow
 
 _NARROWEST_TABLE = 8192  # Tokens.
 _USUAL_TREE_SIZE = 16  # Of suffix drafts.
@@ -87,7 +89,7 @@ class OnGpu:
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
         advice = "Choose a smaller model, pass quantization='int8', or raise world_size"
-        with self._device.active(), explaining_memory("while loading the weights", advice):
+        with self._device.active(), device.releasing_quickly(), explaining_memory("while loading the weights", advice):
             yield
 
     def free_bytes(self) -> int:
@@ -108,16 +110,16 @@ class OnGpu:
         least_pages = -(-min(max_seq_len, _NARROWEST_TABLE) // page_size)
         self._buckets = Buckets(config.step_rows, least_pages, has_drafts=self._limits.max_tree_size > 1)
         steps = self._steps_with(graphs, {})
-        check_static(steps, self._buckets)
+        _check_static_once(steps, self._buckets)
         programs = [self.lower(module) for module in steps]
 
-        def work(row_counts: Iterable[int], variant: Variant) -> Callable[[], object]:
+        def work(row_counts: Iterable[int], variant: Variant, stage: progress.Stage) -> Callable[[], object]:
             """The largest comes first, so that the others fit in its memory."""
             shapes = [self._limits.largest(rows) for rows in sorted(row_counts, reverse=True)]
             blanks = [blank_step(programs[0].input_names, self._buckets, sizes, self.gpu) for sizes in shapes]
 
             def queue() -> None:
-                for blank in blanks:
+                for blank in stage.each(blanks):
                     queue_step(programs, blank, variant)
 
             return queue
@@ -126,16 +128,18 @@ class OnGpu:
         with explaining_memory("in its largest step", "Lower max_num_tokens or max_batch_size"):
             _choose_products(self._device, programs, self._buckets.rows)
             if self.warms_up:
+                self._compile_buckets(steps)
                 self._check_attention(programs)
                 self._check_steps(graphs, steps, max_seq_len)
             row_counts = self._measured_rows()
-            peak = self._device.peak_bytes(work(row_counts, _EVERYTHING))
-            if self.warms_up:
-                work(row_counts[:1], _RATIO_TEST_WARMUP)()
-            device.release_memory()
-            # It is never replayed. It gives the graphs' pool its full size in large pieces, and keeps that alive.
             captured_rows = {min(rows, MOST_CAPTURED_ROWS) for rows in row_counts}
-            self._device.anchor = self._capturer.capture(work(captured_rows, _EVERYTHING))
+            with progress.stage("Measuring the steps' memory", len(row_counts) + 1 + len(captured_rows)) as stage:
+                peak = self._device.peak_bytes(work(row_counts, _EVERYTHING, stage))
+                if self.warms_up:
+                    work(row_counts[:1], _RATIO_TEST_WARMUP, stage)()
+                device.release_memory()
+                # It is never replayed. It gives the graphs' pool its full size in large pieces, and keeps that alive.
+                self._device.anchor = self._capturer.capture(work(captured_rows, _EVERYTHING, stage))
         return max(self._device.free_bytes() - peak, 0)
 
     def _steps_with(self, graphs: Graphs, page_counts: Mapping[str, int]) -> list[GraphModule]:
@@ -143,10 +147,26 @@ class OnGpu:
         probe = graphs.with_caches(self._config.kv_cache_config.tokens_per_block, page_counts)
         return list(probe.splice(self._config.speculative_config).values())
 
+    def _compile_buckets(self, steps: Sequence[GraphModule]) -> None:
+        """For the steps that are measured, and those that are captured."""
+        from autodeploy.runtime.gpu.compile_ahead import META, compile_ahead_once  # It needs Triton.
+
+        def rehearse() -> None:
+            blanks = BlankSteps(steps, self._buckets, META)
+            largest = [self._limits.largest(rows) for rows in self._buckets.rows]
+            blanks.queue(StepShape(sizes, _EVERYTHING) for sizes in largest)
+            blanks.queue([StepShape(largest[0], _RATIO_TEST_WARMUP)])
+            blanks.queue(self._limits.common(MOST_CAPTURED_ROWS), keeps_logits=False)
+
+        compile_ahead_once(
+            self.gpu, "for the steps", rehearse, [self._device.identity(), digest_of(steps), self._limits]
+        )
+
     def _check_attention(self, programs: Sequence[Program]) -> None:
         from autodeploy.runtime.gpu.attention_check import check_attention  # It needs Triton.
 
-        check_attention(self._device, [call for program in programs for call in program.attentions()])
+        with progress.stage("Checking attention"):
+            check_attention(self._device, [call for program in programs for call in program.attentions()])
 
     def _check_steps(self, graphs: Graphs, steps: Sequence[GraphModule], max_slots: int) -> None:
         from autodeploy.runtime.gpu.step_check import StepCheck  # It needs Triton.
@@ -178,18 +198,24 @@ class OnGpu:
     def _capture_common_steps(self, runner: GpuModelRunner, input_names: Sequence[str]) -> None:
         """Without graphs, it still compiles their kernels."""
         logger.info("Warming up the common steps")
-        with explaining_memory("while warming up", "Lower KvCacheConfig's free_gpu_memory_fraction"):
-            for sizes, variant in self._limits.common(MOST_CAPTURED_ROWS):
-                runner.warm_up(self._buckets.blank(sizes, _page_tables(input_names)), variant)
+        shapes = list(self._limits.common(MOST_CAPTURED_ROWS))
+        with (
+            explaining_memory("while warming up", "Lower KvCacheConfig's free_gpu_memory_fraction"),
+            progress.stage("Capturing the common steps", len(shapes)) as stage,
+        ):
+            for sizes, variant in stage.each(shapes):
+                runner.warm_up(self._buckets.blank(sizes, page_tables(input_names)), variant)
 
     def for_follower(self, executor: Any) -> Any:
         return FollowerProgram(self._capturer, executor)
 
 
 def _check_kernels(gpu: CudaDevice, config: EngineConfig) -> None:
-    from autodeploy.runtime.gpu.self_check import check_invariance  # It needs Triton.
+    from autodeploy.runtime.gpu.compile_ahead import hash_triton_meanwhile  # These need Triton.
+    from autodeploy.runtime.gpu.self_check import check_invariance
 
     check_invariance(gpu, DTYPES[config.dtype])
+    hash_triton_meanwhile()
 
 
 def _choose_products(gpu: CudaDevice, programs: Sequence[Program], row_counts: Sequence[int]) -> None:
@@ -215,27 +241,25 @@ def step_limits(config: EngineConfig, drafter: Drafter | None, max_seq_len: int)
     )
 
 
-def _page_tables(input_names: Sequence[str]) -> list[str]:
-    return [name for name in input_names if name not in INPUT_SPECS]
-
-
-def blank_step(input_names: Sequence[str], buckets: Buckets, sizes: Mapping[Axis, int], to: torch.device) -> StepInputs:
-    """Inputs of padding alone for a step's graph, on a device."""
-    return buckets.blank(sizes, _page_tables(input_names)).to(to)
-
-
 def check_static(steps: Sequence[GraphModule], buckets: Buckets) -> None:
     """Runs the step on tensors without values, so it fails at any wait for the GPU and any shape that data decides."""
-    meta = torch.device("meta")
+    sizes = dict.fromkeys((Axis.ROWS, Axis.LISTED_TOKENS, Axis.BIASES), 1)
     try:
-        programs = [Program(module, meta) for module in steps]
-        sizes = dict.fromkeys((Axis.ROWS, Axis.LISTED_TOKENS, Axis.BIASES), 1)
-        queue_step(programs, blank_step(programs[0].input_names, buckets, sizes, meta), _EVERYTHING)
+        BlankSteps(steps, buckets, torch.device("meta")).queue([StepShape(sizes, _EVERYTHING)])
     except (RuntimeError, NotImplementedError) as error:
         raise UnsupportedModelError(
             "The step cannot be captured as a CUDA graph, since an op without a kernel reads its tensors on the host "
             f"or sizes its result by them: {summary(error)}. Pass device='cpu'"
         ) from error
+
+
+def _check_static_once(steps: Sequence[GraphModule], buckets: Buckets) -> None:
+    """The meta device imports a second's worth of torch. The steps' digest does not cover ops without a kernel."""
+    key = ["static", digest_of(steps)]
+    has_fallbacks = any(isinstance(module, PerRow) for step in steps for module in step.modules())
+    if has_fallbacks or disk_cache.read(key) is None:
+        check_static(steps, buckets)
+        disk_cache.write(key, b"")
 
 
 Placement = OnCpu | OnGpu

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch.fx import GraphModule
 
+from autodeploy.base import progress
 from autodeploy.core.kv_cache_spec import StateSpec
 from autodeploy.core.rope_range import RopeRange
 from autodeploy.core.sampling import SamplingParams
@@ -66,14 +68,19 @@ def _runner(step: GraphModule, context: Context, gpu_passes: list[Pass]) -> Call
     if (gpu := context.gpu) is None:
         executor = Executor(step)
         return lambda inputs: run_graphs([executor], inputs).hidden_states
-    from autodeploy.kernels.triton import features  # It needs Triton.
+    from autodeploy.kernels.triton import features  # These need Triton.
+    from autodeploy.runtime.gpu.compile_ahead import META, compile_ahead
 
     run_passes(gpu_passes, step, context, "check")
     program = Program(step, gpu)
 
+    def rehearse(padded: StepInputs) -> None:
+        queue_step([Program(step, META)], padded.to(META), variant_of(padded))
+
     def run(inputs: StepInputs) -> torch.Tensor:
         padded = Buckets(_MAX_ROWS, _PAGES_PER_SEQUENCE).pad(inputs)
         with features.plainly(gpu):  # A race is no fault of the model. It is sought later.
+            compile_ahead(gpu, "for the check against transformers", functools.partial(rehearse, padded))
             logits: Any = queue_step([program], padded.to(gpu), variant_of(padded)).hidden_states
         return torch.cat([logits[: len(inputs.nodes)], logits[len(padded.nodes) :][: len(inputs.prompt_tokens)]]).cpu()
 
@@ -161,9 +168,12 @@ def run_probe(
 ) -> list[ProbedRow]:
     """`module` has its weights, but no KV cache yet. The sequences have one length, and run packed together."""
     length = len(sequences[0])
-    probe = _Probe(module, context, sequences, gpu_passes)
-    if first_chunk := (length // 2 - 1) // 2:
-        probe.step("in prefill", first_chunk)
-    probe.step("in a draft tree", length // 2 + length // 6, has_decoys=True)
-    probe.step("after a tree's commit", length)
+    with progress.stage("Checking the compiled model", total=3) as stage:
+        probe = _Probe(module, context, sequences, gpu_passes)
+        if first_chunk := (length // 2 - 1) // 2:
+            probe.step("in prefill", first_chunk)
+        stage.advance()
+        probe.step("in a draft tree", length // 2 + length // 6, has_decoys=True)
+        stage.advance()
+        probe.step("after a tree's commit", length)
     return probe.rows

@@ -13,13 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.target.causal_lm import AddHooks
+from autodeploy.factories.target.streamed_products import RoundedRows
 from autodeploy.factories.target.tracing import name_in_graph
 from autodeploy.kernels import ops
 from autodeploy.kernels.cache_format import CACHE_FORMATS, FP8_CACHE
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.ops.gpu_packing import Layout, packed_dtype
 from autodeploy.kernels.ops.operand import Operand
-from autodeploy.kernels.quantized_rows import quantize
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
 from autodeploy.kernels.weight_format import CHUNK, FLOAT32, FP8_LIMIT, INT8, WeightFormat
 from autodeploy.transforms.ir.attention import AttentionCall
@@ -50,8 +50,7 @@ class RoundedWeights(WeightSource):
         if not rounding.is_quantized:
             return stored.to(rounding.dtype)
         moved = stored.movedim(input_dim, -1)
-        rows = moved.flatten(0, -2)
-        matrix = StoredMatrix(rounding, lambda indices: quantize(rows[indices], rounding))
+        matrix = StoredMatrix(rounding, RoundedRows(moved.flatten(0, -2), rounding))
         return QuantizedTensor.of(matrix, moved.shape).movedim(-1, input_dim)
 
 
@@ -92,7 +91,8 @@ class _RoundedProducts(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         args = list(args)
         if name in ("linear", "addmm"):
-            args[name == "addmm"] = self._activations(args[name == "addmm"])
+            x = args[name == "addmm"]  # A GPU is given its float32 values as float64.
+            args[name == "addmm"] = self._activations(x.float()).to(x.dtype)
         elif name in ("matmul", "__matmul__", "bmm") and args[0].shape[-1] > 1:  # Not RoPE's outer product.
             first, second = args[:2]
             args[0] = self._cached(first) if second.ndim > 3 else self._activations(first)

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch.fx import GraphModule
 
+from autodeploy.base import progress
 from autodeploy.base.disk_cache import deferred_writes, file_identities, remembered
 from autodeploy.base.errors import CheckpointError, UnsupportedModelError
 from autodeploy.base.log import logger
@@ -29,6 +30,7 @@ from autodeploy.factories.target.config_facts import config_facts
 from autodeploy.factories.target.hollow import StreamWeights, hollow_out
 from autodeploy.factories.target.overrides import overridden_fields
 from autodeploy.factories.target.rotary import switch_rope_by_row
+from autodeploy.factories.target.streamed_products import StreamedProducts
 from autodeploy.factories.target.time_steps import limit_time_steps
 from autodeploy.kernels.weight_format import WeightFormat
 
@@ -214,15 +216,27 @@ class CausalLMFactory(Factory):
             return tracing.export_module(state_tracing.OneTokenWithStates(model), names, *example)
 
     def eager_logits(
-        self, sequences: Sequence[Sequence[int]], weights: WeightSource | None = None, add_hooks: AddHooks = id
+        self,
+        sequences: Sequence[Sequence[int]],
+        weights: WeightSource | None = None,
+        add_hooks: AddHooks = id,
+        products: StreamedProducts | None = None,
     ) -> torch.Tensor:
         """Transformers' float32 logits for sequences of equal length, with one weight in memory at a time."""
         model, names = self.hollow_model()
         add_hooks(model)
+        unread = {name: placeholder.numel() for placeholder, name in names.items()}
+
+        def read(name: str) -> torch.Tensor:
+            stored = (weights or self.weights).read(name)
+            stage.advance(unread.pop(name, 0))
+            return stored
+
         with (
+            progress.stage(f"Running {self.name} in transformers", sum(unread.values())) as stage,
             self._refusing("be run by transformers"),
             torch.no_grad(),
-            StreamWeights(names, (weights or self.weights).read),
+            StreamWeights(names, read, products or StreamedProducts()),
         ):
             return model(input_ids=torch.tensor(sequences), use_cache=False).logits
 

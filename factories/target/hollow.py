@@ -5,10 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from autodeploy.base import private_transformers
+from autodeploy.factories.target.streamed_products import StreamedProducts
 from autodeploy.kernels.private_torch import pytree
+from autodeploy.kernels.quantized_tensor import as_plain
+
+_PRODUCTS = functional.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__
 
 
 def _assign(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
@@ -70,23 +75,70 @@ def _fill_buffers(module: torch.nn.Module, initialiser: Any, prefix: str, stored
 
 
 class StreamWeights(TorchFunctionMode):
-    """Runs a hollow model by reading each weight for just the call that uses it."""
+    """Runs a hollow model by reading each weight for just the call that uses it.
+
+    With `products`, no matrix or table is converted whole.
+    """
 
     _METADATA = frozenset({"shape", "dtype", "device", "ndim", "size", "dim"})
 
-    def __init__(self, names: dict[torch.Tensor, str], read: Callable[[str], torch.Tensor]) -> None:
+    def __init__(
+        self,
+        names: dict[torch.Tensor, str],
+        read: Callable[[str], torch.Tensor],
+        products: StreamedProducts | None = None,
+    ) -> None:
         super().__init__()
         self._names = names
-        self._read = read
+        self._readers: dict[torch.Tensor, Callable[[], torch.Tensor]] = {
+            placeholder: functools.partial(read, name) for placeholder, name in names.items()
+        }
         self._read_stack = functools.lru_cache(4)(read)
+        self._products = products
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.__getitem__ and args[0] in self._names and args[0].ndim == 3:  # One of many experts.
-            return self._read_stack(self._names[args[0]])[args[1]].to(args[0].dtype)
+        if func is torch.Tensor.__getitem__ and args[0] in self._names and args[0].ndim == 3:
+            return self._experts(*args)
         attribute = getattr(func, "__self__", func)  # A property arrives as its descriptor's `__get__`.
-        if getattr(attribute, "__name__", None) not in self._METADATA:
-            args, kwargs = pytree.tree_map_only(torch.Tensor, self._real, (args, kwargs))
+        if getattr(attribute, "__name__", None) in self._METADATA:
+            return func(*args, **(kwargs or {}))
+        if (result := self._streamed(func, args, kwargs or {})) is not None:
+            return result
+        args, kwargs = pytree.tree_map_only(torch.Tensor, self._real, (args, kwargs))
         return func(*args, **(kwargs or {}))
 
     def _real(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._read(self._names[tensor]).to(tensor.dtype) if tensor in self._names else tensor
+        return self._readers[tensor]().to(tensor.dtype) if tensor in self._readers else tensor
+
+    def _experts(self, stack: torch.Tensor, index: Any) -> torch.Tensor:
+        """One expert gets a placeholder of its own."""
+        if isinstance(index, torch.Tensor) and not index.ndim and index.dtype == torch.int64:
+            index = int(index)
+
+        def read() -> torch.Tensor:
+            return self._read_stack(self._names[stack])[index]
+
+        if not isinstance(index, int):
+            return read().to(stack.dtype)
+        self._readers[placeholder := stack[index]] = read
+        return placeholder
+
+    def _streamed(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+        """The result of a call that multiplies with a stored matrix, or looks rows up in one. Else `None`."""
+        if func is torch.addmm and len(args) == 3:
+            args = *args[1:], args[0]
+        elif func is not functional.embedding and func not in _PRODUCTS:
+            return None
+        if self._products is None or len(args) < 2 or args[1] not in self._readers or args[1].ndim != 2:
+            return None
+        x, weight, *rest = args
+        if func is functional.embedding:
+            if rest or kwargs.get("max_norm") is not None:
+                return None
+            rows = self._readers[weight]().index_select(0, self._real(x).flatten().long())
+            return as_plain(rows).to(weight.dtype).view(*x.shape, weight.shape[1])
+        if kwargs or x.dtype != weight.dtype:
+            return None
+        matrix = self._readers[weight]()
+        result = self._products.linear(self._real(x), matrix if func is functional.linear else matrix.T)
+        return result + self._real(rest[0]) if rest and rest[0] is not None else result

@@ -1,8 +1,10 @@
 """How kernels are declared and started."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -17,6 +19,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 Value = tl.tensor
 Count = tl.int32
 Real = tl.float32
+
+
+class Launch(NamedTuple):
+    function: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+_RECORDED: ContextVar[dict[Hashable, Launch] | None] = ContextVar("recorded", default=None)
 
 
 def implements(op: OpOverload, **traits: Any) -> Callable[[F], F]:
@@ -52,12 +64,31 @@ def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> 
     if 0 not in grid:
         # A compiler that fuses multiplies and adds may do so differently for each tile shape.
         fixed = {"enable_fp_fusion": False, "launch_pdl": uses(args[0].device, DEPENDENT_LAUNCH)}
-        start(function, grid, args, options | fixed)
+        if (recorded := _RECORDED.get()) is None:
+            start(function, grid, args, options | fixed)
+        else:
+            key = function, *map(_compiled_for, args), *options.items(), *fixed.items()
+            recorded[key] = Launch(function, grid, args, options | fixed)
 
 
 def start(function: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
     if not args[0].is_meta:
         function[grid](*args, **options)
+
+
+def _compiled_for(argument: Any) -> Hashable:
+    return (argument.dtype, argument.data_ptr() % 16) if isinstance(argument, Tensor) else argument
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[dict[Hashable, Launch]]:
+    """This thread's launches are collected and not started. One stands for all that Triton could not tell apart."""
+    recorded: dict[Hashable, Launch] = {}
+    token = _RECORDED.set(recorded)
+    try:
+        yield recorded
+    finally:
+        _RECORDED.reset(token)
 
 
 def lanes(count: int, least: int = 16) -> int:

@@ -1,5 +1,6 @@
 """Which device is chosen, and why a GPU is refused, before any model is opened."""
 
+import gc
 import sys
 import sysconfig
 import types
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from autodeploy import LLM, AutodeployWarning
-from autodeploy.base.device import chosen_device
+from autodeploy.base.device import chosen_device, releasing_quickly
 from autodeploy.kernels.cuda import compilers, launch
 from autodeploy.kernels.cuda.driver import Driver
 
@@ -72,3 +73,19 @@ def test_a_gpu_that_will_not_do_is_refused_or_passed_over(machine, reason):
         LLM("never-opened", device="cuda")
     with pytest.warns(AutodeployWarning, match=f"Running on the CPU.*{reason}"):
         assert chosen_device("auto") == "cpu"
+
+
+def test_a_start_collects_only_its_own_objects_and_keeps_a_callers_frozen(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
+    gc.unfreeze()
+    with releasing_quickly():
+        assert gc.get_freeze_count()
+    assert not gc.get_freeze_count()
+    gc.freeze()
+    try:
+        with releasing_quickly():
+            pass
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from autodeploy.base.log import track
+from autodeploy.base import progress
+from autodeploy.base.uploads import upload
 from autodeploy.kernels import memory
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.weight_format import WeightFormat
@@ -22,7 +23,7 @@ def _matrix(node: Node, module: GraphModule, context: Context) -> Any:
         return evaluate(node, module, context, widen=False)
     if node.target in LAYOUT_OPS:
         return call_with(node, lambda source: _matrix(source, module, context))
-    return evaluate(node, module, context, widen=False).to(context.gpu)
+    return upload(evaluate(node, module, context, widen=False), context.gpu)
 
 
 def _label(node: Node) -> str:
@@ -60,20 +61,24 @@ def load_weights(module: GraphModule, context: Context) -> int:
     arena = memory.allocate(specs, huge_pages=True, on_meta=context.on_meta, gpu=context.gpu)
     destinations = dict(zip(matrices, arena, strict=True))
 
-    loaded = {}
-    # The largest go first, while there is room for their temporary copies.
-    for node in track(sorted(needed, key=numel, reverse=True), "Loading weights"):
+    def load(node: Node) -> Any:
         if context.on_meta:
-            loaded[node] = value(node)
-        elif node in destinations:
+            return value(node)
+        if node in destinations:
             weight, *form = arguments(node)
-            loaded[node] = packing.pack(_matrix(weight, module, context), *form, out=destinations[node])
-        elif node.target is packing.pack:
-            loaded[node] = context.shared[_packed_name(node)].tensor
-        else:  # Copying releases the file's memory map.
-            loaded[node] = evaluate(node, module, context, widen=True).to(
-                context.gpu, copy=True, memory_format=torch.contiguous_format
-            )
+            return packing.pack(_matrix(weight, module, context), *form, out=destinations[node])
+        if node.target is packing.pack:
+            return context.shared[_packed_name(node)].tensor
+        # Copying releases the file's memory map.
+        whole = evaluate(node, module, context, widen=True)
+        return whole.to(context.gpu, copy=True, memory_format=torch.contiguous_format)
+
+    loaded = {}
+    with progress.stage(f"Loading the {context.graph}'s weights", sum(map(numel, needed))) as stage:
+        # The largest go first, while there is room for their temporary copies.
+        for node in sorted(needed, key=numel, reverse=True):
+            loaded[node] = load(node)
+            stage.advance(numel(node))
     for node in needed:
         first_use = min(user for user in node.users if not is_static(user))
         attribute = add_attribute(module, first_use, _label(node), loaded[node])

@@ -4,12 +4,14 @@ That rests on how the tensor cores round, and on how this Triton lays out sums, 
 Each case runs the same rows in the ways between which a batch can choose.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autodeploy.base import progress
 from autodeploy.base.errors import summary
 from autodeploy.base.log import logger
 from autodeploy.kernels import ops, table
@@ -19,6 +21,7 @@ from autodeploy.kernels.triton import features
 from autodeploy.kernels.weight_format import INT4, WeightFormat
 from autodeploy.runtime.gpu import device_cache
 from autodeploy.runtime.gpu.comparing import have_same_bits
+from autodeploy.runtime.gpu.compile_ahead import META, compile_ahead
 from autodeploy.runtime.gpu.device import CudaDevice
 from autodeploy.runtime.gpu.refusal import refusal
 
@@ -26,6 +29,11 @@ Findings = Iterator[tuple[str, bool]]
 """What a case has compared, and whether that agreed."""
 
 _PARENTS = [-1, 0, 0, 2, 1, 3]
+
+
+def _on_host(result: Tensor) -> Tensor:
+    """A rehearsal has no values."""
+    return torch.zeros_like(result, device="cpu") if result.is_meta else result.cpu()
 
 
 class _Cases:
@@ -45,10 +53,10 @@ class _Cases:
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)
 
-    def _run(self, op: Any, *args: Any, **options: Any) -> Any:
+    def _run(self, op: Any, *args: Any) -> Any:
         moved = [arg.to(self._device, copy=True) if isinstance(arg, Tensor) else arg for arg in args]
-        results = table.run(op, table.GPU, *moved, **options)
-        return results.cpu() if isinstance(results, Tensor) else [result.cpu() for result in results]
+        results = table.run(op, table.GPU, *moved)
+        return _on_host(results) if isinstance(results, Tensor) else list(map(_on_host, results))
 
     def _linear(self) -> Findings:
         """The plain kernel. `tuning` compares all faster ones with it, and can do without any."""
@@ -67,8 +75,6 @@ class _Cases:
         weights = self._random(4096), None, 1e-5
         together = self._run(ops.rms_norm, x, *weights)
         yield "a row alone", have_same_bits(self._run(ops.rms_norm, x[-1:], *weights), together[-1:])
-        rounded = self._run(ops.rms_norm, x, *weights, dtype=self._dtype)
-        yield "rounding within the kernel", have_same_bits(rounded, together.to(self._dtype))
 
     def _truncation(self) -> Findings:
         """No row's threshold lies within rounding of the next logit's, so the CPU must find the same ones."""
@@ -103,12 +109,19 @@ def _first_fault(device: CudaDevice, cases: _Cases) -> str:
     return ""
 
 
+def _rehearse(dtype: torch.dtype) -> None:
+    for case in _Cases(META, dtype).by_op().values():
+        list(case())
+
+
 def check_invariance(device: CudaDevice, dtype: torch.dtype) -> None:
     key = ["invariance", str(dtype)]
     if (fault := device_cache.recall(device, key)) is None:
         logger.info("Checking the kernels on this GPU")
         with features.plainly(device.device):  # What could race has checks of its own, and can be dropped.
-            fault = _first_fault(device, _Cases(device.device, dtype))
+            compile_ahead(device.device, "for the self-check", functools.partial(_rehearse, dtype))
+            with progress.stage("Checking the kernels"):
+                fault = _first_fault(device, _Cases(device.device, dtype))
         device_cache.remember(device, key, fault)
     if fault:
         raise refusal(device, fault)

@@ -6,26 +6,30 @@ graph, so they are replayed from one where the engine would be. Several ranks do
 
 import copy
 import dataclasses
-import hashlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from torch.fx import GraphModule
 
+from autodeploy.base import progress
 from autodeploy.base.errors import summary
 from autodeploy.base.log import logger
 from autodeploy.core.step import StepOutputs
-from autodeploy.core.step_inputs import StepInputs
+from autodeploy.core.step_inputs import Axis, StepInputs
 from autodeploy.kernels.triton import attention_routes, features, libraries, tiles
 from autodeploy.kernels.triton.features import DEPENDENT_LAUNCH
 from autodeploy.runtime.distributed.group import TensorParallelGroup
 from autodeploy.runtime.gpu import device_cache
-from autodeploy.runtime.gpu.buckets import Buckets
+from autodeploy.runtime.gpu.blank_steps import BlankSteps, digest_of
+from autodeploy.runtime.gpu.buckets import Buckets, Variant
+from autodeploy.runtime.gpu.compile_ahead import META, compile_ahead
 from autodeploy.runtime.gpu.cuda_graphs import Capturer
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.refusal import drop_dependent_launch
 from autodeploy.runtime.gpu.runner import GpuModelRunner
+from autodeploy.runtime.gpu.step_shapes import StepShape
 from autodeploy.runtime.gpu.trial_requests import NUM_RANKED, TrialRequests
 
 T = TypeVar("T")
@@ -33,6 +37,7 @@ Recording = list[tuple[StepInputs, bytes]]
 """Steps in order, with the bits that each gave."""
 
 _ROUNDS = 12
+_PREFILL_ROWS = 72
 _FIRST_CUDA_TO_CAPTURE_IT = 12, 3
 
 
@@ -51,12 +56,6 @@ def _bits(outputs: StepOutputs, step: StepInputs) -> bytes:
     if proposal := outputs.proposal:
         parts += [proposal.tokens, np.where(proposal.tokens >= 0, proposal.scores, 0)]
     return b"".join(part.tobytes() for part in parts)
-
-
-def _digest(steps: Sequence[GraphModule]) -> str:
-    """Of their ops, and of the shapes and types of their weights and caches."""
-    described = [(step.code, [(tensor.shape, tensor.dtype) for tensor in step.buffers()]) for step in steps]
-    return hashlib.sha256(repr(described).encode()).hexdigest()
 
 
 class StepCheck:
@@ -86,7 +85,9 @@ class StepCheck:
         fault = next(filter(None, known), "")
         if not fault and None in known:
             logger.info("Checking a step with %s", DEPENDENT_LAUNCH.name)
-            fault = self._find_fault(key)
+            compile_ahead(gpu, "for the check of a step", functools.partial(self._rehearse, steps))
+            with progress.stage("Checking a step"):
+                fault = self._find_fault(key)
             if is_used:
                 device_cache.remember(self._device, key, fault)
         if fault and is_used:
@@ -100,13 +101,26 @@ class StepCheck:
         choices = tiles.CHOSEN.items(), libraries.CHOSEN, features.DROPPED, attention_routes.DROPPED
         kernels = [sorted(map(str, choice)) for choice in choices]
         shapes = self._buckets.rows, self._page_counts, self._ranks and self._ranks.size
-        return ["steps", _digest(steps), kernels, shapes, self._capturer.is_eager, self._device.cuda_release()]
+        return ["steps", digest_of(steps), kernels, shapes, self._capturer.is_eager, self._device.cuda_release()]
 
     def _known_fault(self, key: list[Any]) -> str | None:
         """Empty if it is known to work. An old driver is not tried, since a failed capture harms torch's allocator."""
         if not self._capturer.is_eager and self._device.cuda_release() < _FIRST_CUDA_TO_CAPTURE_IT:
             return "CUDA graphs have it only with a driver for CUDA {}.{} or later".format(*_FIRST_CUDA_TO_CAPTURE_IT)
         return device_cache.recall(self._device, key)
+
+    def _rehearse(self, steps: Sequence[GraphModule]) -> None:
+        """A prefill and a tree, like those of the requests."""
+        limits = self._requests.limits
+        variant = Variant(limits.depth, NUM_RANKED, tested=0, truncates=True, has_named_rules=False)
+        tree_size = limits.tree_size if self._requests.drafter else 1
+        prefill = StepShape({Axis.ROWS: min(_PREFILL_ROWS, limits.max_rows)}, variant._replace(has_drafts=False))
+        tree = dict.fromkeys((Axis.ROWS, Axis.NODES, Axis.TREE_SIZE), tree_size)
+        shapes = prefill, StepShape(tree, variant._replace(has_drafts=tree_size > 1))
+        blanks = BlankSteps(steps, self._buckets, META)
+        blanks.queue(shapes, keeps_logits=False)
+        with features.without(META, DEPENDENT_LAUNCH):
+            blanks.queue(shapes, keeps_logits=False)
 
     def _find_fault(self, key: list[Any]) -> str:
         programs = self._programs_with(self._page_counts)

@@ -6,6 +6,7 @@ library must give them at each shape that it is to take. Among the ways that do,
 
 import collections
 import functools
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from triton.runtime.errors import OutOfResources
 
+from autodeploy.base import progress
 from autodeploy.base.errors import summary
 from autodeploy.base.log import logger
 from autodeploy.kernels.ops.gpu_matrix import Matrix
@@ -21,6 +23,7 @@ from autodeploy.kernels.triton import features, libraries, tiles
 from autodeploy.kernels.triton.tiles import Tile
 from autodeploy.runtime.gpu import device_cache
 from autodeploy.runtime.gpu.comparing import always_gives, have_same_bits
+from autodeploy.runtime.gpu.compile_ahead import META, compile_ahead, on_meta
 from autodeploy.runtime.gpu.device import CudaDevice
 from autodeploy.runtime.gpu.program import Call
 from autodeploy.runtime.gpu.refusal import check_with_or_without_dependent_launch, refusal
@@ -50,10 +53,13 @@ class _Chooser:
     def __init__(self, device: CudaDevice, seconds: float) -> None:
         self._device = device
         self._gpu = device.device
-        self._deadline = time.monotonic() + seconds
+        self._seconds = seconds
         self._free_bytes = device.free_bytes()
         self._dropped: dict[tuple[str, str], set[str]] = collections.defaultdict(set)
         self.num_untimed = 0
+
+    def start_clock(self) -> None:
+        self._deadline = time.monotonic() + self._seconds
 
     def _key(self, trial: Trial, *question: Any) -> list[Any]:
         used = [features.uses(self._gpu, feature) for feature in (features.INLINE_PTX, features.DEPENDENT_LAUNCH)]
@@ -94,6 +100,21 @@ class _Chooser:
 
     def _is_sound(self, trials: Sequence[Trial], tile: Tile) -> bool:
         return self._passes(trials, tile, functools.partial(self._tile_agrees, tile))
+
+    def rehearse(self, trials: Sequence[Trial], rows: int) -> None:
+        """Launches on the meta device what the checks of this class of rows will, unless they have their verdicts."""
+        matrix, row_class = trials[0].matrix, tiles.row_class(trials[0].tile_rows(rows))
+        default, *others = tiles.candidates(matrix, row_class, features.capability_of(self._gpu))
+        is_timed = _is_large(matrix) and self._seconds > 0
+        for tile, trial in itertools.product([default, *(x for x in others if is_timed and x.stages > 1)], trials):
+            if device_cache.recall(self._device, self._key(trial, "tile", tile)) is None:
+                work = on_meta(trial.work(trial.rows_to_fill_the_chip(tile)))
+                work(tile=tile)
+                with features.plainly(META):
+                    work()
+                if matrix.layout.kind == "coded":
+                    with features.without(META, features.DEPENDENT_LAUNCH):
+                        work(tile=tiles.plain_tile(self._gpu, matrix))
 
     def check_ptx(self, trials: Sequence[Trial]) -> None:
         """The plain tile with inline PTX, against the same with its twins."""
@@ -158,16 +179,24 @@ class _Chooser:
 def _choose(device: CudaDevice, by_matrix: Sequence[Sequence[Trial]], row_counts: Sequence[int]) -> None:
     allowed = _allowed_seconds()
     chooser = _Chooser(device, allowed)
-    for trials in by_matrix:
-        chooser.check_ptx(trials)
     classes = {
         (trials, tiles.row_class(trials[0].tile_rows(rows))): rows for rows in row_counts for trials in by_matrix
     }
-    for (trials, _), rows in classes.items():
-        chooser.choose_tile(trials, rows)
-    for trials in by_matrix:
-        for rows in row_counts:
-            chooser.choose_library(trials, rows)
+
+    def rehearse() -> None:
+        for (trials, _), rows in classes.items():
+            chooser.rehearse(trials, rows)
+
+    compile_ahead(device.device, "for the products", rehearse)
+    chooser.start_clock()
+    with progress.stage("Checking and tuning the products", len(classes) + 2 * len(by_matrix)) as stage:
+        for trials in stage.each(by_matrix):
+            chooser.check_ptx(trials)
+        for (trials, _), rows in stage.each(classes.items()):
+            chooser.choose_tile(trials, rows)
+        for trials in stage.each(by_matrix):
+            for rows in row_counts:
+                chooser.choose_library(trials, rows)
     chooser.warn()
     if chooser.num_untimed and allowed > 0:
         logger.info("Tuning has had its %g s, and leaves %d products to the next start", allowed, chooser.num_untimed)

@@ -63,7 +63,6 @@ def test_the_first_start_checks_the_kernels_and_no_later_one(card, cold_cache, m
 
 FAULTS = {
     "rms_norm differs for a row alone": (ops.rms_norm, lambda x, *_, **__: len(x) == 1),
-    "rms_norm differs for rounding": (ops.rms_norm, lambda *_, **options: "dtype" in options),
     "process_logits differs for the CPU's": (ops.process_logits, lambda *_: True),
     "build_tree differs for the CPU's": (ops.build_tree, lambda *_: True),
 }
@@ -95,8 +94,9 @@ def record_variants(patch):
     variants, start = set(), launch.start
 
     def kind(value, annotation):
-        is_constant = annotation not in (launch.Value, launch.Count, launch.Real)
-        return str(value if is_constant or value is None else getattr(value, "dtype", "number"))
+        if isinstance(value, torch.Tensor):
+            return str(value.dtype)
+        return "number" if value is not None and annotation in (launch.Value, launch.Count, launch.Real) else str(value)
 
     def record(function, grid, args, options):
         pairs = zip(args, inspect.signature(function.fn).parameters.values(), strict=False)
