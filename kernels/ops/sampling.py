@@ -24,6 +24,18 @@ class Rule(enum.IntEnum):
     THRESHOLDS = 2
 
 
+class Needs(enum.IntFlag):
+    """What a step's requests ask for. A GPU's launcher, which cannot read their settings, leaves out the rest."""
+
+    NOISE = enum.auto()
+    TRUNCATION = enum.auto()
+    NAMED_RULES = enum.auto()
+    RATIO_TEST = enum.auto()
+    LOGPROBS = enum.auto()
+    RAW_LOGITS = enum.auto()  # They are read after `process_logits`, which therefore cannot reuse their memory.
+    ALL = NOISE | TRUNCATION | NAMED_RULES | RATIO_TEST | LOGPROBS | RAW_LOGITS
+
+
 class Settings(NamedTuple):
     """A request's integer sampling settings.
 

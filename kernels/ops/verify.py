@@ -160,3 +160,24 @@ def accepted_paths(predicts: Tensor, accept_index: Tensor, spans: Tensor) -> tup
     _, rows, first_index, tree_start = spans[:, :, None].unbind(1)
     used = (accept_index >= 0) & (rows > 0) & (first_index + rows > tree_start)
     return (accept_index % accept_index.shape[1]).where(used, -1), predicts[accept_index].where(used, -1)
+
+
+def accept_in_plain_ops(tokens: Any, chosen: Any, spans: Any, parents: Any) -> tuple[Any, Any]:
+    *results, candidates, target_predict = unpack_trees(tokens, chosen, spans, parents)
+    _, *links = build_tree(parents)
+    verify_tree_greedy(*results, candidates, *links, target_predict)
+    predicts, accept_index, _ = results
+    return accepted_paths(predicts, accept_index, spans)
+
+
+def _fake_accept(tokens: Tensor, chosen: Tensor, spans: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+    return parents.new_empty(parents.shape), parents.new_empty(parents.shape)
+
+
+@define(_fake_accept, marker=True)
+def accept_trees(tokens: Tensor, chosen: Tensor, spans: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+    """The four ops from `unpack_trees` to `accepted_paths` as one, which has a kernel only on a GPU.
+
+    That kernel trusts its trees, as it can those of a step.
+    """
+    return accept_in_plain_ops(tokens, chosen, spans, parents)

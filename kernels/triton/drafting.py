@@ -33,15 +33,24 @@ def stage_rows(
     tl.store(cells + 2, sources, is_row)
 
 
+@triton.jit
+def pad(table: Value, first: Value, end: Value, PADDING: constexpr) -> None:
+    """Fills the cells from `first` on. A kernel's programs share that work."""
+    for start in range(first + tl.program_id(0) * _STEP, end, tl.num_programs(0) * _STEP):
+        at = start + tl.arange(0, _STEP)
+        tl.store(table + at, PADDING, at < end)
+
+
 @kernel
 def _pack(
     tokens: Value, positions: Value, spans: Value, logit_rows: Value, sources: Value, staged: Value, room: Count,
-    REQUESTS: constexpr,
+    most_rows: Count, most_logits: Count, REQUESTS: constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs()
-    request = tl.program_id(0)
+    request, requests = tl.program_id(0), tl.num_programs(0)
     _, rows, first_index, tree_start = read_span(spans, request)
     first_row, first_logit = sum_before(spans + 1, request, 4, REQUESTS), nodes_before(spans, request, REQUESTS)
+    all_rows, all_logits = sum_before(spans + 1, requests, 4, REQUESTS), nodes_before(spans, requests, REQUESTS)
     plain = tl.maximum(rows - tree_size(rows, first_index, tree_start), 0)
     tl.store(spans + request * 4, first_row)
     for start in range(0, rows, _STEP):
@@ -51,6 +60,10 @@ def _pack(
         tl.store(positions + first_row + at, tl.load(cells + 1, at < rows), at < rows)
         tl.store(sources + first_row + at, tl.load(cells + 2, at < rows), at < rows)
         tl.store(logit_rows + first_logit + at - plain, first_row + at, (at >= plain) & (at < rows))
+    pad(tokens, all_rows, most_rows, 0)
+    pad(positions, all_rows, most_rows, 0)
+    pad(sources, all_rows, most_rows, 0)
+    pad(logit_rows, all_logits, most_logits, 0)
 
 
 class StagedPass:
@@ -62,9 +75,9 @@ class StagedPass:
 
     def packed(self, rows: int, logits: int) -> tuple[Tensor, ...]:
         """Padded with zeros to that many rows, and rows of logits."""
-        tokens, positions, logit_rows, sources = self._spans.new_zeros(4, rows + rows % 2)[:, :rows]  # Each is aligned.
-        results = tokens, positions, self._spans, logit_rows[:logits], sources
-        launch(_pack, (len(self._spans),), *results, *self.arguments[1:], request_lanes(self._spans))
+        tokens, positions, logit_rows, sources = (self._spans.new_empty(size) for size in (rows, rows, logits, rows))
+        results = tokens, positions, self._spans, logit_rows, sources
+        launch(_pack, (len(self._spans),), *results, *self.arguments[1:], rows, logits, request_lanes(self._spans))
         return results
 
 

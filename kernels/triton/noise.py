@@ -5,12 +5,13 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from autodeploy.kernels import ops
+from autodeploy.kernels.ops.sampling import Needs
 from autodeploy.kernels.triton import tables as t
 from autodeploy.kernels.triton.dependent_launch import wait_for_inputs
-from autodeploy.kernels.triton.launch import Value, cdiv, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.triton.logits import first_key
-from autodeploy.kernels.triton.ranking import INF, index_of, is_finite, over_vocabulary, value_of
+from autodeploy.kernels.triton.launch import Value, implements, kernel, launch, stride
+from autodeploy.kernels.triton.ranking import INF, index_of, is_finite, value_of
 from autodeploy.kernels.triton.tables import described
+from autodeploy.kernels.triton.vocabulary import Blocks, best_keys, block_columns, row_key, this_block, this_row
 from triton.language import constexpr
 from triton.language.extra import libdevice
 
@@ -46,58 +47,53 @@ def random_words(record: Value, setting: Value, tokens: Value) -> tuple[Value, V
 
 
 @kernel
-def _peaks(
-    peaks: Value, logits: Value, rows: Value, settings: Value, factors: Value, STRIDE: constexpr, DRAFTING: constexpr,
-    WIDTH: constexpr, BLOCK: constexpr,
-) -> None:  # fmt: skip
-    """Each row's largest logit, or NaN if it gets no noise."""
-    wait_for_inputs()
-    row, peak = tl.program_id(0).to(tl.int64), float("nan")
-    _, setting, _, temperature = described(rows, settings, factors, row)
-    if (temperature > 0) & ((tl.load(setting + t.RULE) == t.EXACT) | DRAFTING):
-        peak = value_of(first_key(logits + row * STRIDE, WIDTH, BLOCK))
-    tl.store(peaks + row, peak)
-
-
-@kernel
 def _add_noise(
-    peaks: Value, logits: Value, rows: Value, settings: Value, factors: Value, token_map: Value, STRIDE: constexpr,
-    WIDTH: constexpr, BLOCK: constexpr,
+    best: Value, logits: Value, rows: Value, settings: Value, factors: Value, token_map: Value, STRIDE: constexpr,
+    DRAFTING: constexpr, BLOCKS: constexpr,
 ) -> None:  # fmt: skip
+    """A block in which no token is possible would stay as it is. Top-k and top-p leave many of those."""
     wait_for_inputs()
-    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    peak = tl.load(peaks + row)
-    if is_finite(peak):
-        record, setting, _, temperature = described(rows, settings, factors, row)
-        bits, _ = random_words(record, setting, at if token_map is None else tl.load(token_map + at, at < WIDTH))
+    record, setting, _, temperature = described(rows, settings, factors, this_row())
+    peak, is_possible = value_of(row_key(best, BLOCKS)), value_of(tl.load(best + this_block(BLOCKS))) > -INF
+    if (temperature > 0) & ((tl.load(setting + t.RULE) == t.EXACT) | DRAFTING) & is_finite(peak) & is_possible:
+        columns = block_columns(BLOCKS)
+        x, is_inside = logits + this_row() * STRIDE + columns, columns < BLOCKS.width
+        values = tl.load(x, is_inside)
+        tokens = columns if token_map is None else tl.load(token_map + columns, is_inside)
+        bits = random_words(record, setting, tokens)[0]
         uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-        x, gumbel = logits + row * STRIDE + at, -libdevice.log(-libdevice.log1p(-uniform))
-        tl.store(x, tl.load(x, at < WIDTH) - peak + temperature * gumbel, at < WIDTH)
+        gumbel = -libdevice.log(-libdevice.log1p(-uniform))
+        tl.store(x, values - peak + temperature * gumbel, is_inside)
 
 
 @kernel
 def _keep_drawn(
-    peaks: Value, logits: Value, rows: Value, settings: Value, factors: Value, STRIDE: constexpr, WIDTH: constexpr,
-    BLOCK: constexpr,
-) -> None:  # fmt: skip
-    wait_for_inputs()
-    row = tl.program_id(0).to(tl.int64)
-    _, setting, _, _ = described(rows, settings, factors, row)
-    if is_finite(tl.load(peaks + row)) & (tl.load(setting + t.RULE) == t.RATIO_TEST):
-        drawn = index_of(first_key(logits + row * STRIDE, WIDTH, BLOCK))
-        tl.debug_barrier()
-        for start in range(0, WIDTH, BLOCK):
-            at = start + tl.arange(0, BLOCK)
-            tl.store(logits + row * STRIDE + at, -INF, (at < WIDTH) & (at != drawn))
-
-
-@implements(ops.add_noise)
-def add_noise(
-    logits: Tensor, rows: Tensor, settings: Tensor, factors: Tensor, token_map: Tensor | None, drafting: bool
+    best: Value, logits: Value, rows: Value, settings: Value, factors: Value, STRIDE: constexpr, BLOCKS: constexpr
 ) -> None:
-    count, width = logits.shape
-    tensors, block = (logits.new_empty(count), logits, rows, settings, factors), min(lanes(width, 128), 1024)
-    launch(_peaks, (count,), *tensors, stride(logits), drafting, **over_vocabulary(width))
-    launch(_add_noise, (count, cdiv(width, block)), *tensors, token_map, stride(logits), width, block)
-    if drafting:
-        launch(_keep_drawn, (count,), *tensors, stride(logits), **over_vocabulary(width))
+    wait_for_inputs()
+    _, setting, _, temperature = described(rows, settings, factors, this_row())
+    drawn = row_key(best, BLOCKS)
+    if (temperature > 0) & (tl.load(setting + t.RULE) == t.RATIO_TEST) & is_finite(value_of(drawn)):
+        columns = block_columns(BLOCKS)
+        tl.store(logits + this_row() * STRIDE + columns, -INF, (columns < BLOCKS.width) & (columns != index_of(drawn)))
+
+
+@implements(ops.add_noise, sized_by="needs")
+def add_noise(
+    logits: Tensor,
+    rows: Tensor,
+    settings: Tensor,
+    factors: Tensor,
+    token_map: Tensor | None,
+    drafting: bool,
+    needs: Needs = Needs.ALL,
+) -> None:
+    if not needs & Needs.NOISE:
+        return
+    blocks = Blocks.of(logits)
+    grid, tensors = (len(logits), blocks.number), (logits, rows, settings, factors)
+    warps = min(max(blocks.size // 256, 4), 16)
+    arguments = best_keys(logits), *tensors, token_map, stride(logits), drafting
+    launch(_add_noise, grid, *arguments, BLOCKS=blocks, num_warps=warps)
+    if drafting and needs & Needs.RATIO_TEST:
+        launch(_keep_drawn, grid, best_keys(logits), *tensors, stride(logits), BLOCKS=blocks)

@@ -45,27 +45,6 @@ def is_finite(x: Value) -> Value:
 
 
 @triton.jit
-def best_key(row: Value, below: Value, WIDTH: constexpr, BLOCK: constexpr) -> Value:
-    """The largest of a row's keys that is less than `below`."""
-    best = tl.full((BLOCK,), LOWEST, tl.int64)
-    for start in range(0, WIDTH, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        keys = key_of(tl.load(row + at, at < WIDTH, -INF), at)
-        best = tl.maximum(best, tl.where(keys < below, keys, best))
-    return tl.max(best)
-
-
-@triton.jit
-def total_weight(row: Value, peak: Value, temperature: Value, WIDTH: constexpr, BLOCK: constexpr) -> Value:
-    """The softmax's denominator."""
-    total = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, WIDTH, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        total += tl.exp((tl.load(row + at, at < WIDTH, -INF) - peak) / temperature)
-    return tl.sum(total)
-
-
-def over_vocabulary(width: int) -> dict[str, int]:
-    """The options of a kernel in which one program reads a whole row of logits."""
-    block = min(triton.next_power_of_2(width), 8192)
-    return {"WIDTH": width, "BLOCK": max(block, 32), "num_warps": max(block // 512, 1)}
+def next_key(keys: Value, above: Value) -> Value:
+    """The largest that is less than `above`."""
+    return tl.max(tl.where(keys < above, keys, LOWEST))

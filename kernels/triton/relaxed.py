@@ -6,15 +6,40 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from autodeploy.kernels import ops
-from autodeploy.kernels.ops.sampling import Rule, Settings
+from autodeploy.kernels.ops.sampling import Needs, Rule, Settings
 from autodeploy.kernels.triton import tables as t
 from autodeploy.kernels.triton.dependent_launch import wait_for_inputs
 from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.triton.logits import first_key
 from autodeploy.kernels.triton.noise import random_words
-from autodeploy.kernels.triton.ranking import INF, is_finite, over_vocabulary, total_weight, value_of
+from autodeploy.kernels.triton.ranking import INF, is_finite, ordered, unordered
 from autodeploy.kernels.triton.tables import described
 from triton.language import constexpr
+
+
+def _over_vocabulary(width: int) -> dict[str, int]:
+    """The options of a kernel in which one program reads a whole row of logits."""
+    block = min(lanes(width, 32), 4096)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": max(block // 256, 1)}
+
+
+@triton.jit
+def _peak(row: Value, WIDTH: constexpr, BLOCK: constexpr) -> Value:
+    """The largest entry, or NaN."""
+    most = ordered(tl.full((BLOCK,), -INF, tl.float32))
+    for start in range(0, WIDTH, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        most = tl.maximum(most, ordered(tl.load(row + at, at < WIDTH, -INF)))
+    return unordered(tl.max(most))
+
+
+@triton.jit
+def _total_weight(row: Value, peak: Value, temperature: Value, WIDTH: constexpr, BLOCK: constexpr) -> Value:
+    """The softmax's denominator."""
+    total = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        total += tl.exp((tl.load(row + at, at < WIDTH, -INF) - peak) / temperature)
+    return tl.sum(total)
 
 
 @triton.jit
@@ -56,8 +81,11 @@ def _relax_asd(
         node = best
 
 
-@implements(ops.relax_asd)
-def relax_asd(chosen: Tensor, logits: Tensor, rows: Tensor, limits: Tensor) -> Tensor:
+@implements(ops.relax_asd, sized_by="needs")
+def relax_asd(chosen: Tensor, logits: Tensor, rows: Tensor, limits: Tensor, needs: Needs = Needs.ALL) -> Tensor:
+    """Unless it `needs` named rules, the result has no rows."""
+    if not needs & Needs.NAMED_RULES:
+        return logits.new_empty(0)
     regrets = logits.new_zeros(len(chosen))
     launch(_relax_asd, (len(chosen),), regrets, chosen, logits, rows, limits, len(chosen), stride(logits), num_warps=1)
     return regrets
@@ -132,7 +160,7 @@ def _relax_sampled(
         tl.debug_barrier()
         if choice >= 0:
             peak = tl.load(x + choice)
-            total = total_weight(x, peak, temperature, WIDTH, BLOCK)
+            total = _total_weight(x, peak, temperature, WIDTH, BLOCK)
             for start in range(0, WIDTH, BLOCK):
                 at = start + tl.arange(0, BLOCK)
                 tl.store(p + at, tl.exp((tl.load(x + at, at < WIDTH) - peak) / temperature) / total, at < WIDTH)
@@ -158,12 +186,20 @@ def _relax_sampled(
         node = accepted
 
 
-@implements(ops.relax_sampled)
+@implements(ops.relax_sampled, sized_by="needs")
 def relax_sampled(
-    chosen: Tensor, logits: Tensor, rows: Tensor, settings: Tensor, factors: Tensor, draft_probs: Tensor
+    chosen: Tensor,
+    logits: Tensor,
+    rows: Tensor,
+    settings: Tensor,
+    factors: Tensor,
+    draft_probs: Tensor,
+    needs: Needs = Needs.ALL,
 ) -> None:
+    if not (needs & Needs.NAMED_RULES and needs & Needs.NOISE):
+        return
     tensors = chosen, logits.new_empty(len(settings), logits.shape[1]), logits, rows, settings, factors, draft_probs
-    launch(_relax_sampled, (len(chosen),), *tensors, len(chosen), stride(logits), **over_vocabulary(logits.shape[1]))
+    launch(_relax_sampled, (len(chosen),), *tensors, len(chosen), stride(logits), **_over_vocabulary(logits.shape[1]))
 
 
 @implements(ops.blank_draft_probs, sized_by="tested")
@@ -186,9 +222,9 @@ def _record(
     if (temperature > 0) & (tl.load(setting + t.RULE) == t.RATIO_TEST) & (depth < LEVELS):
         rules = tl.load(settings + earlier * t.SETTINGS + t.RULE, earlier < tl.load(record + t.REQUEST), -1)
         kept += (tl.sum((rules == t.RATIO_TEST).to(tl.int32)) * LEVELS + depth) * VOCABULARY
-        peak = value_of(first_key(x, WIDTH, BLOCK))
+        peak = _peak(x, WIDTH, BLOCK)
         if is_finite(peak):
-            total = total_weight(x, peak, temperature, WIDTH, BLOCK)
+            total = _total_weight(x, peak, temperature, WIDTH, BLOCK)
             for start in range(0, WIDTH, BLOCK):
                 at = start + tl.arange(0, BLOCK)
                 tokens = at if token_map is None else tl.load(token_map + at, at < WIDTH, -1)
@@ -209,4 +245,4 @@ def record_draft_probs(
     if len(draft_probs):
         sizes = stride(logits), depth, draft_probs.shape[1], lanes(len(settings), 64)
         tensors = draft_probs, logits, rows, settings, factors, token_map
-        launch(_record, (len(logits),), *tensors, *sizes, **over_vocabulary(logits.shape[1]))
+        launch(_record, (len(logits),), *tensors, *sizes, **_over_vocabulary(logits.shape[1]))

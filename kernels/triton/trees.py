@@ -1,5 +1,6 @@
 """Grows draft trees, with a program for each request. `ops/tree.py` describes the pool."""
 
+import torch
 from torch import Tensor
 
 import triton
@@ -7,14 +8,36 @@ import triton.language as tl
 from autodeploy.kernels import ops
 from autodeploy.kernels.triton import tables as t
 from autodeploy.kernels.triton.dependent_launch import wait_for_inputs
-from autodeploy.kernels.triton.drafting import StagedPass, stage_rows, stage_span
+from autodeploy.kernels.triton.drafting import StagedPass, pad, stage_rows, stage_span
 from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, lanes, launch
-from autodeploy.kernels.triton.ranking import HIGHEST, LOWEST, key_of
+from autodeploy.kernels.triton.ranking import HIGHEST, LOWEST, key_of, next_key
 from autodeploy.kernels.triton.spans import nodes_before, read_span, request_lanes, tree_size
 from autodeploy.kernels.triton.verify import node_lanes
 from triton.language import constexpr
 
-implements(ops.plant_trees)(ops.REFERENCES[ops.plant_trees])
+
+@kernel
+def _plant(
+    tokens: Value, parents: Value, scores: Value, fed_nodes: Value, fed_parents: Value, roots: Value, SIZE: constexpr,
+    FED: constexpr, POOL: constexpr,
+) -> None:  # fmt: skip
+    wait_for_inputs()
+    request, nodes = tl.program_id(0), tl.arange(0, POOL)
+    tl.store(tokens + request * SIZE + nodes, tl.where(nodes == 0, tl.load(roots + request), -1), nodes < SIZE)
+    tl.store(parents + request * SIZE + nodes, -1, nodes < SIZE)
+    tl.store(scores + request * SIZE + nodes, 0.0, nodes < SIZE)
+    tl.store(fed_nodes + request * FED + nodes, 0, nodes < FED)
+    tl.store(fed_parents + request * FED + nodes, -1, nodes < FED)
+
+
+@implements(ops.plant_trees)
+def plant_trees(roots: Tensor, pool_size: int, fed_size: int) -> tuple[Tensor, ...]:
+    pool, fed = (len(roots), pool_size), (len(roots), fed_size)
+    scores = roots.new_empty(pool, dtype=torch.float32)
+    results = roots.new_empty(pool), roots.new_empty(pool), scores, roots.new_empty(fed), roots.new_empty(fed)
+    sizes = pool_size, fed_size, lanes(max(pool_size, fed_size), 32)
+    launch(_plant, (len(roots),), *results, roots, *sizes, num_warps=_warps(pool_size))
+    return results
 
 
 @triton.jit
@@ -72,7 +95,7 @@ def _grow(
         keys, best = tl.where(is_added, key_of(score, nodes), LOWEST), tl.full((), HIGHEST, tl.int64)
         order = tl.full((CHOICES,), -1, tl.int32)
         for place in range(BEAM):
-            best = tl.max(tl.where(grows & (keys < best), keys, LOWEST))
+            best = next_key(tl.where(grows, keys, LOWEST), best)
             better = tl.sum((old_keys > best).to(tl.int32)) + tl.sum((keys > best).to(tl.int32))
             order = tl.where(grows & (keys == best) & (better < KEEP - 1), place, order)
         grows = order >= 0
@@ -124,7 +147,7 @@ def _select(
     is_draft, keys = _draft_keys(pool_parents + pool, pool_scores + pool, SIZE, POOL)
     least = tl.full((), HIGHEST, tl.int64)
     for _ in range(KEEP):
-        least = tl.max(tl.where(keys < least, keys, LOWEST))
+        least = next_key(keys, least)
     is_kept = (nodes == 0) | (is_draft & (keys >= least))
     places = tl.cumsum(is_kept.to(tl.int32), 0) - 1
     above = tl.gather(places, tl.load(pool_parents + pool + nodes, is_draft, 0).to(tl.int32), 0)
@@ -166,12 +189,14 @@ def _describe(
             suffix = tl.where(at == accepted + depth - 1 - back, tl.load(tokens + request * SIZE + node), suffix)
             node = tl.load(parents + request * SIZE + node)
         for level in range(LEVELS):
-            tl.store(rows + row * t.ROW + t.REQUEST, request)
-            tl.store(rows + row * t.ROW + t.OFFSET, accepted + depth + level)
-            tl.store(rows + row * t.ROW + t.DEPTH, depth + level)
-            tl.store(rows + row * t.ROW + t.REACH, 0)
+            record = tl.where(at == t.REQUEST, request, tl.where(at == t.REACH, 0, -1))
+            record = tl.where(at == t.OFFSET, accepted + depth + level, tl.where(at == t.DEPTH, depth + level, record))
+            tl.store(rows + row * t.ROW + at, record, at < t.ROW)
             tl.store(suffixes + row * (width + FED) + at, suffix, at < width + FED)
             row += 1
+    described, room = nodes_before(spans, tl.num_programs(0), REQUESTS) * LEVELS, tl.num_programs(0) * (FED * LEVELS)
+    pad(rows, described * t.ROW, room * t.ROW, -1)
+    pad(suffixes, described * (width + FED), room * (width + FED), -1)
 
 
 @implements(ops.describe_drafts)
@@ -180,7 +205,7 @@ def describe_drafts(
 ) -> tuple[Tensor, Tensor]:
     (requests, fed), levels, width = fed_nodes.shape, max(block, 1), new_tokens.shape[1]
     count = requests * fed * levels
-    rows, suffixes = spans.new_full((count, t.ROW.value), -1), spans.new_full((count, width + fed), -1)
+    rows, suffixes = spans.new_empty(count, t.ROW.value), spans.new_empty(count, width + fed)
     sizes = width, pool_tokens.shape[1], fed, levels, request_lanes(spans), lanes(node_lanes(new_tokens) + fed)
     launch(
         _describe,

@@ -1,9 +1,10 @@
-"""Between a packed batch and the tables of the acceptance ops, which are those of `../cuda`."""
+"""Accepts a packed batch's trees: in one launch, or through the tables of the acceptance ops in `../cuda`."""
 
 from torch import Tensor
 
 import triton.language as tl
 from autodeploy.kernels import ops
+from autodeploy.kernels.ops.verify import accept_trees
 from autodeploy.kernels.triton.dependent_launch import wait_for_inputs
 from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, lanes, launch
 from autodeploy.kernels.triton.spans import nodes_before, read_span, request_lanes, tree_size
@@ -63,4 +64,34 @@ def accepted_paths(predicts: Tensor, accept_index: Tensor, spans: Tensor) -> tup
     results = accept_index.new_empty(accept_index.shape), accept_index.new_empty(accept_index.shape)
     sizes = accept_index.shape[1], node_lanes(accept_index)
     launch(_paths, (len(spans),), *results, predicts, accept_index, spans, *sizes, num_warps=1)
+    return results
+
+
+@kernel
+def _accept(
+    paths: Value, new_tokens: Value, tokens: Value, chosen: Value, spans: Value, parents: Value, width: Count,
+    REQUESTS: constexpr, NODES: constexpr,
+) -> None:  # fmt: skip
+    """A lane stands for a node of the tree, and for a depth of the path."""
+    wait_for_inputs()
+    request, nodes = tl.program_id(0), tl.arange(0, NODES)
+    first_row, rows, first_index, tree_start = read_span(spans, request)
+    size, cells = tree_size(rows, first_index, tree_start), request * width + nodes
+    chosen += nodes_before(spans, request, REQUESTS)
+    parent = tl.load(parents + cells, nodes < size, -1)
+    drafts = tl.load(tokens + first_row + tree_start - first_index + nodes, parent >= 0, 0)
+    is_right = (parent >= 0) & (drafts == tl.load(chosen + parent, parent >= 0, 0))
+    path, node, depth = tl.full((NODES,), -1, tl.int32), 0, 0
+    while (node < size) & (depth < size):
+        path = tl.where(nodes == depth, node, path)
+        node, depth = tl.min(tl.where(is_right & (parent == node), nodes, size)), depth + 1
+    tl.store(paths + cells, path, nodes < width)
+    tl.store(new_tokens + cells, tl.load(chosen + path, path >= 0, -1), nodes < width)
+
+
+@implements(accept_trees)
+def accept(tokens: Tensor, chosen: Tensor, spans: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+    results = parents.new_empty(parents.shape), parents.new_empty(parents.shape)
+    sizes = parents.shape[1], request_lanes(spans), node_lanes(parents)
+    launch(_accept, (len(spans),), *results, tokens, chosen, spans, parents, *sizes, num_warps=1)
     return results

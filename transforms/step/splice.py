@@ -13,9 +13,11 @@ from autodeploy.core.interfaces import Drafter
 from autodeploy.core.step import Accepted
 from autodeploy.core.step_inputs import INPUT_SPECS, StepInputs
 from autodeploy.kernels import ops
+from autodeploy.kernels.ops.verify import accept_in_plain_ops, accept_trees
 from autodeploy.kernels.private_torch import schema_of
 from autodeploy.transforms.cache.caches import page_table_names
 from autodeploy.transforms.cache.states import commit_call, stateful_layers
+from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import attribute, calls, named_arguments, outputs
 from autodeploy.transforms.step.mark_drafting import mark_drafting
 
@@ -125,14 +127,6 @@ def _sample(step: StepInputs, logits: Any) -> tuple[Any, Any]:
     return chosen, ops.relax_asd(chosen, processed, step.nodes, step.asd_limits)
 
 
-def _accept(step: StepInputs, choices: Any) -> Accepted:
-    *results, candidates, chosen = ops.unpack_trees(step.tokens, choices, step.spans, step.parents)
-    _, *links = ops.build_tree(step.parents)
-    ops.verify_tree_greedy(*results, candidates, *links, chosen)
-    predicts, accept_index, _ = results
-    return Accepted(*ops.accepted_paths(predicts, accept_index, step.spans))
-
-
 def _commit(builder: _Builder, paths: Any, spans: Any) -> None:
     _commit_pages(builder, paths, spans)
     _commit_states(builder, paths, spans)
@@ -166,7 +160,7 @@ def _verify(builder: _Builder, step: StepInputs, *, commit: bool) -> tuple[Accep
     if "features" in results:
         results["features"].node.meta["is_features"] = True
     chosen, regrets = _sample(step, results["logits"])
-    accepted = _accept(step, chosen)
+    accepted = Accepted(*accept_in_plain_ops(step.tokens, chosen, step.spans, step.parents))
     ranked = results["logits"], step.logprob_counts
     logprobs = *ops.top_logprobs(*ranked), *ops.token_logprobs(*ranked, chosen, step.prompt_tokens)
     if commit:
@@ -206,3 +200,16 @@ def splice_commit(target: GraphModule) -> GraphModule:
     builder.add_page_tables()
     _commit(builder, paths, spans)
     return builder.finish(())
+
+
+def fuse_acceptance(module: GraphModule, context: Context) -> int:
+    """On a GPU, one launch accepts the trees. The four ops take twelve, with the checks that outside callers need."""
+    ends = calls(module, ops.accepted_paths)
+    for end in ends:
+        predicts: Any = end.args[0]
+        [verify] = [user for user in predicts.users if user is not end]
+        unpack, build = predicts.args[0], named_arguments(verify)["retrive_index"].args[0]
+        end.target, end.args = accept_trees, unpack.args
+        for node in (verify, *build.users, build, *unpack.users, unpack):
+            module.graph.erase_node(node)
+    return len(ends)

@@ -11,7 +11,7 @@ from autodeploy.core.step import Accepted, Logprobs, Proposal, StepOutputs
 from autodeploy.core.step_inputs import INPUT_SPECS, Axis, DraftLimits, DraftRow, Span, StepInputs, spec_of
 from autodeploy.kernels.ops.follow_on import Follow
 from autodeploy.kernels.ops.recurrent import FIRST_CHECKPOINT
-from autodeploy.kernels.ops.sampling import Factors, Rule, Settings
+from autodeploy.kernels.ops.sampling import Factors, Needs, Rule, Settings
 
 
 def row_buckets(most: int) -> list[int]:
@@ -44,6 +44,19 @@ def _truncates(step: StepInputs) -> bool:
     return bool(np.any(is_cut & (factors.temperature > 0)))
 
 
+def _has_named_rules(step: StepInputs) -> bool:
+    """ASD with no mismatches is the exact rule."""
+    is_asd = step.column("asd_limits", AsdLimits, "max_mismatches") > 0
+    return bool(np.any(is_asd | (step.column("settings", Settings, "rule") != Rule.EXACT)))
+
+
+def _most_following(step: StepInputs, name: str) -> int:
+    """The largest value in a column of `follows`, among the sequences that the device has yet to complete."""
+    if step.follows is None:
+        return 0
+    return int(step.column("follows", Follow, name).max(where=step.column("follows", Follow, "source") >= 0, initial=0))
+
+
 class Variant(NamedTuple):
     """What a graph depends on beside the shapes of its inputs. See `Program`."""
 
@@ -51,19 +64,39 @@ class Variant(NamedTuple):
     ranked: int
     tested: int
     truncates: bool
+    samples: bool = True
+    has_named_rules: bool = True
+    has_drafts: bool = True
+
+    def sizes(self, *, keeps_logits: bool) -> dict[str, int]:
+        """What launchers are told. Without `keeps_logits`, only the logprobs read the logits after sampling has."""
+        wanted = {
+            Needs.NOISE: self.samples,
+            Needs.TRUNCATION: self.truncates,
+            Needs.NAMED_RULES: self.has_named_rules,
+            Needs.RATIO_TEST: self.tested,
+            Needs.LOGPROBS: self.ranked,
+            Needs.RAW_LOGITS: self.ranked or keeps_logits,
+        }
+        return self._asdict() | {"needs": Needs(sum(need for need, is_wanted in wanted.items() if is_wanted))}
 
 
 def variant_of(step: StepInputs) -> Variant:
+    """A step that prefills counts as one that samples, so that greedy prompts need no graphs of their own."""
     passes = 0
     if step.column("draft_plans", DraftRow, "max_draft_seq_len").any() or len(step.draft_backlog):
         passes = max(int(step.column("draft_plans", DraftRow, "depth").max()), 1)
-    ranked = int(step.logprob_counts.max())
-    if step.follows is not None:
-        ranked = max(
-            ranked, int(step.column("follows", Follow, "num_ranked").max(where=step.follows[:, 0] >= 0, initial=0))
-        )
-    ranked = _rounded(ranked, 8, 4)
-    return Variant(passes, ranked, _rounded(_num_tested(step)), _truncates(step))
+    spans = Span(*step.spans.T)
+    prefills = np.any(spans.first_index < spans.tree_start)
+    return Variant(
+        passes,
+        ranked=_rounded(max(int(step.logprob_counts.max()), _most_following(step, "num_ranked")), 8, 4),
+        tested=_rounded(_num_tested(step)),
+        truncates=_truncates(step),
+        samples=bool(prefills or step.column("factors", Factors, "temperature").any()),
+        has_named_rules=_has_named_rules(step),
+        has_drafts=bool(np.any(spans.first_index + spans.num_rows > spans.tree_start + 1)),
+    )
 
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]

@@ -32,8 +32,11 @@ def explaining_memory(occasion: str, advice: str) -> Iterator[None]:
         raise InsufficientMemoryError(f"The GPU ran out of memory {occasion}. {advice}.") from error
 
 
-def queue_step(programs: Sequence[Any], step: StepInputs, variant: Variant, **options: Any) -> StepOutputs:
-    return run_graphs(programs, step, sizes=variant._asdict(), passes=variant.passes, **options)
+def queue_step(
+    programs: Sequence[Any], step: StepInputs, variant: Variant, *, keeps_logits: bool = True, **options: Any
+) -> StepOutputs:
+    """Only a graph that does not return its logits can do without `keeps_logits`."""
+    return run_graphs(programs, step, sizes=variant.sizes(keeps_logits=keeps_logits), passes=variant.passes, **options)
 
 
 def _flattened(outputs: StepOutputs) -> list[Array]:
@@ -161,6 +164,7 @@ class GpuModelRunner(ModelRunner):
         self._last_results = graph.results
         self.num_steps += 1
         self.num_captures += is_first_run
+        num_nodes = len(graph.inputs["nodes"])
 
         def wait() -> StepOutputs:
             results = download()
@@ -170,12 +174,13 @@ class GpuModelRunner(ModelRunner):
                 first, later = self._drafter_seconds
                 seconds = [*(np.diff(stamps) / 1e9).tolist(), 0.0]
                 self._drafter_seconds = DrafterSeconds(first + seconds[0], later + seconds[1])
-            return _outputs_in(results)
+            outputs = _outputs_in(results)  # A step without named rules leaves out its regrets.
+            return outputs if len(outputs.regrets) else outputs._replace(regrets=np.zeros(num_nodes, np.float32))
 
         return wait
 
     def _queue_forward(self, variant: Variant, inputs: dict[str, Tensor]) -> Any:
-        return self._programs[0].until_masks(*_step_in(inputs).values(), sizes=variant._asdict())
+        return self._programs[0].until_masks(*_step_in(inputs).values(), sizes=variant.sizes(keeps_logits=False))
 
     def _queue(self, variant: Variant, inputs: dict[str, Tensor], halfway: Any = None) -> list[Tensor]:
         """Events could not time the drafter, since the next replay records them again before they are read."""
@@ -189,7 +194,8 @@ class GpuModelRunner(ModelRunner):
 
         programs = functools.partial(self._programs[0], halfway=halfway), *self._programs[1:]
         is_timed = self._is_timed and variant.passes > 0
-        outputs = queue_step(programs, _step_in(inputs), variant, on_phase=stamp if is_timed else None)
+        on_phase = stamp if is_timed else None
+        outputs = queue_step(programs, _step_in(inputs), variant, keeps_logits=False, on_phase=on_phase)
         if num_stamps:
             stamp()
         return [*_flattened(outputs), stamps[:num_stamps]]

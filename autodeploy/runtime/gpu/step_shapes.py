@@ -29,19 +29,23 @@ class StepLimits(NamedTuple):
         return sizes | dict.fromkeys((Axis.PROMPT_ROWS, Axis.LISTED_TOKENS, Axis.BIASES, Axis.MASKS), 1)
 
     def common(self, most_rows: int) -> Iterator[StepShape]:
-        """Decoding at every batch size, and the prefill of one request, greedy or with top-p. Some share a bucket."""
+        """Decoding at every batch size, and the prefill of one request: greedy, sampled or with top-p.
+
+        Some share a bucket, and a greedy prefill has the graph of a sampled one.
+        """
         most_rows = min(most_rows, self.max_rows)
-        for truncates in (False, True):
-            variant = Variant(passes=self.depth, ranked=0, tested=0, truncates=truncates)
+        for samples, truncates in (False, False), (True, False), (True, True):
+            plain = Variant(self.depth, 0, 0, truncates, samples, has_named_rules=False, has_drafts=False)
             for rows in row_buckets(most_rows):
-                yield StepShape({Axis.ROWS: rows, Axis.SEQUENCES: 1, Axis.NODES: 1}, variant)
+                sizes = {Axis.ROWS: rows, Axis.SEQUENCES: 1, Axis.NODES: 1}
+                yield StepShape(sizes, plain._replace(samples=samples or rows > 1))
             for sequences in range(1, min(self.max_sequences, most_rows) + 1):
                 for size in self._tree_sizes(sequences):
                     if (rows := sequences * size) <= most_rows:
                         sizes = {Axis.ROWS: rows, Axis.SEQUENCES: sequences, Axis.NODES: rows, Axis.TREE_SIZE: size}
-                        yield StepShape(sizes, variant)
+                        yield StepShape(sizes, plain._replace(has_drafts=size > 1))
                         if self.trees_vary and size == 1:  # The drafter may sit out.
-                            yield StepShape(sizes, variant._replace(passes=0))
+                            yield StepShape(sizes, plain._replace(passes=0))
 
     def _tree_sizes(self, sequences: int) -> list[int]:
         """Even a fixed tree shrinks as its request nears the end."""
