@@ -153,7 +153,7 @@ def test_a_layer_of_the_large_model_takes_nine_launches(large, monkeypatch, rows
         queue_step([program], step, Variant(passes=0, ranked=0, tested=0, truncates=False))
     second, third = [at for at, name in enumerate(launches) if name == "_write"][1:3]
     attention = ["_write", "attend_together", "attend_apart"]
-    assert launches[second:third] == [*attention, "_linear", "_norm", "_linear", "_linear", "_norm", "_linear"]
+    assert launches[second:third] == [*attention, "_linear", "region", "_linear", "_linear", "region", "_linear"]
     assert "_weigh" not in launches
 
 
