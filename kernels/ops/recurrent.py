@@ -27,7 +27,10 @@ _Advance = Callable[[Tensor, Tensor], Tensor]
 
 
 def recurrent_state_shape(slots: int, heads: int, key_dim: int, value_dim: int) -> tuple[int, ...]:
-    """A head's `[key_dim, value_dim]` state is cut into tiles of columns, which never depend on each other."""
+    """A head's `[key_dim, value_dim]` state is cut into tiles of columns, which never depend on each other.
+
+    A GPU's kernels hold each tile transposed, so a state means nothing to another kind of device.
+    """
     return slots, heads * -(-value_dim // STATE_TILE), key_dim, STATE_TILE
 
 

@@ -1,8 +1,9 @@
-"""The linear recurrence of hybrid models. A program keeps one tile of one request's state in registers.
+"""The linear recurrence of hybrid models. A program takes one tile of a state through a request's tokens.
 
-Prefill, decode, verify and commit are one loop of one compiled kernel, so their sums cannot be ordered differently.
+Prefill, decode, verify and commit differ only in how they load: the arithmetic is that of `recurrence_tile.py`.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,153 +11,288 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from autodeploy.kernels import ops
-from autodeploy.kernels.ops.recurrent import STATE_TILE
 from autodeploy.kernels.triton.dependent_launch import wait_for_inputs
-from autodeploy.kernels.triton.launch import Count, Value, implements, lanes, launch, stride, unaligned_kernel
-from autodeploy.kernels.triton.spans import read_span, request_lanes, tree_size
-from autodeploy.kernels.triton.state_slots import OWN, SOURCE, checkpoint_slot, committed_rows, first_draft_row
+from autodeploy.kernels.triton.launch import Count, Value, cdiv, implements, launch, stride, unaligned_kernel
+from autodeploy.kernels.triton.recurrence_tile import (
+    WARPS,
+    Places,
+    Tile,
+    Token,
+    advance,
+    load_operand,
+    load_rates,
+    load_state,
+    load_token,
+    operand_places,
+    read_state,
+    store_operand,
+    store_state,
+    store_token,
+)
+from autodeploy.kernels.triton.spans import read_span, tree_size
+from autodeploy.kernels.triton.state_slots import (
+    OWN,
+    SOURCE,
+    accepted_drafts,
+    all_spans,
+    checkpoint_slot,
+    committed_rows,
+    first_draft_row,
+    next_save,
+    span_lanes,
+)
+from autodeploy.kernels.triton.verify import node_lanes
 from triton.language import constexpr
 
-_TILE = constexpr(STATE_TILE)
+_FLOATS = "out", "q", "k", "v", "decay", "beta", "rates", "states", "drafts"
+_SHORT_PREFILL = 32  # The most rows of a request that are not worth a launch of `_prefill`.
+_MANY_ROWS = 256  # Beside more, an idle launch of it costs little, and a prefill without it much.
+_PROGRAMS = 256  # Two for each multiprocessor of an H100.
+_DEEPEST = 4  # A thread's values are then one vector.
+_STATE_REGISTERS = 32
+_OPERAND_REGISTERS = 168  # For two groups of rows.
+_DECODING_REGISTERS = 168  # Three programs fit a multiprocessor. Unless it is told, the assembler spills to fit more.
+_LARGEST_GROUP = 4  # The time to compile rises with its square.
+
+
+class _Row(NamedTuple):
+    """Pointers to one row of each operand, and of the result. `STRIDES` are in this order."""
+
+    token: Token
+    q: Value
+    out: Value
+
+
+class _Loaded(NamedTuple):
+    token: Token
+    q: Value
 
 
 @triton.jit
-def _next_toward(parents: Value, reached: Value, goal: Value) -> tuple[Value, Value]:
-    """The next node toward `goal`, and its parent: the node `reached` if that is on the way, or else the root."""
+def _later(row: _Row, count: Value, STRIDES: constexpr) -> _Row:
+    count = tl.cast(count, tl.int64)
+    k, v, decay, beta = row.token
+    token = Token(k + count * STRIDES[0], v + count * STRIDES[1], decay + count * STRIDES[2], beta + count * STRIDES[3])
+    return _Row(token, row.q + count * STRIDES[4], row.out + count * STRIDES[5])
+
+
+@triton.jit
+def _load(row: _Row, places: Places, TILE: constexpr) -> _Loaded:
+    return _Loaded(load_token(row.token, places, TILE), load_operand(row.q, places.k))
+
+
+@triton.jit
+def _run_row(state: Value, loaded: _Loaded, out: Value, rates: Value, places: Places, TILE: constexpr) -> Value:
+    token, q = loaded
+    state = advance(state, token, rates, TILE)
+    store_operand(out, places.v, read_state(state, q, TILE))
+    return state
+
+
+@triton.jit
+def _load_group(first: _Row, places: Places, TILE: constexpr, STRIDES: constexpr, GROUP: constexpr) -> tl.tuple:
+    group = ()
+    for member in tl.static_range(GROUP):
+        group += (_load(_later(first, member, STRIDES), places, TILE),)  # type: ignore[assignment]
+    return group
+
+
+@triton.jit
+def _run_group(
+    state: Value, group: tl.tuple, following: tl.tuple, first: _Row, left: Value, rates: Value, places: Places,
+    TILE: constexpr, STRIDES: constexpr,
+) -> tuple[Value, tl.tuple]:  # fmt: skip
+    """Loads the `following` group meanwhile, if it lies within the `left` rows from `first` on.
+
+    The assembler would put those loads off, were they not in a branch. It waits for all loads at once, so they come
+    after this group's first use.
+    """
+    GROUP: constexpr = len(group)
+    for member in tl.static_range(GROUP):
+        token, q = group[member]
+        state = advance(state, token, rates, TILE)
+        if member == 0 and left >= 2 * GROUP:
+            following = _load_group(_later(first, GROUP, STRIDES), places, TILE, STRIDES, GROUP)
+        store_operand(_later(first, member, STRIDES).out, places.v, read_state(state, q, TILE))
+    return state, following
+
+
+@triton.jit
+def _run_rows(
+    state: Value, first: _Row, count: Value, rates: Value, places: Places, TILE: constexpr, STRIDES: constexpr,
+    GROUP: constexpr,
+) -> Value:  # fmt: skip
+    """Two groups a turn, so that neither has to move to the other's registers."""
+    grouped = count - count % (2 * GROUP)
+    if grouped > 0:
+        even = _load_group(first, places, TILE, STRIDES, GROUP)
+        odd = even
+        for done in range(0, grouped, 2 * GROUP):
+            row = _later(first, done, STRIDES)
+            state, odd = _run_group(state, even, odd, row, count - done, rates, places, TILE, STRIDES)
+            row = _later(row, GROUP, STRIDES)
+            state, even = _run_group(state, odd, even, row, grouped - done - GROUP, rates, places, TILE, STRIDES)
+    for done in range(grouped, count):
+        row = _later(first, done, STRIDES)
+        state = _run_row(state, _load(row, places, TILE), row.out, rates, places, TILE)
+    return state
+
+
+@unaligned_kernel(aligned=_FLOATS)
+def _prefill(
+    out: Value, q: Value, k: Value, v: Value, decay: Value, beta: Value, rates: Value, states: Value, spans: Value,
+    slots: Value, requests: Count, columns: Count, short: Count, TILE: constexpr, STRIDES: constexpr,
+    PAGE_SIZE: constexpr, REQUESTS: constexpr, GROUP: constexpr,
+) -> None:  # fmt: skip
+    """The rows up to the root, where they are more than `short`. One request fills the chip, so they take turns."""
+    wait_for_inputs()
+    each, _, committed = all_spans(spans, requests, REQUESTS)
+    waiting = tl.where((committed > short) & (each % tl.num_programs(1) == tl.program_id(1)), each, REQUESTS)
+    places, rates = operand_places(TILE), load_rates(rates, TILE)
+    request = tl.min(waiting)
+    while request < REQUESTS:
+        first_row, rows, first_index, tree_start = read_span(spans, request)
+        its_slots = slots + request * columns
+        state = load_state(states, tl.load(its_slots + SOURCE), TILE)
+        length, end = first_index, first_index + committed_rows(rows, first_index, tree_start)
+        while length < end:
+            stop, checkpoint = next_save(its_slots, columns, length, end, PAGE_SIZE)
+            first = _later(_Row(Token(k, v, decay, beta), q, out), first_row + length - first_index, STRIDES)
+            state = _run_rows(state, first, stop - length, rates, places, TILE, STRIDES, GROUP)
+            if checkpoint >= 0:
+                store_state(states, checkpoint, state, TILE)
+            length = stop
+        store_state(states, tl.load(its_slots + OWN), state, TILE)
+        request = tl.min(tl.where(waiting > request, waiting, REQUESTS))
+
+
+@triton.jit
+def _saved_rows(drafts: Value, node: Value, TILE: constexpr) -> Token:
+    k = drafts + tl.cast(node, tl.int64) * TILE.draft_width
+    v = k + TILE.key_heads * TILE.key_dim
+    decay = v + TILE.heads * TILE.value_dim
+    return Token(k, v, decay, decay + TILE.decay_width)
+
+
+@triton.jit
+def _next_toward(parents: Value, reached: Value, goal: Value) -> Value:
+    """The child of `reached` on the way down to `goal`."""
     node = goal
     parent = tl.load(parents + node).to(tl.int32)
-    while (parent != reached) & (parent > 0):
+    while parent > reached:
         node = parent
         parent = tl.load(parents + node).to(tl.int32)
-    return node, parent
+    return node
 
 
 @triton.jit
-def _operand(given: Value, saved: Value, offsets: Value, inside: Value, is_saved: Value, saves: Value) -> Value:
-    """Reads from the pass's row or from the draft's, and saves a new draft's there."""
-    values = tl.load(tl.where(is_saved, saved, given) + offsets, inside, 0)
-    tl.store(saved + offsets, values, inside & saves)
-    return values
+def _run_drafts(
+    before: Value, states: Value, own: Value, root: _Row, drafts: Value, parents: Value, first: Value, end: Value,
+    rates: Value, places: Places, TILE: constexpr, STRIDES: constexpr,
+) -> None:  # fmt: skip
+    """The nodes from `first` to `end`; earlier passes saved the others. `before` and slot `own` hold the root's state.
+
+    A sibling or a child of the last node starts from a state that is at hand. Any other replays its ancestors.
+    """
+    after = before
+    reached = 0  # The node whose state is `before`.
+    for node in range(first, end):
+        row = _later(root, node, STRIDES)
+        loaded = _load(row, places, TILE)
+        parent = tl.load(parents + node).to(tl.int32)
+        if (parent == node - 1) & (node > first):
+            before = after
+        elif parent != reached:
+            before, reached = load_state(states, own, TILE), 0
+            while reached < parent:
+                reached = _next_toward(parents, reached, parent)
+                ancestor = _later(root, reached, STRIDES).token
+                if reached < first:
+                    ancestor = _saved_rows(drafts, reached, TILE)
+                before = advance(before, load_token(ancestor, places, TILE), rates, TILE)
+        reached = parent
+        after = _run_row(before, loaded, row.out, rates, places, TILE)
+        store_token(_saved_rows(drafts, node, TILE), places, loaded.token, TILE)
 
 
-@unaligned_kernel(aligned=("states", "rates"))
+@unaligned_kernel(aligned=_FLOATS)
 def _recur(
-    states: Value, rates: Value, out: Value, q: Value, k: Value, v: Value, decay: Value, beta: Value, drafts: Value,
-    spans: Value, trees: Value, slots: Value, q_stride: Count, k_stride: Count, v_stride: Count, decay_stride: Count,
-    beta_stride: Count, width: Count, columns: Count, page_size: Count, tree_stride: Count, is_commit: Count,
-    HEADS: constexpr, KEY_HEADS: constexpr, KEY_DIM: constexpr, VALUE_DIM: constexpr, DECAYS: constexpr,
-    HAS_BETA: constexpr, KEYS: constexpr, REQUESTS: constexpr,
+    out: Value, q: Value, k: Value, v: Value, decay: Value, beta: Value, rates: Value, states: Value, spans: Value,
+    slots: Value, drafts: Value, parents: Value, width: Count, tree_stride: Count, columns: Count, short: Count,
+    TILE: constexpr, STRIDES: constexpr, PAGE_SIZE: constexpr, REQUESTS: constexpr,
 ) -> None:  # fmt: skip
-    """`trees` holds the parents in a pass, and the accepted paths in a commit. `DECAYS` is the width of `decay`."""
+    """The rows up to the root, unless they are more than `short`. Then the drafts, if there are `parents`."""
     wait_for_inputs()
-    TILES: constexpr = (VALUE_DIM + _TILE - 1) // _TILE
-    V_AT: constexpr = KEY_HEADS * KEY_DIM
-    DECAY_AT: constexpr = V_AT + HEADS * VALUE_DIM
-    BETA_AT: constexpr = DECAY_AT + DECAYS
-    DRAFT_WIDTH: constexpr = BETA_AT + HAS_BETA * HEADS
-    SLOT_SIZE: constexpr = HEADS * TILES * KEY_DIM * _TILE
-
-    request, tile = tl.program_id(0), tl.program_id(1)
-    first_row, rows, first_index, tree_start = read_span(spans, request)
-    trees += request * width
+    request = tl.program_id(1)
     slots += request * columns
-    drafts += first_draft_row(spans, request, tree_stride, REQUESTS).to(tl.int64) * DRAFT_WIDTH
-
-    # First come the tokens that advance the sequence's own state. Then come the draft nodes from `goal` to `end`.
-    advancing = committed_rows(rows, first_index, tree_start)
-    length = first_index
-    goal = tl.maximum(first_index - tree_start, 1)
-    end = tree_size(rows, first_index, tree_start)
-    source = tl.load(slots + tl.where((advancing > 0) & (is_commit == 0), SOURCE, OWN))
-    if is_commit != 0:
-        advancing = 0
-        while tl.load(trees + advancing + 1, advancing + 1 < width, -1) > 0:
-            advancing += 1
-        length = tree_start + 1
-        end = 0
-    if (advancing == 0) & (goal >= end):
+    first_row, rows, first_index, tree_start = read_span(spans, request)
+    source, own = tl.load(slots + SOURCE), tl.load(slots + OWN)
+    committed = committed_rows(rows, first_index, tree_start)
+    advancing = tl.where(committed > short, 0, committed)
+    if (advancing == 0) & (committed == rows):
         return
-
-    head = tile // TILES
-    keys = tl.arange(0, KEYS)[:, None]
-    values = tile % TILES * _TILE + tl.arange(0, _TILE)[None, :]
-    is_key = keys < KEY_DIM
-    is_value = values < VALUE_DIM
-    key_columns = head // (HEADS // KEY_HEADS) * KEY_DIM + keys
-    value_columns = head * VALUE_DIM + values
-    cells = states + (tile * KEY_DIM + keys) * _TILE + tl.arange(0, _TILE)[None, :]
-    own_slot = cells + tl.load(slots + OWN) * SLOT_SIZE
-    state = tl.load(cells + source * SLOT_SIZE, is_key & (source >= 0), 0)
-
-    done = 0
-    reached = 0
-    while (done < advancing) | (goal < end):
-        is_advancing = done < advancing
-        if is_advancing:
-            node = tl.load(trees + done + 1, is_commit != 0, 0).to(tl.int32)
-            row = done
-        else:
-            node, parent = _next_toward(trees, reached, goal)
-            row = tree_start + node - first_index
-            if parent != reached:
-                tl.debug_barrier()
-                state = tl.load(own_slot, is_key, 0)
-            reached = node
-        is_saved = (is_commit != 0) | (row < 0)
-        is_new = (is_commit == 0) & (is_advancing | (node == goal))
-        saves = is_new & (node > 0)
-        at = (first_row + row).to(tl.int64)
-        saved = drafts + node * DRAFT_WIDTH
-
-        key = _operand(k + at * k_stride, saved, key_columns, is_key, is_saved, saves)
-        update = _operand(v + at * v_stride, saved + V_AT, value_columns, is_value, is_saved, saves)
-        decays = decay + at * decay_stride
-        if rates is not None:
-            steps = _operand(decays, saved + DECAY_AT, value_columns, is_value, is_saved, saves)
-            state *= tl.exp(steps * tl.load(rates + (head * KEY_DIM + keys) * VALUE_DIM + values, is_key & is_value, 0))
-        elif DECAYS == HEADS:
-            state *= _operand(decays, saved + DECAY_AT, head, head >= 0, is_saved, saves)
-        else:
-            state *= _operand(decays, saved + DECAY_AT, head * KEY_DIM + keys, is_key, is_saved, saves)
-        if HAS_BETA:
-            strength = _operand(beta + at * beta_stride, saved + BETA_AT, head, head >= 0, is_saved, saves)
-            update = strength * (update - tl.sum(state * key, 0, keep_dims=True))
-        state += key * update
-        query = tl.load(q + at * q_stride + key_columns, is_key & is_new, 0)
-        result = tl.sum(state * query, 0, keep_dims=True)
-        tl.store(out + at * (HEADS * VALUE_DIM) + value_columns, result, is_value & is_new)
-
-        if is_advancing:
-            done += 1
-            checkpoint = checkpoint_slot(slots, columns, page_size, length + done)
+    places, rates = operand_places(TILE), load_rates(rates, TILE)
+    first = _later(_Row(Token(k, v, decay, beta), q, out), first_row, STRIDES)
+    state = load_state(states, tl.where(advancing > 0, source, own), TILE)
+    if advancing > 0:
+        loaded = _load(first, places, TILE)
+        for done in range(1, advancing + 1):
+            checkpoint = checkpoint_slot(slots, columns, first_index + done, PAGE_SIZE)
+            state = _run_row(state, loaded, _later(first, done - 1, STRIDES).out, rates, places, TILE)
+            if done < advancing:
+                loaded = _load(_later(first, done, STRIDES), places, TILE)
             if checkpoint >= 0:
-                tl.store(cells + checkpoint * SLOT_SIZE, state, is_key)
-            if done == advancing:
-                tl.store(own_slot, state, is_key)
-        else:
-            goal += is_new.to(tl.int32)
+                store_state(states, checkpoint, state, TILE)
+        store_state(states, own, state, TILE)
+    if parents is not None and committed < rows:
+        tl.debug_barrier()  # The root's state will be loaded again.
+        drafts += first_draft_row(spans, request, tree_stride, REQUESTS).to(tl.int64) * TILE.draft_width
+        parents += request * width
+        root = _later(first, tree_start - first_index, STRIDES)
+        start, end = tl.maximum(first_index - tree_start, 1), tree_size(rows, first_index, tree_start)
+        _run_drafts(state, states, own, root, drafts, parents, start, end, rates, places, TILE, STRIDES)
 
 
-class _Layer(NamedTuple):
-    rates: Tensor | None
-    heads: int
-    key_heads: int
-    value_width: int
-    decay_width: int
-    has_beta: bool
-
-
-def _launch(
-    layer: _Layer, states: Tensor, out: Tensor, operands: list[Tensor], drafts: Tensor, tables: tuple[Tensor, ...],
-    page_size: int, *, tree_stride: int = 0, is_commit: bool = False,
+@unaligned_kernel(aligned=_FLOATS)
+def _commit(
+    states: Value, drafts: Value, rates: Value, paths: Value, spans: Value, slots: Value, width: Count, columns: Count,
+    TILE: constexpr, PAGE_SIZE: constexpr, REQUESTS: constexpr, NODES: constexpr,
 ) -> None:  # fmt: skip
-    spans, trees, slots = tables
-    key_dim = states.shape[2]
-    sizes = *map(stride, operands), trees.shape[1], slots.shape[1], page_size, tree_stride, int(is_commit)
-    shapes = layer.heads, layer.key_heads, key_dim, layer.value_width // layer.heads, layer.decay_width
-    blocks = int(layer.has_beta), lanes(key_dim), request_lanes(spans)
-    tensors = states, layer.rates, out, *operands, drafts, *tables
-    launch(_recur, (len(spans), states.shape[1]), *tensors, *sizes, *shapes, *blocks)
+    wait_for_inputs()
+    request = tl.program_id(1)
+    paths += request * width
+    slots += request * columns
+    node, own = tl.load(paths + 1, width > 1, -1), tl.load(slots + OWN)
+    if node <= 0:
+        return
+    places, rates = operand_places(TILE), load_rates(rates, TILE)
+    state = load_state(states, own, TILE)
+    _, _, _, tree_start = read_span(spans, request)
+    root = first_draft_row(spans, request, 0, REQUESTS)
+    token = load_token(_saved_rows(drafts, root + node, TILE), places, TILE)
+    count = accepted_drafts(paths, width, NODES)
+    for depth in range(1, count + 1):
+        checkpoint = checkpoint_slot(slots, columns, tree_start + depth + 1, PAGE_SIZE)
+        following = _saved_rows(drafts, root + tl.load(paths + tl.minimum(depth + 1, count)), TILE)
+        state, token = advance(state, token, rates, TILE), load_token(following, places, TILE)
+        if checkpoint >= 0:
+            store_state(states, checkpoint, state, TILE)
+    store_state(states, own, state, TILE)
+
+
+def _thinnest_tile(
+    states: Tensor, rates: Tensor | None, heads: int, key_heads: int, value_width: int, decay_width: int, has_beta: bool
+) -> Tile:
+    decays_by = "value" if rates is not None else "head" if decay_width == heads else "key"
+    return Tile(heads, key_heads, states.shape[2], value_width // heads, decays_by, has_beta)
+
+
+def _deepened(tile: Tile, requests: int) -> Tile:
+    """A thread's columns share their keys, so it takes more of them while there are programs to spare."""
+    deepest = min(_STATE_REGISTERS // tile.state_registers, _DEEPEST)
+    while tile.depth < deepest and tile.in_a_head > 1 and requests * tile.in_a_state > _PROGRAMS:
+        tile = dataclasses.replace(tile, depth=2 * tile.depth)
+    return tile
 
 
 @implements(ops.cached_recurrence)
@@ -165,11 +301,23 @@ def cached_recurrence(
     key_heads: int, states: Tensor, drafts: Tensor, spans: Tensor, parents: Tensor, slots: Tensor, page_size: int,
     grows: bool,
 ) -> Tensor:  # fmt: skip
-    layer = _Layer(rates, heads, key_heads, v.shape[1], decay.shape[1], beta is not None)
-    out = v.new_empty(v.shape)
-    operands = [q, k, v, decay, decay if beta is None else beta]
-    tree_stride = parents.shape[1] if grows else 0
-    _launch(layer, states, out, operands, drafts, (spans, parents, slots), page_size, tree_stride=tree_stride)
+    """A step takes one launch, unless it has many drafts, or more rows than its trees could fill."""
+    thinnest = _thinnest_tile(states, rates, heads, key_heads, v.shape[1], decay.shape[1], beta is not None)
+    out, beta = v.new_empty(v.shape), decay if beta is None else beta
+    requests, width = len(spans), parents.shape[1]
+    may_prefill = len(v) > max(requests, min(requests * width, _MANY_ROWS), _SHORT_PREFILL)
+    tensors = out, q, k, v, decay, beta, rates, states, spans, slots
+    sizes = slots.shape[1], _SHORT_PREFILL if may_prefill else len(v)
+    constants = tuple(map(stride, (k, v, decay, beta, q, out))), page_size, span_lanes(spans)
+    if may_prefill:
+        tile = _deepened(thinnest, 1)
+        grid = tile.in_a_state, min(cdiv(_PROGRAMS, tile.in_a_state), requests)
+        group = min(max(_OPERAND_REGISTERS // (2 * tile.token_registers), 1), _LARGEST_GROUP)
+        launch(_prefill, grid, *tensors, requests, *sizes, tile, *constants, group, num_warps=WARPS)
+    tile = _deepened(thinnest, requests)
+    trees = drafts, parents if width > 1 else None, width, width if grows else 0
+    grid = tile.in_a_state, requests
+    launch(_recur, grid, *tensors, *trees, *sizes, tile, *constants, num_warps=WARPS, maxnreg=_DECODING_REGISTERS)
     return out
 
 
@@ -178,6 +326,7 @@ def commit_recurrence(
     states: Tensor, drafts: Tensor, paths: Tensor, spans: Tensor, slots: Tensor, page_size: int, rates: Tensor | None,
     heads: int, key_heads: int, value_width: int, decay_width: int, has_beta: bool,
 ) -> None:  # fmt: skip
-    """`drafts` stands in for the operands and the result, which a commit never touches."""
-    layer = _Layer(rates, heads, key_heads, value_width, decay_width, has_beta)
-    _launch(layer, states, drafts, [drafts] * 5, drafts, (spans, paths, slots), page_size, is_commit=True)
+    tile = _deepened(_thinnest_tile(states, rates, heads, key_heads, value_width, decay_width, has_beta), len(spans))
+    tensors = states, drafts, rates, paths, spans, slots
+    sizes = paths.shape[1], slots.shape[1], tile, page_size, span_lanes(spans), node_lanes(paths)
+    launch(_commit, (tile.in_a_state, len(spans)), *tensors, *sizes, num_warps=WARPS)
