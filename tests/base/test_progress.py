@@ -11,6 +11,7 @@ from autodeploy import LLM
 from autodeploy.base import progress
 from autodeploy.base.log import logger
 from tests.models import save_tiny
+from tests.train.runs import torchrun
 
 
 class Screen(io.StringIO):
@@ -107,3 +108,15 @@ def test_each_part_of_a_first_start_is_a_stage_that_reaches_its_total(tmp_path, 
     assert shares["Exporting it"] == 0
     assert shares["Running the passes on it"] == shares["Running it in transformers"] == 1
     assert shares["Loading the target's weights"] == 1
+
+
+@pytest.mark.thorough
+def test_only_the_first_rank_shows_its_stages(tiny, tmp_path):
+    (script := tmp_path / "start.py").write_text(
+        "import os, sys\n"
+        "from autodeploy import LLM\n"
+        "from autodeploy.base import progress\n"
+        "progress._show = lambda *_: print('shown by', os.environ['RANK'], flush=True)\n"
+        "LLM(sys.argv[1], world_size=2).shutdown()\n"
+    )
+    assert set(torchrun(script, tiny).stdout.splitlines()) == {"shown by 0"}

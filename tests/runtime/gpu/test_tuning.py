@@ -97,7 +97,9 @@ def test_a_tile_that_does_not_fit_or_compile_is_passed_over(card, monkeypatch, c
             raise OutOfResources(2, 1, "shared memory") if tile.inputs == 256 else RuntimeError("ptxas gave up")
 
     spoil(monkeypatch, ops.packed_linear, is_spoilt)
-    assert chosen(card, dense(), 16) == 2
+    product = dense()
+    last = len(tiles.candidates(trial_products.trial_of(card.device, product).matrix, 16, 90)) - 1
+    assert chosen(card, product, 16) == last
     [warning] = [record.message for record in caplog.records if "does without" in record.message]
     assert "inputs=128" in warning and "ptxas gave up" in warning
 
