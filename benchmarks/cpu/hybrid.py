@@ -26,27 +26,14 @@ from autodeploy.core.step import StepOutputs
 from autodeploy.core.step_inputs import Span, StepInputs
 from autodeploy.inspect.traffic import decode_traffic
 from benchmarks.lib.bandwidth import BandwidthMeter
+from benchmarks.lib.families import QWEN3_5_0_8B
 from benchmarks.lib.internals import engine_of, kernel_seconds
 
-SHAPE: dict[str, Any] = {
-    "vocab_size": 248320,
-    "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "num_hidden_layers": 24,  # Every fourth is attention.
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 16,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "tie_word_embeddings": True,
-}
 _TOKEN, _CONTEXT, _PREFILL, _STEPS = 1000, 128, 512, 24
 
 
 def save_checkpoint(folder: Path) -> None:
-    config = transformers.AutoConfig.for_model("qwen3_5_text", **SHAPE)
+    config = transformers.AutoConfig.for_model(**QWEN3_5_0_8B)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
@@ -79,7 +66,7 @@ def _step_seconds(llm: LLM, nodes: int, steps: int = _STEPS) -> float:
 def _prefill(llm: LLM) -> Counter[str]:
     """The seconds in each kind of kernel."""
     before = kernel_seconds(llm)
-    llm.generate(torch.randint(SHAPE["vocab_size"], (_PREFILL,)).tolist(), SamplingParams(max_tokens=1))
+    llm.generate(torch.randint(QWEN3_5_0_8B["vocab_size"], (_PREFILL,)).tolist(), SamplingParams(max_tokens=1))
     return kernel_seconds(llm) - before
 
 

@@ -1,4 +1,4 @@
-"""Builds a bare checkout, checks it on a GPU, and times it at the shape of Llama-3.1-8B.
+"""Builds a bare checkout, checks it on a GPU, and times it at the shapes of published models.
 
 It installs and downloads nothing, goes on past failures, and writes each result as it comes. It ends on time with a
 table of whatever it has by then.
@@ -37,12 +37,13 @@ class Section(NamedTuple):
     has_company: bool = False  # It times nothing and takes little memory, so the next sections prepare meanwhile.
 
 
-def _timed(name: str, seconds: int, *, is_extra: bool = False) -> Section:
-    return Section(("benchmarks.gpu_check.timing", name, str(_BASELINE)), seconds, is_extra, prepares=True)
+def _timed(name: str, seconds: int, *, is_extra: bool = False, prepares: bool = True) -> Section:
+    return Section(("benchmarks.gpu_check.timing", name, str(_BASELINE)), seconds, is_extra, prepares)
 
 
 _CHECKS = "tests.runtime.gpu.run"
-# The first four engines take about 55 GB together, and so do the checks of exactness, and the extra engines.
+# The first four engines take about 55 GB together, and so do the checks of exactness, and the extra engines that
+# prepare. Each later section has the GPU to itself.
 SECTIONS = {
     "products": Section(("benchmarks.gpu_check.products",), 60),
     "ops": Section((_CHECKS, "ops"), _PREPARING_SECONDS, has_company=True),
@@ -53,8 +54,12 @@ SECTIONS = {
     "exactness": Section((_CHECKS, "exactness"), 120),
     "engine": Section((_CHECKS, "engine"), _PREPARING_SECONDS, is_extra=True, has_company=True),
     "eagle3": _timed("eagle3", 15, is_extra=True),
-    "hybrid": _timed("hybrid", 8, is_extra=True),
     "transformers": _timed("transformers", 10, is_extra=True),
+    "hybrid": _timed("hybrid", 60, is_extra=True, prepares=False),
+    "latent": Section(("benchmarks.gpu_check.latent",), 20, is_extra=True),
+    "moe": _timed("moe", 110, is_extra=True, prepares=False),
+    "start_up": Section(("benchmarks.gpu_check.start_up",), 100, is_extra=True),
+    "families": Section((_CHECKS, "families"), 180, is_extra=True),
     "cpu": Section(("benchmarks.gpu_check.thread_scaling",), 35, is_extra=True),
     "busy": Section(("benchmarks.gpu_check.busy",), 90, is_extra=True),
 }
@@ -205,7 +210,7 @@ def _run_in_turn(names: list[str], args: argparse.Namespace, results: Results, d
         if command[0] == _CHECKS:
             command.append(f"--only={args.only}")
             environment["OMP_NUM_THREADS"] = "1"
-        if name != "products":
+        if SECTIONS[name].prepares or command[0] == _CHECKS:
             environment["AUTODEPLOY_TUNING_SECONDS"] = "0"
         children[name] = Child(name, command, environment, results)
 

@@ -24,17 +24,19 @@ from autodeploy.compiler.graphs import Graphs
 from autodeploy.core.config import EngineConfig
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.graph import calls
-from benchmarks.cpu import hybrid
 from benchmarks.gpu_check.random_codes import as_q4_k_m
 from benchmarks.gpu_check.section import going_on, report, section, wait_for_turn
+from benchmarks.lib import families
 from benchmarks.lib.llama_8b import TINY, TINY_HYBRID, save_configs
 
 _TINY_IN_BLOCKS = TINY | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
+_TINY_MOE = {"num_hidden_layers": 1, "head_dim": 16, "moe_intermediate_size": 32}
+_TINY_MOE |= {"num_experts": 4, "num_experts_per_tok": 2}
 
 # The targets on an H100: a step's milliseconds for one request and for a batch, and a prefill's tokens a second.
-_STEP_MS = {"bfloat16": 5.6, "FP8": 3.6, "int4": 2.7, "Q4_K_M": 3.0}
+_STEP_MS = {"bfloat16": 5.6, "FP8": 3.6, "int4": 2.7, "Q4_K_M": 3.0, "Qwen3-30B-A3B": 3.5, "Qwen3.5-0.8B": 1.1}
 _BATCH_MS = 9.2
-_PREFILL_RATES = {"bfloat16": 36_000, "FP8": 52_000, "int4": 25_000, "Q4_K_M": 25_000}
+_PREFILL_RATES = {"bfloat16": 36_000, "FP8": 52_000, "int4": 25_000, "Q4_K_M": 25_000, "Qwen3.5-0.8B": 60_000}
 
 
 class _Sizes(NamedTuple):
@@ -174,14 +176,11 @@ class Sections:
         report(f"EAGLE-3 step of {nodes:.1f} nodes", value, "1.35x", met=ratio <= 1.35)
 
     def hybrid(self) -> None:
-        """At the shape of Qwen3.5-0.8B."""
-        shape = hybrid.SHAPE | TINY | TINY_HYBRID if self._emulate else hybrid.SHAPE
-        config = transformers.AutoConfig.for_model("qwen3_5_text", dtype="bfloat16", **shape)
-        config.save_pretrained(self._folder / "hybrid")
-        llm = self._engine(self._folder / "hybrid")
-        plain = self._wait_for_baseline()
-        self._report_share("Hybrid's step", llm, len(self._prompt), self._step(llm), plain["rate"])
-        self._report_prefill("Hybrid", llm)
+        self._time_family("Qwen3.5-0.8B", families.QWEN3_5_0_8B, TINY_HYBRID)
+
+    def moe(self) -> None:
+        """Its weights take 61 GB."""
+        self._time_family("Qwen3-30B-A3B", families.QWEN3_30B_A3B, _TINY_MOE)
 
     def transformers(self) -> None:
         run = transformers_side(self._model, self._device, self._prompt, self._sizes.answer)
@@ -232,6 +231,10 @@ class Sections:
             raise RuntimeError("the KV cache lost a prompt, so the requests did not run together")
         return statistics.median(step_seconds(results[-1]) for results in rounds[1:])
 
+    def _time_family(self, name: str, fields: dict[str, Any], tiny: dict[str, Any]) -> None:
+        folder = families.save_config(self._folder / name, fields | TINY | tiny if self._emulate else fields)
+        self._time_format(name, self._engine(folder))
+
     def _time_format(self, name: str, llm: LLM) -> None:
         wait_for_turn()
         self._report_format(name, llm)
@@ -241,13 +244,13 @@ class Sections:
         seconds = self._step(llm)
         self._report_ms(f"{name}, one request", seconds, _STEP_MS[name])
         with going_on(f"{name}, prefill"):
-            self._report_prefill(name, llm, _PREFILL_RATES[name])
+            self._report_prefill(name, llm, _PREFILL_RATES.get(name))
         return seconds
 
     def _report_ms(self, name: str, seconds: float, target: float) -> None:
         report(name, f"{seconds * 1e3:.2f} ms", f"{target} ms", met=self._verdict(seconds * 1e3 <= target))
 
-    def _report_prefill(self, name: str, llm: LLM, target: int | None = None) -> None:
+    def _report_prefill(self, name: str, llm: LLM, target: int | None) -> None:
         length, params = self._sizes.prefill, SamplingParams(max_tokens=1)
         _, *results = (llm.generate(self._new_prompt(length), params)[0] for _ in range(1 + self._sizes.rounds))
         rate = length / statistics.median(result.metrics.prefill_seconds for result in results)
@@ -268,7 +271,7 @@ class Sections:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("section", choices=["decode", "fp8", "int4", "q4_k_m", "eagle3", "hybrid", "transformers"])
+    parser.add_argument("section", choices=[name for name in vars(Sections) if not name.startswith("_")])
     parser.add_argument("baseline", type=Path)
     with section(parser) as args, tempfile.TemporaryDirectory() as scratch, going_on(args.section):
         getattr(Sections(Path(scratch), args.baseline, emulate=args.emulate), args.section)()

@@ -39,7 +39,7 @@ QWEN3_5_0_8B: dict[str, Any] = {
     "linear_num_value_heads": 16,
     "tie_word_embeddings": True,
 }
-# Each has two layers, one of each kind if it has two.
+# With `num_hidden_layers=2`, each has one layer of each of its kinds.
 TWO_LAYERS: dict[str, dict[str, Any]] = {
     "Llama-3.1-8B": llama_8b.LAYER,
     "Qwen3-30B-A3B": QWEN3_30B_A3B,

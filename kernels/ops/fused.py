@@ -23,7 +23,7 @@ def _product(
     call: Callable[..., Any], op: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None, in_parts: bool = False,
     tail: str | None = None, operand: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """`x` may be rounded already. The result goes through any `tail`, whose `y` is `operand`, and is rounded to `dtype`.
+    """`x` may be rounded already. The result goes through `tail`, whose `y` is `operand`, and is rounded to `dtype`.
 
     With `in_parts` it is `[rows, width, parts]`, for its readers to add. A kernel leaves as many parts as suits it.
     """

@@ -14,7 +14,8 @@ from autodeploy.kernels.ops.operand import Operand
 from autodeploy.kernels.triton import libraries
 from autodeploy.kernels.triton.dependent_launch import wait_for_inputs
 from autodeploy.kernels.triton.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.triton.product import added, gates_and_ups, launch_options, paired_columns, whole_sums
+from autodeploy.kernels.triton.pointwise import added
+from autodeploy.kernels.triton.product import gates_and_ups, launch_options, paired_columns, whole_sums
 from autodeploy.kernels.triton.regions.tails import tail_function
 from autodeploy.kernels.triton.rounding import rounded
 from autodeploy.kernels.triton.routes import Choices, count_tiles, find_tile, group_of, slots_at, sorted_routes, way_for
@@ -135,13 +136,14 @@ def _scatter(
     group = group_of(chosen, slot, tl.num_programs(0), CHOICES)
     sums += place.to(tl.int64) * STRIDE
     outputs = (at if RESULTS.width % BLOCK == 0 else tl.minimum(at, RESULTS.width - 1)) * RESULTS.step
-    both = ()
-    for which in tl.static_range(2 if RESULTS.paired else 1):
-        wanted = outputs + (RESULTS.second if which else RESULTS.first)
-        both += (_with_bias(tl.load(sums + wanted).to(tl.float32), bias, group, wanted, RESULTS, CHOICES),)
-    result = both[0]
+    firsts = outputs + RESULTS.first
+    result = _with_bias(tl.load(sums + firsts).to(tl.float32), bias, group, firsts, RESULTS, CHOICES)
+    other = result
+    if RESULTS.paired:
+        seconds = outputs + RESULTS.second
+        other = _with_bias(tl.load(sums + seconds).to(tl.float32), bias, group, seconds, RESULTS, CHOICES)
     if TAIL is not None:
-        result = TAIL(result, both[len(both) - 1])
+        result = TAIL(result, other)
     is_stored = at < RESULTS.width
     if not RESULTS.fills_strays:
         is_stored &= group < CHOICES.experts

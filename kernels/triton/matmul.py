@@ -13,9 +13,8 @@ from autodeploy.kernels.triton.decode import PANEL
 from autodeploy.kernels.triton.dependent_launch import wait_for_inputs
 from autodeploy.kernels.triton.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
 from autodeploy.kernels.triton.parts import Parts, load_sum
-from autodeploy.kernels.triton.pointwise import apply
+from autodeploy.kernels.triton.pointwise import added, apply
 from autodeploy.kernels.triton.product import (
-    added,
     coded_sums,
     gates_and_ups,
     launch_options,

@@ -43,11 +43,17 @@ def apply(x: Value, KIND: constexpr) -> Value:
 
 
 @triton.jit
+def added(sums: Value, addend: Value) -> Value:
+    """After a product of one turn, Triton would make `sums + addend` its accumulator's start, which changes bits."""
+    return tl.fma(sums, 1.0, addend)
+
+
+@triton.jit
 def combine(a: Value, b: Value, KIND: constexpr) -> Value:
     """`add`, `mul`, or one of `BINARY`."""
     a, b = tl.broadcast(a, b)
     if KIND == "add":
-        result = a + b
+        result = added(a, b)
     elif KIND == "sub":
         result = a - b
     elif KIND == "mul":

@@ -14,18 +14,13 @@ from autodeploy.kernels.ops.gpu_matrix import Matrix
 from autodeploy.kernels.triton import features
 from autodeploy.kernels.triton.decode import BLOCK, PANEL, at_full_size, decode, first_records
 from autodeploy.kernels.triton.launch import Value
+from autodeploy.kernels.triton.pointwise import added
 from autodeploy.kernels.triton.ptx import drained, prefetch
 from autodeploy.kernels.triton.tiles import Tile
 from triton.language import constexpr, target_info
 
 _LINE = constexpr(128)  # The bytes of a cache line.
 _PREFETCHED = constexpr(32768)  # Bytes of a program's weights.
-
-
-@triton.jit
-def added(sums: Value, addend: Value) -> Value:
-    """After a loop of one turn, Triton would make `sums + addend` the start of the accumulator, which changes bits."""
-    return tl.fma(sums, 1.0, addend)
 
 
 @triton.jit

@@ -18,6 +18,7 @@ FEW_ROWS = 64  # Up to here, a product takes as long as reading its weights.
 _MANY_ROWS = 512
 _FULL_CHIP = 128  # Programs of many rows, each of which keeps a multiprocessor busy.
 _NARROW = 4096  # Outputs.
+_VERY_NARROW = 2048
 _SHARED_KILOBYTES = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # For a program, by compute capability.
 _LEAST_SHARED_KILOBYTES = 99
 
@@ -65,8 +66,9 @@ def _for_few_rows(matrix: Matrix, rows: int) -> list[Tile]:
         return [narrow, wide] if matrix.splits > 1 else [wide, narrow]
     if kind == "fp8":
         return [Tile(rows, 64, 256, 5), Tile(rows, 64, 128, 8)]
-    if rows == 16:
-        return [Tile(rows, 64, 256, 5), Tile(rows, 64, 128, 5)]
+    if rows == 16:  # The narrow tile is left to tuning.
+        more_programs = [Tile(rows, 32, 256, 6, weights_left=False)] * (matrix.outputs <= _VERY_NARROW)
+        return [Tile(rows, 64, 256, 5), *more_programs, Tile(rows, 64, 128, 5)]
     narrow, wide = Tile(rows, 32, 128, 8, weights_left=False), Tile(rows, 64, 128, 5)
     return [narrow, wide] if matrix.outputs <= _NARROW else [wide, narrow]
 

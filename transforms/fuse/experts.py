@@ -6,7 +6,7 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.ops.region import MOVES, POINTWISE
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.edit import make_fused
-from autodeploy.transforms.ir.graph import calls, named_arguments, reached
+from autodeploy.transforms.ir.graph import arguments, calls, reached
 
 _KEEP_ZEROS = *POINTWISE, *MOVES, ops.pick_columns, ops.packed_expert_linear
 _CHOOSE = ops.top_columns, ops.put_columns
@@ -18,18 +18,24 @@ def _may_be_masked(x: Node) -> bool:
     return any(source.target in _CHOOSE for source in sources)
 
 
+def _routes_for(product: Node, chosen: Node, experts: int) -> Node:
+    with product.graph.inserting_before(product):
+        routes = product.graph.call_function(ops.route_slots, (chosen, experts))
+    routes.meta = {key: note for key, note in product.meta.items() if key != "val"}
+    return routes
+
+
 def fuse_experts(module: GraphModule, context: Context) -> int:
-    products = [named_arguments(node) | {"node": node} for node in calls(module, ops.packed_expert_linear)]
-    dense = [given for given in products if given["chosen"].op != "get_attr" or not _may_be_masked(given["x"])]
+    matches = 0
     routes: dict[tuple[Node, int], Node] = {}
-    for given in dense:
-        node, chosen, experts = given["node"], given["chosen"], given["experts"]
-        make_fused(node, skips_zeros=False)
-        if chosen.op == "get_attr":
+    for product in calls(module, ops.packed_expert_linear):
+        x, chosen, _, _, experts, *_ = arguments(product)
+        if chosen.op != "get_attr":
+            if (chosen, experts) not in routes:
+                routes[chosen, experts] = _routes_for(product, chosen, experts)
+            make_fused(product, routes=routes[chosen, experts])
+        elif _may_be_masked(x):
             continue
-        if (chosen, experts) not in routes:
-            with module.graph.inserting_before(node):
-                routes[chosen, experts] = module.graph.call_function(ops.route_slots, (chosen, experts))
-            routes[chosen, experts].meta = {key: note for key, note in node.meta.items() if key != "val"}
-        make_fused(node, routes=routes[chosen, experts])
-    return len(dense)
+        make_fused(product, skips_zeros=False)
+        matches += 1
+    return matches

@@ -21,6 +21,11 @@ _MOST_MEMBERS = 96  # Beyond this, compiling takes much longer than the launches
 _MOST_PICKED_FROM = 4096  # Columns. A program holds a computed row whole, to pick from it by data.
 
 
+def _is_in_a_model(node: Node) -> bool:
+    """The rest of a step has none of the notes that the passes keep."""
+    return "static" in node.meta and node.op != "output"
+
+
 def _picks_from_a_wide_row(node: Node, operands: list[Any]) -> bool:
     is_by_data = node.target is ops.pick_columns or (node.target is ops.take_columns and operands[1].is_meta)
     return is_by_data and operands[0].shape[-1] > _MOST_PICKED_FROM
@@ -46,12 +51,12 @@ class _Regions:
         self._row_source: dict[str, Node] = {}  # By name, the node whose rows each has.
 
     def visit(self, node: Node) -> None:
-        if "graph" not in node.meta:  # It is no part of a model, and may write in place or be skipped to.
+        if not _is_in_a_model(node):  # It may write in place, or be skipped to.
             self._run(self._waiting, before=node)
             return
         sources = node.all_input_nodes
-        rows = sources[1] if node.target is ops.gather_rows else next(x for x in sources if x.op != "get_attr")
-        self._row_source[node.name] = self._rows_of(rows)
+        with_rows = (x for x in (sources[1:] if node.target is ops.gather_rows else sources) if x.op != "get_attr")
+        self._row_source[node.name] = self._rows_of(next(with_rows, node))
         operands = operands_of(node)
         if node.target is NARROW:  # Alone, it launches nothing.
             if sources[0] in self._waiting:
@@ -70,7 +75,7 @@ class _Regions:
 
     def _rows_of(self, node: Node) -> Node:
         if node.target is operator.getitem and node.name not in self._row_source:
-            return self._rows_of(node.all_input_nodes[0]) if "graph" in node.meta else node
+            return self._rows_of(node.all_input_nodes[0]) if _is_in_a_model(node) else node
         return self._row_source.get(node.name, node)
 
     def _waiting_among(self, nodes: Iterable[Node]) -> list[Node]:

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops.operand import Operand
 from autodeploy.kernels.ops.region import Filled, Input, Member, Region, Result, Starts
+from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.ir.graph import arguments, attribute, value
 from autodeploy.transforms.ir.module_names import enclosing_name, layer_name, module_name
 from autodeploy.transforms.ir.operands import operands_of
@@ -36,6 +37,9 @@ class FusedRegion(torch.nn.Module):
         graph = Graph()
         graph.output(graph.graph_copy(self._members, {}))
         return GraphModule(self._constants, graph)
+
+    def extra_repr(self) -> str:
+        return ", ".join(op_name(member.op) for member in self.region.members)
 
     def unrounded(self) -> "FusedRegion":
         return FusedRegion(self.region, self._members, self._constants)

@@ -42,7 +42,7 @@ class Program:
                 self._kernels[node] = table.Kernel(node.target)
             elif node.op != "placeholder":
                 self._kernels[node] = table.find(node.target, table.GPU, map_arg(node.args, self._constants.get))
-        self.kernel_calls = sum(
+        self.kernel_calls = sum(  # A fused region is one.
             table.unfused(node.target) in ops.NATIVE_OPS or hasattr(kernel.run, "region")
             for node, kernel in self._kernels.items()
         )

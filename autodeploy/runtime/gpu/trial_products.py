@@ -47,7 +47,7 @@ class DenseTrial:
         """Its result is whole, so that any two ways can be compared."""
         x = rounded(_random(self._device, rows, self.matrix.inputs), Operand.of(self.matrix.layout))
         options = self._call.options | {"in_parts": False}
-        if "operand" in options and options["operand"].ndim == 2:
+        if (operand := self._call.options.get("operand")) is not None and operand.ndim == 2:
             options["operand"] = _random(self._device, rows, self._call.args[3])
         return functools.partial(table.run, ops.packed_linear, table.GPU, x, *self._call.args[1:], **options)
 

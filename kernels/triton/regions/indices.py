@@ -49,7 +49,7 @@ def conditions(flags: np.ndarray, place: str) -> list[str] | None:
     while not flags.all():
         for radix in divisors(len(flags))[:-1]:
             table = flags.reshape(-1, radix)
-            rows, columns = table.any(1), np.flatnonzero(table.any(0))
+            rows, columns = np.asarray(table.any(1)), np.flatnonzero(table.any(0))
             low, end = columns[0], columns[-1] + 1
             if table[rows, low:end].all():
                 break

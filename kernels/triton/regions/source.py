@@ -109,6 +109,6 @@ def source_of(region: Region, operands: Sequence[Operand]) -> Source:
         programs += writer.tiles
     text = "\n    ".join([f"def region({', '.join([*outs, *ins, 'tables', *constants])}):", *lines]) + "\n"
     tables = np.concatenate([np.zeros(0, np.int64), *(table for writer in writers for table in writer.tables)])
-    lanes_of_a_warp = _LANES_OF_A_RANKING_WARP if any(writer.ranks for writer in writers) else _LANES_OF_A_WARP
+    lanes_of_a_warp = _LANES_OF_A_RANKING_WARP if any(writer.has_ranking for writer in writers) else _LANES_OF_A_WARP
     warps = min(cdiv(max(writer.widest for writer in writers), lanes_of_a_warp), _MOST_WARPS)
     return Source(text, [vector.width for vector in vectors], tables.astype(np.int32), programs, warps)

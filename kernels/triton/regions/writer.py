@@ -99,11 +99,11 @@ class Writer:
         self.tables: list[np.ndarray] = []  # They follow each other from `first_entry` on.
         self.widest = 1  # In lanes.
         self.work = 0  # The lanes of all lines and tiles.
-        self.ranks = False
+        self.has_ranking = False
         self._whole = Request(Layout(1, tile, width), np.arange(width))
         self._prefix = prefix
         self._first_entry = first_entry
-        self._early: list[str] = []  # Indices and weights. No load may be moved across a reduction's barrier.
+        self._early: list[str] = []  # Indices and weights, since no compiler moves a load up across a barrier.
         self._late: list[str] = []
         self._names: dict[str, str] = {}
         self._values: dict[tuple[Vector, Layout, bytes], str] = {}
@@ -140,7 +140,8 @@ class Writer:
     def _places(self, layout: Layout) -> tuple[str, str]:
         """Each lane's place among those of all tiles, and whether it has one."""
         # With eight values of 16 bits in a thread and four of 32, Triton would move them through shared memory.
-        lane = f"tl.max_contiguous(tl.arange(0, {layout.lanes}), {min(layout.lanes, 4)})"
+        run = min(layout.lanes, 4)
+        lane = f"tl.max_contiguous(tl.multiple_of(tl.arange(0, {layout.lanes}), {run}), {run})"
         at = lane = self._line(lane, layout.lanes, is_early=True)
         padded, bounds = lanes(layout.size, 1), []
         if layout.groups > 1:
@@ -294,7 +295,7 @@ class Writer:
         values, layout = self._in_groups(vector.source, held.at(held.columns * vector.group), vector.group, 1)
         count, places = held.layout.lanes, lanes(vector.count, 1)
         ranking = f"group_ranking({values}, {count}, {vector.group}, {vector.count}, {places})"
-        self.ranks = True
+        self.has_ranking = True
         return self._fetched(
             self._line(ranking, layout.lanes), count * places, request.at(local.columns * places + ranks)
         )

@@ -1,10 +1,10 @@
 """Compiles the kernels for a GPU that is not there: `python -m tests.kernels.triton.compile_ahead 90 [--all]`.
 
-It compiles what an EAGLE-3 step of Llama-3.1-8B launches at 16 and 512 rows, that model's products in the common
-formats, and its attention by every route, in FP8 and in float32. Experts follow, and attention with Gemma's heads of
-256 and DeepSeek-V3's latent ones. Then come the other kernels at the shapes of the op cases, and the GEMM for each kind
-of codes. With `--all` it takes more row counts and formats, every tile that tuning may try, and every case. It prints a
-line of JSON for each variant.
+It compiles what an EAGLE-3 step of Llama-3.1-8B launches at 16 and 512 rows, and that model's products in the common
+formats. Experts follow, and the generated kernels of published families at their real widths. Attention is compiled by
+every route, in FP8 and in float32, and with Gemma's heads of 256 and DeepSeek-V3's latent ones. Then come the other
+kernels at the shapes of the op cases, and the GEMM for each kind of codes. With `--all` it takes more row counts and
+formats, every tile that tuning may try, and every case. It prints a line of JSON for each variant.
 """
 
 import itertools
@@ -14,41 +14,52 @@ import re
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from autodeploy.base import device
 from autodeploy.compat.options import engine_config
 from autodeploy.compiler.build import open_drafter, open_target
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.compiler.placement import blank_step
 from autodeploy.core.step_inputs import Axis
+from autodeploy.inspect.inspection import Inspection
 from autodeploy.kernels import ops, table
 from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.cache_format import CACHE_FORMATS, cache_shapes
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.ops.gpu_matrix import Matrix
 from autodeploy.kernels.ops.gpu_packing import E4M3, FP8_CAPABILITY
+from autodeploy.kernels.ops.operand import Operand
+from autodeploy.kernels.ops.region import Input, Member, Region, Result
 from autodeploy.kernels.triton import features, launch
 from autodeploy.kernels.triton.attention_routes import Layer, Routes, routes_of
 from autodeploy.kernels.triton.clock import stamp
+from autodeploy.kernels.triton.regions.launcher import kernel_of
 from autodeploy.kernels.triton.tiles import candidates, row_class
 from autodeploy.kernels.weight_format import INT4, WeightFormat
 from autodeploy.runtime.gpu.buckets import Buckets, Variant
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.runner import queue_step
 from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.fused_region import fused_region
+from autodeploy.transforms.ir.region_trial import trial_inputs
 from autodeploy.transforms.settings import Pipeline
+from benchmarks.lib import families
 from benchmarks.lib.llama_8b import save_configs
 from tests.kernels.cases import CASES
 from tests.kernels.triton.machine_code import describe_loop, dumped
 from tests.kernels.triton.op_checks import ON_THE_HOST, for_a_gpu, gpu_kernel
 from tests.kernels.triton.ptx_order import WAIT, races
+from tests.kernels.triton.region_checks import GPT_OSS_TAIL
 from tests.kernels.weights import QUANTIZED
 
 META = torch.device("meta")
 BFLOAT16 = WeightFormat("bfloat16")
+_FEW_FAMILIES = "Qwen3-30B-A3B", "gpt-oss-20b"
 _FORMATS = "Q4_K", "fp8-rows", "fp8", "int4", "int8", "Q6_K", "MXFP4", "nvfp4", "nf4"
 
 
@@ -102,11 +113,20 @@ def launch_layer(form, rows):
     launch_product(form, 14336, 4096, rows, gated=True, dtype=torch.bfloat16)
 
 
-def launch_experts(form, rows, **options):
+def launch_experts(form, rows, *, is_shared=False, **options):
     """At the widths of Qwen3-30B-A3B's."""
     weight = packing.pack(torch.empty(8 * 1536, 2048, device=META), form, features.capability_of(META))
-    x, chosen = torch.empty(rows, 2048, device=META), torch.empty(rows, 2, device=META)
+    x, chosen = torch.empty(rows, 2048, device=META), torch.empty(2 if is_shared else (rows, 2), device=META)
     gpu_kernel(ops.packed_expert_linear)(x, chosen, weight, str(form), 8, 1536, 2048, None, **options)
+
+
+def launch_regions(family):
+    """Those of two layers at their real widths."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(device, "gpu_problem", lambda index: None):
+        families.save_config(Path(folder), families.TWO_LAYERS[family] | {"num_hidden_layers": 2})
+        step = Inspection(engine_config(folder, {"device": "cuda"}), keep_listings=False).steps["step"]
+    for region in filter(None, map(fused_region, step.graph.nodes)):
+        region(*(x.to(META) for x in trial_inputs(region)))
 
 
 def resources(compiled):
@@ -117,10 +137,12 @@ def resources(compiled):
     }
 
 
-def layouts_of_sums(ir):
-    """How each floating-point reduction is dealt to threads, which decides its order."""
-    names = re.findall(r"arith.addf .*\n.*tt.reduce.return .*\n.*\(tensor<\S+f32, (#\w+)>\)", ir)
-    return [re.search(f"{name} = (.*)", ir)[1] for name in names]
+def terms_of_sums(ir):
+    """Of each floating-point reduction. With more than two, its order would follow the layout."""
+    found = re.findall(
+        r'"tt.reduce".*axis = (\d).*\n.*\n.*arith.addf .*\n.*tt.reduce.return .*\n.*?\(tensor<(\S+)xf32', ir
+    )
+    return sorted({int(shape.split("x")[int(axis)]) for axis, shape in found})
 
 
 def starts_from_zero(ir):
@@ -154,7 +176,7 @@ def describe(function, compiled, arguments, grid, source):
         "kind": arguments.get("KIND"),
         "starts_from_zero": starts_from_zero(compiled.asm["ttir"]),
         "roundings_to_float16": ptx.count("cvt.rz.f16.f32"),
-        "sums": layouts_of_sums(ir),
+        "sums": terms_of_sums(ir),
     }
 
 
@@ -197,18 +219,29 @@ def main(capability, everything):
         launch_product(QUANTIZED["gptq4"], 4096, 4096, rows)
     source = "one turn"
     launch_product(BFLOAT16, 4096, 128, 1, bias=torch.empty(4096, device=META))
+    launch_product(BFLOAT16, 4096, 128, 1, tail="add(x, y)", operand=torch.empty(4096, device=META))
     source = "experts"
-    for form, rows in [(QUANTIZED["MXFP4"], 1), (QUANTIZED["MXFP4"], 512), (INT4, 1), (QUANTIZED["fp8"], 1)]:
-        launch_experts(form, rows)
-    launch_experts(BFLOAT16, 512, by_library=True)
-    source = "norm"
-    x, weight = torch.empty(1, 8192, device=META), torch.empty(8192, device=META)
-    in_parts = torch.empty(1, 4, 8192, device=META).mT
-    for given, dtype in [(x, torch.float32), (x, torch.bfloat16), (in_parts, torch.float32)]:
-        gpu_kernel(ops.rms_norm)(given, weight, None, 1.0, dtype=dtype)
+    halves = {"skips_zeros": False, "tail": "mul(silu(x), y)", "pairs": [0, 768, 1], "dtype": torch.bfloat16}
+    in_turns = halves | {"tail": GPT_OSS_TAIL, "pairs": [0, 1, 2]}
+    for rows in (1, 96, 512):
+        launch_experts(QUANTIZED["MXFP4"], rows, **in_turns)
+        launch_experts(BFLOAT16, rows, **halves)
+    launch_experts(INT4, 1, **halves)
+    launch_experts(QUANTIZED["fp8"], 1)
+    launch_experts(BFLOAT16, 512, is_shared=True, skips_zeros=False)
+    launch_experts(BFLOAT16, 512, by_library=True, **halves)
+    source = "tail"
+    for form in (BFLOAT16, INT4):
+        launch_product(form, 4096, 4096, 1, tail="mul(tanh(x), y)", operand=torch.empty(1, 4096, device=META))
+    source = "regions"
+    for family in families.TWO_LAYERS if everything or capability == 90 else _FEW_FAMILIES:
+        launch_regions(family)
     if capability >= FP8_CAPABILITY:
+        norm = Member(ops.rms_norm, (Result(0), Result(1), None, 1.0))
+        region = Region((Input(8192), Input(8192, is_vector=True)), (norm,), (Result(2),))
         for by_block in (False, True):
-            gpu_kernel(ops.rms_norm)(x.bfloat16()[..., None], weight, None, 1.0, dtype=E4M3, by_block=by_block)
+            in_parts = torch.empty(1, 4, 8192, device=META).mT
+            kernel_of(region, (Operand(E4M3, by_block),))(in_parts, torch.empty(8192, device=META))
     source = "routes"
     launch_attention(torch.bfloat16, 8, 4, 128, 128)
     source = "fp8 cache"

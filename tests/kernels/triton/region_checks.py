@@ -167,8 +167,14 @@ def slots_are_sorted_as_by_the_reference(rows, device):
     assert torch.equal(routes, ops.route_slots(chosen, 5)) and bool(len(routes)) == (3 * rows > FEW_SLOTS)
 
 
-_GPT_OSS = "mul(add(minimum(maximum(y, -7.0), 7.0), 1.0), mul(minimum(x, 7.0), sigmoid(mul(minimum(x, 7.0), 1.702))))"
-_TAILS = {"halves": ("mul(silu(x), y)", [0, 20, 1]), "turns": (_GPT_OSS, [0, 1, 2]), "plain": ("mul(relu(x), x)", None)}
+GPT_OSS_TAIL = (
+    "mul(add(minimum(maximum(y, -7.0), 7.0), 1.0), mul(minimum(x, 7.0), sigmoid(mul(minimum(x, 7.0), 1.702))))"
+)
+_TAILS = {
+    "halves": ("mul(silu(x), y)", [0, 20, 1]),
+    "turns": (GPT_OSS_TAIL, [0, 1, 2]),
+    "plain": ("mul(relu(x), x)", None),
+}
 
 
 def experts_apply_their_tail_by_every_way(name, pairing, device):

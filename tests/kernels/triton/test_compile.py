@@ -59,7 +59,7 @@ def check_that_every_kernel_is_there_and_fits(variants):
     declared = {
         f"{stem}.{name}" for stem, text in sources.items() for name in re.findall(r"@\w*kernel.*\ndef (\w+)", text)
     }
-    assert {variant["kernel"] for variant in variants} == declared
+    assert {variant["kernel"] for variant in variants} == declared | {"regions.region"}
     assert not [variant for variant in variants if variant["shared"] > 1024 * SHARED_KILOBYTES[variant["target"]]]
 
 
@@ -119,17 +119,21 @@ def test_few_and_many_rows_use_the_same_instruction_in_the_same_order(variants, 
     assert len({(re.sub(r"n\d+k", "k", *variant["products"]), str(variant["operands"])) for variant in found}) == 1
 
 
-def test_a_norm_sums_in_one_order_whatever_it_rounds_to(variants):
-    """The last norm is left in float32 where a drafter reads it."""
-    unrounded, *others = of(variants, "rowwise._norm", "norm")
-    assert {"torch.float32", "torch.bfloat16"} <= {variant["result"] for variant in others}
-    assert len(unrounded["sums"]) == 1 and all(variant["sums"] == unrounded["sums"] for variant in others)
+def test_generated_kernels_do_not_spill_at_real_widths(variants):
+    found = of(variants, "regions.region", "8B", "regions")
+    assert len(found) > (50 if variants[0]["target"] == 90 else 10)
+    assert not [variant for variant in found if variant["spilled"]]
 
 
-def test_a_bias_never_becomes_the_start_of_the_accumulator(variants):
+def test_generated_kernels_only_ever_add_two_values(variants):
+    """No layout can then change a bit, though one follows the inputs' alignment and the results' types."""
+    found = [variant for variant in variants if variant["kernel"] == "regions.region"]
+    assert {terms for variant in found for terms in variant["sums"]} == {2}
+
+
+def test_a_bias_or_a_tail_never_becomes_the_start_of_the_accumulator(variants):
     """Other tiles and the libraries add it last."""
-    [variant] = of(variants, "matmul._linear", "one turn")
-    assert variant["starts_from_zero"]
+    assert [variant["starts_from_zero"] for variant in of(variants, "matmul._linear", "one turn")] == [True, True]
 
 
 def test_activations_are_rounded_to_fp8_in_one_step(variants):

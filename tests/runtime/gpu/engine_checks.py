@@ -10,6 +10,7 @@ import torch
 
 from autodeploy import LLM, AutodeployWarning, KvCacheConfig, SamplingParams
 from autodeploy.train import Eagle3TargetModel, train_head
+from benchmarks.lib.families import TWO_LAYERS
 from tests.end_to_end.architectures.tiny import tiny_of
 from tests.end_to_end.hybrids.made import save_hybrid
 from tests.factories.drafters.heads.made import HEADS, dflash, eagle3, save_narrow_target
@@ -184,6 +185,24 @@ def a_kind_of_model_decodes_exactly(kind, folder, size):
     assert second.metrics.accepted > first.metrics.accepted
 
 
+def two_tiny_layers(family):
+    fields = TWO_LAYERS[family]
+    kinds = {name: fields[name] for name in ("layer_types", "layers_block_type") if name in fields}
+    return tiny_of(fields["model_type"], num_hidden_layers=2, **kinds)
+
+
+def a_batch_with_drafts_equals_its_solo_runs(family, folder, size):
+    """Their own first answers are the drafts."""
+    two_tiny_layers(family).bfloat16().save_pretrained(folder)
+    prompts = random_prompts(2, 2 * size, 2 * size)
+    params = SamplingParams(max_tokens=4 * size, logprobs=2, temperature=2, seed=0, ignore_eos=True, detokenize=False)
+    with on_gpu(folder, {"method": "suffix", "max_draft_len": 2}, transforms={"check": False}) as llm:
+        alone = [llm.generate(prompt, params)[0] for prompt in prompts]
+        together = llm.generate(prompts, params)
+    assert list(map(outcome, together)) == list(map(outcome, alone))
+    assert all(result.metrics.accepted for result in together)
+
+
 def longrope_switches_as_on_the_cpu(folder, size):
     """One request passes the original length within a tree, beside one that starts beyond it."""
     target = _target(folder, torch.float32, rope_parameters=LONGROPE | {"original_max_position_embeddings": 5 * size})
@@ -306,6 +325,7 @@ CHECKS = {
         (a_family_matches_transformers, "gpt_oss", torch.float32),
         (a_family_matches_transformers, "gpt2", torch.float16),
         *((a_kind_of_model_decodes_exactly, kind) for kind in KINDS),
+        *((a_batch_with_drafts_equals_its_solo_runs, family) for family in TWO_LAYERS),
         (longrope_switches_as_on_the_cpu,),
         (named_rules_match_the_cpu,),
         *((steps_run_ahead, drafts) for drafts in (None, "chain", "planned")),

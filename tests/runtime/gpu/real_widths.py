@@ -12,24 +12,14 @@ from typing import NamedTuple
 import transformers
 
 from autodeploy import KvCacheConfig
-from benchmarks.cpu import hybrid
-from benchmarks.lib import llama_8b
+from benchmarks.lib import families
 from tests.models import assert_all_pages_free, outcome
-from tests.runtime.gpu.engine_checks import TREE, mixed_params, on_gpu
+from tests.runtime.gpu.engine_checks import TREE, mixed_params, on_gpu, two_tiny_layers
 
-# Twelve engines share the GPU, each with a drafter, so they have a small vocabulary and a quarter of the experts.
-_FEW_LAYERS = {"num_hidden_layers": 2, "vocab_size": 32000}
-_QWEN3_30B_A3B = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 32, "num_experts_per_tok": 8}
-_QWEN3_30B_A3B |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "norm_topk_prob": True}
-_HYBRID = hybrid.SHAPE | {"layer_types": ["linear_attention", "full_attention"]}
-_FAMILIES = {  # The fields of each, and what the interpreter changes beside `llama_8b.TINY`.
-    "dense": (llama_8b.LAYER, {}),
-    "moe": (
-        _QWEN3_30B_A3B | {"model_type": "qwen3_moe"},
-        {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2, "head_dim": 16},
-    ),
-    "hybrid": (_HYBRID | {"model_type": "qwen3_5_text"}, llama_8b.TINY_HYBRID),
-}
+# Twelve engines share the GPU, each with a drafter, so they have a small vocabulary and few experts.
+_VOCAB_SIZE = 32064
+_MOST = {"vocab_size_per_layer_input": _VOCAB_SIZE, "num_experts": 32, "n_routed_experts": 32}
+_IN_EVERY_FORMAT = "Llama-3.1-8B", "Qwen3-30B-A3B", "Qwen3.5-0.8B"
 _FORMATS = {
     "bfloat16": {},
     "fp8": {"quantization": "fp8"},
@@ -51,12 +41,16 @@ _TINY_LOAD = _Load([11, 2, 7], 4, 2, 8)
 
 
 def _save_config(family, folder, *, is_tiny):
-    fields, tiny = _FAMILIES[family]
-    fields = fields | _FEW_LAYERS | {"dtype": "bfloat16"}
+    """Returns the size of its vocabulary."""
+    fields = families.TWO_LAYERS[family]
     if is_tiny:
-        fields |= llama_8b.TINY | tiny | {"num_hidden_layers": 2 if family == "hybrid" else 1}
-    transformers.AutoConfig.for_model(**fields).save_pretrained(folder)
-    return fields["vocab_size"]
+        config = two_tiny_layers(family).config
+    else:
+        config = transformers.AutoConfig.for_model(**fields | {"num_hidden_layers": 2, "vocab_size": _VOCAB_SIZE})
+        config.update({name: min(getattr(config, name), most) for name, most in _MOST.items() if hasattr(config, name)})
+    config.dtype = "bfloat16"
+    config.save_pretrained(folder)
+    return config.vocab_size
 
 
 def _prompts(load, vocab_size):
@@ -69,12 +63,15 @@ def _prompts(load, vocab_size):
 
 
 def a_crowd_equals_its_solo_runs(family, form, folder, size):
-    """The model drafts for itself. The crowd runs on an empty prefix cache, and then in reverse on a full one."""
+    """The model drafts for itself. The crowd runs on an empty prefix cache, and then in reverse on a full one.
+
+    In bfloat16, it is compared with transformers first.
+    """
     load = _TINY_LOAD if size == 1 else _REAL_LOAD
     prompts = _prompts(load, _save_config(family, folder, is_tiny=size == 1))
     params = mixed_params(len(prompts), load.answer_length)
     cache = KvCacheConfig(max_tokens=4 * sum(load.prompt_lengths), tokens_per_block=load.page_size)
-    options = {"skip_loading_weights": True, "transforms": {"check": False}, "kv_cache_config": cache}
+    options = {"skip_loading_weights": True, "transforms": {"check": form == "bfloat16"}, "kv_cache_config": cache}
     options |= {"max_num_tokens": load.step_rows, "max_batch_size": 16, "max_seq_len": 2 * max(load.prompt_lengths)}
     with on_gpu(folder, {"model": folder, "quantization": None, **TREE}, **options, **_FORMATS[form]) as llm:
         expected = []
@@ -92,10 +89,10 @@ def a_crowd_equals_its_solo_runs(family, form, folder, size):
     assert any(result.metrics.cached_tokens for result in warm), "no prefix was reused"
 
 
-CHECKS = {
-    f"{a_crowd_equals_its_solo_runs.__name__}-{family}-{form}": functools.partial(
-        a_crowd_equals_its_solo_runs, family, form
-    )
-    for family in _FAMILIES
-    for form in _FORMATS
-}
+def _checks(names, forms):
+    check = a_crowd_equals_its_solo_runs
+    return {f"{check.__name__}-{name}-{form}": functools.partial(check, name, form) for name in names for form in forms}
+
+
+CHECKS = _checks(_IN_EVERY_FORMAT, _FORMATS)
+OTHER_FAMILIES = _checks([name for name in families.TWO_LAYERS if name not in _IN_EVERY_FORMAT], ["bfloat16"])

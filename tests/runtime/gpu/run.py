@@ -1,7 +1,6 @@
 """Runs a group of checks on a real GPU, without pytest.
 
-`python -m tests.runtime.gpu.run ops|exactness|engine [--emulate] [--only TEXT]`
-
+`python -m tests.runtime.gpu.run ops|exactness|families|engine [--emulate] [--only TEXT]`
 
 It prints a line of JSON for each. Kernels compile on the host, so there is a process for most cores. One that has met
 a failure is replaced, since a fault on the GPU spoils all that its process does later.
@@ -27,6 +26,7 @@ _SIZE = 4
 GROUPS = {
     "ops": op_checks.CHECKS,
     "exactness": real_widths.CHECKS,
+    "families": real_widths.OTHER_FAMILIES,
     "engine": engine_checks.ON_A_GPU_ALONE | engine_checks.CHECKS,
 }
 
@@ -45,7 +45,8 @@ def run_one(name, emulate):
             elif emulate and name in engine_checks.ON_A_GPU_ALONE:
                 raise unittest.SkipTest("needs a GPU")
             else:
-                (GROUPS["exactness"] | GROUPS["engine"])[name](Path(folder), 1 if emulate else _SIZE)
+                [check] = [checks[name] for checks in GROUPS.values() if name in checks]
+                check(Path(folder), 1 if emulate else _SIZE)
     except unittest.SkipTest as reason:
         return "skipped", str(reason)
     except Exception:

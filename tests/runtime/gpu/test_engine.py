@@ -3,11 +3,13 @@
 import pytest
 
 from benchmarks.gpu_check.section import watching_fallbacks
+from benchmarks.lib.families import TWO_LAYERS
 from tests.runtime.gpu import real_widths
 from tests.runtime.gpu.emulation import emulated
 from tests.runtime.gpu.engine_checks import CHECKS
 from tests.tiers import usually_without
 
+SAMPLE = "Qwen3-30B-A3B", "Qwen3.5-0.8B", "gpt-oss-20b", "gemma-4"
 SLOW = [
     "speculation_equals_plain_decoding-eagle",
     "speculation_equals_plain_decoding-dflash",
@@ -21,6 +23,7 @@ SLOW = [
     "speculation_equals_plain_decoding-mtp",
     "speculation_equals_plain_decoding-assistant",
     *(f"a_kind_of_model_decodes_exactly-{kind}" for kind in ("hybrid", "mamba2", "gguf/qwen35-moe-fused.gguf")),
+    *(f"a_batch_with_drafts_equals_its_solo_runs-{name}" for name in TWO_LAYERS if name not in SAMPLE),
 ]
 
 
@@ -35,4 +38,4 @@ def test_in_the_interpreter(name, tmp_path):
 @pytest.mark.thorough
 def test_the_check_at_real_widths_passes_at_tiny_ones(tmp_path):
     with emulated():
-        real_widths.a_crowd_equals_its_solo_runs("dense", "bfloat16", tmp_path, 1)
+        real_widths.a_crowd_equals_its_solo_runs("Llama-3.1-8B", "bfloat16", tmp_path, 1)
