@@ -11,6 +11,7 @@ from autodeploy.base.errors import UnsupportedModelError
 from autodeploy.transforms.cache.paged_attention import insert_paged_attention
 from autodeploy.transforms.cache.shared_attention import insert_shared_attention
 from autodeploy.transforms.cache.states import insert_states
+from autodeploy.transforms.fuse.acceptance import fuse_acceptance
 from autodeploy.transforms.fuse.activation import fuse_activation
 from autodeploy.transforms.fuse.experts import fuse_experts
 from autodeploy.transforms.fuse.gate_up import fuse_gate_up
@@ -83,13 +84,21 @@ STRUCTURE: tuple[Pass, ...] = (
 WEIGHTS: tuple[Pass, ...] = (find_cache_scales, pack_weights, load_weights, connect_ranks)
 CACHE: tuple[Pass, ...] = (insert_paged_attention, insert_states, insert_shared_attention)
 # These run on the spliced step, where a result's readers in other graphs are known.
-GPU: tuple[Pass, ...] = (fuse_rotations, fuse_experts, fuse_regions, fuse_tails, fuse_rounding, fuse_splits)
+GPU: tuple[Pass, ...] = (
+    fuse_rotations,
+    fuse_experts,
+    fuse_regions,
+    fuse_tails,
+    fuse_rounding,
+    fuse_splits,
+    fuse_acceptance,
+)
 
 # Without one of these a model is only slower, or needs a larger KV cache.
 OPTIONAL = (
     *("recognise_norms", "recognise_rope", "recognise_activations", "split_complex", "decompose", "lower_to_rows"),
     *("absorb_latent_attention", "fuse_activation", "fuse_gate_up", "fuse_qkv", "fuse_residual_norm"),
-    *("fuse_rotations", "fuse_experts", "fuse_regions", "fuse_tails", "fuse_rounding", "fuse_splits"),
+    *(transform.__name__ for transform in GPU),
 )
 # The passes that must match in a language model, and what it means when one does not.
 REQUIRED = {

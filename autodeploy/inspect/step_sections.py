@@ -136,7 +136,7 @@ def sections(steps: Sequence[GraphModule], models: Mapping[str, GraphModule], ca
         if is_drafting and features:
             flow.stand_ins[features] = _FEATURES
         if node.op == "placeholder" and len(steps) > 1 and node.name in ("paths", "new_tokens", _FEATURES):
-            accepted = next(node for node in nodes if node.target is ops.accepted_paths)
+            accepted = next(node for node in nodes if node.target in (ops.accepted_paths, ops.accept_trees))
             flow.stand_ins[node] = _FEATURES if node.name == _FEATURES else accepted
         elif node in passes:
             graph, inputs = passes[node]

@@ -55,6 +55,7 @@ from autodeploy.kernels.ops.shared_cache import cached_attention, pin_drafts, sh
 from autodeploy.kernels.ops.suffix import draft_suffixes, index_suffixes
 from autodeploy.kernels.ops.tree import grow_trees, plant_trees, select_trees
 from autodeploy.kernels.ops.verify import (
+    accept_trees,
     accepted_paths,
     build_tree,
     tree_speculative_sampling_target_only,

@@ -75,6 +75,8 @@ def test_a_step_without_a_graph_does_not_wait_for_the_gpu(tmp_path, monkeypatch)
     monkeypatch.setitem(table.KERNELS[table.GPU], ops.build_tree, [kernel._replace(run=run)])
     target = save_tiny(tmp_path, num_hidden_layers=1, num_key_value_heads=1)
     with emulated():
-        llm = on_gpu(target, enforce_eager=True, max_num_tokens=1, transforms={"check": False})
+        llm = on_gpu(
+            target, enforce_eager=True, max_num_tokens=1, transforms={"check": False, "fuse_acceptance": False}
+        )
         llm.generate([1], SamplingParams(max_tokens=1))
     assert waits and not any(waits)

@@ -102,12 +102,15 @@ def test_a_gpu_has_passes_of_its_own(inspect, tiny, tiny_draft, tmp_path, monkey
     monkeypatch.setattr(device, "gpu_problem", lambda index: None)
     shutil.copy(tiny / "config.json", tmp_path)
     on_gpu = tmp_path, "--device", "cuda", "--dtype", "bfloat16"
-    assert re.search(r"^step +fuse_rotations +4 .*\nstep +fuse_rounding +17 ", inspect(*on_gpu), re.MULTILINE)
+    matches = dict(re.findall(r"^step +(fuse_\w+) +(\d+) ", inspect(*on_gpu), re.MULTILINE))
+    assert [matches[f"fuse_{name}"] for name in ("rotations", "regions", "rounding")] == ["4", "10", "17"]
     rotations = inspect(*on_gpu, "--diff", "fuse_rotations")
     assert len(re.findall(r"^-.*autodeploy.rope\(", rotations, re.MULTILINE)) == 8
     assert len(re.findall(r"^\+.*autodeploy.paged_attention\(.*angles=", rotations, re.MULTILINE)) == 4
+    regions = inspect(*on_gpu, "--diff", "fuse_regions")
+    assert re.search(r"^\+region\w*: .* = FusedRegion\(.*\n\+ +\w+: .* = autodeploy.rms_norm\(", regions, re.MULTILINE)
     rounding = inspect(*on_gpu, "--diff", "fuse_rounding")
-    assert re.search(r"^\+\w+: bfloat16\[1, 64\] = autodeploy.rms_norm\(.*dtype=torch.bfloat16", rounding, re.MULTILINE)
+    assert re.search(r"^\+\w+: \(bfloat16\[1, 64\]\) = FusedRegion\(", rounding, re.MULTILINE)
     inspect(*on_gpu, "--draft", tiny_draft, "--html", page := tmp_path / "page.html")
     assert "fuse_rounding" in page.read_text() and "fuse_rounding" not in inspect(tmp_path, "--device", "cpu")
 

@@ -13,11 +13,10 @@ from autodeploy.core.interfaces import Drafter
 from autodeploy.core.step import Accepted
 from autodeploy.core.step_inputs import INPUT_SPECS, StepInputs
 from autodeploy.kernels import ops
-from autodeploy.kernels.ops.verify import accept_in_plain_ops, accept_trees
+from autodeploy.kernels.ops.verify import accept_in_plain_ops
 from autodeploy.kernels.private_torch import schema_of
 from autodeploy.transforms.cache.caches import page_table_names
 from autodeploy.transforms.cache.states import commit_call, stateful_layers
-from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import attribute, calls, named_arguments, outputs
 from autodeploy.transforms.step.mark_drafting import mark_drafting
 
@@ -200,16 +199,3 @@ def splice_commit(target: GraphModule) -> GraphModule:
     builder.add_page_tables()
     _commit(builder, paths, spans)
     return builder.finish(())
-
-
-def fuse_acceptance(module: GraphModule, context: Context) -> int:
-    """On a GPU, one launch accepts the trees. The four ops take twelve, with the checks that outside callers need."""
-    ends = calls(module, ops.accepted_paths)
-    for end in ends:
-        predicts: Any = end.args[0]
-        [verify] = [user for user in predicts.users if user is not end]
-        unpack, build = predicts.args[0], named_arguments(verify)["retrive_index"].args[0]
-        end.target, end.args = accept_trees, unpack.args
-        for node in (verify, *build.users, build, *unpack.users, unpack):
-            module.graph.erase_node(node)
-    return len(ends)

@@ -120,7 +120,8 @@ class Program:
         told = {kernel.sized_by: sizes[kernel.sized_by]} if sizes and kernel.sized_by else {}
         if kernel.is_cuda:  # A step without a graph would leave the GPU idle while the host queues the rest.
             told["may_wait"] = False
-        args, options = map_arg((node.args, node.kwargs), values.__getitem__)
-        values[node] = kernel.run(*args, **options, **told)
+        if not sizes or sizes["has_drafts"] or "needs_drafts" not in node.meta:
+            args, options = map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = kernel.run(*args, **options, **told)
         for source in self._ending[node]:
             del values[source]

@@ -51,6 +51,7 @@ from autodeploy.transforms.settings import Pipeline
 from benchmarks.lib import families
 from benchmarks.lib.llama_8b import save_configs
 from tests.kernels.cases import CASES
+from tests.kernels.triton import state_checks
 from tests.kernels.triton.machine_code import describe_loop, dumped
 from tests.kernels.triton.op_checks import ON_THE_HOST, for_a_gpu, gpu_kernel
 from tests.kernels.triton.ptx_order import WAIT, races
@@ -188,7 +189,7 @@ def main(capability, everything):
     def compile_only(function, grid, args, options):
         layout = options.get("LAYOUT")
         codes = layout.codes if layout and function.__name__ == "_linear" else None
-        is_always_wanted = everything or source not in CASES or function.__name__ == "_recur"
+        is_always_wanted = everything or source not in CASES
         if is_always_wanted or (function, codes) not in kernels:
             kernels.add((function, codes))
             compiled = function.warmup(*args, grid=grid, **options)
@@ -256,10 +257,13 @@ def main(capability, everything):
     source = "tuning"
     for form, outputs, rows in itertools.product((BFLOAT16, INT4), (4096, 28672), (1, 128, 512)) if everything else ():
         launch_product(form, outputs, 4096, rows, every_tile=True)
+    source = "states"
+    for name in state_checks.SHAPES if everything else ("qwen3.5", "conv"):
+        state_checks.launch_real_layer(name)
     for source, (op, args) in CASES.items():  # noqa: B007
         if op not in ON_THE_HOST:
             kernel = table.find(op, table.GPU, args)
-            kernel.run(*for_a_gpu(op, args, META), **({kernel.sized_by: 40} if kernel.sized_by else {}))
+            kernel.run(*for_a_gpu(op, args, META), **({kernel.sized_by: 63} if kernel.sized_by else {}))
 
 
 if __name__ == "__main__":

@@ -8,8 +8,7 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.triton.fp8_cache import operand_type
 from tests.kernels.cases import CASES, FLOATS, FP8, ints, is_computed, randn, results
 from tests.kernels.invariance import ROWWISE, Sequence, assert_ignores_other_rows, assert_nodes_equal_their_paths
-from tests.kernels.stateful import LAYERS, assert_every_route_gives_the_same_bits
-from tests.kernels.triton import attention_checks, product_checks, region_checks
+from tests.kernels.triton import attention_checks, product_checks, region_checks, sampling_checks, state_checks
 from tests.kernels.triton.product_checks import PACKED_AT, gpu_kernel
 
 ON_THE_HOST = ops.index_suffixes, ops.draft_suffixes, ops.fill_lanes, ops.split_bit_fields
@@ -29,7 +28,9 @@ def matches_its_reference(name, device):
         product_checks.assert_matches_its_reference(op, args, device)
         return
     for actual, expected in zip(
-        results(gpu_kernel(op), op, for_a_gpu(op, args, device)), results(ops.REFERENCES[op], op, args), strict=True
+        results(state_checks.in_reference_order(op), op, for_a_gpu(op, args, device)),
+        results(ops.REFERENCES[op], op, args),
+        strict=True,
     ):
         actual = actual.cpu()
         if op in PADDING:
@@ -73,10 +74,6 @@ def latent_attention_is_invariant(device):
     a_tree_node_equals_the_end_of_its_own_path(0, 125, device, latent=True)
 
 
-def a_state_ignores_its_route(name, device):
-    assert_every_route_gives_the_same_bits(name, gpu_kernel, device)
-
-
 def attention_rotates_and_rounds_as_other_ops_would(device):
     op, args = CASES["paged_attention-float16-24"]
     angles = randn(26, 24).to(device), randn(26, 24).to(device)
@@ -110,14 +107,13 @@ def _named(check, *settings):
     }
 
 
-_OTHER_CASES = *attention_checks.CASES, *region_checks.CASES
+_OTHER_CASES = *attention_checks.CASES, *region_checks.CASES, *sampling_checks.CASES, *state_checks.CASES
 CHECKS = {
     **_named(matches_its_reference, *[(name,) for name, (op, _) in CASES.items() if op not in ON_THE_HOST]),
     **{name: check for row in product_checks.SETTINGS for name, check in _named(*row).items()},
     **_named(attention_ignores_chunks_and_pages, *zip((*FLOATS, FP8), (100, -95, 0, 0), strict=True)),
     **_named(a_tree_node_equals_the_end_of_its_own_path, (0, 0), (0, 61), (0, 189), (2, 30), (66, 126), (-16, 13)),
     **_named(rowwise_ops_ignore_the_other_rows, *[(name,) for name in ROWWISE]),
-    **_named(a_state_ignores_its_route, *[(name,) for name in LAYERS]),
     **_named(an_fp8_tree_node_equals_the_end_of_its_own_path),
     **_named(latent_attention_is_invariant),
     **{name: run for check, *setting in _OTHER_CASES for name, run in _named(check, setting).items()},

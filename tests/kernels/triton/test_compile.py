@@ -125,9 +125,9 @@ def test_generated_kernels_do_not_spill_at_real_widths(variants):
     assert not [variant for variant in found if variant["spilled"]]
 
 
-def test_generated_kernels_only_ever_add_two_values(variants):
+def test_generated_kernels_and_recurrences_only_ever_add_two_values(variants):
     """No layout can then change a bit, though one follows the inputs' alignment and the results' types."""
-    found = [variant for variant in variants if variant["kernel"] == "regions.region"]
+    found = [variant for variant in variants if variant["kernel"].startswith(("regions.", "recurrence"))]
     assert {terms for variant in found for terms in variant["sums"]} == {2}
 
 
@@ -200,7 +200,7 @@ def test_96_rows_fill_the_chip(variants):
     assert min(floats["programs"], coded["programs"]) >= 128
 
 
-def test_a_commit_runs_the_binary_that_verified(variants):
-    """The first case to launch a variant is a pass, and so a commit that needed one of its own would show."""
-    sources = [variant["source"] for variant in variants if variant["kernel"] == "recurrence._recur"]
-    assert len(sources) == 4 and all(source.startswith("cached_recurrence") for source in sources)
+def test_states_stay_in_registers(variants):
+    """The few shared bytes serve sums over the requests."""
+    found = [variant for variant in variants if variant["source"] == "states"]
+    assert found and not [variant for variant in found if variant["spilled"] or variant["shared"] > 16]

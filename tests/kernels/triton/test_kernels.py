@@ -5,7 +5,6 @@ import torch
 from triton.runtime.errors import InterpreterError
 
 from autodeploy.kernels import ops, table
-from autodeploy.kernels.ops.verify import accept_trees
 from tests.kernels.cases import CASES
 from tests.kernels.triton.op_checks import CHECKS, ON_THE_HOST, gpu_kernel
 from tests.runtime.gpu.emulation import emulated
@@ -18,7 +17,7 @@ def test_in_the_interpreter(name):
 
 
 def test_every_op_of_a_step_has_a_kernel():
-    assert set(table.KERNELS[table.GPU]) == ops.NATIVE_OPS - set(ON_THE_HOST) | {accept_trees} | {ops.route_slots}
+    assert set(table.KERNELS[table.GPU]) == ops.NATIVE_OPS - set(ON_THE_HOST) | {ops.accept_trees, ops.route_slots}
     assert all(op.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA) for op, _ in CASES.values())
 
 

@@ -7,14 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from autodeploy import SamplingParams
 from autodeploy.compiler.placement import blank_step
 from autodeploy.core.step_inputs import Axis
-from autodeploy.kernels import ops
 from autodeploy.kernels.triton import launch
 from autodeploy.runtime.gpu import runner
 from autodeploy.runtime.gpu.buckets import Buckets, Variant, variant_of
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.step_shapes import StepLimits
-from autodeploy.transforms.ir.graph import calls
-from autodeploy.transforms.step.splice import fuse_acceptance, splice
 from tests.kernels.triton.compile_ahead import META, large_step
 from tests.models import save_tiny
 from tests.runtime.gpu.emulation import emulated
@@ -26,6 +23,7 @@ ARGMAX = ["_best_keys", "_argmax"]
 NOISE = ["_best_keys", "_add_noise"]
 TRUNCATION = ["_begin", *["_weigh"] * 4, "_gather", "_settle", "_cut"]
 LOGPROBS = ["_rank_blocks", "_rank", "_score_blocks", "_token_logprobs"]
+_QUEUE = Program._queue
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +35,7 @@ def llm(tmp_path_factory):
 
 def launches_by_op(step, rows, variant, monkeypatch):
     """Triton's kernels and every other op that does work, listed under each op of the graph that launches any."""
-    launches, by_op, queue = [], [], Program._queue
+    launches, by_op = [], []
 
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -48,13 +46,12 @@ def launches_by_op(step, rows, variant, monkeypatch):
             return result
 
     def queue_and_list(self, node, *args):
-        queue(self, node, *args)
+        _QUEUE(self, node, *args)
         by_op.extend((node, name) for name in launches)
         launches.clear()
 
     monkeypatch.setattr(launch, "start", lambda function, *_: launches.append(function.fn.__name__))
     monkeypatch.setattr(Program, "_queue", queue_and_list)
-    fuse_acceptance(step, None)
     program = Program(step, META)
     inputs = blank_step(program.input_names, Buckets(512, 256), {Axis.ROWS: rows, Axis.NODES: rows}, META)
     with Counting():
@@ -77,8 +74,7 @@ def outside_the_models(by_op):
     ],
 )
 def test_a_plain_step_launches_only_what_its_requests_need(llm, monkeypatch, variant, expected):
-    step = splice({"target": llm.graphs["target"]}, None, trees=False)
-    assert outside_the_models(launches_by_op(step, 1, variant, monkeypatch)) == expected
+    assert outside_the_models(launches_by_op(llm.graphs["step"], 1, variant, monkeypatch)) == expected
 
 
 def test_a_level_of_greedy_drafts_takes_six_launches_beside_its_pass(monkeypatch):
@@ -88,7 +84,8 @@ def test_a_level_of_greedy_drafts_takes_six_launches_beside_its_pass(monkeypatch
     drafting = ["_begin_draft", "_pack", "_plant", *level * 5, "_select"]
     launches = [name for name in launches if name != "index_select.default"]  # It gathers the head's hidden states.
     assert launches == [*ARGMAX, "_accept", "commit_path.default", *drafting]
-    assert [node for node in step.graph.nodes if node.meta.get("needs_drafts")] == calls(step, ops.commit_path)
+    launches = outside_the_models(launches_by_op(step, 1, GREEDY, monkeypatch))
+    assert launches == [*ARGMAX, "_accept", "_begin_draft", "_pack", "_plant", "_select"]
 
 
 @pytest.mark.parametrize(
