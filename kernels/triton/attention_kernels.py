@@ -2,11 +2,13 @@
 
 Both follow the kernel that writes the cache, so they read the step's tables before they wait. A program takes a *team*:
 up to as many query heads of one key head as it has lanes, and one slice of the values if those are wide. A *cell* is
-a query head's number among those of all rows.
+a query head's number among those of all rows. Programs that have `parking` may take several launches, each from its
+`first_program` on.
 """
 
 import triton
 import triton.language as tl
+from autodeploy.kernels.triton.attention_joined import before_tile, in_registers, no_runs
 from autodeploy.kernels.triton.attention_rows import (
     find_request,
     first_row_tile,
@@ -17,32 +19,31 @@ from autodeploy.kernels.triton.attention_rows import (
 )
 from autodeploy.kernels.triton.attention_softmax import blank, finish, join, load_part, store_part
 from autodeploy.kernels.triton.attention_tiles import (
-    ALL,
-    EACH_ITS_RANGE,
-    THE_SAME,
-    before_tile,
     gather_tile,
     load_query,
     open_cache,
+    take_range,
+    take_ranges,
     take_scores,
-    take_tiles,
 )
 from autodeploy.kernels.triton.dependent_launch import wait_for_inputs
 from autodeploy.kernels.triton.key_runs import TILE, first_tile, run_of
 from autodeploy.kernels.triton.launch import Count, Real, Value, kernel
 from triton.language import constexpr
 
-ROW_LANES = constexpr(16)  # The least that the tensor cores take.
 _PARTS_IN_FLIGHT = constexpr(4)
 
 
 @triton.jit
-def _read_program(MEMBERS: constexpr, LAYER: constexpr) -> tuple[Value, Value, Value, Value]:
+def _read_program(
+    parking: Value, first_program: Value, MEMBERS: constexpr, LAYER: constexpr
+) -> tuple[Value, Value, Value, Value]:
     """The number of its row or tile of rows, its key head, the first member of that one's group, and its slice."""
     TEAMS: constexpr = (LAYER.group + MEMBERS - 1) // MEMBERS
-    team = tl.program_id(0) // LAYER.slices
+    program = tl.program_id(0) if parking is None else first_program + tl.program_id(0)
+    team = program // LAYER.slices
     head = team // TEAMS
-    return head // LAYER.heads, head % LAYER.heads, team % TEAMS * MEMBERS, tl.program_id(0) % LAYER.slices
+    return head // LAYER.heads, head % LAYER.heads, team % TEAMS * MEMBERS, program % LAYER.slices
 
 
 @triton.jit
@@ -64,6 +65,17 @@ def _place(part: Value, cell: Value, value_slice: Value, rows: Value, LAYER: con
 
 
 @triton.jit
+def _among_last_rows(
+    cell: Value, request: Value, end_row: Value, rows: Value, requests: Value, last_rows: Value, LAYER: constexpr
+) -> tuple[Value, Value]:
+    """The cell's number among the rows that have parts, and their count. `end_row` follows the request's last."""
+    if last_rows > 0:
+        cell -= (end_row - (request + 1) * last_rows).to(tl.int64) * (LAYER.heads * LAYER.group)
+        rows = requests * last_rows
+    return cell, rows
+
+
+@triton.jit
 def _score_scale(scale: Value, cache_scales: Value, head: Value) -> Value:
     if cache_scales is not None:
         scale = tl.load(cache_scales + head) * scale
@@ -74,7 +86,7 @@ def _score_scale(scale: Value, cache_scales: Value, head: Value) -> Value:
 def _result(
     joined: tl.tuple, state: tl.tuple, sinks: Value, cache_scales: Value, head: Value, members: Value, LAYER: constexpr
 ) -> Value:
-    result = finish(join(joined, state), sinks, head * LAYER.group + members)
+    result = finish(join(in_registers(joined, LAYER.value_slice), state), sinks, head * LAYER.group + members)
     if cache_scales is not None:
         result *= tl.load(cache_scales + head + (0 if LAYER.is_latent else LAYER.heads))
     return result
@@ -92,7 +104,8 @@ def _store_result(
 def attend_together(
     out: Value, parts: Value, stats: Value, q: Value, k_cache: Value, v_cache: Value, cache_scales: Value, sinks: Value,
     spans: Value, parents: Value, pages: Value, rows: Count, requests: Count, nodes: Count, columns: Count,
-    blocks: Count, runs: Count, scale: Real, LAYER: constexpr, KIND: constexpr, LANES: constexpr,
+    blocks: Count, runs: Count, last_rows: Count, scale: Real, parking: Value, first_program: Count, LAYER: constexpr,
+    KIND: constexpr, LANES: constexpr,
 ) -> None:  # fmt: skip
     """A tile of one request's rows, which read each tile of keys once.
 
@@ -101,7 +114,7 @@ def attend_together(
     """
     MEMBERS: constexpr = min(LAYER.group, LANES)
     ROWS: constexpr = LANES // MEMBERS
-    row_tile, head, first_member, value_slice = _read_program(MEMBERS, LAYER)
+    row_tile, head, first_member, value_slice = _read_program(parking, first_program, MEMBERS, LAYER)
     request = find_request(spans, requests, row_tile, ROWS)
     first_row, count, first_index, tree_start = read_request(spans, request, nodes)
     room = tl.load(spans + (request + 1) * 4, request + 1 < requests, rows).to(tl.int32) - first_row
@@ -140,29 +153,28 @@ def attend_together(
     members = tl.minimum(tl.arange(0, LANES) % MEMBERS, LAYER.group - 1 - first_member)
     scale = _score_scale(scale, cache_scales, head)
     query = load_query(q, first_cell, offsets * (LAYER.heads * LAYER.group) + members, scale, LAYER)
-    JOINS: constexpr = KIND == "chains"
-    joined = blank(LANES, LAYER.value_slice)
+    joined = no_runs(parking, first, LANES, LAYER.value_slice)
     state = blank(LANES, LAYER.value_slice)
-    if LAYER.window or LAYER.chunk:
-        whole = tl.minimum(tl.maximum(tl.cdiv(tl.max(low), TILE), first), end)
-        joined, state = take_tiles(joined, state, query, cache, first, whole, low, high, EACH_ITS_RANGE, JOINS, LAYER)
-        first = whole
-    cut = tl.minimum(tl.maximum(tl.min(high) // TILE, first), end)
-    joined, state = take_tiles(joined, state, query, cache, first, cut, low, high, ALL, JOINS, LAYER)
-    joined, state = take_tiles(joined, state, query, cache, cut, end, low, high, EACH_ITS_RANGE, JOINS, LAYER)
+    joined, state = take_ranges(joined, state, query, cache, first, end, low, high, KIND == "chains", LAYER)
 
     if KIND == "runs":
         cells, is_live = _lane_cells(0, live_rows, first_member, LANES, LAYER)
         store_part(parts, stats, _place(run % runs, first_cell, value_slice, rows, LAYER), cells, is_live, state)
     else:
         plain_rows = tl.minimum(tree_start + 1 - first_index - start, live_rows)
+        cell, rows = _among_last_rows(first_cell, request, first_row + count, rows, requests, last_rows, LAYER)
         if plain_rows < live_rows:
             cells, is_draft = _lane_cells(plain_rows, live_rows, first_member, LANES, LAYER)
-            store_part(parts, stats, _place(0, first_cell, value_slice, rows, LAYER), cells, is_draft, joined)
-            store_part(parts, stats, _place(1, first_cell, value_slice, rows, LAYER), cells, is_draft, state)
+            if parking is None:
+                store_part(parts, stats, _place(0, cell, value_slice, rows, LAYER), cells, is_draft, joined)
+            store_part(parts, stats, _place(1, cell, value_slice, rows, LAYER), cells, is_draft, state)
         result = _result(joined, state, sinks, cache_scales, head, first_member + members, LAYER)
         cells, is_stored = _lane_cells(0, plain_rows, first_member, LANES, LAYER)
         _store_result(out, first_cell, cells, cache[2], result, is_stored, LAYER)
+        if parking is not None and plain_rows < live_rows:  # Only now have the registers room for it.
+            cells, is_draft = _lane_cells(plain_rows, live_rows, first_member, LANES, LAYER)
+            earlier = in_registers(joined, LAYER.value_slice)
+            store_part(parts, stats, _place(0, cell, value_slice, rows, LAYER), cells, is_draft, earlier)
 
 
 @triton.jit
@@ -175,7 +187,7 @@ def _load_runs(
     first_run = run_of(first, LAYER.doublings)
     last_run = run_of(tl.maximum(end - 1, first), LAYER.doublings)
     state = load_part(parts, stats, place + last_run % runs * stride, members, is_live & (first < end), DIMS)
-    joined = blank(ROW_LANES, DIMS)
+    joined = blank(members.shape[0], DIMS)
     for batch in tl.range(first_run, last_run, _PARTS_IN_FLIGHT, num_stages=1):
         for offset in tl.static_range(_PARTS_IN_FLIGHT):
             run = batch + offset
@@ -188,14 +200,15 @@ def _load_runs(
 def attend_apart(
     out: Value, parts: Value, stats: Value, q: Value, k_cache: Value, v_cache: Value, cache_scales: Value, sinks: Value,
     spans: Value, parents: Value, pages: Value, rows: Count, requests: Count, nodes: Count, columns: Count,
-    blocks: Count, runs: Count, scale: Real, last_rows: Count, LAYER: constexpr, KIND: constexpr, GATHERS: constexpr,
+    blocks: Count, runs: Count, last_rows: Count, scale: Real, parking: Value, first_program: Count, LAYER: constexpr,
+    KIND: constexpr, LANES: constexpr, GATHERS: constexpr,
 ) -> None:  # fmt: skip
     """Finishes one row. For "rows" it reads all of the row's keys, and else it goes on from the stored parts.
 
-    Programs take every row, or if `last_rows` is set, only so many at the end of each request. Where
-    "rows" can have no drafts, it spares the registers that it `GATHERS` them with.
+    Programs take every row, or if `last_rows` is set, only so many at the end of each request, which alone have parts.
+    Where "rows" can have no drafts, it spares the registers that it `GATHERS` them with.
     """
-    row, head, first_member, value_slice = _read_program(ROW_LANES, LAYER)
+    row, head, first_member, value_slice = _read_program(parking, first_program, LANES, LAYER)
     request = row // last_rows if last_rows > 0 else find_request(spans, requests, row, 1)
     first_row, count, first_index, tree_start = read_request(spans, request, nodes)
     if last_rows > 0:
@@ -212,11 +225,14 @@ def attend_apart(
     low = first_seen(position, LAYER)
     high = position + 1 if LAYER.causal else tl.where(is_row, first_index + count, 1)
     tile = tl.minimum(high - 1, tree_start) // TILE  # The first that is gathered.
-    is_live = first_member + tl.arange(0, ROW_LANES) < LAYER.group
-    members = tl.minimum(tl.arange(0, ROW_LANES), LAYER.group - 1 - first_member)
+    is_live = first_member + tl.arange(0, LANES) < LAYER.group
+    members = tl.minimum(tl.arange(0, LANES), LAYER.group - 1 - first_member)
     first_cell = row.to(tl.int64) * (LAYER.heads * LAYER.group) + head * LAYER.group + first_member
-    place = _place(0, first_cell, value_slice, rows, LAYER)
-    stride = _place(1, first_cell, value_slice, rows, LAYER) - place
+    cell = first_cell
+    if KIND == "chains":
+        cell, rows = _among_last_rows(cell, request, first_row + count, rows, requests, last_rows, LAYER)
+    place = _place(0, cell, value_slice, rows, LAYER)
+    stride = _place(1, cell, value_slice, rows, LAYER) - place
     cache = open_cache(k_cache, v_cache, blocks, head, value_slice, pages + request * columns, columns, LAYER)
     if KIND == "rows":
         wait_for_inputs()
@@ -231,9 +247,8 @@ def attend_apart(
 
     if KIND == "rows":
         tile = tl.where(node > 0, tile, tl.cdiv(high, TILE))
-        joined = blank(ROW_LANES, LAYER.value_slice)
-        state = blank(ROW_LANES, LAYER.value_slice)
-        joined, state = take_tiles(joined, state, query, cache, low // TILE, tile, low, high, THE_SAME, True, LAYER)
+        joined = no_runs(parking, low // TILE, LANES, LAYER.value_slice)
+        joined, state = take_range(joined, blank(LANES, LAYER.value_slice), query, cache, tile, low, high, LAYER)
     elif KIND == "chains":
         joined = load_part(parts, stats, place, members, is_live, LAYER.value_slice)
         state = load_part(parts, stats, place + stride, members, is_live, LAYER.value_slice)

@@ -5,6 +5,8 @@
   trees, a second launch finishes their drafts.
 - "runs": a program takes a tile of rows and one run of keys, and a second launch finishes each row. That fills the chip
   with few rows.
+
+On Hopper, routes of 64 lanes take a wide latent head whole, as `attention_latent` describes. All others slice it.
 """
 
 import functools
@@ -19,6 +21,10 @@ from autodeploy.kernels.triton.attention_rows import count_row_tiles
 from autodeploy.kernels.triton.key_runs import ANY_DOUBLINGS, TILE, count_runs, doublings_at
 from autodeploy.kernels.triton.launch import cdiv, lanes
 
+LEAST_LANES = 16  # That the tensor cores take.
+_GROUP_LANES = 64  # Those of a warp group's product.
+_WHOLE_VALUES = 256, 512
+_MOST_KEY_REST = 64  # With 512 more, the queries and two tiles fill an H100's shared memory.
 _MOST_DIMS = 256  # A head with a longer key or value is wide.
 _WIDE_KEY_SLICE = 64
 _FLOAT32_KEY_SLICE = 16
@@ -51,6 +57,7 @@ class Layer(NamedTuple):
     value_slice: int  # The dimensions that one program takes.
     slices: int  # Of the value.
     is_sliced: bool  # Whether a tile is too large to be fetched ahead.
+    key_rest: int = 0  # If set, the head is taken whole, and so many dimensions follow the key's first slice.
 
     @classmethod
     def of(
@@ -89,9 +96,22 @@ class Layer(NamedTuple):
             is_sliced=is_float32 or is_wide,
         )
 
+    @property
+    def fits_whole(self) -> bool:
+        """Whether `attention_latent` can take it."""
+        is_wide_latent = self.is_latent and self.value_dim in _WHOLE_VALUES and self.cache_type != str(torch.float32)
+        return is_wide_latent and 0 < self.key_dim - self.value_dim <= _MOST_KEY_REST
+
+    def for_lanes(self, width: int) -> "Layer":
+        """As a route of so many takes it. Slices change no bit."""
+        if not self.fits_whole or width < _GROUP_LANES:
+            return self
+        dims, rest = self.value_dim, lanes(self.key_dim - self.value_dim)
+        return self._replace(key_slice=dims, value_slice=dims, slices=1, is_sliced=False, key_rest=rest)
+
     def teams(self, width: int) -> int:
         """The programs of so many lanes that one tile of rows takes."""
-        return self.heads * cdiv(self.group, width) * self.slices
+        return self.heads * cdiv(self.group, width) * self.for_lanes(width).slices
 
     def tile_rows(self, width: int) -> int:
         return max(width // self.group, 1)
@@ -112,6 +132,7 @@ class Route(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None  # The most for a thread. By default the compiler weighs spills against occupancy.
+    parks: bool = False  # See `attention_joined`.
 
     def __str__(self) -> str:
         return f"{self.kind!r} with {self.lanes} lanes, {self.warps} warps and {self.stages} stages"
@@ -137,6 +158,17 @@ DROPPED: set[tuple[torch.device, Layer, Route]] = set()
 @functools.cache
 def routes_of(layer: Layer, capability: int) -> Routes:
     """The page table's load takes pipeline stages of its own, so 5 stages fetch two tiles ahead, and 3 fetch one."""
+    is_hopper = capability // 10 == 9
+    if layer.fits_whole and is_hopper:  # The narrow routes take it in slices, and serve only if the others fail.
+        rows = Route("rows", _GROUP_LANES, 8, 2, parks=layer.value_dim > _MOST_DIMS)
+        return Routes(
+            rows=rows,
+            many_rows=rows,
+            narrow_runs=_PLAIN._replace(kind="runs"),
+            wide_runs=rows._replace(kind="runs", parks=False),
+            narrow_chains=_PLAIN._replace(kind="chains"),
+            wide_chains=rows._replace(kind="chains"),
+        )
     dims = max(layer.key_slice, layer.value_slice)
     has_warp_groups = 90 <= capability < 120
     if layer.is_sliced:
@@ -147,14 +179,15 @@ def routes_of(layer: Layer, capability: int) -> Routes:
         stages, narrow, wide = 5, (64, 4), (64, 4) if dims <= 64 else (128, 8)
     else:
         stages, narrow, wide = 3, (64, 4), (128, 8)
+    parks = is_hopper and not layer.is_sliced and layer.value_slice == _MOST_DIMS
     rows = Route("rows", 16, 4, stages, registers=None if has_warp_groups else 255)
     return Routes(
         rows=rows,
         many_rows=Route("rows", 16, 4, 3) if stages > 3 else rows,
         narrow_runs=Route("runs", 16, 4, stages),
         wide_runs=Route("runs", *narrow, stages),
-        narrow_chains=Route("chains", *narrow, stages),
-        wide_chains=Route("chains", *wide, stages),
+        narrow_chains=Route("chains", *narrow, stages, parks=parks),
+        wide_chains=Route("chains", *wide, stages, parks=parks),
     )
 
 
@@ -185,7 +218,11 @@ def _in_order_of_speed(layer: Layer, batch: Batch, routes: Routes) -> list[Route
     """Contexts are not known, but the page table's width bounds the longest, which may keep the whole chip waiting."""
     rows_each = cdiv(batch.rows, batch.requests)
     is_prefill = rows_each > max(batch.nodes, _FEW_ROWS)
-    if rows_each == 1:
+    is_whole = layer.for_lanes(routes.rows.lanes).key_rest > 0
+    if is_whole:  # Where one row fills a program, "chains" would only add parts for the drafts.
+        by_row = rows_each == 1 or layer.tile_rows(routes.rows.lanes) == 1
+        unsplit = [routes.rows, routes.wide_chains] if by_row else [routes.wide_chains, routes.rows]
+    elif rows_each == 1:
         are_many = batch.nodes == 1 and _busy_programs(layer, batch, routes.rows) >= 2 * _ENOUGH_PROGRAMS
         unsplit = [routes.many_rows if are_many else routes.rows]
     elif is_prefill and _busy_programs(layer, batch, routes.wide_chains) >= _ENOUGH_PROGRAMS:
@@ -193,7 +230,7 @@ def _in_order_of_speed(layer: Layer, batch: Batch, routes: Routes) -> list[Route
     else:
         unsplit = [routes.narrow_chains, routes.wide_chains]
     split = [routes.narrow_runs, routes.wide_runs]
-    if rows_each * layer.group > routes.narrow_runs.lanes:
+    if is_whole or rows_each * layer.group > routes.narrow_runs.lanes:
         split.reverse()
 
     programs = _busy_programs(layer, batch, unsplit[0])

@@ -2,13 +2,14 @@
 
 import functools
 import math
+from unittest import mock
 
 import torch
 
 from autodeploy.kernels import ops, table
 from autodeploy.kernels.attention_spec import AttentionSpec
 from autodeploy.kernels.cache_format import FP8_CACHE, cache_shapes
-from autodeploy.kernels.triton import features
+from autodeploy.kernels.triton import attention, features
 from autodeploy.kernels.triton.attention_routes import Layer, routes_of
 from autodeploy.kernels.triton.fp8_cache import operand_type
 from tests.kernels.cases import FP8, PLAIN, cloned, ints, randn, results
@@ -21,6 +22,11 @@ OPTIONS = {
     "short_window": {"window": 3},
     "chunks": {"chunk": 200, "softcap": 2.0},
     "block": {"window": 70, "causal": False, "scale": -0.2},
+}
+WIDE_HEADS = {
+    "deepseek": {"latent": True, "dims": (576, 512)},
+    "padded_latent": {"latent": True, "dims": (296, 256)},
+    "gemma": {"dims": (256, 256)},
 }
 
 
@@ -37,16 +43,18 @@ def _same_bits(actual, expected):
 class _Step:
     """Requests of one head of keys. Slots after their contexts hold NaN, and pages behind their sight are freed."""
 
-    def __init__(self, dtype, requests, *, group=3, padding=0, latent=False, **options):
+    def __init__(self, dtype, requests, *, group=3, padding=0, latent=False, dims=(16, 16), **options):
         """Each request is its first cache index, its rows before its tree's root, and that tree's parents."""
-        self.spec = AttentionSpec(**{"scale": 0.25} | options)
+        key_dim, value_dim = dims
+        self.spec = AttentionSpec(**{"scale": key_dim**-0.5} | options)
         spans, self.rows = [], 0
         for first_index, plain, parents in requests:
             spans.append([self.rows, plain + len(parents), first_index, first_index + plain])
             self.rows += plain + len(parents)
         columns = max(first_index + rows for _, rows, first_index, _ in spans) // _PAGE + 1
         pages = torch.arange(1, len(spans) * columns + 1).flip(0).view(len(spans), columns)
-        caches = [randn(*shape) for shape in cache_shapes((pages.numel() + 1) * _PAGE, 1, 16, 0 if latent else 16)]
+        shapes = cache_shapes((pages.numel() + 1) * _PAGE, 1, key_dim, 0 if latent else value_dim)
+        caches = [randn(*shape) for shape in shapes]
         by_slot = caches[0][0].mT, caches[1][0]
         for table_row, (_, _, first_index, _) in zip(pages, spans, strict=True):
             first_seen = self.spec.lookback.first_visible(first_index)
@@ -59,12 +67,12 @@ class _Step:
             spans, trees = [*spans, [self.rows, 0, 0, 0]], [*trees, [-1] * len(trees[0])]
             pages = torch.cat([pages, pages[:1] * 0 - 1])
         k_cache, v_cache = (cache.to(dtype) for cache in caches)
-        self.q = randn(self.rows + padding, group * 16).to(operand_type(k_cache)).float()
-        self.k, self.v = randn(len(self.q), 16), randn(len(self.q), 16)
+        self.q = randn(self.rows + padding, group * key_dim).to(operand_type(k_cache)).float()
+        self.k, self.v = randn(len(self.q), key_dim), randn(len(self.q), value_dim)
         self._operands = {"k_cache": k_cache, "v_cache": v_cache, "pages": pages, "page_size": _PAGE}
         self._operands |= {"spans": ints(spans), "parents": ints(trees) if trees[0] else None}
         self._operands["cache_scales"] = torch.tensor([[0.4], [0.7]]) if dtype == FP8 else None
-        self._layer = Layer.of(group * 16, k_cache, v_cache, 16, _PAGE, self.spec)
+        self._layer = Layer.of(group * key_dim, k_cache, v_cache, value_dim, _PAGE, self.spec)
 
     def arguments(self, rows=None):
         inputs = {"q": self.q[:rows], "k": self.k[:rows], "v": self.v[:rows]}
@@ -83,6 +91,12 @@ class _Step:
             _same_bits(other, first)
         return first
 
+    def assert_routes_agree_with_the_cpu(self, device):
+        result = self.by_every_route(device)
+        assert not result[self.rows :].any()
+        tolerance = max(1e-5, 3 * torch.finfo(operand_type(self._operands["k_cache"])).eps)
+        torch.testing.assert_close(result[: self.rows], self.on_the_cpu(), atol=tolerance, rtol=0)
+
 
 def routes_agree_on_a_mixed_batch(dtype, options, device):
     """A chunk, one that ends in a tree across the end of a run, a decode, a first token, and padding.
@@ -96,11 +110,21 @@ def routes_agree_on_a_mixed_batch(dtype, options, device):
         (300, 0, tree[:1]) if tree else (300, 1, []),
         (0, 1, []),
     ]
-    step = _Step(dtype, requests, padding=2, **OPTIONS[options])
-    result = step.by_every_route(device)
-    assert not result[step.rows :].any()
-    tolerance = max(1e-5, 3 * torch.finfo(operand_type(torch.empty(0, dtype=dtype))).eps)
-    torch.testing.assert_close(result[: step.rows], step.on_the_cpu(), atol=tolerance, rtol=0)
+    _Step(dtype, requests, padding=2, **OPTIONS[options]).assert_routes_agree_with_the_cpu(device)
+
+
+def routes_agree_on_a_wide_head(head, dtype, options, device):
+    """Two runs are joined, and so parked, before a tree that crosses the end of a third. Launches take two programs."""
+    requests = [(765, 1, _PARENTS[:4]), (61, 5, [])] if options != "block" else [(300, 2, [])]
+    step = _Step(dtype, requests, padding=1, **WIDE_HEADS[head], **OPTIONS[options])
+    with mock.patch.object(attention, "_MOST_PARKED", 2):
+        step.assert_routes_agree_with_the_cpu(device)
+
+
+def routes_agree_on_more_latent_heads_than_lanes(device):
+    _Step(torch.bfloat16, [(63, 0, [-1, 0, 0])], group=65, **WIDE_HEADS["deepseek"]).assert_routes_agree_with_the_cpu(
+        device
+    )
 
 
 def routes_agree_where_runs_grow(window, device):
@@ -128,6 +152,17 @@ def a_bad_entry_spoils_only_the_rows_that_see_it(dtype, window, latent, device):
     step.k[5 + 5, 2] = math.nan
     sees_one = [*range(1, 1 + window), 5 + 1, 5 + 4, 5 + 5]
     clean[sees_one] = math.nan
+    _same_bits(step.by_every_route(device), clean)
+
+
+def a_bad_latent_spoils_all_slices_of_the_rows_that_see_it(dtype, device):
+    """Also where its score is -inf, which would give it no weight, and where it is no part of the value."""
+    step = _Step(dtype, [(60, 2, _PARENTS[:5])], **WIDE_HEADS["deepseek"])
+    step.q = step.q.abs()
+    clean = step.by_every_route(device)
+    assert clean.isfinite().all()
+    step.k[2 + 1, 300] = step.k[2 + 3, 570] = -math.inf
+    clean[[2 + 1, 2 + 3, 2 + 4]] = math.nan
     _same_bits(step.by_every_route(device), clean)
 
 
@@ -178,12 +213,20 @@ CASES = [
     (routes_agree_on_a_mixed_batch, torch.float16, "short_window"),
     (routes_agree_on_a_mixed_batch, torch.float32, "chunks"),
     (routes_agree_on_a_mixed_batch, torch.float16, "block"),
+    (routes_agree_on_a_wide_head, "deepseek", torch.bfloat16, "plain"),
+    (routes_agree_on_a_wide_head, "deepseek", FP8, "window"),
+    (routes_agree_on_a_wide_head, "padded_latent", torch.float16, "chunks"),
+    (routes_agree_on_a_wide_head, "padded_latent", torch.float16, "block"),
+    (routes_agree_on_a_wide_head, "gemma", torch.bfloat16, "plain"),
+    (routes_agree_on_more_latent_heads_than_lanes,),
     (routes_agree_where_runs_grow, 0),
     (routes_agree_where_runs_grow, 320),
     (routes_agree_on_a_large_tree,),
     (a_bad_entry_spoils_only_the_rows_that_see_it, torch.float16, 0, False),
     (a_bad_entry_spoils_only_the_rows_that_see_it, FP8, 3, False),
     (a_bad_entry_spoils_only_the_rows_that_see_it, torch.bfloat16, 3, True),
+    (a_bad_latent_spoils_all_slices_of_the_rows_that_see_it, torch.bfloat16),
+    (a_bad_latent_spoils_all_slices_of_the_rows_that_see_it, FP8),
     (a_later_row_of_a_chunk_is_hidden,),
     (attention_adds_parts_as_if_they_were_whole, False),
     (attention_adds_parts_as_if_they_were_whole, True),

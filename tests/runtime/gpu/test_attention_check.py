@@ -24,9 +24,12 @@ from tests.runtime.gpu.engine_checks import on_gpu
 PREFILL = Batch(rows=512, requests=1, nodes=1, capacity=8192)
 
 
-def call(dtype=torch.bfloat16, **options):
-    rows = {name: torch.empty(1, width, device="meta") for name, width in zip("qkv", (32, 16, 16), strict=True)}
-    k_cache, v_cache = (torch.empty(shape, dtype=dtype) for shape in cache_shapes(16, 1, 16, 16))
+def call(dtype=torch.bfloat16, key_dim=16, value_dim=16, **options):
+    """A key that is longer than its value is latent."""
+    widths = 2 * key_dim, key_dim, value_dim
+    rows = {name: torch.empty(1, width, device="meta") for name, width in zip("qkv", widths, strict=True)}
+    shapes = cache_shapes(16, 1, key_dim, 0 if key_dim > value_dim else value_dim)
+    k_cache, v_cache = (torch.empty(shape, dtype=dtype) for shape in shapes)
     cache = {"k_cache": k_cache, "v_cache": v_cache, "page_size": 32}
     return rows | cache | {"scale": 0.25, "dtype": torch.bfloat16} | options
 
@@ -62,6 +65,14 @@ def flip(result, row=0):
 def test_sound_routes_all_stay(card, caplog):
     check_attention(card, [call(FP8, window=70, softcap=3.0, sinks=torch.zeros(2), cache_scales=torch.ones(2, 1))])
     assert not attention_routes.DROPPED and "without the route" not in caplog.text
+
+
+def test_a_latent_head_is_sliced_if_it_cannot_be_taken_whole(card, monkeypatch):
+    stand_in(monkeypatch, lambda result, route, has_tree: route.lanes == 64 and result.zero_())
+    check_attention(card, [call(key_dim=576, value_dim=512)])
+    [layer] = {layer for _, layer, _ in attention_routes.DROPPED}
+    for batch in PREFILL, PREFILL._replace(rows=1), PREFILL._replace(rows=256, requests=256):
+        assert layer.for_lanes(choose_route(card.device, layer, batch).lanes).is_sliced
 
 
 def _in_one_run():
