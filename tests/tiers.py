@@ -72,6 +72,8 @@ MARKED = {
         "kernels/triton/test_launch_order.py",
         "kernels/test_fused.py::test_the_gpu_kernel_only_rounds_its_plain_result",
         "transforms/test_gpu_fusion.py",
+        "compiler/test_region_check.py",
+        "end_to_end/architectures/test_fusion.py",
         "runtime/gpu/test_runtime.py",
         "runtime/gpu/test_start_up.py",
         "runtime/gpu/test_step_check.py",

@@ -128,6 +128,7 @@ class OnGpu:
         with explaining_memory("in its largest step", "Lower max_num_tokens or max_batch_size"):
             _choose_products(self._device, programs, self._buckets.rows)
             if self.warms_up:
+                self._check_regions(steps)
                 self._compile_buckets(steps)
                 self._check_attention(programs)
                 self._check_steps(graphs, steps, max_seq_len)
@@ -161,6 +162,11 @@ class OnGpu:
         compile_ahead_once(
             self.gpu, "for the steps", rehearse, [self._device.identity(), digest_of(steps), self._limits]
         )
+
+    def _check_regions(self, steps: Sequence[GraphModule]) -> None:
+        from autodeploy.compiler.region_check import check_regions  # It needs Triton.
+
+        check_regions(self._device, steps)
 
     def _check_attention(self, programs: Sequence[Program]) -> None:
         from autodeploy.runtime.gpu.attention_check import check_attention  # It needs Triton.

@@ -56,7 +56,7 @@ SECTIONS = {
     "eagle3": _timed("eagle3", 15, is_extra=True),
     "transformers": _timed("transformers", 10, is_extra=True),
     "hybrid": _timed("hybrid", 60, is_extra=True, prepares=False),
-    "latent": Section(("benchmarks.gpu_check.latent",), 20, is_extra=True),
+    "latent": Section(("benchmarks.gpu_check.latent",), 50, is_extra=True),
     "moe": _timed("moe", 110, is_extra=True, prepares=False),
     "start_up": Section(("benchmarks.gpu_check.start_up",), 100, is_extra=True),
     "families": Section((_CHECKS, "families"), 180, is_extra=True),

@@ -27,7 +27,7 @@ from autodeploy.kernels.triton.attention_routes import (
 from autodeploy.kernels.triton.fp8_cache import for_reading
 from autodeploy.kernels.triton.kv_cache import prepare_attention
 from autodeploy.kernels.triton.launch import implements, launch
-from autodeploy.kernels.triton.rowwise import rope
+from autodeploy.kernels.triton.rotation import rope
 
 _MOST_PARKED = 2048  # Programs in one launch. They take 256 MiB.
 

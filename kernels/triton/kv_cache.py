@@ -13,7 +13,7 @@ from autodeploy.kernels.triton.dependent_launch import wait_for_inputs
 from autodeploy.kernels.triton.fp8_cache import for_writing, narrowed, operand_type
 from autodeploy.kernels.triton.launch import Count, Value, cdiv, implements, kernel, lanes, launch, stride
 from autodeploy.kernels.triton.parts import Parts, load_sum
-from autodeploy.kernels.triton.rowwise import rotated
+from autodeploy.kernels.triton.rotation import rotated
 from autodeploy.kernels.triton.spans import read_span
 from triton.language import constexpr
 

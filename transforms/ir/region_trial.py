@@ -8,6 +8,7 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.ops.region import MOVES, POINTWISE
 from autodeploy.transforms.ir.fused_region import FusedRegion
 from autodeploy.transforms.ir.graph import arguments, calls, reached, value
+from autodeploy.transforms.ir.module_names import module_name
 
 _ROWS = 8
 _TOLERANCE = 1e-4  # Of a value, and of its row's usual size.
@@ -40,7 +41,7 @@ def trial_inputs(fused: FusedRegion) -> list[Tensor]:
 
 
 def wrong_outputs(fused: FusedRegion, device: torch.device) -> list[str]:
-    """The names of the members whose results the kernel gets wrong, before any rounding."""
+    """The modules whose results the kernel gets wrong, before any rounding."""
     body, inputs = fused.body, trial_inputs(fused)
     results = fused.unrounded()(*(x.to(device) for x in inputs))
     wrong = []
@@ -49,5 +50,5 @@ def wrong_outputs(fused: FusedRegion, device: torch.device) -> list[str]:
         is_close = (actual.cpu() - expected).abs() <= _TOLERANCE * usual + torch.finfo(torch.float32).tiny
         is_alike = is_close | actual.cpu().isclose(expected, _TOLERANCE, 0, equal_nan=True)
         if (~is_alike).sum(0).max() > _MOST_FLUKES:
-            wrong.append(node.name)
+            wrong.append(module_name(node) or node.name)
     return wrong

@@ -6,6 +6,7 @@ no race. Only the device can show that. A route that fails is dropped, and anoth
 """
 
 import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from autodeploy.kernels.triton.fp8_cache import operand_type
 from autodeploy.kernels.triton.launch import cdiv
 from autodeploy.runtime.gpu import device_cache
 from autodeploy.runtime.gpu.comparing import always_gives, have_same_bits
+from autodeploy.runtime.gpu.compile_ahead import compile_ahead, on_meta
 from autodeploy.runtime.gpu.device import CudaDevice
 from autodeploy.runtime.gpu.refusal import check_with_or_without_dependent_launch, refusal
 
@@ -94,6 +96,12 @@ class _Trial:
         tables = {"spans": torch.tensor(spans), "parents": parents, "pages": self._pages.repeat(copies, 1)}
         return self._spec.arguments_for(ops.paged_attention, q=q, k=k, v=v, **self._constants, **tables)
 
+    def rehearse(self, routes: list[Route]) -> None:
+        for route, has_tree in itertools.product(routes, {False, self._layer.causal}):
+            arguments = self._arguments(list(range(len(self._expected))), has_tree, copies=1)
+            run = functools.partial(table.run, ops.paged_attention, table.GPU, *arguments)
+            on_meta(run)(dtype=self._dtype, route=route)
+
     def _steady_result(self, route: Route, rows: list[int], has_tree: bool) -> Tensor | None:
         """That of every copy in every run, or `None` if they differ."""
         programs = cdiv(len(rows), self._layer.tile_rows(route.lanes)) * self._layer.teams(route.lanes)
@@ -142,7 +150,9 @@ def _check(device: CudaDevice, variant: _Variant, given: dict[str, Any]) -> None
     if (faults := device_cache.recall(device, key)) is None:
         logger.info("Checking attention on this GPU")
         try:
-            faults = _faults(_Trial(device.device, variant, given), routes)
+            trial = _Trial(device.device, variant, given)
+            compile_ahead(device.device, "for attention", functools.partial(trial.rehearse, routes))
+            faults = _faults(trial, routes)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # That is no verdict, so it is not remembered.

@@ -52,7 +52,7 @@ from benchmarks.lib import families
 from benchmarks.lib.llama_8b import save_configs
 from tests.kernels.cases import CASES
 from tests.kernels.triton import state_checks
-from tests.kernels.triton.machine_code import describe_loop, dumped
+from tests.kernels.triton.machine_code import describe_loop, dumped, product_loop
 from tests.kernels.triton.op_checks import ON_THE_HOST, for_a_gpu, gpu_kernel
 from tests.kernels.triton.ptx_order import WAIT, races
 from tests.kernels.triton.region_checks import GPT_OSS_TAIL
@@ -151,6 +151,11 @@ def starts_from_zero(ir):
     return all(f"{name} = arith.constant dense<0.0" in ir for name in re.findall(r"tt.dot \S+ \S+ (%[\w#]+)", ir))
 
 
+def fetches_first(compiled):
+    """Whether its loop starts the next tile's copies before this tile's products."""
+    return next(("LDGSTS" in line for line in product_loop(compiled) if re.search("LDGSTS|MMA", line)), False)
+
+
 def describe(function, compiled, arguments, grid, source):
     ptx, ir = compiled.asm["ptx"], compiled.asm["ttgir"]
     return {
@@ -174,6 +179,8 @@ def describe(function, compiled, arguments, grid, source):
         "operands": sorted(set(re.findall(r"opIdx = (\d), parent = #mma\d*, kWidth = (\d+)", ir))),
         "prefetched": sorted(set(re.findall(r"async_copy_global_to_local.*? : tensor<(\S+?)>, ", ir))),
         "copies": sorted(set(re.findall(r"cp\.async\.c\w\.shared\.global.*?, (0x\w+)[,;]", ptx))),
+        "warp_groups": sorted(set(re.findall(r"versionMajor = 3.*?warpsPerCTA = \[(\d+, \d+)\]", ir))),
+        "fetches_first": "KIND" in arguments and fetches_first(compiled),
         "kind": arguments.get("KIND"),
         "starts_from_zero": starts_from_zero(compiled.asm["ttir"]),
         "roundings_to_float16": ptx.count("cvt.rz.f16.f32"),
@@ -251,6 +258,8 @@ def main(capability, everything):
     launch_attention(torch.bfloat16, 4, 2, 256, 256, uses=Routes._fields if everything else ["wide_chains"])
     source = "float32"
     launch_attention(torch.float32, 8, 4, 128, 128, uses=Routes._fields if everything else ["wide_runs"])
+    source = "whole latent"
+    launch_attention(torch.bfloat16, 1, 128, 576, 512, is_latent=True, uses=["rows"])
     source = "latent"
     for dtype in (torch.bfloat16, torch.float32):
         launch_attention(dtype, 1, 128, 576, 512, is_latent=True, uses=Routes._fields if everything else ["wide_runs"])

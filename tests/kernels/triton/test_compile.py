@@ -167,8 +167,18 @@ def test_attention_fetches_keys_and_values_ahead_in_vectors(variants, sources):
             assert variant["copies"] == ["0x10", "0x4"]  # The second is for the page table.
 
 
+def test_latent_attention_shares_each_tile_between_64_heads(variants):
+    """Both warp groups share each product. A new Triton could undo that, or the early copies, without a word."""
+    if variants[0]["target"] != 90:
+        pytest.skip("other GPUs take a wide head in slices")
+    [variant] = attention(variants, "whole latent")
+    assert variant["warp_groups"] == ["4, 2"] and variant["fetches_first"] and variant["spilled"] <= 64
+    assert {tile.partition("x!")[0] for tile in variant["prefetched"]} == {"4", "512x64", "64x64"}
+    assert max(other["spilled"] for other in attention(variants, "heads of 256")) <= 192
+
+
 def test_every_route_of_attention_gives_the_tensor_cores_its_operands_in_one_order(variants):
-    found = attention(variants, "8B", "routes", "fp8 cache", "heads of 256")
+    found = attention(variants, "8B", "routes", "fp8 cache", "heads of 256", "whole latent")
     assert {width for variant in found for _, width in variant["operands"]} == {"2"}
 
 

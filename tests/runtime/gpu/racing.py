@@ -33,7 +33,7 @@ def checking_steps():
         yield
 
 
-def racing(is_racy=lambda kernel: kernel.__name__ == "_norm"):
+def racing(is_racy=lambda kernel: kernel.__name__ == "region"):
     """In a graph, such a kernel is launched too early, and so its results differ a little."""
     start = launch.start
 
