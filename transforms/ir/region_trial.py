@@ -29,7 +29,7 @@ def trial_inputs(fused: FusedRegion) -> list[Tensor]:
         example = value(node)
         shape = example.shape if is_vector else (_ROWS, *example.shape[1:])
         if not example.is_meta:
-            return example
+            return example.contiguous()
         if node in indices or not example.is_floating_point():
             return torch.randint(2 if node in indices else 1000, shape, generator=generator).to(example.dtype)
         values = torch.randn(shape, generator=generator, dtype=example.dtype)

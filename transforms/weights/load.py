@@ -63,7 +63,7 @@ def load_weights(module: GraphModule, context: Context) -> int:
 
     def load(node: Node) -> Any:
         if context.on_meta:
-            return value(node)
+            return value(node).contiguous()
         if node in destinations:
             weight, *form = arguments(node)
             return packing.pack(_matrix(weight, module, context), *form, out=destinations[node])

@@ -139,10 +139,7 @@ class Writer:
 
     def _places(self, layout: Layout) -> tuple[str, str]:
         """Each lane's place among those of all tiles, and whether it has one."""
-        # With eight values of 16 bits in a thread and four of 32, Triton would move them through shared memory.
-        run = min(layout.lanes, 4)
-        lane = f"tl.max_contiguous(tl.multiple_of(tl.arange(0, {layout.lanes}), {run}), {run})"
-        at = lane = self._line(lane, layout.lanes, is_early=True)
+        at = lane = self._line(f"tl.arange(0, {layout.lanes})", layout.lanes, is_early=True)
         padded, bounds = lanes(layout.size, 1), []
         if layout.groups > 1:
             at = f"{lane} // {padded} * {layout.size} + {lane} % {padded}"
