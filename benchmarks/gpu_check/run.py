@@ -35,17 +35,20 @@ class Section(NamedTuple):
     is_extra: bool = False  # It runs after the others, if they leave it the time.
     prepares: bool = False  # It builds an engine before its turn.
     has_company: bool = False  # It times nothing and takes little memory, so the next sections prepare meanwhile.
+    tunes: bool = False  # It has the GPU to itself while it starts, and so may time its tiles.
 
 
 def _timed(name: str, seconds: int, *, is_extra: bool = False, prepares: bool = True) -> Section:
-    return Section(("benchmarks.gpu_check.timing", name, str(_BASELINE)), seconds, is_extra, prepares)
+    return Section(
+        ("benchmarks.gpu_check.timing", name, str(_BASELINE)), seconds, is_extra, prepares, tunes=not prepares
+    )
 
 
 _CHECKS = "tests.runtime.gpu.run"
 # The first four engines take about 55 GB together, and so do the checks of exactness, and the extra engines that
 # prepare. Each later section has the GPU to itself.
 SECTIONS = {
-    "products": Section(("benchmarks.gpu_check.products",), 60),
+    "products": Section(("benchmarks.gpu_check.products",), 60, tunes=True),
     "ops": Section((_CHECKS, "ops"), _PREPARING_SECONDS, has_company=True),
     "decode": _timed("decode", 35),
     "fp8": _timed("fp8", 8),
@@ -58,7 +61,7 @@ SECTIONS = {
     "hybrid": _timed("hybrid", 60, is_extra=True, prepares=False),
     "latent": Section(("benchmarks.gpu_check.latent",), 50, is_extra=True),
     "moe": _timed("moe", 110, is_extra=True, prepares=False),
-    "start_up": Section(("benchmarks.gpu_check.start_up",), 100, is_extra=True),
+    "start_up": Section(("benchmarks.gpu_check.start_up",), 100, is_extra=True, tunes=True),
     "families": Section((_CHECKS, "families"), 180, is_extra=True),
     "cpu": Section(("benchmarks.gpu_check.thread_scaling",), 35, is_extra=True),
     "busy": Section(("benchmarks.gpu_check.busy",), 90, is_extra=True),
@@ -210,7 +213,7 @@ def _run_in_turn(names: list[str], args: argparse.Namespace, results: Results, d
         if command[0] == _CHECKS:
             command.append(f"--only={args.only}")
             environment["OMP_NUM_THREADS"] = "1"
-        if SECTIONS[name].prepares or command[0] == _CHECKS:
+        if not SECTIONS[name].tunes:
             environment["AUTODEPLOY_TUNING_SECONDS"] = "0"
         children[name] = Child(name, command, environment, results)
 

@@ -47,6 +47,7 @@ def _for_the_stand_in(setup: Setup, pace: Pace) -> list[Patch]:
         (device, "gpu_problem", lambda index: None),
         (placement, "CudaDevice", lambda index: metered),
         (placement, "_check_kernels", lambda *_: None),
+        (placement.OnGpu, "_check_regions", lambda *_: None),
         (placement.OnGpu, "_check_attention", lambda *_: None),
         (placement.OnGpu, "_check_steps", lambda *_: None),
         (placement, "check_static", lambda *_: None),

@@ -111,6 +111,7 @@ def test_a_failed_capture_fails_its_check_and_its_section(monkeypatch, capsys):
 def test_its_sections_need_none_of_the_packages_that_a_bare_machine_lacks():
     lacking = "gguf", "loky", "llguidance", "fastapi", "pydantic", "uvicorn"
     modules = {section.command[0] for section in gpu_check.SECTIONS.values()} | {"benchmarks.gpu_check.versions"}
+    modules |= {"autodeploy.runtime.gpu.tuning", "autodeploy.compiler.region_check"}  # Start-up imports these late.
     script = f"import sys; sys.modules.update(dict.fromkeys({lacking})); import {', '.join(modules)}"
     subprocess.run([sys.executable, "-c", script], cwd=gpu_check.ROOT, check=True)
 

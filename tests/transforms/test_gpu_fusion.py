@@ -9,6 +9,7 @@ from autodeploy.inspect.inspection import Inspection
 from autodeploy.inspect.listing import listing, op_name
 from autodeploy.kernels import ops
 from autodeploy.transforms import calls, module_name
+from autodeploy.transforms.ir.edit import add_attribute, emit, emit_filled
 from autodeploy.transforms.ir.fused_region import fused_region
 from autodeploy.transforms.pipeline import GPU
 from tests.end_to_end.architectures.tiny import tiny_of
@@ -105,6 +106,23 @@ def test_layers_share_their_kernels_and_their_angles(tmp_path):
     by_module = {module_name(call): fused_region(call).region for call in regions(step_of(tmp_path))}
     assert by_module["layers.0.self_attn"] == by_module["layers.3.self_attn"]
     assert [member.args[1] for member in by_module["rotary_emb"].members if member.op is ops.unary] == ["cos", "sin"]
+
+
+def test_a_wide_norm_ends_its_region_and_a_wide_scatter_starts_one(tmp_path):
+    """Fused further, each took Triton minutes to compile."""
+
+    def widen(module, context):
+        [norm, *_] = calls(module, ops.rms_norm)
+        x, width = norm.args[0], 64 * 512
+        wide = emit(norm, ops.take_columns, x, add_attribute(module, norm, "starts", torch.zeros(512).long()), 64)
+        wide = emit(norm, ops.rms_norm, wide, norm.args[1], None, 1e-5)
+        wide = emit(norm, ops.put_columns, emit(norm, ops.unary, wide, "abs"), emit_filled(norm, 64, 3), x, False)
+        norm.update_arg(0, emit(norm, ops.reduce_columns, wide, width // 64, 64, "sum"))
+
+    model = save_tiny(tmp_path, num_hidden_layers=1)
+    step = step_of(model, transforms={"widen": {"run": widen, "before": "isolate_fallbacks"}})
+    expected = [[ops.take_columns, ops.rms_norm], [ops.unary], [ops.put_columns, ops.reduce_columns], [ops.rms_norm]]
+    assert list(map(members, regions(step)[:4])) == expected
 
 
 def test_a_listing_shows_a_regions_members(moe):

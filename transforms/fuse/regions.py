@@ -18,7 +18,7 @@ from autodeploy.transforms.ir.module_names import layer_name, module_name
 from autodeploy.transforms.ir.operands import operands_of
 
 _MOST_MEMBERS = 96  # Beyond this, compiling takes much longer than the launches that it saves are worth.
-_MOST_PICKED_FROM = 4096  # Columns. A program holds a computed row whole, to pick from it by data.
+_MOST_INDEXED = 4096  # Columns.
 
 
 def _is_in_a_model(node: Node) -> bool:
@@ -26,14 +26,17 @@ def _is_in_a_model(node: Node) -> bool:
     return "static" in node.meta and node.op != "output"
 
 
-def _picks_from_a_wide_row(node: Node, operands: list[Any]) -> bool:
-    is_by_data = node.target is ops.pick_columns or (node.target is ops.take_columns and operands[1].is_meta)
-    return is_by_data and operands[0].shape[-1] > _MOST_PICKED_FROM
+def _indexes_a_wide_row(node: Node, operands: list[Any]) -> bool:
+    """By columns that depend on data. Its operands are then better read from memory than held."""
+    is_by_data = node.target in (ops.pick_columns, ops.put_columns)
+    is_by_data |= node.target is ops.take_columns and operands[1].is_meta
+    return is_by_data and operands[0].shape[-1] > _MOST_INDEXED
 
 
 def _reduces_a_wide_row(node: Node, operands: list[Any]) -> bool:
-    """Several programs must share such a row, and a later member might need all their results."""
-    is_held = node.target is ops.top_columns or (node.target is ops.reduce_columns and not is_unrolled(*operands[1:3]))
+    """Programs can share its groups, unless a later member needs them all."""
+    is_held = node.target in (ops.top_columns, ops.rms_norm, ops.layer_norm, ops.add_rms_norm, ops.add_layer_norm)
+    is_held |= node.target is ops.reduce_columns and not is_unrolled(*operands[1:3])
     return is_held and operands[0].shape[-1] > MOST_LANES
 
 
@@ -65,13 +68,11 @@ class _Regions:
             self._run(sources, before=node)
         else:
             self._run(filter(_serves_several_layers, self._waiting_among(sources)), before=node)
-            if _picks_from_a_wide_row(node, operands):
-                self._run(sources[:1], before=node)
-            elif len(self._connected(sources)) >= _MOST_MEMBERS:
+            if _indexes_a_wide_row(node, operands) or len(self._connected(sources)) >= _MOST_MEMBERS:
                 self._run(sources, before=node)
             self._waiting |= {node, *(user for user in node.users if user.target is operator.getitem)}
             if _reduces_a_wide_row(node, operands):
-                self._run([node], before=node.next)
+                self._run([node], before=max([node, *self._waiting_among(node.users)]).next)
 
     def _rows_of(self, node: Node) -> Node:
         if node.target is operator.getitem and node.name not in self._row_source:

@@ -7,6 +7,7 @@ are recorded. A kernel that this misses, or fails to compile, is compiled at its
 import contextlib
 import contextvars
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +16,6 @@ from typing import Any
 
 import torch
 import triton
-from loky import cpu_count
 
 from autodeploy.base import disk_cache, private_triton, progress
 from autodeploy.base.errors import summary
@@ -51,7 +51,7 @@ def on_meta(work: Any) -> Callable[..., Any]:
 
 class _Compilers(ThreadPoolExecutor):
     def __init__(self, gpu: torch.device) -> None:
-        super().__init__(min(cpu_count(), _MOST_THREADS), "autodeploy-compiler")
+        super().__init__(min(len(os.sched_getaffinity(0)), _MOST_THREADS), "autodeploy-compiler")
         self._gpu = gpu
         self.is_stopped = False  # Triton would wait forever for a future that was cancelled.
 

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from autodeploy.kernels.triton.launch import Value
+from autodeploy.kernels.triton.parts import load_sum
 from autodeploy.kernels.triton.ranking import ordered, unordered
 from triton.language import constexpr
 
@@ -62,15 +63,24 @@ def as_index(x: Value, LIMIT: constexpr) -> tuple[Value, Value]:
 
 
 @triton.jit
+def _element(source: Value, index: Value, PARTS: constexpr) -> Value:
+    """Of a held vector, or with `PARTS`, of the row in memory that `source` points to."""
+    if PARTS is None:
+        return gathered(source, tl.full((1,), 0, tl.int32) + index)
+    else:
+        return load_sum(source + index, True, PARTS.num_parts, PARTS.part_stride)
+
+
+@triton.jit
 def scattered(
-    x: Value, at: Value, columns: Value, values: Value, COUNT: constexpr, WIDTH: constexpr, ACCUMULATE: constexpr
-) -> Value:
+    x: Value, at: Value, columns: Value, COLUMNS: constexpr, values: Value, VALUES: constexpr, COUNT: constexpr,
+    WIDTH: constexpr, ACCUMULATE: constexpr,
+) -> Value:  # fmt: skip
     """`x` holds the columns `at` of a row. It is NaN throughout if one of `columns` lies outside the row."""
-    are_valid = tl.full((1,), 1, tl.int1)
+    strays = tl.full((1,), 0, tl.int32)
     for index in range(COUNT):
-        lane = tl.full((1,), 0, tl.int32) + index
-        column, is_valid = as_index(gathered(columns, lane), WIDTH)
-        value = gathered(values, lane)
+        column, is_valid = as_index(_element(columns, index, COLUMNS), WIDTH)
+        value = _element(values, index, VALUES)
         x = tl.where(at == column, x + value if ACCUMULATE else value, x)
-        are_valid &= is_valid
-    return tl.where(are_valid, x, float("nan"))
+        strays += tl.where(is_valid, 0, 1)
+    return tl.where(strays == 0, x, float("nan"))

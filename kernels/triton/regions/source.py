@@ -78,8 +78,14 @@ def _write(outputs: Mapping[int, Vector], operands: Sequence[Operand], earlier: 
     if any(operands[number].is_fp8 for number in outputs):
         return by_tiles(width)[0]
     writers = by_tiles(*_USUAL_TILES)
-    if writers[0].widest > MOST_LANES:
-        writers += by_tiles(*_SMALL_TILES)
+    widest = writers[0].widest
+    for size in _SMALL_TILES:  # They help a narrow result of many groups, but not where each needs the whole row.
+        if widest <= MOST_LANES:
+            break
+        writers += by_tiles(size)
+        if writers[-1].widest == widest and size < width:
+            break
+        widest = writers[-1].widest
     most_lanes = max(min(writer.widest for writer in writers), MOST_LANES)
     fitting = [writer for writer in writers if writer.widest <= most_lanes]
     least_work = min(writer.work for writer in fitting)

@@ -82,6 +82,12 @@ def mapping_code(kind: str, operands: list[str]) -> str:
     return f"{'apply' if len(operands) == 1 else 'combine'}({', '.join(operands)}, {kind!r})"
 
 
+def _row_of(vector: Loaded) -> tuple[str, str]:
+    """A pointer to this program's row, and the input's `Parts`."""
+    pointer, parts = f"in{vector.number}", f"IN{vector.number}"
+    return pointer if vector.is_shared else f"{pointer} + row * {parts}.row_stride", parts
+
+
 def _is_computed(vector: Vector) -> bool:
     """Whether it is more than a rearrangement of inputs and constants."""
     if isinstance(vector, Taken):
@@ -208,8 +214,7 @@ class Writer:
         return self._scattered(vector, request)
 
     def _load(self, vector: Loaded, columns: str, mask: str, count: int, *, is_early: bool = False) -> str:
-        parts = f"IN{vector.number}"
-        row = f"in{vector.number}" if vector.is_shared else f"in{vector.number} + row * {parts}.row_stride"
+        row, parts = _row_of(vector)
         code = f"load_sum({row} + {columns}, {mask}, {parts}.num_parts, {parts}.part_stride)"
         return self._line(code, count, is_early=is_early)
 
@@ -316,8 +321,11 @@ class Writer:
 
     def _scattered(self, vector: Scattered, request: Request) -> str:
         row = self._filling(self._value(vector.source, request), request.layout), self._columns(request)
-        written = self._held_whole(vector.columns), self._held_whole(vector.values)
-        arguments = *row, *written, vector.columns.width, vector.width, vector.accumulate
+        columns, values = (
+            _row_of(x) if isinstance(x, Loaded) else (self._held_whole(x), None)
+            for x in (vector.columns, vector.values)
+        )
+        arguments = *row, *columns, *values, vector.columns.width, vector.width, vector.accumulate
         return self._line(f"scattered({', '.join(map(str, arguments))})", request.layout.lanes)
 
 

@@ -18,12 +18,24 @@ from autodeploy.transforms.fuse.tails import fuse_tails
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.pipeline import run_passes
 from tests.end_to_end.architectures.sweep import WORKS
-from tests.end_to_end.architectures.tiny import tiny_of
+from tests.end_to_end.architectures.tiny import LAYERS, tiny_of
 from tests.paths import ROOT
 from tests.runtime.gpu.emulation import emulated
 
 ROWS = [row for row in (ROOT / "docs/reference/models.md").read_text().splitlines() if row.startswith(f"| {WORKS}")]
 TYPES = [name for row in ROWS for name in re.findall(r"`(\S+)`", row)]
+
+
+def without_repeated_layers(model):
+    """If the last two layers are of the kinds of the first two, leaving them out halves the time to export."""
+    config = model.config
+    stacks = [part for part in model.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == LAYERS]
+    lists = {name: given for name, given in vars(config).items() if isinstance(given, list) and len(given) == LAYERS}
+    kinds = [repr([per_layer[layer] for per_layer in (*stacks, *lists.values())]) for layer in range(LAYERS)]
+    if len(stacks) == 1 and not config.sub_configs and set(kinds[2:]) <= set(kinds[:2]):
+        del stacks[0][2:]
+        config.update({"num_hidden_layers": 2} | {name: given[:2] for name, given in lists.items()})
+    return model
 
 
 def logits_of(llm):
@@ -43,7 +55,7 @@ def test_the_fused_step_agrees_with_the_unfused_one(model_type, tmp_path):
     """Its regions run in Triton's interpreter, and all else on the CPU."""
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip("needs a newer transformers")
-    tiny_of(model_type).save_pretrained(tmp_path)
+    without_repeated_layers(tiny_of(model_type)).save_pretrained(tmp_path)
     with LLM(tmp_path, dtype="float32", transforms={"check": False}, max_seq_len=16, max_batch_size=1) as llm:
         step, unfused = llm.graphs["step"], logits_of(llm)
         run_passes([fuse_rotations, fuse_experts, fuse_regions, fuse_tails], step, Context(None), "step")

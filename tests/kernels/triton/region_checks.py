@@ -151,6 +151,16 @@ def sums_follow_a_fixed_tree(count, groups, device):
     assert_same_bits(alone(ops.reduce_columns, x.to(device), count, 1, "sum"), expected[..., 0])
 
 
+def a_norm_of_a_very_wide_row_is_generated(device):
+    x, weight = randn(1, 18432), randn(18432)
+    actual = alone(ops.rms_norm, x.to(device), weight.to(device), None, 1e-5)
+    torch.testing.assert_close(actual.cpu(), ops.REFERENCES[ops.rms_norm](x, weight, None, 1e-5))
+    region = Region(
+        (Input(18432), Input(18432, True)), (Member(ops.rms_norm, (Result(0), Result(1), None, 1e-5)),), (Result(2),)
+    )
+    assert kernel_of(region, (FLOAT32,)).source.programs <= 2
+
+
 def large_angles_keep_their_precision(device):
     positions, frequencies = torch.tensor([0, 1, 131071, 10_000_019]), 5e5 ** -torch.linspace(0, 1, 64)
     angles = torch.outer(positions.float(), frequencies).repeat(1, 2).double()
@@ -208,7 +218,8 @@ def a_product_applies_its_tail(name, gated, device):
 
 CASES = [
     *[(a_region_has_the_bits_of_its_members, seed, 4) for seed in range(0, 48, 4)],
-    *[(sums_follow_a_fixed_tree, *sizes) for sizes in [(2880, 1), (128, 40), (96, 33), (3, 5)]],
+    *[(sums_follow_a_fixed_tree, *sizes) for sizes in [(2880, 1), (128, 40), (96, 33), (3, 5), (128, 600)]],
+    (a_norm_of_a_very_wide_row_is_generated,),
     (large_angles_keep_their_precision,),
     *[(slots_are_sorted_as_by_the_reference, rows) for rows in (42, 43, 800)],
     *[(experts_apply_their_tail_by_every_way, name, "halves") for name in ("bfloat16", "fp8")],

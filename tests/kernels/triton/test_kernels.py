@@ -27,8 +27,8 @@ def test_panels_are_refused():
         gpu_kernel(op)(*args)
 
 
-@pytest.mark.parametrize(("fault", "columns", "shift"), [("outside its tensor", 7, 0), ("misaligned", 8, 2)])
-def test_the_interpreter_refuses_an_address_that_a_gpu_would(fault, columns, shift):
-    weight = torch.frombuffer(bytearray(64), dtype=torch.float32, offset=shift, count=8)
+@pytest.mark.parametrize(("fault", "row", "shift"), [("outside its tensor", 1, 0), ("misaligned", 0, 2)])
+def test_the_interpreter_refuses_an_address_that_a_gpu_would(fault, row, shift):
+    values = torch.frombuffer(bytearray(64), dtype=torch.float32, offset=shift, count=8)[None]
     with emulated(), pytest.raises(InterpreterError, match=fault):
-        gpu_kernel(ops.rms_norm)(torch.ones(1, 8), weight, torch.ones(columns), 1e-5)
+        gpu_kernel(ops.replace_rows)(torch.ones(1, 8), torch.tensor([1000 * row]), values)
