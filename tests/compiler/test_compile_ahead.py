@@ -67,7 +67,7 @@ class Kernel:
 @pytest.fixture
 def compiling(monkeypatch):
     monkeypatch.setattr(ahead, "_is_interpreted", lambda: False)
-    monkeypatch.setattr(ahead, "cpu_count", lambda: 3)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(3))
     monkeypatch.setattr(private_triton, "build_launcher", id)
     monkeypatch.setattr(launch, "start", None)
 

@@ -18,7 +18,7 @@ from autodeploy.transforms.fuse.tails import fuse_tails
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.pipeline import run_passes
 from tests.end_to_end.architectures.sweep import WORKS
-from tests.end_to_end.architectures.tiny import LAYERS, tiny_of
+from tests.end_to_end.architectures.tiny import DEPTHS, LAYERS, tiny_of
 from tests.paths import ROOT
 from tests.runtime.gpu.emulation import emulated
 
@@ -32,7 +32,8 @@ def without_repeated_layers(model):
     stacks = [part for part in model.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == LAYERS]
     lists = {name: given for name, given in vars(config).items() if isinstance(given, list) and len(given) == LAYERS}
     kinds = [repr([per_layer[layer] for per_layer in (*stacks, *lists.values())]) for layer in range(LAYERS)]
-    if len(stacks) == 1 and not config.sub_configs and set(kinds[2:]) <= set(kinds[:2]):
+    is_plain = len(stacks) == 1 and not config.sub_configs and vars(config).keys() & DEPTHS == {"num_hidden_layers"}
+    if is_plain and set(kinds[2:]) <= set(kinds[:2]):
         del stacks[0][2:]
         config.update({"num_hidden_layers": 2} | {name: given[:2] for name, given in lists.items()})
     return model
