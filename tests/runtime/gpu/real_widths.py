@@ -47,7 +47,7 @@ def _save_config(family, folder, *, is_tiny):
         config = two_tiny_layers(family).config
     else:
         config = transformers.AutoConfig.for_model(**fields | {"num_hidden_layers": 2, "vocab_size": _VOCAB_SIZE})
-        config.update({name: min(getattr(config, name), most) for name, most in _MOST.items() if hasattr(config, name)})
+        config.update({name: most for name, most in _MOST.items() if (getattr(config, name, None) or 0) > most})
     config.dtype = "bfloat16"
     config.save_pretrained(folder)
     return config.vocab_size
