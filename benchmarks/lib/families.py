@@ -52,7 +52,7 @@ TWO_LAYERS: dict[str, dict[str, Any]] = {
     "GLM-4.5-Air": {"model_type": "glm4_moe", "head_dim": 128, "attention_bias": True},
     "Phi-3-mini": {"model_type": "phi3"},
     "Qwen2-7B": {"model_type": "qwen2", "hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28}
-    | {"num_key_value_heads": 4},
+    | {"num_key_value_heads": 4, "layer_types": ["full_attention"] * 2},
     "Qwen3-Next-80B-A3B": {"model_type": "qwen3_next", "layer_types": _LINEAR_THEN_FULL},
     "Nemotron-H-8B": {"model_type": "nemotron_h", "layers_block_type": _LINEAR_THEN_FULL},
     "LFM2-1.2B": {"model_type": "lfm2", "hidden_size": 2048, "layer_types": ["conv", "full_attention"]},
