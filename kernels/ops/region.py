@@ -62,6 +62,9 @@ class Starts:
     def array(self) -> np.ndarray:
         return np.frombuffer(self.data, np.int64)
 
+    def columns(self, length: int) -> np.ndarray:
+        return (self.array[:, None] + np.arange(length)).ravel()
+
 
 @dataclass(frozen=True)
 class Member:

@@ -32,6 +32,10 @@ class _Inputs(NamedTuple):
     slot_stride: int  # 0 if a row's slots share one.
     width: int
 
+    @classmethod
+    def of(cls, x: Tensor, inputs: int) -> "_Inputs":
+        return cls(stride(x), inputs * (x.shape[1] > inputs), inputs)
+
 
 class _Results(NamedTuple):
     """A slot's column `c` comes from the expert's output `first + c * step`, and if `paired`, also `second`'s."""
@@ -154,7 +158,7 @@ def _rounded_inputs(x: Tensor, slots: int, inputs: int, operand: Operand) -> tup
     """In FP8, each slot's input has its own scales."""
     if not operand.is_fp8:
         x = rounded(x, operand)
-        return x, _Inputs(stride(x), inputs * (x.shape[1] > inputs), inputs)
+        return x, _Inputs.of(x, inputs)
     is_shared = x.shape[1] == inputs
     x = rounded(x.reshape(-1, inputs), operand)
     return x, _Inputs(stride(x) * (1 if is_shared else slots), 0 if is_shared else stride(x), x.shape[1])
@@ -163,7 +167,7 @@ def _rounded_inputs(x: Tensor, slots: int, inputs: int, operand: Operand) -> tup
 def _without_zeros(out: Tensor, x: Tensor, chosen: Tensor, bias: Tensor | None, experts: int, inputs: int) -> Tensor:
     """The choices that still need their weights."""
     needed, width = chosen.new_empty(len(x), chosen.shape[-1]), out.shape[1]
-    layouts = _Inputs(stride(x), inputs * (x.shape[1] > inputs), inputs), Choices.of(chosen, experts)
+    layouts = _Inputs.of(x, inputs), Choices.of(chosen, experts)
     launch(_skip_zeros, (len(out),), out, needed, x, chosen, bias, *layouts, width, lanes(max(inputs, width)))
     return needed
 
@@ -194,7 +198,7 @@ def packed_expert_linear(
     x, layout = _rounded_inputs(x, slots, inputs, Operand.of(matrix.layout))
     choices, way, function = Choices.of(chosen, experts), way_for(chosen), tail_function(tail)
 
-    by_library = by_library or (tile is None and libraries.groups(x.device, matrix, count))
+    by_library = by_library or (tile is None and libraries.was_chosen(x.device, matrix, matrix.sums_dtype(), count))
     if not by_library and way != "sorted":
         routes = None
     elif routes is None or not len(routes):

@@ -33,13 +33,13 @@ def can_read(x: Tensor, matrix: Matrix) -> bool:
     return is_as_wide and x.is_contiguous() and x.storage_offset() == 0
 
 
+def was_chosen(device: torch.device, matrix: Matrix, dtype: torch.dtype, rows: int) -> bool:
+    """That is all that experts ask, since their inputs are copied for the library."""
+    return (device, matrix, dtype, rows) in CHOSEN and uses(device, FAST_TILES)
+
+
 def is_chosen(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> bool:
-    return (x.device, matrix, dtype, len(x)) in CHOSEN and can_read(x, matrix) and uses(x.device, FAST_TILES)
-
-
-def groups(device: torch.device, matrix: Matrix, slots: int) -> bool:
-    """Whether the library takes the experts' product for so many slots. Their inputs are copied for it."""
-    return (device, matrix, matrix.sums_dtype(), slots) in CHOSEN and uses(device, FAST_TILES)
+    return was_chosen(x.device, matrix, dtype, len(x)) and can_read(x, matrix)
 
 
 def dense_sums(x: Tensor, weight: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:

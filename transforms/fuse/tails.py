@@ -6,13 +6,13 @@ import numpy as np
 from torch.fx import GraphModule, Node
 
 from autodeploy.kernels import ops
-from autodeploy.kernels.ops.region import NARROW, POINTWISE, Filled, Member, Region, Result, Starts
+from autodeploy.kernels.ops.region import POINTWISE, Filled, Member, Region, Result, Starts
 from autodeploy.kernels.private_torch import op_name
 from autodeploy.kernels.table import unfused
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.edit import make_fused
 from autodeploy.transforms.ir.fused_region import fused_region
-from autodeploy.transforms.ir.graph import named_arguments, value
+from autodeploy.transforms.ir.graph import named_arguments
 
 _LONGEST_TAIL = 1000  # Characters. A result that is read twice is spelt twice.
 
@@ -36,11 +36,9 @@ def _tail(region: Region, leaves: dict[int, str]) -> str | None:
 
 def _columns_taken(member: Member) -> np.ndarray | None:
     """Those of the region's first input, if the member only takes some."""
-    source, *rest = member.args
-    if source == Result(0) and member.op is NARROW:
-        return rest[1] + np.arange(rest[2])
-    if source == Result(0) and member.op is ops.take_columns and isinstance(rest[0], Starts):
-        return (rest[0].array[:, None] + np.arange(rest[1])).ravel()
+    match member.args:
+        case (Result(0), Starts() as starts, length):
+            return starts.columns(length)
     return None
 
 
@@ -78,14 +76,15 @@ def _keywords(call: Node, region: Region, product: Node) -> dict[str, Any]:
 def fuse_tails(module: GraphModule, context: Context) -> int:
     matches = 0
     for call in module.graph.find_nodes(op="call_module"):
-        fused = fused_region(call)
-        for product in sorted(call.all_input_nodes, reverse=True) if fused else ():
-            if fused and (keywords := _keywords(call, fused.region, product)):
+        if (fused := fused_region(call)) is None:
+            continue
+        for product in sorted(call.all_input_nodes, reverse=True):
+            if keywords := _keywords(call, fused.region, product):
                 [result] = call.users
                 call.prepend(product)  # Its other operand may have come after it.
                 make_fused(product, **keywords)
                 product.name = result.name
-                product.meta = result.meta | {"module": product.meta["module"], "val": value(result)}
+                product.meta = result.meta | {"module": product.meta["module"]}
                 result.replace_all_uses_with(product)
                 module.graph.erase_node(result)
                 module.graph.erase_node(call)

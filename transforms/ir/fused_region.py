@@ -1,6 +1,5 @@
 """The submodule that stands for a fused region in a graph, and how a list of nodes becomes one."""
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -138,7 +137,7 @@ def fuse(module: GraphModule, nodes: Sequence[Node], before: Node) -> None:
     call.meta = {key: nodes[-1].meta[key] for key in _PLACE_IN_STEP if key in nodes[-1].meta}
     call.meta |= {"val": tuple(map(value, described.outputs)), "static": False, "module": _module_of(nodes)}
     for node, pick in zip(described.outputs, picks, strict=True):
-        node.replace_all_uses_with(pick, delete_user_cb=functools.partial(_is_outside, set(nodes)))
+        node.replace_all_uses_with(pick, delete_user_cb=lambda user: user not in nodes)
         pick.name, pick.meta = node.name, {key: note for key, note in node.meta.items() if key != "operands"}
     for node in reversed(nodes):
         graph.erase_node(node)
@@ -151,7 +150,3 @@ def _module_of(members: Sequence[Node]) -> str:
     """A region that ends one layer and starts the next counts to the second."""
     last_layer = layer_name(module_name(members[-1]))
     return enclosing_name(node for node in members if layer_name(module_name(node)) == last_layer)
-
-
-def _is_outside(members: set[Node], user: Node) -> bool:
-    return user not in members

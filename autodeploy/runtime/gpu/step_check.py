@@ -30,14 +30,13 @@ from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.refusal import drop_dependent_launch
 from autodeploy.runtime.gpu.runner import GpuModelRunner
 from autodeploy.runtime.gpu.step_shapes import StepShape
-from autodeploy.runtime.gpu.trial_requests import NUM_RANKED, TrialRequests
+from autodeploy.runtime.gpu.trial_requests import NUM_RANKED, PROMPT_LENGTH, TrialRequests
 
 T = TypeVar("T")
 Recording = list[tuple[StepInputs, bytes]]
 """Steps in order, with the bits that each gave."""
 
 _ROUNDS = 12
-_PREFILL_ROWS = 72
 _FIRST_CUDA_TO_CAPTURE_IT = 12, 3
 
 
@@ -114,7 +113,7 @@ class StepCheck:
         limits = self._requests.limits
         variant = Variant(limits.depth, NUM_RANKED, tested=0, truncates=True, has_named_rules=False)
         tree_size = limits.tree_size if self._requests.drafter else 1
-        prefill = StepShape({Axis.ROWS: min(_PREFILL_ROWS, limits.max_rows)}, variant._replace(has_drafts=False))
+        prefill = StepShape({Axis.ROWS: min(PROMPT_LENGTH, limits.max_rows)}, variant._replace(has_drafts=False))
         tree = dict.fromkeys((Axis.ROWS, Axis.NODES, Axis.TREE_SIZE), tree_size)
         shapes = prefill, StepShape(tree, variant._replace(has_drafts=tree_size > 1))
         blanks = BlankSteps(steps, self._buckets, META)

@@ -21,7 +21,7 @@ from autodeploy.runtime.spec_decode.drafter_scheduler import DrafterScheduler
 from autodeploy.runtime.spec_decode.manager import SpecDecodeManager
 
 NUM_RANKED = 8
-_PROMPT_LENGTH = 72  # Beyond 64 rows, a library's products come between our kernels.
+PROMPT_LENGTH = 72  # Beyond 64 rows, a library's products come between our kernels.
 _STEPS = 3  # A prefill, a tree, and a step that reads what that has committed.
 
 
@@ -82,7 +82,7 @@ class TrialRequests(NamedTuple):
 
     @property
     def _max_length(self) -> int:
-        wanted = min(_PROMPT_LENGTH, self.limits.max_rows) + self._answer_length
+        wanted = min(PROMPT_LENGTH, self.limits.max_rows) + self._answer_length
         return min(wanted, self.max_slots - (self.drafter.spare_nodes if self.drafter else 0))
 
     def _engine(self, runner: ModelRunner) -> Engine:

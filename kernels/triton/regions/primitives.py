@@ -137,10 +137,8 @@ def _pick(x: Vector, runs: Vector, length: int, unit: int) -> Vector:
     return Picked(runs.width * length, x, runs, length, unit)
 
 
-def _take(x: Vector, starts: Vector | np.ndarray, length: int) -> Vector:
-    if isinstance(starts, Vector):
-        return _pick(x, starts, length, 1)
-    return _taken(x, (starts[:, None] + np.arange(length)).ravel())
+def _take(x: Vector, starts: Vector | Starts, length: int) -> Vector:
+    return _taken(x, starts.columns(length)) if isinstance(starts, Starts) else _pick(x, starts, length, 1)
 
 
 def _norm(x: Vector, weight: Vector, bias: Vector | None, eps: float, *, centred: bool) -> Vector:
@@ -207,8 +205,6 @@ def outputs_of(region: Region) -> list[Vector]:
                 return results[number]
             case Filled(width, text):
                 return Literal(width, float(text))
-            case Starts():
-                return arg.array
         return arg
 
     for member in region.members:

@@ -24,7 +24,6 @@ from autodeploy.base import device
 from autodeploy.compat.options import engine_config
 from autodeploy.compiler.build import open_drafter, open_target
 from autodeploy.compiler.graphs import Graphs
-from autodeploy.compiler.placement import blank_step
 from autodeploy.core.step_inputs import Axis
 from autodeploy.inspect.inspection import Inspection
 from autodeploy.kernels import ops, table
@@ -41,6 +40,7 @@ from autodeploy.kernels.triton.clock import stamp
 from autodeploy.kernels.triton.regions.launcher import kernel_of
 from autodeploy.kernels.triton.tiles import candidates, row_class
 from autodeploy.kernels.weight_format import INT4, WeightFormat
+from autodeploy.runtime.gpu.blank_steps import blank_step
 from autodeploy.runtime.gpu.buckets import Buckets, Variant
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.runner import queue_step

@@ -4,16 +4,15 @@ import collections
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from autodeploy.compiler.placement import blank_step
 from autodeploy.core.step_inputs import Axis
-from autodeploy.kernels.triton import launch
+from autodeploy.runtime.gpu.blank_steps import blank_step
 from autodeploy.runtime.gpu.buckets import Buckets, Variant
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.runner import queue_step
 from autodeploy.transforms.ir.module_names import layer_name, module_name
 from benchmarks.lib import families
+from tests.runtime.gpu.launches import noting_launches
 from tests.transforms.test_gpu_fusion import step_of
 
 META = torch.device("meta")
@@ -28,14 +27,8 @@ def four_layers(family, folder, **options):
     return step_of(families.save_config(folder, fields | kinds | {"num_hidden_layers": 4}), **options)
 
 
-def launches_by_layer(step, requests, monkeypatch):
+def launches_by_layer(step, requests):
     launches, layer = collections.defaultdict(list), ""
-
-    class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if not (op.is_view or "empty" in op.__name__):
-                launches[layer].append(op.__name__)
-            return op(*args, **kwargs or {})
 
     class Noting(Program):
         def _queue(self, node, *rest):
@@ -43,25 +36,24 @@ def launches_by_layer(step, requests, monkeypatch):
             layer = layer_name(module_name(node))
             super()._queue(node, *rest)
 
-    monkeypatch.setattr(launch, "start", lambda function, *_: launches[layer].append(function.fn.__name__))
     program, sizes = Noting(step, META), dict.fromkeys((Axis.ROWS, Axis.SEQUENCES, Axis.NODES), requests)
     inputs = blank_step(program.input_names, Buckets(512, 256, has_drafts=False), sizes, META)
-    with Counting():
+    with noting_launches(lambda name: launches[layer].append(name)):
         queue_step([program], inputs, Variant(passes=0, ranked=0, tested=0, truncates=False))
     return launches["layers.1"], launches["layers.2"]
 
 
 @pytest.mark.parametrize("options", [{}, {"quantization": "int4"}], ids=["bfloat16", "int4"])
 @pytest.mark.parametrize("family", MOST)
-def test_a_decoding_layer_stays_within_its_launches(family, options, tmp_path, monkeypatch):
+def test_a_decoding_layer_stays_within_its_launches(family, options, tmp_path):
     step = four_layers(family, tmp_path, **options)
     for requests in (1, 64):
-        for launches in launches_by_layer(step, requests, monkeypatch):
+        for launches in launches_by_layer(step, requests):
             assert 7 <= len(launches) <= MOST[family], launches
 
 
-def test_experts_are_sorted_once_and_only_for_many_rows(tmp_path, monkeypatch):
+def test_experts_are_sorted_once_and_only_for_many_rows(tmp_path):
     step = four_layers("Qwen3-30B-A3B", tmp_path)
     until_routed = ["region", "_linear", "region", *ATTENTION, "_linear", "region", "_linear", "region"]
-    assert launches_by_layer(step, 1, monkeypatch)[0] == [*until_routed, "_experts", "_experts"]
-    assert launches_by_layer(step, 24, monkeypatch)[0][-4:] == ["region", "_sort", "_experts", "_experts"]
+    assert launches_by_layer(step, 1)[0] == [*until_routed, "_experts", "_experts"]
+    assert launches_by_layer(step, 24)[0][-4:] == ["region", "_sort", "_experts", "_experts"]

@@ -6,15 +6,14 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from autodeploy import LLM, InsufficientMemoryError, SamplingParams, UnsupportedModelError
 from autodeploy.base import device
-from autodeploy.compiler.placement import blank_step, check_static
+from autodeploy.compiler.placement import check_static
 from autodeploy.core.step_inputs import NO_NODE, Axis, StepInputs
 from autodeploy.kernels import ops, table
 from autodeploy.kernels.ops.sampling import Row
-from autodeploy.kernels.triton import launch
+from autodeploy.runtime.gpu.blank_steps import blank_step
 from autodeploy.runtime.gpu.buckets import Buckets, Variant, row_buckets
 from autodeploy.runtime.gpu.cuda_graphs import Capturer, CudaGraphCache, Work
 from autodeploy.runtime.gpu.device import CudaDevice
@@ -28,6 +27,7 @@ from tests.models import engine_of, save_tiny, solo
 from tests.runtime.gpu.elsewhere import ELSEWHERE, Elsewhere
 from tests.runtime.gpu.emulation import EmulatedDevice, emulated
 from tests.runtime.gpu.engine_checks import on_gpu
+from tests.runtime.gpu.launches import noting_launches
 from tests.train.runs import SHORT, save_teacher, torchrun, weights
 
 SMALL = {"max_num_tokens": 2, "transforms": {"check": False}}
@@ -136,20 +136,12 @@ def test_a_large_step_gets_no_graph_and_no_result_lies_in_pinned_memory(card, mo
 
 
 @pytest.mark.parametrize("rows", [1, 96])
-def test_a_layer_of_the_large_model_takes_nine_launches(large, monkeypatch, rows):
+def test_a_layer_of_the_large_model_takes_nine_launches(large, rows):
     """Two norms, four products and three for attention, and no cast or copy of torch's."""
     launches = []
-    monkeypatch.setattr(launch, "start", lambda function, *_: launches.append(function.fn.__name__))
-
-    class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if not (op.is_view or "empty" in op.__name__):
-                launches.append(op.__name__)
-            return op(*args, **kwargs or {})
-
     program = Program(large, META)
     step = blank_step(program.input_names, Buckets(512, 256), {Axis.ROWS: rows}, META)
-    with Counting():
+    with noting_launches(launches.append):
         queue_step([program], step, Variant(passes=0, ranked=0, tested=0, truncates=False))
     second, third = [at for at, name in enumerate(launches) if name == "_write"][1:3]
     attention = ["_write", "attend_together", "attend_apart"]

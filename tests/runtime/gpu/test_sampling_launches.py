@@ -1,14 +1,11 @@
 """What a step launches after its output layer, and which variant of the step its requests get."""
 
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from autodeploy import SamplingParams
-from autodeploy.compiler.placement import blank_step
 from autodeploy.core.step_inputs import Axis
-from autodeploy.kernels.triton import launch
 from autodeploy.runtime.gpu import runner
+from autodeploy.runtime.gpu.blank_steps import blank_step
 from autodeploy.runtime.gpu.buckets import Buckets, Variant, variant_of
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.step_shapes import StepLimits
@@ -16,6 +13,7 @@ from tests.kernels.triton.compile_ahead import META, large_step
 from tests.models import save_tiny
 from tests.runtime.gpu.emulation import emulated
 from tests.runtime.gpu.engine_checks import on_gpu
+from tests.runtime.gpu.launches import noting_launches
 
 GREEDY = Variant(0, 0, 0, truncates=False, samples=False, has_named_rules=False, has_drafts=False)
 SAMPLED = GREEDY._replace(samples=True)
@@ -37,24 +35,15 @@ def launches_by_op(step, rows, variant, monkeypatch):
     """Triton's kernels and every other op that does work, listed under each op of the graph that launches any."""
     launches, by_op = [], []
 
-    class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result = op(*args, **kwargs or {})
-            is_empty = isinstance(result, torch.Tensor) and not result.numel()
-            if not (op.is_view or "empty" in op.__name__ or is_empty):
-                launches.append(op.__name__)
-            return result
-
     def queue_and_list(self, node, *args):
         _QUEUE(self, node, *args)
         by_op.extend((node, name) for name in launches)
         launches.clear()
 
-    monkeypatch.setattr(launch, "start", lambda function, *_: launches.append(function.fn.__name__))
     monkeypatch.setattr(Program, "_queue", queue_and_list)
     program = Program(step, META)
     inputs = blank_step(program.input_names, Buckets(512, 256), {Axis.ROWS: rows, Axis.NODES: rows}, META)
-    with Counting():
+    with noting_launches(launches.append, with_empty_results=False):
         runner.queue_step([program], inputs, variant, keeps_logits=False)
     return by_op
 
