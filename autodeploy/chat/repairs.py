@@ -3,9 +3,16 @@
 A message is only ever joined to its neighbour, so the prompt of the next turn starts as this one's does.
 """
 
+import base64
+import hashlib
+import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from autodeploy.chat.messages import INSTRUCTIONS, Json, Message
+
+_PLAIN_ID_LENGTH = 9
+_PLAIN_ID = re.compile(f"[A-Za-z0-9]{{{_PLAIN_ID_LENGTH}}}")
 
 
 def _joined(messages: Sequence[Message], belongs_to: Callable[[Message, Message], bool]) -> list[Message]:
@@ -79,6 +86,51 @@ def with_object_arguments(message: Message) -> Message:
         return function if isinstance(given, dict) else function | {"arguments": {"arguments": given} if given else {}}
 
     return message.with_functions(list(map(repaired, message.functions)))
+
+
+def _plain_id(given: Any) -> str:
+    if isinstance(given, str) and _PLAIN_ID.fullmatch(given):
+        return given
+    digest = hashlib.sha256(ascii(given).encode()).digest()
+    return base64.b32encode(digest).decode()[:_PLAIN_ID_LENGTH]
+
+
+def with_plain_call_ids(messages: Sequence[Message]) -> list[Message]:
+    """Each id becomes nine letters and digits, the same in every turn. A result without one answers the next call."""
+    mapped = []
+    unanswered: dict[str, None] = {}
+    for at, message in enumerate(messages):
+        if message.calls:
+            ids = [_plain_id(call.get("id") or (at, number)) for number, call in enumerate(message.calls)]
+            unanswered = dict.fromkeys(ids)
+            calls = [call | {"id": plain} for call, plain in zip(message.calls, ids, strict=True)]
+            mapped.append(message._replace(calls=calls))
+        elif message.role == "tool":
+            plain = _plain_id(message.fields.get("tool_call_id") or next(iter(unanswered), at))
+            unanswered.pop(plain, None)
+            mapped.append(message.with_fields(tool_call_id=plain))
+        else:
+            mapped.append(message)
+    return mapped
+
+
+def takes_any_call_id(render: Callable[[list[Message]], str]) -> bool:
+    """False if the template refuses a client's id where it takes a plain one, as Mistral's do."""
+    call: Json = {"id": "call_0123456789abcdef", "type": "function", "function": {"name": "read", "arguments": {}}}
+    given = [
+        Message.of("user", "Hi"),
+        Message.checked({"role": "assistant", "content": "", "tool_calls": [call]}),
+        Message.of("tool", "Done").with_fields(tool_call_id=call["id"]),
+    ]
+
+    def renders(messages: list[Message]) -> bool:
+        try:
+            render(messages)
+        except ValueError:
+            return False
+        return True
+
+    return renders(given) or not renders(with_plain_call_ids(given))
 
 
 def candidates(messages: Sequence[Message]) -> Iterator[list[Message]]:
