@@ -6,25 +6,15 @@ import json
 import logging
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 from autodeploy.base.errors import AutodeployWarning
 from autodeploy.base.flag_values import flag_of
-from autodeploy.base.json_files import read_json_object
 from autodeploy.base.log import logger
-from autodeploy.cli import flags, options
+from autodeploy.cli import flags, options, server_flags
 from autodeploy.compat.options import engine_config
 from autodeploy.serve.config import ServerConfig
 
-_LIMITS = {
-    "max_body_bytes": "bytes in a request",
-    "max_n": "samples for one prompt",
-    "max_logprobs": "top logprobs per position",
-    "max_schema_bytes": "bytes in a JSON schema or a regular expression",
-    "max_queue": "sequences that may queue behind a full batch",
-    "max_render_seconds": "seconds of CPU time that the chat template may take for a request",
-}
 _TLS_OPTIONS = {
     "ssl_certfile": "FILE",
     "ssl_keyfile": "FILE",
@@ -51,19 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--port", type=_integer_up_to(65535), default=8000, help="0 takes a free one (default: %(default)s)"
     )
     parser.add_argument("--api-key", metavar="KEY", help="what /v1 requires (default: $AUTODEPLOY_API_KEY, or none)")
-    parser.add_argument("--served-model-name", metavar="NAME", help="what requests call it (default: MODEL)")
-    parser.add_argument("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's")
-    parser.add_argument(
-        "--response-template",
-        type=Path,
-        metavar="FILE",
-        help="how to parse answers (default: derived from the template)",
-    )
-    parser.add_argument(
-        "--sanitize-control-tokens",
-        action=argparse.BooleanOptionalAction,
-        help="encode control tokens in user and tool messages as plain text (default: on)",
-    )
     parser.add_argument("--allowed-origins", nargs="+", metavar="ORIGIN", help="the sites whose pages may call, or '*'")
     parser.add_argument(
         "--log-level", type=str.lower, choices=_LOG_LEVELS, default="info", help="(default: %(default)s)"
@@ -78,16 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="after SIGTERM (default: %(default)s)",
     )
-    for name, text in _LIMITS.items():
-        text = f"the most {text} (default: {getattr(ServerConfig, name)})"
-        parser.add_argument(flag_of(name), type=int, metavar="N", help=text)
+    server_flags.add_answer_options(parser)
+    server_flags.add_limit(parser, "max_queue", "sequences that may queue behind a full batch")
     flags.add_replica_options(parser)
-
-
-def _response_template(path: Path) -> Any:
-    """The file holds a spec, or is a tokenizer_config.json with one."""
-    spec = read_json_object(path)
-    return spec.get("response_template", spec)
 
 
 def _origins(given: list[str] | None) -> Any:
@@ -107,12 +77,9 @@ def _asks_for_a_pool(drafting: dict[str, Any]) -> bool:
 
 
 def _server_options(args: argparse.Namespace) -> dict[str, Any]:
-    settings = {name: getattr(args, name) for name in _LIMITS}
-    settings["served_model_name"] = args.model if args.served_model_name is None else args.served_model_name
+    settings = server_flags.answer_options(args)
+    settings["max_queue"] = args.max_queue
     settings["api_key"] = os.environ.get("AUTODEPLOY_API_KEY") if args.api_key is None else args.api_key
-    settings["chat_template"] = args.chat_template and args.chat_template.read_text(encoding="utf-8-sig")
-    settings["response_template"] = args.response_template and _response_template(args.response_template)
-    settings["sanitize_control_tokens"] = args.sanitize_control_tokens
     settings["allowed_origins"] = _origins(args.allowed_origins)
     settings["pool_per_credential"] = _asks_for_a_pool(args.speculative_config or {})
     ServerConfig(**settings)

@@ -72,6 +72,7 @@ class AnswerPart(NamedTuple):
     kind: str
     text: str
     call: ToolCall | None = None
+    is_whole: bool = True  # If not, it is a long call as far as it has come, whose `arguments` only start the JSON.
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ class SamplingParams(KnownAttributes):
 
     max_tokens: int | None = 256
     min_tokens: int | None = None
+    thinking_token_budget: int | None = None
     n: int = 1
     temperature: float | None = None
     top_p: float | None = None
@@ -141,6 +142,7 @@ class SamplingParams(KnownAttributes):
     def _check_ranges(self) -> None:
         check_integer("max_tokens", self.max_tokens, 1)
         check_integer("min_tokens", self.min_tokens, 0, min(int(self.max_tokens or 2**31), 2**31))
+        check_integer("thinking_token_budget", self.thinking_token_budget, -1)
         check_integer("n", self.n, 1, MAX_SAMPLES)
         check_integer("top_k", self.top_k, -1)
         check_integer("seed", self.seed, -(2**63), 2**64 - 1)

@@ -1,7 +1,7 @@
 """The FastAPI app and its routes."""
 
 import functools
-import time
+from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
@@ -39,13 +39,30 @@ _BODIES: dict[str, type[RequestFields]] = {
 }
 
 
+def _card(name: str, max_seq_len: int) -> Json:
+    """Both APIs list models at the same path, so it has OpenAI's fields and then Anthropic's."""
+    now = datetime.now(UTC)
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(now.timestamp()),
+        "owned_by": "autodeploy",
+        "max_model_len": max_seq_len,
+        "type": "model",
+        "display_name": name,
+        "created_at": now.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "lifecycle": "active",
+        "max_input_tokens": max_seq_len - 1,
+        "max_tokens": max_seq_len - 1,
+    }
+
+
 def _guarded_routes(service: Service) -> APIRouter:
     async def check_caller(request: Request) -> None:
         gate.check_caller(request, service.config)
 
     routes = APIRouter(dependencies=[Depends(check_caller)])
-    card = {"id": service.model, "object": "model", "created": int(time.time()), "owned_by": "autodeploy"}
-    card["max_model_len"] = service.max_seq_len
+    cards = {name: _card(name, service.max_seq_len) for name in service.names}
 
     @routes.post("/v1/chat/completions")
     async def chat() -> Response:
@@ -77,12 +94,13 @@ def _guarded_routes(service: Service) -> APIRouter:
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        page = {"has_more": False, "first_id": service.names[0], "last_id": service.names[-1]}
+        return json_response({"object": "list", "data": list(cards.values())} | page)
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.check_model(name)
-        return json_response(card)
+        return json_response(cards[name])
 
     return routes
 

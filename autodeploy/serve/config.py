@@ -22,14 +22,30 @@ def _checked_origins(given: Any) -> tuple[str, ...]:
     return tuple(origin.removesuffix(":443" if origin.startswith("https:") else ":80") for origin in origins)
 
 
+def _checked_names(given: Any) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str) else given
+    if not (
+        isinstance(names, list | tuple) and names and all(isinstance(name, str) and name.strip() for name in names)
+    ):
+        raise ValueError("served_model_name must be a string that is not empty, or a list of such strings")
+    return tuple(dict.fromkeys(names))
+
+
+def _check_template_defaults(given: Any) -> None:
+    if not (isinstance(given, dict) and all(isinstance(name, str) for name in given)):
+        raise ValueError(f"default_chat_template_kwargs must be a dict of the template's variables; got {given!r:.80}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig(KnownKeywords):
     """`create_app`'s options, with `None` for unset; docs/guide/serving.md describes them."""
 
-    served_model_name: str | None = None
+    served_model_name: str | Sequence[str] | None = None
     api_key: str | None = field(default=None, repr=False)
     chat_template: str | None = None
     response_template: dict[str, Any] | None = None
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    default_thinking_token_budget: int | None = None
     sanitize_control_tokens: bool = True
     allowed_origins: Sequence[str] | None = None
     pool_per_credential: bool = False
@@ -48,6 +64,11 @@ class ServerConfig(KnownKeywords):
                 check_integer(option.name, value, 0 if option.name in ("max_queue", "max_logprobs") else 1)
             elif option.type == str | None and value is not None and not (isinstance(value, str) and value.strip()):
                 raise ValueError(f"{option.name} must be a string that is not empty")
+        check_integer("default_thinking_token_budget", self.default_thinking_token_budget, -1)
+        if self.served_model_name is not None:
+            object.__setattr__(self, "served_model_name", _checked_names(self.served_model_name))
+        if self.default_chat_template_kwargs is not None:
+            _check_template_defaults(self.default_chat_template_kwargs)
         check_flags(self, "sanitize_control_tokens", "pool_per_credential")
         if self.response_template is not None:
             check_template(self.response_template)

@@ -167,7 +167,7 @@ class Generation(Exchange):
 
     def _parsed(self, data: bytes) -> Body:
         body = self._body = with_defaults(self._parse(data), self._service.generation)
-        self._answer = self._kind(body, self._service.model, self._service.token_text)
+        self._answer = self._kind(body, body.model or self._service.names[0], self._service.token_text)
         return body
 
     async def _respond(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:

@@ -13,6 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from autodeploy.base.log import logger
 from autodeploy.core.outputs import RequestOutput
 
+IS_LOGGED = "autodeploy.is_logged"  # A key of the scope, for a caller in this process.
+
 _GIVEN_ID = re.compile(r"[A-Za-z0-9_.:/=+-]{1,128}")
 _POLLED = "/health", "/metrics"
 _CLIENT_LEFT = 499  # As nginx logs it.
@@ -27,6 +29,7 @@ class RequestLog:
         self.status: int | None = None
         self.settling: asyncio.Task[None] | None = None
         self._method, self._path = scope["method"], scope["path"]
+        self._is_logged = scope.get(IS_LOGGED, True)
         self.arrived_at = time.perf_counter()
         self._results: list[RequestOutput] = []
         self._first_tokens_at: list[float] = []
@@ -50,7 +53,7 @@ class RequestLog:
         if self._results:
             fields += [f"{name}={value}" for name, value in self._generation().items()]
         fields.append(f"total={time.perf_counter() - self.arrived_at:.3f}s")
-        is_routine = self._path in _POLLED and self.status == 200
+        is_routine = not self._is_logged or (self._path in _POLLED and self.status == 200)
         logger.log(logging.DEBUG if is_routine else logging.INFO, "%s", " ".join(fields))
 
     def _generation(self) -> dict[str, object]:

@@ -64,13 +64,13 @@ class Service:
             raise ValueError("pool_per_credential needs an LLM that has suffix drafts, with is_public_pool")
         self._engine = engine
         self.config = config
-        self.model = config.served_model_name or model.name
+        self.names = tuple(config.served_model_name or [model.name])
         self.max_seq_len = engine.encoder.max_seq_len
         self.generation = model.generation
         self.generation.check()
         self.generation.log(self.max_seq_len)
         self.token_text = self._engine.token_text
-        self.metrics = Metrics(self.model, self._engine.metrics)
+        self.metrics = Metrics(self.names[0], self._engine.metrics)
         self.metrics_text = self.metrics.text  # Replicas answer for each other.
         self.capacity = model.max_batch_size + config.max_queue
         self._admitted = 0
@@ -97,8 +97,8 @@ class Service:
                 self._probe = self._engine.start(Encoded(None, [0]), params, streaming=False)
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, self.model):
-            message = f"The model {name!r:.200} does not exist. This server has {self.model!r}"
+        if name not in (None, *self.names):
+            message = f"The model {name!r:.200} does not exist. This server has {', '.join(map(repr, self.names))}"
             raise ApiError(404, message, param="model", code="model_not_found")
 
     def check_room(self, samples: int = 1) -> None:
