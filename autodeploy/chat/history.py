@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Sequence
 
-from autodeploy.chat import known
+from autodeploy.chat import known, repairs
 from autodeploy.chat.derivation import with_reasoning
 from autodeploy.chat.format import ChatFormat
 from autodeploy.chat.messages import INSTRUCTIONS, Json, Message
@@ -128,6 +128,7 @@ def arranged(form: ChatFormat, given: Sequence[Message], tools: Sequence[Json]) 
     messages = [_reasoning_placed(form, message) for message in messages]
     if any(message.calls for message in messages):
         messages = _results_in_order(messages)
+        messages = messages if form.takes_any_call_id else repairs.with_plain_call_ids(messages)
         if not form.shows_calls:
             messages = [_calls_as_text(message) if message.calls else message for message in messages]
             messages = messages if form.shows_results else _results_as_user_turns(messages)

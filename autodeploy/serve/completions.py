@@ -7,7 +7,8 @@ import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from autodeploy.core.outputs import CompletionOutput, Logprob, RequestOutput
+from autodeploy.core.outputs import AnswerPart, CompletionOutput, Logprob, RequestOutput
+from autodeploy.serve.agents import custom_tools
 from autodeploy.serve.answer import Answer, call_id, compact_json
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
@@ -205,7 +206,9 @@ class ChatAnswer(CompletionAnswer):
         assert isinstance(body, ChatBody)
         self._includes_reasoning = body.include_reasoning
         self._num_top_logprobs = body.top_logprobs or 0
-        self._sent: dict[int, tuple[int, int, int]] = {}  # The lengths of the reasoning, the content and the calls.
+        self._custom_names = custom_tools.custom_names(body.tools)
+        self._sent: dict[int, tuple[int, int]] = {}  # The lengths of the reasoning and the content.
+        self._sent_of_calls: dict[tuple[int, int], int] = {}  # The length of each choice's calls' arguments.
 
     def opening(self, num_prompt_tokens: int) -> list[Json]:
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -225,7 +228,7 @@ class ChatAnswer(CompletionAnswer):
         new = self._new_parts(index, output)
         if self._body.stream:
             return {"delta": new, "logprobs": logprobs}
-        content = new["content"] or (None if output.tool_calls else "")
+        content = new["content"] or (None if "tool_calls" in new else "")
         return {"message": {"role": "assistant", **new, "content": content, "refusal": None}, "logprobs": logprobs}
 
     def _logprobs(self, ranks: list[tuple[int, Ranked]]) -> Json:
@@ -237,17 +240,33 @@ class ChatAnswer(CompletionAnswer):
         return {"content": entries, "refusal": None}
 
     def _new_parts(self, index: int, output: CompletionOutput) -> Json:
-        """A call is sent once it is whole, since only then is it known to be good."""
+        parts = custom_tools.with_bare_inputs(output.parts, self._custom_names)
         reasoning, content = output.reasoning_content or "", output.content or ""
-        sent_reasoning, sent_content, sent_calls = self._sent.get(index, (0, 0, 0))
-        self._sent[index] = len(reasoning), len(content), len(output.tool_calls)
+        if self._custom_names:  # A malformed call of one has become content.
+            content = "".join(part.text for part in parts if part.kind == "content")
+        sent_reasoning, sent_content = self._sent.get(index, (0, 0))
+        self._sent[index] = len(reasoning), len(content)
         new: Json = {"content": content[sent_content:]}
-        for at, call in enumerate(output.tool_calls[sent_calls:], sent_calls):
-            entry = {"id": call_id(), "type": "function", "function": vars(call)}
-            new.setdefault("tool_calls", []).append(entry | {"index": at} if self._body.stream else entry)
+        if calls := self._new_calls(index, parts):
+            new["tool_calls"] = calls
         if len(reasoning) > sent_reasoning and self._includes_reasoning:
             new["reasoning_content"] = new["reasoning"] = reasoning[sent_reasoning:]  # vLLM's clients read the second.
         return new
+
+    def _new_calls(self, index: int, parts: Sequence[AnswerPart]) -> list[Json]:
+        """A stream has a call's id and name once, and a long call's arguments as they come."""
+        entries = []
+        for at, call in enumerate(part.call for part in parts if part.call and (part.is_whole or self._body.stream)):
+            kind, field = ("custom", "input") if call.name in self._custom_names else ("function", "arguments")
+            place = {"index": at} if self._body.stream else {}
+            if (sent := self._sent_of_calls.get((index, at))) is None:
+                entries.append(
+                    {"id": call_id(), "type": kind, kind: {"name": call.name, field: call.arguments}} | place
+                )
+            elif len(call.arguments) > sent:
+                entries.append({kind: {field: call.arguments[sent:]}} | place)
+            self._sent_of_calls[index, at] = len(call.arguments)
+        return entries
 
     def _entry(self, token: int, entry: Logprob) -> Json:
         return {"token": self._name(token), "logprob": _finite(entry), "bytes": list(self._token_text.bytes_of(token))}

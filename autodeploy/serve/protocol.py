@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from autodeploy.chat.images import PART_TYPES
 from autodeploy.runtime.input_processor import MAX_SALT_LENGTH
+from autodeploy.serve.agents.attachments import is_image
 from autodeploy.serve.errors import check_limit
 from autodeploy.serve.fields import MAX_FIELDS, Fields, Json, Many, RequestFields
 
@@ -17,7 +17,7 @@ _LENGTHS = "max_new_tokens", "max_output_tokens", "n_predict", "num_predict"
 # Of OpenAI, vLLM, SGLang and llama.cpp.
 _UNSUPPORTED: dict[str, list[Any]] = {
     **{name: [] for name in (*_GUIDED, *_LENGTHS, "audio", "chat_template", "prompt_embeds", "web_search_options")},
-    **{name: [] for name in ("allowed_token_ids", "enable_thinking", "thinking", "lora_path", "thinking_token_budget")},
+    **{name: [] for name in ("allowed_token_ids", "enable_thinking", "thinking", "lora_path", "moderation")},
     **{name: [[]] for name in ("bad_words", "documents", "functions", "logits_processors", "lora", "samplers")},
     **{name: [{}] for name in ("kv_transfer_params", "mm_processor_kwargs", "vllm_xargs")},
     **{name: [1] for name in ("best_of", "length_penalty", "repeat_penalty", "tfs_z", "typical_p")},
@@ -40,12 +40,8 @@ _ADVICE = {
 }
 BOOKKEEPING = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "priority", "request_id"),
-    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
 )
-
-
-def is_image(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in PART_TYPES
 
 
 def as_parts(content: Any) -> Any:
@@ -80,6 +76,8 @@ class ResponseFormat(Fields):
 
 
 class TextPart(Fields):
+    HARMLESS = ("prompt_cache_breakpoint",)
+
     type: Literal["text"]
     text: str
 
@@ -95,7 +93,14 @@ class Prediction(Fields):
 
 class Reasoning(Fields):
     HARMLESS = "summary", "generate_summary", "context"
-    UNSUPPORTED: ClassVar = {"max_tokens": [], "enabled": [True], "exclude": [False]}
+    UNSUPPORTED: ClassVar = {
+        "max_tokens": [],
+        "enabled": [True],
+        "exclude": [False],
+        "mode": ["standard"],
+        "experimental": [{}],
+    }
+    ADVICE: ClassVar = {"max_tokens": "Use thinking_token_budget."}
 
     effort: str | None = None
 
@@ -112,6 +117,7 @@ class _CommonSampling(RequestFields):
     min_p: float | None = None
     repetition_penalty: float | None = None
     speculate: bool | None = None
+    thinking_token_budget: int | None = None
 
 
 class Sampling(_CommonSampling):
@@ -159,9 +165,18 @@ class Body(Sampling):
     add_special_tokens: bool = True
 
     @property
-    def has_grammar(self) -> bool:
+    def has_format(self) -> bool:
         is_formatted = self.response_format is not None and self.response_format.type != "text"
         return is_formatted or any(form is not None for form in (self.json_schema, self.regex, self.structured_outputs))
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.has_format
+
+    @property
+    def only_reads_prompt(self) -> bool:
+        """To score it, or to cache it. The engine generates one token all the same, which is left out."""
+        return self.max_tokens == 0 and getattr(self, "echo", False)
 
     @property
     def has_images(self) -> bool:
@@ -199,6 +214,8 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
+    CLAMPS_MAX_TOKENS = True  # Agents ask for more tokens than may fit.
+
     messages: Annotated[Many[Json], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -218,7 +235,9 @@ class ChatBody(Body):
     def has_grammar(self) -> bool:
         functions = (tool.get("function", tool) for tool in self.tools)
         is_strict = any(isinstance(function, dict) and function.get("strict") for function in functions)
-        return super().has_grammar or is_strict or (bool(self.tools) and self.tool_choice not in (None, "auto"))
+        has_input_grammar = any("input_grammar" in tool or "custom" in tool for tool in self.tools)
+        is_chosen = bool(self.tools) and self.tool_choice not in (None, "auto")
+        return self.has_format or is_strict or has_input_grammar or is_chosen
 
     @property
     def has_images(self) -> bool:
@@ -227,11 +246,13 @@ class ChatBody(Body):
 
 
 class ConvertedBody(ChatBody):
-    """The chat that another API's request, its `source`, stands for. Agents ask for more tokens than may fit."""
-
-    CLAMPS_MAX_TOKENS = True
+    """The chat that another API's request, its `source`, stands for."""
 
     source: Any
+
+    @property
+    def only_reads_prompt(self) -> bool:
+        return self.max_tokens == 0
 
 
 class AgentRequest(_CommonSampling):

@@ -103,7 +103,9 @@ def sampling_params(body: Body, config: ServerConfig, generation: GenerationConf
     fields["prediction"] = body.prediction.text if body.prediction else None
     if getattr(body, "echo", False) and fields["logprobs"] is not None:
         fields["prompt_logprobs"] = max(fields["logprobs"], body.prompt_logprobs or 0)
-    if wanted == 0 and getattr(body, "echo", False):  # The prompt is only to be scored, so its one token is left out.
+    if isinstance(body, ChatBody) and body.thinking_token_budget is None:
+        fields["thinking_token_budget"] = config.default_thinking_token_budget
+    if body.only_reads_prompt:
         wanted = 1
     return SamplingParams(max_tokens=_default_max_tokens(body, generation) if wanted is None else wanted, **fields)
 
@@ -117,9 +119,11 @@ def fitted(body: Body, params: SamplingParams, lengths: list[int], max_seq_len: 
         "prediction", len(params.prediction or "") * len(lengths), MAX_PREDICTION_LENGTH, " characters in all prompts"
     )
     wanted = wanted_tokens(body)
-    if wanted and max(lengths) + wanted > max_seq_len and not body.CLAMPS_MAX_TOKENS:
-        message = f"The prompt has {max(lengths)} tokens and max_tokens is {wanted}, but the context holds only "
-        raise ApiError(400, message + str(max_seq_len), param="max_tokens", code="context_length_exceeded")
+    if wanted and max(lengths) + wanted > max_seq_len:
+        if not body.CLAMPS_MAX_TOKENS:
+            message = f"The prompt has {max(lengths)} tokens and max_tokens is {wanted}, but the context holds only "
+            raise ApiError(400, message + str(max_seq_len), param="max_tokens", code="context_length_exceeded")
+        params = dataclasses.replace(params, max_tokens=max(max_seq_len - max(lengths), params.min_tokens or 1))
     answer, prompt = (0 if count is None else count + 1 for count in (params.logprobs, params.prompt_logprobs))
     for_prompts = params.n * sum(lengths) * prompt
     per_token = params.n * len(lengths) * answer

@@ -65,7 +65,7 @@ def test_what_codex_sends(agent, agent_server):
         {
             "type": "custom",
             "name": "apply_patch",
-            "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"},
+            "format": {"type": "grammar", "syntax": "lark", "definition": "start: /(?s:.+)/"},
         },
         {"type": "web_search"},
     ]
@@ -96,8 +96,9 @@ def test_what_codex_sends(agent, agent_server):
         },
         {"type": "custom_tool_call", "name": "apply_patch", "input": "*** a\n  b", "status": "completed"},
     ]
-    assert "start: X" in prompts[0]
+    assert "start: /(?s:.+)/" in prompts[0]
     assert prompts[1] == prompts[0] + turn + "<|done|>" + "<|role|>tool\nFine<|done|>" * 3 + "<|role|>assistant\n"
+    del tools[1]["format"]
     with saying(agent, CALL % ("apply_patch", "{}")):
         assert [item["type"] for item in agent_server.ask(RESPONSES, body)[1]["output"]] == ["message"]
 
@@ -174,7 +175,7 @@ def test_no_result_can_end_an_agents_session(agent, agent_server):
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": blocks}]}
     with saying(agent, "") as prompts:
         assert agent_server.ask(ANTHROPIC, {"messages": [*MESSAGES, result]})[0] == 200
-    assert all(text in prompts[0] for text in ("weather is available", "Notes", "this document.]", "this image.]"))
+    assert all(text in prompts[0] for text in ("weather is not available", "Notes", "this document.]", "this image.]"))
 
 
 def test_how_an_answer_ends(agent, agent_server):
@@ -236,8 +237,8 @@ def test_a_prompt_that_is_too_long_is_reported_as_each_agent_expects(agent_serve
     [
         (RESPONSES, {"previous_response_id": "a"}, "stores nothing"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "stores nothing"),
-        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file'"),
-        (RESPONSES, {"input": [{"type": "function_call_output", "output": "a"}]}, "call_id: Field required"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "cannot read the document"),
+        (RESPONSES, {"input": [{"type": "function_call", "name": "a"}]}, "call_id: Field required"),
         (RESPONSES, {"input": []}, "no message"),
         (RESPONSES, {"tools": [{"type": "function", "function": WEATHER}]}, "needs a name"),
         (RESPONSES, {"tool_choice": {"type": "web_search"}}, "tool_choice must be"),

@@ -1,6 +1,5 @@
 """Formats an answer as a message's content blocks, and as their events."""
 
-import hashlib
 import json
 import uuid
 from collections.abc import Sequence
@@ -9,7 +8,9 @@ from autodeploy.core.outputs import AnswerPart, RequestOutput
 from autodeploy.serve.answer import BlockAnswer, call_id
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
-from autodeploy.serve.protocol import Body, ChatBody
+from autodeploy.serve.messages.request import MessagesRequest
+from autodeploy.serve.messages.signatures import signature_of
+from autodeploy.serve.protocol import Body, ConvertedBody
 from autodeploy.text.token_text import TokenText
 
 _DELTAS = {
@@ -35,6 +36,10 @@ def _delta(index: int, **delta: str) -> Json:
 class MessagesAnswer(BlockAnswer):
     def __init__(self, body: Body, model: str, token_text: TokenText) -> None:
         super().__init__(body, model, token_text)
+        assert isinstance(body, ConvertedBody)
+        request: MessagesRequest = body.source
+        self._includes_thinking = body.include_reasoning
+        self._omits_thinking = request.thinking.display == "omitted"
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
         self._blocks: list[Json] = []
 
@@ -61,13 +66,14 @@ class MessagesAnswer(BlockAnswer):
     def _final(self, result: RequestOutput) -> Json:
         [output] = result.outputs
         stop_sequence = output.stop_reason if isinstance(output.stop_reason, str) else None
-        if output.finish_reason == "length":
-            reason = "max_tokens"
+        num_output = 0 if self._body.max_tokens == 0 else len(output.token_ids)
+        if output.finish_reason == "length" or not num_output:
+            reason = "model_context_window_exceeded" if num_output < (self._body.max_tokens or 0) else "max_tokens"
         elif stop_sequence:
             reason = "stop_sequence"
         else:
             reason = "tool_use" if output.tool_calls else "end_turn"
-        usage = _usage(len(result.prompt_token_ids), result.metrics.cached_tokens, len(output.token_ids))
+        usage = _usage(len(result.prompt_token_ids), result.metrics.cached_tokens, num_output)
         return self._head | {
             "content": self._blocks,
             "stop_reason": reason,
@@ -76,8 +82,9 @@ class MessagesAnswer(BlockAnswer):
         }
 
     def _shown(self, parts: Sequence[AnswerPart]) -> Sequence[AnswerPart]:
-        assert isinstance(self._body, ChatBody)
-        return [part for part in parts if part.kind != "reasoning" or self._body.include_reasoning]
+        if self._body.max_tokens == 0:
+            return []
+        return [part for part in parts if part.kind != "reasoning" or self._includes_thinking]
 
     def _open(self, index: int, part: AnswerPart) -> list[Json]:
         block: Json = {"type": "text", "text": ""}
@@ -90,16 +97,17 @@ class MessagesAnswer(BlockAnswer):
 
     def _grow(self, index: int, part: AnswerPart, text: str) -> list[Json]:
         kind, field = _DELTAS[part.kind]
-        return [_delta(index, type=kind, **{field: text})]
+        return [] if part.kind == "reasoning" and self._omits_thinking else [_delta(index, type=kind, **{field: text})]
 
     def _close(self, index: int, part: AnswerPart, *, is_cut: bool) -> list[Json]:
         block = self._blocks[index]
         events = []
         if part.call:
-            block["input"] = json.loads(part.call.arguments)
+            block["input"] = json.loads(part.call.arguments) if part.is_whole else {}
         elif part.kind == "content":
             block["text"] = part.text
-        else:  # Clients drop thinking that has no signature. This server never checks one.
-            block |= {"thinking": part.text, "signature": hashlib.sha256(part.text.encode()).hexdigest()}
+        else:
+            block["thinking"] = "" if self._omits_thinking else part.text
+            block["signature"] = signature_of(part.text, is_omitted=self._omits_thinking)
             events.append(_delta(index, type="signature_delta", signature=block["signature"]))
         return [*events, {"type": "content_block_stop", "index": index}]

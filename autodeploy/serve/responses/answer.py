@@ -5,13 +5,14 @@ import time
 import uuid
 from collections.abc import Sequence
 
-from autodeploy.core.outputs import AnswerPart, RequestOutput, ToolCall
+from autodeploy.core.outputs import AnswerPart, RequestOutput
+from autodeploy.serve.agents.custom_tools import with_bare_inputs
 from autodeploy.serve.answer import BlockAnswer, call_id
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
 from autodeploy.serve.protocol import Body, ConvertedBody
 from autodeploy.serve.responses.request import ResponsesRequest
-from autodeploy.serve.responses.tools import CUSTOM_ARGUMENT
+from autodeploy.serve.responses.tools import SEARCH
 from autodeploy.text.token_text import TokenText
 
 # For each type of item: the start of its id, the name of its text's events, and that text's field.
@@ -20,7 +21,9 @@ _ITEMS = {
     "message": ("msg", "output_text", "text"),
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+    "tool_search_call": ("tsc", "", "arguments"),  # Its arguments are an object, and have no events.
 }
+_CALL_TYPES = {"function": "function_call", "custom": "custom_tool_call", SEARCH: "tool_search_call"}
 
 
 def _content_part(item_type: str, text: str) -> Json:
@@ -36,7 +39,8 @@ class ResponsesAnswer(BlockAnswer):
         super().__init__(body, model, token_text)
         assert isinstance(body, ConvertedBody)
         request: ResponsesRequest = body.source
-        self._tools = {tool.function["name"]: tool for tool in request.offered}
+        self._tools = request.history.tools
+        self._custom_names = {name for name, tool in self._tools.items() if tool.kind == "custom"}
         self._items: list[Json] = []
         self._num_events = 0
         echoed = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls"
@@ -78,6 +82,7 @@ class ResponsesAnswer(BlockAnswer):
 
     def _final(self, result: RequestOutput) -> Json:
         [output] = result.outputs
+        num_output = 0 if self._body.max_tokens == 0 else len(output.token_ids)
         reasoning = output.reasoning_content
         num_reasoning = (
             len(self._token_text.tokenizer.encode(reasoning, add_special_tokens=False, verbose=False))
@@ -87,26 +92,22 @@ class ResponsesAnswer(BlockAnswer):
         usage = {
             "input_tokens": len(result.prompt_token_ids),
             "input_tokens_details": {"cached_tokens": result.metrics.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": len(output.token_ids),
-            "output_tokens_details": {"reasoning_tokens": min(num_reasoning, len(output.token_ids))},
-            "total_tokens": len(result.prompt_token_ids) + len(output.token_ids),
+            "output_tokens": num_output,
+            "output_tokens_details": {"reasoning_tokens": min(num_reasoning, num_output)},
+            "total_tokens": len(result.prompt_token_ids) + num_output,
         }
         ending: Json = {"status": "completed"}
-        if output.finish_reason == "length":
+        if output.finish_reason == "length" and num_output:
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return self._response() | ending | {"usage": usage}
 
     def _shown(self, parts: Sequence[AnswerPart]) -> Sequence[AnswerPart]:
-        return list(map(self._with_custom_input, parts))
-
-    def _with_custom_input(self, part: AnswerPart) -> AnswerPart:
-        """A custom tool's call carries its bare input in place of JSON. Without one it is malformed, and so content."""
-        if not (part.call and self._tools[part.call.name].is_custom):
-            return part
-        text = json.loads(part.call.arguments).get(CUSTOM_ARGUMENT)
-        if not isinstance(text, str):
-            return AnswerPart("content", f"{part.call.name}({part.call.arguments})")
-        return part._replace(call=ToolCall(part.call.name, text))
+        if self._body.max_tokens == 0:
+            return []
+        shown = (
+            part for part in parts if part.is_whole or not (part.call and self._tools[part.call.name].kind == SEARCH)
+        )
+        return with_bare_inputs(list(shown), self._custom_names)
 
     def _new_item(self, part: AnswerPart) -> Json:
         if part.kind == "reasoning":
@@ -114,12 +115,12 @@ class ResponsesAnswer(BlockAnswer):
         if not part.call:
             return {"type": "message", "role": "assistant", "content": []}
         tool = self._tools[part.call.name]
-        item = (
-            {"type": "custom_tool_call", "input": ""} if tool.is_custom else {"type": "function_call", "arguments": ""}
-        )
-        return (
-            item | {"call_id": call_id(), "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
-        )
+        item_type = _CALL_TYPES[tool.kind]
+        item = {"type": item_type, "call_id": call_id()}
+        if tool.kind == SEARCH:
+            return item | {"execution": "client", "arguments": json.loads(part.call.arguments)}
+        namespace = {"namespace": tool.namespace} if tool.namespace else {}
+        return item | {"name": tool.name, **namespace, _ITEMS[item_type][2]: ""}
 
     def _event(self, name: str, index: int, /, **fields: object) -> Json:
         item = self._items[index]
@@ -140,12 +141,15 @@ class ResponsesAnswer(BlockAnswer):
         )
 
     def _grow(self, index: int, part: AnswerPart, text: str) -> list[Json]:
-        return [self._event(f"{_ITEMS[self._items[index]['type']][1]}.delta", index, delta=text)]
+        name = _ITEMS[self._items[index]["type"]][1]
+        return [self._event(f"{name}.delta", index, delta=text)] if name else []
 
     def _close(self, index: int, part: AnswerPart, *, is_cut: bool) -> list[Json]:
         item = self._items[index] | {"status": "incomplete" if is_cut else "completed"}
         _, name, field = _ITEMS[item["type"]]
-        if part.call:
+        if not name:
+            events = []
+        elif part.call:
             item[field] = part.call.arguments
             events = [self._event(f"{name}.done", index, name=item["name"], **{field: item[field]})]
         else:

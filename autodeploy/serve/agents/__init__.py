@@ -1,0 +1,1 @@
+"""What the chat, Responses and Messages APIs share in taking an agent's history and tools."""
