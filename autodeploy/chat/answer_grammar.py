@@ -26,6 +26,7 @@ class AnswerGrammar:
     stops: Collection[str]
     is_reasoning: bool  # The prompt has opened it.
     may_reason: bool
+    lacks_header: bool
 
     def compiled(self, content_grammar: str | None) -> str:
         """llguidance's form. `content_grammar` is what the content must follow, if the model writes any."""

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from autodeploy.chat.casting import NUMBER_BOUNDS, type_of
+from autodeploy.chat.calls.casting import NUMBER_BOUNDS, type_of
 from autodeploy.chat.lark import Lark, quoted, regex_terminal
 from autodeploy.chat.messages import Json
 from autodeploy.chat.syntax import CallSyntax, Style

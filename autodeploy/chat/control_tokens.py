@@ -16,7 +16,7 @@ def control_tokens(tokenizer: Any, templates: str) -> dict[str, int]:
         for index, token in tokenizer.added_tokens_decoder.items()
         if token.special
         or token.content in declared
-        or (token.content.startswith(("<", "[")) and token.content in templates)
+        or (token.content.startswith(("<", "[", "]")) and token.content in templates)
         or _BARRED.fullmatch(token.content)
     }
 

@@ -6,12 +6,12 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from autodeploy.chat.messages import THINKING_PART, Json, Message
 from autodeploy.chat.rendering import render_as_is
-from autodeploy.chat.syntax import PROBE_ID, CallSyntax, Reasoning, Style
+from autodeploy.chat.syntax import CDATA_OPEN, INDEX, PROBE_ID, TAG, CallSyntax, Reasoning, Style
 
 _QUESTION, _ANSWER, _THOUGHT = "probequestion", "probeanswer", "probethought"
 _NAMES = "probefirst", "probesecond"
@@ -36,9 +36,10 @@ PROBE_TOOLS: list[Json] = [
 TYPED_CALL: Json = {"name": _NAMES[0], "arguments": _TYPED_ARGUMENTS}
 _REASONING_KEYS = "reasoning_content", "reasoning", THINKING_PART  # transformers copies the first to `thinking`.
 
-TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 # Texts are compared by these, so that <think> and <tool_call> have nothing in common.
 _ATOM = re.compile(rf"{TAG}|\w+|.", re.DOTALL)
+_COUNT = re.compile(r"(?<![\w.])[0-2](?![\w.])")
+_SAMPLES = {"integer": 7, "number": 7.5, "boolean": True, "null": None, "array": [7], "object": {"probekeyb": 7}}
 _EMPTY_PAIR = re.compile(r"(<([^<>/\s]+)>)\s*(</\2>)\s*$")
 
 
@@ -99,7 +100,32 @@ class Prober:
         return ""
 
     def _turn(self, answer: Message) -> str:
-        return self._render(answer, tools=PROBE_TOOLS).rpartition(_QUESTION)[2]
+        return self._render(answer, tools=PROBE_TOOLS if self.takes_tools else None).rpartition(_QUESTION)[2]
+
+    @cached_property
+    def renders(self) -> bool:
+        return bool(self._render(add_generation_prompt=True))
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """False only if it is the tools that make it raise."""
+        return bool(self._render(tools=PROBE_TOOLS, add_generation_prompt=True)) or not self.renders
+
+    def needs_reasoning(self) -> bool:
+        """Whether it raises for a past turn that has no `reasoning_content`, and takes an empty one."""
+        turns = Message.of("assistant", _ANSWER), calling([TYPED_CALL])
+        return any(not self._turn(turn) and self._turn(turn.with_fields(reasoning_content="")) for turn in turns)
+
+    def asks_for(self, calls: CallSyntax) -> bool:
+        """Whether its own prompt describes that form of JSON object."""
+        prompt = self._render(tools=PROBE_TOOLS, add_generation_prompt=True)
+        return calls.marker in prompt and all(f'"{key}"' in prompt for key in calls.object_keys or ())
+
+    def shows_result(self) -> bool:
+        return _ANSWER in self._render(Message.of("assistant", "Hi"), Message.of("tool", _ANSWER))
+
+    def turn_of_calls(self, functions: Sequence[Json]) -> str:
+        return self._turn(calling(functions))
 
     def shows_tools(self, tools: list[Json] = PROBE_TOOLS) -> bool:
         return _NAMES[0] in self._render(tools=tools, add_generation_prompt=True)
@@ -163,27 +189,63 @@ class Prober:
         """What the model writes for these calls: their turn, without what a turn of content has too."""
         before, _, after = self._turn(Message.of("assistant", _ANSWER)).partition(_ANSWER)
         text = self._turn(calling(functions))
-        text = text.removeprefix(_common_start(text, before))
-        if reasoning:
-            text = re.sub(rf"^\s*{re.escape(reasoning.open)}\s*{re.escape(reasoning.close)}", "", text)
+        text = _without_empty(reasoning, text.removeprefix(_common_start(text, before)))
+        if (turn_end := re.match(rf"\s*({TAG})", after)) and text.rfind(turn_end[1]) > text.rfind("probe"):
+            return text.rpartition(turn_end[1])[0].strip()  # Some templates go on to open the next turn.
         return text.removesuffix(_common_end(text, after)).strip()
+
+    def around_content(self, reasoning: Reasoning | None) -> tuple[str, str]:
+        """The pair of tags that content stands in, and calls do not. Most templates have none."""
+        before, _, after = self._turn(Message.of("assistant", _ANSWER)).partition(_ANSWER)
+        calls = self._turn(calling([TYPED_CALL]))
+        opener = _without_empty(reasoning, before.removeprefix(_common_start(before, calls)))
+        closer = re.match(TAG, after)
+        is_pair = re.fullmatch(TAG, opener) and closer and closer[0] not in calls[calls.find(_NAMES[0]) :]
+        return (opener, closer[0]) if is_pair and closer else ("", "")
 
     def calls(self, reasoning: Reasoning | None) -> CallSyntax:
         """Raises a `ValueError` if they are in no style that is known."""
         functions = [{"name": name, "arguments": _ARGUMENTS} for name in _NAMES]
         if _NAMES[1] not in (text := self.written(functions, reasoning)):
             before, after = _gaps(self.written(functions[:1], reasoning), _NAMES[:1])
-            return replace(_styled(before, after), is_parallel=False)
+            return self._with_types(replace(_styled(before, after), is_parallel=False), reasoning)
+        first_index = 0
+        if (counts := _COUNT.findall(text)) in (["0", "1"], ["1", "2"]):
+            first_index, text = int(counts[0]), _COUNT.sub(INDEX, text)
         before, between, after = _gaps(text, _NAMES)
         call_open = _common_end(before, between)
         between = between.removesuffix(call_open)
         call_rest = _common_start(between, after)
-        return replace(
+        calls = replace(
             _styled(call_open, call_rest),
+            first_index=first_index,
             section_open=before.removesuffix(call_open),
             between=between.removeprefix(call_rest),
             section_close=after.removeprefix(call_rest),
         )
+        return self._with_types(calls, reasoning)
+
+    def _with_types(self, calls: CallSyntax, reasoning: Reasoning | None) -> CallSyntax:
+        """Adds how an argument's tags differ with its value."""
+        if calls.style is not Style.TAGGED:
+            return calls
+
+        def after_key(value: Any) -> str:
+            call = {"name": _NAMES[0], "arguments": {"probekeya": value}}
+            return self.written([call], reasoning).partition("probekeya")[2]
+
+        length = len(_ATOM.findall(calls.key_close))
+        closes = {name: "".join(_ATOM.findall(after_key(value))[:length]) for name, value in _SAMPLES.items()}
+        last = calls.key_close.rstrip()[-1:]
+        typed = {
+            name: close for name, close in closes.items() if close != calls.key_close and close.rstrip().endswith(last)
+        }
+        return replace(calls, typed_key_closes=typed, has_cdata=CDATA_OPEN in after_key("a <\n& b"))
+
+
+def _without_empty(reasoning: Reasoning | None, text: str) -> str:
+    """Without the empty reasoning that it starts with."""
+    return re.sub(rf"^\s*{re.escape(reasoning.open)}\s*{re.escape(reasoning.close)}", "", text) if reasoning else text
 
 
 def _json_around(text: str, sentinel: str) -> tuple[int, int, Any]:
@@ -199,7 +261,7 @@ def _styled(call_open: str, rest: str) -> CallSyntax:
     """The syntax of one call, from the text before its name and the text after."""
     start, end, arguments = _json_around(rest, next(iter(_ARGUMENTS)))
     if arguments == _ARGUMENTS:
-        whole = _json_around(call_open + _NAMES[0] + rest, _NAMES[0])[2] or {}
+        whole = _json_around((call_open + _NAMES[0] + rest).replace(INDEX, "0"), _NAMES[0])[2] or {}
         keys = [key for wanted in (_NAMES[0], _ARGUMENTS) for key, value in whole.items() if value == wanted]
         return CallSyntax(
             style=Style.JSON,

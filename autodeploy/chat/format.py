@@ -1,38 +1,60 @@
 """All that is learnt from one chat template, once: what it renders, and how its model's answers are read."""
 
+import dataclasses
 import functools
 import json
 import re
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from autodeploy.chat import known
+from autodeploy.chat import known, repairs
 from autodeploy.chat.control_tokens import control_tokens, pattern_of
-from autodeploy.chat.derivation import PROBE_TOOLS, TAG, TYPED_CALL, Prober, calling
+from autodeploy.chat.derivation import PROBE_TOOLS, TYPED_CALL, Prober, calling
 from autodeploy.chat.messages import Json, Message
 from autodeploy.chat.parser import AnswerParser
-from autodeploy.chat.rendering import knows_role
+from autodeploy.chat.rendering import knows_role, render_as_is
 from autodeploy.chat.response_template import ResponseTemplate, check_template, template_for
 from autodeploy.chat.shield import Markers
-from autodeploy.chat.syntax import PROBE_ID, CallSyntax, Syntax
+from autodeploy.chat.syntax import PROBE_ID, TAG, CallSyntax, Reasoning, Syntax
 from autodeploy.chat.tools import Tools
 
 
-def _reads_back(template: ResponseTemplate, text: str, functions: Sequence[Json]) -> bool:
-    if not template.calls:
-        return False
+def _parts(template: ResponseTemplate, text: str) -> list[Json | None]:
+    """The calls that are read from a text, with `None` for any other part."""
     parser = AnswerParser(template, Tools.checked(PROBE_TOOLS, None, None), (), (), "")
     parser.add_text(text)
     parser.finish(is_cut=False)
-    found = [
+    return [
         part.call and {"name": part.call.name, "arguments": json.loads(part.call.arguments)} for part in parser.parts
     ]
-    return found == list(functions)
 
 
-def _texts(syntax: Syntax) -> list[str]:
-    calls = vars(syntax.calls).values() if syntax.calls else ()
-    return [text for text in (*(syntax.reasoning or ()), syntax.content_open, *calls) if isinstance(text, str)]
+def _reads_back(template: ResponseTemplate, text: str, functions: Sequence[Json]) -> bool:
+    return bool(template.calls) and _parts(template, text) == list(functions)
+
+
+def _derived_template(syntax: Syntax) -> ResponseTemplate:
+    spec = known.HARMONY_TEMPLATE if syntax is known.HARMONY else template_for(syntax)
+    return ResponseTemplate(spec, syntax.calls, is_derived=True)
+
+
+def _with_reasoning_fields(apply: Callable[..., str], messages: list[Json], **options: Any) -> str:
+    filled = [{"reasoning_content": ""} | each if each["role"] == "assistant" else each for each in messages]
+    return apply(filled, **options)
+
+
+def _with_older_variables(apply: Callable[..., str], messages: list[Json], **options: Any) -> str:
+    """Templates from before `tools` was agreed on take them as JSON text, and the date from their caller."""
+    functions = json.dumps(options.get("tools") or [], ensure_ascii=False, indent=2)
+    return apply(messages, **{"functions": functions, "datetime": time.strftime("%b %d %Y")} | options)
+
+
+def _satisfied(apply: Callable[..., str], new_prober: Callable[[Callable[..., str]], Prober]) -> Callable[..., str]:
+    """With what the template raises without, so that its probes can tell something."""
+    if not new_prober(apply).renders and new_prober(older := functools.partial(_with_older_variables, apply)).renders:
+        apply = older
+    return functools.partial(_with_reasoning_fields, apply) if new_prober(apply).needs_reasoning() else apply
 
 
 class ChatFormat:
@@ -41,11 +63,13 @@ class ChatFormat:
     def __init__(self, tokenizer: Any, source: str, spec: Json | None, *, prefers_parts: bool) -> None:
         self.source = source
         self.prefers_parts = prefers_parts
-        self.apply: Callable[..., str] = functools.partial(
-            tokenizer.apply_chat_template, tokenize=False, chat_template=source
+        new_prober = functools.partial(Prober, source=source, prefers_parts=prefers_parts)
+        self.apply = _satisfied(
+            functools.partial(tokenizer.apply_chat_template, tokenize=False, chat_template=source), new_prober
         )
-        prober = Prober(self.apply, source, prefers_parts=prefers_parts)
+        prober = self._prober = new_prober(self.apply)
         reasoning, self.reasoning_key = prober.reasoning()
+        self.takes_tools = prober.takes_tools
         self.shows_tools = prober.shows_tools()
         self.shows_bare_tools = prober.shows_bare_tools()
         self.shows_calls = prober.shows_calls()
@@ -55,9 +79,18 @@ class ChatFormat:
         self.drops_keyword_parameters = prober.drops_keyword_parameters()
         self.trims_parts = prober.trims_parts()
         self._problem = ""
-        self.syntax, self.template = self._derived(prober, Syntax(reasoning=reasoning))
+        if self.shows_calls:
+            self.syntax = self._shown_syntax(reasoning)
+        else:
+            self.syntax = Syntax(reasoning=reasoning, calls=self._unshown_calls(tokenizer))
+        self.template = self.derived_template = _derived_template(self.syntax)
         if spec is not None:
             self.template = ResponseTemplate(spec)
+            self.template = ResponseTemplate(spec, self.syntax.calls if self.can_enforce else None)
+        # A template that lists tools leaves their form to the model, which may not know the generic one.
+        is_generic = self.syntax.calls is known.GENERIC_CALLS and self.can_enforce
+        self.describes_calls = self.shows_tools and not (is_generic and not prober.asks_for(known.GENERIC_CALLS))
+        self.reasoning = self.syntax.reasoning if spec is None else self._reasoning_in_spec()
         self.opens_reasoning = bool(self.template.open_reasoning(prober.thinking_prompt()))
 
         markers = self.template.marker_text
@@ -70,17 +103,23 @@ class ChatFormat:
         self.control_pattern = pattern_of(self.control_ids)
         self.marker_pattern = pattern_of({*self.markers.values(), *reasoning_tags})
         self.call_marker_pattern = pattern_of(set(self.markers.values()) - reasoning_tags)
-        written = "\n".join(_texts(self.syntax))
+        written = "\n".join(self.syntax.texts)
         self.grammar_ids = {text: index for text, index in self.control_ids.items() if text in written}
 
     @functools.cached_property
     def shows_results(self) -> bool:
         """Whether it has a way of its own to show a tool's result."""
+        if self.syntax.calls in known.UNSHOWN_CALLS:
+            return self._prober.shows_result()
         before = [
             Message.of("user", "Hi"),
             calling([TYPED_CALL]) if self.shows_calls else Message.of("assistant", "Hi"),
         ]
         return knows_role(self.apply, before, "tool", prefers_parts=self.prefers_parts)
+
+    @functools.cached_property
+    def takes_any_call_id(self) -> bool:
+        return repairs.takes_any_call_id(functools.partial(render_as_is, self.apply, prefers_parts=self.prefers_parts))
 
     @property
     def unread_calls(self) -> str | None:
@@ -98,29 +137,43 @@ class ChatFormat:
         calls = self.syntax.calls
         return calls is not None and _reads_back(self.template, calls.write([TYPED_CALL]), [TYPED_CALL])
 
-    def _derived(self, prober: Prober, without_calls: Syntax) -> tuple[Syntax, ResponseTemplate]:
-        def with_calls(calls: CallSyntax) -> tuple[Syntax, ResponseTemplate]:
-            syntax = Syntax(reasoning=without_calls.reasoning, calls=calls)
-            return syntax, ResponseTemplate(template_for(syntax), calls)
+    def _reasoning_in_spec(self) -> Reasoning | None:
+        """The chat template's markers if they start as the spec's do, since they may hold more of what follows."""
+        given, derived = self.template.literal_reasoning, self.syntax.reasoning
+        is_same = (
+            given and derived and derived.open == given.open.strip() and derived.close.startswith(given.close.strip())
+        )
+        return derived if is_same else given or derived
 
-        if not self.shows_calls:
-            return with_calls(known.GENERIC_CALLS)
-        written = prober.written([TYPED_CALL], without_calls.reasoning)
-        harmony = ResponseTemplate(known.HARMONY_TEMPLATE)
-        if _reads_back(harmony, " " + written, [TYPED_CALL]):
-            return known.HARMONY, harmony
+    def _unshown_calls(self, tokenizer: Any) -> CallSyntax:
+        """The model's own form if its markers give that away, or else the generic one, which the prompt asks for."""
+        tokens = {token.content for token in tokenizer.added_tokens_decoder.values()}
+        for calls in known.UNSHOWN_CALLS if self.shows_tools and not self._prober.asks_for(known.GENERIC_CALLS) else ():
+            if all(tag in self.source or tag in tokens for tag in re.findall(TAG, "".join(calls.texts))):
+                return calls
+        return known.GENERIC_CALLS
+
+    def _shown_syntax(self, reasoning: Reasoning | None) -> Syntax:
+        """It has no calls if those that the template renders are not read back."""
+        prober = self._prober
+        turn = prober.turn_of_calls([TYPED_CALL])
+        for syntax in (known.HARMONY, *known.SHOWN):
+            if syntax.header in turn and list(filter(None, _parts(_derived_template(syntax), turn))) == [TYPED_CALL]:
+                return syntax
+        content_open, content_close = prober.around_content(reasoning)
+        without_calls = Syntax(reasoning=reasoning, content_open=content_open, content_close=content_close)
         try:
-            calls = prober.calls(without_calls.reasoning)
-            syntax, template = with_calls(calls)
-            functions = [TYPED_CALL] * (2 if calls.is_parallel else 1)
-            if _reads_back(
-                template, prober.written(functions, syntax.reasoning).replace(PROBE_ID, "another00"), functions
-            ):
-                return syntax, template
-            self._problem = "a call that the chat template renders is not parsed back the same"
+            calls = prober.calls(reasoning)
         except ValueError as error:
             self._problem = f"the chat template's form is not known, as {error}"
-        return without_calls, ResponseTemplate(template_for(without_calls))
+            return without_calls
+        syntax = dataclasses.replace(without_calls, calls=calls)
+        functions = [TYPED_CALL] * (2 if calls.is_parallel else 1)
+        written = prober.written(functions, reasoning).replace(PROBE_ID, "another00")
+        if _reads_back(_derived_template(syntax), written, functions):
+            return syntax
+        self._problem = "a call that the chat template renders is not parsed back the same"
+        return without_calls
 
 
 class ChatFormats:

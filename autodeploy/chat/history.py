@@ -16,8 +16,9 @@ You can call these functions:
 {tools}
 </tools>
 
-To call one, write its name and arguments in exactly this form, and then wait for the result:
-{example}"""
+To call one, {how}"""
+_CALLS_PROMPT = "To call a tool, {how}"
+_HOW_TO_CALL = "write its name and arguments in exactly this form, and then wait for the result:\n{example}"
 _EXAMPLE = {"name": "function_name", "arguments": {"argument_name": "value"}}
 
 
@@ -54,8 +55,8 @@ def _reasoning_placed(form: ChatFormat, message: Message) -> Message:
     return with_reasoning(message, form.reasoning_key, text)
 
 
-def _calls_as_text(message: Message) -> Message:
-    written = Message.of(message.role, known.GENERIC_CALLS.write(message.functions))
+def _calls_as_text(form: ChatFormat, message: Message) -> Message:
+    written = Message.of(message.role, (form.syntax.calls or known.GENERIC_CALLS).write(message.functions))
     return message._replace(calls=[]).without_fields("tool_calls").followed_by(written, "\n")
 
 
@@ -112,8 +113,10 @@ def _results_in_order(messages: Sequence[Message]) -> list[Message]:
 
 def _tools_described(form: ChatFormat, messages: list[Message], tools: Sequence[Json]) -> list[Message]:
     listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    example = (form.syntax.calls or known.GENERIC_CALLS).write([_EXAMPLE])
-    description = Message.of("system", _TOOLS_PROMPT.format(tools=listed, example=example))
+    how = _HOW_TO_CALL.format(example=(form.syntax.calls or known.GENERIC_CALLS).write([_EXAMPLE]))
+    description = Message.of(
+        "system", (_CALLS_PROMPT if form.shows_tools else _TOOLS_PROMPT).format(tools=listed, how=how)
+    )
     if messages[0].role in INSTRUCTIONS:
         return [messages[0].followed_by(description), *messages[1:]]
     return [description, *messages]
@@ -130,8 +133,8 @@ def arranged(form: ChatFormat, given: Sequence[Message], tools: Sequence[Json]) 
         messages = _results_in_order(messages)
         messages = messages if form.takes_any_call_id else repairs.with_plain_call_ids(messages)
         if not form.shows_calls:
-            messages = [_calls_as_text(message) if message.calls else message for message in messages]
+            messages = [_calls_as_text(form, message) if message.calls else message for message in messages]
             messages = messages if form.shows_results else _results_as_user_turns(messages)
         elif form.syntax.calls and not form.syntax.calls.is_parallel:
             messages = _one_call_a_turn(messages)
-    return _tools_described(form, messages, tools) if tools and not form.shows_tools else messages
+    return _tools_described(form, messages, tools) if tools and not form.describes_calls else messages

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from autodeploy.base.allowance import metered
@@ -15,6 +15,7 @@ from autodeploy.chat.messages import Json, Message, check_arguments
 from autodeploy.chat.parser import AnswerParser
 from autodeploy.chat.rendering import render
 from autodeploy.chat.shield import Shield
+from autodeploy.chat.syntax import ReasoningSpan
 from autodeploy.chat.tools import Tools
 
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
@@ -36,6 +37,8 @@ class ChatOptions:
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     sanitize_control_tokens: bool = False
+    has_format: bool = False  # A grammar of the request's own will hold the content.
+    has_thinking_budget: bool = False  # The request's own, which asks for reasoning before such content.
     variables: Mapping[str, Any] = field(default_factory=dict)  # The template's own.
 
     def __post_init__(self) -> None:
@@ -66,19 +69,30 @@ class AnswerPlan:
     tools: Tools
     opening: str  # The part of the answer that the prompt holds.
     is_reasoning: bool  # Whether that ends within the reasoning.
+    lacks_header: bool  # The prompt leaves it to the model to start its first message.
     may_reason: bool
     wants_reasoning: bool
     unread_calls: str | None  # Why calls will be left in the content, although there are tools.
 
-    def _is_format_alone(self, *, has_format: bool) -> bool:
+    def is_format_alone(self, *, has_format: bool) -> bool:
         """A request for formatted content gets that from its first token, unless it asks for reasoning or has tools."""
         reasons = self.wants_reasoning and self.form.syntax.reasoning is not None
         return has_format and not (self.tools.offered or reasons)
 
+    def reasoning(self, *, has_format: bool) -> ReasoningSpan | None:
+        """`None` if this answer can have none."""
+        markers = self.form.reasoning
+        if not markers or self.is_format_alone(has_format=has_format):
+            return None
+        if self.opening.strip() and not (self.is_reasoning or self.form.template.repeats_reasoning):
+            return None
+        ids = {text: token for text, token in self.form.control_ids.items() if text in "\n".join(markers)}
+        return ReasoningSpan(*markers, self.is_reasoning, ids, repeats=self.form.template.repeats_reasoning)
+
     def grammar(self, content_grammar: str | None, stop_tokens: Collection[int]) -> str | None:
         """The grammar of the whole answer, if it needs more than the content's."""
         has_format = content_grammar is not None
-        if self._is_format_alone(has_format=has_format) or not (has_format or self.tools.needs_grammar):
+        if self.is_format_alone(has_format=has_format) or not (has_format or self.tools.needs_grammar):
             return None
         if self.tools.offered and not self.form.can_enforce:
             raise ValueError("tools cannot be combined with structured output, since no grammar for them is known")
@@ -90,17 +104,24 @@ class AnswerPlan:
             stops={text for text, token in ids.items() if token in stop_tokens},
             is_reasoning=self.is_reasoning,
             may_reason=self.may_reason,
+            lacks_header=self.lacks_header,
         ).compiled(content_grammar)
 
     def needs_parser(self, *, has_format: bool) -> bool:
-        has_more_than_content = bool(self.tools.allowed) or self.form.template.has_regions
-        return has_more_than_content and not self._is_format_alone(has_format=has_format)
+        has_more_than_content = (
+            bool(self.tools.allowed)
+            or self.form.template.has_regions
+            or bool(self.form.syntax.content_close or self.form.syntax.content_open)
+        )
+        return has_more_than_content and not self.is_format_alone(has_format=has_format)
 
     def new_parser(self, hidden: Collection[int]) -> AnswerParser:
         """`hidden` are the tokens that the answer's text leaves out."""
         markers = self.form.markers
         unshown = [text for token, text in markers.items() if token in hidden]
-        return AnswerParser(self.form.template, self.tools, list(markers.values()), unshown, self.opening)
+        # A forced call is read by the syntax that its grammar comes from.
+        template = self.form.derived_template if self.tools.is_forced else self.form.template
+        return AnswerParser(template, self.tools, list(markers.values()), unshown, self.opening)
 
 
 class ChatPrompt(NamedTuple):
@@ -119,7 +140,7 @@ def _variables(source: str, options: ChatOptions) -> Json:
 
 
 def _plan(form: ChatFormat, shield: Shield, text: str, last: Message, options: ChatOptions) -> AnswerPlan:
-    markers = form.syntax.reasoning
+    markers = form.reasoning
     if options.continue_final_message:
         opening = shield.restored(form.template.answer_so_far(text, last.text))
         is_reasoning = bool(markers and opening.lstrip().startswith(markers.open) and markers.close not in opening)
@@ -127,9 +148,9 @@ def _plan(form: ChatFormat, shield: Shield, text: str, last: Message, options: C
     else:
         opening = form.template.open_reasoning(text)
         is_reasoning = bool(opening)
-        is_past_reasoning = bool(markers and not form.syntax.content_open and text.rstrip().endswith(markers.close))
-    # A format whose content has a marker of its own always reasons first.
-    is_allowed = options.wants_reasoning is not False or bool(form.syntax.content_open)
+        is_past_reasoning = bool(markers and not form.syntax.header and text.rstrip().endswith(markers.close))
+    # A model whose reasoning is a message like any other has no switch for it.
+    is_allowed = options.wants_reasoning is not False or bool(form.syntax.header)
     tools = options.checked_tools
     unread_calls = form.unread_calls if tools.allowed else None
     if tools.needs_grammar and not form.can_enforce:
@@ -141,13 +162,15 @@ def _plan(form: ChatFormat, shield: Shield, text: str, last: Message, options: C
         unread_calls=unread_calls,
         opening=opening,
         is_reasoning=is_reasoning,
+        lacks_header=not opening and not text.endswith(form.syntax.header),
         may_reason=is_allowed and not is_past_reasoning,
-        wants_reasoning=bool(options.wants_reasoning),
+        wants_reasoning=options.has_thinking_budget if options.wants_reasoning is None else options.wants_reasoning,
     )
 
 
 def _shielded_text(form: ChatFormat, shield: Shield, messages: Sequence[Message], options: ChatOptions) -> str:
-    tools = [tool.given if form.shows_bare_tools else tool.complete for tool in options.checked_tools.offered]
+    listed = [tool for tool in options.checked_tools.offered if not tool.is_deferred]
+    tools = [tool.given if form.shows_bare_tools else tool.complete for tool in listed]
     tools += options.checked_tools.built_in
     variables = _variables(form.source, options)
     sanitizes = options.sanitize_control_tokens
@@ -166,7 +189,7 @@ def _shielded_text(form: ChatFormat, shield: Shield, messages: Sequence[Message]
         form.apply,
         add_generation_prompt=options.add_generation_prompt,
         continue_final_message=options.continue_final_message,
-        tools=tools or None,
+        tools=tools if tools and form.takes_tools else None,
         **variables,
     )
     text = render(template, history.arranged(form, messages, tools), prefers_parts=form.prefers_parts)
@@ -183,4 +206,9 @@ def chat_prompt(form: ChatFormat, messages: Sequence[Message], options: ChatOpti
         return text, shield.with_marks(text, form.control_pattern) if options.sanitize_control_tokens else None
 
     text, marked_text = metered(texts)
-    return ChatPrompt(shield.restored(text), marked_text, _plan(form, shield, text, messages[-1], options))
+    plan = _plan(form, shield, text, messages[-1], options)
+    is_unasked = options.wants_reasoning is None and not options.continue_final_message
+    if is_unasked and plan.is_reasoning and plan.is_format_alone(has_format=options.has_format):
+        # Or the content would stand within the reasoning that the template has opened.
+        return chat_prompt(form, messages, replace(options, reasoning_effort="none"))
+    return ChatPrompt(shield.restored(text), marked_text, plan)

@@ -1,5 +1,6 @@
 """The specs that transformers' response parser runs: written from a `Syntax`, or given, and split for reading."""
 
+import functools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,79 +10,73 @@ import regex
 
 from autodeploy.base.errors import summary
 from autodeploy.chat.messages import Json
-from autodeploy.chat.syntax import NAME, PROBE_ID, CallSyntax, Style, Syntax
+from autodeploy.chat.syntax import INDEX, NAME, PROBE_ID, SAME_KEY, SAME_NAME, CallSyntax, Reasoning, Style, Syntax
 
 _NOWHERE = "(?!)"
 _REASONING_FIELDS = "reasoning_content", "reasoning", "thinking"
-_NAME_AND_CONTENT = {"function": {"name": "{name}", "arguments": "{content}"}}
+_SLOTS = {INDEX: r"\d+", SAME_NAME: NAME, SAME_KEY: r"[^<>\n]+?"}
 
 
-def _loose(text: str) -> str:
+def loose(text: str) -> str:
     """A pattern for the text, with any white space where it has some, and none around it."""
-    if found := regex.search(
-        rf"(\[[A-Z_]+\])?{PROBE_ID}", text
-    ):  # Mistral's models may leave out the id and its marker.
+    # Mistral's models may leave out the id and its marker.
+    if found := regex.search(rf"(\[[A-Z_]+\])?{PROBE_ID}", text):
         any_id = rf"(?:{regex.escape(found[1] or '')}[\w.:-]+)?"
-        return _loose(text[: found.start()]) + any_id + _loose(text[found.end() :])
-    return r"\s*".join(map(regex.escape, text.split()))
+        return loose(text[: found.start()]) + any_id + loose(text[found.end() :])
+    pattern = r"\s*".join(map(regex.escape, text.split()))
+    return "".join(_SLOTS.get(character, character) for character in pattern)
 
 
-def _argument_pattern(calls: CallSyntax) -> str:
-    """A value loses only the white space that the template puts around it. It may hold its own closing tag."""
-    before = regex.escape(calls.key_close.removeprefix(calls.key_close.rstrip()))
-    after = regex.escape(calls.value_close.removesuffix(calls.value_close.lstrip()))
-    key = rf"{_loose(calls.key_open)}(?P<key>[^<>\n]+?){_loose(calls.key_close)}"
-    following = rf"\s*(?:{_loose(calls.separator + calls.key_open)}|\Z)"
-    return rf"{key}(?:{before})?(?P<value>.*?)(?:{after})?{_loose(calls.value_close)}(?={following})"
+def _message_start(syntax: Syntax) -> str:
+    """A pattern for a header, or for the place after one that the prompt or the reasoning has held."""
+    header = regex.escape(syntax.header)
+    return rf"(?:{header}|\A|(?<={header}))\s*" if syntax.header else ""
 
 
-def _markers(calls: CallSyntax, call_open: str, call_close: str) -> Json:
-    """A field for each call, which takes the section's opener or the text between calls with it."""
-    leading = "|".join(_loose(text) for text in (calls.section_open, calls.between) if text.strip())
-    opener = (rf"(?:(?:{leading})\s*)?" if leading else "") + _loose(call_open)
-    next_call = f"(?={_loose(calls.between + call_open)})"
-    return {"open_pattern": opener, "close_pattern": _loose(call_close) or next_call}
+def _leading(calls: CallSyntax) -> str:
+    """Each call takes the section's opener or the text between calls with it."""
+    leading = "|".join(loose(text) for text in (calls.section_open, calls.between) if text.strip())
+    return rf"(?:(?:{leading})\s*)?" if leading else ""
 
 
-def _list_field(calls: CallSyntax) -> Json:
-    """One field for a list of all the calls."""
-    marker = calls.section_open.rstrip().removesuffix("[")
-    field = {"open_pattern": _loose(marker) or r"\A\s*(?=\[)"}
-    if closer := _loose(calls.section_close.lstrip().removeprefix("]")):
-        field["close_pattern"] = closer
-    return field
-
-
-def _calls_field(calls: CallSyntax) -> Json:
-    if calls.style is Style.PYTHON:
-        return _list_field(calls) | {"content": "python-call-list"}
+def _call_markers(syntax: Syntax, calls: CallSyntax) -> tuple[str, str, str]:
+    """The patterns that open and close a region of calls, and the text that is left to close their section."""
+    at_start = r"\A\s*(?=[\[{])"
+    if calls.is_list:
+        marker = calls.section_open.rstrip().removesuffix("[")
+        return loose(marker) or at_start, loose(calls.section_close.lstrip().removeprefix("]")), ""
     if calls.object_keys:
-        name, arguments = calls.object_keys
-        marker = calls.call_open.rpartition("{")[0]
-        if calls.is_list:
-            transform = {"function": {"name": f"{{{name}}}", "arguments": f"{{{arguments}}}"}}
-            return _list_field(calls) | {"content": "json", "transform": transform, "transform_each": True}
-        if marker.strip():
-            field = _markers(calls, marker, calls.call_close.rpartition("}")[2]) | {"content": "json"}
-            transform = {"function": {"name": f"{{content.{name}}}", "arguments": f"{{content.{arguments}}}"}}
-            return field if calls.object_keys == ("name", "arguments") else field | {"transform": transform}
-        if not calls.section_open.strip():  # Without a marker, it is a call only if it is the whole answer.
-            return {"open_pattern": r"\A\s*(?=\{)", "content": "json"}
-    field = _markers(calls, calls.call_open, calls.call_close) | {"content": "json", "transform": _NAME_AND_CONTENT}
-    field["open_pattern"] += rf"\s*(?P<name>{NAME})\s*{_loose(calls.name_close)}"
-    if calls.style is Style.TAGGED:
-        field |= {"content": "xml-inline", "content_args": {"tag_pattern": _argument_pattern(calls)}}
-    return field
+        if marker := loose(calls.call_open.rpartition("{")[0]):
+            return _leading(calls) + marker, loose(calls.call_close.rpartition("}")[2]), calls.section_close
+        return loose(calls.section_open) or at_start, loose(calls.section_close), ""
+    named = rf"(?P<name>{NAME})\s*{loose(calls.name_close)}"
+    if not calls.name_close.strip() and calls.style is not Style.TAGGED:  # Only its arguments tell it from text.
+        named += r"(?=\{)"
+    if not syntax.header or calls.section_open:
+        start = f"(?:{regex.escape(syntax.header)})?" * bool(syntax.header) + _leading(calls)
+        return rf"{start}{loose(calls.call_open)}\s*{named}", loose(calls.call_close), calls.section_close
+    start = rf"{_message_start(syntax)}(?!{regex.escape(syntax.content_open.lstrip())})"
+    return start + loose(calls.call_open) + named, loose(calls.call_close), calls.section_close
 
 
 def template_for(syntax: Syntax) -> Json:
-    fields: Json = {"content": {}}
-    if syntax.reasoning:
-        fields["reasoning_content"] = {"open": syntax.reasoning.open, "close": syntax.reasoning.close}
+    """It only finds the regions. The content's `close_pattern` matches all the markers that stand around content."""
+    fields: Json = {}
+    openers = filter(None, (syntax.content_open, syntax.preamble_open))
+    dropped = [_message_start(syntax) + regex.escape(opener.lstrip()) for opener in openers]
+    dropped.append(loose(syntax.content_close))
+    if reasoning := syntax.reasoning:
+        fields["reasoning_content"] = {"open": reasoning.open, "close": reasoning.close}
+        if syntax.header:
+            opener = _message_start(syntax) + loose(reasoning.open)
+            fields["reasoning_content"] = {"open_pattern": opener, "close": reasoning.close, "repeats": True}
+        else:  # Some models close the reasoning that they skip.
+            dropped.append(rf"\A\s*{regex.escape(reasoning.close)}\n*")
     if syntax.calls:
-        fields["tool_calls"] = _calls_field(syntax.calls) | {"repeats": True}
-        if (section_close := syntax.calls.section_close.strip()) and not syntax.calls.is_list:
-            fields["content"] = {"close": section_close}
+        opener, closer, section_close = _call_markers(syntax, syntax.calls)
+        fields["tool_calls"] = {"open_pattern": opener, "repeats": True} | ({"close_pattern": closer} if closer else {})
+        dropped.append(loose(section_close))
+    fields["content"] = {"close_pattern": "|".join(filter(None, dropped))} if any(dropped) else {}
     return {"start_anchor_pattern": _NOWHERE, "fields": fields}
 
 
@@ -120,26 +115,59 @@ def is_reasoning(field: str) -> bool:
 class ResponseTemplate:
     """A spec is run in two stages. The first only finds regions, so it cannot fail. The second reads a call.
 
-    `derived_from` is set if the spec was written here, and its calls may then be held to that syntax.
+    If it `is_derived`, its calls are read by their `call_syntax`. A given spec reads its own, and that syntax only
+    shows a long call as it comes.
     """
 
     spec: Json
-    derived_from: CallSyntax | None = None
+    call_syntax: CallSyntax | None = None
+    is_derived: bool = False
 
     @property
     def calls(self) -> Json | None:
         return self.spec["fields"].get("tool_calls")
 
     @property
+    def call_opener(self) -> str:
+        return _pattern(self.calls or {}, "open") or _NOWHERE
+
+    @property
+    def call_closer(self) -> str:
+        return _pattern(self.calls or {}, "close") or ""
+
+    @property
+    def content_closer(self) -> str:
+        return _pattern(self.spec["fields"].get("content", {}), "close") or ""
+
+    @property
+    def calls_stand_anywhere(self) -> bool:
+        """Whether their opener is a marker, and not just the start of the answer or of a message."""
+        return r"\A" not in self.call_opener
+
+    @property
     def marker_text(self) -> str:
         """A text in which all its markers occur."""
-        quote = self.derived_from.quote if self.derived_from else ""
-        return "\n".join([*_strings(self.spec["fields"]), quote]).replace("\\", "")
+        own = self.call_syntax.texts if self.call_syntax else ()
+        return "\n".join([*_strings(self.spec["fields"]), *own]).replace("\\", "")
 
     @property
     def has_regions(self) -> bool:
         """Whether an answer without calls can be more than its content."""
         return any(_pattern(field, "open") for name, field in self.spec["fields"].items() if name != "tool_calls")
+
+    @property
+    def _reasoning_field(self) -> Json:
+        return next((field for name, field in self.spec["fields"].items() if is_reasoning(name)), {})
+
+    @property
+    def literal_reasoning(self) -> Reasoning | None:
+        """The markers of reasoning, unless they are patterns. Of several spellings, the first."""
+        opener, closer = (next(_strings(self._reasoning_field.get(side)), "") for side in ("open", "close"))
+        return Reasoning(opener, closer) if opener and closer else None
+
+    @property
+    def repeats_reasoning(self) -> bool:
+        return bool(self._reasoning_field.get("repeats"))
 
     def open_reasoning(self, prompt: str) -> str:
         """The end of a prompt that has just opened the reasoning, or else nothing."""
@@ -152,17 +180,28 @@ class ResponseTemplate:
         anchors = list(regex.finditer(_pattern(self.spec, "start_anchor"), prompt))
         return prompt[anchors[-1].end() :] if anchors else last_message
 
-    def for_regions(self, *, with_calls: bool) -> Json:
-        """The first stage. Its value for a call is the call's opener, body and closer."""
+    def new_region_parser(self, *, with_calls: bool, prefix: str) -> Any:
+        """The first stage. It never closes a call, whose value is its opener, all the rest, and any name in the opener."""
+        from transformers.utils.chat_parsing import ResponseParser
+
+        return ResponseParser(self._for_regions[with_calls], prefix=prefix)
+
+    @functools.cached_property
+    def _for_regions(self) -> dict[bool, Any]:
+        from transformers.utils.chat_parsing.response_templates import load_response_template
+
+        return {with_calls: load_response_template(self._regions_spec(with_calls)) for with_calls in (False, True)}
+
+    def _regions_spec(self, with_calls: bool) -> Json:
         fields = {}
         for name, field in self.spec["fields"].items():
-            opener, closer = _pattern(field, "open"), _pattern(field, "close")
+            opener = _pattern(field, "open")
             delimiters = {key: field[key] for key in ("open", "open_pattern", "close", "close_pattern") if key in field}
             transform: Any = "{content}"
             if name == "tool_calls":
-                delimiters = {"open_pattern": f"(?P<opener>{opener})(?P<closer>)"}
-                delimiters |= {"close_pattern": f"(?P<closer>{closer})"} if closer else {}
-                transform = ["{opener}", "{content}", "{closer}"]
+                delimiters = {"open_pattern": f"(?P<opener>{opener})"}
+                has_name = self.call_syntax is not None and "(?P<name>" in self.call_opener
+                transform = ["{opener}", "{content}", *["{name}"] * has_name]
             elif is_reasoning(name) and opener and not field.get("repeats"):  # Later on, its marker is only text.
                 delimiters.pop("open", None)
                 delimiters["open_pattern"] = rf"\A\s*(?:{opener})"

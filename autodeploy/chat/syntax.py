@@ -2,21 +2,37 @@
 
 import enum
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from autodeploy.chat.calls.casting import type_of
 from autodeploy.chat.messages import Json
 
 NAME = r"""[^\s<>\[\]{}()"]+(?: [^\s<>\[\]{}()"]+)*"""
 """The pattern of a tool's name, which must end where any syntax's next marker starts."""
+TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 PROBE_ID = "call00000"
 """Stands where a template shows a call's id. A model may write any id there, and a grammar makes it write this one."""
+# Noncharacters that stand in a marker for the call's number, for its name once more, and for the argument's key.
+INDEX, SAME_NAME, SAME_KEY = "\ufdd3", "\ufdd4", "\ufdd5"
+CDATA_OPEN, CDATA_CLOSE = "<![CDATA[", "]]>"
 
 
 class Reasoning(NamedTuple):
     open: str
     close: str
+
+
+class ReasoningSpan(NamedTuple):
+    """How one answer's reasoning is told from the rest, in values that can go to the engine's process."""
+
+    open: str  # It counts only at the start of the answer, after any white space.
+    close: str
+    is_open: bool  # The prompt has opened it.
+    control_ids: dict[str, int]  # The control tokens in the markers, by their text.
+    repeats: bool = False  # It may open again, anywhere in the answer.
 
 
 class Style(enum.Enum):
@@ -48,6 +64,10 @@ class CallSyntax:
     key_close: str = ""
     value_close: str = ""
     separator: str = ""
+    typed_key_closes: Mapping[str, str] = field(default_factory=dict)  # By JSON's types, if a tag names its value's.
+    has_cdata: bool = False  # A tagged string may stand in XML's CDATA section.
+    item_key: str = ""  # If lists and objects are written in tags too, the key of a list's items.
+    first_index: int = 0
     quote: str = ""  # Around the strings of braced arguments.
     object_keys: tuple[str, str] | None = None  # Those of the name and the arguments, if a call is one JSON object.
     is_parallel: bool = True
@@ -61,12 +81,35 @@ class CallSyntax:
         """All that comes before the first name."""
         return self.section_open + self.call_open
 
+    @property
+    def marker(self) -> str:
+        """The start of the opener, by which calls are told from text. It is empty if they have none."""
+        found = re.match(TAG, self.opener.lstrip())
+        return found[0] if found else re.split(r"[\[{\n]", self.opener.lstrip())[0].strip()
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether calls are nothing but JSON or Python, and so count only as the whole answer."""
+        return not self.marker and bool(self.object_keys or self.is_list)
+
+    @property
+    def texts(self) -> list[str]:
+        return [text for text in (*vars(self).values(), *self.typed_key_closes.values()) if isinstance(text, str)]
+
+    def head(self, name: str) -> str:
+        """From a call's name to its arguments."""
+        return name + self.name_close.replace(SAME_NAME, name)
+
+    def key_close_for(self, type_name: str) -> str:
+        return self.typed_key_closes.get(type_name, self.key_close)
+
     def write(self, functions: Sequence[Json]) -> str:
         """Calls as the model would write them. Each is a `name` and its `arguments`."""
         calls = (
-            f"{self.call_open}{function.get('name')}{self.name_close}"
-            f"{self._arguments(function.get('arguments') or {})}{self.call_close}"
-            for function in functions
+            (self.call_open + self.head(str(function.get("name")))).replace(INDEX, str(index))
+            + self._arguments(function.get("arguments") or {})
+            + self.call_close.replace(INDEX, str(index))
+            for index, function in enumerate(functions, self.first_index)
         )
         return self.section_open + self.between.join(calls) + self.section_close
 
@@ -77,13 +120,18 @@ class CallSyntax:
             return _as_json(arguments)
         if self.style is Style.BRACED:
             return self.braced(arguments)
-        return self.separator.join(
-            f"{self.key_open}{key}{self.key_close}{self.value(value)}{self.value_close}"
-            for key, value in arguments.items()
-        )
+        return self.separator.join(self._member(key, value) for key, value in arguments.items())
+
+    def _member(self, key: str, value: Any) -> str:
+        head = f"{self.key_open}{key}{self.key_close_for(type_of(value))}"
+        return head + self.value(value) + self.value_close.replace(SAME_KEY, key)
 
     def value(self, value: Any) -> str:
         """One tagged or Python argument."""
+        if self.item_key and isinstance(value, dict):
+            return self._arguments(value)
+        if self.item_key and isinstance(value, list):
+            return self.separator.join(self._member(self.item_key, item) for item in value)
         return value if isinstance(value, str) and self.style is Style.TAGGED else _as_json(value)
 
     def braced(self, value: Any) -> str:
@@ -100,6 +148,22 @@ def _as_json(value: Any) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Syntax:
+    """With a `header`, an answer is a row of messages, each of which is reasoning, content or a call:
+
+    reasoning.open ... reasoning.close  preamble_open ... content_close header  CALL ...
+
+    The prompt, or else the model, writes the first header, and `reasoning.close` ends with the next.
+    """
+
     reasoning: Reasoning | None = None
     content_open: str = ""
+    content_close: str = ""
+    preamble_open: str = ""  # Of content that calls follow, if it is not `content_open`.
+    header: str = ""
     calls: CallSyntax | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        """All its markers."""
+        around_content = self.content_open, self.content_close, self.preamble_open, self.header
+        return [*(self.reasoning or ()), *around_content, *(self.calls.texts if self.calls else ())]

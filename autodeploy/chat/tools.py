@@ -1,10 +1,13 @@
 """The tools that a request offers, and what it asks the model to do with them."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import pydantic_core
 
 from autodeploy.base.errors import summary
 from autodeploy.base.validation import check_choice
@@ -12,8 +15,33 @@ from autodeploy.chat.messages import Json
 from autodeploy.chat.syntax import NAME
 
 MAX_TOOLS = 512
+CUSTOM_ARGUMENT = "input"
+"""The one argument of a tool that takes plain text."""
+_OWN_KEYS = "defer_loading", "input_grammar"  # No template is shown these.
 _MAX_NAME_LENGTH = 256
 _NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+class InputGrammar(NamedTuple):
+    """What a tool's `CUSTOM_ARGUMENT` must match."""
+
+    syntax: str
+    definition: str
+
+    @classmethod
+    def checked(cls, given: Any, name: str) -> "InputGrammar":
+        if not (isinstance(given, Mapping) and isinstance(given.get("definition"), str) and given["definition"]):
+            raise ValueError(f"tools: the grammar of {name!r} must have a syntax, and a definition that is not empty")
+        check_choice(f"tools: the syntax of the grammar of {name!r}", given.get("syntax"), ("lark", "regex"))
+        return cls(given["syntax"], given["definition"])
+
+
+def input_so_far(arguments: str) -> str | None:
+    """The `CUSTOM_ARGUMENT` in a call's JSON, which may be unfinished."""
+    with contextlib.suppress(ValueError):
+        text = pydantic_core.from_json(arguments, allow_partial="trailing-strings").get(CUSTOM_ARGUMENT)
+        return text if isinstance(text, str) else None
+    return None
 
 
 @dataclass(frozen=True)
@@ -22,6 +50,8 @@ class Tool:
     name: str
     parameters: Json
     is_strict: bool
+    is_deferred: bool = False  # The message that loads it describes it, and the list of tools does not.
+    input_grammar: InputGrammar | None = None
 
     @classmethod
     def checked(cls, given: Any) -> "Tool":
@@ -40,7 +70,13 @@ class Tool:
         if not isinstance(parameters, Mapping) or not isinstance(parameters.get("properties", {}), Mapping):
             raise ValueError(f"tools: the parameters of {name!r} must be the JSON schema of an object")
         check_choice(f"tools: strict, of {name!r},", function.get("strict"), (True, False, None))
-        return cls(dict(given), name, dict(parameters), bool(function.get("strict")))
+        check_choice(f"tools: defer_loading, of {name!r},", given.get("defer_loading"), (True, False, None))
+        grammar = None if given.get("input_grammar") is None else InputGrammar.checked(given["input_grammar"], name)
+        if grammar and list(parameters.get("properties", ())) != [CUSTOM_ARGUMENT]:
+            raise ValueError(f"tools: {name!r} has an input_grammar, so its one parameter must be {CUSTOM_ARGUMENT!r}")
+        shown = {key: value for key, value in given.items() if key not in _OWN_KEYS}
+        is_strict = bool(function.get("strict") or grammar)
+        return cls(shown, name, dict(parameters), is_strict, bool(given.get("defer_loading")), grammar)
 
     @property
     def complete(self) -> Json:

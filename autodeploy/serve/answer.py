@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import pydantic_core
 
-from autodeploy.core.outputs import AnswerPart, RequestOutput
+from autodeploy.core.outputs import AnswerPart, CompletionOutput, RequestOutput
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
 from autodeploy.serve.protocol import Body
@@ -75,15 +75,29 @@ class BlockAnswer(Answer):
         super().__init__(body, model, token_text)
         self._num_closed = 0
         self._num_sent: int | None = None  # The characters of the open block, if there is one.
+        self._verbatim_texts: dict[str, str] = {}  # By what stands for each.
 
     def whole(self, results: Sequence[RequestOutput]) -> str:
-        self.chunks(0, results[0])
-        return json.dumps(self._final(results[0]))
+        [output] = results[0].outputs
+        self._events(output, [part for part in output.parts if part.is_whole])
+        text = json.dumps(self._final(results[0]))
+        for stand_in, verbatim in self._verbatim_texts.items():
+            text = text.replace(json.dumps(stand_in), verbatim)
+        return text
 
     def chunks(self, number: int, result: RequestOutput) -> list[Json]:
         [output] = result.outputs
+        return self._events(output, output.parts)
+
+    def _verbatim(self, json_text: str) -> str:
+        """What stands for a value that a whole response holds as it is written. Python cannot hold all of JSON."""
+        stand_in = secrets.token_hex(16)
+        self._verbatim_texts[stand_in] = json_text
+        return stand_in
+
+    def _events(self, output: CompletionOutput, all_parts: Sequence[AnswerPart]) -> list[Json]:
         # Clients refuse a blank block when it is sent back to them.
-        parts = [part for part in self._shown(output.parts) if part.call or part.text.strip()]
+        parts = [part for part in self._shown(all_parts) if part.call or part.text.strip()]
         events = []
         for index, part in enumerate(parts[self._num_closed :], self._num_closed):
             if self._num_sent is None:
@@ -92,8 +106,9 @@ class BlockAnswer(Answer):
             if new := text[self._num_sent or 0 :]:
                 events += self._grow(index, part, new)
             self._num_sent = len(text)
-            if part.call or result.finished or index < len(parts) - 1:
-                is_cut = output.finish_reason == "length" and index == len(parts) - 1 and not part.call
+            is_last = index == len(parts) - 1
+            if (part.call and part.is_whole) or output.finish_reason or not is_last:
+                is_cut = not part.is_whole if part.call else output.finish_reason == "length" and is_last
                 events += self._close(index, part, is_cut=is_cut)
                 self._num_closed += 1
                 self._num_sent = None

@@ -62,7 +62,7 @@ class _Completion:
         return {
             "content": "".join(part.text for part in parts if part.kind == "content"),
             "reasoning_content": "".join(part.text for part in parts if part.kind == "reasoning") or None,
-            "tool_calls": [part.call for part in parts if part.call],
+            "tool_calls": [part.call for part in parts if part.call and part.is_whole],
             "parts": parts,
         }
 

@@ -1,0 +1,1 @@
+"""Reads the calls of an answer as they arrive."""
