@@ -26,7 +26,7 @@ from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.factories.drafters.methods.mtp.drafter import settle_auto
 from autodeploy.runtime.output.stream import RequestStream
-from autodeploy.text.prompts import Conversation, Encoded, Prompt, split_conversations, split_prompts
+from autodeploy.text.prompts import Conversation, Encoded, Prompt, implied_by, split_conversations, split_prompts
 from autodeploy.transforms.pipeline import PassReport
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -94,6 +94,7 @@ class LLM:
         self.report: list[PassReport] = compiled.report
         self.engine_client = compiled.client  # For the server, the command and Ray. It is not public.
         self._graphs = compiled.graphs
+        self._adapter_name = target.adapter.name if target.adapter else None
         if config.seed is not None:
             self.engine_client.seed_requests(config.seed)
 
@@ -119,7 +120,8 @@ class LLM:
         """Completes one prompt or many, each text or token ids. If any is invalid, none is run."""
         check_call(others, self.generate)
         encode = functools.partial(self.engine_client.encoder.encode, **encoding_options(tokenization_kwargs))
-        return self._run(list(map(without_unset, split_prompts(prompts))), encode, sampling_params, use_tqdm)
+        items = list(map(without_unset, split_prompts(prompts)))
+        return self._run(items, lambda prompt, _: encode(prompt), sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -168,7 +170,8 @@ class LLM:
         """Starts one conversation, with `chat`'s options, and returns at once."""
         known = inspect.signature(self.chat).parameters.keys() - {"messages", "sampling_params", "use_tqdm", "others"}
         check_names(options, known, "chat_async")
-        return self.engine_client.start(self._encode_chat(messages, **options), sampling_params, streaming=streaming)
+        prompt = self._encode_chat(messages, sampling_params, **options)
+        return self.engine_client.start(prompt, sampling_params, streaming=streaming)
 
     def generate_async(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
@@ -210,6 +213,7 @@ class LLM:
     def _encode_chat(
         self,
         conversation: Conversation,
+        params: SamplingParams | None,
         *,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -221,13 +225,14 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             variables=chat_template_kwargs or {},
             **encoding_options(tokenization_kwargs),
+            **implied_by(params),
             **options,
         )
         prompt.warn_of_unread_calls()
         return prompt
 
     def _run(
-        self, items: list[Any], encode: Callable[[Any], Encoded], params: Params, use_tqdm: Progress
+        self, items: list[Any], encode: Callable[[Any, Any], Encoded], params: Params, use_tqdm: Progress
     ) -> list[RequestOutput]:
         each = list(params) if isinstance(params, list | tuple) else [params] * len(items)
         if len(each) != len(items):
@@ -236,7 +241,7 @@ class LLM:
         prepared = []
         for index, (item, item_params) in enumerate(zip(items, each, strict=True)):
             try:
-                prepared.append(client.prepare(encode(item), item_params, streaming=False))
+                prepared.append(client.prepare(encode(item, item_params), item_params, streaming=False))
             except ValueError as error:
                 if len(items) == 1:
                     raise

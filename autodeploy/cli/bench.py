@@ -27,13 +27,14 @@ def _print_table(rates: dict[str, Rates]) -> None:
 
 def run(args: argparse.Namespace) -> int:
     prompts = rows.rows_from(args)
-    rules = [params.acceptance_rule for params in rows.checked_params(prompts, args)]
+    each = rows.checked_params(prompts, args)
+    rules = [params.acceptance_rule for params in each]
     warn_of_unused(prompts, lambda row: row.ids)
     with options.open_llm(args, enable_prefix_caching=False) as llm:  # Each side must run its own prefill.
         draft = llm.config.speculative_config and llm.config.speculative_config.name
         results: dict[str, list[RequestOutput]] = {"plain": [], "speculative": []} if draft else {"plain": []}
         client = llm.engine_client
-        encoded = rows.encoded(client.encoder, prompts, raw=args.raw)
+        encoded = rows.encoded(client.encoder, prompts, each, raw=args.raw)
         llm.generate(encoded[0].token_ids[:8], SamplingParams(max_tokens=4))  # Warms up.
         for index, row in enumerate(tqdm(prompts, "Timing", leave=False, disable=None)):
             for side in sorted(results, reverse=index % 2 == 1):  # Taking turns to go first evens out drift.

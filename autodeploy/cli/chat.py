@@ -20,8 +20,9 @@ def _converse(llm: LLM, history: list[dict[str, Any]], text: str, args: argparse
     """Streams the answer to one message, and adds both to `history` once the answer is complete."""
     message = {"role": "user", "content": text}
     client = llm.engine_client
-    prompt = PromptRow("", [*history, message]).encoded(client.encoder, raw=False)
-    [output] = stream_text(client.start(prompt, options.params_from(args), streaming=True)).outputs
+    params = options.params_from(args)
+    prompt = PromptRow("", [*history, message]).encoded(client.encoder, params, raw=False)
+    [output] = stream_text(client.start(prompt, params, streaming=True)).outputs
     reasoning = {"reasoning_content": output.reasoning_content} if output.reasoning_content else {}
     history += [message, {"role": "assistant", "content": output.content, **reasoning}]
 

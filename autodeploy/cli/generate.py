@@ -79,7 +79,8 @@ def _answer_here(llm: LLM, given: list[PromptRow], params: list[SamplingParams],
     requests = []
     for row, row_params in zip(given, params, strict=True):
         with row.naming_its_place():
-            requests.append(client.prepare(row.encoded(client.encoder, raw=raw), row_params, streaming=False))
+            prompt = row.encoded(client.encoder, row_params, raw=raw)
+            requests.append(client.prepare(prompt, row_params, streaming=False))
     client.submit([sequence for request in requests for sequence in request.sequences])
     return _print_answers(given, (answer_of(request.stream.result) for request in requests), sys.stdout)
 
@@ -97,4 +98,4 @@ def run(args: argparse.Namespace) -> int:
     with options.open_llm(args) as llm:
         if args.prompts:
             return _answer_here(llm, given, params, raw=args.raw)
-        return _stream_one(llm, given[0].encoded(llm.engine_client.encoder, raw=args.raw), args)
+        return _stream_one(llm, given[0].encoded(llm.engine_client.encoder, params[0], raw=args.raw), args)

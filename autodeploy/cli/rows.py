@@ -22,11 +22,13 @@ def rows_from(args: argparse.Namespace) -> list[PromptRow]:
     raise ValueError(f"{args.prompts} holds no prompts")
 
 
-def encoded(encoder: PromptEncoder, rows: Sequence[PromptRow], *, raw: bool) -> list[Encoded]:
+def encoded(
+    encoder: PromptEncoder, rows: Sequence[PromptRow], params: Sequence[SamplingParams] = (), *, raw: bool
+) -> list[Encoded]:
     prompts = []
-    for row in rows:
+    for row, row_params in itertools.zip_longest(rows, params):
         with row.naming_its_place():
-            prompts.append(row.encoded(encoder, raw=raw))
+            prompts.append(row.encoded(encoder, row_params, raw=raw))
     return prompts
 
 

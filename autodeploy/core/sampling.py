@@ -24,6 +24,7 @@ MAX_SAMPLES = 100_000
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_PREDICTION_LENGTH = 2**18
+MAX_BIAS = 1e6
 _LARGE = 1e6
 
 
@@ -110,6 +111,11 @@ class SamplingParams(KnownAttributes):
         return is_unset or is_cold or self.top_p == 0 or self.top_k == 1
 
     @property
+    def _bounds_thinking(self) -> bool:
+        """As in vLLM, -1 is no limit."""
+        return self.thinking_token_budget not in (None, -1)
+
+    @property
     def _grammar(self) -> str | None:
         """What the answer must match, checked, in llguidance's JSON form."""
         if isinstance(self.structured_outputs, StructuredOutputsParams):
@@ -186,8 +192,10 @@ class SamplingParams(KnownAttributes):
         for token, bias in given.items():
             if not (is_integer(token) or (isinstance(token, str) and token.isdecimal())):
                 raise ValueError(f"logit_bias has the key {token!r:.80}, which is not a token id")
-            if not (is_within(bias, -_LARGE, _LARGE) or is_within(bias, -math.inf, -math.inf)):
-                raise ValueError(f"logit_bias[{token}] must be a number within {_LARGE:g} of 0, or -inf; got {bias!r}")
+            if not (is_within(bias, -MAX_BIAS, MAX_BIAS) or is_within(bias, -math.inf, -math.inf)):
+                raise ValueError(
+                    f"logit_bias[{token}] must be a number within {MAX_BIAS:g} of 0, or -inf; got {bias!r}"
+                )
         self.logit_bias = {int(token): float(bias) for token, bias in given.items()}
 
     def _settle_form(self) -> None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Masks = dict[int, np.ndarray]  # For each node, the tokens allowed after it, as the bits of uint32 words.
 
+ALL_TOKENS = 0xFFFFFFFF  # As a word of a mask.
 _GRAMMAR = "the grammar of the tools, structured_outputs, json_schema or regex"
 _MAX_THREADS = 16
 
@@ -34,7 +35,7 @@ def _allows(mask: np.ndarray, token: int) -> bool:
     return bool(mask.item(token // 32) >> token % 32 & 1)
 
 
-class _Point:
+class Point:
     """A point in a grammar. Its methods raise a `ValueError` once the matcher has failed.
 
     It computes its mask when that is first needed, unless `_compute_together` has done so.
@@ -49,16 +50,16 @@ class _Point:
         self._endings = endings
         self._allows_nothing = False
 
-    def after(self, token: int) -> "_Point":
+    def after(self, token: int) -> "Point":
         """On a copy of the matcher. Rolling one back is no substitute: it may then serve the mask of another path."""
-        point = _Point(self.matcher.deep_copy(), self.end, self._endings)
+        point = Point(self.matcher.deep_copy(), self.end, self._endings)
         point.consume(token)
         return point
 
     def consume(self, token: int) -> None:
         self.matcher.consume_token(token)
         self.mask = None
-        self._raise_if_failed()
+        self.raise_if_failed()
         self.is_stopped = self.matcher.is_stopped()
         self.may_be_over = not (self.is_stopped or self._endings) and self.matcher.is_accepting()
 
@@ -89,10 +90,10 @@ class _Point:
         mask = self.mask
         if mask is None:
             mask = self.keep_mask(np.frombuffer(self.matcher.compute_bitmask(), np.uint32).copy())
-        self._raise_if_failed()
+        self.raise_if_failed()
         return mask
 
-    def _raise_if_failed(self) -> None:
+    def raise_if_failed(self) -> None:
         if self.matcher.is_error():
             reason = self.matcher.get_error().partition("\n")[0]
             raise ValueError(f"{_GRAMMAR} cannot be followed: {reason:.400}")
@@ -107,7 +108,7 @@ def _executor_of(process_id: int) -> "LLExecutor":
     return LLExecutor(min(cpu_count(), _MAX_THREADS))
 
 
-def _compute_together(points: list[_Point]) -> None:
+def _compute_together(points: list[Point]) -> None:
     """Computes the missing masks on llguidance's threads, without the GIL. One alone is not worth the hand-over."""
     points = [point for point in points if point.mask is None]
     if len(points) < 2:
@@ -134,13 +135,22 @@ class Constraint:
     """
 
     def __init__(self, new_matcher: Callable[[], "LLMatcher"], end: int, endings: Collection[int]) -> None:
-        self._new_point = lambda: _Point(new_matcher(), end, endings)
-        self._endings = endings
-        self._point = self._new_point()
+        self._new_matcher = new_matcher
+        self._end = end
+        self._start(endings)
+
+    def _start(self, endings: Collection[int]) -> None:
+        self.endings = endings
+        self.point = self._new_point()
         self._consumed: list[int] = []
         self._outcomes: collections.deque[bool | BaseException] = collections.deque()  # From `follow`, for `take`.
-        self._scout: _Point | None = None
+        self._scout: Point | None = None
         self._num_scouted = 0
+
+    @property
+    def needs_masks(self) -> bool:
+        """Whether a step that is planned now may reach a token that is not free."""
+        return True
 
     def take(self, token: int) -> bool:
         """Moves past a token. Returns whether the match is now whole, and cannot go on.
@@ -148,7 +158,7 @@ class Constraint:
         An ending moves nothing, but raises the error that a step without drafts would have met before it.
         """
         if not self._outcomes:
-            return self._consume(token) and self._point.is_over()
+            return self._consume(token) and self.point.is_over()
         outcome = self._outcomes.popleft()
         if isinstance(outcome, BaseException):
             raise outcome
@@ -163,14 +173,17 @@ class Constraint:
 
     def _consume(self, token: int) -> bool:
         """Returns whether the matcher has moved, which it does not for an ending."""
-        self._point.allowed()  # As a step without drafts would have asked.
-        if token in self._endings:
+        self.point.allowed()  # As a step without drafts would have asked.
+        if token in self.endings:
             return False
-        self._point.consume(token)
+        self.point.consume(token)
         self._consumed.append(token)
         return True
 
-    def _scout_at_root(self) -> _Point:
+    def _new_point(self) -> Point:
+        return Point(self._new_matcher(), self._end, self.endings)
+
+    def _scout_at_root(self) -> Point:
         if self._scout is None:
             self._scout = self._new_point()
             self._num_scouted = 0
@@ -179,7 +192,7 @@ class Constraint:
         self._num_scouted = len(self._consumed)
         return self._scout
 
-    def _replayed(self, drafts: list[int]) -> _Point:
+    def _replayed(self, drafts: list[int]) -> Point:
         """A new matcher that has seen the calls that the sequence's own will have, if it accepts these drafts."""
         point = self._new_point()
         for token in self._consumed + drafts:
@@ -196,21 +209,21 @@ class _Scouting:
         self._tree = tree
         self._masks = masks
         self._may_drop = may_drop
-        self._parents: dict[int, _Point | None] = {0: None}  # The last level. The root's point is the scout.
+        self._parents: dict[int, Point | None] = {0: None}  # The last level. The root's point is the scout.
         self._nodes: list[int] = []  # The next level's drafts that have to be read.
-        self._points: dict[int, _Point] = {}  # Theirs, unless the scout has failed.
+        self._points: dict[int, Point] = {}  # Theirs, unless the scout has failed.
 
     @property
     def has_levels_left(self) -> bool:
         return bool(self._parents)
 
-    def start_level(self) -> list[_Point]:
+    def start_level(self) -> list[Point]:
         """Reads the next level's drafts, and returns the points whose masks it needs."""
         tokens, parents = self._tree
         self._nodes = []
         for node, parent in enumerate(parents):
             if parent in self._parents and _allows(self._masks[parent], tokens[node]):
-                if tokens[node] in self._constraint._endings:
+                if tokens[node] in self._constraint.endings:
                     self._allow_all_after(node)
                 else:
                     self._nodes.append(node)
@@ -246,11 +259,11 @@ class _Scouting:
         except ValueError:  # The sequence's own matcher fails here too, if this draft is accepted.
             return
 
-    def _point_of(self, node: int) -> _Point:
+    def _point_of(self, node: int) -> Point:
         return self._parents[node] or self._constraint._scout_at_root()
 
     def _allow_all_after(self, node: int) -> None:
-        self._masks[node] = np.full_like(self._masks[0], 0xFFFFFFFF)
+        self._masks[node] = np.full_like(self._masks[0], ALL_TOKENS)
 
     def _drafts_up_to(self, node: int) -> list[int]:
         return [*self._drafts_up_to(self._tree.parents[node]), self._tree.tokens[node]] if node else []
@@ -269,10 +282,10 @@ def masks_of(
     """
     results: list[Masks | BaseException] = []
     scoutings: dict[int, _Scouting] = {}
-    _compute_together([constraint._point for constraint in constraints])
+    _compute_together([constraint.point for constraint in constraints])
     for index, (constraint, tree) in enumerate(zip(constraints, trees, strict=True)):
         try:
-            masks = {0: constraint._point.allowed()}
+            masks = {0: constraint.point.allowed()}
         except BaseException as error:  # Even a panic in the grammar's library.
             results.append(error)
             continue
@@ -280,7 +293,7 @@ def masks_of(
         if len(tree.tokens) > 1:
             scoutings[index] = _Scouting(constraint, tree, masks, may_drop)
     while scoutings:
-        points: list[_Point] = []
+        points: list[Point] = []
         for index, scouting in scoutings.items():
             try:
                 points += scouting.start_level()
@@ -306,7 +319,7 @@ def follow(constraints: Sequence[Constraint], accepted: Sequence[Sequence[int]])
     paths = list(zip(constraints, accepted, strict=True))
     depth = 0
     while paths := [(constraint, tokens) for constraint, tokens in paths if depth < len(tokens) and tokens[depth] >= 0]:
-        _compute_together([constraint._point for constraint, _ in paths])
+        _compute_together([constraint.point for constraint, _ in paths])
         moved = []
         for constraint, tokens in paths:
             try:
@@ -316,10 +329,10 @@ def follow(constraints: Sequence[Constraint], accepted: Sequence[Sequence[int]])
                     constraint._outcomes.append(False)
             except BaseException as error:
                 constraint._outcomes.append(error)
-        _compute_together([constraint._point for constraint, _ in moved if constraint._point.may_be_over])
+        _compute_together([constraint.point for constraint, _ in moved if constraint.point.may_be_over])
         for constraint, _ in moved:
             try:
-                constraint._outcomes.append(constraint._point.is_over())
+                constraint._outcomes.append(constraint.point.is_over())
             except BaseException as error:
                 constraint._outcomes.append(error)
         paths = [(constraint, tokens) for constraint, tokens in moved if constraint._outcomes[-1] is False]

@@ -6,16 +6,9 @@ from autodeploy.core.step import Tree
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.kernels.ops.sampling import Row
 from autodeploy.runtime.batch import Batch, places_of
-from autodeploy.runtime.constraint import Constraint, Masks, masks_of, pruned
+from autodeploy.runtime.constraint import ALL_TOKENS, Constraint, Masks, masks_of, pruned
 from autodeploy.runtime.request import Sequence
 from autodeploy.runtime.spec_decode.manager import SpecDecodeManager
-
-_ALL_TOKENS = 0xFFFFFFFF  # As a word of a mask.
-
-
-def _with_grammars(batch: Batch) -> list[int]:
-    num_nodes = batch.num_nodes.tolist()
-    return [place for place, sequence in batch.watched if sequence.row.has_grammar and num_nodes[place]]
 
 
 def _masks(batch: Batch, trees: dict[int, Tree], *, may_drop: bool) -> dict[int, Masks | BaseException]:
@@ -34,7 +27,8 @@ def _masks(batch: Batch, trees: dict[int, Tree], *, may_drop: bool) -> dict[int,
 
 def drop_forbidden_drafts(batch: Batch, spec_decode: SpecDecodeManager) -> None:
     """Spares the step their rows. It needs the trees, so it is only for a step that follows on from none."""
-    places = [place for place in _with_grammars(batch) if batch.num_nodes[place] > 1]
+    num_nodes = batch.num_nodes.tolist()
+    places = [place for place, sequence in batch.watched if sequence.row.has_grammar and num_nodes[place] > 1]
     trees = {place: spec_decode.tree_of(batch, place) for place in places}
     batch.masks = _masks(batch, trees, may_drop=True) if trees else {}
     for place, masks in batch.masks.items():
@@ -49,7 +43,8 @@ def fill_masks(batch: Batch, inputs: StepInputs) -> list[tuple[Sequence, BaseExc
     """Writes `inputs.masks`, once the trees in `inputs` are final. Returns the sequences whose grammar has failed."""
     num_nodes = batch.num_nodes.tolist()
     first_nodes = (batch.num_nodes.cumsum() - batch.num_nodes).tolist()
-    places = _with_grammars(batch)
+    mask_rows = inputs.column("nodes", Row, "mask").tolist()  # `has_grammar` may have changed since these were written.
+    places = [place for place, _ in batch.watched if num_nodes[place] and mask_rows[first_nodes[place]] >= 0]
     wanted = {place for place in places_of(batch.are_current()) if place not in batch.masks}
     tokens, parents = inputs.column("nodes", Row, "token").tolist(), inputs.parents[:, : max(num_nodes)].tolist()
     trees = {
@@ -68,5 +63,5 @@ def fill_masks(batch: Batch, inputs: StepInputs) -> list[tuple[Sequence, BaseExc
             failures.append((batch.sequences[place], masks))
             masks = {}
         for node in range(num_nodes[place]):
-            words[first_nodes[place] + node] = masks.get(node, _ALL_TOKENS)
+            words[first_nodes[place] + node] = masks.get(node, ALL_TOKENS)
     return failures

@@ -21,20 +21,26 @@ class _Tokens:
 
     def __init__(self, token_text: TokenText, vocab_size: int, control_ids: frozenset[int]) -> None:
         self._tokenizer = token_text.tokenizer
-        special = token_text.special_ids | control_ids
-        self.tokens = [_SPECIAL * (token in special) + token_text.bytes_of(token) for token in range(vocab_size)]
-        self.tokens.append(_SPECIAL + b"<end>")
+        self._token_text = token_text
+        self._special = token_text.special_ids | control_ids
         self.eos_token_id = vocab_size
         self._num_lead_tokens = len(self._encode(_LEAD))
+
+    @functools.cached_property
+    def tokens(self) -> list[bytes]:
+        return [*map(self._bytes_of, range(self.eos_token_id)), _SPECIAL + b"<end>"]
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokens that spell exactly this: the tokenizer's own choice if that does, or else the longest ones."""
         decoded = text.decode(errors="replace")
         for lead, skipped in (("", 0), (_LEAD, self._num_lead_tokens)):
             ids = self._encode(lead + decoded)[skipped:]
-            if max(ids, default=0) < self.eos_token_id and b"".join(self.tokens[token] for token in ids) == text:
+            if max(ids, default=0) < self.eos_token_id and b"".join(map(self._bytes_of, ids)) == text:
                 return ids
         return self._longest_first(text)
+
+    def _bytes_of(self, token: int) -> bytes:
+        return _SPECIAL * (token in self._special) + self._token_text.bytes_of(token)
 
     def _encode(self, text: str) -> list[int]:
         """Masks call it for each text that a grammar forces. A cache would show clients each other's schemas."""
@@ -73,7 +79,13 @@ class GrammarVocabulary:
 
     def __init__(self, token_text: TokenText, size: int) -> None:
         self._lock = threading.Lock()
+        self._token_text = token_text
+        self._size = size
         self._converted = functools.lru_cache(4)(functools.partial(_converted, token_text, size))
+
+    def speller(self, control_ids: Collection[int]) -> Callable[[bytes], list[int]]:
+        """What gives the ordinary tokens for some bytes, as a grammar that forced them would have them."""
+        return _Tokens(self._token_text, self._size, frozenset(control_ids))
 
     def matchers(self, grammar: str, control_ids: Collection[int] = ()) -> tuple[Callable[[], "LLMatcher"], int]:
         """What makes a matcher at the grammar's start, and the id of its end token.

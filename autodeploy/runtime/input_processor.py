@@ -10,7 +10,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from autodeploy.base.errors import warn_caller
 from autodeploy.chat.images import PromptImage
 from autodeploy.chat.prompt import AnswerPlan
-from autodeploy.core.sampling import SamplingParams
+from autodeploy.chat.syntax import ReasoningSpan
+from autodeploy.core.sampling import MAX_BIAS, SamplingParams
 from autodeploy.core.speculative import DecodingConfig
 from autodeploy.core.step import Tree
 from autodeploy.runtime.constraint import Constraint
@@ -23,7 +24,9 @@ from autodeploy.runtime.output.processor import OutputProcessor
 from autodeploy.runtime.output.queue import OutputQueue
 from autodeploy.runtime.output.stop_strings import StopStringChecker
 from autodeploy.runtime.output.stream import RequestStream
+from autodeploy.runtime.reasoning import ReasoningState
 from autodeploy.runtime.request import Request, Sequence, SequenceUpdate
+from autodeploy.runtime.thinking_budget import BoundedConstraint, ThinkingBudget
 from autodeploy.text.prompts import Encoded, PromptEncoder
 from autodeploy.text.token_text import TokenText
 
@@ -45,6 +48,7 @@ class CheckedRequest(NamedTuple):
     request: Request
     grammar: Grammar | None
     images: tuple[Any, ...]  # PIL images.
+    reasoning: ReasoningSpan | None  # If the answer may have any.
 
     @property
     def is_costly(self) -> bool:
@@ -109,7 +113,11 @@ class InputProcessor:
             streaming=streaming,
             running_metrics=running_metrics,
         )
-        return CheckedRequest(request, _grammar(params, prompt.plan, stop_tokens), prompt.images)
+        of_content = params._grammar
+        reasoning = prompt.plan.reasoning(has_format=of_content is not None) if prompt.plan else None
+        if params._bounds_thinking:
+            self._check_budget(params, prompt.plan, reasoning)
+        return CheckedRequest(request, _grammar(of_content, prompt.plan, stop_tokens), prompt.images, reasoning)
 
     def stream(self, request: Request, prompt: Encoded, abort: Callable[[], None]) -> tuple[Deliver, RequestStream]:
         """Where a request's updates go in, and where its outputs come out."""
@@ -128,7 +136,7 @@ class InputProcessor:
         """The tower runs last, so that a refused request does not run it."""
         request = checked.request
         params = request.params
-        new_constraint = self._constraints(checked.grammar, request) if checked.grammar else None
+        new_constraint, needs_masks = self._constraints(checked)
         images: tuple[PromptImage, ...] = ()
         if checked.images and (image_cache := self.image_cache):
             images = image_cache.place(request.prompt, checked.images, request.cache_salt)
@@ -136,9 +144,15 @@ class InputProcessor:
         stop_strings: list[StopStringChecker | None] = [None] * params.n
         if params.stop:
             keep_stop = params.include_stop_str_in_output
+            reasoning = ReasoningState.start(checked.reasoning, self.token_text) if checked.reasoning else None
             detokenizers = self._detokenizers(request)
-            stop_strings = [StopStringChecker(each, params.stop, keep_stop=keep_stop) for each in detokenizers]
-        return [Sequence(request, index, checker, new_constraint) for index, checker in enumerate(stop_strings)]
+            stop_strings = [
+                StopStringChecker(each, params.stop, keep_stop=keep_stop, reasoning=reasoning) for each in detokenizers
+            ]
+        return [
+            Sequence(request, index, checker, new_constraint, needs_masks=needs_masks)
+            for index, checker in enumerate(stop_strings)
+        ]
 
     def _detokenizers(self, request: Request) -> list[Detokenizer]:
         """One for each sample, if text is wanted."""
@@ -173,12 +187,44 @@ class InputProcessor:
             raise ValueError(f"prediction has {len(ids):,} tokens, and the limit is max_seq_len, {limit:,}")
         return tuple(token if token < self.encoder.vocab_size else -1 for token in ids)
 
-    def _constraints(self, grammar: Grammar, request: Request) -> Callable[[], Constraint]:
-        """What gives each sample its constraint. One is made now, to refuse a grammar that allows no first token."""
-        new_constraint = functools.partial(Constraint, *self._vocabulary.matchers(*grammar), request.stop_tokens)
+    def _constraints(self, checked: CheckedRequest) -> tuple[Callable[[], Constraint] | None, bool]:
+        """What gives each sample its constraint, if it has any, and whether its first step needs masks.
+
+        One is made now, to refuse a grammar that allows no first token.
+        """
+        request, grammar, _, reasoning = checked
+        new_constraint: Callable[[], Constraint]
+        if reasoning and request.params._bounds_thinking:
+            # A grammar allows reasoning only at the start.
+            budget = self._budget(request.params, reasoning._replace(repeats=reasoning.repeats and not grammar))
+            new_matcher = self._vocabulary.matchers(*grammar)[0] if grammar else None
+            new_constraint = functools.partial(BoundedConstraint, budget, new_matcher, request.stop_tokens)
+        elif grammar:
+            new_constraint = functools.partial(Constraint, *self._vocabulary.matchers(*grammar), request.stop_tokens)
+        else:
+            return None, False
         ready = [new_constraint()]
         ready[0].masks(Tree.root(request.prompt[-1]))
-        return lambda: ready.pop() if ready else new_constraint()
+        return lambda: ready.pop() if ready else new_constraint(), ready[0].needs_masks
+
+    def _budget(self, params: SamplingParams, reasoning: ReasoningSpan) -> ThinkingBudget:
+        assert params.thinking_token_budget is not None
+        start = ReasoningState.start(reasoning, self.token_text)
+        spell = self._vocabulary.speller(reasoning.control_ids.values())
+        return ThinkingBudget(params.thinking_token_budget, start, spell, self.encoder.vocab_size)
+
+    def _check_budget(self, params: SamplingParams, plan: AnswerPlan | None, reasoning: ReasoningSpan | None) -> None:
+        """The budget also outranks a bias that forbids the closer, which becomes the lowest that does not."""
+        if plan is None:
+            raise ValueError(
+                "thinking_token_budget needs a chat, whose template says how reasoning is marked: use chat(), "
+                "or /v1/chat/completions"
+            )
+        if reasoning is None:
+            return
+        closer = self._budget(params, reasoning).closer
+        if bias := params.logit_bias:
+            params.logit_bias = {**bias, **{token: max(bias[token], -MAX_BIAS) for token in closer if token in bias}}
 
     def _checked_params(self, given: Any) -> SamplingParams:
         """A copy, safe from later changes, in which -1 for all logprobs has become their number."""
@@ -205,8 +251,7 @@ def _undeliverable(update: SequenceUpdate) -> None:
     raise RuntimeError("a checked request has run before it had a stream")
 
 
-def _grammar(params: SamplingParams, plan: AnswerPlan | None, stop_tokens: Collection[int]) -> Grammar | None:
-    of_content = params._grammar
+def _grammar(of_content: str | None, plan: AnswerPlan | None, stop_tokens: Collection[int]) -> Grammar | None:
     if plan and (whole_answer := plan.grammar(of_content, stop_tokens)):
         return Grammar(whole_answer, tuple(plan.form.grammar_ids.values()))
     return Grammar(of_content) if of_content else None

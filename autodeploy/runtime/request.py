@@ -71,11 +71,14 @@ class Sequence:
         index: int = 0,
         stop_strings: StopStringChecker | None = None,
         new_constraint: Callable[[], Constraint] | None = None,
+        *,
+        needs_masks: bool = False,
     ) -> None:
         self.request = request
         self.params = request.params
         self.index = index
         self.row = SequenceRow(length=len(request.prompt), prompt_length=len(request.prompt))
+        self.row.has_grammar = needs_masks
         self.prompt_logprobs: list[TopLogprobs] = []
         self.arrived_at = time.perf_counter()
         self.reads_each_token = bool(stop_strings or new_constraint)
@@ -121,7 +124,6 @@ class Sequence:
         row.tokens = address_of(self._buffer)
         row.max_length = request.max_length
         row.streams = request.streaming or bool(params.stop)  # Or the text that stop strings search would keep growing.
-        row.has_grammar = self._new_constraint is not None
         has_logprobs = row.num_ranked or row.num_prompt_ranked
         row.has_more_outputs = bool(has_logprobs or params.trace or request.on_hidden_states or row.is_named)
         row.is_watched = bool(row.has_more_outputs or self.reads_each_token or request.images)
@@ -170,12 +172,14 @@ class Sequence:
         return self.row.length > self.row.rope_longest
 
     def read(self, tokens: Iterable[int]) -> int:
-        """Shows its grammar and its stop strings the tokens that it is about to get. Returns how many end it."""
+        """Shows its constraint and its stop strings the tokens that it is about to get. Returns how many end it."""
         for count, token in enumerate(tokens, 1):
             ends_grammar = self.constraint is not None and self.constraint.take(token)
             self._finish = self._stop_checker.check(token, self.row.length + count, ends_grammar=ends_grammar)
             if self._finish:
                 return count
+        if self.constraint is not None:
+            self.row.has_grammar = self.constraint.needs_masks
         return NEVER
 
     def update(self, *, has_ended: bool) -> SequenceUpdate:

@@ -70,7 +70,7 @@ class SequenceRow(ctypes.Structure):
         ("has_penalties", _Int),
         ("num_ranked", _Int),  # For the logprobs of its answer,
         ("num_prompt_ranked", _Int),  # and of its prompt.
-        ("has_grammar", _Int),
+        ("has_grammar", _Int),  # Or a thinking budget that is nearly spent: its nodes get masks.
         ("is_named", _Int),  # Whether it has a named rule, under which drafts must depend on the sequence alone.
         ("is_watched", _Int),  # Whether it has a setting that takes Python in every step.
         ("has_more_outputs", _Int),  # Than tokens, so that each step's must be read.

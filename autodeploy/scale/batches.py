@@ -13,6 +13,7 @@ from autodeploy.core.outputs import record_of
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.runtime.output.stream import RequestStream
 from autodeploy.scale.cluster import Replica, plan_replicas
+from autodeploy.text.prompts import implied_by
 
 BATCH_SIZE = 64
 _RETRIES = 5
@@ -63,9 +64,11 @@ class Generate:
             if params.n != 1 or ("prompt" in row) == ("messages" in row):
                 raise ValueError("a row needs either a prompt or messages, and gets one answer, so n must be 1")
             if "messages" in row:
-                prompt = encoder.encode_chat(row["messages"], add_generation_prompt=True)
+                prompt = encoder.encode_chat(row["messages"], add_generation_prompt=True, **implied_by(params))
+            elif self._as_chat:
+                prompt = encoder.encode_question(row["prompt"], params)
             else:
-                prompt = encoder.encode_question(row["prompt"]) if self._as_chat else encoder.encode(row["prompt"])
+                prompt = encoder.encode(row["prompt"])
             return self._llm.engine_client.start(prompt, params, streaming=False)
         except (ValueError, RecursionError) as error:
             return {"error": str(error)}

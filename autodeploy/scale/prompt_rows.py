@@ -31,7 +31,7 @@ class _Answer:
     def _start(self, row: PromptRow, params: SamplingParams) -> RequestStream | dict[str, Any]:
         client = self._llm.engine_client
         try:
-            return client.start(row.encoded(client.encoder, raw=self._raw), params, streaming=False)
+            return client.start(row.encoded(client.encoder, params, raw=self._raw), params, streaming=False)
         except ValueError as error:
             return {"error": str(error)}
 

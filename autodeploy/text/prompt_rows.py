@@ -10,7 +10,7 @@ from autodeploy.base.log import logger
 from autodeploy.base.validation import meant_name
 from autodeploy.core.outputs import RequestOutput, record_of
 from autodeploy.core.sampling import SamplingParams
-from autodeploy.text.prompts import Encoded, PromptEncoder
+from autodeploy.text.prompts import Encoded, PromptEncoder, implied_by
 from autodeploy.text.record_files import TEXT_FIELDS, Record
 
 Json = dict[str, Any]
@@ -60,7 +60,7 @@ class PromptRow:
     def naming_its_place(self) -> contextlib.AbstractContextManager[None]:
         return _at(self.place)
 
-    def encoded(self, encoder: PromptEncoder, *, raw: bool) -> Encoded:
+    def encoded(self, encoder: PromptEncoder, params: SamplingParams | None = None, *, raw: bool) -> Encoded:
         """To be answered. A text is a user's message, unless `raw` is set or the model has no chat template."""
         if not self.chat_fields and (raw or not encoder.chat_formats.has_template):
             return encoder.encode(self.prompt)
@@ -72,7 +72,7 @@ class PromptRow:
             raise ValueError(
                 "the conversation ends with an answer: remove that, or set the row's continue_final_message to true"
             )
-        options = chat_arguments(self.options) | {"sanitize_control_tokens": True}
+        options = chat_arguments(self.options) | implied_by(params) | {"sanitize_control_tokens": True}
         prompt = encoder.encode_chat(self.messages, add_generation_prompt=not continues, **options)
         prompt.warn_of_unread_calls()
         return prompt

@@ -2,16 +2,18 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, Protocol, TypedDict
 
 from autodeploy.base.errors import PromptTooLongError, warn_caller
-from autodeploy.base.validation import check_choice, check_unicode, is_integer
+from autodeploy.base.validation import check_choice, check_unicode, is_integer, is_within
 from autodeploy.chat.control_tokens import encode_marked
 from autodeploy.chat.format import ChatFormats
 from autodeploy.chat.images import MAX_IMAGES, MAX_TOTAL_PIXELS, read_image
 from autodeploy.chat.messages import Message
 from autodeploy.chat.prompt import AnswerPlan, ChatOptions, chat_prompt
+from autodeploy.core.sampling import SamplingParams
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -85,6 +87,14 @@ def split_conversations(messages: Any) -> list[Conversation]:
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError("messages must be a non-empty list of {'role', 'content'} dicts, or a list of such lists")
     return [messages] if isinstance(messages[0], Mapping) else list(messages)
+
+
+def implied_by(params: Any) -> dict[str, Any]:
+    """The options of `encode_chat` that follow from a request's sampling parameters, which are checked later."""
+    if not isinstance(params, SamplingParams):
+        return {}
+    budget = params.thinking_token_budget
+    return {"has_format": params._grammar is not None, "has_thinking_budget": is_within(budget, 1, math.inf)}
 
 
 class PromptEncoder:
@@ -163,11 +173,11 @@ class PromptEncoder:
             )
         return Encoded(self.tokenizer.decode(kept), kept, tuple(images))
 
-    def encode_question(self, text: Any) -> Encoded:
+    def encode_question(self, text: Any, params: SamplingParams | None = None) -> Encoded:
         """As a user's message if the model has a chat template, and otherwise as it is."""
         if not self.chat_formats.has_template:
             return self.encode(text)
-        return self.encode_chat([{"role": "user", "content": text}], add_generation_prompt=True)
+        return self.encode_chat([{"role": "user", "content": text}], add_generation_prompt=True, **implied_by(params))
 
     def unlimited(self) -> "PromptEncoder":
         """An encoder for counting tokens, which takes any prompt that is short enough to be tokenised."""

@@ -136,8 +136,8 @@ def test_a_batch_computes_its_masks_together_and_take_computes_none(monkeypatch)
         is_row_of_a_batch.append(mask.base is not None)
         return keep(point, mask)
 
-    is_row_of_a_batch, keep = [], module._Point.keep_mask
-    monkeypatch.setattr(module._Point, "keep_mask", keep_mask)
+    is_row_of_a_batch, keep = [], module.Point.keep_mask
+    monkeypatch.setattr(module.Point, "keep_mask", keep_mask)
     constraints = [constraint_of("[ab]+") for _ in range(3)]
     masks_of(constraints, [Tree([0, A, B], [-1, 0, 1])] * 3)
     assert is_row_of_a_batch == [True] * 9
