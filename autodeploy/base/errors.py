@@ -64,6 +64,11 @@ def portable(error: BaseException) -> BaseException:
     return copy
 
 
+def embedding_model_error(name: str, sign: str, advice: str = "Give a causal language model") -> UnsupportedModelError:
+    message = f"{name} is an embedding model ({sign}), and this engine only generates text. {advice}"
+    return UnsupportedModelError(message)
+
+
 def lacking_name(owner: object, name: str) -> ImportError:
     label = getattr(owner, "__name__", type(owner).__name__)
     return ImportError(f"{label} has no {name}, which autodeploy uses: install an earlier version of its library")

@@ -1,10 +1,11 @@
 """The factory for any causal language model that transformers defines."""
 
+import contextlib
 import copy
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch.fx import GraphModule
 
 from autodeploy.base import progress
 from autodeploy.base.disk_cache import deferred_writes, file_identities, remembered
-from autodeploy.base.errors import CheckpointError, UnsupportedModelError
+from autodeploy.base.errors import CheckpointError, UnsupportedModelError, embedding_model_error, summary
 from autodeploy.base.log import logger
 from autodeploy.base.validation import is_integer
 from autodeploy.core.config import DTYPES
@@ -25,7 +26,7 @@ from autodeploy.factories.checkpoint.lora.adapter import AdaptedWeights, Adapter
 from autodeploy.factories.checkpoint.mtp import StoredHead
 from autodeploy.factories.checkpoint.tokenizer import has_tokenizer, load_tokenizer
 from autodeploy.factories.checkpoint.weights import MappedWeights, RandomWeights
-from autodeploy.factories.target import implementations, tracing
+from autodeploy.factories.target import embedding_models, implementations, tracing
 from autodeploy.factories.target.config_facts import config_facts
 from autodeploy.factories.target.hollow import StreamWeights, hollow_out
 from autodeploy.factories.target.overrides import overridden_fields
@@ -72,6 +73,7 @@ class CausalLMFactory(Factory):
         **options: Any,
     ) -> None:
         super().__init__(model, skip_loading_weights, **options)
+        embedding_models.check_not_pooled(self.name, self.folder, self._config_fields, self.hf_overrides)
         self._settle(max_seq_len, adapter)
 
     def _settle(self, max_seq_len: int | None, adapter: Adapter | None) -> None:
@@ -260,6 +262,7 @@ class CausalLMFactory(Factory):
         config = self._read_config()  # A fresh copy, since building the model modifies it.
         chosen = {"attn_implementation": implementation, "experts_implementation": implementation}
         with (
+            self._naming_a_bare_model(),
             self._refusing("be built as a causal language model"),
             implementations.explain_errors(),
             torch.device("meta"),
@@ -304,7 +307,20 @@ class CausalLMFactory(Factory):
     def _fit(self) -> KeyMap:
         assert self.checkpoint
         is_cut = "num_hidden_layers" in self.hf_overrides.get("text_config", self.hf_overrides)
-        return fit(self._meta_model, self.checkpoint, is_cut=is_cut, mtp_keys=self.stored_mtp_head().keys)
+        model = self._meta_model
+        with self._naming_a_bare_model():
+            return fit(model, self.checkpoint, is_cut=is_cut, mtp_keys=self.stored_mtp_head().keys)
+
+    @contextlib.contextmanager
+    def _naming_a_bare_model(self) -> Iterator[None]:
+        """A model that was saved without a head, and cannot be given one, is for embeddings."""
+        try:
+            yield
+        except (CheckpointError, UnsupportedModelError) as error:
+            if (architecture := embedding_models.bare_architecture(self._config_fields)) is None:
+                raise
+            sign = f"a {architecture}, without an output layer"
+            raise embedding_model_error(self.name, sign, f"As a language model: {summary(error)}") from error
 
     def _config_facts(self) -> dict[str, Any]:
         config = self._read_config()

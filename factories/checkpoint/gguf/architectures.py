@@ -4,15 +4,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from gguf import ExpertGatingFuncType
+from gguf import ExpertGatingFuncType, PoolingType
 
-from autodeploy.base.errors import UnsupportedModelError
+from autodeploy.base.errors import UnsupportedModelError, embedding_model_error
 from autodeploy.factories.checkpoint.gguf import hybrid_fields as hybrid
 from autodeploy.factories.checkpoint.gguf.attention_fields import gemma, heads, rope, windows
 from autodeploy.factories.checkpoint.gguf.keys import Config, Keys
 
 _MLP = {"feed_forward_length": "intermediate_size"}
 _RMS_EPSILON = "attention.layer_norm_rms_epsilon"
+_EMBEDDING_POOLINGS = PoolingType.MEAN, PoolingType.CLS, PoolingType.LAST
 # Keys that change nothing in any architecture when they have these values.
 _NEUTRAL = {
     "attention.causal": True,
@@ -248,6 +249,8 @@ def architecture_of(metadata: Mapping[str, Any], name: str) -> Architecture:
     stated = metadata.get("general.architecture")
     if metadata.get("general.type", "model") != "model":
         raise UnsupportedModelError(f"{name} is not a model, but of the type {metadata['general.type']!r:.80}")
+    if metadata.get(f"{stated}.pooling_type") in _EMBEDDING_POOLINGS:
+        raise embedding_model_error(name, "its metadata has a pooling_type")
     if not isinstance(stated, str) or stated not in _ARCHITECTURES:
         raise UnsupportedModelError(
             f"{name} has the GGUF architecture {stated!r:.80}. The layout of its tensors is known only for "

@@ -218,7 +218,7 @@ def test_older_qwen_files_give_the_same_weights(tmp_path):
         ("qwen35", {"qwen35.ssm.inner_size": 97}, "ssm.inner_size is 97, which is no multiple of 6"),
         ("qwen35", {"qwen35.ssm.group_count": None}, "no ssm.group_count"),
         ("qwen35", {"qwen35.attention.recurrent_layers": [True]}, "not a size for each of 3 blocks"),
-        ("qwen35", {"qwen35.pooling_type": 3}, "leave out pooling_type=3"),
+        ("qwen35", {"qwen35.pooling_type": 3}, "is an embedding model"),
         ("lfm2", {"lfm2.attention.head_count_kv": [1, 2]}, "head_count_kv differs from layer to layer"),
         ("lfm2", {"lfm2.attention.sliding_window": 8}, "leave out attention.sliding_window=8"),
         ("lfm2-moe", {"lfm2moe.expert_gating_func": 1}, "leave out expert_gating_func=1"),
