@@ -31,7 +31,7 @@ def _how_to_read(option: Option) -> dict[str, Any]:
 
 def add_engine_options(parser: argparse.ArgumentParser, command: str) -> None:
     """The model, and the flags that the table of options gives this command. One that is left out is `None`."""
-    parser.add_argument("model", metavar="MODEL", help="a Hub id, a folder, a GGUF file, or org/repo:Q4_K_M")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a Hub id, a folder, a GGUF file, or org/repo:Q4_K_M")
     parser.add_argument("--threads", type=positive, metavar="N", help="default: one for each usable core")
     if command != "train":
         parser.add_argument(
