@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 from autodeploy.base.errors import AutodeployWarning
@@ -23,6 +24,7 @@ _TLS_OPTIONS = {
     "ssl_cert_reqs": "N",
     "ssl_ciphers": "LIST",
 }
+_HOST, _PORT = "127.0.0.1", 8000
 _LOG_LEVELS = "debug", "info", "warning", "error", "critical"
 
 
@@ -36,10 +38,12 @@ def _integer_up_to(high: int) -> Any:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
+    parser.add_argument("--host", default=_HOST, help="(default: %(default)s)")
     parser.add_argument(
-        "--port", type=_integer_up_to(65535), default=8000, help="0 takes a free one (default: %(default)s)"
+        "--port", type=_integer_up_to(65535), default=_PORT, help="0 takes a free one (default: %(default)s)"
     )
+    parser.add_argument("--uds", type=Path, metavar="PATH", help="listen on this Unix socket, and on no port")
+    parser.add_argument("--root-path", metavar="PATH", help="the prefix under which a proxy shows the server")
     parser.add_argument("--api-key", metavar="KEY", help="what /v1 requires (default: $AUTODEPLOY_API_KEY, or none)")
     parser.add_argument("--allowed-origins", nargs="+", metavar="ORIGIN", help="the sites whose pages may call, or '*'")
     parser.add_argument(
@@ -79,6 +83,7 @@ def _asks_for_a_pool(drafting: dict[str, Any]) -> bool:
 def _server_options(args: argparse.Namespace) -> dict[str, Any]:
     settings = server_flags.answer_options(args)
     settings["max_queue"] = args.max_queue
+    settings["root_path"] = args.root_path or None
     settings["api_key"] = os.environ.get("AUTODEPLOY_API_KEY") if args.api_key is None else args.api_key
     settings["allowed_origins"] = _origins(args.allowed_origins)
     settings["pool_per_credential"] = _asks_for_a_pool(args.speculative_config or {})
@@ -96,7 +101,11 @@ def run(args: argparse.Namespace) -> int:
     process.check_tls(tls)
     given = options.llm_options(args, has_replicas=args.replicas is not None)
     engine_config(args.model, given | {"device": "cpu"})  # So that a bad option is refused before Ray is started.
-    if not gate.is_loopback(args.host) and settings["api_key"] is None:
+    if args.uds and args.replicas:
+        raise ValueError("--uds cannot be used with --replicas, since Ray Serve listens only on a port")
+    if args.uds and (args.host, args.port) != (_HOST, _PORT):
+        warnings.warn("--host and --port have no effect beside --uds.", AutodeployWarning, stacklevel=1)
+    if not (args.uds or gate.is_loopback(args.host)) and settings["api_key"] is None:
         message = f"Anyone who can reach {args.host} can use this server, since it has no --api-key."
         warnings.warn(message, AutodeployWarning, stacklevel=1)
     if args.replicas:
@@ -113,9 +122,13 @@ def run(args: argparse.Namespace) -> int:
             replica = plan_replicas(args.model, given, args.replicas, args.threads)
             serve_replicas(replica, args.replicas, settings, args.host, port, args.drain_seconds, **tls)
         return 0
-    is_first_rank = os.environ.get("RANK", "0") == "0" or (args.world_size or 1) == 1
-    port = args.port if is_first_rank else 0
-    with process.bind(args.host, port) as bound:
-        open_llm = functools.partial(options.leading_llm, args.model, given)
+    open_llm = functools.partial(options.leading_llm, args.model, given)
+    is_launched = (args.world_size or 1) > 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    rank = int(os.environ.get("RANK", 0)) if is_launched else 0
+    if rank and rank % args.world_size:
+        open_llm()  # It only serves its group's first rank, and exits with that.
+    if rank and args.uds:
+        raise ValueError("--uds names one socket, but several groups of --world-size processes were launched")
+    with process.bind_unix(args.uds) if args.uds else process.bind(args.host, 0 if rank else args.port) as bound:
         serve_in_two_processes(open_llm, bound, ServerConfig(**settings), args.drain_seconds, **tls)
     return 0

@@ -17,13 +17,13 @@ from autodeploy.base.errors import summary
 from autodeploy.base.log import logger
 from autodeploy.base.threads import share_the_gil_finely
 from autodeploy.compat.options import engine_config
-from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.scale import private_ray
 from autodeploy.scale.board import MetricsBoard
 from autodeploy.scale.cluster import Replica
 from autodeploy.serve import create_app, gate
 from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.process import handling_signals, url_of
+from autodeploy.serve.served_model import ServedModel
 
 _APPLICATION = "autodeploy"
 _SECONDS_TO_END = 15
@@ -60,9 +60,9 @@ class Engine:
     async def __call__(self, request: Request) -> Response:
         return _Forwarded(self._app, request)
 
-    async def generation(self) -> tuple[GenerationConfig, int]:
-        """For the command to log, since Ray keeps a replica's log in a file. The second is `max_seq_len`."""
-        return self._service.generation, self._service.max_seq_len
+    async def served(self) -> ServedModel:
+        """For the command to log, since Ray keeps a replica's log in a file."""
+        return self._service.served
 
     async def check_health(self) -> None:
         """Raises if the engine has failed, so that Ray replaces the replica. Otherwise posts its metrics."""
@@ -97,8 +97,7 @@ def serve_replicas(
             )
         except RuntimeError as error:
             raise ValueError(f"The replicas could not start: {str(error).strip().splitlines()[-1]}") from error
-        generation, max_seq_len = replicas.generation.remote().result()
-        generation.log(max_seq_len)
+        replicas.served.remote().result().log()
         with handling_signals(lambda *_: stopped.set()):
             logger.info("Serving on %s", url_of(host, port, has_tls=bool(tls)))
             stopped.wait()

@@ -10,6 +10,7 @@ from fastapi.openapi.utils import get_openapi
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 
 from autodeploy.llm import LLM
 from autodeploy.serve import gate, tokens
@@ -21,7 +22,7 @@ from autodeploy.serve.fields import Json, RequestFields
 from autodeploy.serve.messages.answer import MessagesAnswer
 from autodeploy.serve.messages.request import MessagesRequest
 from autodeploy.serve.protocol import ChatBody, CompletionBody
-from autodeploy.serve.request_log import Logging
+from autodeploy.serve.request_log import Logging, RequestLog
 from autodeploy.serve.responses.answer import ResponsesAnswer
 from autodeploy.serve.responses.request import ResponsesRequest
 from autodeploy.serve.served_model import ServedModel
@@ -105,9 +106,10 @@ def _guarded_routes(service: Service) -> APIRouter:
     return routes
 
 
-def _description(app: FastAPI) -> Json:
+def _description(app: FastAPI, root_path: str | None) -> Json:
     """The OpenAPI document."""
-    document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    servers: Any = [{"url": root_path}] if root_path else None
+    document = get_openapi(title=app.title, version=app.version, routes=app.routes, servers=servers)
     references, schemas = models_json_schema(
         [(body, "validation") for body in _BODIES.values()], ref_template="#/components/schemas/{model}"
     )
@@ -124,13 +126,48 @@ def create_app(llm: LLM, **options: Any) -> FastAPI:
 
 
 def app_for(service: Service) -> FastAPI:
-    # The generated pages would load their scripts from another site. A redirect would quote the Host header.
-    app = FastAPI(title="autodeploy", version=version("autodeploy"), openapi_url=None, redirect_slashes=False)
+    app = bare_app(service.config)
+    add_service(app, service)
+    return app
+
+
+def bare_app(config: ServerConfig, *innermost: Middleware) -> FastAPI:
+    """All of an app that needs no model."""
+    rooted = [Middleware(gate.RootPath, root=config.root_path)] if config.root_path else []
+    app = FastAPI(
+        title="autodeploy",
+        version=version("autodeploy"),
+        middleware=[*rooted, Middleware(Logging), Middleware(gate.CrossOrigin, config=config), *innermost],
+        openapi_url=None,  # The generated pages would load their scripts from another site.
+        redirect_slashes=False,  # A redirect would quote the Host header.
+    )
+    app.state.service = None
+
+    @app.get("/version")
+    async def release() -> Response:
+        return json_response({"version": app.version})
+
+    @app.exception_handler(ApiError)
+    async def refuse(request: Request, error: ApiError) -> Response:
+        app.state.service.note_failure(error, RequestLog.of(request.scope))
+        return error.response(request.scope["path"])
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        path = request.scope["path"]
+        refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {path:.200}")
+        RequestLog.of(request.scope).fail(refusal)
+        response = refusal.response(path)
+        response.headers.update(error.headers or {})
+        return response
+
+    return app
+
+
+def add_service(app: FastAPI, service: Service) -> None:
     app.state.service = service
     app.include_router(_guarded_routes(service))
-    app.add_middleware(gate.CrossOrigin, config=service.config)
-    app.add_middleware(Logging)
-    description = functools.cache(lambda: _description(app))
+    description = functools.cache(lambda: _description(app, service.config.root_path))
 
     @app.get("/health")
     async def health() -> Response:
@@ -146,24 +183,6 @@ def app_for(service: Service) -> FastAPI:
             service.check_health()
             raise
 
-    @app.get("/version")
-    async def release() -> Response:
-        return json_response({"version": app.version})
-
     @app.get("/openapi.json", include_in_schema=False)
     def openapi() -> Response:
         return json_response(description())
-
-    @app.exception_handler(ApiError)
-    async def refuse(request: Request, error: ApiError) -> Response:
-        service.metrics.count_error(error.status)
-        return error.response(request.scope["path"])
-
-    @app.exception_handler(HTTPException)
-    async def refuse_route(request: Request, error: HTTPException) -> Response:
-        path = request.scope["path"]
-        response = ApiError(error.status_code, f"{error.detail}: {request.method} {path:.200}").response(path)
-        response.headers.update(error.headers or {})
-        return response
-
-    return app

@@ -8,6 +8,7 @@ from typing import Any
 from autodeploy.base.validation import KnownKeywords, check_flags, check_integer
 from autodeploy.chat.response_template import check_template
 
+_ROOT_PATH = re.compile(r"(/[^/\s?#]+)*/?")
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*,]+/?", re.IGNORECASE)
 
 
@@ -48,6 +49,7 @@ class ServerConfig(KnownKeywords):
     default_thinking_token_budget: int | None = None
     sanitize_control_tokens: bool = True
     allowed_origins: Sequence[str] | None = None
+    root_path: str | None = None
     pool_per_credential: bool = False
     max_body_bytes: int = 2**23
     max_n: int = 16
@@ -67,6 +69,10 @@ class ServerConfig(KnownKeywords):
         check_integer("default_thinking_token_budget", self.default_thinking_token_budget, -1)
         if self.served_model_name is not None:
             object.__setattr__(self, "served_model_name", _checked_names(self.served_model_name))
+        if self.root_path is not None:
+            if not _ROOT_PATH.fullmatch(self.root_path):
+                raise ValueError(f"root_path must be a URL's path, such as '/llm'; got {self.root_path!r:.80}")
+            object.__setattr__(self, "root_path", self.root_path.rstrip("/") or None)
         if self.default_chat_template_kwargs is not None:
             _check_template_defaults(self.default_chat_template_kwargs)
         check_flags(self, "sanitize_control_tokens", "pool_per_credential")

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import time
+from collections.abc import Coroutine
 from typing import Any
 
 from starlette.requests import Request
@@ -20,6 +21,8 @@ from autodeploy.serve.protocol import Body
 from autodeploy.serve.request_log import RequestLog
 from autodeploy.serve.service import Parse, ParseQuestion, Service, final
 from autodeploy.serve.translate import with_defaults
+
+DEFAULT_SEED = "autodeploy.default_seed"  # A key of the scope, for a caller in this process.
 
 _SECONDS_OF_SILENCE = 10  # Agents give up on a stream without events, and a long prefill has none of its own.
 _SECONDS_FOR_A_WRITE = 60
@@ -94,6 +97,17 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
+async def until_disconnected(receive: Receive, work: Coroutine[Any, Any, object]) -> None:
+    """Runs `work` for as long as the client stays, whose body must have been read."""
+    tasks = asyncio.create_task(work), asyncio.create_task(_disconnect(receive))
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 class Exchange(Response):
     """Reads a body within the limits, and responds to it for as long as the client stays.
 
@@ -106,18 +120,11 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
-        with service.holding_body() as on_growth:
+        with service.bodies.holding() as on_growth:
             # Nothing has been sent yet, so the app's handler answers a refusal.
             service.check_room()
             data = await gate.read_body(Request(scope, receive), service.config.max_body_bytes, on_growth)
-            responding = asyncio.create_task(self._respond(data, scope, receive, send))
-            tasks = responding, asyncio.create_task(_disconnect(receive))
-            try:
-                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
+            await until_disconnected(receive, self._respond(data, scope, receive, send))
 
     async def _respond(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         raise NotImplementedError
@@ -151,7 +158,7 @@ class Query(Exchange):
             response = await self._service.computed(self._parse, data, client)
         except Exception as error:
             failure = self._explained(error)
-            self._service.metrics.count_error(failure.status)
+            self._service.note_failure(failure, RequestLog.of(scope))
             response = failure.response(scope["path"])
         await response(scope, receive, send)
 
@@ -165,16 +172,19 @@ class Generation(Exchange):
         self._answer: Answer | None = None
         self._events: _EventStream | None = None
 
-    def _parsed(self, data: bytes) -> Body:
+    def _parsed(self, default_seed: int | None, data: bytes) -> Body:
         body = self._body = with_defaults(self._parse(data), self._service.generation)
+        if body.seed is None:
+            body.seed = default_seed
         self._answer = self._kind(body, body.model or self._service.names[0], self._service.token_text)
         return body
 
     async def _respond(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         log = RequestLog.of(scope)
         client = self._service.clients.of(Request(scope))
+        parse = functools.partial(self._parsed, scope.get(DEFAULT_SEED))
         try:
-            async with self._service.started(self._parsed, data, client, log) as (body, streams, num_prompt_tokens):
+            async with self._service.started(parse, data, client, log) as (body, streams, num_prompt_tokens):
                 assert self._answer
                 if body.stream:
                     return await self._stream(body, self._answer, streams, num_prompt_tokens, send)
@@ -186,7 +196,7 @@ class Generation(Exchange):
             return None
         except Exception as error:
             failure = self._explained(error, self._body)
-            self._service.metrics.count_error(log.fail(failure.status))
+            self._service.note_failure(failure, log)
             if await self._fail_in_stream(failure, send):
                 return None
             response = failure.response(scope["path"])

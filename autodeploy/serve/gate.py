@@ -1,19 +1,40 @@
-"""The checks that a request must pass before it is parsed: its API key, its origin and its size."""
+"""The checks that a request must pass before it is parsed: its prefix, API key, origin and size."""
 
 import asyncio
+import contextlib
 import hmac
 import ipaddress
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.errors import ApiError
+from autodeploy.serve.preparers import LARGE_BODY_BYTES
 
 _SECONDS_FOR_A_BODY = 60
+_LARGEST_BODIES_HELD = 32
+
+
+def route_of(scope: Scope) -> str:
+    """The path without the prefix under which the app stands."""
+    return scope["path"].removeprefix(scope.get("root_path", ""))
+
+
+class RootPath:
+    """The middleware for the prefix under which a proxy shows the server. The proxy may remove it, or pass it on."""
+
+    def __init__(self, app: ASGIApp, root: str) -> None:
+        self._app = app
+        self._root = root
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and route_of(scope).startswith(f"{self._root}/"):
+            scope["root_path"] = scope.get("root_path", "") + self._root
+        await self._app(scope, receive, send)
 
 
 def is_loopback(host: str) -> bool:
@@ -53,6 +74,32 @@ class CrossOrigin(CORSMiddleware):
 
     def is_allowed_origin(self, origin: str) -> bool:
         return is_allowed_origin(origin, self._config)
+
+
+class HeldBodies:
+    """The memory that all large bodies share."""
+
+    def __init__(self, max_body_bytes: int) -> None:
+        self._free = _LARGEST_BODIES_HELD * max_body_bytes
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[Callable[[int], None]]:
+        """Counts one body against it. Yields what to tell its size as it grows."""
+        held = 0
+
+        def grow(size: int) -> None:
+            nonlocal held
+            if size <= LARGE_BODY_BYTES:
+                return
+            if size - held > self._free:
+                raise ApiError(429, "The server holds too many large requests. Try again later", code="queue_full")
+            self._free -= size - held
+            held = size
+
+        try:
+            yield grow
+        finally:
+            self._free += held
 
 
 async def read_body(request: Request, limit: int, on_growth: Callable[[int], None]) -> bytes:

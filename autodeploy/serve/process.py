@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
-import gc
+import errno
 import multiprocessing
 import os
 import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -24,21 +25,62 @@ _MOST_HEADER_BYTES = 2**16
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Binds a socket without listening, so that connections are refused while the model loads."""
+    """A socket that listens already."""
     with contextlib.ExitStack() as on_failure:
         try:
             family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             bound = on_failure.enter_context(socket.socket(family, kind, protocol))
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             bound.bind(address)
+            bound.listen()
         except (OSError, UnicodeError) as error:
             raise OSError(f"cannot listen on {host!r}, port {port}: {error}. Choose another --host or --port") from None
         on_failure.pop_all()
     return bound
 
 
+def _remove_if_abandoned(path: Path) -> None:
+    """Only a socket on which nobody listens, as a killed server leaves it."""
+    if path.is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+                path.unlink()
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns
+
+
+@contextlib.contextmanager
+def bind_unix(path: Path) -> Iterator[socket.socket]:
+    """A listening Unix socket. Its file is removed at the end, unless a later server has put its own there."""
+    with socket.socket(socket.AF_UNIX) as bound:
+        try:
+            _remove_if_abandoned(path)
+            bound.bind(str(path))
+            bound.listen()
+        except OSError as error:
+            raise OSError(f"cannot listen on {path}: {error}. Choose another --uds") from None
+        ours = _identity(path)
+        try:
+            yield bound
+        finally:
+            with contextlib.suppress(OSError):
+                if _identity(path) == ours:
+                    path.unlink()
+
+
 def url_of(host: str, port: int, *, has_tls: bool) -> str:
     return f"{'https' if has_tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def address_of(bound: socket.socket, *, has_tls: bool) -> str:
+    if bound.family == socket.AF_UNIX:
+        return f"unix:{bound.getsockname()}"
+    host, port = bound.getsockname()[:2]
+    return url_of(host, port, has_tls=has_tls)
 
 
 def check_tls(options: dict[str, Any]) -> None:
@@ -73,7 +115,9 @@ class _HttpProtocol(HttpToolsProtocol):
         self._unfinished_bytes += len(data)
         super().data_received(data)
         if self._unfinished_bytes > _MOST_HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The request's headers are over the limit of {_MOST_HEADER_BYTES:,} bytes")
+            reason = f"The request's headers are over the limit of {_MOST_HEADER_BYTES:,} bytes"
+            logger.info('A request got 400 reason="%s"', reason)
+            self.send_400_response(reason)
 
     def on_headers_complete(self) -> None:
         self._unfinished_bytes = 0
@@ -97,23 +141,20 @@ class Server(uvicorn.Server):
         super().__init__(uvicorn.Config(app, http=_HttpProtocol, timeout_graceful_shutdown=seconds, **options))
         self._drain_seconds = drain_seconds
         self._give_up = give_up
-        self._preparers = app.state.service.preparers
+        self._app = app
         self._exit_timers: contextlib.ExitStack | None = None  # Only for a server that is its process's one job.
         self._has_failed = False
 
     def serve_on(self, bound: socket.socket) -> None:
         """Serves as this process's one job, and shuts the engine down. If that takes too long, the process exits."""
         share_the_gil_finely()
-        gc.freeze()  # Or every full collection would stall the event loop to scan all that start-up has left.
-        bound.listen(self.config.backlog)
-        host, port = bound.getsockname()[:2]
         # Uvicorn raises the signal again once it has drained.
         with handling_signals(self.handle_exit), contextlib.ExitStack() as self._exit_timers:
-            logger.info("Serving on %s", url_of(host, port, has_tls=self.config.is_ssl))
             self.run([bound])
             self._give_up()
             self._exit_within(_SECONDS_FOR_THREADS)
-            self._preparers.join()
+            if service := self._app.state.service:
+                service.preparers.join()
 
     def stop_after_failure(self) -> None:
         """For any thread, once the engine is gone for good. Nothing is left to drain."""
@@ -123,7 +164,8 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        logger.info("Draining %d open requests", len(self.server_state.tasks))
+        if self._app.state.service:
+            logger.info("Draining %d open requests", len(self.server_state.tasks))
         self._exit_within(self._drain_seconds + _SECONDS_TO_SEND_ERRORS + _SECONDS_FOR_THREADS)
         timer = asyncio.get_running_loop().call_later(self._drain_seconds, self._end_the_rest)
         await super().shutdown(sockets)
@@ -145,5 +187,6 @@ class Server(uvicorn.Server):
         os._exit(int(self._has_failed))
 
     def _end_the_rest(self) -> None:
-        self._preparers.give_up()
+        if service := self._app.state.service:
+            service.preparers.give_up()
         asyncio.get_running_loop().run_in_executor(None, self._give_up)

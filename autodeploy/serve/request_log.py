@@ -1,6 +1,7 @@
 """Gives each request an id, and logs one line when it is over. No text of a prompt or an answer is logged."""
 
 import asyncio
+import json
 import logging
 import re
 import time
@@ -12,11 +13,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from autodeploy.base.log import logger
 from autodeploy.core.outputs import RequestOutput
+from autodeploy.serve.errors import ApiError
+from autodeploy.serve.gate import route_of
 
 IS_LOGGED = "autodeploy.is_logged"  # A key of the scope, for a caller in this process.
+POLLED = "/health", "/metrics"
 
 _GIVEN_ID = re.compile(r"[A-Za-z0-9_.:/=+-]{1,128}")
-_POLLED = "/health", "/metrics"
+_LONGEST_REASON = 300
 _CLIENT_LEFT = 499  # As nginx logs it.
 
 
@@ -29,7 +33,9 @@ class RequestLog:
         self.status: int | None = None
         self.settling: asyncio.Task[None] | None = None
         self._method, self._path = scope["method"], scope["path"]
-        self._is_logged = scope.get(IS_LOGGED, True)
+        self.is_routine = not scope.get(IS_LOGGED, True)  # It is then logged only at DEBUG.
+        self._is_polled = route_of(scope) in POLLED
+        self._error: ApiError | None = None
         self.arrived_at = time.perf_counter()
         self._results: list[RequestOutput] = []
         self._first_tokens_at: list[float] = []
@@ -38,10 +44,10 @@ class RequestLog:
     def of(scope: Scope) -> "RequestLog":
         return scope["autodeploy.log"]
 
-    def fail(self, status: int) -> int:
-        """An error's status, which is logged although a stream has begun with 200."""
-        self.status = status
-        return status
+    def fail(self, error: ApiError) -> None:
+        """Its status is logged although a stream has begun with 200."""
+        self.status = error.status
+        self._error = error
 
     def add(self, result: RequestOutput, finished_at: float) -> None:
         self._results.append(result)
@@ -53,7 +59,10 @@ class RequestLog:
         if self._results:
             fields += [f"{name}={value}" for name, value in self._generation().items()]
         fields.append(f"total={time.perf_counter() - self.arrived_at:.3f}s")
-        is_routine = not self._is_logged or (self._path in _POLLED and self.status == 200)
+        if self._error:
+            fields += [f"code={self._error.code}"] if self._error.code else []
+            fields.append(f"reason={json.dumps(self._error.reason[:_LONGEST_REASON])}")
+        is_routine = self.is_routine or (self._is_polled and self.status == 200)
         logger.log(logging.DEBUG if is_routine else logging.INFO, "%s", " ".join(fields))
 
     def _generation(self) -> dict[str, object]:
@@ -93,7 +102,7 @@ class Logging:
         try:
             await self._app(scope, receive, send_with_id)
         except Exception:
-            log.fail(500)
+            log.status = 500
             raise
         finally:
             if log.settling:

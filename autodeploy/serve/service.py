@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
 from autodeploy.base.allowance import until_revoked
 from autodeploy.base.errors import summary
+from autodeploy.base.log import logger
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.grammar.cache import grammars_salted
@@ -21,6 +22,7 @@ from autodeploy.serve.clients import Client, Clients
 from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.errors import ApiError, json_response
 from autodeploy.serve.fields import Json, log_ignored
+from autodeploy.serve.gate import HeldBodies
 from autodeploy.serve.metrics import Metrics
 from autodeploy.serve.pace import Pace
 from autodeploy.serve.preparers import LARGE_BODY_BYTES, Preparers, Turn
@@ -31,8 +33,6 @@ from autodeploy.text.prompts import Encoded
 
 Parse = Callable[[bytes], Body]
 ParseQuestion = Callable[["Service", bytes], "Question"]
-
-_LARGEST_BODIES_HELD = 32
 
 
 class Question(NamedTuple):
@@ -68,18 +68,35 @@ class Service:
         self.max_seq_len = engine.encoder.max_seq_len
         self.generation = model.generation
         self.generation.check()
-        self.generation.log(self.max_seq_len)
+        self.served = model
+        model.log()
         self.token_text = self._engine.token_text
         self.metrics = Metrics(self.names[0], self._engine.metrics)
         self.metrics_text = self.metrics.text  # Replicas answer for each other.
         self.capacity = model.max_batch_size + config.max_queue
         self._admitted = 0
-        self._large_body_bytes = 0
+        self.bodies = HeldBodies(config.max_body_bytes)
         self.clients = Clients(pool_per_credential=config.pool_per_credential)
         self.preparers = Preparers(config.max_render_seconds)
         self.pace = Pace()
         self._probe: RequestStream | None = None
         self._settling: set[asyncio.Task[None]] = set()
+        self._try_chat_defaults()
+
+    def _try_chat_defaults(self) -> None:
+        """A default that no chat could use stops the start, and one that has no effect is named."""
+        variables = self.config.default_chat_template_kwargs or {}
+        has_budget = self.config.default_thinking_token_budget not in (None, -1)
+        if not (variables or has_budget):
+            return
+        trial = {"messages": [{"role": "user", "content": "Hi"}], "chat_template_kwargs": variables}
+        try:
+            plan = self.counted(ChatBody.checked(trial)).plan
+        except ApiError as error:
+            name = "default_chat_template_kwargs" if variables else "default_thinking_token_budget"
+            raise ValueError(f"{name} cannot be used: {error}") from None
+        if has_budget and plan and plan.form.reasoning is None:
+            logger.warning("default_thinking_token_budget has no effect, since the chat template marks no reasoning.")
 
     @property
     def failure(self) -> BaseException | None:
@@ -96,6 +113,10 @@ class Service:
                 params = SamplingParams(max_tokens=1, detokenize=False)
                 self._probe = self._engine.start(Encoded(None, [0]), params, streaming=False)
 
+    def note_failure(self, error: ApiError, log: RequestLog) -> None:
+        self.metrics.count_error(error.status)
+        log.fail(error)
+
     def check_model(self, name: str | None) -> None:
         if name not in (None, *self.names):
             message = f"The model {name!r:.200} does not exist. This server has {', '.join(map(repr, self.names))}"
@@ -106,25 +127,6 @@ class Service:
             raise ApiError(400, f"The request has {samples} samples, and this server holds {self.capacity}", param="n")
         if self._admitted + samples > self.capacity:
             raise ApiError(429, f"The queue is full, with {self._admitted} samples. Try again later", code="queue_full")
-
-    @contextlib.contextmanager
-    def holding_body(self) -> Iterator[Callable[[int], None]]:
-        """Counts a large body against the memory that all of them share. Yields what to tell its size as it grows."""
-        held = 0
-
-        def grow(size: int) -> None:
-            nonlocal held
-            if size <= LARGE_BODY_BYTES:
-                return
-            if self._large_body_bytes + size - held > _LARGEST_BODIES_HELD * self.config.max_body_bytes:
-                raise ApiError(429, "The server holds too many large requests. Try again later", code="queue_full")
-            self._large_body_bytes += size - held
-            held = size
-
-        try:
-            yield grow
-        finally:
-            self._large_body_bytes -= held
 
     async def computed(self, parse: ParseQuestion, data: bytes, client: Client) -> Response:
         """Answers what a body asks of the tokenizer. It holds one place in the queue meanwhile."""

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from autodeploy.serve import service, translate
+from autodeploy.serve import gate, translate
 from tests.serve.fuzz import fuzz
 from tests.serve.hosting import CHAT, COMPLETE, MESSAGES, hosted
 
@@ -38,7 +38,7 @@ def test_large_bodies_take_turns_within_a_limit_and_small_ones_pass_them(plain, 
         return real(body, *args)
 
     monkeypatch.setattr(translate, "encode", encode)
-    monkeypatch.setattr(service, "_LARGEST_BODIES_HELD", 1)
+    monkeypatch.setattr(gate, "_LARGEST_BODIES_HELD", 1)
     with hosted(plain, max_body_bytes=2**18) as server:
         try:
             with server.sent(COMPLETE, LARGE) as first:

@@ -169,8 +169,9 @@ def test_each_request_is_one_line_of_the_log_under_its_id(agent, agent_server, c
     times = r"ttft=[\d.]+s decode=[\d.]+s total=[\d.]+s"
     pattern = rf"mine-1 POST {CHAT} 200 finish=length prompt=\d+ cached=\d+ output=3 accepted=0/0 {times}"
     assert re.fullmatch(pattern, logged(caplog, "mine-1"))
+    reason = 'reason="temperature: Input should be a valid number"'
     made = request_id(CHAT, SHORT | {"temperature": "Hello"}, **{"X-Request-Id": "a b%s"})
-    assert re.fullmatch(rf"req_\w+ POST {CHAT} 400 total=[\d.]+s", logged(caplog, made))
+    assert re.fullmatch(rf"req_\w+ POST {CHAT} 400 total=[\d.]+s {reason}", logged(caplog, made))
     assert " GET /a%0Ab 404 " in logged(caplog, request_id("/a%0Ab", None))
     with held(agent), agent_server.sent(CHAT, SHORT | {"max_tokens": 999}, **{"X-Request-Id": "gone"}):
         agent_server.wait_for(num_requests_running=1)

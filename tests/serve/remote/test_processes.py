@@ -1,10 +1,12 @@
 """`autodeploy serve` as two processes: how they start, and how each ends with the other."""
 
 import contextlib
+import http.client
 import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -131,16 +133,63 @@ def test_no_process_is_left_by_an_end_while_the_model_loads(tiny, tmp_path, end,
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, preexec_fn=as_from_a_terminal, **pipes) as server:
         assert server.stdout.readline() == "At the gate\n"
+        assert server.stderr.readline().startswith("Listening on")
         end(server, engine := child_of(server))
         lines = server.communicate(timeout=60)[1].splitlines()
     wait_until_gone(engine)
     assert (server.returncode, [line[: len(said)] for line in lines]) == (code, [said] if said else [])
 
 
+def over_socket(path, route, body=None):
+    """The connection of a request that has been sent to a Unix socket."""
+    connection = http.client.HTTPConnection("localhost")
+    connection.sock = socket.socket(socket.AF_UNIX)
+    connection.sock.connect(str(path))
+    connection.request("GET" if body is None else "POST", route, body and json.dumps(body))
+    return contextlib.closing(connection)
+
+
+def answer_on(connection):
+    response = connection.getresponse()
+    return response.status, json.load(response)
+
+
+@pytest.mark.parametrize("loads", [True, pytest.param(False, marks=pytest.mark.thorough)])
+def test_a_configured_server_listens_while_it_loads_and_requests_wait(tiny, tmp_path, loads):
+    path, config = tmp_path / "s", tmp_path / "serve.yaml"
+    length = 100 if loads else 999999
+    config.write_text(
+        f"model: {tiny}\nuds: {path}\nroot-path: /llm\nserved-model-name: [a, b]\nmax-model-len: {length}"
+    )
+    with socket.socket(socket.AF_UNIX) as abandoned:
+        abandoned.bind(str(path))
+    command = [*gated("LLM.__init__", tmp_path / "gate"), "serve", "--config", config]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stderr.readline().startswith(f"Listening on unix:{path}.")
+            with over_socket(path, f"/llm{COMPLETE}", BODY | {"model": "b"}) as waiting:
+                with over_socket(path, "/llm/health") as health:
+                    status, state = answer_on(health)
+                assert (status, state["status"]) == (503, "loading")
+                (tmp_path / "gate").touch()
+                status, answer = answer_on(waiting)
+            if loads:
+                assert (status, answer["model"], len(answer["choices"][0]["token_ids"])) == (200, "b", 5)
+                with over_socket(path, "/health") as health:
+                    assert answer_on(health) == (200, {"status": "ok"})
+            else:
+                assert (status, answer["error"]["code"], server.wait(60)) == (503, "engine_failed", 1)
+        finally:
+            server.terminate()
+        log = server.communicate(timeout=60)[1]
+    assert (server.returncode, path.exists(), "Traceback" in log) == (int(not loads), False, False)
+    assert ("Context length: 100 tokens" if loads else "autodeploy: error: max_seq_len is 999999") in log
+
+
 def test_an_error_at_the_start_is_the_one_message(tiny):
     command = [sys.executable, "-m", "autodeploy", "serve", tiny, "--port=0", "--max-seq-len=999999"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    [line] = done.stderr.splitlines()
+    [line] = [line for line in done.stderr.splitlines() if not line.startswith("Listening on")]
     assert (done.returncode, line.startswith("autodeploy: error: max_seq_len is 999999")) == (1, True)
 
 
