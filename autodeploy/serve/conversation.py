@@ -78,6 +78,7 @@ def encode_conversation(
         reasoning_effort=effort,
         variables=_variables(body, effort, config),
         has_format=body.has_format,
+        has_thinking_budget=(body.thinking_token_budget or 0) > 0,
         **options,
     )
     assert prompt.plan

@@ -3,9 +3,7 @@
 import contextlib
 import json
 
-import pytest
-
-from tests.models import engine_of
+from benchmarks.lib.scripted import scripted
 
 CALL = '<call>\n{"name": "%s", "arguments": %s}\n</call>'
 WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
@@ -17,23 +15,13 @@ WHOLE_TURN = "<ponder>\nHm é\n</ponder>\n\nOne moment.\n" + "\n".join(
 @contextlib.contextmanager
 def saying(llm, text):
     """Yields a list that gets each request's prompt."""
-    ids = [*llm.tokenizer.encode(text, add_special_tokens=False), llm.tokenizer.eos_token_id]
-    engine, prompts = engine_of(llm), []
-    execute = engine.runner.execute
+    prompts = []
 
-    def scripted(inputs):
-        outputs = execute(inputs)
-        for place, sequence in enumerate(engine.in_flight):
-            if outputs.accepted.paths[place, 0] < 0:
-                continue
-            if (length := len(sequence.tokens) - len(sequence.request.prompt)) == 0:
-                prompts.append(llm.tokenizer.decode(sequence.request.prompt))
-            outputs.accepted.paths[place, 1:] = outputs.accepted.tokens[place, 1:] = -1
-            outputs.accepted.tokens[place, 0] = ids[length]
-        return outputs
+    def answer_to(prompt):
+        prompts.append(llm.tokenizer.decode(prompt))
+        return text
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine.runner, "execute", scripted)
+    with scripted(llm, answer_to):
         yield prompts
 
 

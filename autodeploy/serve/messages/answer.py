@@ -1,6 +1,5 @@
 """Formats an answer as a message's content blocks, and as their events."""
 
-import json
 import uuid
 from collections.abc import Sequence
 
@@ -103,7 +102,7 @@ class MessagesAnswer(BlockAnswer):
         block = self._blocks[index]
         events = []
         if part.call:
-            block["input"] = json.loads(part.call.arguments) if part.is_whole else {}
+            block["input"] = self._verbatim(part.call.arguments) if part.is_whole else {}
         elif part.kind == "content":
             block["text"] = part.text
         else:
