@@ -68,6 +68,7 @@ def free_names(page, target, head):
 def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "prompts.jsonl").write_text("".join(f'"Question {number}"\n' for number in range(40)))
+    (tmp_path / "requests.jsonl").write_text(blocks("batch.md", "json")[0][1])
     names = free_names(
         page, stand_ins["HuggingFaceTB/SmolLM2-1.7B-Instruct"], eagle3(extra=EMBEDDING).save(tmp_path / "made")
     )
@@ -99,7 +100,7 @@ def test_every_command_has_a_synopsis_whose_flags_exist():
     flags = {}
     for page in PAGES:
         for _, code in blocks(page, ""):
-            for command, rest in re.findall(r"autodeploy (\w+) +MODEL(.*)", code):
+            for command, rest in re.findall(r"autodeploy ([\w-]+) +MODEL(.*)", code):
                 flags.setdefault(command, set()).update(re.findall(r"--[a-z-]+", rest))
     assert flags.keys() == commands.keys()
     for command, named in flags.items():

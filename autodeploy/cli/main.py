@@ -10,16 +10,17 @@ from collections.abc import Iterator, Sequence
 
 import autodeploy
 from autodeploy.base.log import progress_on_stderr
-from autodeploy.cli import bench, chat, check, export, flags, generate, inspect, serve, train
+from autodeploy.cli import bench, chat, check, export, flags, generate, inspect, run_batch, serve, train
+from autodeploy.cli.parser import CommandParser
 
-_MODULES = (generate, chat, serve, check, bench, inspect, export, train)
-_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
+_MODULES = (generate, chat, serve, run_batch, check, bench, inspect, export, train)
+_COMMANDS = {module.__name__.rpartition(".")[2].replace("_", "-"): module for module in _MODULES}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="autodeploy", description=autodeploy.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=autodeploy.__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=CommandParser)
     for name, command in _COMMANDS.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         flags.add_engine_options(subparser, name)

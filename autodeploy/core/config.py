@@ -23,7 +23,7 @@ from autodeploy.kernels.cache_format import CACHE_FORMATS, CacheFormat
 from autodeploy.kernels.weight_format import FLOAT_TYPES, QUANTIZATIONS, WeightFormat
 
 # The commands that have an option's flag.
-BATCHING = "generate", "serve", "check"
+BATCHING = "generate", "serve", "run-batch", "check"
 RUNNING = *BATCHING, "chat", "bench"
 INSPECTING = *RUNNING, "inspect"
 EVERY_COMMAND = *INSPECTING, "export", "train"
@@ -171,12 +171,12 @@ class EngineConfig:
     transforms: object = option(None, _JSON, INSPECTING)
     """[Configures or switches off passes](../guide/extending.md). `LLM` can also add some."""
     generation_config: str | os.PathLike[str] = option(
-        OF_THE_MODEL, Kind("SOURCE", check=_check_generation_source), ("serve",)
+        OF_THE_MODEL, Kind("SOURCE", check=_check_generation_source), ("serve", "run-batch")
     )
     """Where a server's [sampling defaults](../guide/serving.md#sampling-defaults) come from: `"auto"` for the model's,
     `"vllm"` for none, or a folder. `get_default_sampling_params()` gives the same."""
     override_generation_config: Mapping[str, Any] | None = option(
-        None, Kind("JSON", json_object, _check_generation_override), ("serve",)
+        None, Kind("JSON", json_object, _check_generation_override), ("serve", "run-batch")
     )
     """Sampling defaults that replace those of `generation_config`."""
 
