@@ -11,7 +11,7 @@ PRECISION ?= --quantization int4
 HAS_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
 TORCH ?= torch$(if $(HAS_GPU),===,==)2.13.0
 
-.PHONY: setup demo format lint test-fast test test-all sanitize
+.PHONY: setup demo format lint test-fast test test-all sanitize wheel
 
 setup: .venv/installed
 
@@ -48,3 +48,6 @@ test-all: lint
 
 sanitize: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/kernels/test_sanitizers.py
+
+wheel:
+	PYTHON=$(PYTHON) deploy/build-wheel.sh

@@ -1,4 +1,5 @@
 import json
+import platform
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from autodeploy import SamplingParams
 from benchmarks.lib.served import served
 from tests.paths import ROOT, TEST_DATA
 from tests.tiers import thorough
@@ -15,6 +17,15 @@ from tests.tiers import thorough
 
 def output(*command, cwd):
     return subprocess.check_output(list(map(str, command)), cwd=cwd, text=True)
+
+
+def installed(wheel, folder):
+    """The new environment borrows this one's dependencies, but not the hook that makes the checkout importable."""
+    output(sys.executable, "-m", "venv", "env", cwd=folder)
+    output("env/bin/pip", "install", "-q", "--no-deps", wheel, cwd=folder)
+    [packages] = folder.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return packages
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
@@ -39,11 +50,7 @@ def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout(tmp_path, tiny, 
     assert {"autodeploy/transformers_asd/custom_generate/generate.py", "autodeploy/inspect/page.html"} <= set(names)
     assert {name.split("/")[0].split("-")[0] for name in names} == {"autodeploy"}
 
-    # The new environment borrows this one's dependencies, but not the hook that makes the checkout importable.
-    output(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    output("env/bin/pip", "install", "-q", "--no-deps", wheel, cwd=tmp_path)
-    [packages] = tmp_path.glob("env/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    packages = installed(wheel, tmp_path)
     if not compiles_kernels:
         libraries = "autodeploy/kernels/lib"
         shutil.copytree(Path(sysconfig.get_path("platlib"), libraries), packages / libraries)
@@ -63,3 +70,17 @@ def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout(tmp_path, tiny, 
     with served(*engine, command=[command], cwd=tmp_path) as server:
         body = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 30, "temperature": 0}
         assert server.ask("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"] == answer["text"]
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(1800)
+def test_the_portable_wheel_serves_the_same_chat_without_a_compiler(tmp_path, tiny, tiny_draft, plain):
+    output(ROOT / "deploy/build-wheel.sh", "dist", cwd=tmp_path)
+    [wheel] = tmp_path.glob(f"dist/*-py3-none-manylinux_2_28_{platform.machine()}.whl")
+    installed(wheel, tmp_path)
+    environment = {"PATH": str(tmp_path / "env/bin"), "HOME": str(tmp_path)}
+    messages = [{"role": "user", "content": "hello"}]
+    [expected] = plain.chat(messages, SamplingParams(max_tokens=30, temperature=0.8, seed=1))[0].outputs
+    with served(tiny, "--draft", tiny_draft, command=["autodeploy"], cwd=tmp_path, env=environment) as server:
+        body = {"messages": messages, "max_tokens": 30, "temperature": 0.8, "seed": 1, "return_token_ids": True}
+        assert server.ask("/v1/chat/completions", body)[1]["choices"][0]["token_ids"] == expected.token_ids
