@@ -9,9 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from autodeploy.chat.calls.casting import NUMBER_BOUNDS, type_of
-from autodeploy.chat.lark import Lark, quoted, regex_terminal
+from autodeploy.chat.input_grammar import input_terminal
+from autodeploy.chat.lark import ANY_KEY, Lark, quoted, regex_terminal
 from autodeploy.chat.messages import Json
-from autodeploy.chat.syntax import CallSyntax, Style
+from autodeploy.chat.syntax import SAME_KEY, CallSyntax, Style
+from autodeploy.chat.tools import CUSTOM_ARGUMENT, InputGrammar
 from autodeploy.grammar.schema import ANNOTATIONS, DEFINITIONS, NAME_PATTERNS, WHITE_SPACE, enforceable, referred
 
 _MAX_PROPERTIES = 64  # A rule's parameter has one bit for each.
@@ -21,7 +23,7 @@ _ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _FREE_SPACING: Json = {"whitespace_pattern": WHITE_SPACE}
 # Free white space around one argument's value could not be told from that of its tags.
 _FIXED_SPACING: Json = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_KEY = "[A-Za-z_][A-Za-z0-9_.-]{0,63}"
+_PYTHON_SPELLINGS = {"string": r"/'([^'\\\x00-\x1f]|\\['\"\\nrt])*'/", "boolean": '"True" | "False"', "null": '"None"'}
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _HOST = r"([A-Za-z0-9]{1,40}(-[A-Za-z0-9]{1,20})?\.){1,3}[A-Za-z]{2,20}"
 _FORMATS = NAME_PATTERNS | {
@@ -39,6 +41,8 @@ _UNENFORCED = (
 )
 _BOUNDS = NUMBER_BOUNDS | {"pattern", "minLength", "maxLength"}
 _UNRESTRICTIVE = *ANNOTATIONS, *DEFINITIONS
+
+_Value = Callable[[Any, str], str]  # The rule of a value, from its schema and its key.
 
 
 def _whole_match(pattern: str) -> str:
@@ -87,7 +91,7 @@ class ArgumentGrammar:
             self._root = _rewritten(self._root, _without_look_around)
         if "properties" in self._root and "patternProperties" not in self._root:
             self._root.setdefault("additionalProperties", False)  # Or a weak model would go on making arguments up.
-        self._braced_rules: dict[str, str] = {}
+        self._recursive_rules: dict[str, str] = {}
 
     def expression(self) -> str:
         syntax = self._syntax
@@ -98,8 +102,27 @@ class ArgumentGrammar:
             self._pass_over("a union of argument lists")
         if syntax.style is Style.BRACED:
             return self._braced_object(root)
-        value = self._tagged if syntax.style is Style.TAGGED else self._json
-        return self._members(root, syntax.key_open, syntax.key_close, syntax.separator, value)
+        value = self._tagged if syntax.style is Style.TAGGED else self._python
+        return self._members(root, syntax.key_open, self._untyped_key_close, syntax.separator, value)
+
+    @property
+    def _untyped_key_close(self) -> str:
+        """A tag that names a type is closed by the rule of its value."""
+        return "" if self._syntax.typed_key_closes else self._syntax.key_close
+
+    def custom_input(self, grammar: InputGrammar) -> str:
+        """The arguments of a tool that takes one text, which a grammar describes."""
+        lark, syntax = self._lark, self._syntax
+        text = input_terminal(lark, grammar, escapes=syntax.style in (Style.JSON, Style.PYTHON))
+        if syntax.style is Style.TAGGED:
+            head = lark.literal(syntax.key_open + CUSTOM_ARGUMENT + syntax.key_close)
+            return f"{head} {lark.text_until(syntax.value_close.replace(SAME_KEY, CUSTOM_ARGUMENT), text)}"
+        if syntax.style is Style.BRACED:
+            return f'{lark.literal(f"{{{CUSTOM_ARGUMENT}:{syntax.quote}")} {lark.text_until(syntax.quote, text)} "}}"'
+        string = lark.terminal(rf'"\"" {text} "\""')
+        if syntax.style is Style.PYTHON:
+            return f"{lark.literal(CUSTOM_ARGUMENT + syntax.key_close)} {string}"
+        return f'"{{" {self._json_head(CUSTOM_ARGUMENT, True)} {string} "}}"'
 
     def _is_a_plain_list(self) -> bool:
         """Whether the schema only lists its arguments. Each that has a reference needs a copy of it, so it is small."""
@@ -116,12 +139,11 @@ class ArgumentGrammar:
 
     def _json_in_any_order(self) -> str:
         """llguidance's objects keep the schema's order, so a model could not return to an argument that it skipped."""
+        return f'"{{" {self._in_any_order(self._root, self._json_head, lambda schema, _: self._json(schema))} "}}"'
 
-        def head(key: str, is_first: bool) -> str:
-            separator = "" if is_first else '"," " "? '
-            return self._lark.terminal(f'{separator}{quoted(quoted(key) + ":")} " "?')
-
-        return f'"{{" {self._in_any_order(self._root, head, self._json)} "}}"'
+    def _json_head(self, key: str, is_first: bool) -> str:
+        separator = "" if is_first else '"," " "? '
+        return self._lark.terminal(f'{separator}{quoted(quoted(key) + ":")} " "?')
 
     def as_json(self) -> str:
         return self._json(self._root | {"type": "object"}, is_root=True)
@@ -206,29 +228,72 @@ class ArgumentGrammar:
             raise ValueError("it has an argument that can have no value")
         return self._lark.rule(" | ".join(dict.fromkeys(options)))
 
-    def _tagged(self, schema: Any) -> str:
-        """A value with its closing tag. Beside any string, other types need no rule, since they are text too."""
-        lark, closer = self._lark, self._syntax.value_close
-        options, others = [], []
-        for alternative in self._alternatives(schema):
-            if "const" in alternative:
-                text = self._syntax.value(alternative["const"])
-                options.append(lark.text_until(closer, quoted(text)) if text else lark.literal(closer))
-            elif alternative["type"] != "string":
-                others.append(alternative)
-            elif (allowed := self._string(alternative)) is None:
-                return lark.text_until(closer)
-            else:
-                options.append(lark.text_until(closer, allowed))
-        return self._either(options + ([f"{self._json({'anyOf': others})} {lark.literal(closer)}"] if others else []))
+    def _python(self, schema: Any, _key: str) -> str:
+        """JSON, or Python's own spelling of a value that only its type restricts."""
+        schema = {} if schema is True else schema
+        is_plain = isinstance(schema, dict) and schema.keys() <= {"type", *ANNOTATIONS}
+        spellings = (
+            [_PYTHON_SPELLINGS[name] for name in _types(schema) if name in _PYTHON_SPELLINGS] if is_plain else []
+        )
+        return self._either([self._json(schema), *spellings])
 
-    def _braced(self, schema: Any) -> str:
+    def _tagged(self, schema: Any, key: str) -> str:
+        """A value with its closing tag, after the end of its opening tag if that names the type."""
+        lark, syntax = self._lark, self._syntax
+        closer = syntax.value_close.replace(SAME_KEY, key)
+        options: dict[str, list[str]] = {}  # By the end of the opening tag.
+        others: dict[str, list[Json]] = {}
+        for alternative in self._alternatives(schema):
+            type_name = type_of(alternative["const"]) if "const" in alternative else alternative["type"]
+            key_close = syntax.key_close_for(type_name)
+            found = options.setdefault(key_close, [])
+            if syntax.item_key and type_name in ("array", "object"):
+                found.append(f"{self._nested(alternative)} {lark.literal(closer)}")
+            elif "const" in alternative:
+                text = syntax.value(alternative["const"])
+                found.append(lark.text_until(closer, quoted(text)) if text else lark.literal(closer))
+            elif type_name == "string":
+                found.append(lark.text_until(closer, self._string(alternative)))
+            else:
+                others.setdefault(key_close, []).append(alternative)
+        any_text = lark.text_until(closer)
+        for key_close, found in options.items():
+            if any_text in found:  # Beside any string, what else is only text needs no rule.
+                found[:] = [option for option in found if syntax.item_key or option == any_text]
+            elif key_close in others:
+                found.append(f"{self._json({'anyOf': others[key_close]})} {lark.literal(closer)}")
+        starts = {key_close: lark.literal(key_close) if syntax.typed_key_closes else "" for key_close in options}
+        return self._either([f"{starts[key_close]} {self._either(found)}" for key_close, found in options.items()])
+
+    def _nested(self, schema: Json) -> str:
+        """A list or an object whose members are tags in their turn."""
+        lark, syntax = self._lark, self._syntax
+        if "const" in schema:
+            return lark.literal(syntax.value(schema["const"]))
+
+        def item(item_schema: Any) -> str:
+            head = lark.literal(syntax.key_open + syntax.item_key + syntax.key_close)
+            return lark.rule(f"{head} {self._tagged(item_schema, syntax.item_key)}")
+
+        def members() -> str:
+            if schema["type"] == "array":
+                return self._items(schema, syntax.separator, item)
+            return self._members(schema, syntax.key_open, syntax.key_close, syntax.separator, self._tagged)
+
+        return self._recursive(schema, members)
+
+    def _recursive(self, schema: Any, body: Callable[[], str]) -> str:
         """A rule is named before it is written, since a schema may refer to itself."""
         key = json.dumps(schema)
-        if key not in self._braced_rules:
-            name = self._braced_rules[key] = self._lark.new_name()
-            self._lark.define(name, self._either(list(map(self._braced_alternative, self._alternatives(schema)))))
-        return self._braced_rules[key]
+        if key not in self._recursive_rules:
+            name = self._recursive_rules[key] = self._lark.new_name()
+            self._lark.define(name, body())
+        return self._recursive_rules[key]
+
+    def _braced(self, schema: Any) -> str:
+        return self._recursive(
+            schema, lambda: self._either(list(map(self._braced_alternative, self._alternatives(schema))))
+        )
 
     def _braced_alternative(self, schema: Json) -> str:
         lark, quote = self._lark, self._syntax.quote
@@ -242,26 +307,30 @@ class ArgumentGrammar:
             return '("null" | "None")'
         if schema["type"] != "array":
             return self._json(schema)
+        return f'"[" {self._items(schema, ",", self._braced)} "]"'
+
+    def _items(self, schema: Json, separator: str, value: Callable[[Any], str]) -> str:
         self._check_keywords(schema)
         fewest, most = int(schema.get("minItems", 0)), schema.get("maxItems")
         if most == 0:
-            return '"[" "]"'
-        item = self._braced(schema.get("items", True))
-        items = f'{item} ("," {item}){{{max(fewest - 1, 0)},{"" if most is None else int(most) - 1}}}'
-        return f'"[" {items} "]"' if fewest else f'"[" ({items})? "]"'
+            return '""'
+        item = value(schema.get("items", True))
+        count = f"{{{max(fewest - 1, 0)},{'' if most is None else int(most) - 1}}}"
+        items = f"{item} ({self._lark.literal(separator)} {item}){count}"
+        return items if fewest else f"({items})?"
 
     def _braced_object(self, schema: Json) -> str:
-        return f'"{{" {self._members(schema, "", ":", ",", self._braced)} "}}"'
+        return f'"{{" {self._members(schema, "", ":", ",", lambda schema, _: self._braced(schema))} "}}"'
 
-    def _members(self, schema: Json, key_open: str, key_close: str, separator: str, value: Callable[[Any], str]) -> str:
+    def _members(self, schema: Json, key_open: str, key_close: str, separator: str, value: _Value) -> str:
         """An object's properties in any order, each at most once. Others are allowed only if it lists none."""
         lark = self._lark
         self._check_keywords(schema)
         if not (schema.get("properties") or schema.get("required")):
             if (other := schema.get("additionalProperties", True)) is False:
                 return '""'
-            key = lark.terminal(regex_terminal(_KEY))
-            member = lark.rule(f"{lark.literal(key_open)} {key} {lark.literal(key_close)} {value(other)}")
+            key = lark.terminal(ANY_KEY)
+            member = lark.rule(f"{lark.literal(key_open)} {key} {lark.literal(key_close)} {value(other, SAME_KEY)}")
             return f"({member} ({lark.literal(separator)} {member})*)?"
 
         def head(key: str, is_first: bool) -> str:
@@ -269,7 +338,7 @@ class ArgumentGrammar:
 
         return self._in_any_order(schema, head, value)
 
-    def _in_any_order(self, schema: Json, head: Callable[[str, bool], str], value: Callable[[Any], str]) -> str:
+    def _in_any_order(self, schema: Json, head: Callable[[str, bool], str], value: _Value) -> str:
         """The rule's parameter has a bit for each property that has been written. The required ones have the lowest."""
         lark = self._lark
         required = schema.get("required", [])
@@ -279,7 +348,7 @@ class ArgumentGrammar:
         name = lark.new_name()
         branches = ['""' + (f" %if is_ones([0:{len(set(required))}])" if required else "")]
         for bit, (key, property_schema) in enumerate(properties.items()):
-            rest = f"{lark.rule(value(property_schema))} {name}::set_bit({bit})"
+            rest = f"{lark.rule(value(property_schema, key))} {name}::set_bit({bit})"
             first, later = head(key, True), head(key, False)
             if first == later:
                 branches.append(f"{first} {rest} %if bit_clear({bit})")

@@ -141,6 +141,9 @@ class Prober:
         turn = self._turn(calling([TYPED_CALL], _ANSWER))
         return _ANSWER in turn and _has_call(turn)
 
+    def shows_preamble(self, opener: str) -> bool:
+        return opener + _ANSWER in self._turn(calling([TYPED_CALL], _ANSWER))
+
     def drops_text_beside_answered_calls(self) -> bool:
         """Whether it takes that text for reasoning, and leaves it out once an answer follows."""
         result = Message.of("tool", "Done").with_fields(tool_call_id=PROBE_ID)
@@ -190,9 +193,10 @@ class Prober:
         before, _, after = self._turn(Message.of("assistant", _ANSWER)).partition(_ANSWER)
         text = self._turn(calling(functions))
         text = _without_empty(reasoning, text.removeprefix(_common_start(text, before)))
+        text = text.removesuffix(_common_end(text, after))
         if (turn_end := re.match(rf"\s*({TAG})", after)) and text.rfind(turn_end[1]) > text.rfind("probe"):
-            return text.rpartition(turn_end[1])[0].strip()  # Some templates go on to open the next turn.
-        return text.removesuffix(_common_end(text, after)).strip()
+            text = text.rpartition(turn_end[1])[0]  # Some templates go on to open the next turn.
+        return text.strip()
 
     def around_content(self, reasoning: Reasoning | None) -> tuple[str, str]:
         """The pair of tags that content stands in, and calls do not. Most templates have none."""

@@ -87,6 +87,7 @@ class ChatFormat:
         if spec is not None:
             self.template = ResponseTemplate(spec)
             self.template = ResponseTemplate(spec, self.syntax.calls if self.can_enforce else None)
+        self.lacks_preambles = bool(self.syntax.preamble_open) and not prober.shows_preamble(self.syntax.preamble_open)
         # A template that lists tools leaves their form to the model, which may not know the generic one.
         is_generic = self.syntax.calls is known.GENERIC_CALLS and self.can_enforce
         self.describes_calls = self.shows_tools and not (is_generic and not prober.asks_for(known.GENERIC_CALLS))

@@ -123,9 +123,10 @@ def _tools_described(form: ChatFormat, messages: list[Message], tools: Sequence[
 
 
 def arranged(form: ChatFormat, given: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
-    messages = (
-        [message.with_joined_parts("", _has_space_between) for message in given] if form.trims_parts else [*given]
-    )
+    # Some templates take an empty list of calls for a turn of calls.
+    messages = [message if message.calls else message.without_fields("tool_calls") for message in given]
+    if form.trims_parts:
+        messages = [message.with_joined_parts("", _has_space_between) for message in messages]
     if form.shows_calls:
         messages = _text_apart_from_calls(form, messages)
     messages = [_reasoning_placed(form, message) for message in messages]

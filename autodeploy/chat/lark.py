@@ -6,8 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from autodeploy.chat.control_tokens import pattern_of
+from autodeploy.chat.syntax import INDEX, SAME_KEY
 
 ANY_TEXT = "/(?s:.*)/"
+ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
+_SLOTS = {INDEX: "/[0-9]{1,4}/", SAME_KEY: ANY_KEY}
+_SLOT = re.compile(f"([{''.join(_SLOTS)}])")
 
 
 def regex_terminal(pattern: str) -> str:
@@ -59,31 +63,43 @@ class Lark:
         return [piece for piece in self._control.split(text) if piece]
 
     def literal(self, text: str) -> str:
-        pieces = self.pieces(text)
-        return " ".join(f"<[{self._ids[piece]}]>" if piece in self._ids else quoted(piece) for piece in pieces) or '""'
+        """Any number may stand for a call's `INDEX`, and any key for `SAME_KEY`."""
+        pieces = (part for piece in self.pieces(text) for part in _SLOT.split(piece) if part)
+        return " ".join(map(self._piece, pieces)) or '""'
 
-    def opening(self, marker: str) -> str:
-        """The marker, in a place where free text could start with the same characters."""
-        first = self.pieces(marker)[0]
-        if first in self._ids:
-            return self.literal(marker)
-        return f"{self.rule(self.terminal(quoted(first)), '[lazy]')} {self.literal(marker.removeprefix(first))}"
+    def _piece(self, piece: str) -> str:
+        if piece in _SLOTS:
+            return self.terminal(_SLOTS[piece])
+        return f"<[{self._ids[piece]}]>" if piece in self._ids else quoted(piece)
+
+    def opening(self, marker: str, space: str = "") -> str:
+        """The marker, where free text could start with the same characters. The terminal `space` may precede it."""
+        first = _SLOT.split("".join(self.pieces(marker)[:1]))[0]
+        if not first or self._has_token(marker) or self._has_token(marker.removeprefix(first)):
+            return f"{self.terminal(space)}? {self.literal(marker)}" if space else self.literal(marker)
+        start = self.terminal(f"{space}? {quoted(first)}" if space else quoted(first))
+        return f"{self.rule(start, '[lazy]')} {self.literal(marker.removeprefix(first))}"
 
     def text_without(self, marker: str, allowed: str = ANY_TEXT) -> str:
         """A terminal for text that cannot hold the marker's start. No text holds a control token."""
-        first = self._first(marker)
-        return self.terminal(
-            allowed if first in self._ids else f"({allowed}) & ~({ANY_TEXT} {quoted(first)} {ANY_TEXT})"
-        )
+        _, first, rest = self._cut(marker)
+        if self._has_token(rest):
+            return self.terminal(allowed)
+        return self.terminal(f"({allowed}) & ~({ANY_TEXT} {quoted(first)} {ANY_TEXT})")
 
     def text_until(self, marker: str, allowed: str | None = None) -> str:
         """Any text, or the `allowed` text, and then the marker. After any text, its white space is optional."""
-        first = self._first(marker)
-        space, _, rest = marker.partition(first)
+        space, first, rest = self._cut(marker)
         lead = f"{self.text_without(marker, allowed)} {quoted(space) if space else ''}" if allowed else ANY_TEXT
-        if first in self._ids:
-            return f"{self.terminal(lead)} {self.literal(first + rest)}"
-        return f"{self.rule(self.terminal(f'{lead} {quoted(first)}'), '[lazy]')} {self.literal(rest)}"
+        terminal = self.terminal(f"{lead} {quoted(first)}" if first else lead)
+        return f"{terminal if self._has_token(rest) else self.rule(terminal, '[lazy]')} {self.literal(rest)}"
 
-    def _first(self, marker: str) -> str:
-        return self.pieces(marker.strip())[0].split()[0]
+    def _has_token(self, text: str) -> bool:
+        """Whether it starts with a control token."""
+        return self._control.match(text) is not None
+
+    def _cut(self, marker: str) -> tuple[str, str, str]:
+        """Its leading white space, its first word as far as that is ordinary text, and the rest."""
+        bare = marker.lstrip()
+        first = "" if self._has_token(bare) else _SLOT.split(self.pieces(bare)[0].split()[0])[0]
+        return marker.removesuffix(bare), first, bare.removeprefix(first)

@@ -13,7 +13,7 @@ from autodeploy.chat.tools import Tools
 from autodeploy.core.outputs import AnswerPart, ToolCall
 
 LONG_ARGUMENTS = 256
-"""A call whose arguments have more characters is shown as it comes. A shorter one waits until it is known to be good."""
+"""A call whose arguments have more characters is shown as it comes. A shorter one waits until it is whole."""
 
 _OWN_CHARACTERS = re.compile(f"[{SPELLED}{END}{CUT}]")
 

@@ -13,6 +13,7 @@ from autodeploy.chat.answer_grammar import AnswerGrammar
 from autodeploy.chat.format import ChatFormat
 from autodeploy.chat.messages import Json, Message, check_arguments
 from autodeploy.chat.parser import AnswerParser
+from autodeploy.chat.preambles import Preambles
 from autodeploy.chat.rendering import render
 from autodeploy.chat.shield import Shield
 from autodeploy.chat.syntax import ReasoningSpan
@@ -192,7 +193,9 @@ def _shielded_text(form: ChatFormat, shield: Shield, messages: Sequence[Message]
         tools=tools if tools and form.takes_tools else None,
         **variables,
     )
-    text = render(template, history.arranged(form, messages, tools), prefers_parts=form.prefers_parts)
+    preambles = Preambles(form.syntax)
+    arranged = history.arranged(form, preambles.taken_from(messages) if form.lacks_preambles else messages, tools)
+    text = preambles.put_into(render(template, arranged, prefers_parts=form.prefers_parts))
     if options.reasoning_effort == "none" and form.syntax.reasoning and form.template.open_reasoning(text):
         text += form.syntax.reasoning.close * (not options.wants_reasoning)  # This template has no switch.
     return text

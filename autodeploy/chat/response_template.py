@@ -181,7 +181,7 @@ class ResponseTemplate:
         return prompt[anchors[-1].end() :] if anchors else last_message
 
     def new_region_parser(self, *, with_calls: bool, prefix: str) -> Any:
-        """The first stage. It never closes a call, whose value is its opener, all the rest, and any name in the opener."""
+        """The first stage. It never closes a call, whose value is its opener, all the rest, and any name in that."""
         from transformers.utils.chat_parsing import ResponseParser
 
         return ResponseParser(self._for_regions[with_calls], prefix=prefix)

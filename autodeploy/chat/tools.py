@@ -19,6 +19,7 @@ CUSTOM_ARGUMENT = "input"
 """The one argument of a tool that takes plain text."""
 _OWN_KEYS = "defer_loading", "input_grammar"  # No template is shown these.
 _MAX_NAME_LENGTH = 256
+_MAX_GRAMMAR_CHARACTERS = 2**15
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
@@ -33,6 +34,10 @@ class InputGrammar(NamedTuple):
         if not (isinstance(given, Mapping) and isinstance(given.get("definition"), str) and given["definition"]):
             raise ValueError(f"tools: the grammar of {name!r} must have a syntax, and a definition that is not empty")
         check_choice(f"tools: the syntax of the grammar of {name!r}", given.get("syntax"), ("lark", "regex"))
+        if (size := len(given["definition"])) > _MAX_GRAMMAR_CHARACTERS:
+            raise ValueError(
+                f"tools: the grammar of {name!r} has {size:,} characters, and the limit is {_MAX_GRAMMAR_CHARACTERS:,}"
+            )
         return cls(given["syntax"], given["definition"])
 
 

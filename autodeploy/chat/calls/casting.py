@@ -91,7 +91,7 @@ class Expected:
         return not self._typed or any(type_name in _type_names(schema) for schema in self._typed)
 
     def cast(self, text: str) -> Any:
-        """Where a string is allowed too, a number or a boolean is taken only if it surely fits and prints as the text."""
+        """Where a string is allowed too, a number or a boolean is taken only if it surely fits and prints the same."""
         schemas = self._typed
         strings = [schema for schema in schemas if _fits(text, schema)]
         if any(_listed(schema) for schema in strings):

@@ -145,7 +145,7 @@ class CallScanner:
             call = self._begin()
             found = yield from cursor.match(regex.compile(named))
             self._name(call, found and found[1])
-            yield from self._python_arguments(call, named)
+            yield from self._python_arguments(call, rf"(?:{named}|[\w.-]+\({_PYTHON_KEY}=)")
 
     def _python_arguments(self, call: ScannedCall, next_call: str) -> Reading[None]:
         """Some templates escape nothing in a string, so a quote ends one only where the call can go on."""

@@ -56,7 +56,9 @@ class AnswerReader:
     def _place(self, token: int) -> None:
         piece = "" if token in self._hidden else self._detokenizer.add(token)
         if (spelling := self._spellings.get(token)) is not None:
-            found = piece.rfind(spelling)
-            start = self._num_decoded + (len(piece) if found < 0 else found)
-            self._waiting.append(_Marker(start, start if found < 0 else start + len(spelling), spelling))
+            if (found := piece.rfind(spelling)) >= 0:
+                start, width = self._num_decoded + found, len(spelling)
+            else:  # It follows any U+FFFD that is held back as a possible start of a character.
+                start, width = self._num_decoded + len(piece) + len(self._detokenizer.flush()), 0
+            self._waiting.append(_Marker(start, start + width, spelling))
         self._num_decoded += len(piece)

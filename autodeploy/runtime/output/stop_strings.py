@@ -28,6 +28,7 @@ class StopStringChecker:
         self._tail = ""  # The end of the text, of which the last `_unreleased` characters are still to be released.
         self._unreleased = 0
         self._unsearched = 0  # The last characters, which wait until they are known to open no reasoning.
+        self._may_stop_unsearched = False
         self._num_counting = 0  # The last characters, which follow any reasoning.
         self._is_finished = False
 
@@ -43,6 +44,7 @@ class StopStringChecker:
                 _, found, rest = piece.rpartition(before.markers.end[-1])
                 self._num_counting = len(rest) if found else 0
             elif not after.is_over and (after.unfinished or not after.markers.repeats):
+                self._may_stop_unsearched = may_stop
                 return None
             self._has_reasoned |= after.is_inside or before.is_inside
         return self._search(may_stop)
@@ -51,6 +53,7 @@ class StopStringChecker:
         """As `add`, for the text that the detokenizer still holds when no more tokens will come."""
         if self._is_finished:
             return None
+        may_stop = may_stop or (self._may_stop_unsearched and self._unsearched > 0)
         self._append(self._detokenizer.flush())
         stop = self._search(may_stop and not (self._reasoning and self._reasoning.is_inside))
         self._is_finished = True
