@@ -25,9 +25,8 @@ def _parts(template: ResponseTemplate, text: str) -> list[Json | None]:
     parser = AnswerParser(template, Tools.checked(PROBE_TOOLS, None, None), (), (), "")
     parser.add_text(text)
     parser.finish(is_cut=False)
-    return [
-        part.call and {"name": part.call.name, "arguments": json.loads(part.call.arguments)} for part in parser.parts
-    ]
+    calls = (part.call for part in parser.parts)
+    return [{"name": call.name, "arguments": json.loads(call.arguments)} if call else None for call in calls]
 
 
 def _reads_back(template: ResponseTemplate, text: str, functions: Sequence[Json]) -> bool:
@@ -86,11 +85,12 @@ class ChatFormat:
         self.template = self.derived_template = _derived_template(self.syntax)
         if spec is not None:
             self.template = ResponseTemplate(spec)
-            self.template = ResponseTemplate(spec, self.syntax.calls if self.can_enforce else None)
+            if self.can_enforce:  # Then the syntax can show a long call as it comes.
+                self.template = ResponseTemplate(spec, self.syntax.calls)
         self.lacks_preambles = bool(self.syntax.preamble_open) and not prober.shows_preamble(self.syntax.preamble_open)
         # A template that lists tools leaves their form to the model, which may not know the generic one.
         is_generic = self.syntax.calls is known.GENERIC_CALLS and self.can_enforce
-        self.describes_calls = self.shows_tools and not (is_generic and not prober.asks_for(known.GENERIC_CALLS))
+        self.describes_calls = self.shows_tools and (not is_generic or prober.asks_for(known.GENERIC_CALLS))
         self.reasoning = self.syntax.reasoning if spec is None else self._reasoning_in_spec()
         self.opens_reasoning = bool(self.template.open_reasoning(prober.thinking_prompt()))
 

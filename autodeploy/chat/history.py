@@ -14,11 +14,9 @@ _TOOLS_PROMPT = """# Tools
 You can call these functions:
 <tools>
 {tools}
-</tools>
-
-To call one, {how}"""
-_CALLS_PROMPT = "To call a tool, {how}"
-_HOW_TO_CALL = "write its name and arguments in exactly this form, and then wait for the result:\n{example}"
+</tools>"""
+_CALLS_PROMPT = """To call {what}, write its name and arguments in exactly this form, and then wait for the result:
+{example}"""
 _EXAMPLE = {"name": "function_name", "arguments": {"argument_name": "value"}}
 
 
@@ -112,11 +110,15 @@ def _results_in_order(messages: Sequence[Message]) -> list[Message]:
 
 
 def _tools_described(form: ChatFormat, messages: list[Message], tools: Sequence[Json]) -> list[Message]:
-    listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    how = _HOW_TO_CALL.format(example=(form.syntax.calls or known.GENERIC_CALLS).write([_EXAMPLE]))
-    description = Message.of(
-        "system", (_CALLS_PROMPT if form.shows_tools else _TOOLS_PROMPT).format(tools=listed, how=how)
-    )
+    """Adds what the template leaves out. A form that a given spec would not read is not asked for."""
+    paragraphs = []
+    if not form.shows_tools:
+        listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+        paragraphs.append(_TOOLS_PROMPT.format(tools=listed))
+    if form.syntax.calls and form.can_enforce:
+        example = form.syntax.calls.write([_EXAMPLE])
+        paragraphs.append(_CALLS_PROMPT.format(what="a tool" if form.shows_tools else "one", example=example))
+    description = Message.of("system", "\n\n".join(paragraphs))
     if messages[0].role in INSTRUCTIONS:
         return [messages[0].followed_by(description), *messages[1:]]
     return [description, *messages]

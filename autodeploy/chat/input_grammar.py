@@ -131,7 +131,8 @@ def _either(alternatives: list[list[str]], repeats: str = "") -> list[str]:
 
 def _with_loops(name: str, body: list[str]) -> list[str]:
     """The same rule, in which an alternative that starts or ends with the rule itself is a repetition."""
-    bases, before, after, between = [], [], [], []
+    kinds: list[list[list[str]]] = [[], [], [], []]
+    bases, before, after, between = kinds
     for pieces in _alternatives(body):
         starts = len(pieces) > 1 and pieces[0] == name and pieces[1][0] not in "*+?~{"
         ends = len(pieces) > 1 and pieces[-1] == name

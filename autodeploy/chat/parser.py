@@ -1,4 +1,4 @@
-"""Splits an answer into reasoning, content and calls as it arrives. The result does not depend on how it is cut up."""
+"""Splits an answer into reasoning, content and calls as it arrives. They do not depend on how it is cut up."""
 
 import functools
 import re

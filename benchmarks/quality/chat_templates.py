@@ -27,12 +27,9 @@ from autodeploy.text.token_text import TokenText
 
 _QUESTION = {"role": "user", "content": "Go on."}
 _TYPES = {"path": "string", "text": "string", "count": "integer", "force": "boolean", "lines": "array"}
-_PARAMETERS = {
-    "type": "object",
-    "properties": {name: {"type": kind, "description": name} for name, kind in _TYPES.items()},
-    "required": [],
-}
-_PARAMETERS["properties"]["lines"]["items"] = {"type": "integer"}  # type: ignore[index]
+_PROPERTIES: Json = {name: {"type": kind, "description": name} for name, kind in _TYPES.items()}
+_PROPERTIES["lines"]["items"] = {"type": "integer"}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
 _TOOLS = [
     {"type": "function", "function": {"name": name, "description": "Edits a file", "parameters": _PARAMETERS}}
     for name in ("edit", "edit_all")
@@ -78,7 +75,7 @@ class _Trial:
         self._vocabulary = GrammarVocabulary(self._token_text, len(self._tokenizer))
 
     def prompt(self, *later: Json, **options: Any) -> Encoded:
-        defaults = {"tools": _TOOLS, "add_generation_prompt": True, "reasoning_effort": "none"}
+        defaults: Json = {"tools": _TOOLS, "add_generation_prompt": True, "reasoning_effort": "none"}
         return self._encoder.encode_chat([_QUESTION, *later], **defaults | options)
 
     def takes_a_question(self) -> bool:

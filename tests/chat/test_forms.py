@@ -5,7 +5,7 @@ import pytest
 from benchmarks.quality.chat_templates import checked
 from tests.chat.scripted import QUESTION, call, calls_of, parsed, scripted, tool
 from tests.chat.templates import OWN, RARER, mostly_thorough, template
-from tests.chat.test_answers import JSON_CALL, PLAIN, UNKNOWN, A, with_template
+from tests.chat.test_answers import JSON_CALL, PLAIN, SPEC, UNKNOWN, A, with_template
 from tests.chat.test_round_trip import EMPTY, INDENTED, NESTED, TYPED, assert_every_split_gives, message, written
 from tests.tokenizer_kinds import byte_level
 
@@ -114,6 +114,11 @@ def test_otherwise_the_prompt_asks_for_the_generic_form(source):
         1
     ] * 3
     assert calls_of(model.answer(model.prompt(), GENERIC_CALL)) == [A]
+
+
+def test_the_prompt_asks_for_no_form_that_a_given_spec_would_not_read():
+    text = scripted("generic").prompt(response_template=SPEC).text
+    assert ("Edits a file" in text, "<tool_call>" in text) == (True, False)
 
 
 def test_a_template_that_asks_for_the_generic_form_itself_is_left_alone():

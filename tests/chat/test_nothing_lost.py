@@ -125,6 +125,18 @@ def test_a_long_call_that_is_cut_off_stays_unfinished_and_is_content(name):
     assert output.content.count("if a < b") >= 18
 
 
+def test_a_long_call_is_shown_beside_a_given_spec_that_reads_the_templates_form():
+    model = scripted("json")
+    calls = {"open": "<call>", "close": "</call>", "content": "json", "repeats": True}
+    prompt = model.prompt(
+        response_template={"start_anchor": "assistant", "fields": {"content": {}, "tool_calls": calls}}
+    )
+    functions = [call("edit", text=LONG_TEXT)]
+    outputs = token_by_token(model, prompt, model.form.syntax.calls.write(functions))
+    assert [part.is_whole for output in (outputs[-9], outputs[-1]) for part in output.parts] == [False, True]
+    assert calls_of(outputs[-1]) == functions
+
+
 def test_a_long_value_that_only_starts_as_a_list_is_text():
     model = scripted("tagged")
     functions = [call("edit", places=json.dumps(list(range(99))) + " and so on"), call("edit", text="[" + LONG_TEXT)]

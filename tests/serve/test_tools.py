@@ -12,7 +12,7 @@ from tests.chat.test_answers import UNKNOWN
 from tests.llava import conversation, picture, save_llava
 from tests.models import save_noisy_copy
 from tests.serve.hosting import CHAT, MESSAGES, hosted
-from tests.serve.scripted import CALL, WEATHER, WHOLE_TURN, saying
+from tests.serve.scripted import CALL, WEATHER, WHOLE_TURN, named_events, saying
 
 TOOLS = [{"type": "function", "function": WEATHER}]
 ARGUMENTS = ['{"city": "Oslo"}', '{"city": "Lima"}']
@@ -61,6 +61,25 @@ def test_a_call_that_the_limit_cuts_off_is_not_a_call(agent, client):
     assert (whole.finish_reason, whole.message.content) == ("tool_calls", None)
     assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)
     assert text.startswith(cut.message.content or "?")
+
+
+def test_a_long_call_that_is_cut_off_is_closed_in_a_stream_and_left_out_of_a_whole_response(agent, agent_server):
+    body = {"input": "Hi", "tools": [{"type": "function", **WEATHER}], "max_output_tokens": 400}
+    with saying(agent, CALL % ("weather", json.dumps({"city": "x" * 500}))):
+        streamed = named_events(agent_server, "/v1/responses", body)[-1]["response"]
+        whole = agent_server.ask("/v1/responses", body)[1]
+    assert [(item["type"], item["status"]) for item in streamed["output"]] == [
+        ("function_call", "incomplete"),
+        ("message", "incomplete"),
+    ]
+    assert [item["content"] for item in whole["output"]] == [streamed["output"][1]["content"]]
+
+
+def test_a_number_that_python_cannot_hold_reaches_a_message_as_it_was_written(agent, agent_server):
+    tools = [{"name": "weather", "input_schema": WEATHER["parameters"]}]
+    body = {"model": "tiny", "messages": MESSAGES, "tools": tools, "max_tokens": 99}
+    with saying(agent, CALL % ("weather", '{"city": 1e999}')), agent_server.sent("/v1/messages", body) as connection:
+        assert '"input": {"city": 1e999}' in connection.getresponse().read().decode()
 
 
 def test_forced_calls_are_exact_on_trees_that_cross_the_end_of_the_reasoning(agent, agent_model, tmp_path):
