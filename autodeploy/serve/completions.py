@@ -258,7 +258,7 @@ class ChatAnswer(CompletionAnswer):
         entries = []
         for at, call in enumerate(part.call for part in parts if part.call and (part.is_whole or self._body.stream)):
             kind, field = ("custom", "input") if call.name in self._custom_names else ("function", "arguments")
-            place = {"index": at} if self._body.stream else {}
+            place: Json = {"index": at} if self._body.stream else {}
             if (sent := self._sent_of_calls.get((index, at))) is None:
                 entries.append(
                     {"id": call_id(), "type": kind, kind: {"name": call.name, field: call.arguments}} | place

@@ -63,7 +63,8 @@ class Script:
         self.parts_read.append(last + 1)
         arguments = {self._agent.command_argument: f"cat part{last + 1}.txt"}
         call = json.dumps({"name": self._agent.shell_tool, "arguments": arguments})
-        return f"<think>\nPart {last + 1} is next.\n</think>\n<tool_call>\n{call}\n</tool_call>"
+        thought = "" if text.rstrip().endswith("</think>") else f"<think>\nPart {last + 1} is next.\n</think>\n"
+        return f"{thought}<tool_call>\n{call}\n</tool_call>"
 
 
 def _save_model(folder: Path) -> None:

@@ -91,5 +91,6 @@ def run_isolated(home: Path, *arguments: object) -> int:
     assert spec, "run this with python -m"
     program = [sys.executable, "-m", spec.name, *sys.argv[1:], *map(str, arguments)]
     environment = {"HOME": str(home), "PATH": os.environ["PATH"], "HF_HUB_OFFLINE": "1", _INSIDE: "1"}
+    environment |= {name: os.environ[name] for name in os.environ.keys() & {"OMP_NUM_THREADS"}}
     command = [*namespaces, "sh", "-c", 'ip link set lo up && "$@"', "sh", *program]
     return subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode

@@ -1,6 +1,6 @@
 """The content blocks of `/v1/messages`, and what a chat's message holds in their place."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -37,7 +37,7 @@ class Tool(Fields):
         if self.type != "custom":
             log_ignored("hosted tool", self.type)
             return []
-        examples = self.input_examples and f"Examples of its input: {as_text(self.input_examples)}"
+        examples = f"Examples of its input: {as_text(self.input_examples)}" if self.input_examples else None
         description = "\n".join(filter(None, (self.description, examples)))
         details = {"description": description, "parameters": self.input_schema, "strict": self.strict}
         function = {"name": self.name} | {key: value for key, value in details.items() if value}
@@ -53,7 +53,7 @@ AnyTool = Annotated[Tool, BeforeValidator(_only_the_type_if_hosted)]
 
 
 class _Block(Fields):
-    HARMLESS = "cache_control", "citations", "caller", "parsed_output", "toolset_name"
+    HARMLESS: ClassVar[Collection[str]] = "cache_control", "citations", "caller", "parsed_output", "toolset_name"
 
 
 class Shown(_Block):

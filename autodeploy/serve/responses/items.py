@@ -1,6 +1,7 @@
 """The input items of `/v1/responses`, and their content parts."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Collection
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -24,7 +25,15 @@ _NOTED = {
 
 
 class _Part(Fields):
-    HARMLESS = "annotations", "logprobs", "parsed", "detail", "prompt_cache_breakpoint", "file_id", "file_url"
+    HARMLESS: ClassVar[Collection[str]] = (
+        "annotations",
+        "logprobs",
+        "parsed",
+        "detail",
+        "prompt_cache_breakpoint",
+        "file_id",
+        "file_url",
+    )
 
     def as_part(self) -> Json:
         raise NotImplementedError
@@ -83,7 +92,7 @@ def chat_content(content: Content) -> str | list[Json]:
 
 
 class Item(Fields):
-    HARMLESS = (
+    HARMLESS: ClassVar[Collection[str]] = (
         *("id", "status", "phase", "encrypted_content", "parsed_arguments", "name", "namespace"),
         *("async", "caller", "created_by"),
     )
