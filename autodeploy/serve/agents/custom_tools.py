@@ -31,6 +31,11 @@ def as_arguments(text: Any) -> str:
     return json.dumps({CUSTOM_ARGUMENT: text})
 
 
+def as_content(call: ToolCall) -> AnswerPart:
+    """For a call that its API has no form for."""
+    return AnswerPart("content", f"{call.name}({call.arguments})")
+
+
 def with_bare_inputs(parts: Sequence[AnswerPart], names: Collection[str]) -> list[AnswerPart]:
     """A call of one of these carries its input in place of JSON. Without one it is malformed, and so content."""
     shown = []
@@ -40,7 +45,7 @@ def with_bare_inputs(parts: Sequence[AnswerPart], names: Collection[str]) -> lis
         elif (text := input_so_far(part.call.arguments)) is not None:
             shown.append(part._replace(call=ToolCall(part.call.name, text)))
         elif part.is_whole:
-            shown.append(AnswerPart("content", f"{part.call.name}({part.call.arguments})"))
+            shown.append(as_content(part.call))
     return shown
 
 
@@ -70,7 +75,6 @@ def function_call(chat_call: Any) -> Any:
 
 
 def function_choice(chat_choice: Any) -> Any:
-    """The lists of `allowed_tools` need no change but of their entries."""
     if custom := _custom(chat_choice):
         return named(custom["name"])
     allowed = chat_choice.get("allowed_tools") if isinstance(chat_choice, dict) else None

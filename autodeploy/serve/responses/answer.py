@@ -5,8 +5,10 @@ import time
 import uuid
 from collections.abc import Sequence
 
+import pydantic_core
+
 from autodeploy.core.outputs import AnswerPart, RequestOutput
-from autodeploy.serve.agents.custom_tools import with_bare_inputs
+from autodeploy.serve.agents.custom_tools import as_content, with_bare_inputs
 from autodeploy.serve.answer import BlockAnswer, call_id
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
@@ -30,6 +32,15 @@ def _content_part(item_type: str, text: str) -> Json:
     if item_type == "reasoning":
         return {"type": "reasoning_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _can_be_held(arguments: str) -> bool:
+    """A search's arguments are sent as an object, and JSON has numbers and depths that Python cannot write again."""
+    try:
+        json.dumps(pydantic_core.from_json(arguments), allow_nan=False)
+    except ValueError:
+        return False
+    return True
 
 
 class ResponsesAnswer(BlockAnswer):
@@ -104,10 +115,13 @@ class ResponsesAnswer(BlockAnswer):
     def _shown(self, parts: Sequence[AnswerPart]) -> Sequence[AnswerPart]:
         if self._body.max_tokens == 0:
             return []
-        shown = (
-            part for part in parts if part.is_whole or not (part.call and self._tools[part.call.name].kind == SEARCH)
-        )
-        return with_bare_inputs(list(shown), self._custom_names)
+        shown = []
+        for part in with_bare_inputs(parts, self._custom_names):
+            if not (part.call and self._tools[part.call.name].kind == SEARCH):
+                shown.append(part)
+            elif part.is_whole:
+                shown.append(part if _can_be_held(part.call.arguments) else as_content(part.call))
+        return shown
 
     def _new_item(self, part: AnswerPart) -> Json:
         if part.kind == "reasoning":

@@ -142,6 +142,8 @@ def test_a_search_for_tools_goes_to_the_client_and_its_finds_can_be_called(agent
     assert after.startswith(prompts[0] + CALL % ("tool_search", '{"query": "sky"}') + "<|done|><|role|>tool\n")
     assert "Above.\\nDoes look." in after
     assert [(item["namespace"], item["name"]) for item in answer["output"]] == [("sky", "look")]
+    answer, _ = exchange(RESPONSES, body, CALL % ("tool_search", '{"limit": 1e999}'))
+    assert [item["type"] for item in answer["output"]] == ["message"]
 
 
 def test_later_tools_and_updates_keep_a_responses_prefix(exchange, agent_server):

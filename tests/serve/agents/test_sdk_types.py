@@ -46,17 +46,25 @@ def section(title):
 
 
 @pytest.fixture(scope="module")
-def service(agent):
-    return create_app(agent, served_model_name="tiny").state.service
+def prompt_of(agent):
+    """Most requests come to the same chat as another, which is rendered once."""
+    service, prompts = create_app(agent, served_model_name="tiny").state.service, {}
+
+    def prompt_of(body):
+        if (chat := body.model_dump_json(exclude={"source"})) not in prompts:
+            prompts[chat] = service.counted(body).text
+        return prompts[chat]
+
+    return prompt_of
 
 
-def problems(service, parse, history, example):
+def problems(prompt_of, parse, history, example):
     """The example's history stands between two questions, as that of an agent does."""
     given = example.value.get(history, [])
     body = example.value | {"model": "tiny", history: given if isinstance(given, str) else [QUESTION, *given, QUESTION]}
     place = ".".join(example.path)
     try:
-        prompt = service.counted(parse(json.dumps(body).encode())).text
+        prompt = prompt_of(parse(json.dumps(body).encode()))
     except ApiError as error:
         said = [
             text.format(*match.groups()) for kind, text in REFUSALS.items() if (match := re.match(kind, str(error)))
@@ -75,18 +83,13 @@ def problems(service, parse, history, example):
         (chat.CompletionCreateParamsNonStreaming, ChatBody.parse, "messages"),
         (responses.ResponseCreateParamsNonStreaming, ResponsesRequest.parse_as_chat, "input"),
         (beta_messages.MessageCreateParamsNonStreaming, MessagesRequest.parse_as_chat, "messages"),
-        pytest.param(
-            messages.MessageCreateParamsNonStreaming,
-            MessagesRequest.parse_as_chat,
-            "messages",
-            marks=pytest.mark.thorough,
-        ),
+        (messages.MessageCreateParamsNonStreaming, MessagesRequest.parse_as_chat, "messages"),
     ],
     ids=["chat", "responses", "beta messages", "messages"],
 )
-def test_every_field_and_type_is_taken_or_refused_as_documented(service, monkeypatch, kind, parse, history):
+def test_every_field_and_type_is_taken_or_refused_as_documented(prompt_of, monkeypatch, kind, parse, history):
     monkeypatch.setattr(fields, "_logged", logged := set())
     cases = {json.dumps(example.value): example for example in examples(kind, seen=set())}
     assert len(cases) > 150
-    assert [problem for case in cases.values() for problem in problems(service, parse, history, case)] == []
+    assert [problem for case in cases.values() for problem in problems(prompt_of, parse, history, case)] == []
     assert {line for line in logged if line.startswith("unknown")} == set()
