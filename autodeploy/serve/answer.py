@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import pydantic_core
 
-from autodeploy.core.outputs import AnswerPart, CompletionOutput, RequestOutput
+from autodeploy.core.outputs import AnswerPart, CompletionOutput, RequestOutput, ToolCall
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
 from autodeploy.serve.protocol import Body
@@ -27,6 +27,18 @@ def compact_json(event: Json) -> str:
         return pydantic_core.to_json(event, ensure_ascii=True).decode()
     except pydantic_core.PydanticSerializationError:  # Only the slower encoder can write a lone surrogate.
         return json.dumps(event, separators=(",", ":"))
+
+
+def check_not_withdrawn(part: AnswerPart, output: CompletionOutput) -> None:
+    """For a call that its stream's client would take for whole once it is closed. Only an error can take it back.
+
+    That is not needed for the last call of an answer that has reached its limit, since clients are told of that.
+    """
+    if part.is_whole:
+        return
+    last_call = next(each for each in reversed(output.parts) if each.call)
+    if output.finish_reason != "length" or last_call.is_whole:
+        raise ApiError(500, "the model wrote a malformed call, of which a part has been streamed; do not run it")
 
 
 class Answer(abc.ABC):
@@ -108,6 +120,8 @@ class BlockAnswer(Answer):
             self._num_sent = len(text)
             is_last = index == len(parts) - 1
             if (part.call and part.is_whole) or output.finish_reason or not is_last:
+                if part.call and not self._shows_a_break(part.call):
+                    check_not_withdrawn(part, output)
                 is_cut = not part.is_whole if part.call else output.finish_reason == "length" and is_last
                 events += self._close(index, part, is_cut=is_cut)
                 self._num_closed += 1
@@ -120,6 +134,10 @@ class BlockAnswer(Answer):
     @abc.abstractmethod
     def _shown(self, parts: Sequence[AnswerPart]) -> Sequence[AnswerPart]:
         """The parts as this API shows them."""
+
+    @abc.abstractmethod
+    def _shows_a_break(self, call: ToolCall) -> bool:
+        """Whether this API's clients can tell by a call's arguments that they are unfinished."""
 
     @abc.abstractmethod
     def _open(self, index: int, part: AnswerPart) -> list[Json]: ...

@@ -9,7 +9,7 @@ from typing import Any
 
 from autodeploy.core.outputs import AnswerPart, CompletionOutput, Logprob, RequestOutput
 from autodeploy.serve.agents import custom_tools
-from autodeploy.serve.answer import Answer, call_id, compact_json
+from autodeploy.serve.answer import Answer, call_id, check_not_withdrawn, compact_json
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
 from autodeploy.serve.offsets import TextOffsets, echo_offsets
@@ -244,6 +244,10 @@ class ChatAnswer(CompletionAnswer):
         reasoning, content = output.reasoning_content or "", output.content or ""
         if self._custom_names:  # A malformed call of one has become content.
             content = "".join(part.text for part in parts if part.kind == "content")
+        if self._body.stream and output.finish_reason:
+            for part in parts:
+                if part.call and part.call.name in self._custom_names:  # Bare text does not show where it breaks off.
+                    check_not_withdrawn(part, output)
         sent_reasoning, sent_content = self._sent.get(index, (0, 0))
         self._sent[index] = len(reasoning), len(content)
         new: Json = {"content": content[sent_content:]}

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 
+import anthropic
 import openai
 import pytest
 
@@ -73,6 +74,34 @@ def test_a_long_call_that_is_cut_off_is_closed_in_a_stream_and_left_out_of_a_who
         ("message", "incomplete"),
     ]
     assert [item["content"] for item in whole["output"]] == [streamed["output"][1]["content"]]
+
+
+def malformed(name, key):
+    return CALL % (name, f'{{"{key}": "{"x" * 260}"y"}}')
+
+
+def test_anthropics_sdk_takes_no_part_of_a_long_call_for_a_call(agent, agent_server):
+    messages = anthropic.Anthropic(base_url=agent_server.url, api_key="none", max_retries=0).messages
+    request = {"model": "tiny", "messages": MESSAGES, "tools": [{"name": "weather", "input_schema": {}}]}
+    with saying(agent, malformed("weather", "city") + CALL % ("weather", ARGUMENTS[0])):
+        with messages.stream(**request, max_tokens=500) as stream, pytest.raises(anthropic.APIError, match="malformed"):
+            stream.get_final_message()
+        with messages.stream(**request, max_tokens=295) as stream:
+            cut = stream.get_final_message()
+        whole = messages.create(**request, max_tokens=500)
+    assert (cut.stop_reason, [block.type for block in cut.content]) == ("max_tokens", ["tool_use", "text"])
+    assert [block.input for block in whole.content if block.type == "tool_use"] == [{"city": "Oslo"}]
+
+
+def test_a_stream_fails_rather_than_end_with_a_part_of_a_custom_input(agent, agent_server, client):
+    with saying(agent, malformed("run", "input")):
+        body = {"input": "Hi", "tools": [{"type": "custom", "name": "run"}]}
+        kinds = [event["type"] for event in named_events(agent_server, "/v1/responses", body)]
+        tools = [{"type": "custom", "custom": {"name": "run"}}]
+        with pytest.raises(openai.APIError, match="malformed"):
+            list(client.chat.completions.create(model="tiny", messages=MESSAGES, tools=tools, stream=True))
+    assert kinds[-1] == "response.failed"
+    assert "response.output_item.done" not in kinds
 
 
 def test_a_number_that_python_cannot_hold_reaches_a_message_as_it_was_written(agent, agent_server):

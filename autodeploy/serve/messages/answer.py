@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Sequence
 
-from autodeploy.core.outputs import AnswerPart, RequestOutput
+from autodeploy.core.outputs import AnswerPart, RequestOutput, ToolCall
 from autodeploy.serve.answer import BlockAnswer, call_id
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
@@ -84,6 +84,9 @@ class MessagesAnswer(BlockAnswer):
         if self._body.max_tokens == 0:
             return []
         return [part for part in parts if part.kind != "reasoning" or self._includes_thinking]
+
+    def _shows_a_break(self, call: ToolCall) -> bool:
+        return False  # Anthropic's SDKs make an object of whatever JSON has come.
 
     def _open(self, index: int, part: AnswerPart) -> list[Json]:
         block: Json = {"type": "text", "text": ""}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import pydantic_core
 
-from autodeploy.core.outputs import AnswerPart, RequestOutput
+from autodeploy.core.outputs import AnswerPart, RequestOutput, ToolCall
 from autodeploy.serve.agents.custom_tools import as_content, with_bare_inputs
 from autodeploy.serve.answer import BlockAnswer, call_id
 from autodeploy.serve.errors import ApiError
@@ -122,6 +122,9 @@ class ResponsesAnswer(BlockAnswer):
             elif part.is_whole:
                 shown.append(part if _can_be_held(part.call.arguments) else as_content(part.call))
         return shown
+
+    def _shows_a_break(self, call: ToolCall) -> bool:
+        return call.name not in self._custom_names
 
     def _new_item(self, part: AnswerPart) -> Json:
         if part.kind == "reasoning":
