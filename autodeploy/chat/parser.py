@@ -8,12 +8,10 @@ from typing import Any
 from autodeploy.chat.calls.cursor import CUT, END, SPELLED
 from autodeploy.chat.calls.in_reasoning import CallsInReasoning
 from autodeploy.chat.calls.region import CallRegion
+from autodeploy.chat.calls.scanner import LONG_ARGUMENTS
 from autodeploy.chat.response_template import ResponseTemplate, is_reasoning
 from autodeploy.chat.tools import Tools
 from autodeploy.core.outputs import AnswerPart, ToolCall
-
-LONG_ARGUMENTS = 256
-"""A call whose arguments have more characters is shown as it comes. A shorter one waits until it is whole."""
 
 _OWN_CHARACTERS = re.compile(f"[{SPELLED}{END}{CUT}]")
 

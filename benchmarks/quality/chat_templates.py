@@ -128,6 +128,7 @@ class _Trial:
         calls = [part.call for part in parser.parts if part.call and part.is_whole]
         found = [{"name": call.name, "arguments": json.loads(call.arguments)} for call in calls]
         assert found == functions, f"{text!r:.300} is read as {found!r:.200}"
+        assert all(part.is_whole for part in parser.parts), "a stream would have an unfinished call too"
         assert was_streamed == (_LONG in functions), "a long call is not streamed"
 
 
@@ -135,6 +136,9 @@ def _tried(source: str, *, has_markers: bool) -> Result:
     trial = _Trial(source, has_markers=has_markers)
     try:
         prompt = trial.prompt()
+    except ValueError as error:
+        return Result("refused" if trial.takes_a_question() else "no chat", f"{summary(error):.120}")
+    try:
         assert prompt.plan and prompt.text
         if not (calls := prompt.plan.form.syntax.calls):
             return Result("refused", prompt.plan.unread_calls or "")
@@ -145,9 +149,7 @@ def _tried(source: str, *, has_markers: bool) -> Result:
             trial.check_reading(functions)
             trial.check_forcing(functions)
         trial.check_history()
-    except ValueError as error:
-        return Result("refused" if trial.takes_a_question() else "no chat", f"{summary(error):.120}")
-    except AssertionError as error:
+    except (AssertionError, ValueError) as error:  # Such as for arguments that are no JSON, or a refused next turn.
         return Result("LOST", str(error))
     return Result("generic form" if is_generic else "own form", calls.style.name.lower())
 

@@ -67,6 +67,10 @@ def test_a_tag_that_names_the_type_decides_it():
     [
         (r"""path='a\'b\x41\d', force=True, limit=None,""", {"path": "a'bA\\d", "force": True, "limit": None}),
         ('text="""a "b"\nc""", place={\'line\': 1}', {"text": 'a "b"\nc', "place": {"line": 1}}),
+        (r"text='s/\/a/b/'", {"text": r"s/\/a/b/"}),
+        ("text='print('a', end='')', path='b'", {"text": "print('a', end='')", "path": "b"}),
+        ("text='f('a'), g(b='c')'", {"text": "f('a'), g(b='c')"}),
+        ("text='a', undeclared='b'", {"text": "a", "undeclared": "b"}),
         ("count=123456789012345678901234567890", {"count": 123456789012345678901234567890}),
     ],
 )
@@ -74,6 +78,18 @@ def test_pythons_own_spellings(arguments, expected):
     model = scripted("python")
     output = model.answer(model.prompt(), f"<|calls|>[edit({arguments})]<|no_more|>")
     assert parsed(output) == (None, "", [call("edit", **expected)])
+
+
+def test_a_list_of_python_calls_may_hold_json_objects():
+    model = scripted("python")
+    text = '<|calls|>[{"name": "edit", "arguments": {"path": "a"}}]<|no_more|>'
+    assert parsed(model.answer(model.prompt(), text)) == (None, "", [A])
+
+
+def test_json_in_tags_keeps_its_own_escapes():
+    model = scripted("typed")
+    text = model.form.syntax.calls.write([call("edit", places=["a/b"])]).replace("a/b", r"a\/b")
+    assert calls_of(model.answer(model.prompt(), text)) == [call("edit", places=["a/b"])]
 
 
 def test_a_forced_python_call_may_be_in_pythons_spelling():
@@ -85,6 +101,8 @@ def test_a_malformed_call_in_a_list_keeps_those_before_it():
     model = scripted("python")
     output = model.answer(model.prompt(), '<|calls|>[edit(path="a"), other(x=1)]<|no_more|>')
     assert parsed(output) == (None, "other(x=1)]", [A])
+    output = model.answer(model.prompt(), '<|calls|>[edit(path="a"), other()]<|no_more|>')
+    assert parsed(output) == (None, "other()]", [A])
 
 
 def test_a_template_that_only_lists_tools_has_its_own_form_read_if_tokens_give_that_away():
@@ -178,6 +196,11 @@ def test_formatted_content_does_not_stand_in_reasoning_that_the_template_opened(
         (UNKNOWN, "refused"),
         ("{{ raise_exception('speech only') }}", "no chat"),
         (OWN["json"].replace("f.arguments | tojson", "f.arguments | tojson | replace('é', 'e')"), "LOST"),
+        pytest.param(
+            "{{ raise_exception('no') if 'said2' in messages | string }}" + OWN["json"],
+            "LOST",
+            marks=pytest.mark.thorough,
+        ),
     ],
 )
 def test_the_benchmark_of_templates_tells_them_apart(source, verdict):

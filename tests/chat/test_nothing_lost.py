@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from autodeploy.chat.parser import LONG_ARGUMENTS
+from autodeploy.chat.calls.scanner import LONG_ARGUMENTS
 from autodeploy.chat.tools import input_so_far
 from tests.chat.scripted import call, calls_of, parsed, scripted, tool
 from tests.chat.test_answers import JSON_CALL, PLAIN, A, B
@@ -142,6 +142,24 @@ def test_a_long_value_that_only_starts_as_a_list_is_text():
     functions = [call("edit", places=json.dumps(list(range(99))) + " and so on"), call("edit", text="[" + LONG_TEXT)]
     outputs = token_by_token(model, model.prompt(**PLAIN), model.form.syntax.calls.write(functions))
     assert parsed(outputs[-1]) == (None, "", functions)
+
+
+def test_a_long_value_that_may_be_text_is_not_shown_as_a_list():
+    model = scripted("tagged")
+    functions = [call("edit", untyped=json.dumps(list(range(99))) + " and so on")]
+    output = token_by_token(model, model.prompt(**PLAIN), model.form.syntax.calls.write(functions))[-1]
+    assert (calls_of(output), len(output.parts)) == (functions, 1)
+
+
+@pytest.mark.parametrize("name", ["json", "python"])
+@pytest.mark.parametrize("first", ["a", LONG_TEXT], ids=["short", "long"])
+def test_a_call_that_repeats_a_key_comes_once(name, first):
+    model = scripted(name, "text")
+    text = model.form.syntax.calls.write([call("edit", text=first, zz="b"), A]).replace("zz", "text")
+    output = token_by_token(model, model.prompt(), text)[-1]
+    assert calls_of(output) == [call("edit", text="b"), A]
+    assert len(output.parts) == 2
+    assert output.parts == model.answer(model.prompt(), text).parts
 
 
 def test_a_custom_input_only_grows():

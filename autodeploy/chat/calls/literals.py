@@ -8,6 +8,7 @@ import json
 import math
 import unicodedata
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import regex
 
@@ -21,7 +22,8 @@ _NUMBER = regex.compile(r"-?(?:0|[1-9][0-9]*)(?P<fraction>(?:\.[0-9]+)?(?:[eE][+
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _CLOSERS = {"[": "]", "{": "}"}
 _ESCAPES = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", '"': '"', "\\": "\\", "/": "/"}
-_PYTHON_ESCAPES = _ESCAPES | {"'": "'", "a": "\a", "v": "\v", "\n": ""}
+_EITHER_ESCAPES = _ESCAPES | {"'": "'", "a": "\a", "v": "\v", "\n": ""}
+_STYLE_ESCAPES = {Style.TAGGED: _EITHER_ESCAPES, Style.PYTHON: _EITHER_ESCAPES | {"/": "\\/"}}
 _HEX = "[0-9a-fA-F]"
 _SURROGATES = regex.compile(rf"u([dD][89abAB]{_HEX}{{2}})\\u([dD][c-fC-F]{_HEX}{{2}})")
 _CODE = regex.compile(rf"u{_HEX}{{4}}")
@@ -40,10 +42,26 @@ class Output:
     """The JSON so far."""
 
     def __init__(self) -> None:
-        self.text = ""
+        self._pieces: list[str] = []
+
+    @property
+    def text(self) -> str:
+        self._pieces = ["".join(self._pieces)]
+        return self._pieces[0]
+
+    @text.setter
+    def text(self, text: str) -> None:
+        self._pieces = [text]
 
     def write(self, text: str) -> None:
-        self.text += text
+        self._pieces.append(text)
+
+
+class StringEnd(NamedTuple):
+    """What must follow a Python string's closing quote. Some templates escape nothing, so any other quote is text."""
+
+    of_escaped: Pattern
+    of_unescaped: Pattern  # Once the string has held such a quote.
 
 
 class Members:
@@ -77,17 +95,18 @@ def alternatives(texts: Iterable[str]) -> str:
 
 
 class LiteralReader:
-    """`quote` is the braced style's. Each method raises a `ValueError` for text that is malformed."""
+    """`quote` is the braced style's. A value in tags is JSON or Python. Malformed text raises a `ValueError`."""
 
     def __init__(self, cursor: Cursor, style: Style, quote: str = "") -> None:
         self._cursor = cursor
-        self._is_python = style is Style.PYTHON
+        self._is_python = style in (Style.PYTHON, Style.TAGGED)
+        self._escapes = _STYLE_ESCAPES.get(style, _ESCAPES)
         self._quote = quote
         self._closing_quote = regex.compile(f"{regex.escape(quote)}|(?P<wrong>[{END}{CUT}])")
         self.has_repeated_key = False
 
-    def value(self, write: Write, after_string: Pattern | None = None) -> Reading[None]:
-        """If the value is a Python string, only a quote that `after_string` follows ends it."""
+    def value(self, write: Write, after_string: StringEnd | None = None) -> Reading[None]:
+        """`after_string` counts if the value is a string, and not for those within it."""
         cursor = self._cursor
         enclosing: list[tuple[str, Members]] = []
         while True:
@@ -137,7 +156,7 @@ class LiteralReader:
         members.add((yield from self.key()) if closer == "}" else None)
         return True
 
-    def _scalar(self, write: Write, after_string: Pattern | None) -> Reading[None]:
+    def _scalar(self, write: Write, after_string: StringEnd | None) -> Reading[None]:
         if (yield from self._cursor.peek()) in ('"', "'", self._quote[:1]):
             write('"')
             if not (yield from self._string(lambda text: write(escaped(text)), after_string)):
@@ -147,7 +166,7 @@ class LiteralReader:
             word = yield from self._cursor.match(_WORD)
             write(_word(word[0] if word else ""))
 
-    def _string(self, take: Write, after_string: Pattern | None) -> Reading[bool]:
+    def _string(self, take: Write, after_string: StringEnd | None) -> Reading[bool]:
         """Gives its characters to `take`, if one starts here."""
         cursor = self._cursor
         if self._quote and (yield from cursor.accept(self._quote)):
@@ -164,9 +183,10 @@ class LiteralReader:
                 return True
         return False
 
-    def _escaped_string(self, take: Write, quote: str, after_string: Pattern | None) -> Reading[None]:
+    def _escaped_string(self, take: Write, quote: str, after_string: StringEnd | None) -> Reading[None]:
         cursor = self._cursor
         plain = _PLAIN_PYTHON if self._is_python else _PLAIN_JSON
+        following = after_string.of_escaped if after_string else None
         while True:
             yield from cursor.peek()
             if run := cursor.take_run(plain):
@@ -174,8 +194,9 @@ class LiteralReader:
             elif (yield from cursor.accept("\\")):
                 take((yield from self._escape()))
             elif (yield from cursor.accept(quote)):
-                if after_string is None or (yield from cursor.match(after_string)):
+                if after_string is None or (yield from cursor.match(following)):
                     return
+                following = after_string.of_unescaped
                 take(quote)
             elif (other := (yield from cursor.peek())) in ("'", '"'):
                 cursor.at += 1
@@ -187,7 +208,7 @@ class LiteralReader:
         """What follows a backslash stands for. In Python, an unknown escape keeps its backslash."""
         cursor = self._cursor
         letter = yield from cursor.peek()
-        if (character := (_PYTHON_ESCAPES if self._is_python else _ESCAPES).get(letter)) is not None:
+        if (character := self._escapes.get(letter)) is not None:
             cursor.at += 1
             return character
         if pair := (yield from cursor.match(_SURROGATES)):

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 import regex
 
 from autodeploy.chat.calls.casting import Expected
-from autodeploy.chat.calls.cursor import END, SPELLED, Cursor, Reading
-from autodeploy.chat.calls.literals import LiteralReader, Members, Output, alternatives, whole_literal
+from autodeploy.chat.calls.cursor import END, SPELLED, Cursor, Pattern, Reading
+from autodeploy.chat.calls.literals import LiteralReader, Members, Output, StringEnd, alternatives, whole_literal
 from autodeploy.chat.calls.tags import TagReader
 from autodeploy.chat.syntax import CallSyntax, Style
 from autodeploy.chat.tools import Tools
+
+LONG_ARGUMENTS = 256
+"""A call whose arguments have more characters is shown as it comes. A shorter one waits until it is whole."""
 
 _PYTHON_KEY = r"""[^\s=,()'"]+"""
 
@@ -47,12 +50,12 @@ class CallScanner:
         if not self.calls:
             raise ValueError("the list of calls is empty")
         yield from self._close()
-        if self._literals.has_repeated_key:
-            for call in self.calls:
-                with contextlib.suppress(ValueError, RecursionError):
-                    call.arguments.text = json.dumps(
-                        json.loads(call.arguments.text), ensure_ascii=False, allow_nan=False
-                    )
+
+    def _drop_repeated_keys(self, call: ScannedCall) -> None:
+        """Long arguments may have been shown already, so they stay as they are."""
+        if self._literals.has_repeated_key and len(call.arguments.text) <= LONG_ARGUMENTS:
+            with contextlib.suppress(ValueError, RecursionError):
+                call.arguments.text = json.dumps(json.loads(call.arguments.text), ensure_ascii=False, allow_nan=False)
 
     def _begin(self) -> ScannedCall:
         self.calls.append(ScannedCall(self._cursor.at))
@@ -95,7 +98,8 @@ class CallScanner:
     def _arguments(self, call: ScannedCall) -> Reading[None]:
         """An object, or a string that holds one."""
         if (yield from self._cursor.skip_space()) == "{":
-            return (yield from self._literals.value(call.arguments.write))
+            yield from self._literals.value(call.arguments.write)
+            return self._drop_repeated_keys(call)
         text = json.loads((yield from self._literals.whole_value()))
         inner = whole_literal(text, Style.JSON) if isinstance(text, str) else None
         if not (inner and inner.startswith("{")):
@@ -143,17 +147,28 @@ class CallScanner:
         yield from cursor.expect("[")
         while (yield from self._literals.has_member("]", is_first=not self.calls)):
             call = self._begin()
+            if (yield from cursor.peek()) == "{":  # These models write JSON if their system message asks for it.
+                yield from self._object(call)
+                continue
             found = yield from cursor.match(regex.compile(named))
             self._name(call, found and found[1])
-            yield from self._python_arguments(call, rf"(?:{named}|[\w.-]+\({_PYTHON_KEY}=)")
+            yield from self._python_arguments(call, named)
 
-    def _python_arguments(self, call: ScannedCall, next_call: str) -> Reading[None]:
-        """Some templates escape nothing in a string, so a quote ends one only where the call can go on."""
-        declared = alternatives(Expected(self._tools[call.name].parameters).keys)
-        heads = [regex.compile(rf"({keys})\s*=") for keys in (declared, _PYTHON_KEY)]
-        last = rf"\]\s*(?:{self._closer or END}|{END})"
-        following = rf",\s*(?:{declared}|{_PYTHON_KEY})\s*=|,?\s*\)\s*(?:,\s*{next_call}|,?\s*{last})"
-        after_string = regex.compile(rf"(?=\s*(?:{following}))")
+    def _going_on(self, key: str, next_call: str) -> Pattern:
+        """Looks ahead, after an argument, for the next key, the next call or the end of the list."""
+        last = rf"\]\s*+(?:{self._closer or END}|{END})"
+        after_call = rf"\)\s*+(?:,\s*+(?:{next_call})|,?\s*+{last})"
+        return regex.compile(rf"(?=\s*+(?:,\s*+(?:{key})\s*+=|,?\s*+{after_call}))")
+
+    def _python_arguments(self, call: ScannedCall, named: str) -> Reading[None]:
+        """A string with bare quotes is often code, so only the tools' own names and keys are taken to follow one."""
+        keys = Expected(self._tools[call.name].parameters).keys
+        declared = alternatives(keys)
+        heads = [regex.compile(rf"({key})\s*=") for key in (declared, _PYTHON_KEY)]
+        after_string = StringEnd(
+            of_escaped=self._going_on(f"{declared}|{_PYTHON_KEY}", rf"{named}|[\w.-]+\((?:{_PYTHON_KEY}=|\))"),
+            of_unescaped=self._going_on(declared if keys else _PYTHON_KEY, named),
+        )
         members = Members(call.arguments.write)
         call.arguments.write("{")
         while (yield from self._literals.has_member(")", is_first=not members.count)):
@@ -163,3 +178,4 @@ class CallScanner:
             yield from self._literals.value(call.arguments.write, after_string)
         self._literals.has_repeated_key |= members.has_repeated_key
         call.arguments.write("}")
+        self._drop_repeated_keys(call)

@@ -22,7 +22,7 @@ def _as_json(text: str, expected: Expected) -> str:
     if not isinstance(value := expected.cast(text), str):
         with contextlib.suppress(ValueError):
             return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
-    if (literal := whole_literal(text, Style.PYTHON)) and not (isinstance(value, str) and expected.allows("string")):
+    if (literal := whole_literal(text, Style.TAGGED)) and not (isinstance(value, str) and expected.allows("string")):
         is_number = _NUMERAL.fullmatch(literal) and expected.allows("number")
         is_integer = literal.lstrip("-").isdigit() and expected.allows("integer")
         if is_number or is_integer or _is_allowed_container(literal, expected):
@@ -113,13 +113,11 @@ class TagReader:
         start = cursor.at
         text, is_over = yield from self._text(ending, _SHORT)
         if len(text) > _SHORT and not is_text:
-            if _is_allowed_container(text[:_SHORT], expected):
+            may_be_text = expected.allows("string") and not self._syntax.typed_key_closes
+            may_be_container = _is_allowed_container(text[:_SHORT], expected)
+            if may_be_container and not may_be_text:
                 return (yield from self._long_container(expected, ending, start))
-            is_text = (
-                not self._syntax.typed_key_closes
-                and expected.allows("string")
-                and not _NUMERAL.fullmatch(text[:_SHORT])
-            )
+            is_text = may_be_text and not (may_be_container or _NUMERAL.fullmatch(text[:_SHORT]))
         if is_text:
             self._output.write(f'"{escaped(text)}')
             while not is_over:
@@ -133,7 +131,7 @@ class TagReader:
     def _bare(self, text: str, expected: Expected) -> str:
         if self._syntax.item_key and not text and not expected.allows("string"):
             return "[]" if expected.allows("array") else "{}" if expected.allows("object") else "null"
-        literal = whole_literal(text, Style.PYTHON) if self._syntax.typed_key_closes else None
+        literal = whole_literal(text, Style.TAGGED) if self._syntax.typed_key_closes else None
         return literal or _as_json(text, expected)
 
     def _text(self, ending: Pattern, enough: float = float("inf")) -> Reading[tuple[str, bool]]:
@@ -153,7 +151,7 @@ class TagReader:
         cursor, num_written = self._cursor, len(self._output.text)
         cursor.at = start
         with contextlib.suppress(ValueError):
-            yield from LiteralReader(cursor, Style.PYTHON).value(self._output.write)
+            yield from LiteralReader(cursor, Style.TAGGED).value(self._output.write)
             if not (yield from self._text(ending))[0].strip():
                 return
         cursor.at = start
