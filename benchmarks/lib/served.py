@@ -15,7 +15,7 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-_SECONDS_TO_START = 300
+_SECONDS_TO_START = 900
 
 
 class Endpoint:

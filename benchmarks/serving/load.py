@@ -3,6 +3,9 @@ are costly: oversized bodies, deep schemas and wide logprobs.
 
 Each finished answer is compared with the same request alone, on an engine without a drafter. Each of the server's
 processes has a cap on its address space, and /health is polled throughout.
+
+Drafts have a fixed length unless --planned is given. Among so many short answers, the planner finds that hardly any
+would repay their rows, and the run would then say nothing of speculation.
 """
 
 import argparse
@@ -176,6 +179,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--draft", default="auto")
+    parser.add_argument("--planned", action="store_true", help="let the planner size the drafts")
     parser.add_argument("--requests", type=positive, default=1000)
     parser.add_argument("--clients", type=positive, default=32)
     parser.add_argument("--address-space-gb", type=positive, default=6)
@@ -186,9 +190,10 @@ def main() -> int:
     outcomes: Counter[str] = Counter()
     # Idle prefixes stay in the cache until it is full, so a small one shows sooner whether anything else grows.
     flags = "--draft", args.draft, "--kv-cache-tokens=4096", "--max-seq-len=512", "--max-logprobs=20000"
+    lengths = [] if args.planned else ["--draft-len=4"]
     cap = functools.partial(resource.setrlimit, resource.RLIMIT_AS, (args.address_space_gb * 10**9,) * 2)
     stop = threading.Event()
-    with served(args.model, *flags, preexec_fn=cap) as server, ThreadPoolExecutor(1) as poller:
+    with served(args.model, *flags, *lengths, preexec_fn=cap) as server, ThreadPoolExecutor(1) as poller:
         _time_refusals(server)
         polling = poller.submit(_poll_health, server, stop)
         try:
@@ -199,9 +204,10 @@ def main() -> int:
             stop.set()
         waits = sorted(polling.result())
         totals = server.metrics()
-    print(dict(outcomes), f"with {totals['vllm:spec_decode_num_accepted_tokens_total']:.0f} drafts accepted")
+    accepted, drafted = (totals[f"vllm:spec_decode_num_{kind}_tokens_total"] for kind in ("accepted", "draft"))
+    print(dict(outcomes), f"with {accepted:.0f} of {drafted:.0f} drafts accepted")
     print(f"/health took {waits[len(waits) // 2]:.3f} s at the median of {len(waits)} calls, {waits[-1]:.2f} s at most")
-    return int(outcomes != Counter(job.kind for job in jobs))
+    return int(outcomes != Counter(job.kind for job in jobs) or not (accepted or args.planned))
 
 
 if __name__ == "__main__":
