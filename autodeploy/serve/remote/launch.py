@@ -59,6 +59,7 @@ def _start(open_llm: Callable[[], LLM], bound: socket.socket) -> tuple[BaseProce
 class _EngineProcess:
     def __init__(self, open_llm: Callable[[], LLM], bound: socket.socket) -> None:
         self._process, self._channel = _start(open_llm, bound)
+        self._is_loading = True
         self.client: RemoteClient | None = None
 
     def service(self, config: ServerConfig) -> Service:
@@ -67,6 +68,7 @@ class _EngineProcess:
             ready = self._channel.receive()
         except EOFError:
             raise ChildProcessError(_describe_end(self._process)) from None
+        self._is_loading = False
         if isinstance(ready, BaseException):
             raise ready
         sys.path += [folder for folder in ready.import_path if folder not in sys.path]
@@ -83,7 +85,7 @@ class _EngineProcess:
         """Ends its requests, or its load."""
         if self.client:
             self.client.shutdown()
-        else:
+        elif self._is_loading:
             self._process.terminate()
             self._see_out()
 
