@@ -51,7 +51,8 @@ class _Parts:
             self.parts.pop()
         elif shown and not is_whole:
             return
-        self.on_marker()
+        if is_whole:
+            self.on_marker()
         self.parts.append(AnswerPart("call", "", call, is_whole))
         self._growing = None if is_whole else call
         self._has_call |= is_whole

@@ -125,6 +125,13 @@ def test_a_long_call_that_is_cut_off_stays_unfinished_and_is_content(name):
     assert output.content.count("if a < b") >= 18
 
 
+def test_the_content_does_not_depend_on_whether_a_malformed_call_was_shown():
+    model = scripted("tagged", "text")
+    text = f"So\n<call>\n<use=edit>\n<arg=text>\n{LONG_TEXT}<arg=path>"
+    prompt = model.prompt(**PLAIN)
+    assert token_by_token(model, prompt, text)[-1].content == model.answer(prompt, text).content == text
+
+
 def test_a_long_call_is_shown_beside_a_given_spec_that_reads_the_templates_form():
     model = scripted("json")
     calls = {"open": "<call>", "close": "</call>", "content": "json", "repeats": True}
