@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from autodeploy import SamplingParams
+from autodeploy.kernels import native
 from benchmarks.lib.served import served
 from tests.paths import ROOT, TEST_DATA
 from tests.tiers import thorough
@@ -78,6 +79,8 @@ def test_the_portable_wheel_serves_the_same_chat_without_a_compiler(tmp_path, ti
     output(ROOT / "deploy/build-wheel.sh", "dist", cwd=tmp_path)
     [wheel] = tmp_path.glob(f"dist/*-py3-none-manylinux_2_28_{platform.machine()}.whl")
     installed(wheel, tmp_path)
+    question = "from autodeploy.kernels import native; print(*native.supported_isas())"
+    assert output("env/bin/python", "-c", question, cwd=tmp_path).split() == native.supported_isas()
     environment = {"PATH": str(tmp_path / "env/bin"), "HOME": str(tmp_path)}
     messages = [{"role": "user", "content": "hello"}]
     [expected] = plain.chat(messages, SamplingParams(max_tokens=30, temperature=0.8, seed=1))[0].outputs
