@@ -25,6 +25,9 @@ from tests.train.runs import save_teacher
 
 MANUAL = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))}
 PAGES = MANUAL | {name: ROOT / name for name in ("CONTRIBUTING.md", "CHANGELOG.md")}
+# Benchmarks run the agents, and their server, whose context is too long for a tiny model.
+OTHER_PROGRAMS = "export", "claude", "codex", "opencode", "python"
+AGENTS_MODEL = "HuggingFaceTB/SmolLM3-3B"
 
 
 def blocks(name, *languages):
@@ -84,8 +87,13 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
                     run_with_ray([sys.executable, "-c", code], env=environment)
             elif language == "python":
                 exec(compile(code, page, "exec"), names)
-            for words in (shlex.split(line, comments=True) for line in code.splitlines() if language == "sh"):
-                if words[0] == "make":
+            lines = code.replace("\\\n", "").splitlines() if language == "sh" else []
+            for words in (shlex.split(line, comments=True) for line in lines):
+                if words[0] in OTHER_PROGRAMS:
+                    continue
+                if AGENTS_MODEL in words:
+                    _parser().parse_args(words[1:])
+                elif words[0] == "make":
                     subprocess.run(["make", "--dry-run", *words[1:]], cwd=ROOT, check=True, capture_output=True)
                 elif words[1] != "serve":
                     assert main(words[1:]) == 0

@@ -340,6 +340,7 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(batch, monkeypatch)
 
 
 @pytest.mark.thorough
+@pytest.mark.distributed
 def test_two_ranks_under_torchrun(tmp_path, tiny, capsys):
     batch = Batch(tmp_path, tiny, capsys)
     batch.write(chat("a"), chat("b"))

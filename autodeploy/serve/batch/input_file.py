@@ -17,7 +17,7 @@ _CHARACTERS_AROUND_A_BODY = 2**16
 _PADDING = " \t\n\ufeff\x1a"
 _UNDECODED = "\udcff"  # No valid text holds it.
 _MARK_UNDECODED = "autodeploy.mark_undecoded"
-codecs.register_error(_MARK_UNDECODED, lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_UNDECODED, lambda error: (_UNDECODED, error.end))
 
 
 class Request(NamedTuple):
