@@ -121,6 +121,11 @@ class Prober:
         prompt = self._render(tools=PROBE_TOOLS, add_generation_prompt=True)
         return calls.marker in prompt and all(f'"{key}"' in prompt for key in calls.object_keys or ())
 
+    def shows_id_for_name(self, calls: CallSyntax) -> bool:
+        """Whether it renders a call after that form's marker, with its id and without its name."""
+        turn = self._turn(calling([TYPED_CALL]))
+        return calls.marker in turn and PROBE_ID in turn and _NAMES[0] not in turn
+
     def shows_result(self) -> bool:
         return _ANSWER in self._render(Message.of("assistant", "Hi"), Message.of("tool", _ANSWER))
 

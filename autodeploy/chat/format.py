@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import re
 import time
@@ -49,10 +50,31 @@ def _with_older_variables(apply: Callable[..., str], messages: list[Json], **opt
     return apply(messages, **{"functions": functions, "datetime": time.strftime("%b %d %Y")} | options)
 
 
+def _with_naming_ids(apply: Callable[..., str], messages: list[Json], **options: Any) -> str:
+    """Calls are counted through the conversation. A result without a known id answers the next call."""
+    indices = itertools.count()
+    renamed = []
+    unanswered: dict[str, Any] = {}  # The client's ids, by the new ones.
+    for message in messages:
+        changed: Json = {}
+        if calls := message.get("tool_calls"):
+            ids = [known.NAMING_ID.format(name=call["function"].get("name"), index=next(indices)) for call in calls]
+            unanswered = {new: call.get("id") for new, call in zip(ids, calls, strict=True)}
+            changed["tool_calls"] = [call | {"id": new} for new, call in zip(ids, calls, strict=True)]
+        elif message["role"] == "tool" and unanswered:
+            matching = (new for new, given in unanswered.items() if given == message.get("tool_call_id"))
+            changed["tool_call_id"] = next(matching, next(iter(unanswered)))
+            del unanswered[changed["tool_call_id"]]
+        renamed.append(message | changed)
+    return apply(renamed, **options)
+
+
 def _satisfied(apply: Callable[..., str], new_prober: Callable[[Callable[..., str]], Prober]) -> Callable[..., str]:
-    """With what the template raises without, so that its probes can tell something."""
+    """With what the template cannot do without, so that its probes can tell something."""
     if not new_prober(apply).renders and new_prober(older := functools.partial(_with_older_variables, apply)).renders:
         apply = older
+    if new_prober(apply).shows_id_for_name(known.CALLS_NAMED_BY_ID):
+        apply = functools.partial(_with_naming_ids, apply)
     return functools.partial(_with_reasoning_fields, apply) if new_prober(apply).needs_reasoning() else apply
 
 

@@ -15,6 +15,17 @@ GENERIC_CALLS = CallSyntax(
 
 GENERIC_RESULT = "<tool_response>\n{}\n</tool_response>"
 
+NAMING_ID = "functions.{name}:{index}"
+CALLS_NAMED_BY_ID = CallSyntax(
+    style=Style.JSON,
+    section_open="<|tool_calls_section_begin|>",
+    call_open="<|tool_call_begin|>functions.",
+    name_close=f":{INDEX}<|tool_call_argument_begin|>",
+    call_close="<|tool_call_end|>",
+    section_close="<|tool_calls_section_end|>",
+)
+"""Kimi K2's. Only its `NAMING_ID` says which tool a call is of, and some of its templates leave that to the caller."""
+
 UNSHOWN_CALLS = (
     CallSyntax(  # LFM2
         style=Style.PYTHON,
@@ -27,14 +38,7 @@ UNSHOWN_CALLS = (
         key_close="=",
         separator=", ",
     ),
-    CallSyntax(  # Kimi K2
-        style=Style.JSON,
-        section_open="<|tool_calls_section_begin|>",
-        call_open="<|tool_call_begin|>functions.",
-        name_close=f":{INDEX}<|tool_call_argument_begin|>",
-        call_close="<|tool_call_end|>",
-        section_close="<|tool_calls_section_end|>",
-    ),
+    CALLS_NAMED_BY_ID,
     CallSyntax(  # Granite 3
         style=Style.JSON,
         section_open="<|tool_call|>[",
@@ -43,6 +47,7 @@ UNSHOWN_CALLS = (
         call_close="}",
         between=", ",
         section_close="]",
+        other_list_marker="<tool_call>",  # Granite 3.1
         object_keys=("name", "arguments"),
     ),
 )

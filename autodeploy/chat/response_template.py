@@ -43,8 +43,10 @@ def _call_markers(syntax: Syntax, calls: CallSyntax) -> tuple[str, str, str]:
     """The patterns that open and close a region of calls, and the text that is left to close their section."""
     at_start = r"\A\s*(?=[\[{])"
     if calls.is_list:
-        marker = calls.section_open.rstrip().removesuffix("[")
-        return loose(marker) or at_start, loose(calls.section_close.lstrip().removeprefix("]")), ""
+        marker = loose(calls.section_open.rstrip().removesuffix("["))
+        if calls.other_list_marker:
+            marker += rf"|{loose(calls.other_list_marker)}(?=\s*+\[)"
+        return marker or at_start, loose(calls.section_close.lstrip().removeprefix("]")), ""
     if calls.object_keys:
         if marker := loose(calls.call_open.rpartition("{")[0]):
             return _leading(calls) + marker, loose(calls.call_close.rpartition("}")[2]), calls.section_close

@@ -71,6 +71,7 @@ class CallSyntax:
     quote: str = ""  # Around the strings of braced arguments.
     object_keys: tuple[str, str] | None = None  # Those of the name and the arguments, if a call is one JSON object.
     is_parallel: bool = True
+    other_list_marker: str = ""  # One that some models write before a list of calls, in place of the template's.
 
     @property
     def is_list(self) -> bool:
@@ -94,7 +95,9 @@ class CallSyntax:
 
     @property
     def texts(self) -> list[str]:
-        return [text for text in (*vars(self).values(), *self.typed_key_closes.values()) if isinstance(text, str)]
+        """Those that it writes."""
+        written = (value for name, value in vars(self).items() if name != "other_list_marker")
+        return [text for text in (*written, *self.typed_key_closes.values()) if isinstance(text, str)]
 
     def head(self, name: str) -> str:
         """From a call's name to its arguments."""

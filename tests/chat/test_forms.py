@@ -116,6 +116,25 @@ def test_a_template_that_only_lists_tools_has_its_own_form_read_if_tokens_give_t
     assert "<tool_call>" not in later
 
 
+@pytest.mark.parametrize("marker", ["<|tool_call|>", "<tool_call>", "<tool_call>\n"])
+def test_granites_list_is_read_after_either_of_its_markers(marker):
+    model = with_template("{# <|tool_call|> #}" + LISTS_TOOLS)
+    text = f'<tool_call> is a tag.{marker}[{{"arguments": {{"path": "a"}}, "name": "edit"}}]'
+    assert_every_split_gives(model, model.prompt(), text, (None, "<tool_call> is a tag.", [A]), stride=10**6)
+
+
+def test_a_template_that_shows_only_a_calls_id_gets_ids_that_name_the_tool():
+    body = "<|tool_call_argument_begin|>{{ f.arguments | tojson }}<|tool_call_end|>"
+    section = "<|tool_calls_section_begin|>", "", "<|tool_calls_section_end|>"
+    source = template("<|tool_call_begin|>{{ c.id }}" + body, section=section, reasoning="{{ m.tool_call_id }}")
+    model = with_template(source)
+    text = '<|tool_call_begin|>functions.edit:1<|tool_call_argument_begin|>{"path": "a"}<|tool_call_end|>'
+    assert parsed(model.answer(model.prompt(), section[0] + text + section[2])) == (None, "", [A])
+    turn = [message([A]), {"role": "tool", "content": " Done"}]
+    later = model.prompt([*QUESTION, *turn, *turn]).text
+    assert [later.count(part) for part in (text, "functions.edit:0 Done", "functions.edit:1 Done")] == [1, 1, 1]
+
+
 @pytest.mark.parametrize(
     "source",
     [
