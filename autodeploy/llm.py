@@ -119,9 +119,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """Completes one prompt or many, each text or token ids. If any is invalid, none is run."""
         check_call(others, self.generate)
-        encode = functools.partial(self.engine_client.encoder.encode, **encoding_options(tokenization_kwargs))
+        encode, how = self.engine_client.encoder.encode, encoding_options(tokenization_kwargs)
         items = list(map(without_unset, split_prompts(prompts)))
-        return self._run(items, lambda prompt, _: encode(prompt), sampling_params, use_tqdm)
+        return self._run(items, lambda prompt, _: encode(prompt, **how), sampling_params, use_tqdm)
 
     def chat(
         self,

@@ -49,6 +49,13 @@ def save_tiny(folder, model_type="llama", dtype=torch.float32, **overrides):
     return folder
 
 
+def save_tiny_for(tokenizer, folder):
+    """A model with this tokenizer, and room for a long chat."""
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 2048, "eos_token_id": tokenizer.eos_token_id}
+    tokenizer.save_pretrained(save_tiny(folder, **sizes))
+    return folder
+
+
 def save_tokenizer(folder, swap=(), merges=()):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     for a, b in swap:

@@ -83,6 +83,7 @@ def calling(functions: Sequence[Json], text: str = "") -> Message:
 class ReasoningFound(NamedTuple):
     markers: Reasoning | None = None
     key: str | None = None  # Where the template reads a past turn's reasoning.
+    ends_line: bool = False  # Whether the closer starts a line of its own.
 
 
 class Prober:
@@ -186,12 +187,14 @@ class Prober:
                 opening = re.search(rf"(?:{TAG})\w*\s*$", before)
                 closing = re.match(rf"\s*({TAG})", after)
                 if found and opening and closing:
-                    return ReasoningFound(Reasoning(opening[0].strip(), closing[1]), key)
+                    return ReasoningFound(Reasoning(opening[0].strip(), closing[1]), key, "\n" in closing[0])
         # A template that drops all reasoning still closes it at once when told not to think, or cuts history at it.
         unthinking = self._render(add_generation_prompt=True, enable_thinking=False, thinking=False)
         if pair := _EMPTY_PAIR.search(unthinking):
-            return ReasoningFound(Reasoning(pair[1], pair[3]))
-        return ReasoningFound(Reasoning("<think>", "</think>") if "</think>" in self._source else None)
+            return ReasoningFound(Reasoning(pair[1], pair[3]), ends_line="\n" in pair[0].rstrip())
+        if "</think>" not in self._source:
+            return ReasoningFound()
+        return ReasoningFound(Reasoning("<think>", "</think>"), ends_line=self.thinking_prompt().endswith("<think>\n"))
 
     def written(self, functions: Sequence[Json], reasoning: Reasoning | None) -> str:
         """What the model writes for these calls: their turn, without what a turn of content has too."""

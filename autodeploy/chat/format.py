@@ -89,7 +89,7 @@ class ChatFormat:
             functools.partial(tokenizer.apply_chat_template, tokenize=False, chat_template=source), new_prober
         )
         prober = self._prober = new_prober(self.apply)
-        reasoning, self.reasoning_key = prober.reasoning()
+        reasoning, self.reasoning_key, self.reasoning_ends_line = prober.reasoning()
         self.takes_tools = prober.takes_tools
         self.shows_tools = prober.shows_tools()
         self.shows_bare_tools = prober.shows_bare_tools()

@@ -88,7 +88,8 @@ class AnswerPlan:
         if self.opening.strip() and not (self.is_reasoning or self.form.template.repeats_reasoning):
             return None
         ids = {text: token for text, token in self.form.control_ids.items() if text in "\n".join(markers)}
-        return ReasoningSpan(*markers, self.is_reasoning, ids, repeats=self.form.template.repeats_reasoning)
+        repeats, ends_line = self.form.template.repeats_reasoning, self.form.reasoning_ends_line
+        return ReasoningSpan(*markers, self.is_reasoning, ids, repeats, ends_line)
 
     def grammar(self, content_grammar: str | None, stop_tokens: Collection[int]) -> str | None:
         """The grammar of the whole answer, if it needs more than the content's."""

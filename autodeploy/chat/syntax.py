@@ -33,6 +33,7 @@ class ReasoningSpan(NamedTuple):
     is_open: bool  # The prompt has opened it.
     control_ids: dict[str, int]  # The control tokens in the markers, by their text.
     repeats: bool = False  # It may open again, anywhere in the answer.
+    ends_line: bool = False  # The template has a line break before the closer.
 
 
 class Style(enum.Enum):

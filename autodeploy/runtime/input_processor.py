@@ -55,6 +55,11 @@ class CheckedRequest(NamedTuple):
         """Whether making its sequences may take long, and may still refuse it."""
         return bool(self.grammar or self.images)
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether it has both a thinking budget and reasoning to spend it on."""
+        return self.reasoning is not None and self.request.params._bounds_thinking
+
 
 class PreparedRequest(NamedTuple, Generic[S]):
     """A request that has passed every check: the sequences to submit, and the stream to read them from."""
@@ -116,7 +121,7 @@ class InputProcessor:
         of_content = params._grammar
         reasoning = prompt.plan.reasoning(has_format=of_content is not None) if prompt.plan else None
         if params._bounds_thinking:
-            self._check_budget(params, prompt.plan, reasoning)
+            self._check_budget(request, prompt.plan, reasoning)
         return CheckedRequest(request, _grammar(of_content, prompt.plan, stop_tokens), prompt.images, reasoning)
 
     def stream(self, request: Request, prompt: Encoded, abort: Callable[[], None]) -> tuple[Deliver, RequestStream]:
@@ -136,7 +141,8 @@ class InputProcessor:
         """The tower runs last, so that a refused request does not run it."""
         request = checked.request
         params = request.params
-        new_constraint, needs_masks = self._constraints(checked)
+        is_constrained = checked.grammar or checked.is_bounded
+        new_constraint, needs_masks = self._constraints(checked) if is_constrained else (None, False)
         images: tuple[PromptImage, ...] = ()
         if checked.images and (image_cache := self.image_cache):
             images = image_cache.place(request.prompt, checked.images, request.cache_salt)
@@ -187,33 +193,33 @@ class InputProcessor:
             raise ValueError(f"prediction has {len(ids):,} tokens, and the limit is max_seq_len, {limit:,}")
         return tuple(token if token < self.encoder.vocab_size else -1 for token in ids)
 
-    def _constraints(self, checked: CheckedRequest) -> tuple[Callable[[], Constraint] | None, bool]:
-        """What gives each sample its constraint, if it has any, and whether its first step needs masks.
+    def _constraints(self, checked: CheckedRequest) -> tuple[Callable[[], Constraint], bool]:
+        """What gives each sample its constraint, and whether its first step needs masks.
 
         One is made now, to refuse a grammar that allows no first token.
         """
         request, grammar, _, reasoning = checked
         new_constraint: Callable[[], Constraint]
-        if reasoning and request.params._bounds_thinking:
+        if reasoning and checked.is_bounded:
             # A grammar allows reasoning only at the start.
-            budget = self._budget(request.params, reasoning._replace(repeats=reasoning.repeats and not grammar))
+            budget = self._budget(request, reasoning._replace(repeats=reasoning.repeats and not grammar))
             new_matcher = self._vocabulary.matchers(*grammar)[0] if grammar else None
-            new_constraint = functools.partial(BoundedConstraint, budget, new_matcher, request.stop_tokens)
-        elif grammar:
-            new_constraint = functools.partial(Constraint, *self._vocabulary.matchers(*grammar), request.stop_tokens)
+            new_constraint = functools.partial(BoundedConstraint, budget, new_matcher)
         else:
-            return None, False
+            assert grammar
+            new_constraint = functools.partial(Constraint, *self._vocabulary.matchers(*grammar), request.stop_tokens)
         ready = [new_constraint()]
         ready[0].masks(Tree.root(request.prompt[-1]))
         return lambda: ready.pop() if ready else new_constraint(), ready[0].needs_masks
 
-    def _budget(self, params: SamplingParams, reasoning: ReasoningSpan) -> ThinkingBudget:
-        assert params.thinking_token_budget is not None
+    def _budget(self, request: Request, reasoning: ReasoningSpan) -> ThinkingBudget:
+        limit = request.params.thinking_token_budget
+        assert limit is not None
         start = ReasoningState.start(reasoning, self.token_text)
         spell = self._vocabulary.speller(reasoning.control_ids.values())
-        return ThinkingBudget(params.thinking_token_budget, start, spell, self.encoder.vocab_size)
+        return ThinkingBudget(limit, start, spell, self.encoder.vocab_size, request.stop_tokens)
 
-    def _check_budget(self, params: SamplingParams, plan: AnswerPlan | None, reasoning: ReasoningSpan | None) -> None:
+    def _check_budget(self, request: Request, plan: AnswerPlan | None, reasoning: ReasoningSpan | None) -> None:
         """The budget also outranks a bias that forbids the closer, which becomes the lowest that does not."""
         if plan is None:
             raise ValueError(
@@ -222,9 +228,10 @@ class InputProcessor:
             )
         if reasoning is None:
             return
-        closer = self._budget(params, reasoning).closer
-        if bias := params.logit_bias:
-            params.logit_bias = {**bias, **{token: max(bias[token], -MAX_BIAS) for token in closer if token in bias}}
+        budget = self._budget(request, reasoning)
+        if bias := request.params.logit_bias:
+            forced = bias.keys() & {*budget.line_break, *budget.closer}
+            request.params.logit_bias = {**bias, **{token: max(bias[token], -MAX_BIAS) for token in forced}}
 
     def _checked_params(self, given: Any) -> SamplingParams:
         """A copy, safe from later changes, in which -1 for all logprobs has become their number."""

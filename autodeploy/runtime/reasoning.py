@@ -21,6 +21,7 @@ class Markers:
         # A control token ends the reasoning by itself, whatever the template writes after it.
         self.end = self.close[0] if self.close[0] in self.control_tokens else self.close
         self.repeats = span.repeats
+        self.ends_line = span.ends_line
 
     def of_token(self, token: int) -> str:
         if token in self._symbols:

@@ -18,6 +18,8 @@ from autodeploy.runtime.reasoning import ReasoningState
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+NewMatcher = Callable[[], "LLMatcher"] | None  # `None` stands for no grammar.
+
 # Whether a step has masks is settled while the one before it is still running.
 _MOST_TOKENS_IN_TWO_STEPS = 2 * (1 + MAX_DEPTH)
 
@@ -25,17 +27,31 @@ _MOST_TOKENS_IN_TWO_STEPS = 2 * (1 + MAX_DEPTH)
 class Thinking(NamedTuple):
     reasoning: ReasoningState
     num_left: int
-    due: tuple[int, ...] = ()  # The closer's tokens that must come next.
+    due: tuple[int, ...] = ()  # The tokens that must come next, to close it.
 
 
 class ThinkingBudget:
-    """What a request's samples share. `spell` gives ordinary tokens for some bytes."""
+    """What a request's samples share. `spell` gives ordinary tokens for some bytes.
 
-    def __init__(self, limit: int, start: ReasoningState, spell: Callable[[bytes], list[int]], vocab_size: int) -> None:
+    If the template has a line break before the closer, that is the budget's last token. A model that meets the closer
+    in the middle of a line mostly does not take it for the end, and goes on thinking in its answer.
+    """
+
+    def __init__(
+        self,
+        limit: int,
+        start: ReasoningState,
+        spell: Callable[[bytes], list[int]],
+        vocab_size: int,
+        endings: Collection[int],
+    ) -> None:
         self._markers = start.markers
         self._spell = spell
         self.vocab_size = vocab_size
+        self.endings = endings
         self.closer = self._tokens_of(self._markers.close)
+        line_break = spell(b"\n") if self._markers.ends_line else []
+        self.line_break = tuple(token for token in line_break if token not in endings)
         self.empty_reasoning = self.closer if start.is_inside else self._tokens_of(self._markers.open) + self.closer
         self.start = self._thinking(start, limit)
 
@@ -47,6 +63,8 @@ class ThinkingBudget:
         return self._thinking(reasoning, thinking.num_left - is_counted)
 
     def _thinking(self, reasoning: ReasoningState, num_left: int) -> Thinking:
+        if reasoning.is_inside and num_left == len(self.line_break) > 0 and not reasoning.unfinished:
+            return Thinking(reasoning, num_left, self.line_break + self.closer)
         is_spent = reasoning.is_inside and num_left == 0
         return Thinking(reasoning, num_left, self._tokens_of(reasoning.rest_of_closer) if is_spent else ())
 
@@ -76,26 +94,26 @@ def _mask_of(token: int | None, vocab_size: int) -> np.ndarray:
 class _BoundedPoint(Point):
     """A point in the reasoning, and in the grammar of the whole answer if there is one."""
 
-    def __init__(self, owner: "BoundedConstraint", matcher: Any, thinking: Thinking) -> None:
-        super().__init__(matcher, owner.budget.vocab_size, owner.endings)
-        self._owner = owner
+    def __init__(self, budget: ThinkingBudget, new_matcher: NewMatcher, matcher: Any, thinking: Thinking) -> None:
+        super().__init__(matcher, budget.vocab_size, budget.endings)
+        self._budget = budget
+        self._new_matcher = new_matcher
         self._enter(thinking)
 
     def after(self, token: int) -> Point:
-        point = _BoundedPoint(self._owner, self.matcher and self.matcher.deep_copy(), self.thinking)
+        point = _BoundedPoint(self._budget, self._new_matcher, self.matcher and self.matcher.deep_copy(), self.thinking)
         point.consume(token)
         return point
 
     def consume(self, token: int) -> None:
         """The limit may fall within a character, where a grammar allows no closer. So that is shown no reasoning."""
-        owner = self._owner
         was_forced = bool(self.thinking.due)
-        self._enter(owner.budget.after(self.thinking, token))
-        if owner.new_matcher is None or self.thinking.due:
+        self._enter(self._budget.after(self.thinking, token))
+        if self._new_matcher is None or self.thinking.due:
             return
         if was_forced:
-            self.matcher = owner.new_matcher()
-        for each in owner.budget.empty_reasoning if was_forced else [token]:
+            self.matcher = self._new_matcher()
+        for each in self._budget.empty_reasoning if was_forced else [token]:
             super().consume(each)
 
     def _enter(self, thinking: Thinking) -> None:
@@ -114,12 +132,10 @@ class BoundedConstraint(Constraint):
 
     point: _BoundedPoint
 
-    def __init__(
-        self, budget: ThinkingBudget, new_matcher: "Callable[[], LLMatcher] | None", endings: Collection[int]
-    ) -> None:
+    def __init__(self, budget: ThinkingBudget, new_matcher: NewMatcher) -> None:
         self.budget = budget
         self.new_matcher = new_matcher
-        self._start(endings)
+        self._start(budget.endings)
 
     @property
     def needs_masks(self) -> bool:
@@ -129,7 +145,8 @@ class BoundedConstraint(Constraint):
         return self.new_matcher is not None or is_near or bool(due)
 
     def _new_point(self) -> Point:
-        return _BoundedPoint(self, self.new_matcher() if self.new_matcher else None, self.budget.start)
+        matcher = self.new_matcher() if self.new_matcher else None
+        return _BoundedPoint(self.budget, self.new_matcher, matcher, self.budget.start)
 
     def _scout_at_root(self) -> Point:
         return super()._scout_at_root() if self.new_matcher else self.point

@@ -72,7 +72,7 @@ def test_an_option_that_would_matter_is_refused_with_the_reason(options, message
             lambda **options: engine_config("model", {"speculative_config": HEAD | options}),
             "prompt_lookup_max synthetic_acceptance_length draft_load_config draft_model_config",
         ),
-        (SamplingParams, "prompt_logprob_start flat_logprobs repetition_detection thinking_token_budget top_a"),
+        (SamplingParams, "prompt_logprob_start flat_logprobs repetition_detection top_a"),
     ],
     ids=["LLM", "speculative_config", "SamplingParams"],
 )

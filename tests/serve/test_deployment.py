@@ -84,7 +84,7 @@ def test_a_budget_lets_the_model_reason_before_a_format_and_the_default_does_not
     bias = {agent.tokenizer.convert_tokens_to_ids("a"): 50}
     body = {"messages": MESSAGES, "regex": "yes", "logit_bias": bias}
     with TestClient(create_app(agent, default_thinking_token_budget=3, **THINKS)) as client:
-        answers = [client.post(CHAT, json=body | {"thinking_token_budget": budget}).json() for budget in (2, None)]
+        answers = [client.post(CHAT, json=body | {"thinking_token_budget": budget}).json() for budget in (3, None)]
     messages = [answer["choices"][0]["message"] for answer in answers]
     assert [(each.get("reasoning_content"), each["content"]) for each in messages] == [("aa", "yes"), (None, "yes")]
 
