@@ -15,7 +15,11 @@ from autodeploy.runtime.gpu.step_shapes import StepShape
 
 def digest_of(steps: Sequence[GraphModule]) -> str:
     """Of their ops and modules, and of the shapes and types of their weights and caches."""
-    described = [(step.code, *step.children(), [(x.shape, x.dtype) for x in step.buffers()]) for step in steps]
+    described: list[object] = []
+    for step in steps:
+        described += [step.code, *step.children(), *((x.shape, x.dtype) for x in step.buffers())]
+        # A fused region prints only the names of its ops.
+        described += [(child.region, child.operands) for child in step.children() if hasattr(child, "region")]
     return hashlib.sha256(repr(described).encode()).hexdigest()
 
 

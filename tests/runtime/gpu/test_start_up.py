@@ -13,6 +13,7 @@ from autodeploy.core.step_inputs import Axis
 from autodeploy.kernels import ops, table
 from autodeploy.kernels.triton import launch
 from autodeploy.runtime.gpu import self_check
+from autodeploy.runtime.gpu.blank_steps import digest_of
 from autodeploy.runtime.gpu.buckets import Buckets
 from tests.models import engine_of, save_tiny, solo
 from tests.runtime.gpu.emulation import EmulatedDevice, emulated
@@ -136,3 +137,11 @@ def test_only_prompt_logprobs_need_logits_for_every_row_of_a_large_step(target):
 
     assert logit_rows() == (64, 8192)
     assert logit_rows(speculative_config={"method": "ngram", "max_draft_len": 3, "max_total_draft_tokens": 3})[0] == 256
+
+
+def test_steps_that_differ_only_in_a_constant_of_a_region_share_no_verdict(card, target):
+    def digest(epsilon):
+        with on_gpu(target, hf_overrides={"rms_norm_eps": epsilon}, **UNCHECKED) as llm:
+            return digest_of([llm.graphs["step"]])
+
+    assert digest(1e-5) == digest(1e-5) != digest(1e-6)
