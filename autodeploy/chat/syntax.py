@@ -10,8 +10,13 @@ from typing import Any, NamedTuple
 from autodeploy.chat.calls.casting import type_of
 from autodeploy.chat.messages import Json
 
-NAME = r"""[^\s<>\[\]{}()"]+(?: [^\s<>\[\]{}()"]+)*"""
-"""The pattern of a tool's name, which must end where any syntax's next marker starts."""
+MAX_NAME_LENGTH = 256
+_IN_A_NAME = r"""[^\s<>\[\]{}()"]"""
+NAME = rf"{_IN_A_NAME}(?: ?{_IN_A_NAME}){{0,{MAX_NAME_LENGTH - 1}}}"
+"""The pattern of a tool's name, which must end where any syntax's next marker starts.
+
+Its length is bounded, since prose matches it too, and is held back and searched again for as long as it does.
+"""
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 PROBE_ID = "call00000"
 """Stands where a template shows a call's id. A model may write any id there, and a grammar makes it write this one."""

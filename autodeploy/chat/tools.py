@@ -12,13 +12,12 @@ import pydantic_core
 from autodeploy.base.errors import summary
 from autodeploy.base.validation import check_choice
 from autodeploy.chat.messages import Json
-from autodeploy.chat.syntax import NAME
+from autodeploy.chat.syntax import MAX_NAME_LENGTH, NAME
 
 MAX_TOOLS = 512
 CUSTOM_ARGUMENT = "input"
 """The one argument of a tool that takes plain text."""
 _OWN_KEYS = "defer_loading", "input_grammar"  # No template is shown these.
-_MAX_NAME_LENGTH = 256
 _MAX_GRAMMAR_CHARACTERS = 2**15
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
@@ -69,7 +68,7 @@ class Tool:
                 f"tools must hold functions, as {{'type': 'function', 'function': ...}}; got {given!r:.200}"
             )
         name = function.get("name")
-        if not (isinstance(name, str) and len(name) <= _MAX_NAME_LENGTH and re.fullmatch(NAME, name)):
+        if not (isinstance(name, str) and len(name) <= MAX_NAME_LENGTH and re.fullmatch(NAME, name)):
             raise ValueError(f"tools must have names, without brackets or quotes; got {name!r:.80}")
         parameters = function.get("parameters") or _NO_PARAMETERS
         if not isinstance(parameters, Mapping) or not isinstance(parameters.get("properties", {}), Mapping):

@@ -71,6 +71,7 @@ def test_a_tag_that_names_the_type_decides_it():
         ("text='print('a', end='')', path='b'", {"text": "print('a', end='')", "path": "b"}),
         ("text='f('a'), g(b='c')'", {"text": "f('a'), g(b='c')"}),
         ("text='a', undeclared='b'", {"text": "a", "undeclared": "b"}),
+        ("a=(1, ('b', 'c')), b=(), c=(1,)", {"a": [1, ["b", "c"]], "b": [], "c": [1]}),
         ("count=123456789012345678901234567890", {"count": 123456789012345678901234567890}),
     ],
 )
@@ -97,12 +98,18 @@ def test_a_forced_python_call_may_be_in_pythons_spelling():
     assert model.allows(model.prompt(tool_choice="required"), "<|calls|>[edit(path='a', force=True)]<|no_more|>")
 
 
-def test_a_malformed_call_in_a_list_keeps_those_before_it():
+@pytest.mark.parametrize("malformed", ["other(x=1)", "other()", 'other("x")', "edit(path=('a'))"])
+def test_a_malformed_call_in_a_list_keeps_those_before_it(malformed):
     model = scripted("python")
-    output = model.answer(model.prompt(), '<|calls|>[edit(path="a"), other(x=1)]<|no_more|>')
-    assert parsed(output) == (None, "other(x=1)]", [A])
-    output = model.answer(model.prompt(), '<|calls|>[edit(path="a"), other()]<|no_more|>')
-    assert parsed(output) == (None, "other()]", [A])
+    output = model.answer(model.prompt(), f'<|calls|>[edit(path="a"), {malformed}]<|no_more|>')
+    assert parsed(output) == (None, f"{malformed}]", [A])
+
+
+def test_prose_is_not_held_back_once_it_is_too_long_for_a_name():
+    """A call in this form starts with its name, so all that is held back is searched again for each token."""
+    parser, prose = scripted("messages").prompt().plan.new_parser(()), "some words " * 40 + "end"
+    parser.add_text(prose)
+    assert [part.text for part in parser.parts] == [prose]
 
 
 def test_a_template_that_only_lists_tools_has_its_own_form_read_if_tokens_give_that_away():

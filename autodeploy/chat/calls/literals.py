@@ -21,6 +21,8 @@ _WORD = regex.compile(r"[\w.+-]+")
 _NUMBER = regex.compile(r"-?(?:0|[1-9][0-9]*)(?P<fraction>(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)")
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _CLOSERS = {"[": "]", "{": "}"}
+_PYTHON_CLOSERS = _CLOSERS | {"(": ")"}
+_TUPLE_AS_LIST = str.maketrans("()", "[]")
 _ESCAPES = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", '"': '"', "\\": "\\", "/": "/"}
 _EITHER_ESCAPES = _ESCAPES | {"'": "'", "a": "\a", "v": "\v", "\n": ""}
 _STYLE_ESCAPES = {Style.TAGGED: _EITHER_ESCAPES, Style.PYTHON: _EITHER_ESCAPES | {"/": "\\/"}}
@@ -101,6 +103,7 @@ class LiteralReader:
         self._cursor = cursor
         self._is_python = style in (Style.PYTHON, Style.TAGGED)
         self._escapes = _STYLE_ESCAPES.get(style, _ESCAPES)
+        self._closers = _PYTHON_CLOSERS if style is Style.PYTHON else _CLOSERS
         self._quote = quote
         self._closing_quote = regex.compile(f"{regex.escape(quote)}|(?P<wrong>[{END}{CUT}])")
         self.has_repeated_key = False
@@ -110,16 +113,16 @@ class LiteralReader:
         cursor = self._cursor
         enclosing: list[tuple[str, Members]] = []
         while True:
-            if closer := _CLOSERS.get(first := (yield from cursor.skip_space())):
+            if closer := self._closers.get(first := (yield from cursor.skip_space())):
                 cursor.at += 1
-                write(first)
+                write(first.translate(_TUPLE_AS_LIST))
                 enclosing.append((closer, Members(write)))
             else:
                 yield from self._scalar(write, None if enclosing else after_string)
             while enclosing and not (yield from self._starts_member(*enclosing[-1])):
                 closer, members = enclosing.pop()
                 self.has_repeated_key |= members.has_repeated_key
-                write(closer)
+                write(closer.translate(_TUPLE_AS_LIST))
             if not enclosing:
                 return
 
@@ -151,6 +154,8 @@ class LiteralReader:
         return bare[1]
 
     def _starts_member(self, closer: str, members: Members) -> Reading[bool]:
+        if closer == ")" and members.count == 1 and (yield from self._cursor.skip_space()) == ")":
+            raise ValueError("one value in parentheses is no tuple")
         if not (yield from self.has_member(closer, is_first=not members.count)):
             return False
         members.add((yield from self.key()) if closer == "}" else None)

@@ -166,7 +166,7 @@ class CallScanner:
         declared = alternatives(keys)
         heads = [regex.compile(rf"({key})\s*=") for key in (declared, _PYTHON_KEY)]
         after_string = StringEnd(
-            of_escaped=self._going_on(f"{declared}|{_PYTHON_KEY}", rf"{named}|[\w.-]+\((?:{_PYTHON_KEY}=|\))"),
+            of_escaped=self._going_on(f"{declared}|{_PYTHON_KEY}", rf"{named}|[\w.-]+\("),
             of_unescaped=self._going_on(declared if keys else _PYTHON_KEY, named),
         )
         members = Members(call.arguments.write)
