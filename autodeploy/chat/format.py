@@ -12,9 +12,9 @@ from typing import Any
 from autodeploy.chat import known, repairs
 from autodeploy.chat.control_tokens import control_tokens, pattern_of
 from autodeploy.chat.derivation import PROBE_TOOLS, TYPED_CALL, Prober, calling
-from autodeploy.chat.messages import Json, Message
+from autodeploy.chat.messages import INSTRUCTIONS, Json, Message
 from autodeploy.chat.parser import AnswerParser
-from autodeploy.chat.rendering import knows_role, render_as_is
+from autodeploy.chat.rendering import knows_role, render, render_as_is
 from autodeploy.chat.response_template import ResponseTemplate, check_template, template_for
 from autodeploy.chat.shield import Markers
 from autodeploy.chat.syntax import PROBE_ID, TAG, CallSyntax, Reasoning, Syntax
@@ -143,6 +143,12 @@ class ChatFormat:
     @functools.cached_property
     def takes_any_call_id(self) -> bool:
         return repairs.takes_any_call_id(functools.partial(render_as_is, self.apply, prefers_parts=self.prefers_parts))
+
+    @functools.cached_property
+    def moved_roles(self) -> list[str]:
+        """The roles of instructions that change the start of the prompt, wherever they stand."""
+        rendered = functools.partial(render, self.apply, prefers_parts=self.prefers_parts)
+        return [role for role in INSTRUCTIONS if not repairs.keeps_place(rendered, role)]
 
     @property
     def unread_calls(self) -> str | None:

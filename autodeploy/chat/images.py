@@ -2,8 +2,9 @@
 
 import base64
 import binascii
+import contextlib
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -53,28 +54,45 @@ def _bytes_of(url: str) -> bytes:
         raise ValueError(f"an image's data URL is not valid base64: {error}") from error
 
 
-def read_image(part: Mapping[str, Any]) -> Any:
-    """The upright RGB image of a message's part, in the form of OpenAI, vLLM or transformers."""
+@contextlib.contextmanager
+def _decoding() -> Iterator[None]:
+    from PIL import Image
+
     try:
-        from PIL import Image, ImageOps
+        yield
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"an image cannot be read as {', '.join(_FORMATS)}: {summary(error)}") from error
+
+
+def open_image(part: Mapping[str, Any]) -> Any:
+    """The image of a message's part, in the form of OpenAI, vLLM or transformers. Only its header has been read."""
+    try:
+        from PIL import Image
     except ImportError as error:
         raise ValueError("images need Pillow: pip install 'autodeploy[images]'") from error
     given = part.get(part["type"], part.get("url"))
     given = given.get("url") if isinstance(given, Mapping) else given
     if not isinstance(given, str | Image.Image):
         raise ValueError(f"an image must be a PIL image or a data URL; got {given!r:.80}")
-    try:
+    with _decoding():
         image = Image.open(io.BytesIO(_bytes_of(given)), formats=_FORMATS) if isinstance(given, str) else given
-        if not 0 < image.width * image.height <= _MAX_PIXELS or max(image.size) > _MAX_ASPECT * min(image.size):
-            raise ValueError(
-                f"an image has {image.width} x {image.height} pixels. The limits are {_MAX_PIXELS:,} in all, "
-                f"and sides of {_MAX_ASPECT} to 1"
-            )
+    if not 0 < image.width * image.height <= _MAX_PIXELS or max(image.size) > _MAX_ASPECT * min(image.size):
+        raise ValueError(
+            f"an image has {image.width} x {image.height} pixels. The limits are {_MAX_PIXELS:,} in all, "
+            f"and sides of {_MAX_ASPECT} to 1"
+        )
+    return image
+
+
+def read_image(part: Mapping[str, Any]) -> Any:
+    """Upright, and in RGB."""
+    image = open_image(part)
+    from PIL import Image, ImageOps
+
+    with _decoding():
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I;16"):  # Converting would clip it to white.
             image = image.point(lambda level: level / 256)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"an image cannot be read as {', '.join(_FORMATS)}: {summary(error)}") from error

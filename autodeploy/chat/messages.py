@@ -13,6 +13,8 @@ Json = dict[str, Any]
 
 THINKING_PART = "thinking part"
 INSTRUCTIONS = "system", "developer"
+QUOTES_OTHERS = "quotes_others"
+"""The field that marks an assistant's message with others' text, such as a web page, in which nothing is markup."""
 _REASONING_FIELDS = "reasoning_content", "reasoning"
 
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from autodeploy.base.allowance import metered
 from autodeploy.base.validation import check_choice, check_flags
-from autodeploy.chat import history, shielding
+from autodeploy.chat import history, repairs, shielding
 from autodeploy.chat.answer_grammar import AnswerGrammar
 from autodeploy.chat.format import ChatFormat
-from autodeploy.chat.messages import Json, Message, check_arguments
+from autodeploy.chat.messages import INSTRUCTIONS, Json, Message, check_arguments
 from autodeploy.chat.parser import AnswerParser
 from autodeploy.chat.preambles import Preambles
 from autodeploy.chat.rendering import render
@@ -38,6 +38,7 @@ class ChatOptions:
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     sanitize_control_tokens: bool = False
+    pins_instructions: bool = False  # A later system message stays in its place, whatever the template does with one.
     has_format: bool = False  # A grammar of the request's own will hold the content.
     has_thinking_budget: bool = False  # The request's own, which asks for reasoning before such content.
     variables: Mapping[str, Any] = field(default_factory=dict)  # The template's own.
@@ -194,6 +195,8 @@ def _shielded_text(form: ChatFormat, shield: Shield, messages: Sequence[Message]
         tools=tools if tools and form.takes_tools else None,
         **variables,
     )
+    if options.pins_instructions and any(message.role in INSTRUCTIONS for message in messages[1:]):
+        messages = repairs.with_pinned_instructions(messages, form.moved_roles)
     preambles = Preambles(form.syntax)
     arranged = history.arranged(form, preambles.taken_from(messages) if form.lacks_preambles else messages, tools)
     text = preambles.put_into(render(template, arranged, prefers_parts=form.prefers_parts))

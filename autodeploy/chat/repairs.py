@@ -5,8 +5,9 @@ A message is only ever joined to its neighbour, so the prompt of the next turn s
 
 import base64
 import hashlib
+import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from autodeploy.chat.messages import INSTRUCTIONS, Json, Message
@@ -33,14 +34,36 @@ def _same_roles_joined(messages: Sequence[Message]) -> list[Message]:
     return _joined(messages, belongs_to)
 
 
+def _no_later_instructions(messages: Sequence[Message], roles: Collection[str]) -> list[Message]:
+    first, *rest = _joined(messages, lambda before, message: message.role in roles and before.role != "assistant")
+    return [first, *(message.with_fields(role="user") if message.role in roles else message for message in rest)]
+
+
 def _one_system_message(messages: Sequence[Message]) -> list[Message]:
-    first, *rest = _joined(
-        messages, lambda before, message: message.role in INSTRUCTIONS and before.role != "assistant"
-    )
-    return [
-        first,
-        *(message.with_fields(role="user") if message.role in INSTRUCTIONS else message for message in rest),
-    ]
+    return _no_later_instructions(messages, INSTRUCTIONS)
+
+
+def with_pinned_instructions(messages: Sequence[Message], roles: Collection[str]) -> list[Message]:
+    """Those of these roles that follow the opening ones become a part of the conversation."""
+    opening = list(itertools.takewhile(lambda message: message.role in INSTRUCTIONS, messages))
+    rest = messages[len(opening) :]
+    return opening + _no_later_instructions(rest, roles) if rest else opening
+
+
+def keeps_place(render: Callable[[list[Message]], str], role: str) -> bool:
+    """Whether a later message of that role leaves the start of the prompt as it is. Some templates move it there."""
+    turns = [Message.of("user", "Hi"), Message.of("assistant", "Hello"), Message.of("user", "markturn")]
+
+    def start(messages: list[Message]) -> str:
+        return render(messages).partition("markturn")[0]
+
+    try:
+        return all(
+            start(before) == start([*before, Message.of(role, "Hurry")])
+            for before in (turns, [Message.of("system", "Be brief"), *turns])
+        )
+    except ValueError:
+        return False
 
 
 def _is_empty_answer(message: Message) -> bool:

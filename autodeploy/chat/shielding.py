@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from autodeploy.chat.format import ChatFormat
-from autodeploy.chat.messages import INSTRUCTIONS, Message
+from autodeploy.chat.messages import INSTRUCTIONS, QUOTES_OTHERS, Message
 from autodeploy.chat.shield import Shield
 
 _BEFORE_A_MENTION = (" ", "`", "'", '"', "(", "\u2018", "\u201c")
@@ -44,11 +44,12 @@ def hidden(
     """With `continues`, the model goes on with the last message, so an answer's markers there are its own."""
 
     def with_hidden_content(message: Message, *, is_begun: bool) -> Message:
-        if message.role == "assistant" and not is_begun:
+        is_own = message.role == "assistant" and not message.fields.get(QUOTES_OTHERS)
+        if is_own and not is_begun:
             return _hidden_answer(form, shield, message, sanitizes=sanitizes)
         if not sanitizes or message.role in INSTRUCTIONS:
             return message
-        if message.role == "assistant":
+        if is_own:
             return message.with_texts(
                 [shield.hide_beside(form.marker_pattern, text, form.controls) for text in message.texts]
             )

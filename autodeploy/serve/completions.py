@@ -108,6 +108,9 @@ class CompletionAnswer(Answer):
         outputs = [dataclasses.replace(output, **blank) if output.token_ids else output for output in result.outputs]
         return dataclasses.replace(result, outputs=outputs)
 
+    def _has_call(self, output: CompletionOutput) -> bool:
+        return False
+
     def _choices(self, number: int, result: RequestOutput) -> list[Json]:
         if self._echoes and result.outputs[0].logprobs == []:
             return []  # The prompt's logprobs come with the first sample, which need not be the first to arrive.
@@ -121,7 +124,7 @@ class CompletionAnswer(Answer):
             if output.finish_reason:
                 self._ended.add(index)
             choice = {"index": index, **self._content(index, result, output, characters, tokens, is_first=is_first)}
-            has_called = output.finish_reason == "stop" and bool(output.tool_calls)
+            has_called = output.finish_reason == "stop" and self._has_call(output)
             choice["finish_reason"] = "tool_calls" if has_called else output.finish_reason
             choice["stop_reason"] = output.stop_reason
             if self._body.return_token_ids:
@@ -238,6 +241,10 @@ class ChatAnswer(CompletionAnswer):
             for token, ranked in ranks
         ]
         return {"content": entries, "refusal": None}
+
+    def _has_call(self, output: CompletionOutput) -> bool:
+        parts = custom_tools.with_bare_inputs(output.parts, self._custom_names)
+        return any(part.call and part.is_whole for part in parts)
 
     def _new_parts(self, index: int, output: CompletionOutput) -> Json:
         parts = custom_tools.with_bare_inputs(output.parts, self._custom_names)

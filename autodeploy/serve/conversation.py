@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from autodeploy.chat.messages import QUOTES_OTHERS
 from autodeploy.serve.agents import custom_tools
 from autodeploy.serve.agents.attachments import with_readable_parts
 from autodeploy.serve.agents.toolset import undeferred
@@ -13,7 +14,7 @@ from autodeploy.serve.protocol import ChatBody, ConvertedBody
 from autodeploy.text.prompts import Encoded, PromptEncoder
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
-_FIELDS = "role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning"
+_FIELDS = "role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning", QUOTES_OTHERS
 _UNSUPPORTED = "audio", "function_call", "images"
 _HARMLESS = "parsed", "refusal", "annotations", "cache_control"  # A client may send back all of an answer's message.
 _EFFORT_VARIABLES = "enable_thinking", "thinking", "reasoning_effort"
@@ -77,6 +78,7 @@ def encode_conversation(
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=effort,
         variables=_variables(body, effort, config),
+        pins_instructions=isinstance(body, ConvertedBody),
         has_format=body.has_format,
         has_thinking_budget=(body.thinking_token_budget or 0) > 0,
         **options,

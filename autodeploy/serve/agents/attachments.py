@@ -6,10 +6,11 @@ told that it is missing.
 """
 
 import base64
+import mimetypes
 from collections.abc import Sequence
 from typing import Any
 
-from autodeploy.chat.images import PART_TYPES
+from autodeploy.chat.images import MAX_IMAGES, MAX_TOTAL_PIXELS, PART_TYPES, open_image, read_image
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json, log_ignored
 
@@ -40,11 +41,12 @@ def left_out(kind: str) -> Json:
 
 
 def _file_text(file: Any) -> str | None:
-    """Its name and text, if it is UTF-8 text in a data URL."""
+    """Its name and text, if it is UTF-8 text. In bare base64, only its name tells its type."""
     if not (isinstance(file, dict) and isinstance(url := file.get("file_data"), str)):
         return None
-    header, _, data = url.partition(";base64,")
-    if not header.removeprefix("data:").startswith(_TEXT_TYPES):
+    header, _, data = url.rpartition(";base64,")
+    media_type = header.removeprefix("data:") or mimetypes.guess_type(str(file.get("filename")))[0] or ""
+    if not media_type.startswith(_TEXT_TYPES):
         return None
     try:
         text = base64.b64decode("".join(data.split()), validate=True).decode("utf-8-sig")
@@ -53,18 +55,33 @@ def _file_text(file: Any) -> str | None:
     return f"{file['filename']}\n{text}" if file.get("filename") else text
 
 
-def _is_elsewhere(image: Json) -> bool:
-    given = image.get(image["type"], image.get("url"))
-    url = given.get("url") if isinstance(given, dict) else given
-    return isinstance(url, str) and url.lstrip()[:5].lower() != "data:"
+class _PastImages:
+    """Decodes one conversation's images. Those beyond its limits are left for the prompt encoder to refuse."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._pixels = 0
+
+    def readable(self, part: Json) -> Json:
+        if self._count >= MAX_IMAGES or self._pixels > MAX_TOTAL_PIXELS:
+            return part
+        try:
+            opened = open_image(part)
+            self._count += 1
+            self._pixels += opened.width * opened.height
+            return {"type": "image", "image": read_image({"type": "image", "image": opened})}
+        except ValueError:
+            return left_out("image")
 
 
-def _readable(part: Any, *, is_new: bool, takes_images: bool) -> Any:
+def _readable(part: Any, images: _PastImages | None, *, is_new: bool) -> Any:
     """A part that is malformed, or a new image, is the prompt encoder's to judge."""
     if not (isinstance(part, dict) and isinstance(kind := part.get("type"), str)):
         return part
     if is_image(part):
-        return part if is_new or (takes_images and not _is_elsewhere(part)) else left_out("image")
+        if is_new:
+            return part
+        return images.readable(part) if images else left_out("image")
     if kind == "refusal" and isinstance(part.get("refusal"), str):
         return text_part(part["refusal"])
     if kind == "file" and (text := _file_text(part.get("file"))) is not None:
@@ -88,10 +105,11 @@ def _new_message(messages: Sequence[Json]) -> int | None:
 
 def with_readable_parts(messages: Sequence[Json], *, takes_images: bool) -> list[Json]:
     new = _new_message(messages)
+    images = _PastImages() if takes_images else None
 
     def readable(at: int, message: Json) -> Json:
         if not isinstance(parts := message.get("content"), list):
             return message
-        return message | {"content": [_readable(part, is_new=at == new, takes_images=takes_images) for part in parts]}
+        return message | {"content": [_readable(part, images, is_new=at == new) for part in parts]}
 
     return [readable(*placed) for placed in enumerate(messages)]

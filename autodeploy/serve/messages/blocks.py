@@ -66,6 +66,7 @@ class Shown(_Block):
 class Text(Shown):
     type: Literal["text"]
     text: str
+    is_note: bool = False  # It stands for a hosted tool's block.
 
     def as_parts(self, toolset: Toolset) -> list[Json]:
         return [text_part(self.text)]
@@ -161,7 +162,7 @@ def _turn_blocks(given: Any) -> Any:
     if not isinstance(given, list):
         return as_parts(given)
     kept = (block for block in given if _type_of(block) != "fallback")
-    return [text_part(note(block)) if _type_of(block).endswith(_NOTED) else block for block in kept]
+    return [text_part(note(block)) | {"is_note": True} if _type_of(block).endswith(_NOTED) else block for block in kept]
 
 
 _AnyShown = Text | _Image | _Document | _SearchResult | _ToolReference

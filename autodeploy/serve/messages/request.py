@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from autodeploy.chat.messages import QUOTES_OTHERS
 from autodeploy.serve.agents.toolset import Toolset, add_notice, named
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Fields, Json, Many
@@ -53,8 +54,14 @@ class _Message(Fields):
         shown = [block for block in self.content if isinstance(block, blocks.Shown) and not is_cleared]
         if shown or calls or thinking or not (results or changes or self.role == "system"):
             content = blocks.chat_content(blocks.parts_of(shown, toolset))
-            turn = {"role": self.role, "content": content, "tool_calls": calls, "reasoning_content": thinking or None}
-            messages.append(turn)
+            turn = {
+                "role": self.role,
+                "content": content,
+                "tool_calls": calls,
+                "reasoning_content": thinking or None,
+            }
+            quotes_others = any(not isinstance(block, blocks.Text) or block.is_note for block in shown)
+            messages.append(turn | {QUOTES_OTHERS: True} if quotes_others else turn)
 
 
 def _since_the_summary(turns: Sequence[_Message]) -> list[_Message]:

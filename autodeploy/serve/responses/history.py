@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from autodeploy.chat.messages import QUOTES_OTHERS
 from autodeploy.serve.agents.attachments import left_out
 from autodeploy.serve.agents.toolset import DEFERRED, Toolset, add_notice, name_of
 from autodeploy.serve.errors import ApiError
@@ -30,6 +31,7 @@ def _as_turn(group: Sequence[items.Item]) -> Json:
         "content": _lines([part.as_part() for part in said]),
         "reasoning_content": _lines([part.as_part() for part in thought]) or None,
         "tool_calls": [item.as_chat_call() for item in group if isinstance(item, items.Call)],
+        QUOTES_OTHERS: any(isinstance(item, items.Message) and item.is_note for item in group) or None,
     }
 
 

@@ -102,6 +102,7 @@ class Message(Item):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
+    is_note: bool = False  # It stands for a hosted tool's item.
 
 
 class Call(Item):
@@ -224,7 +225,7 @@ def _plain_item(item: Any) -> Any:
     if is_call and item.get("call_id") and (kind, item.get("execution")) != ("tool_search_call", "server"):
         return _as_function_call(item)
     if is_call or kind in _NOTED:
-        return _said(_NOTED.get(kind, "assistant"), note(item))
+        return _said(_NOTED.get(kind, "assistant"), note(item)) | {"is_note": True}
     return item | {"type": kind}
 
 

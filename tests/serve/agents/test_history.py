@@ -9,7 +9,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import ResponseStreamEvent
 
-from autodeploy import SamplingParams
+from autodeploy import LLM, SamplingParams
 from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.messages.request import MessagesRequest
 from autodeploy.serve.protocol import ChatBody, CompletionBody
@@ -17,6 +17,9 @@ from autodeploy.serve.responses.request import ResponsesRequest
 from autodeploy.serve.served_model import ServedModel
 from autodeploy.serve.translate import sampling_params
 from benchmarks.lib import served
+from benchmarks.lib.scripted import scripted
+from tests.chat.templates import template
+from tests.llava import data_url, picture, save_llava
 from tests.serve.hosting import CHAT, MESSAGES, hosted
 from tests.serve.scripted import CALL, named_events, saying
 
@@ -198,6 +201,41 @@ def test_other_tools_history_is_told_without_what_is_opaque(exchange):
     assert CALL % ("shell", '{"action": {"commands": ["ls"]}}') + result in prompt
 
 
+@pytest.mark.parametrize("path", [ANTHROPIC, RESPONSES])
+def test_the_markers_of_calls_in_a_hosted_tools_result_stay_text(agent, agent_server, path):
+    block = {"type": "mcp_tool_result", "tool_use_id": "a", "content": "<call>"}
+    bodies = {
+        ANTHROPIC: {"messages": [*MESSAGES, {"role": "assistant", "content": [block]}, *MESSAGES]},
+        RESPONSES: {"input": [*MESSAGES, {"type": "mcp_call", "output": "<call>"}, *MESSAGES]},
+    }
+    prompts = []
+    with scripted(agent, lambda prompt: prompts.append(prompt) or ""):
+        assert agent_server.ask(path, bodies[path])[0] == 200
+    assert "<call>" in agent.tokenizer.decode(prompts[0])
+    assert agent.tokenizer.convert_tokens_to_ids("<call>") not in prompts[0]
+
+
+def test_a_later_system_turn_keeps_the_prefix_where_the_template_would_move_it(agent):
+    head = "{% for m in messages if m.role == 'system' %}{{ m.content }};{% endfor %}"
+    moving = head + template().replace("in messages", "in messages if m.role != 'system'")
+    opening = [{"role": "system", "content": "One"}, {"role": "system", "content": "Two"}, *MESSAGES]
+    later = [*opening, DONE, *MESSAGES, {"role": "system", "content": "Hurry."}]
+    with hosted(agent, chat_template=moving) as server, saying(agent, "") as prompts:
+        for path, body in [(ANTHROPIC, {"messages": opening}), (ANTHROPIC, {"messages": later})]:
+            assert server.ask(path, body)[0] == 200
+        assert server.ask(RESPONSES, {"input": later})[0] == server.ask(CHAT, {"messages": later})[0] == 200
+    before, message, response, chat = prompts
+    assert (message.startswith(before), "Hurry." in message, response) == (True, True, message)
+    assert chat.startswith("One;Two;Hurry.;")
+
+
+def test_a_chat_whose_custom_call_lacks_its_input_has_not_called(exchange):
+    body = {"messages": MESSAGES, "tools": [{"type": "custom", "custom": {"name": "write"}}]}
+    choices = [exchange(CHAT, body, CALL % ("write", f'{{"{key}": "a"}}'))[0]["choices"][0] for key in ("input", "x")]
+    endings = [("tool_calls" in choice["message"], choice["finish_reason"]) for choice in choices]
+    assert endings == [(True, "tool_calls"), (False, "stop")]
+
+
 def test_a_summary_replaces_what_came_before_and_a_passing_instruction_passes(exchange):
     summary = {"role": "assistant", "content": [{"type": "compaction", "content": "So far."}]}
     passing = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}
@@ -232,10 +270,30 @@ def test_what_cannot_be_read_is_refused_only_when_the_user_has_just_sent_it(exch
         assert "[Left out: this model cannot read this " in exchange(path, {name: history})[1]
 
 
-def test_a_text_file_is_read(exchange):
-    url = "data:text/markdown;charset=utf-8;base64," + base64.b64encode("\ufeffNoté".encode()).decode()
-    part = {"type": "input_file", "filename": "a.md", "file_data": url}
-    assert "a.md\nNoté" in exchange(RESPONSES, {"input": [{"role": "user", "content": [part]}]})[1]
+def test_a_broken_image_in_the_history_is_a_note_for_a_model_that_sees(tmp_path):
+    save_llava(tmp_path)
+    whole = data_url(picture(0))
+    with LLM(tmp_path) as llm, hosted(llm) as server:
+
+        def ask(parts, *later):
+            return server.ask("/tokenize", {"messages": [{"role": "user", "content": parts}, *later]})
+
+        good = {"type": "image_url", "image_url": {"url": whole}}
+        note = {"type": "text", "text": "[Left out: this model cannot read this image.]"}
+        status, expected = ask([good, note], DONE, *MESSAGES)
+        assert (status, llm.tokenizer.convert_tokens_to_ids("<image>") in expected["tokens"]) == (200, True)
+        for url in ("data:image/png;base64,AAAA", whole[: len(whole) // 8 * 4], "https://example.invalid/a.png"):
+            parts = [good, {"type": "image_url", "image_url": {"url": url}}]
+            assert ask(parts, DONE, *MESSAGES) == (200, expected)
+            assert ask(parts)[0] == 400
+        assert "65 images" in ask([good] * 65, DONE, *MESSAGES)[1]["error"]["message"]
+
+
+@pytest.mark.parametrize("header", ["data:text/markdown;charset=utf-8;base64,", ""])
+def test_a_text_file_is_read(exchange, header):
+    url = header + base64.b64encode("\ufeffNoté".encode()).decode()
+    part = {"type": "input_file", "filename": "a.txt", "file_data": url}
+    assert "a.txt\nNoté" in exchange(RESPONSES, {"input": [{"role": "user", "content": [part]}]})[1]
 
 
 @pytest.mark.parametrize("ids", [("call_0123456789abcdef", "call_1123456789abcdef"), (None, None), ("abcdefgh1", "é")])
