@@ -110,13 +110,14 @@ def _session(llm: LLM, server: Endpoint, name: str, scratch: Path, clients: Path
         ended = agent_setups.run(commands, [*agent.one_task, _TASK], home, clients, _SECONDS_FOR_A_SESSION)
     counted: Counter[str] = server.metrics() - before
     lengths = script.prompt_lengths or [0]
-    is_whole = ended.returncode == 0 and _DONE in ended.stdout and script.parts_read == [*range(1, _NUM_PARTS + 1)]
+    has_finished = _DONE in ended.stdout and script.parts_read == [*range(1, _NUM_PARTS + 1)]
+    is_whole = has_finished and ended.returncode == 0
     cells = [
         f"{agent.title} {''.join(re.findall(r'[0-9.]{3,}', version)[:1])}",
         *(f"{count:,}" for count in (len(script.parts_read), script.num_summaries, max(lengths))),
         f"{counted['autodeploy:errors_total']:.0f}",
         f"{counted['vllm:prefix_cache_hits_total'] / max(sum(lengths), 1):.0%}",
-        "yes" if is_whole else "NO",
+        ("yes" if has_finished else "NO") + (f", with exit status {ended.returncode}" if ended.returncode else ""),
     ]
     print(f"| {' | '.join(cells)} |", flush=True)
     if not is_whole:
@@ -142,7 +143,7 @@ def main() -> None:
     with LLM(args.scratch / "model", device="cpu") as llm, _serving(llm) as server:
         results = [_session(llm, server, name, args.scratch, args.clients.resolve()) for name in args.agents]
     if not all(results):
-        sys.exit("An agent did not compact and go on to the end")
+        sys.exit("An agent did not compact, go on to the end and exit with 0")
 
 
 if __name__ == "__main__":
