@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The tests start many interpreters, which bytecode spares from compiling the sources again.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
-NATIVE_SOURCES := $(shell find kernels benchmarks deploy tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+NATIVE_SOURCES := $(shell find kernels benchmarks tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 TARGET ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # The fastest setting, which rounds the target to 4 bits. `make demo PRECISION=` keeps its 16-bit weights.

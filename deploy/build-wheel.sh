@@ -19,7 +19,7 @@ zig=$(python -c 'import ziglang; print(ziglang.__path__[0])')/zig
 # Flags from the environment, such as -march=native, could tie the wheel to this machine. Without -Bsymbolic, the
 # libraries could get torch's `operator new`, whose exceptions their own C++ library cannot catch.
 CXX="$zig c++ -target $machine-linux-gnu.2.28" \
-    CXXFLAGS="-g0 -std=gnu++20 -include '$root/deploy/cpu_supports.h'" LDFLAGS='-s -Wl,-Bsymbolic' \
+    CXXFLAGS=-g0 LDFLAGS='-s -Wl,-Bsymbolic' \
     ZIG_GLOBAL_CACHE_DIR="$scratch/zig" ZIG_LOCAL_CACHE_DIR="$scratch/zig" \
     python -m pip wheel --quiet --no-deps --wheel-dir "$scratch/unchecked" "$root"
 

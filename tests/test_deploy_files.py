@@ -1,7 +1,6 @@
 """The files in deploy/ fit the command and the build. Neither Docker nor systemd is needed."""
 
 import json
-import platform
 import re
 import shlex
 import shutil
@@ -76,16 +75,3 @@ def test_the_images_get_all_that_the_wheel_is_built_from_and_the_tested_torch():
     assert sent == needed | {"pyproject.toml", "CMakeLists.txt"}
     [version] = re.findall(r"^TORCH \?= .*?([\d.]+)$", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert f"ARG TORCH={version}\n" in DOCKERFILE
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the header is empty elsewhere")
-def test_the_wheels_build_finds_each_feature_that_the_kernels_ask_for_as_the_compiler_does(tmp_path):
-    sources = "".join(file.read_text() for file in (ROOT / "kernels/cpu").iterdir() if file.is_file())
-    asked = re.findall(r'__builtin_cpu_supports\("\w+"\)', sources)
-    prints = "".join(f'__builtin_printf("%d", !!{question});' for question in asked)
-    (tmp_path / "ask.cpp").write_text(f"int main() {{ {prints} }}")
-    answers = []
-    for flags in ([], ["-include", ROOT / "deploy/cpu_supports.h"]):
-        subprocess.run(["c++", "-std=c++20", *flags, "ask.cpp", "-o", "ask"], cwd=tmp_path, check=True)
-        answers.append(subprocess.check_output(tmp_path / "ask"))
-    assert answers[0] == answers[1] and len(answers[0]) == len(asked) > 0

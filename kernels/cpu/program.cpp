@@ -5,7 +5,9 @@
 
 #include "pool.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include "x86_features.h"
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -66,10 +68,11 @@ static bool has_dot_product() { return false; }
 
 const char* ad_supported_isas() {
 #if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "portable";
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return "avx2 portable";
-  if (!__builtin_cpu_supports("avx512vnni")) return "avx512 avx2 portable";
-  if (!__builtin_cpu_supports("avx512bf16")) return "avx512_vnni avx512 avx2 portable";
+  const ad::X86Features has = ad::x86_features();
+  if (!has.avx2 || !has.fma) return "portable";
+  if (!has.avx512f || !has.avx512bw) return "avx2 portable";
+  if (!has.avx512vnni) return "avx512 avx2 portable";
+  if (!has.avx512bf16) return "avx512_vnni avx512 avx2 portable";
   return "avx512_bf16 avx512_vnni avx512 avx2 portable";
 #elif defined(__aarch64__)
   return has_dot_product() ? "neon_dotprod neon portable" : "neon portable";
