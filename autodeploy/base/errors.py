@@ -7,6 +7,8 @@ import traceback
 import warnings
 from typing import Any
 
+_FIRST_FRAMES = "frames_in_the_first_process"
+
 
 class CheckpointError(ValueError):
     """A model's files are damaged, or do not fit its config."""
@@ -51,6 +53,20 @@ def summary(error: BaseException) -> str:
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
 
 
+def frames_of(error: BaseException) -> str:
+    """A traceback with its causes, but without any message or note, which may quote a user's text."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and not any(link is seen for seen in chain):
+        chain.append(link)
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    parts = []
+    for link in reversed(chain):
+        parts += [vars(link)[_FIRST_FRAMES]] if _FIRST_FRAMES in vars(link) else []
+        parts.append("".join(traceback.format_tb(link.__traceback__)) + type(link).__qualname__)
+    return "\nThat led to:\n".join(parts)
+
+
 def portable(error: BaseException) -> BaseException:
     """A copy for another process, with its traceback as a note. One that pickling breaks gets a built-in class."""
     copy = None
@@ -61,6 +77,7 @@ def portable(error: BaseException) -> BaseException:
         copy = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)(str(error))
     if error.__traceback__:
         copy.add_note("In the process that raised it:\n" + "".join(traceback.format_exception(error)).rstrip())
+        vars(copy)[_FIRST_FRAMES] = frames_of(error)
     return copy
 
 

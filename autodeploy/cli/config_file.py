@@ -84,6 +84,8 @@ def _switched(flag: str, node: yaml.Node, action: argparse.Action) -> list[str]:
 
 def _words(flag: str, node: yaml.Node, action: argparse.Action) -> list[str]:
     if node.tag == _NULL:
+        if flag == "--api-key":  # An unfilled template, or a key that starts with "#", must not open the server.
+            raise ValueError("has no value: put the key in quotes, or remove the line")
         return []
     if action.nargs == 0:
         return _switched(flag, node, action)

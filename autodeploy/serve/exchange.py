@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from autodeploy.base.errors import summary
+from autodeploy.base.errors import frames_of, summary
 from autodeploy.base.log import logger
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.runtime.output.stream import RequestStream
@@ -136,12 +136,12 @@ class Exchange(Response):
         try:
             self._service.check_health()
         except ApiError as failure:
-            logger.error("A request failed with the engine: %s", summary(error))
+            logger.error("A request failed. %s", failure)
             return failure
         is_restricted = body and (body.has_grammar or body.logit_bias or body.min_tokens)
         if is_restricted and isinstance(error, ValueError | FloatingPointError) and not isinstance(error, MemoryError):
             return ApiError(400, str(error))
-        logger.error("A request failed", exc_info=error)
+        logger.error("A request failed:\n%s", frames_of(error))
         return ApiError(500, f"The request failed: {summary(error)}")
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import logging
 import multiprocessing
 import os
 import signal
@@ -16,6 +17,7 @@ import uvicorn
 from fastapi import FastAPI
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from autodeploy.base.errors import frames_of
 from autodeploy.base.log import logger
 from autodeploy.base.threads import share_the_gil_finely
 
@@ -106,6 +108,13 @@ def handling_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
             signal.signal(number, old)
 
 
+def _without_messages(record: logging.LogRecord) -> bool:
+    """A filter for uvicorn's log of an error that has escaped the app."""
+    if record.exc_info and (error := record.exc_info[1]):
+        record.exc_info, record.exc_text = None, frames_of(error)
+    return True
+
+
 class _HttpProtocol(HttpToolsProtocol):
     """Uvicorn's faster protocol, which by itself would gather a request's headers without limit."""
 
@@ -139,6 +148,7 @@ class Server(uvicorn.Server):
         options: Any = {"lifespan": "off", "ws": "none", "log_level": "warning", "server_header": False} | tls
         seconds = drain_seconds + _SECONDS_TO_SEND_ERRORS
         super().__init__(uvicorn.Config(app, http=_HttpProtocol, timeout_graceful_shutdown=seconds, **options))
+        logging.getLogger("uvicorn.error").addFilter(_without_messages)
         self._drain_seconds = drain_seconds
         self._give_up = give_up
         self._app = app

@@ -106,3 +106,11 @@ def test_faults_of_the_command_line(file, capsys):
     assert "required: MODEL" in refusal(capsys, "--port=1")
     assert "MODEL and --model disagree" in refusal(capsys, "a", "--model", "b")
     assert "--config takes one file" in refusal(capsys, "m", "--config", file, "--config", file)
+
+
+@pytest.mark.parametrize("value", ["", "#hunter2", "null", "~"])
+def test_an_api_key_that_yaml_takes_for_none_does_not_open_the_server(file, capsys, value):
+    file.write_text(f"model: m\napi-key: {value}\n")
+    with pytest.raises(SystemExit):
+        parsed("--config", file)
+    assert "line 2: api-key has no value" in capsys.readouterr().err

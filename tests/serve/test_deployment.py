@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import pickle
 import socket
 
 import peft
@@ -10,6 +11,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from autodeploy import SamplingParams
+from autodeploy.base.errors import portable
 from autodeploy.serve import create_app, process
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.local import post
@@ -166,3 +168,39 @@ def test_a_refusal_is_logged_with_its_reason_and_none_of_the_users_text(agent, c
 
 def test_a_quotation_that_was_cut_short_is_not_logged():
     assert ApiError(400, f"tools: {f'{SECRET} ' * 20!r:.80} has no schema").reason == "tools:"
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_an_unexpected_failure_is_logged_with_its_frames_and_none_of_its_words(agent, caplog, monkeypatch, is_remote):
+    def stumble(text):
+        try:
+            {}[text]
+        except KeyError as error:
+            raise TypeError(f'{text}\n  File "{text}", line 1') from error
+
+    def prepare(prompt, *_, **__):
+        try:
+            stumble(prompt.text)
+        except TypeError as error:
+            raise pickle.loads(pickle.dumps(portable(error))) if is_remote else error from error.__cause__
+
+    monkeypatch.setattr(agent.engine_client, "prepare", prepare)
+    with caplog.at_level(logging.INFO, "autodeploy"):
+        assert TestClient(create_app(agent)).post(CHAT, json=said("my-diagnosis")).status_code == 500
+    assert "my-diagnosis" not in caplog.text
+    assert all(word in caplog.text for word in ("in stumble", "KeyError", "TypeError"))
+
+
+def test_uvicorn_logs_no_words_of_an_error_that_escapes_the_app(agent):
+    async def stumble(request):
+        raise TypeError(request.query_params["text"])
+
+    app = create_app(agent)
+    app.add_route("/stumble", stumble)
+    scope = {"type": "http", "method": "GET", "path": "/stumble", "query_string": b"text=my-diagnosis", "headers": []}
+    process.Server(app, 0, lambda: None, log_config=None)
+    with pytest.raises(TypeError) as escaped:
+        asyncio.run(app(scope, asyncio.Queue().get, asyncio.Queue().put))
+    record = logging.makeLogRecord({"msg": "Exception", "exc_info": (escaped.type, escaped.value, escaped.tb)})
+    assert logging.getLogger("uvicorn.error").filter(record)
+    assert "my-diagnosis" not in (text := logging.Formatter().format(record)) and "in stumble" in text

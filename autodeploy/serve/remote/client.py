@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from autodeploy.base.allowance import OverAllowance, until_revoked
-from autodeploy.base.errors import summary
+from autodeploy.base.errors import frames_of, summary
 from autodeploy.base.log import logger
 from autodeploy.core.metrics import Metric
 from autodeploy.runtime.client import SHUT_DOWN, Client
@@ -148,7 +148,7 @@ class RemoteClient(Client[Ticket]):
         except EOFError:
             self._close(self._describe_end())
         except BaseException as error:  # Nobody may be left waiting.
-            logger.error("A message from the engine's process could not be handled", exc_info=error)
+            logger.error("A message from the engine's process could not be handled:\n%s", frames_of(error))
             self._close(f"a message from the engine's process could not be handled: {summary(error)}")
 
     def _deliver(self, rows: list[Row]) -> None:
