@@ -23,6 +23,8 @@ class Preambles:
         return [self._without_text(each) if each.calls and each.text.strip() else each for each in messages]
 
     def put_into(self, prompt: str) -> str:
+        if not self._texts:  # Compiling the pattern takes longer than rendering a short chat.
+            return prompt
         syntax = self._syntax
         first, *tagged = re.split(rf"{self._tag}(\d+)_", prompt)
         pieces = [first]

@@ -54,7 +54,7 @@ def _variables(body: ChatBody, effort: str | None, config: ServerConfig) -> Json
 
 def _check_variables(variables: Json, tokenizer: Any) -> None:
     """Only the template's own: an argument of transformers could name a template, which is a program."""
-    arguments = inspect.signature(tokenizer.apply_chat_template).parameters if tokenizer else ()
+    arguments = inspect.signature(tokenizer.apply_chat_template).parameters if tokenizer and variables else ()
     for name in {"self", "messages", "conversations", *arguments} & variables.keys():
         raise ApiError(400, f"chat_template_kwargs may not set {name!r}", param="chat_template_kwargs")
 

@@ -34,6 +34,8 @@ from autodeploy.text.prompts import Encoded
 Parse = Callable[[bytes], Body]
 ParseQuestion = Callable[["Service", bytes], "Question"]
 
+_MOST_TOKENS_OF_A_SHORT_CHAT = 128  # Parsing these costs little more than handing them to a thread.
+
 
 class Question(NamedTuple):
     """A parsed request that needs the tokenizer and not the engine."""
@@ -51,7 +53,8 @@ class Started(NamedTuple):
 async def final(stream: RequestStream, body: Body) -> RequestOutput:
     """The final output. Many logprobs, or a long chat to parse, take long, so that is done beside the event loop."""
     await stream.until_finished()
-    is_slow = stream.has_backlog and (body.has_logprobs or isinstance(body, ChatBody))
+    is_long_chat = isinstance(body, ChatBody) and stream.num_unread_tokens > _MOST_TOKENS_OF_A_SHORT_CHAT
+    is_slow = is_long_chat or (stream.has_backlog and body.has_logprobs)
     return await asyncio.to_thread(stream.result) if is_slow else stream.result()
 
 

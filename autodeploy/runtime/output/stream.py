@@ -93,6 +93,10 @@ class RequestStream:
         return bool(self._queue.updates)
 
     @property
+    def num_unread_tokens(self) -> int:
+        return sum(len(update.token_ids) for update in tuple(self._queue.updates))
+
+    @property
     def finished_at(self) -> float:
         """When the last update came, by `time.perf_counter`."""
         return self._queue.last_update_at
