@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
+from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from autodeploy.serve.config import ServerConfig
@@ -24,6 +25,11 @@ def route_of(scope: Scope) -> str:
     return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
+def _is_a_route(scope: Scope) -> bool:
+    """A prefix such as `/v1` is also the start of routes that come without it."""
+    return any(route.matches(scope)[0] is not Match.NONE for route in scope["app"].routes)
+
+
 class RootPath:
     """The middleware for the prefix under which a proxy shows the server. The proxy may remove it, or pass it on."""
 
@@ -32,7 +38,7 @@ class RootPath:
         self._root = root
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and route_of(scope).startswith(f"{self._root}/"):
+        if scope["type"] == "http" and route_of(scope).startswith(f"{self._root}/") and not _is_a_route(scope):
             scope["root_path"] = scope.get("root_path", "") + self._root
         await self._app(scope, receive, send)
 

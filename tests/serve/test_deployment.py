@@ -37,6 +37,11 @@ def test_each_served_name_is_listed_and_answers_as_itself(agent):
         assert 'model_name="org/b"' not in client.get("/metrics").text
 
 
+def test_a_root_path_that_routes_start_with_hides_none(agent):
+    with TestClient(create_app(agent, root_path="/v1")) as client:
+        assert [client.get(path).status_code for path in ("/v1/models", "/v1/v1/models", "/v1/health")] == [200] * 3
+
+
 def test_a_root_path_may_or_may_not_reach_the_server(agent):
     with TestClient(create_app(agent, root_path="/llm/")) as client:
         assert [client.post(root + CHAT, json=SHORT).status_code for root in ("/llm", "", "/other")] == [200, 200, 404]
