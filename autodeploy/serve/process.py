@@ -120,7 +120,7 @@ class _HttpProtocol(HttpToolsProtocol):
 
     _unfinished_bytes = 0  # Those received since the headers, or a part of the body, last came whole.
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: Any) -> None:  # Bytes, or in later versions of uvicorn a view of them.
         self._unfinished_bytes += len(data)
         super().data_received(data)
         if self._unfinished_bytes > _MOST_HEADER_BYTES and not self.transport.is_closing():
