@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import sys
 import time
 
@@ -9,7 +10,6 @@ import psutil
 
 from autodeploy import SamplingParams
 from autodeploy.cli.main import main
-from autodeploy.serve.process import bind
 from benchmarks.lib.served import events, served
 from benchmarks.serving import load as serve_load
 from tests.paths import ROOT
@@ -75,7 +75,8 @@ def test_served_replicas(tiny, tiny_draft, plain, tmp_path):
 
 
 def test_a_cluster_that_is_not_there_is_named(capsys):
-    with bind("127.0.0.1", 0) as deaf:
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
         assert main(["serve", "model", "--replicas=2", "--ray-address", address]) == 1
     assert f"Ray at {address} cannot be reached" in capsys.readouterr().err
