@@ -12,6 +12,7 @@ from autodeploy.base.errors import (
 )
 from autodeploy.compat.engine_args import EngineArgs
 from autodeploy.compat.vllm_modules import register_modules as _register_vllm_modules
+from autodeploy.core.adapters import LoRARequest
 from autodeploy.core.config import KvCacheConfig
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
 from autodeploy.core.sampling import SamplingParams
@@ -49,6 +50,7 @@ __all__ = [
     "EngineArgs",
     "InsufficientMemoryError",
     "KvCacheConfig",
+    "LoRARequest",
     "MTPDecodingConfig",
     "NGramDecodingConfig",
     "PEagleDecodingConfig",

@@ -20,6 +20,7 @@ from autodeploy.base.validation import check_names
 from autodeploy.compat.engine_args import EngineArgs
 from autodeploy.compat.options import check_call, encoding_options, engine_config, without_unset
 from autodeploy.compiler.build import build, open_target, open_tokenizer
+from autodeploy.core.adapters import LoRARequest
 from autodeploy.core.generation_config import GenerationConfig
 from autodeploy.core.metrics import Metric
 from autodeploy.core.outputs import RequestOutput
@@ -30,6 +31,7 @@ from autodeploy.text.prompts import Conversation, Encoded, Prompt, implied_by, s
 from autodeploy.transforms.pipeline import PassReport
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Progress = bool | Callable[..., Iterable[Any]]
 
 
@@ -43,6 +45,13 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _for_each_prompt(name: str, given: Any, num_prompts: int) -> list[Any]:
+    each = list(given) if isinstance(given, list | tuple) else [given] * num_prompts
+    if len(each) != num_prompts:
+        raise ValueError(f"{name} has {len(each)} entries for {num_prompts} prompts")
+    return each
 
 
 def _results(streams: Iterable[RequestStream]) -> list[RequestOutput]:
@@ -114,6 +123,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: Progress = False,
+        lora_request: Adapters = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
@@ -121,7 +131,7 @@ class LLM:
         check_call(others, self.generate)
         encode, how = self.engine_client.encoder.encode, encoding_options(tokenization_kwargs)
         items = list(map(without_unset, split_prompts(prompts)))
-        return self._run(items, lambda prompt, _: encode(prompt, **how), sampling_params, use_tqdm)
+        return self._run(items, lambda prompt, _: encode(prompt, **how), sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -129,6 +139,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: Progress = False,
+        lora_request: Adapters = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -158,27 +169,34 @@ class LLM:
             chat_template_kwargs=chat_template_kwargs,
             tokenization_kwargs=tokenization_kwargs,
         )
-        return self._run(split_conversations(messages), encode, sampling_params, use_tqdm)
+        return self._run(split_conversations(messages), encode, sampling_params, lora_request, use_tqdm)
 
     def chat_async(
         self,
         messages: Conversation,
         sampling_params: SamplingParams | None = None,
         streaming: bool = False,
+        *,
+        lora_request: LoRARequest | None = None,
         **options: Any,
     ) -> RequestStream:
         """Starts one conversation, with `chat`'s options, and returns at once."""
         known = inspect.signature(self.chat).parameters.keys() - {"messages", "sampling_params", "use_tqdm", "others"}
         check_names(options, known, "chat_async")
         prompt = self._encode_chat(messages, sampling_params, **options)
-        return self.engine_client.start(prompt, sampling_params, streaming=streaming)
+        return self.engine_client.start(prompt, sampling_params, streaming=streaming, lora_request=lora_request)
 
     def generate_async(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        streaming: bool = False,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> RequestStream:
         """Starts one request, which joins those that are running, and returns at once."""
         encoded = self.engine_client.encoder.encode(without_unset(prompt))
-        return self.engine_client.start(encoded, sampling_params, streaming=streaming)
+        return self.engine_client.start(encoded, sampling_params, streaming=streaming, lora_request=lora_request)
 
     def get_tokenizer(self) -> Any:
         if self.tokenizer is None:
@@ -197,6 +215,29 @@ class LLM:
         """Later requests reuse nothing of earlier ones. It always succeeds, so vLLM's arguments change nothing."""
         self.engine_client.reset_prefix_cache()
         return True
+
+    def update_weights(self, source: Any, drafter: bool = False) -> int:
+        """Writes new weights into the target, or the drafter, and returns their version; see docs/guide/weights.md.
+
+        `source` is a folder, a model in memory, or pairs of a checkpoint's names and tensors.
+        """
+        return self.engine_client.update_weights(source, drafter=drafter)
+
+    @property
+    def weights_version(self) -> int:
+        """The number of updates so far. Each output has the one that it was generated with."""
+        return self.engine_client.weights_version
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the KV cache, and moves the weights off the device. Level 2 discards them."""
+        self.engine_client.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Takes back the memory of "weights", "kv_cache", or by default both."""
+        self.engine_client.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self.engine_client.is_sleeping
 
     def shutdown(self) -> None:
         """Aborts the running requests and frees the weights and the KV cache."""
@@ -232,16 +273,21 @@ class LLM:
         return prompt
 
     def _run(
-        self, items: list[Any], encode: Callable[[Any, Any], Encoded], params: Params, use_tqdm: Progress
+        self,
+        items: list[Any],
+        encode: Callable[[Any, Any], Encoded],
+        params: Params,
+        adapters: Adapters,
+        use_tqdm: Progress,
     ) -> list[RequestOutput]:
-        each = list(params) if isinstance(params, list | tuple) else [params] * len(items)
-        if len(each) != len(items):
-            raise ValueError(f"sampling_params has {len(each)} entries for {len(items)} prompts")
+        each_params = _for_each_prompt("sampling_params", params, len(items))
+        each_adapter = _for_each_prompt("lora_request", adapters, len(items))
         client = self.engine_client
         prepared = []
-        for index, (item, item_params) in enumerate(zip(items, each, strict=True)):
+        for index, (item, item_params, adapter) in enumerate(zip(items, each_params, each_adapter, strict=True)):
             try:
-                prepared.append(client.prepare(encode(item, item_params), item_params, streaming=False))
+                prompt = encode(item, item_params)
+                prepared.append(client.prepare(prompt, item_params, streaming=False, lora_request=adapter))
             except ValueError as error:
                 if len(items) == 1:
                     raise

@@ -102,6 +102,11 @@ def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
         del options["max_model_len"]
     if not options.pop("enable_chunked_prefill", True):
         unused.append("enable_chunked_prefill=False (chunking never changes the output)")
+    if not options.get("enable_lora"):
+        limits = [
+            name for name, usual in (("max_loras", 1), ("max_lora_rank", None)) if options.pop(name, usual) != usual
+        ]
+        unused += [f"{name} (it needs enable_lora)" for name in limits]
 
     _move_vllm_names(options, options, ENGINE_OPTIONS)
     options["kv_cache_config"] = _cache_config(options)

@@ -8,6 +8,7 @@ from typing import Any
 from autodeploy.base.device import release_memory
 from autodeploy.compat.datasets import add_dataset_parser, get_samples
 from autodeploy.compat.engine_args import EngineArgs, FlexibleArgumentParser
+from autodeploy.core.adapters import LoRARequest
 from autodeploy.core.metrics import Counter, Gauge, Histogram, Metric, Vector
 from autodeploy.core.outputs import CompletionOutput, RequestOutput
 from autodeploy.core.sampling import SamplingParams
@@ -26,6 +27,7 @@ MODULES: dict[str, list[Any]] = {
     "distributed": [cleanup_dist_env_and_memory],
     "engine.arg_utils": [EngineArgs],
     "inputs": [TextPrompt, TokensPrompt],
+    "lora.request": [LoRARequest],
     "outputs": [CompletionOutput, RequestOutput],
     "sampling_params": [SamplingParams, StructuredOutputsParams],
     "utils": [FlexibleArgumentParser],

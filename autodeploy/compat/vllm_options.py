@@ -29,7 +29,7 @@ def _refused(reason: str, *usual: Any) -> Lacking:
 _OWN_KERNELS = "the engine has its own kernels and compiler"
 _HUB_FILES = "transformers reads the model's Hugging Face files"
 _FROM_TEMPLATE = "the format is derived from the chat template"
-_ONE_ADAPTER = "one LoRA adapter serves the whole engine, by adapter= or --adapter"
+_ONE_ADAPTER = "this command runs one LoRA adapter, by --adapter"
 _OWN_SAMPLING = "only `serve` has sampling defaults; this command samples as its flags say"
 _LOGS = "the server's --log-level sets what is logged"
 _CACHE_SIZE = "size the KV cache by kv_cache_config's max_tokens, or --kv-cache-tokens"
@@ -57,10 +57,13 @@ ENGINE = {
     "calculate_kv_scales": _refused("an FP8 KV cache takes the checkpoint's scales, or else 1", False),
     "kv_transfer_config": _refused("the KV cache stays within one engine"),
     "scheduling_policy": _refused("requests are served first come, first served", "fcfs"),
-    "enable_sleep_mode": _refused("an engine frees its memory only in shutdown()", False),
+    "enable_sleep_mode": _ignored("an engine can always sleep", False, True),
     "enable_lora": _refused(_ONE_ADAPTER, False),
     "max_loras": _ignored(_ONE_ADAPTER, 1),
     "max_lora_rank": _ignored("an adapter may have any rank"),
+    "max_cpu_loras": _ignored("memory keeps four times max_loras adapters, and all that are in use"),
+    "lora_dtype": _ignored("the engine chooses an adapter's precision", "auto"),
+    "fully_sharded_loras": _ignored("tensor_parallel_size alone decides how adapters are split", False),
     "tokenizer_mode": _ignored(_HUB_FILES, "auto", "hf"),
     "config_format": _ignored(_HUB_FILES, "auto", "hf"),
     "tokenizer_revision": _refused("download that revision, and give its folder as the tokenizer"),
@@ -77,7 +80,7 @@ ENGINE = {
     "generation_config": _ignored(_OWN_SAMPLING, "vllm"),
     "override_generation_config": _refused(_OWN_SAMPLING, {}),
     "logits_processors": _refused("use logit_bias or structured_outputs", []),
-    "logprobs_mode": _refused("logprobs are always the model's own", "raw_logprobs"),
+    "logprobs_mode": _refused("this command gives no logprobs", "raw_logprobs"),
     "guided_decoding_backend": _ignored(_GRAMMARS, "auto", "guidance"),
     "structured_outputs_config": _ignored(_GRAMMARS, {}),
     "limit_mm_per_prompt": _ignored("the limits on images are fixed", {}),
@@ -102,6 +105,9 @@ SERVER = {
     "disable_log_requests": _ignored(_LOGS, False),
     "uvicorn_log_level": _ignored(_LOGS),
     "disable_uvicorn_access_log": _ignored(_LOGS, False),
+    "weight_transfer_config": _refused("weights come from a folder or as an adapter, by --trainer-dir"),
+    "return_sampling_mask": _refused("the tokens that a draw could have given are not returned", False),
+    "enable_scale_out": _ignored("/inference/v1/generate is always served", False, True),
     "lora_modules": _refused(_ONE_ADAPTER),
 }
 DRAFTER = {
@@ -122,7 +128,6 @@ DRAFTER = {
     "suffix_decoding_max_cached_requests": _ignored(f"{_OWN_SUFFIXES}, and shared if is_public_pool"),
 }
 CALL = {
-    "lora_request": _refused(_ONE_ADAPTER),
     "priority": ENGINE["scheduling_policy"]._replace(usual=()),
     "mm_processor_kwargs": ENGINE["mm_processor_kwargs"],
     "chat_template_content_format": SERVER["chat_template_content_format"],

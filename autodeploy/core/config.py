@@ -27,7 +27,9 @@ BATCHING = "generate", "serve", "run-batch", "check"
 RUNNING = *BATCHING, "chat", "bench"
 INSPECTING = *RUNNING, "inspect"
 EVERY_COMMAND = *INSPECTING, "export", "train"
+_WITH_ADAPTERS = "serve", "run-batch", "inspect"
 
+LOGPROBS_MODES = "raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"
 LEAST_DEFAULT_STEP_ROWS = 512
 DTYPES = FLOAT_TYPES
 DTYPE_NAMES = {"float": "float32", "half": "float16"}
@@ -129,6 +131,12 @@ class EngineConfig:
     """[Fields to replace](checkpoints.md#overriding-the-config) in the target's config."""
     adapter: str | os.PathLike[str] | None = option(None, Kind("LORA"), EVERY_COMMAND)
     """The Hub id or folder of a PEFT [LoRA adapter](checkpoints.md#lora-adapters)."""
+    enable_lora: bool = option(False, SWITCH, _WITH_ADAPTERS)
+    """Lets each request name [its own adapter](../guide/adapters.md)."""
+    max_loras: int = option(4, integer(1, 256), _WITH_ADAPTERS)
+    """The most adapters in one batch, with `enable_lora`. Requests for others wait."""
+    max_lora_rank: int = option(16, integer(1, 512), _WITH_ADAPTERS)
+    """The highest rank that a request's adapter may have."""
     tokenizer: object = option(None, Kind("NAME"), INSPECTING, shown_default="the model's")
     """The tokenizer's Hub id or folder. `LLM` also takes a transformers tokenizer."""
     skip_tokenizer_init: bool = option(False, SWITCH, RUNNING)
@@ -168,6 +176,9 @@ class EngineConfig:
     """A [GPU](../guide/gpu.md) uses no CUDA graphs."""
     seed: int | None = option(None, integer(-(2**63), 2**64 - 1), RUNNING)
     """Makes sampling repeatable. It fixes the seeds of the requests that have none, by the order in which they come."""
+    logprobs_mode: str = option("raw_logprobs", one_of(*LOGPROBS_MODES), ("generate", "serve", "run-batch"))
+    """What an answer's [logprobs](../guide/sampling.md#logprobs) are: the model's own, or those that tokens are drawn
+    from, after penalties, temperature and truncation. The modes with `logits` leave out the softmax."""
     transforms: object = option(None, _JSON, INSPECTING)
     """[Configures or switches off passes](../guide/extending.md). `LLM` can also add some."""
     generation_config: str | os.PathLike[str] = option(

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+from autodeploy.core.adapters import LoRARequest
+
 
 def add_counts(*counts: Sequence[int]) -> tuple[int, ...]:
     """Adds lists of any lengths, position by position."""
@@ -109,6 +111,9 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     acceptance_rule: str = "exact"
     """Anything but "exact" marks an output that depends on the drafts."""
+    weights_version: int = 0
+    """The number of updates that the weights had been given when the request ran."""
+    lora_request: LoRARequest | None = None
 
     @property
     def num_cached_tokens(self) -> int:

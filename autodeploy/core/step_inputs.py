@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from autodeploy.core.adapters import NO_ADAPTER
 from autodeploy.core.step import Array
 
 
@@ -104,6 +105,7 @@ class StepInputs:
     # The rows that stand for parts of images, and their hidden states.
     image_rows: Array = _input(np.int64, Axis.IMAGE_ROWS, padding=-1)
     image_states: Array = _input(np.float32, Axis.IMAGE_ROWS, None)
+    adapter_slots: Array = _input(np.int64, Axis.SEQUENCES, padding=NO_ADAPTER)
 
     # Sampling. `kernels/ops/sampling.py` and `relaxed.py` name the columns.
     nodes: Array = _input(np.int64, Axis.NODES, None, padding=NO_NODE)

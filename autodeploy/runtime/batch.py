@@ -104,6 +104,7 @@ class Batch:
         self.min_score = -math.inf  # The least log-probability at which a draft gets children.
         self.started = 0.0, 0, 0  # For `StepTimer`: the clock, the step's rows and the runner's `num_captures`.
         self.prefilled_pages: set[bytes] = set()  # Their hashes.
+        self.adapter_slots: np.ndarray | None = None  # Each sequence's, if the engine takes adapters by request.
         self.masks: dict[int, Masks | BaseException] = {}  # By place, if they were computed before the step started.
 
     @classmethod

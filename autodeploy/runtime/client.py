@@ -77,7 +77,7 @@ class Client(abc.ABC, Generic[S]):
         self._seeds = random.Random(int(seed))
 
     def prepare(
-        self, prompt: Encoded, params: Any, *, streaming: bool, running_metrics: bool = True
+        self, prompt: Encoded, params: Any, *, streaming: bool, running_metrics: bool = True, lora_request: Any = None
     ) -> PreparedRequest[S]:
         """Checks a request. It may take seconds over a grammar or an image.
 
@@ -87,11 +87,13 @@ class Client(abc.ABC, Generic[S]):
         if self._seeds and isinstance(params, SamplingParams) and params.seed is None:
             params = dataclasses.replace(params)  # It checks the fields that have been assigned.
             params.seed = None if params._is_greedy else self._seeds.getrandbits(64)
-        checked = self.input_processor.checked(prompt, params, streaming=streaming, running_metrics=running_metrics)
+        checked = self.input_processor.checked(
+            prompt, params, streaming=streaming, running_metrics=running_metrics, lora_request=lora_request
+        )
         return self._prepare(checked, prompt)
 
-    def start(self, prompt: Encoded, params: Any, *, streaming: bool) -> RequestStream:
-        prepared = self.prepare(prompt, params, streaming=streaming)
+    def start(self, prompt: Encoded, params: Any, *, streaming: bool, lora_request: Any = None) -> RequestStream:
+        prepared = self.prepare(prompt, params, streaming=streaming, lora_request=lora_request)
         self.submit(prepared.sequences)
         return prepared.stream
 

@@ -33,6 +33,7 @@ class Engine:
         self.kv_cache = scheduler.kv_cache
         self.spec_decode = scheduler.spec_decode
         self.statistics = Statistics()
+        self.weights_version = 0  # It changes only while the engine has no sequence.
         # These two are replaced and never changed, so any thread may read them.
         self.in_flight: list[Sequence] = []  # Those in the latest step, while it is running.
         self.fault: BaseException | None = None  # What failed a step, until another succeeds.
@@ -47,6 +48,8 @@ class Engine:
     def add(self, sequences: Iterable[Sequence]) -> None:
         if unfinished := [sequence for sequence in sequences if not sequence.finished]:
             self.statistics.count_arrivals(unfinished)
+            for sequence in unfinished:
+                sequence.weights_version = self.weights_version
             self.scheduler.waiting += unfinished
 
     def step(self) -> list[SequenceUpdate]:
@@ -56,6 +59,8 @@ class Engine:
         """
         earlier = self._running
         batch = self.scheduler.schedule(earlier and earlier.batch)
+        while self.scheduler.unstarted:
+            self._end(*self.scheduler.unstarted.pop())
         step = self._running = self._start(batch) if batch else None
         try:
             outputs = self._commit(earlier) if earlier else None

@@ -11,9 +11,11 @@ from autodeploy.base.errors import warn_caller
 from autodeploy.chat.images import PromptImage
 from autodeploy.chat.prompt import AnswerPlan
 from autodeploy.chat.syntax import ReasoningSpan
+from autodeploy.core.adapters import LoadedAdapter, LoRARequest
 from autodeploy.core.sampling import MAX_BIAS, SamplingParams
 from autodeploy.core.speculative import DecodingConfig
 from autodeploy.core.step import Tree
+from autodeploy.runtime.adapters.library import AdapterLibrary
 from autodeploy.runtime.constraint import Constraint
 from autodeploy.runtime.grammar_vocabulary import GrammarVocabulary
 from autodeploy.runtime.image_cache import ImageCache
@@ -43,7 +45,7 @@ class Grammar(NamedTuple):
 
 
 class CheckedRequest(NamedTuple):
-    """A request in values that can be pickled: its `request` has no `deliver` yet, and no images."""
+    """A request in values that can be pickled: its `request` has no `deliver` yet, no images and no adapter."""
 
     request: Request
     grammar: Grammar | None
@@ -53,7 +55,7 @@ class CheckedRequest(NamedTuple):
     @property
     def is_costly(self) -> bool:
         """Whether making its sequences may take long, and may still refuse it."""
-        return bool(self.grammar or self.images)
+        return bool(self.grammar or self.images or self.request.lora_request)
 
     @property
     def is_bounded(self) -> bool:
@@ -79,13 +81,14 @@ class InputProcessor:
         self.token_text = TokenText(encoder.tokenizer)
         self.has_suffix_drafts = bool(speculation and speculation.suffixes)
         self.image_cache: ImageCache | None = None  # A rank that runs no request itself has none.
+        self.adapters: AdapterLibrary | None = None  # Only with `enable_lora`.
         self._vocabulary = GrammarVocabulary(self.token_text, encoder.vocab_size)
         self._eos_ids = sorted(token for token in eos_ids if 0 <= token < encoder.vocab_size)
         self._speculation = speculation
         self._request_ids = itertools.count()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets one without the caches, and so without the vision tower."""
+        """Another process gets one without the caches, and so without the vision tower and the adapters."""
         return InputProcessor, (self.encoder, self._eos_ids, self._speculation)
 
     def process(
@@ -96,8 +99,12 @@ class InputProcessor:
         sequences += self.sequences(checked, deliver)
         return PreparedRequest(sequences, stream)
 
-    def checked(self, prompt: Encoded, given: Any, *, streaming: bool, running_metrics: bool = True) -> CheckedRequest:
+    def checked(
+        self, prompt: Encoded, given: Any, *, streaming: bool, running_metrics: bool = True, lora_request: Any = None
+    ) -> CheckedRequest:
         params = self._checked_params(given)
+        if not isinstance(lora_request, LoRARequest | None):
+            raise ValueError(f"lora_request must be a LoRARequest; got {type(lora_request).__name__}")
         _check_salt(prompt.cache_salt)
         ids = prompt.token_ids
         max_seq_len = self.encoder.max_seq_len
@@ -113,6 +120,7 @@ class InputProcessor:
             stop_tokens,
             _seed(params),
             _undeliverable,
+            lora_request=lora_request,
             prediction=self._encode_prediction(params.prediction),
             cache_salt=prompt.cache_salt,
             streaming=streaming,
@@ -134,7 +142,7 @@ class InputProcessor:
         output = OutputProcessor(queue, [] if params.stop else detokenizers, hidden)
         readers = self._readers(prompt.plan, params, detokenizers, hidden)
         token_text = self.token_text if detokenizers else None
-        builder = OutputBuilder(str(next(self._request_ids)), prompt, params, token_text, readers)
+        builder = OutputBuilder(str(next(self._request_ids)), prompt, params, token_text, readers, request.lora_request)
         return output.deliver, RequestStream(builder, queue)
 
     def sequences(self, checked: CheckedRequest, deliver: Deliver) -> list[Sequence]:
@@ -143,10 +151,11 @@ class InputProcessor:
         params = request.params
         is_constrained = checked.grammar or checked.is_bounded
         new_constraint, needs_masks = self._constraints(checked) if is_constrained else (None, False)
+        adapter = self._adapter(request.lora_request) if request.lora_request else None
         images: tuple[PromptImage, ...] = ()
         if checked.images and (image_cache := self.image_cache):
             images = image_cache.place(request.prompt, checked.images, request.cache_salt)
-        request = dataclasses.replace(request, deliver=deliver, images=images)
+        request = dataclasses.replace(request, deliver=deliver, images=images, adapter=adapter)
         stop_strings: list[StopStringChecker | None] = [None] * params.n
         if params.stop:
             keep_stop = params.include_stop_str_in_output
@@ -159,6 +168,11 @@ class InputProcessor:
             Sequence(request, index, checker, new_constraint, needs_masks=needs_masks)
             for index, checker in enumerate(stop_strings)
         ]
+
+    def _adapter(self, wanted: LoRARequest) -> LoadedAdapter:
+        if self.adapters is None:
+            raise ValueError("lora_request needs an engine with enable_lora=True")
+        return self.adapters.get(wanted)
 
     def _detokenizers(self, request: Request) -> list[Detokenizer]:
         """One for each sample, if text is wanted."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from autodeploy.chat.images import PromptImage
+from autodeploy.core.adapters import LoadedAdapter, LoRARequest
 from autodeploy.core.outputs import RequestMetrics, TraceEntry
 from autodeploy.core.rope_range import RopeRange
 from autodeploy.core.sampling import SamplingParams
@@ -37,6 +38,7 @@ class SequenceUpdate:
     trace: TraceEntry | None = None
     finish: Finish | None = None
     error: BaseException | None = None
+    weights_version: int = 0
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Request:
     seed: int
     deliver: Callable[[SequenceUpdate], None]
     images: tuple[PromptImage, ...] = ()
+    lora_request: LoRARequest | None = None
+    adapter: LoadedAdapter | None = None  # What that named when the request came.
     prediction: tuple[int, ...] = ()  # Its tokens, with -1 for one that the model lacks.
     cache_salt: str | None = None  # It shares cached prefixes only with requests that have the same.
     streaming: bool = True  # Otherwise its sequences may keep their tokens until they end.
@@ -81,6 +85,7 @@ class Sequence:
         self.row.has_grammar = needs_masks
         self.prompt_logprobs: list[TopLogprobs] = []
         self.arrived_at = time.perf_counter()
+        self.weights_version = 0  # The engine sets it when it takes the sequence.
         self.reads_each_token = bool(stop_strings or new_constraint)
         self._new_constraint = new_constraint
         self._stop_checker = StopChecker(request, stop_strings)
@@ -222,6 +227,7 @@ class Sequence:
 
     def _update(self, tokens: list[int], finish: Finish | None) -> SequenceUpdate:
         update = SequenceUpdate(self.request, self.index, tokens, self._stop_checker.new_text())
+        update.weights_version = self.weights_version
         if finish or self.request.running_metrics:
             update.metrics = self.metrics
         if finish:

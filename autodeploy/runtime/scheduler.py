@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autodeploy.core.rope_range import RopeRange
+from autodeploy.runtime.adapters.pool import AdapterPool
 from autodeploy.runtime.batch import NO_BATCH, Batch, addresses_of, places_of
 from autodeploy.runtime.cache.manager import KVCacheManager
 from autodeploy.runtime.grammar_masks import drop_forbidden_drafts
@@ -44,12 +45,15 @@ class Scheduler:
         max_batch_size: int,
         max_num_tokens: int,
         rope_switches: Collection[int] = (),
+        adapters: AdapterPool | None = None,
     ) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # The oldest first. Batches share it, so it is replaced and never changed.
         self.stats = SchedulerStats()  # So is this, and any thread may read it.
         self.kv_cache = kv_cache
         self.spec_decode = spec_decode
+        self.adapters = adapters
+        self.unstarted: list[tuple[Sequence, Exception]] = []  # Those whose adapter could not be written, and why.
         self._drafter = spec_decode.drafter if spec_decode else None
         self.drafter_reads_roots = bool(self._drafter and self._drafter.reads_roots)
         self._max_batch_size = max_batch_size
@@ -77,6 +81,8 @@ class Scheduler:
             self.spec_decode.add_drafts(batch, budget, len(self.running), expected)
             if batch.watched and not ahead_of:
                 drop_forbidden_drafts(batch, self.spec_decode)
+        if batch and self.adapters:
+            batch.adapter_slots = self.adapters.slots_of(batch.sequences)
         self._update_stats()
         return batch
 
@@ -158,16 +164,27 @@ class Scheduler:
     def _admit(self) -> Sequence | None:
         if not self.waiting or len(self.running) == self._max_batch_size:
             return None
-        self._start(self.waiting.popleft())
-        return self.running[-1]
+        if (place := self.adapters.first_to_start(self.waiting) if self.adapters else 0) is None:
+            return None
+        sequence = self.waiting[place]
+        del self.waiting[place]
+        return sequence if self._start(sequence) else None
 
-    def _start(self, sequence: Sequence) -> None:
+    def _start(self, sequence: Sequence) -> bool:
+        """Returns False if its adapter could not be written, which costs no other sequence."""
+        try:
+            if self.adapters:
+                self.adapters.add(sequence)
+        except Exception as error:
+            self.unstarted.append((sequence, error))
+            return False
         self.running = [*self.running, sequence]
         self._addresses = np.concatenate([self._addresses, addresses_of([sequence])])
         sequence.start(RopeRange.around(sequence.row.length, self._rope_switches))
         self.kv_cache.add(sequence)
         if self.spec_decode:
             self.spec_decode.add(sequence)
+        return True
 
     def _stop(self, sequences: list[Sequence]) -> None:
         """Takes running sequences out of the batch, and frees their pages."""
@@ -178,6 +195,8 @@ class Scheduler:
             sequence.row.epoch += 1
             sequence.row.has_run = sequence.row.reach = 0
             self.kv_cache.free(sequence)
+            if self.adapters:
+                self.adapters.free(sequence)
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         """A drafter that cannot lag must skip with the target. One that can skips as far as its own pages go."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from autodeploy.core.adapters import NO_ADAPTER
 from autodeploy.core.asd import AsdLimits
 from autodeploy.core.step_inputs import INPUT_SPECS, DraftLimits, DraftRow, Span, StepInputs
 from autodeploy.kernels.native import HostFunction, packed
@@ -44,6 +45,7 @@ def _allocated(sizes: _Sizes, num_sequences: int, vocab_size: int) -> dict[str, 
         "rope_lengths": (sizes.rows,),
         "spans": (num_sequences, len(Span._fields)),
         "parents": (num_sequences, sizes.tree_size),
+        "adapter_slots": (num_sequences,),
         "logit_rows": (logit_rows,),
         "logprob_counts": (logit_rows,),
         "prompt_tokens": (sizes.prompt_rows,),
@@ -67,6 +69,7 @@ class _Buffers:
 
     def __init__(self, sizes: _Sizes, num_sequences: int, vocab_size: int) -> None:
         self.arrays = _allocated(sizes, num_sequences, vocab_size)
+        self.arrays["adapter_slots"].fill(NO_ADAPTER)
         self.follows = np.empty((num_sequences, len(Follow._fields)), np.int64)
         self.arguments = packed(self.follows, *[self.arrays[name] for name in _FILLED])
 
@@ -86,6 +89,8 @@ class InputBuilder:
         _fill_inputs(batch.packed, batch.min_score, buffers.arguments)
         follows = buffers.follows if sizes.follows_on else None
         inputs = StepInputs(**buffers.arrays, page_tables=page_tables, follows=follows)
+        if batch.adapter_slots is not None:
+            inputs.adapter_slots[:] = batch.adapter_slots
         if batch.watched:
             _add_images(batch, inputs)
         return inputs

@@ -7,12 +7,14 @@ from autodeploy.runtime.request import Sequence
 
 def _root_hash(generation: int, sequence: Sequence) -> bytes:
     """What comes before a first page. Its function is not the pages', so that no salt can stand in for a page."""
-    scope = f"{generation} {sequence.row.rope_shortest} {sequence.request.cache_salt or ''}"
+    request = sequence.request
+    adapter = request.adapter.digest.hex() if request.adapter else "base"
+    scope = f"{generation} {sequence.row.rope_shortest} {adapter} {request.cache_salt or ''}"
     return hashlib.blake2s(scope.encode(errors="surrogatepass")).digest()
 
 
 class PageHashes:
-    """A page's hash covers the salt, the RoPE frequencies, and every token and image up to the page's end.
+    """A page's hash covers the salt, the adapter, the RoPE frequencies, and every token and image up to the page's end.
 
     Each is computed when it is needed.
     """

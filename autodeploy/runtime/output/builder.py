@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from autodeploy.core.adapters import LoRARequest
 from autodeploy.core.outputs import (
     AnswerPart,
     CompletionOutput,
@@ -113,8 +114,11 @@ class OutputBuilder:
         params: SamplingParams,
         token_text: TokenText | None,
         readers: Sequence[AnswerReader] = (),
+        lora_request: LoRARequest | None = None,
     ) -> None:
         self.request_id = request_id
+        self._lora_request = lora_request
+        self._weights_version = 0
         self._prompt = prompt.text
         self._prompt_ids = list(prompt.token_ids)
         self._params = params
@@ -137,6 +141,7 @@ class OutputBuilder:
         elif update.metrics:
             self._metrics = _updated(self._metrics, completion.metrics, update.metrics, is_first=update.index == 0)
         completion.add(update)
+        self._weights_version = update.weights_version
         if update.logprobs:
             completion.add_logprobs(update.token_ids, list(map(self._with_text, update.logprobs)))
         self._stale.add(update.index)
@@ -166,6 +171,8 @@ class OutputBuilder:
             trace=trace,
             prompt_logprobs=self._prompt_logprobs,
             acceptance_rule=self._acceptance_rule,
+            weights_version=self._weights_version,
+            lora_request=self._lora_request,
         )
 
     def _with_text(self, logprobs: TopLogprobs) -> dict[int, Logprob]:
