@@ -15,6 +15,7 @@ from autodeploy.kernels.ops.draft import append_masks, begin_block, begin_draft
 from autodeploy.kernels.ops.follow_on import follow_on
 from autodeploy.kernels.ops.fused import FUSED
 from autodeploy.kernels.ops.logits import argmax, rank_drafts, token_logprobs, top_logprobs
+from autodeploy.kernels.ops.lora import add_lora, lora_site, row_slots
 from autodeploy.kernels.ops.markers import (
     all_gather,
     attention,
@@ -49,7 +50,7 @@ from autodeploy.kernels.ops.rowwise import (
     rope,
     rope_angles,
 )
-from autodeploy.kernels.ops.sampling import add_noise, describe_drafts, process_logits
+from autodeploy.kernels.ops.sampling import add_noise, describe_drafts, keep_processed, process_logits
 from autodeploy.kernels.ops.sglang_tree import build_tree_kernel_efficient
 from autodeploy.kernels.ops.shared_cache import cached_attention, pin_drafts, shared_attention
 from autodeploy.kernels.ops.suffix import draft_suffixes, index_suffixes
