@@ -6,6 +6,7 @@ import itertools
 import os
 import pickle
 import subprocess
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +43,8 @@ class TensorParallelGroup:
         self.neighbours = size if is_spawned else min(int(os.environ.get("LOCAL_WORLD_SIZE", size)), size)
         self._failure = "The ranks have been shut down"
         self.on_pass_end: Callable[[], None] = lambda: None
+        self.turn = threading.Lock()  # On rank 0, held by the thread that is sending.
+        self.commands: dict[str, Callable[..., Any]] = {}  # On the others, the work of each `Command`.
         self._store = store
         self._link: Any = None
         self.store_folder: Any = None  # It must live as long as the store.
@@ -86,12 +89,20 @@ class TensorParallelGroup:
     def send(self, message: Any) -> None:
         """From rank 0, to the others' `receive`."""
         data = pickle.dumps(message)
-        self._broadcast(torch.tensor([len(data)]))
-        self._broadcast(_as_tensor(data))
+        self.broadcast(torch.tensor([len(data)]))
+        self.broadcast(_as_tensor(data))
 
     def receive(self) -> Any:
-        length = int(self._broadcast(torch.zeros(1, dtype=torch.int64)))
-        return pickle.loads(self._broadcast(torch.empty(length, dtype=torch.uint8)).numpy().data)
+        length = int(self.broadcast(torch.zeros(1, dtype=torch.int64)))
+        return pickle.loads(self.broadcast(torch.empty(length, dtype=torch.uint8)).numpy().data)
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Fills it with rank 0's values."""
+        options = distributed.BroadcastOptions()
+        options.rootRank = 0
+        options.timeout = self._timeout
+        self._wait(lambda: self._group.broadcast([tensor], options))
+        return tensor
 
     def close(self, failure: str | None = None) -> None:
         """Any later call raises. The other ranks learn of it from their sockets."""
@@ -107,13 +118,6 @@ class TensorParallelGroup:
     @property
     def _timeout(self) -> datetime.timedelta:
         return STEP_TIMEOUT if self._link is None else GPU_TIMEOUT
-
-    def _broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        options = distributed.BroadcastOptions()
-        options.rootRank = 0
-        options.timeout = self._timeout
-        self._wait(lambda: self._group.broadcast([tensor], options))
-        return tensor
 
     def _wait(self, start: Callable[[], Any]) -> None:
         failure = None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from autodeploy.base.errors import RankError, portable
+from autodeploy.runtime.distributed.commands import CommandMessage, obey
 from autodeploy.runtime.distributed.group import TensorParallelGroup
 
 T = TypeVar("T")
@@ -36,7 +37,6 @@ class Leader:
 
     def __init__(self, ranks: TensorParallelGroup) -> None:
         self._ranks = ranks
-        self._lock = threading.Lock()
         self._closing = threading.Event()
         self._pinger = threading.Thread(target=self._ping, name="autodeploy-ranks", daemon=True)
         self._pinger.start()
@@ -46,7 +46,7 @@ class Leader:
         """Starts a step on the other ranks. This one runs its own share within."""
         is_on_gpu = message.graph_key is not None
         with contextlib.ExitStack() as turn:
-            turn.enter_context(self._lock)
+            turn.enter_context(self._ranks.turn)
             self._ranks.on_pass_end = turn.close  # Pings go on while the drafter runs, however long that takes.
             try:
                 self._ranks.send(message)
@@ -78,18 +78,18 @@ class Leader:
 
     def _answer(self, question: Any, result: Any, error: BaseException | None) -> None:
         error = None if error is None else portable(error)
-        with self._lock, contextlib.suppress(RankError):
+        with self._ranks.turn, contextlib.suppress(RankError):
             self._ranks.send(("answer", question, result, error))
 
     def _ping(self) -> None:
         with contextlib.suppress(RankError):
             while not self._closing.wait(_SECONDS_PER_PING):
-                with self._lock:
+                with self._ranks.turn:
                     self._ranks.send(("ping",))
-            with self._lock:
+            with self._ranks.turn:
                 self._ranks.send(("stop",))
                 self._ranks.gather(torch.zeros(1))  # Closing sooner could cut the message off.
-        with self._lock:
+        with self._ranks.turn:
             self._ranks.close()
 
 
@@ -141,6 +141,8 @@ class Follower:
                             _run(commit, step.commit, threads=threads)
                         on_gpu = {} if step.graph_key is None else {"key": step.graph_key}
                         _run(forward, step.forward, threads=threads, **on_gpu)
+                    case CommandMessage() as command:
+                        obey(self._ranks, command)
                     case ("answer", question, result, error) if self._is_listening:
                         self._answers.put((question, result, error))
                     case ("stop",):
