@@ -44,12 +44,12 @@ static void find_best(const float* row, i64 n, std::span<i64> top) {
   std::ranges::sort_heap(top, better);
 }
 
-// Writes the `count` best entries and their log-probabilities. Returns false, with nothing written, as best_index
-// fails.
-static bool rank(const float* row, i64 n, i64 count, i64* top, float* logprobs) {
+// Writes the `count` best entries and their log-probabilities, or their logits. Returns false, with nothing written, as
+// best_index fails.
+static bool rank(const float* row, i64 n, i64 count, i64* top, float* logprobs, bool as_logits = false) {
   if ((top[0] = best_index(row, n)) < 0) return false;
   if (count > 1) find_best(row, n, std::span(top, count));
-  const float peak = row[top[0]], offset = log_total(row, n, peak);
+  const float peak = as_logits ? 0 : row[top[0]], offset = as_logits ? 0 : log_total(row, n, peak);
   for (i64 i = 0; i < count; ++i) logprobs[i] = row[top[i]] - peak - offset;
   return true;
 }
@@ -64,7 +64,7 @@ AD_KERNEL(argmax) {
 
 AD_KERNEL(top_logprobs) {
   const Tensor &logits = args.matrix("logits"), &counts = args.indices("counts");
-  const i64 n = logits.cols();
+  const i64 n = logits.cols(), as_logits = args.integer();
   require(counts.rows() == logits.rows(), "counts needs one entry per row of logits");
   i64 width = 0;
   for (i64 r = 0; r < counts.rows(); ++r) {
@@ -77,14 +77,14 @@ AD_KERNEL(top_logprobs) {
   ids.fill<i64>(-1);
   logprobs.fill(-INFINITY);
   parallel_for(logits.rows(), width * logits.rows() * n, [&](i64 r) {
-    if (*counts.ints(r)) rank(logits.floats(r), n, *counts.ints(r), ids.ints(r), logprobs.floats(r));
+    if (*counts.ints(r)) rank(logits.floats(r), n, *counts.ints(r), ids.ints(r), logprobs.floats(r), as_logits);
   });
 }
 
 AD_KERNEL(token_logprobs) {
   const Tensor &logits = args.matrix("logits"), &counts = args.indices("counts"), &chosen = args.indices("chosen"),
                &given = args.indices("given");
-  const i64 n = logits.cols(), rows = logits.rows();
+  const i64 n = logits.cols(), rows = logits.rows(), as_logits = args.integer();
   require(counts.rows() == rows && chosen.rows() + given.rows() == rows,
           "counts and the tokens need one entry per row of logits");
   const Tensor& logprobs = args.output().resize(DType::f32, rows).fill(-INFINITY);
@@ -96,7 +96,7 @@ AD_KERNEL(token_logprobs) {
                  const i64 best = *counts.ints(r) > 0 && token >= 0 && token < n ? best_index(row, n) : -1;
                  if (best < 0) return;
                  const float logit = row[token];
-                 *logprobs.floats(r) = logit - row[best] - log_total(row, n, row[best]);
+                 *logprobs.floats(r) = as_logits ? logit : logit - row[best] - log_total(row, n, row[best]);
                  *ranks.ints(r) = std::count_if(row, row + token + 1, [=](float x) { return x >= logit; }) +
                                   std::count_if(row + token, row + n, [=](float x) { return x > logit; });
                });

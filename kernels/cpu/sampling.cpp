@@ -1,6 +1,7 @@
 // From logits to what a request draws from. A row's result depends on nothing but the row and its request.
 #include "sampling.h"
 
+#include <cfloat>
 #include <span>
 #include <vector>
 
@@ -146,6 +147,30 @@ AD_KERNEL(process_logits) {
       penalise(row, {history, history + settings.history}, {suffixes.ints(r), suffixes.ints(r) + suffixes.cols()},
                settings.prompt_length, factors);
     if (factors.temperature > 0) truncate(row, settings.top_k, factors);
+  });
+}
+
+AD_KERNEL(keep_processed) {
+  const Tensor &logits = args.matrix("logits"), &processed = args.matrix("processed");
+  const Records<Row> rows(args, "rows");
+  const Requests requests(args, rows);
+  const Tensor& counts = args.indices("counts");
+  const i64 n = logits.cols(), centred = args.integer();
+  require_shape(processed, "processed", {rows.size(), n});
+  require(rows.size() <= logits.rows() && counts.rows() == logits.rows(),
+          "logits needs a row for each of rows, and counts an entry for each row of logits");
+  const i64 kept = std::count_if(counts.ints(), counts.ints(rows.size()), [](i64 count) { return count > 0; });
+  parallel_for(rows.size(), kept * n, [&](i64 r) {
+    if (*counts.ints(r) <= 0) return;
+    const float *x = processed.floats(r), temperature = requests.factors[rows[r].request].temperature;
+    const i64 best = temperature > 0 ? best_index(x, n) : -1;
+    if (best < 0) return void(std::copy_n(x, n, logits.floats(r)));
+    const Vec peak = splat(centred ? x[best] : 0), lowest = splat(-FLT_MAX);
+    for (i64 i = 0; i < n; i += kLanes) {
+      const Vec values = load(x + i, n - i, -INFINITY);
+      const Vec divided = min(max((values - peak) / splat(temperature), lowest), splat(FLT_MAX));
+      store(logits.floats(r) + i, where_less(values, lowest, values, divided), n - i);
+    }
   });
 }
 

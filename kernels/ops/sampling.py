@@ -152,6 +152,24 @@ def process_logits(
 
 
 @define(nothing, writes=("logits",))
+def keep_processed(
+    logits: Tensor, processed: Tensor, rows: Tensor, settings: Tensor, factors: Tensor, counts: Tensor, centred: bool
+) -> None:
+    """Replaces each processed row of `logits` whose count is not 0 with that result, divided by any temperature.
+
+    `centred` subtracts the largest logit first, which keeps the logprobs right at any temperature. No logit overflows.
+    """
+    largest = torch.finfo(logits.dtype).max
+    everything = described(rows, settings, factors)
+    for kept, x, count, (_, _, floats) in zip(logits, processed, counts, everything, strict=False):
+        if count > 0 and floats.temperature and x.max().isfinite():
+            divided = (x - x.max() if centred else x) / floats.temperature
+            kept.copy_(divided.clamp(-largest, largest).where(x.isfinite(), x))
+        elif count > 0:
+            kept.copy_(x)
+
+
+@define(nothing, writes=("logits",))
 def add_noise(
     logits: Tensor, rows: Tensor, settings: Tensor, factors: Tensor, token_map: Tensor | None, drafting: bool
 ) -> None:

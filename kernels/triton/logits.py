@@ -82,10 +82,16 @@ def _merged(candidates: Value, count: Value, RANKS: constexpr, BLOCKS: constexpr
     return merged
 
 
+@triton.jit
+def _score(logit: Value, peak: Value, offset: Value, AS_LOGITS: constexpr) -> Value:
+    return logit if AS_LOGITS else logit - peak - offset
+
+
 @kernel
 def _rank(
     ids: Value, logprobs: Value, best: Value, weights: Value, candidates: Value, logits: Value, counts: Value,
-    token_map: Value, order: Value, width: Count, STRIDE: constexpr, RANKS: constexpr, BLOCKS: constexpr,
+    token_map: Value, order: Value, width: Count, AS_LOGITS: constexpr, STRIDE: constexpr, RANKS: constexpr,
+    BLOCKS: constexpr,
 ) -> None:  # fmt: skip
     """Without `counts`, it ranks drafts. Without `candidates`, `order` holds each row's sorted columns."""
     wait_for_inputs()
@@ -107,12 +113,14 @@ def _rank(
             tokens = tl.where(is_ranked, index_of(keys), tokens)
         else:
             tokens = tl.load(token_map + index_of(keys), is_ranked, -1)
-        scores = tl.where(is_ranked, value_of(keys) - peak - offset, scores)
+        scores = tl.where(is_ranked, _score(value_of(keys), peak, offset, AS_LOGITS), scores)
     tl.store(ids + row * width + places, tokens, places < width)
     tl.store(logprobs + row * width + places, scores, places < width)
 
 
-def _ranked(logits: Tensor, width: int, counts: Tensor | None, token_map: Tensor | None) -> tuple[Tensor, Tensor]:
+def _ranked(
+    logits: Tensor, width: int, counts: Tensor | None, token_map: Tensor | None, *, as_logits: bool = False
+) -> tuple[Tensor, Tensor]:
     """A request's logprobs take one binary for all widths that are searched, so that none waits to be compiled."""
     ids, logprobs = logits.new_empty(len(logits), width, dtype=torch.int64), logits.new_empty(len(logits), width)
     blocks, ranks = Blocks.of(logits), min(lanes(width, 1), _MOST_SEARCHED) if counts is None else _MOST_SEARCHED
@@ -123,7 +131,7 @@ def _ranked(logits: Tensor, width: int, counts: Tensor | None, token_map: Tensor
         part = logits[rows]
         tensors = block_table(part), block_table(part), candidates, part, None if counts is None else counts[rows]
         launch(_rank_blocks, (len(part), blocks.number), *tensors, width, **sizes)
-        arguments = ids[rows], logprobs[rows], *tensors, token_map, order, width
+        arguments = ids[rows], logprobs[rows], *tensors, token_map, order, width, as_logits
         launch(_rank, (len(part), cdiv(width, ranks)), *arguments, **sizes, num_warps=warps)
 
     if width > _MOST_SEARCHED:
@@ -137,8 +145,11 @@ def _ranked(logits: Tensor, width: int, counts: Tensor | None, token_map: Tensor
 
 
 @implements(ops.top_logprobs, sized_by="ranked")
-def top_logprobs(logits: Tensor, counts: Tensor, ranked: int | None = None) -> tuple[Tensor, Tensor]:
-    return _ranked(logits, max(counts.tolist(), default=0) if ranked is None else ranked, counts, None)
+def top_logprobs(
+    logits: Tensor, counts: Tensor, as_logits: bool, ranked: int | None = None
+) -> tuple[Tensor, Tensor]:
+    width = max(counts.tolist(), default=0) if ranked is None else ranked
+    return _ranked(logits, width, counts, None, as_logits=as_logits)
 
 
 @implements(ops.rank_drafts)
@@ -172,7 +183,7 @@ def _score_blocks(
 @kernel
 def _token_logprobs(
     logprobs: Value, ranks: Value, best: Value, weights: Value, ahead: Value, logits: Value, counts: Value,
-    chosen: Value, given: Value, nodes: Count, STRIDE: constexpr, BLOCKS: constexpr,
+    chosen: Value, given: Value, nodes: Count, STRIDE: constexpr, AS_LOGITS: constexpr, BLOCKS: constexpr,
 ) -> None:  # fmt: skip
     wait_for_inputs()
     row, logprob, rank = this_row(), -INF, tl.zeros((), tl.int64)
@@ -180,7 +191,7 @@ def _token_logprobs(
     if is_wanted:
         peak, offset = joined_softmax(best, weights, BLOCKS)
         if is_finite(peak):
-            logprob = tl.load(logits + row * STRIDE + token) - peak - offset
+            logprob = _score(tl.load(logits + row * STRIDE + token), peak, offset, AS_LOGITS)
             rank = tl.sum(load_blocks(ahead, 0, BLOCKS))
     tl.store(logprobs + row, logprob)
     tl.store(ranks + row, rank)
@@ -188,7 +199,7 @@ def _token_logprobs(
 
 @implements(ops.token_logprobs, sized_by="needs")
 def token_logprobs(
-    logits: Tensor, counts: Tensor, chosen: Tensor, given: Tensor, needs: Needs = Needs.ALL
+    logits: Tensor, counts: Tensor, chosen: Tensor, given: Tensor, as_logits: bool, needs: Needs = Needs.ALL
 ) -> tuple[Tensor, Tensor]:
     """Unless it `needs` logprobs, the results have no rows."""
     count, blocks = len(counts) if needs & Needs.LOGPROBS else 0, Blocks.of(logits)
@@ -196,5 +207,5 @@ def token_logprobs(
     tables = [block_table(logits[:count]) for _ in range(3)]
     arguments = *tables, logits, counts, chosen, given, len(chosen), stride(logits)
     launch(_score_blocks, (count, blocks.number), *arguments, BLOCKS=blocks)
-    launch(_token_logprobs, (count,), *results, *arguments, BLOCKS=blocks, num_warps=1)
+    launch(_token_logprobs, (count,), *results, *arguments, as_logits, BLOCKS=blocks, num_warps=1)
     return results

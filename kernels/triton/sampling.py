@@ -10,13 +10,14 @@ from autodeploy.kernels.ops.sampling import Needs
 from autodeploy.kernels.triton import tables as t
 from autodeploy.kernels.triton.dependent_launch import wait_for_inputs
 from autodeploy.kernels.triton.launch import Count, Value, implements, kernel, lanes, launch, stride
-from autodeploy.kernels.triton.ranking import INF
+from autodeploy.kernels.triton.ranking import INF, is_finite, value_of
 from autodeploy.kernels.triton.tables import described
 from autodeploy.kernels.triton.truncation import truncate
-from autodeploy.kernels.triton.vocabulary import Blocks, block_columns, load_block, this_row
+from autodeploy.kernels.triton.vocabulary import Blocks, best_keys, block_columns, load_block, row_key, this_row
 from triton.language import constexpr
 
 _IN_PROMPT = constexpr(2**30)
+_LARGEST = constexpr(torch.finfo(torch.float32).max)
 _ADJUSTED_AT_ONCE = 256  # Rows, each of which has room for a count for every token.
 _MOST_SHARES = 8  # Of a row that is adjusted. The program of each reads all of the request's tokens.
 _MOST_LISTED = 2048  # The tokens that it reads at once.
@@ -150,3 +151,32 @@ def process_logits(
     if needs & Needs.TRUNCATION:
         truncate(out, rows, settings, factors)
     return out
+
+
+@kernel
+def _keep_processed(
+    logits: Value, processed: Value, best: Value, rows: Value, settings: Value, factors: Value, counts: Value,
+    STRIDE: constexpr, PROCESSED_STRIDE: constexpr, CENTRED: constexpr, BLOCKS: constexpr,
+) -> None:  # fmt: skip
+    wait_for_inputs()
+    row, columns = this_row(), block_columns(BLOCKS)
+    if tl.load(counts + row) > 0:
+        x = load_block(processed, PROCESSED_STRIDE, BLOCKS)[0]
+        temperature, peak = described(rows, settings, factors, row)[3], value_of(row_key(best, BLOCKS))
+        if (temperature > 0) & is_finite(peak):
+            divided = tl.div_rn(x - peak if CENTRED else x, temperature)
+            x = tl.where(is_finite(x), tl.minimum(tl.maximum(divided, -_LARGEST), _LARGEST), x)
+        tl.store(logits + row * STRIDE + columns, x, columns < BLOCKS.width)
+
+
+@implements(ops.keep_processed, sized_by="needs")
+def keep_processed(
+    logits: Tensor, processed: Tensor, rows: Tensor, settings: Tensor, factors: Tensor, counts: Tensor, centred: bool,
+    needs: Needs = Needs.ALL,
+) -> None:  # fmt: skip
+    """`processed` is `logits` itself in a greedy step that has nothing to process."""
+    if needs & Needs.LOGPROBS:
+        blocks = Blocks.of(logits)
+        tensors = logits, processed, best_keys(processed), rows, settings, factors, counts
+        sizes = stride(logits), stride(processed), centred, blocks
+        launch(_keep_processed, (len(processed), blocks.number), *tensors, *sizes)

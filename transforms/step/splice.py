@@ -115,11 +115,13 @@ class _Builder(GraphAppendingTracer):
         return self._loaded[id(tensor)]
 
 
-def _sample(step: StepInputs, logits: Any) -> tuple[Any, Any]:
-    """The token to follow each tree node, and its regret."""
+def _sample(step: StepInputs, logits: Any, logprobs_mode: str) -> tuple[Any, Any]:
+    """The token to follow each tree node, and its regret. It leaves in `logits` what the logprobs are taken from."""
     tables = step.nodes, step.settings, step.factors
     restrictions = step.token_lists, step.biases, step.masks
     processed = ops.process_logits(logits, step.nodes, step.node_paths, *tables[1:], *restrictions, None, None)
+    if logprobs_mode.startswith("processed"):
+        ops.keep_processed(logits, processed, *tables, step.logprob_counts, logprobs_mode.endswith("logprobs"))
     ops.add_noise(processed, *tables, None, False)
     chosen = ops.argmax(processed)
     ops.relax_sampled(chosen, processed, *tables, step.draft_probs)
@@ -153,36 +155,41 @@ def _commit_pages(builder: _Builder, paths: Any, spans: Any) -> None:
             ops.commit_path(*(builder.constant(cache) for cache in joined), paths, spans, pages, page_size)
 
 
-def _verify(builder: _Builder, step: StepInputs, *, commit: bool) -> tuple[Accepted, Any, Any, Any]:
+def _verify(builder: _Builder, step: StepInputs, logprobs_mode: str, *, commit: bool) -> tuple[Accepted, Any, Any, Any]:
     """The accepted paths, the logprobs, the regrets and the captured hidden states."""
     results = builder.inline("target", **step.named())
     if "features" in results:
         results["features"].node.meta["is_features"] = True
-    chosen, regrets = _sample(step, results["logits"])
+    chosen, regrets = _sample(step, results["logits"], logprobs_mode)
     accepted = Accepted(*accept_in_plain_ops(step.tokens, chosen, step.spans, step.parents))
-    ranked = results["logits"], step.logprob_counts
-    logprobs = *ops.top_logprobs(*ranked), *ops.token_logprobs(*ranked, chosen, step.prompt_tokens)
+    ranked, as_logits = (results["logits"], step.logprob_counts), logprobs_mode.endswith("logits")
+    top = ops.top_logprobs(*ranked, as_logits)
+    logprobs = *top, *ops.token_logprobs(*ranked, chosen, step.prompt_tokens, as_logits)
     if commit:
         _commit(builder, accepted.paths, step.spans)
     return accepted, logprobs, regrets, results.get("features")
 
 
-def splice(graphs: Mapping[str, GraphModule], drafter: Drafter | None, *, trees: bool) -> GraphModule:
+def splice(
+    graphs: Mapping[str, GraphModule], drafter: Drafter | None, *, trees: bool, logprobs_mode: str = "raw_logprobs"
+) -> GraphModule:
     """The graph from the tensors of `StepInputs` to the fields of `StepOutputs`. It shares weights and KV caches.
 
     Without a drafter, captured hidden states take the proposal's place. Without `trees`, nothing is committed.
     """
     builder = _Builder(graphs)
     step = builder.step_inputs()
-    accepted, *scores, hidden_states = _verify(builder, step, commit=trees)
+    accepted, *scores, hidden_states = _verify(builder, step, logprobs_mode, commit=trees)
     last = tuple(drafter.propose(step, accepted, hidden_states, builder.inline)) if drafter else hidden_states
     return builder.finish((tuple(accepted), *scores, last))
 
 
-def splice_apart(graphs: Mapping[str, GraphModule], drafter: Drafter) -> tuple[GraphModule, GraphModule]:
+def splice_apart(
+    graphs: Mapping[str, GraphModule], drafter: Drafter, *, logprobs_mode: str = "raw_logprobs"
+) -> tuple[GraphModule, GraphModule]:
     """The step in two halves. The second takes the step's inputs, then what the first accepted and captured."""
     first = _Builder(graphs)
-    accepted, *scores, hidden_states = _verify(first, first.step_inputs(), commit=True)
+    accepted, *scores, hidden_states = _verify(first, first.step_inputs(), logprobs_mode, commit=True)
     verify = first.finish((tuple(accepted), *scores, hidden_states))
 
     second = _Builder(graphs)

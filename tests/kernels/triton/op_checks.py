@@ -95,7 +95,8 @@ def wide_rows_match_the_cpu(device):
     logits, counts = randn(2, 20001) * 3, ints([40, 3])
     _, (_, rows, suffixes, settings, factors, lists, biases, *_) = CASES["process_logits"]
     sampling = logits, rows[[12, 17]], suffixes[[12, 17]], settings, factors, lists, biases, None, None, None
-    for op, args in [(ops.top_logprobs, (logits, counts)), (ops.argmax, (logits,)), (ops.process_logits, sampling)]:
+    ranking = logits, counts, False
+    for op, args in [(ops.top_logprobs, ranking), (ops.argmax, (logits,)), (ops.process_logits, sampling)]:
         actual = [tensor.cpu() for tensor in results(gpu_kernel(op), op, for_a_gpu(op, args, device))]
         torch.testing.assert_close(actual, results(op, op, args), atol=1e-5, rtol=1e-6)
 

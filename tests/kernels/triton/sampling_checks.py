@@ -53,7 +53,7 @@ def rankings_join_their_blocks(count, device):
     x = _awkward_logits()
     counts = ints([count, count, 2, 2, count, 1, 3, 1])
     token_map = torch.arange(_WIDTH).flip(0)
-    _assert_matches_its_reference(ops.top_logprobs, (x, counts), device)
+    _assert_matches_its_reference(ops.top_logprobs, (x, counts, False), device)
     _assert_matches_its_reference(ops.rank_drafts, (x[:, :2100], token_map[:2100], count), device)
 
 
@@ -61,7 +61,24 @@ def a_token_is_chosen_and_scored_across_blocks(device):
     x = _awkward_logits()
     _assert_matches_its_reference(ops.argmax, (x,), device)
     tokens = ints([2048, 5, 0, 0, 1100, 0]), ints([2100, 3])
-    _assert_matches_its_reference(ops.token_logprobs, (x, ints([1] * 8), *tokens), device)
+    _assert_matches_its_reference(ops.token_logprobs, (x, ints([1] * 8), *tokens, False), device)
+
+
+def logits_are_reported_in_place_of_logprobs(device):
+    x = _awkward_logits()
+    for count in (5, 33):
+        _assert_matches_its_reference(ops.top_logprobs, (x, ints([count] * 8), True), device)
+    tokens = ints([2048, 5, 0, 0, 1100, 0]), ints([2100, 3])
+    _assert_matches_its_reference(ops.token_logprobs, (x, ints([1] * 8), *tokens, True), device)
+
+
+def processed_rows_are_kept_across_blocks(centred, device):
+    """Only a row with a count changes. The last processed one is padding, and a prompt's row follows."""
+    temperatures = [0.7, 1e-38, 1, 1, 2, 1, 0, 1]
+    rows = ints([Row(request, 0, 0) for request in (*range(7), -1)])
+    tables = ints([[0] * len(Settings._fields)] * 8), torch.tensor(list(map(Factors, temperatures)))
+    args = _logits(9), _awkward_logits(), rows, *tables, ints([1] * 7 + [0, 1]), centred
+    _assert_matches_its_reference(ops.keep_processed, args, device)
 
 
 def a_real_vocabulary_is_ranked(device):
@@ -69,18 +86,18 @@ def a_real_vocabulary_is_ranked(device):
     x = _logits(1, 248320)
     x[0, [248319, 9]] = 16
     _assert_matches_its_reference(ops.argmax, (x,), device)
-    ids, logprobs = _on_gpu(ops.top_logprobs, (x, ints([3])), device)
+    ids, logprobs = _on_gpu(ops.top_logprobs, (x, ints([3]), False), device)
     assert ids.tolist() == [[9, 248319, int(x.topk(3).indices[0, 2])]]
     torch.testing.assert_close(logprobs, x.double().log_softmax(1).gather(1, ids).float(), atol=2e-6, rtol=0)
 
 
 def logprobs_ignore_the_batch_and_its_widest_request(device):
     x = _logits(3)
-    ids, logprobs = _on_gpu(ops.top_logprobs, (x[2:], ints([3])), device)
+    ids, logprobs = _on_gpu(ops.top_logprobs, (x[2:], ints([3]), False), device)
     for ranked in (8, 32, 128):
-        together = _on_gpu(ops.top_logprobs, (x, ints([0, 8, 3])), device, ranked=ranked)
+        together = _on_gpu(ops.top_logprobs, (x, ints([0, 8, 3]), False), device, ranked=ranked)
         _assert_same_bits([result[2:, :3] for result in together], [ids, logprobs])
-    scored = _on_gpu(ops.token_logprobs, (x, ints([0, 1, 1]), ints([0, 0]), ids[:, 1]), device)
+    scored = _on_gpu(ops.token_logprobs, (x, ints([0, 1, 1]), ints([0, 0]), ids[:, 1], False), device)
     _assert_same_bits([result[2] for result in scored], [logprobs[0, 1], ints(2)])
 
 
@@ -170,6 +187,9 @@ CASES = [
     (rankings_join_their_blocks, 5),
     (rankings_join_their_blocks, 33),
     (a_token_is_chosen_and_scored_across_blocks,),
+    (logits_are_reported_in_place_of_logprobs,),
+    (processed_rows_are_kept_across_blocks, False),
+    (processed_rows_are_kept_across_blocks, True),
     (a_real_vocabulary_is_ranked,),
     (logprobs_ignore_the_batch_and_its_widest_request,),
     (settings_and_noise_reach_every_block,),

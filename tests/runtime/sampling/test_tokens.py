@@ -4,47 +4,24 @@ import dataclasses
 
 import pytest
 import torch
-import transformers
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.kernels.ops import noise
 from tests.factories.drafters.heads.reference import load_model
 from tests.models import outcome, random_prompts, solo, speculative
+from tests.runtime.sampling.processors import SETTINGS, is_sampled, processed
 
 PROMPTS = random_prompts(3, 5, 20)
-SETTINGS = [
-    {"temperature": 0.8},
-    {"top_k": 5},
-    {"top_p": 0.7},
-    {"temperature": 1.5, "min_p": 0.2},
-    {"temperature": 1.3, "top_k": 40, "top_p": 0.8, "min_p": 0.05},
-    {"repetition_penalty": 1.8},
-    {"temperature": 0.3, "repetition_penalty": 0.5, "frequency_penalty": 0.7, "presence_penalty": -0.4},
-    {"logit_bias": {7: 5.0, "9": 5.5, 11: -torch.inf}, "frequency_penalty": 1.0},
-    {"temperature": 1.0, "logit_bias": {3: 4.0}, "stop_token_ids": [3], "min_tokens": 9},
-]
 TREE = {"use_dynamic_tree": True, "dynamic_tree_max_topK": 3, "max_total_draft_tokens": 9}
 
 
 def reference_tokens(model, prompt, params, sample=0):
-    warpers = [transformers.TemperatureLogitsWarper(params.temperature or 1.0)]
-    warpers += [transformers.MinPLogitsWarper(params.min_p)] if params.min_p else []
-    warpers += [transformers.TopKLogitsWarper(params.top_k)] if params.top_k else []
-    warpers += [transformers.TopPLogitsWarper(params.top_p)] if params.top_p else []
     generated, stops = [], params.stop_token_ids or []
     while len(generated) < params.max_tokens and not set(generated) & set(stops):
-        ids = torch.tensor([prompt + generated])
-        x = model(ids).logits[:, -1]
-        for token, bias in (params.logit_bias or {}).items():
-            x[0, token] += bias
-        if len(generated) < (params.min_tokens or 0):
-            x[0, stops] = -torch.inf
-        x = transformers.RepetitionPenaltyLogitsProcessor(params.repetition_penalty or 1.0)(ids, x)
-        counts = torch.tensor(generated, dtype=torch.int64).bincount(minlength=256)
-        x -= counts * (params.frequency_penalty or 0) + (counts > 0) * (params.presence_penalty or 0)
-        if params.temperature or params.top_k or params.top_p:
-            x = transformers.LogitsProcessorList(warpers)(ids, x)
-            x += noise.gumbel(params.seed, sample, ids.shape[1], torch.arange(256))
+        ids = prompt + generated
+        x = processed(model(torch.tensor([ids])).logits[0, -1], prompt, generated, params)
+        if is_sampled(params):
+            x += noise.gumbel(params.seed, sample, len(ids), torch.arange(256))
         generated.append(int(x.argmax()))
     return generated
 
