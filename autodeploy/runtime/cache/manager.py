@@ -137,6 +137,12 @@ class KVCacheManager:
         if self._hashes:
             self._hashes.generation += 1
 
+    def drop_cached(self) -> None:
+        """As `reset_prefix_cache`, and the same pages are then used again. No step may be running."""
+        self.reset_prefix_cache()
+        for group in self.groups:
+            group.pool.evict_all()
+
     def page_hashes(self, sequence: Sequence, start: int, end: int, max_tokens: int) -> list[bytes]:
         """The hashes of the pages that hold the tokens from `start` to `end`, and lie wholly within `max_tokens`."""
         if self._hashes is None:

@@ -71,6 +71,10 @@ class PagePool:
             del self._idle[page], self._page_by_key[key], self._key_by_page[page]
             heapq.heappush(self._blank, page)
 
+    def evict_all(self) -> None:
+        for page in list(self._idle):
+            self.evict(self._key_by_page[page])
+
     def check_integrity(self, held: Counter[int], writable: Iterable[int]) -> None:
         """Raises unless every page is accounted for. `held` counts each page's entries in the page tables."""
         assert held == self._ref_counts, "reference counts differ from the page tables"
