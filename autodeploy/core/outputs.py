@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from autodeploy.core.adapters import LoRARequest
 
+LOWEST_LOGPROB = -9999.0
+"""Stands for minus infinity in JSON, which has none."""
+
 
 def add_counts(*counts: Sequence[int]) -> tuple[int, ...]:
     """Adds lists of any lengths, position by position."""
@@ -121,10 +124,14 @@ class RequestOutput:
         return self.metrics.cached_tokens
 
 
+def _with_finite_logprob(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: max(value, LOWEST_LOGPROB) if name == "logprob" else value for name, value in fields}
+
+
 def record_of(wait: Callable[[], RequestOutput]) -> dict[str, Any]:
     """The one answer that `wait` returns, in plain values, or the error that its request caused."""
     try:
-        result = asdict(wait())
+        result = asdict(wait(), dict_factory=_with_finite_logprob)
     except (ValueError, FloatingPointError) as error:
         return {"error": str(error)}
     fields = result | result["outputs"][0]

@@ -47,7 +47,7 @@ def test_harmless_options_get_one_warning_with_reasons():
     ("options", "message"),
     [
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size must be 1: there is no pipeline"),
-        ({"enable_lora": True}, "enable_lora must be False: .* adapter="),
+        ({"enable_lora": True, "max_loras": 0}, "max_loras must be an integer"),
         ({"tokenizer_revision": "main"}, "tokenizer_revision is not supported: download"),
         ({"hf_token": "secret"}, "^(?!.*secret)hf_token .* HF_TOKEN"),
         ({"quantization": "awq"}, "loads by its own config"),
@@ -109,7 +109,8 @@ def test_serve_has_a_flag_for_every_engine_option():
     given |= dict.fromkeys(("kv_cache_tokens", "tokens_per_block", "max_state_checkpoints"), "3")
     given |= {"speculative_config": '{"method": "ngram"}', "free_gpu_memory_fraction": "0.5"}
     given["override_generation_config"] = '{"top_k": 3}'
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+    given |= {"max_loras": "3", "max_lora_rank": "3", "logprobs_mode": "raw_logits"}
+    flags = ["--enable-lora", *(f"--{name.replace('_', '-')}={value}" for name, value in given.items())]
     flags += ["--skip-loading-weights", "--trust-remote-code", "--disable-overlap-scheduler", "--enforce-eager"]
     config, default = served_config(*flags, "--no-enable-prefix-caching"), EngineConfig("model")
 
@@ -175,7 +176,7 @@ def test_vllms_further_arguments_of_a_call(plain):
     prompt = {"prompt_token_ids": [1], "multi_modal_data": None}
     plain.generate([prompt] * 2, SHORT, use_tqdm=bar, lora_request=None)
     assert "2/2" in shown.getvalue()
-    with pytest.raises(ValueError, match="lora_request is not supported: one LoRA adapter"):
+    with pytest.raises(ValueError, match="lora_request must be a LoRARequest"):
         plain.chat([{"role": "user", "content": "hi"}], lora_request=object())
     with pytest.raises(ValueError, match=r"generate has no argument 'sampling_param'. Did you mean"):
         plain.generate("a", sampling_param=SHORT)

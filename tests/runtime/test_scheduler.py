@@ -19,9 +19,9 @@ def scheduler_with(lengths, pages=100, max_batch_size=8, max_num_tokens=16):
     return scheduler
 
 
-def step(scheduler, drafts=0):
+def step(scheduler, drafts=0, batch=None):
     """Rejects every draft, and returns each sequence's rows."""
-    batch = scheduler.schedule()
+    batch = scheduler.schedule() if batch is None else batch
     for place, sequence in enumerate(batch.sequences):
         if batch.num_nodes[place]:
             sequence.extend([2])
