@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.kernels.ops.dense import packed_expert_linear, packed_linear
+from autodeploy.kernels.ops.lora import add_lora
 from autodeploy.kernels.ops.paged import paged_attention
 from autodeploy.kernels.ops.registry import define_fused
 from autodeploy.kernels.ops.rowwise import rope
@@ -21,11 +22,12 @@ def _whole(x: Any) -> Any:
 
 def _product(
     call: Callable[..., Any], op: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None, in_parts: bool = False,
-    tail: str | None = None, operand: Tensor | None = None,
+    tail: str | None = None, operand: Tensor | None = None, feeds_gate: bool = False,
 ) -> Tensor:  # fmt: skip
     """`x` may be rounded already. The result goes through `tail`, whose `y` is `operand`, and is rounded to `dtype`.
 
     With `in_parts` it is `[rows, width, parts]`, for its readers to add. A kernel leaves as many parts as suits it.
+    With `feeds_gate`, a kernel rounds its sums as it would a gated product's.
     """
     result = call(op, x.float(), *args)
     result = (run_tail(call, tail, result, operand) if tail else result).to(dtype)
@@ -60,9 +62,18 @@ def _attention(
     return call(op, q, k, _whole(v), *args).to(dtype)
 
 
+def _lora(
+    call: Callable[..., Any], op: Any, y: Tensor, x: Tensor, *args: Any, dtype: torch.dtype | None = None
+) -> Tensor:  # fmt: skip
+    """`y` may come in parts, and it and `x` may be rounded already."""
+    return call(op, _whole(y).float(), x.float() if x.is_floating_point() else x, *args).to(dtype)
+
+
 FUSED = {
     packed_linear: define_fused(
-        packed_linear, "ScalarType? dtype=None, bool in_parts=False, str? tail=None, Tensor? operand=None", _product
+        packed_linear,
+        "ScalarType? dtype=None, bool in_parts=False, str? tail=None, Tensor? operand=None, bool feeds_gate=False",
+        _product,
     ),
     packed_expert_linear: define_fused(
         packed_expert_linear,
@@ -70,4 +81,5 @@ FUSED = {
         _experts,
     ),
     paged_attention: define_fused(paged_attention, "Tensor[]? angles=None, ScalarType? dtype=None", _attention),
+    add_lora: define_fused(add_lora, "ScalarType? dtype=None", _lora),
 }

@@ -13,6 +13,7 @@ from autodeploy.kernels.triton import (
     follow_on,
     kv_cache,
     logits,
+    lora,
     matmul,
     noise,
     recurrence,

@@ -145,9 +145,7 @@ def _ranked(
 
 
 @implements(ops.top_logprobs, sized_by="ranked")
-def top_logprobs(
-    logits: Tensor, counts: Tensor, as_logits: bool, ranked: int | None = None
-) -> tuple[Tensor, Tensor]:
+def top_logprobs(logits: Tensor, counts: Tensor, as_logits: bool, ranked: int | None = None) -> tuple[Tensor, Tensor]:
     width = max(counts.tolist(), default=0) if ranked is None else ranked
     return _ranked(logits, width, counts, None, as_logits=as_logits)
 

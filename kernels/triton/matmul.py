@@ -130,7 +130,7 @@ def _finish(
 def packed_linear(
     x: Tensor, weight: Tensor, weight_format: str, width: int, gated: bool, bias: Tensor | None, activation: str,
     *, dtype: torch.dtype = torch.float32, in_parts: bool = False, tail: str | None = None,
-    operand: Tensor | None = None, tile: Tile | None = None, by_library: bool = False,
+    operand: Tensor | None = None, feeds_gate: bool = False, tile: Tile | None = None, by_library: bool = False,
 ) -> Tensor:  # fmt: skip
     """`x` may already be rounded to the matrix's `Operand`.
 
@@ -146,12 +146,12 @@ def packed_linear(
 
     def run(out: Tensor, tile: Tile) -> Tensor:
         sizes = stride(x), x.shape[1], width, gated, activation, matrix.outputs, matrix.split_inputs
-        options = launch_options(x.device, matrix, tile, gated=gated)
+        options = launch_options(x.device, matrix, tile, gated=gated or feeds_gate)
         tensors = out, x, weight, bias, operand
         launch(_linear, grid(matrix, tile, rows), *tensors, rows, *of_the_tail, *sizes, tile.shares_splits, **options)
         return out
 
-    wanted = matrix.sums_dtype(gated=gated)
+    wanted = matrix.sums_dtype(gated=gated or feeds_gate)
     if by_library or (tile is None and libraries.is_chosen(x, matrix, wanted)):
         sums = libraries.dense_sums(x, weight, matrix, wanted)[..., None]
     elif (tile := tile or tile_for(x.device, matrix, rows)).shares_splits:

@@ -22,6 +22,7 @@ def keywords(op):
         ops.paged_attention: {"angles": [randn(26, 64), randn(26, 64)]},
         ops.packed_linear: {"tail": "mul(tanh(x), y)", "operand": randn(FIRST_CASES[ops.packed_linear][3])},
         ops.packed_expert_linear: {"skips_zeros": False, "tail": "mul(silu(x), y)", "pairs": [0, 10, 1]},
+        ops.add_lora: {},
     }
     return {"dtype": torch.bfloat16, **of_the_op[op]}
 

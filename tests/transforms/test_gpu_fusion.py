@@ -11,13 +11,13 @@ from autodeploy.kernels import ops
 from autodeploy.transforms import calls, module_name
 from autodeploy.transforms.ir.edit import add_attribute, emit, emit_filled
 from autodeploy.transforms.ir.fused_region import fused_region
-from autodeploy.transforms.pipeline import GPU
+from autodeploy.transforms.pipeline import GPU, OPTIONAL
 from tests.end_to_end.architectures.tiny import tiny_of
 from tests.models import save_tiny, solo
 from tests.runtime.gpu.emulation import emulated
 from tests.runtime.gpu.engine_checks import QUANTIZED, on_gpu
 
-NAMES = [transform.__name__ for transform in GPU]
+NAMES = [transform.__name__ for transform in GPU if transform.__name__ in OPTIONAL]
 
 
 @pytest.fixture(scope="module")

@@ -29,6 +29,8 @@ def _without_fp8(operand: Operand) -> Operand:
 def _read_as(holder: Node, user: Node) -> Operand:
     """Experts find the scales of FP8 for themselves, since each slot may have an input of its own."""
     op = unfused(user.target)
+    if op is ops.add_lora:
+        return _FLOAT32 if holder is user.args[0] else Operand(stored_arguments(user)["down"].dtype)
     if op not in ops.FUSED or holder in (*user.args[1:], *user.kwargs.values()):
         return _FLOAT32
     if op is ops.paged_attention:  # Queries that it rotates itself are rounded only then.

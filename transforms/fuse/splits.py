@@ -1,6 +1,7 @@
-"""On a GPU, a region or attention adds up the sums of a split product as it reads them, which saves a launch.
+"""On a GPU, a region, attention or `add_lora` adds up the sums of a split product as it reads them.
 
-Sums that are rounded to 16 bits anyway are handed on like that, which halves what is written and read.
+That saves a launch. Sums that are rounded to 16 bits anyway are handed on like that, which halves what is written
+and read.
 """
 
 import torch
@@ -24,8 +25,10 @@ def _may_leave_sums(product: Node) -> bool:
     return is_linear and (matrix.splits > 1 or matrix.sums_dtype() != torch.float32)
 
 
-def _adds_parts(reader: Node) -> bool:
+def _adds_parts(reader: Node, holders: list[Node]) -> bool:
     """Attention does not where it rotates pieces of a head apart."""
+    if unfused(reader.target) is ops.add_lora:
+        return named_arguments(reader)["x"] not in holders
     if unfused(reader.target) is ops.paged_attention:
         angles = named_arguments(reader).get("angles")
         return not angles or shape(angles[0])[1] == stored_arguments(reader)["k_cache"].shape[2]
@@ -37,7 +40,7 @@ def fuse_splits(module: GraphModule, context: Context) -> int:
     for product in filter(_may_leave_sums, module.graph.nodes):
         holders = [product, *(user for user in product.users if user.target is aten.narrow.default)]
         readers = [user for holder in holders for user in holder.users if user not in holders]
-        if not all(map(_adds_parts, readers)):
+        if not all(_adds_parts(reader, holders) for reader in readers):
             continue
         matrix = gpu_matrix(product)
         make_fused(product, **{"dtype": matrix.sums_dtype()} if matrix.experts else {"in_parts": True})

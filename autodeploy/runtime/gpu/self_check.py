@@ -37,7 +37,8 @@ def _on_host(result: Tensor) -> Tensor:
 
 
 class _Cases:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, has_adapters: bool) -> None:
+        self._has_adapters = has_adapters
         self._device = device
         self._dtype = dtype
         self._generator = torch.Generator().manual_seed(0)
@@ -48,7 +49,7 @@ class _Cases:
             "rms_norm": self._norm,
             "process_logits": self._truncation,
             "build_tree": self._tree,
-        }
+        } | ({"add_lora": self._lora} if self._has_adapters else {})
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)
@@ -69,6 +70,20 @@ class _Cases:
             expected = ops.packed_linear(x, packing.pack(matrix, form), *options)
             yield f"the CPU's kernel, with {form.codes}", torch.allclose(together, expected, atol=0.05, rtol=0)
             yield f"a row alone, with {form.codes}", have_same_bits(alone, together[-1:])
+
+    def _lora(self) -> Findings:
+        """For so many rows a program takes all splits of the inputs, and for a few rows each has its own."""
+        rows, inputs, outputs, rank = 1024, 1024, 128, 64
+        y, x, slots = self._random(rows, outputs), self._random(rows, inputs), torch.arange(rows) % 3 - 1
+        down, up = self._random(2, 1, rank, inputs) / 40, self._random(2, rank, outputs) / 8
+        options = None, False, "none", torch.tensor([0, outputs]), torch.tensor([[rank], [20]])
+        gains = torch.zeros(2, dtype=torch.int64), torch.ones(2, outputs)
+        tables = *options, down.to(self._dtype), up.to(self._dtype), *gains
+        together = self._run(ops.add_lora, y, x, slots, *tables)[-3:]
+        last = y[-3:], x[-3:], slots[-3:]
+        expected = ops.add_lora(*last, *options, down, up, *gains)
+        yield "the CPU's kernel", torch.allclose(together, expected, atol=0.05, rtol=0)
+        yield "a few rows alone", have_same_bits(self._run(ops.add_lora, *last, *tables), together)
 
     def _norm(self) -> Findings:
         x = self._random(16, 4096)
@@ -109,19 +124,19 @@ def _first_fault(device: CudaDevice, cases: _Cases) -> str:
     return ""
 
 
-def _rehearse(dtype: torch.dtype) -> None:
-    for case in _Cases(META, dtype).by_op().values():
+def _rehearse(dtype: torch.dtype, has_adapters: bool) -> None:
+    for case in _Cases(META, dtype, has_adapters).by_op().values():
         list(case())
 
 
-def check_invariance(device: CudaDevice, dtype: torch.dtype) -> None:
-    key = ["invariance", str(dtype)]
+def check_invariance(device: CudaDevice, dtype: torch.dtype, *, has_adapters: bool = False) -> None:
+    key = ["invariance", str(dtype), has_adapters]
     if (fault := device_cache.recall(device, key)) is None:
         logger.info("Checking the kernels on this GPU")
         with features.plainly(device.device):  # What could race has checks of its own, and can be dropped.
-            compile_ahead(device.device, "for the self-check", functools.partial(_rehearse, dtype))
+            compile_ahead(device.device, "for the self-check", functools.partial(_rehearse, dtype, has_adapters))
             with progress.stage("Checking the kernels"):
-                fault = _first_fault(device, _Cases(device.device, dtype))
+                fault = _first_fault(device, _Cases(device.device, dtype, has_adapters))
         device_cache.remember(device, key, fault)
     if fault:
         raise refusal(device, fault)

@@ -29,8 +29,9 @@ class DenseTrial:
         self._device = device
         self._call = call
         self.matrix = Matrix.of(weight, weight_format)
-        self.sums_dtype = self.matrix.sums_dtype(gated=gated)
-        self.epilogue = str((width, gated, bias is not None, activation, *map(call.options.get, ("dtype", "tail"))))
+        self.sums_dtype = self.matrix.sums_dtype(gated=gated or "feeds_gate" in call.options)
+        keywords = map(call.options.get, ("dtype", "tail", "feeds_gate"))
+        self.epilogue = str((width, gated, bias is not None, activation, *keywords))
 
     def tile_rows(self, rows: int) -> int:
         """What the tile is chosen for, in a step of so many rows."""

@@ -1,12 +1,13 @@
 """Compiles the kernels for a GPU that is not there: `python -m tests.kernels.triton.compile_ahead 90 [--all]`.
 
 It compiles what an EAGLE-3 step of Llama-3.1-8B launches at 16 and 512 rows, and that model's products in the common
-formats. Experts follow, and the generated kernels of published families at their real widths. Attention is compiled by
-every route, in FP8 and in float32, and with Gemma's heads of 256 and DeepSeek-V3's latent ones. Then come the other
-kernels at the shapes of the op cases, and the GEMM for each kind of codes. With `--all` it takes more row counts and
-formats, every tile that tuning may try, and every case. It prints a line of JSON for each variant.
+formats. Experts and adapters follow, and the generated kernels of published families at their real widths. Attention is
+compiled by every route, in FP8 and in float32, and with Gemma's heads of 256 and DeepSeek-V3's latent ones. Then come
+the other kernels at the shapes of the op cases, and the GEMM for each kind of codes. With `--all` it takes more row
+counts and formats, every tile that tuning may try, and every case. It prints a line of JSON for each variant.
 """
 
+import functools
 import itertools
 import json
 import math
@@ -119,6 +120,15 @@ def launch_experts(form, rows, *, is_shared=False, **options):
     weight = packing.pack(torch.empty(8 * 1536, 2048, device=META), form, features.capability_of(META))
     x, chosen = torch.empty(rows, 2048, device=META), torch.empty(2 if is_shared else (rows, 2), device=META)
     gpu_kernel(ops.packed_expert_linear)(x, chosen, weight, str(form), 8, 1536, 2048, None, **options)
+
+
+def launch_adapters(rows, widths, inputs, *, rank=16, parts=1, dtype=torch.bfloat16, gated=False):
+    """For eight slots, after a product with segments of these widths."""
+    outputs, ints = sum(widths), functools.partial(torch.empty, dtype=torch.int64, device=META)
+    y, x = torch.empty(rows, parts, outputs, device=META).mT, torch.empty(rows, inputs, dtype=dtype, device=META)
+    factors = x.new_empty(8, len(widths), rank, inputs), x.new_empty(8, rank, outputs)
+    tables = ints(len(widths) + 1), ints(8, len(widths)), *factors, ints(8), y.new_empty(8, outputs)
+    gpu_kernel(ops.add_lora)(y, x, ints(rows), None, gated, "silu" if gated else "none", *tables, dtype=dtype)
 
 
 def launch_regions(family):
@@ -238,6 +248,12 @@ def main(capability, everything):
     launch_experts(QUANTIZED["fp8"], 1)
     launch_experts(BFLOAT16, 512, is_shared=True, skips_zeros=False)
     launch_experts(BFLOAT16, 512, by_library=True, **halves)
+    source = "adapters"
+    launch_adapters(8, [4096, 1024, 1024], 4096, parts=4)
+    launch_adapters(8, [4096], 14336, rank=64, parts=4)
+    launch_adapters(4096, [14336, 14336], 4096, gated=True)
+    if everything:
+        launch_adapters(8, [14336, 14336], 4096, rank=256, dtype=torch.float32, gated=True)
     source = "tail"
     for form in (BFLOAT16, INT4):
         launch_product(form, 4096, 4096, 1, tail="mul(tanh(x), y)", operand=torch.empty(1, 4096, device=META))

@@ -8,7 +8,14 @@ from autodeploy.kernels import ops
 from autodeploy.kernels.triton.fp8_cache import operand_type
 from tests.kernels.cases import CASES, FLOATS, FP8, ints, is_computed, randn, results
 from tests.kernels.invariance import ROWWISE, Sequence, assert_ignores_other_rows, assert_nodes_equal_their_paths
-from tests.kernels.triton import attention_checks, product_checks, region_checks, sampling_checks, state_checks
+from tests.kernels.triton import (
+    attention_checks,
+    lora_checks,
+    product_checks,
+    region_checks,
+    sampling_checks,
+    state_checks,
+)
 from tests.kernels.triton.product_checks import PACKED_AT, gpu_kernel
 
 ON_THE_HOST = ops.index_suffixes, ops.draft_suffixes, ops.fill_lanes, ops.split_bit_fields
@@ -108,7 +115,8 @@ def _named(check, *settings):
     }
 
 
-_OTHER_CASES = *attention_checks.CASES, *region_checks.CASES, *sampling_checks.CASES, *state_checks.CASES
+_OTHER_CHECKS = attention_checks, lora_checks, region_checks, sampling_checks, state_checks
+_OTHER_CASES = [case for checks in _OTHER_CHECKS for case in checks.CASES]
 CHECKS = {
     **_named(matches_its_reference, *[(name,) for name, (op, _) in CASES.items() if op not in ON_THE_HOST]),
     **{name: check for row in product_checks.SETTINGS for name, check in _named(*row).items()},

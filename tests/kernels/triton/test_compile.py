@@ -91,6 +91,14 @@ def test_experts_do_not_spill(variants):
     assert not [variant for variant in of(variants, "experts._experts", "experts") if variant["spilled"]]
 
 
+def test_adapters_do_not_spill_and_fetch_their_rows_ahead(variants):
+    """Few and many rows use one instruction, in both of their products."""
+    shrinking, expanding = (of(variants, f"lora.{name}", "adapters") for name in ("_shrink", "_expand"))
+    assert not [variant for variant in shrinking + expanding if variant["spilled"]]
+    assert len({(*variant["products"], str(variant["operands"])) for variant in shrinking + expanding}) == 1
+    assert all(len(variant["prefetched"]) and variant["copies"] == ["0x10"] for variant in shrinking)
+
+
 def test_no_program_holds_all_128_queries_of_latent_attention(variants):
     """They would spill 6 kB a thread. The assembler may spill a word or two by choice, to fit more programs."""
     assert all(variant["spilled"] <= 8 for variant in of(variants, "kv_cache._write", "latent"))

@@ -66,6 +66,7 @@ FAULTS = {
     "rms_norm differs for a row alone": (ops.rms_norm, lambda x, *_, **__: len(x) == 1),
     "process_logits differs for the CPU's": (ops.process_logits, lambda *_: True),
     "build_tree differs for the CPU's": (ops.build_tree, lambda *_: True),
+    "add_lora differs for a few rows alone": (ops.add_lora, lambda y, *_: len(y) == 3),
 }
 
 
@@ -76,7 +77,7 @@ def test_each_case_sees_one_wrong_bit(card, cold_cache, monkeypatch, message):
     by_op = self_check._Cases.by_op
     monkeypatch.setattr(self_check._Cases, "by_op", lambda cases: {op._opname: by_op(cases)[op._opname]})
     with pytest.raises(ValueError, match=message):
-        self_check.check_invariance(card, torch.bfloat16)
+        self_check.check_invariance(card, torch.bfloat16, has_adapters=True)
 
 
 def test_a_gpu_that_fails_is_refused_before_loading_and_stays_refused(card, cold_cache, target, monkeypatch):
