@@ -22,7 +22,7 @@ LAYERS = {
         {"factories", "transforms", "runtime"},
         {"compiler", "compat"},
         {"llm"},
-        {"__init__", "serve", "train", "inspect", "export", "transformers_asd"},
+        {"__init__", "serve", "train", "inspect", "export", "transformers_asd", "trl"},
         {"scale", "check"},
         {"cli", "testing"},
         {"__main__"},
@@ -30,7 +30,7 @@ LAYERS = {
     "autodeploy.factories": [{"checkpoint"}, {"base"}, {"target"}, {"drafters"}, {"__init__"}],
     "autodeploy.transforms": [
         {"ir"},
-        {"prepare", "recognise", "lower", "fuse", "weights"},
+        {"prepare", "recognise", "lower", "fuse", "weights", "adapters"},
         {"parallel", "cache"},
         {"step"},
         {"pipeline", "serialise"},
@@ -40,7 +40,7 @@ LAYERS = {
     "benchmarks": [{"lib"}, {"cpu", "serving", "quality", "paced"}, {"gpu_check"}, {"__init__"}],
 }
 # The packages that each may import, of those in this repository.
-REACH = {"autodeploy": {"autodeploy"}, "benchmarks": {"autodeploy", "benchmarks"}}
+REACH = {"autodeploy": {"autodeploy"}, "benchmarks": {"autodeploy", "benchmarks", "examples"}}
 # The folders of tests/ that stand for no folder of the sources.
 NOT_MIRRORED = "data", "end_to_end", "release", "kernels/avx512_on_avx2", "runtime/sampling", "scale/loopback_only"
 # Where each library's private names are gathered.

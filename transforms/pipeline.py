@@ -8,11 +8,14 @@ from typing import NamedTuple
 from torch.fx import GraphModule
 
 from autodeploy.base.errors import UnsupportedModelError
+from autodeploy.transforms.adapters.allocate import allocate_adapters
+from autodeploy.transforms.adapters.insert import insert_adapters
 from autodeploy.transforms.cache.paged_attention import insert_paged_attention
 from autodeploy.transforms.cache.shared_attention import insert_shared_attention
 from autodeploy.transforms.cache.states import insert_states
 from autodeploy.transforms.fuse.acceptance import fuse_acceptance
 from autodeploy.transforms.fuse.activation import fuse_activation
+from autodeploy.transforms.fuse.adapted_gates import round_adapted_gates
 from autodeploy.transforms.fuse.experts import fuse_experts
 from autodeploy.transforms.fuse.gate_up import fuse_gate_up
 from autodeploy.transforms.fuse.qkv import fuse_qkv
@@ -77,11 +80,12 @@ STRUCTURE: tuple[Pass, ...] = (
     fuse_gate_up,
     shard,
     fuse_qkv,
+    insert_adapters,
     fuse_residual_norm,
     isolate_fallbacks,
     select_logit_rows,
 )
-WEIGHTS: tuple[Pass, ...] = (find_cache_scales, pack_weights, load_weights, connect_ranks)
+WEIGHTS: tuple[Pass, ...] = (find_cache_scales, pack_weights, load_weights, allocate_adapters, connect_ranks)
 CACHE: tuple[Pass, ...] = (insert_paged_attention, insert_states, insert_shared_attention)
 # These run on the spliced step, where a result's readers in other graphs are known.
 GPU: tuple[Pass, ...] = (
@@ -92,13 +96,14 @@ GPU: tuple[Pass, ...] = (
     fuse_rounding,
     fuse_splits,
     fuse_acceptance,
+    round_adapted_gates,
 )
 
 # Without one of these a model is only slower, or needs a larger KV cache.
 OPTIONAL = (
     *("recognise_norms", "recognise_rope", "recognise_activations", "split_complex", "decompose", "lower_to_rows"),
     *("absorb_latent_attention", "fuse_activation", "fuse_gate_up", "fuse_qkv", "fuse_residual_norm"),
-    *(transform.__name__ for transform in GPU),
+    *(transform.__name__ for transform in GPU if transform is not round_adapted_gates),
 )
 # The passes that must match in a language model, and what it means when one does not.
 REQUIRED = {

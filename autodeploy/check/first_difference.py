@@ -84,7 +84,9 @@ class _Stages:
         self._context = dataclasses.replace(context, aux_hidden_layers=self._boundaries)
         self.graphs: dict[str, GraphModule] = {}
         self._runs: dict[str, Run] = {}
-        structure(deployment.target, self._context, Pipeline(deployment.config.transforms, self._keep))
+        # An engine adds an adapter only in a late pass, and every stage here must be the whole model.
+        traced = deployment.target.with_traced_branches()
+        structure(traced, self._context, Pipeline(deployment.config.transforms, self._keep))
         self.names = [*self.graphs, _LOADING]
 
     @property
@@ -145,10 +147,10 @@ class _Stages:
 
     @functools.cached_property
     def _loaded(self) -> GraphModule:
-        last = list(self.graphs.values())[-1]
+        target, pipeline = self._deployment.target, Pipeline(self._deployment.config.transforms)
+        last = structure(target, self._context, pipeline)[0] if target.adapter else list(self.graphs.values())[-1]
         module = GraphModule(last, copy.deepcopy(last.graph))
-        pipeline = Pipeline(self._deployment.config.transforms)
-        pipeline.run(pipeline.weights, module, self._context)
+        pipeline.run(pipeline.weights, module, dataclasses.replace(self._context, adapter=target.adapter_weights()))
         return module
 
     def _interpret(self, name: str, call_op: CallOp) -> Run:

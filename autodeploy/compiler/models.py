@@ -13,6 +13,7 @@ from autodeploy.compiler.graph_cache import load_graph, store_graph
 from autodeploy.core.interfaces import LOGITS, Exportable
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.kernels import native
+from autodeploy.kernels.adapter_weights import AdapterWeights
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import outputs, shape
 from autodeploy.transforms.lower.isolate_fallbacks import fallback_ops
@@ -23,7 +24,8 @@ from autodeploy.transforms.settings import Pipeline
 def _cache_key(model: Exportable, context: Context, pipeline: Pipeline) -> list[object] | None:
     if pipeline.key is None or (definition := model.structure_key()) is None:
         return None
-    return [definition, pipeline.key, context.image_entry, context.ranks and (context.rank, context.ranks.size)]
+    share = context.ranks and (context.rank, context.ranks.size)
+    return [definition, pipeline.key, context.image_entry, share, context.adapter_room is not None]
 
 
 def structure(model: Exportable, context: Context, pipeline: Pipeline) -> tuple[GraphModule, list[PassReport]]:
@@ -103,6 +105,17 @@ def _load_and_check(
     return report
 
 
+def _own_adapter(model: Exportable, context: Context) -> AdapterWeights | None:
+    if not isinstance(model, CausalLMFactory):
+        return None
+    if model.adapter and context.adapter_room:
+        raise ValueError(
+            f"enable_lora needs a model without an adapter, and this one has {model.adapter.name}. Give its base as "
+            "the model, and the adapter in each request's lora_request, or in --lora-modules"
+        )
+    return model.adapter_weights()
+
+
 def compile_model(
     model: Exportable, context: Context, role: str, pipeline: Pipeline | None = None
 ) -> tuple[GraphModule, list[PassReport]]:
@@ -110,7 +123,7 @@ def compile_model(
 
     Transformers' modules may do anything, so their graphs are checked. A fault in a head could only cost speed.
     """
-    context = dataclasses.replace(context, graph=role)
+    context = dataclasses.replace(context, graph=role, adapter=_own_adapter(model, context))
     pipeline = pipeline or Pipeline()
     module, report = structure(model, context, pipeline)
     if isinstance(model, CausalLMFactory):

@@ -84,7 +84,8 @@ def _write(config: EngineConfig, folder: Path) -> None:
     for role, model in models.items():
         is_target = role == "target"
         context = Context(model.weights, aux_hidden_layers=aux_hidden_layers if is_target else (), graph=role)
-        module, _ = structure(model, context, Pipeline(_UNFUSED | _EXPANDED))
+        traced = model.with_traced_branches() if isinstance(model, CausalLMFactory) else model
+        module, _ = structure(traced, context, Pipeline(_UNFUSED | _EXPANDED))
         path = folder / f"{role}.onnx"
         logger.info("Writing %s", path.name)
         write_graph(model.name, module, context, path, None if is_target else _token_ids(drafter, module))

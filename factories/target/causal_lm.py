@@ -23,16 +23,20 @@ from autodeploy.factories.base import Factory
 from autodeploy.factories.checkpoint.keymap import KeyMap, Remapping, Source, fit, remapping, tied_groups
 from autodeploy.factories.checkpoint.load_report import ReportingWeights
 from autodeploy.factories.checkpoint.lora.adapter import AdaptedWeights, Adapter, AdapterMap
+from autodeploy.factories.checkpoint.lora.branch import Branch
+from autodeploy.factories.checkpoint.lora.reader import AdapterReader
 from autodeploy.factories.checkpoint.mtp import StoredHead
 from autodeploy.factories.checkpoint.tokenizer import has_tokenizer, load_tokenizer
 from autodeploy.factories.checkpoint.weights import MappedWeights, RandomWeights
 from autodeploy.factories.target import embedding_models, implementations, tracing
+from autodeploy.factories.target.adaptable import called_layers
 from autodeploy.factories.target.config_facts import config_facts
 from autodeploy.factories.target.hollow import StreamWeights, hollow_out
 from autodeploy.factories.target.overrides import overridden_fields
 from autodeploy.factories.target.rotary import switch_rope_by_row
 from autodeploy.factories.target.streamed_products import StreamedProducts
 from autodeploy.factories.target.time_steps import limit_time_steps
+from autodeploy.kernels.adapter_weights import ADAPTABLE, AdapterWeights
 from autodeploy.kernels.weight_format import WeightFormat
 
 AddHooks = Callable[[Any], object]
@@ -78,6 +82,7 @@ class CausalLMFactory(Factory):
 
     def _settle(self, max_seq_len: int | None, adapter: Adapter | None) -> None:
         self.adapter = adapter
+        self._traces_branches = False
         facts = self._remembered("config", self._config_facts)
         self.max_positions: int = facts["max_positions"]
         self.is_capped_for_sparsity: bool = facts["is_capped_for_sparsity"]
@@ -102,6 +107,28 @@ class CausalLMFactory(Factory):
         groups = self._key_map.groups
         label = ["adapter", adapter.cache_key(), groups]
         return AdapterMap.from_json(self._remembered(label, lambda: adapter.fit(self._meta_model, groups)))
+
+    def compiled_branches(self) -> dict[str, Branch]:
+        """Those of its adapter, but for any in the vision tower, which transformers runs."""
+        branches = self.adapter_map.branches if self.adapter_map else {}
+        if not (branches and self._has_vision):
+            return branches
+        compiled = tuple(f"{path}." for path in self._remembered("language model", self._language_model_paths))
+        return {layer: branch for layer, branch in branches.items() if f"{layer}.".startswith(compiled)}
+
+    def adapter_weights(self) -> AdapterWeights | None:
+        return self.adapter.in_memory(self.compiled_branches()) if self.adapter else None
+
+    def adapter_reader(self, max_rank: int) -> AdapterReader:
+        return AdapterReader(self._meta_model, self._key_map.groups, self._base_weights, max_rank)
+
+    def with_traced_branches(self) -> "CausalLMFactory":
+        """The same model for what runs a graph without an engine: its export has the adapter as ordinary layers."""
+        if not self.adapter:
+            return self
+        traced = copy.copy(self)
+        traced._traces_branches = True
+        return traced
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -175,7 +202,8 @@ class CausalLMFactory(Factory):
         """The compile cache key for everything that determines the exported graph."""
         key: list[Any] = [self._definition, self.rope_switches, [group for group in self._groups if len(group) > 1]]
         if self.adapter and self.adapter_map:
-            key += [self.adapter_map, {name: entry.shape for name, entry in self.adapter.checkpoint.entries.items()}]
+            shapes = {name: entry.shape for name, entry in self.adapter.checkpoint.entries.items()}
+            key += [self.adapter_map, shapes, self._traces_branches]
         return key
 
     def weights_key(self) -> list[Any]:
@@ -184,10 +212,14 @@ class CausalLMFactory(Factory):
         return file_identities(file for checkpoint in checkpoints if checkpoint for file in checkpoint.files)
 
     def build_model(self, implementation: str = "eager") -> Any:
-        """The model with its adapter, in float32 on the meta device, in eval mode."""
+        """The model with its adapter, in float32 on the meta device, in eval mode.
+
+        One that is for tracing leaves its adapter's branches to the passes.
+        """
         model = self._build_base(implementation)
         if self.adapter and self.adapter_map:
-            self.adapter.attach(model, self.adapter_map)
+            runs_branches = implementation == "eager" or self._traces_branches
+            self.adapter.attach(model, self.adapter_map, runs_branches=runs_branches)
         return model.eval()
 
     def hollow_model(self, implementation: str = "eager") -> tuple[Any, dict[torch.Tensor, str]]:
@@ -211,11 +243,15 @@ class CausalLMFactory(Factory):
         model, names = self.hollow_model(implementation)
         rope_lengths = [tracing.one_index()] if self.rope_switches else []
         with self._refusing("be exported"), implementations.explain_errors():
-            if not state_tracing.has_states(model):
-                return tracing.export(model, names, *rope_lengths)
-            states = state_tracing.zero_states(self.hollow_model(implementation)[0])
-            example = tracing.one_index(), tracing.one_index(), states, *rope_lengths
-            return tracing.export_module(state_tracing.OneTokenWithStates(model), names, *example)
+            if state_tracing.has_states(model):
+                states = state_tracing.zero_states(self.hollow_model(implementation)[0])
+                example = tracing.one_index(), tracing.one_index(), states, *rope_lengths
+                module = tracing.export_module(state_tracing.OneTokenWithStates(model), names, *example)
+            else:
+                module = tracing.export(model, names, *rope_lengths)
+        adapted = {} if self._traces_branches else self.compiled_branches()
+        module.meta[ADAPTABLE] = called_layers(model, names, module, adapted)
+        return module
 
     def eager_logits(
         self,
@@ -334,6 +370,11 @@ class CausalLMFactory(Factory):
         with self._refusing("take images"):
             embedding = self._meta_model.get_input_embeddings()
             return next(path for path, module in self._meta_model.named_modules() if module is embedding)
+
+    def _language_model_paths(self) -> list[str]:
+        model = self._meta_model
+        parts = model.get_input_embeddings(), model.get_decoder(), model.get_output_embeddings()
+        return [path for path, module in model.named_modules() if module in parts]
 
     def _layout(self) -> Layout:
         model = self._meta_model

@@ -85,6 +85,36 @@ def _dense():
         yield f"{name}-own", ops.packed_expert_linear, (sparse, torch.tensor([2.0, 1]), *experts, randn(84))
 
 
+def lora_tables(widths, inputs, ranks, max_rank, has_gains):
+    """`ranks` has a row for each slot. Whatever lies beyond a rank is NaN, as are gains that must not be read."""
+    starts, ranks = ints([0, *widths]).cumsum(0), ints(ranks)
+    down = randn(*ranks.shape, max_rank, inputs) / inputs**0.5
+    down[torch.arange(max_rank) >= ranks[..., None]] = math.nan
+    up = randn(len(ranks), max_rank, sum(widths)) / 4
+    up[torch.arange(max_rank)[:, None] >= ranks.repeat_interleave(ints(widths), 1)[:, None]] = math.nan
+    gains = (1 + randn(len(ranks), sum(widths)) / 4).where(ints(has_gains)[:, None] > 0, math.nan)
+    return starts, ranks, down, up, ints(has_gains), gains
+
+
+def _lora():
+    yield "", ops.row_slots, (torch.arange(29), SPANS, ints([2, -1, 0, 1]))
+    slots = ints([2] * 19 + [-1, 0, 0, 1, -1, 0])
+    for name, widths, gated, kind in (("qkv", [530, 21, 70], False, "none"), ("gated", [37, 37], True, "silu")):
+        ranks = [[3, 0, 18], [1, 5, 0], [16, 8, 4]]
+        tables = lora_tables(widths, 75, [row[: len(widths)] for row in ranks], 20, [0, 1, 0])
+        yield (
+            name,
+            ops.add_lora,
+            (randn(25, sum(widths)), randn(25, 75), slots, randn(sum(widths)), gated, kind, *tables),
+        )
+    tables = lora_tables([24] * 3, 40, [[4, 4, 4], [0, 0, 0]], 4, [0, 1])
+    yield "heads", ops.add_lora, (randn(3, 72), randn(3, 120), ints([0, 1, -1]), None, False, "none", *tables)
+    yield "no-rows", ops.add_lora, (randn(0, 72), randn(0, 40), ints([]), None, False, "none", *tables)
+    tables = lora_tables([50], 45, [[6]], 6, [1])
+    yield "ids", ops.add_lora, (randn(3, 50), ints([0, 44, 17]), None, None, False, "none", *tables)
+    yield "one-adapter", ops.add_lora, (randn(5, 50), randn(5, 45), None, None, False, "gelu", *tables)
+
+
 def _pointwise():
     wide = torch.cat([randn(3, 37), torch.linspace(-30, 9, 37)[None]])
     wide[0, 0] = math.nan
@@ -143,8 +173,10 @@ def _logits():
     logits[4] = -math.inf
     logits[5, 10:] = -math.inf
     yield "", ops.argmax, (logits,)
-    yield "", ops.top_logprobs, (logits, ints([1, 5, 0, 2, 2, 12]))
-    yield "", ops.token_logprobs, (logits, ints([1, 5, 0, 2, 2, 12]), ints([7, 90, 3, -1]), ints([4, 11]))
+    for name, as_logits in (("", False), ("logits", True)):
+        counts = ints([1, 5, 0, 2, 2, 12])
+        yield name, ops.top_logprobs, (logits, counts, as_logits)
+        yield name, ops.token_logprobs, (logits, counts, ints([7, 90, 3, -1]), ints([4, 11]), as_logits)
     yield "", ops.rank_drafts, (logits, None, 4)
     yield "mapped", ops.rank_drafts, (logits[:, :3].contiguous(), ints([70, -1, 5]), 4)
 
@@ -322,6 +354,8 @@ def _sampling():
     yield "", ops.process_logits, (logits, *args, masks, None, None)
     yield "mapped", ops.process_logits, (logits[:, :67].contiguous(), *args, masks, token_map, columns)
     processed = ops.REFERENCES[ops.process_logits](logits, *args, masks, None, None)
+    for name, centred in (("", False), ("centred", True)):
+        yield name, ops.keep_processed, (logits, processed, rows, settings, factors, torch.arange(34) % 3, centred)
     yield "", ops.add_noise, (processed, rows, settings, factors, None, False)
     yield "drafting", ops.add_noise, (logits[:32, :67].contiguous(), rows, settings, factors, token_map, True)
     draft_probs = randn(6, 203).softmax(1)
@@ -451,6 +485,7 @@ CASES = {
         _stateful,
         _shared_cache,
         _fp8_cache,
+        _lora,
     )
     for name, op, args in family()
 }

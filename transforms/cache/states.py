@@ -34,16 +34,11 @@ def state_specs(module: GraphModule, context: Context) -> list[StateSpec]:
     return [StateSpec(context.graph, *totals)] if layers else []
 
 
-def _input(module: GraphModule, name: str, *sizes: int) -> Node:
-    """The one that attention has added, or a new one."""
-    found = module.graph.find_nodes(op="placeholder", target=name)
-    return found[0] if found else add_input(module, name, *sizes)
-
-
 def insert_states(module: GraphModule, context: Context) -> int:
     layers = calls(module, *_CACHED)
     for spec in state_specs(module, context):
-        rows = _input(module, "spans", 1, 4), _input(module, "parents", 1, 1), add_input(module, spec.name, 1, 2)
+        trees = add_input(module, "spans", 1, 4), add_input(module, "parents", 1, 1)
+        rows = *trees, add_input(module, spec.name, 1, 2)
         for index, node in enumerate(layers):
             shapes = _shapes(node, context.page_counts.get(spec.name, 1), context.max_draft_rows)
             tensors = memory.allocate([(s, _STATE_DTYPE) for s in shapes], on_meta=context.on_meta, gpu=context.gpu)

@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from autodeploy.core.interfaces import RankGroup, WeightSource
+from autodeploy.kernels.adapter_weights import AdapterWeights
 from autodeploy.kernels.cache_format import CACHE_FORMATS, CacheFormat
 from autodeploy.kernels.weight_format import WeightFormat
 
@@ -15,6 +16,13 @@ from autodeploy.kernels.weight_format import WeightFormat
 class PackedMatrix(NamedTuple):
     tensor: torch.Tensor
     format: WeightFormat
+
+
+class AdapterRoom(NamedTuple):
+    """For the adapters that requests bring."""
+
+    slots: int
+    max_rank: int
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,8 @@ class Context:
     graph: str = "target"
     target: GraphModule | None = None  # For a drafter's cache passes: the target's graph, with its caches.
     image_entry: str | None = None  # The module whose output an image's hidden states replace.
+    adapter: AdapterWeights | None = None  # The model's own, which every row takes.
+    adapter_room: AdapterRoom | None = None
     ranks: RankGroup | None = None
     gpu: torch.device | None = None  # Where weights and caches go, in the layout of the GPU's kernels.
     on_meta: bool = False  # Weights and caches stay on the meta device.

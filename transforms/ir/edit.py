@@ -72,7 +72,9 @@ def make_fused(node: Node, **keywords: Any) -> None:
 
 
 def add_input(module: GraphModule, name: str, *sizes: int, dtype: torch.dtype = torch.int64) -> Node:
-    """Appends an argument to the graph."""
+    """Appends an argument to the graph, unless an earlier pass has."""
+    if found := module.graph.find_nodes(op="placeholder", target=name):
+        return found[0]
     with module.graph.inserting_after(module.graph.find_nodes(op="placeholder")[-1]):
         node = module.graph.placeholder(name)
     node.meta.update(val=torch.empty(sizes, dtype=dtype, device="meta"), static=False)

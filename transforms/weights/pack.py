@@ -19,7 +19,7 @@ from autodeploy.kernels.private_torch import op_name
 from autodeploy.kernels.weight_format import FP8, INT4, INT8, WeightFormat
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.edit import add_attribute, as_vector, emit, replace
-from autodeploy.transforms.ir.graph import arguments, aten, calls, is_static, numel, outputs, shape
+from autodeploy.transforms.ir.graph import arguments, aten, calls, is_static, named_arguments, numel, outputs, shape
 from autodeploy.transforms.ir.stored_weights import (
     Part,
     evaluate,
@@ -46,6 +46,8 @@ def _sensitive_weights(module: GraphModule) -> set[str]:
         node = pending.pop()
         if node.target is ops.linear:
             weights.append(node.args[1])
+        elif node.target is ops.lora_site:  # It only adds to its product, unless that is gated.
+            pending += [] if named_arguments(node)["gated"] else node.all_input_nodes[:1]
         elif node.target not in _GEMMS:
             sources = [source for source in node.all_input_nodes if source not in seen and not is_static(source)]
             seen.update(sources)

@@ -128,7 +128,7 @@ class Graph:
         context = Context(
             _Rounded(target.weights, dtype), None, tuple(layer + 1 for layer in layers), ranks=self._ranks
         )
-        self._module, _ = structure(target, context, Pipeline())
+        self._module, _ = structure(target.with_traced_branches(), context, Pipeline())
         probes = probe_sequences(target.vocab_size, target.max_positions)
         expected = target.eager_logits(probes, context.weights)
         run_passes([load_weights, connect_ranks], self._module, context, "target")

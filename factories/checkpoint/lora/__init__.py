@@ -1,1 +1,1 @@
-"""PEFT LoRA adapters, which run as side branches of the layers that they adapt."""
+"""PEFT LoRA adapters, which add to the results of the layers that they adapt."""

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ from autodeploy.base.errors import CheckpointError, UnsupportedModelError
 from autodeploy.base.opened_files import OpenedFiles
 from autodeploy.factories.checkpoint.keymap import listed, misfit, names_of
 from autodeploy.factories.checkpoint.load_report import LoadReport, ReportingWeights
-from autodeploy.factories.checkpoint.lora.branch import DOWN, GAIN, UP, Branch, as_linear, attach, dora_gain, kind_of
+from autodeploy.factories.checkpoint.lora.branch import DOWN, MAGNITUDE, UP, Branch, as_linear, attach, kind_of
 from autodeploy.factories.checkpoint.lora.config import LoraConfig
+from autodeploy.factories.checkpoint.lora.factors import read_factors, with_digest
 from autodeploy.factories.checkpoint.model_files import describing_files
 from autodeploy.factories.checkpoint.reader import Checkpoint
 from autodeploy.factories.checkpoint.weight_files import ADAPTER_CONFIG, ADAPTER_NAMES
-from autodeploy.kernels.weight_format import FLOAT32, WeightFormat
+from autodeploy.kernels.adapter_weights import AdapterWeights
+from autodeploy.kernels.weight_format import WeightFormat
 
 _PREFIX = "base_model.model."
 _BRANCH_KEY = re.compile(r"(?P<module>.+)\.lora_(?:embedding_)?(?P<part>A|B|magnitude_vector)(\.weight)?")
@@ -38,6 +41,16 @@ class AdapterMap(NamedTuple):
 
 def is_adapter(location: Path) -> bool:
     return (location / ADAPTER_CONFIG).is_file()
+
+
+def without_prefix(key: str) -> str:
+    return key.removeprefix(_PREFIX)
+
+
+def stored_layer(key: str) -> str | None:
+    """The adapter's name for the layer whose branch a tensor belongs to. `None` for one that replaces a weight."""
+    found = _BRANCH_KEY.fullmatch(without_prefix(key))
+    return found["module"] if found else None
 
 
 class Adapter:
@@ -64,10 +77,10 @@ class Adapter:
         branch_keys: dict[str, dict[str, str]] = defaultdict(dict)
         whole_keys = {}
         for key in self.checkpoint.entries:
-            if found := _BRANCH_KEY.fullmatch(key.removeprefix(_PREFIX)):
+            if found := _BRANCH_KEY.fullmatch(without_prefix(key)):
                 branch_keys[found["module"]][found["part"]] = key
             else:
-                whole_keys[key.removeprefix(_PREFIX).replace(".base_layer.", ".")] = key
+                whole_keys[without_prefix(key).replace(".base_layer.", ".")] = key
         names = names_of(model, {*whole_keys, *(f"{module}.weight" for module in branch_keys)})
         self._check_coverage(model, names, [*whole_keys, *(f"{module}.weight" for module in branch_keys)])
 
@@ -83,12 +96,20 @@ class Adapter:
             module = names[f"{stored}.weight"].removesuffix(".weight")
             branch = branches[module] = self._branch(stored, keys, model.get_submodule(module))
             misfits += self._branch_misfits(branch, self.config.rank(stored), expected[f"{module}.weight"])
-            groups += [[f"{module}.{name}"] for name in (DOWN, UP, *[GAIN] * self.config.uses_dora)]
+            groups += [[f"{module}.{name}"] for name in (DOWN, UP, *[MAGNITUDE] * self.config.uses_dora)]
         if misfits:
             raise self._mismatch(f"misshapen tensors: {listed(misfits)}")
         return AdapterMap(branches, replaced, groups, vocab_size)
 
-    def attach(self, model: Any, fitted: AdapterMap) -> None:
+    def rank_of(self, branch: Branch) -> int:
+        return self.checkpoint.entries[branch.down].shape[0]
+
+    def in_memory(self, branches: Mapping[str, Branch]) -> AdapterWeights:
+        """A copy of these branches, which no longer needs the files."""
+        layers = {module: read_factors(branch, self.checkpoint.read) for module, branch in branches.items()}
+        return with_digest(self.name, layers)
+
+    def attach(self, model: Any, fitted: AdapterMap, *, runs_branches: bool) -> None:
         """Changes a base model on the meta device into the adapted one."""
         for name, meta_tensor in _resized(model, fitted.vocab_size).items():
             owner, _, attribute = name.rpartition(".")
@@ -96,7 +117,7 @@ class Adapter:
         if fitted.vocab_size:
             model.config.get_text_config().vocab_size = fitted.vocab_size
         for module, branch in fitted.branches.items():
-            attach(model.get_submodule(module), branch, rank=self.checkpoint.entries[branch.down].shape[0])
+            attach(model.get_submodule(module), branch, self.rank_of(branch), runs=runs_branches)
 
     def _mismatch(self, problem: str) -> CheckpointError:
         return CheckpointError(
@@ -186,15 +207,16 @@ class AdaptedWeights:
         self._base = base
         self._base_names = {name: group[0] for group in base_groups for name in group}
         self._checkpoint = adapter.checkpoint
-        self._branches = fitted.branches
         self._keys = dict(fitted.replaced)
         for module, branch in fitted.branches.items():
-            self._keys |= {f"{module}.{DOWN}": branch.down, f"{module}.{UP}": branch.up}
+            self._keys |= {
+                f"{module}.{name}": key for name, key in zip((DOWN, UP, MAGNITUDE), branch.keys, strict=False)
+            }
 
     def format(self, name: str) -> WeightFormat:
         if name in self._keys:
             return self._checkpoint.format_of([self._keys[name]])
-        return FLOAT32 if name.endswith(f".{GAIN}") else self._base.format(self._base_names[name])
+        return self._base.format(self._base_names[name])
 
     def cache_scales(self, name: str, heads: int) -> torch.Tensor | None:
         return self._base.cache_scales(self._base_names[name], heads) if name in self._base_names else None
@@ -204,19 +226,9 @@ class AdaptedWeights:
         kept = {name: keys for name, keys in base.sources.items() if name not in self._keys}
         replaced = [key for name, keys in base.sources.items() if name in self._keys for key in keys]
         stored_keys = {name: [key] for name, key in self._keys.items()}
-        stored_keys |= {
-            f"{module}.{GAIN}": [branch.magnitude] for module, branch in self._branches.items() if branch.magnitude
-        }
         return LoadReport(kept | stored_keys, ignored=base.ignored + replaced, random=base.random)
 
     def read(self, name: str) -> torch.Tensor:
-        module, _, attribute = name.rpartition(".")
         if name in self._keys:
-            stored = self._checkpoint.read(self._keys[name])
-            is_looked_up = attribute == DOWN and self._branches[module].kind == "embedding"
-            return stored.T.contiguous() if is_looked_up else stored
-        if attribute != GAIN:
-            return self._base.read(self._base_names[name])
-        kind, scaling, *keys = self._branches[module]
-        down, up, magnitude = (self._checkpoint.read(str(key)) for key in keys)
-        return dora_gain(as_linear(self.read(f"{module}.weight"), kind), down, up, magnitude, scaling)
+            return self._checkpoint.read(self._keys[name])
+        return self._base.read(self._base_names[name])

@@ -1,4 +1,4 @@
-"""Adds a LoRA branch to a layer. Its own weight stays as stored, since merging would have to round it again."""
+"""Adds a LoRA branch to a layer of transformers' model, as PEFT does. An engine's `add_lora` is checked against it."""
 
 import functools
 from typing import Any, NamedTuple
@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autodeploy.base.threads import one_thread
 from autodeploy.core.interfaces import ADAPTER_PREFIX
 
-DOWN, UP, GAIN = (ADAPTER_PREFIX + name for name in ("A", "B", "gain"))
+DOWN, UP, MAGNITUDE = (ADAPTER_PREFIX + name for name in ("A", "B", "magnitude"))
 
 
 class Branch(NamedTuple):
@@ -21,6 +20,10 @@ class Branch(NamedTuple):
     down: str
     up: str
     magnitude: str | None  # DoRA's.
+
+    @property
+    def keys(self) -> list[str]:
+        return [self.down, self.up, *filter(None, [self.magnitude])]
 
 
 def kind_of(layer: torch.nn.Module) -> str | None:
@@ -36,34 +39,33 @@ def as_linear(weight: Tensor, kind: str) -> Tensor:
     return weight if kind == "linear" else weight.T
 
 
-def _add_branch(branch: Branch, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    down = getattr(layer, DOWN)
-    if branch.kind == "embedding":  # Gemma's scales what it looks up.
-        low_rank = functional.embedding(inputs[0], down) * getattr(layer, "embed_scale", 1.0)
+def low_rank_term(layer: Any, x: Tensor, down: Tensor, up: Tensor, scaling: float = 1.0) -> Tensor:
+    """What the factors, `[rank, inputs]` and `[outputs, rank]`, add to the layer's result for `x`."""
+    if kind_of(layer) == "embedding":  # Gemma's scales what it looks up.
+        low_rank = functional.embedding(x, down.T) * getattr(layer, "embed_scale", 1.0)
     else:
-        low_rank = functional.linear(inputs[0], down)
-    output = output + functional.linear(low_rank * branch.scaling, getattr(layer, UP))
+        low_rank = functional.linear(x, down)
+    return functional.linear(low_rank * scaling, up)
+
+
+def _add_branch(branch: Branch, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    down, up = getattr(layer, DOWN), getattr(layer, UP)
+    output = output + low_rank_term(layer, inputs[0], down, up, branch.scaling)
     if branch.magnitude is None:
         return output
-    gain = getattr(layer, GAIN)
+    adapted = as_linear(layer.weight, branch.kind) + branch.scaling * torch.mm(up, down)
+    gain = getattr(layer, MAGNITUDE) / adapted.square().sum(1).sqrt()
     bias = getattr(layer, "bias", None)
     return output * gain if bias is None else output * gain + bias * (1 - gain)
 
 
-def attach(layer: Any, branch: Branch, rank: int) -> None:
-    """Gives a layer on the meta device the branch's parameters, and a hook that runs it."""
+def attach(layer: Any, branch: Branch, rank: int, *, runs: bool) -> None:
+    """Gives a layer on the meta device the branch's parameters, and if it `runs`, a hook that does so."""
     outputs, inputs = as_linear(layer.weight, branch.kind).shape
-    shapes: dict[str, tuple[int, ...]] = {UP: (outputs, rank)}
-    shapes[DOWN] = (inputs, rank) if branch.kind == "embedding" else (rank, inputs)
+    shapes: dict[str, tuple[int, ...]] = {DOWN: (rank, inputs), UP: (outputs, rank)}
     if branch.magnitude is not None:
-        shapes[GAIN] = (outputs,)
+        shapes[MAGNITUDE] = (outputs,)
     for name, shape in shapes.items():
         setattr(layer, name, torch.nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False))
-    layer.register_forward_hook(functools.partial(_add_branch, branch))
-
-
-def dora_gain(weight: Tensor, down: Tensor, up: Tensor, magnitude: Tensor, scaling: float) -> Tensor:
-    """What scales each row of the adapted weight to its trained length."""
-    with one_thread():
-        adapted = torch.addmm(weight.float(), up.float(), down.float(), alpha=scaling)
-        return magnitude.flatten().float() / adapted.norm(dim=1)
+    if runs:
+        layer.register_forward_hook(functools.partial(_add_branch, branch))

@@ -5,13 +5,13 @@ import gc
 import shutil
 import weakref
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from autodeploy import LLM, CheckpointError, SamplingParams, UnsupportedModelError
 from autodeploy.factories.target.models import open_model
+from tests.adapters import adapted
 from tests.factories.checkpoint.layouts import edit_json
 from tests.factories.checkpoint.quantized import checks
 from tests.factories.checkpoint.quantized.originals import DATA, gguf_original, safetensors_original
@@ -48,17 +48,6 @@ CASES = {
     "scaled_embedding": ({"model_type": "gemma", "head_dim": 16}, {"target_modules": ["embed_tokens", "lm_head"]}),
     "conv1d": ({"model_type": "gpt2"}, {"target_modules": ["c_attn", "c_fc"], "use_dora": True}),
 }
-
-
-def adapted(base, folder, **options):
-    """PEFT's model, with every trained weight moved from its start. It is saved in `folder`."""
-    torch.manual_seed(1)  # PEFT draws the start from this.
-    model = peft.get_peft_model(base, peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "task_type": "CAUSAL_LM", **options}))
-    generator = torch.Generator().manual_seed(1)
-    for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
-        parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
-    model.save_pretrained(folder)
-    return model.eval()
 
 
 def saved_base(folder, **config):

@@ -1,0 +1,1 @@
+"""LoRA adapters, of which each row may have its own."""
