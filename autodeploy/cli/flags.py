@@ -15,6 +15,7 @@ SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "min_p": f
 
 def lacking_flags(command: str) -> dict[str, vllm_options.Lacking]:
     supported = [option.vllm or option.name for option in OPTIONS if command in option.commands]
+    supported += ["lora_modules"] if command in ("serve", "run-batch") else []
     return vllm_options.without(vllm_options.ENGINE | vllm_options.SERVER, supported)
 
 
@@ -25,7 +26,7 @@ def spellings(option: Option) -> list[str]:
 
 def _how_to_read(option: Option) -> dict[str, Any]:
     if option.kind is SWITCH:
-        return {"action": argparse.BooleanOptionalAction if option.default else "store_true"}
+        return {"action": argparse.BooleanOptionalAction}
     return {"type": option.kind.read, "metavar": option.kind.metavar, "choices": option.kind.choices}
 
 

@@ -54,4 +54,7 @@ class CommandParser(argparse.ArgumentParser):
                 return model
         if len(names := getattr(parsed, "served_model_name", None) or []) > 1:  # MODEL has come right after them.
             return names.pop()
+        modules = getattr(parsed, "lora_modules", None) or []
+        if len(modules) > 1 and isinstance(modules[-1], str) and "=" not in modules[-1]:
+            return modules.pop()
         return self.error("the following arguments are required: MODEL (or --model, or 'model' in --config)")

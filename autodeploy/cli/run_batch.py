@@ -23,6 +23,7 @@ _FREE_TO_CHANGE = {
     "disable_overlap_scheduler",
     "enforce_eager",
     "served_model_name",
+    "lora_modules",  # Each answer depends only on its own adapter.
 }
 
 
@@ -59,9 +60,11 @@ def run(args: argparse.Namespace) -> int:
     is_under_torchrun = config.world_size > 1 and "RANK" in os.environ
     if is_under_torchrun and os.environ["RANK"] != "0":
         options.leading_llm(args.model, given)  # It exits when the first rank has finished.
-    requests, bad_lines = read_batch(args.input_file, ServerConfig(**server).max_body_bytes)
+    limits = ServerConfig(**server)
+    requests, bad_lines = read_batch(args.input_file, limits.max_body_bytes)
     with opened_output(args.output_file) as output:
-        job = Job(requests, bad_lines, output, Results(_deciding_settings(config, server)))
+        results = Results(_deciding_settings(config, server), limits.modules)
+        job = Job(requests, bad_lines, output, results)
         if job.unanswered or is_under_torchrun:  # The other ranks wait for this one.
             with options.leading_llm(args.model, given) as llm:
                 # As many again as a batch holds are ready to take the places that come free.

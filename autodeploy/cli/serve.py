@@ -45,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--uds", type=Path, metavar="PATH", help="listen on this Unix socket, and on no port")
     parser.add_argument("--root-path", metavar="PATH", help="the prefix under which a proxy shows the server")
     parser.add_argument("--api-key", metavar="KEY", help="what /v1 requires (default: $AUTODEPLOY_API_KEY, or none)")
+    parser.add_argument(
+        "--trainer-dir",
+        metavar="DIR",
+        help="open the routes that load adapters and weights from under this folder, pause and sleep. Needs a key",
+    )
     parser.add_argument("--allowed-origins", nargs="+", metavar="ORIGIN", help="the sites whose pages may call, or '*'")
     parser.add_argument(
         "--log-level", type=str.lower, choices=_LOG_LEVELS, default="info", help="(default: %(default)s)"
@@ -85,6 +90,7 @@ def _server_options(args: argparse.Namespace) -> dict[str, Any]:
     settings["max_queue"] = args.max_queue
     settings["root_path"] = args.root_path or None
     settings["api_key"] = os.environ.get("AUTODEPLOY_API_KEY") if args.api_key is None else args.api_key
+    settings["trainer_dir"] = args.trainer_dir
     settings["allowed_origins"] = _origins(args.allowed_origins)
     settings["pool_per_credential"] = _asks_for_a_pool(args.speculative_config or {})
     ServerConfig(**settings)
@@ -103,6 +109,8 @@ def run(args: argparse.Namespace) -> int:
     engine_config(args.model, given | {"device": "cpu"})  # So that a bad option is refused before Ray is started.
     if args.uds and args.replicas:
         raise ValueError("--uds cannot be used with --replicas, since Ray Serve listens only on a port")
+    if args.trainer_dir and args.replicas:
+        raise ValueError("--trainer-dir cannot be used with --replicas, since a change would reach only one of them")
     if args.uds and (args.host, args.port) != (_HOST, _PORT):
         warnings.warn("--host and --port have no effect beside --uds.", AutodeployWarning, stacklevel=1)
     if not (args.uds or gate.is_loopback(args.host)) and settings["api_key"] is None:

@@ -1,12 +1,13 @@
 """The flags that shape and limit what a server answers, which batch files share."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
-from autodeploy.base.flag_values import flag_of, json_object
+from autodeploy.base.flag_values import flag_of, json_object, json_or_text
 from autodeploy.base.json_files import read_json_object
-from autodeploy.serve.config import ServerConfig
+from autodeploy.serve.config import LoraModule, ServerConfig
 
 _LIMITS = {
     "max_body_bytes": "bytes in a request",
@@ -26,6 +27,13 @@ def add_limit(parser: argparse.ArgumentParser, name: str, of_what: str) -> None:
 def add_answer_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--served-model-name", nargs="+", metavar="NAME", help="what requests may call it (default: MODEL)"
+    )
+    parser.add_argument(
+        "--lora-modules",
+        nargs="+",
+        type=json_or_text,
+        metavar="NAME=PATH",
+        help="adapters that a request's model may name, with --enable-lora; or vLLM's JSON for each",
     )
     parser.add_argument("--chat-template", type=Path, metavar="FILE", help="in place of the tokenizer's")
     parser.add_argument(
@@ -61,11 +69,18 @@ def _response_template(path: Path) -> Any:
     return spec.get("response_template", spec)
 
 
+def _wherever_it_is_read(module: LoraModule) -> LoraModule:
+    """A replica has another working directory."""
+    path = Path(module.path).expanduser()
+    return module._replace(path=str(path.absolute())) if os.path.exists(path) else module  # noqa: PTH110
+
+
 def answer_options(args: argparse.Namespace) -> dict[str, Any]:
     """As `create_app`'s keywords. They are checked, so that a bad one is refused before the model is loaded."""
     settings = {name: getattr(args, name) for name in _AS_GIVEN}
     settings["served_model_name"] = args.served_model_name or args.model
     settings["chat_template"] = args.chat_template and args.chat_template.read_text(encoding="utf-8-sig")
     settings["response_template"] = args.response_template and _response_template(args.response_template)
-    ServerConfig(**settings)
-    return settings
+    config = ServerConfig(**settings, lora_modules=args.lora_modules)
+    config.check_adapters(args.served_model_name or [args.model], enable_lora=bool(args.enable_lora))
+    return settings | {"lora_modules": list(map(_wherever_it_is_read, config.modules)) or None}

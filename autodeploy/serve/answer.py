@@ -29,6 +29,11 @@ def compact_json(event: Json) -> str:
         return json.dumps(event, separators=(",", ":"))
 
 
+def weights_version(result: RequestOutput) -> Json:
+    """The field that every API's answer has beside its own."""
+    return {"weights_version": result.weights_version}
+
+
 def check_not_withdrawn(part: AnswerPart, output: CompletionOutput) -> None:
     """For a call that its stream's client would take for whole once it is closed. Only an error can take it back.
 

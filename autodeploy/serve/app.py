@@ -1,7 +1,6 @@
 """The FastAPI app and its routes."""
 
 import functools
-from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
@@ -27,6 +26,9 @@ from autodeploy.serve.responses.answer import ResponsesAnswer
 from autodeploy.serve.responses.request import ResponsesRequest
 from autodeploy.serve.served_model import ServedModel
 from autodeploy.serve.service import Service
+from autodeploy.serve.token_generation import GenerateAnswer, GenerateRequest
+from autodeploy.serve.trainer.folder import TrainerFolder
+from autodeploy.serve.trainer.routes import add_trainer_routes
 
 # The routes read their own bodies, within the limits, so FastAPI does not know these.
 _BODIES: dict[str, type[RequestFields]] = {
@@ -35,27 +37,10 @@ _BODIES: dict[str, type[RequestFields]] = {
     "/v1/responses": ResponsesRequest,
     "/v1/messages": MessagesRequest,
     "/v1/messages/count_tokens": MessagesRequest,
+    "/inference/v1/generate": GenerateRequest,
     "/tokenize": tokens.TokenizeBody,
     "/detokenize": tokens.DetokenizeBody,
 }
-
-
-def _card(name: str, max_seq_len: int) -> Json:
-    """Both APIs list models at the same path, so it has OpenAI's fields and then Anthropic's."""
-    now = datetime.now(UTC)
-    return {
-        "id": name,
-        "object": "model",
-        "created": int(now.timestamp()),
-        "owned_by": "autodeploy",
-        "max_model_len": max_seq_len,
-        "type": "model",
-        "display_name": name,
-        "created_at": now.strftime("%Y-%m-%dT%H:%M:%SZ"),
-        "lifecycle": "active",
-        "max_input_tokens": max_seq_len - 1,
-        "max_tokens": max_seq_len - 1,
-    }
 
 
 def _guarded_routes(service: Service) -> APIRouter:
@@ -63,7 +48,6 @@ def _guarded_routes(service: Service) -> APIRouter:
         gate.check_caller(request, service.config)
 
     routes = APIRouter(dependencies=[Depends(check_caller)])
-    cards = {name: _card(name, service.max_seq_len) for name in service.names}
 
     @routes.post("/v1/chat/completions")
     async def chat() -> Response:
@@ -85,6 +69,10 @@ def _guarded_routes(service: Service) -> APIRouter:
     async def count_tokens() -> Response:
         return Query(service, tokens.count_tokens)
 
+    @routes.post("/inference/v1/generate")
+    async def generate() -> Response:
+        return Generation(service, GenerateRequest.parse_as_completion, GenerateAnswer)
+
     @routes.post("/tokenize")
     async def tokenize() -> Response:
         return Query(service, tokens.tokenize)
@@ -95,14 +83,17 @@ def _guarded_routes(service: Service) -> APIRouter:
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        page = {"has_more": False, "first_id": service.names[0], "last_id": service.names[-1]}
-        return json_response({"object": "list", "data": list(cards.values())} | page)
+        cards = list(service.models.cards().values())
+        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return json_response({"object": "list", "data": cards} | page)
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        service.check_model(name)
-        return json_response(cards[name])
+        service.models.check(name)
+        return json_response(service.models.cards()[name])
 
+    if service.config.trainer_dir is not None:
+        add_trainer_routes(routes, service, TrainerFolder(service.config.trainer_dir))
     return routes
 
 
@@ -131,9 +122,10 @@ def app_for(service: Service) -> FastAPI:
     return app
 
 
-def bare_app(config: ServerConfig, *innermost: Middleware) -> FastAPI:
-    """All of an app that needs no model."""
+def bare_app(config: ServerConfig, lobby: Middleware | None = None) -> FastAPI:
+    """All of an app that needs no model. Requests may wait in `lobby` until `add_service`."""
     rooted = [Middleware(gate.RootPath, root=config.root_path)] if config.root_path else []
+    innermost = [lobby, *rooted] if lobby else []
     app = FastAPI(
         title="autodeploy",
         version=version("autodeploy"),
@@ -173,7 +165,7 @@ def add_service(app: FastAPI, service: Service) -> None:
     async def health() -> Response:
         service.probe()
         service.check_health()
-        return json_response({"status": "ok"})
+        return json_response({"status": "sleeping" if service.engine.is_sleeping else "ok"})
 
     @app.get("/metrics")
     def metrics() -> Response:

@@ -7,9 +7,9 @@ import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from autodeploy.core.outputs import AnswerPart, CompletionOutput, Logprob, RequestOutput
+from autodeploy.core.outputs import LOWEST_LOGPROB, AnswerPart, CompletionOutput, Logprob, RequestOutput
 from autodeploy.serve.agents import custom_tools
-from autodeploy.serve.answer import Answer, call_id, check_not_withdrawn, compact_json
+from autodeploy.serve.answer import Answer, call_id, check_not_withdrawn, compact_json, weights_version
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
 from autodeploy.serve.offsets import TextOffsets, echo_offsets
@@ -17,11 +17,14 @@ from autodeploy.serve.protocol import Body, ChatBody
 from autodeploy.text.token_text import TokenText
 
 Ranked = dict[int, Logprob]
-_IMPOSSIBLE = -9999.0  # JSON has no infinity.
 
 
-def _finite(entry: Logprob) -> float:
-    return entry.logprob if entry.logprob > _IMPOSSIBLE else _IMPOSSIBLE
+def finite(entry: Logprob) -> float:
+    return entry.logprob if entry.logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
+
+
+def id_as_token(token: int) -> str:
+    return f"token_id:{token}"
 
 
 def _best(ranked: Ranked, count: int) -> list[tuple[int, Logprob]]:
@@ -58,7 +61,7 @@ class CompletionAnswer(Answer):
 
     def __init__(self, body: Body, model: str, token_text: TokenText) -> None:
         super().__init__(body, model, token_text)
-        self._head = {"id": f"{self.PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._head = self._identity()
         self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._wants_running_usage = body.wants_running_usage
         self._echoes = getattr(body, "echo", False)
@@ -69,12 +72,17 @@ class CompletionAnswer(Answer):
     def whole(self, results: Sequence[RequestOutput]) -> str:
         """The non-streaming response as JSON. It is encoded a choice at a time, since the encoder holds the GIL."""
         choices = (json.dumps(choice) for numbered in enumerate(results) for choice in self._choices(*numbered))
-        rest = json.dumps(self._head | {"object": self.WHOLE, "usage": usage(list(map(self._asked_for, results)))})
+        fields = {"object": self.WHOLE, "usage": usage(list(map(self._asked_for, results)))}
+        rest = json.dumps(self._head | fields | weights_version(results[0]) | self._prompt_fields(results[0]))
         return f'{rest[:-1]}, "choices": [{", ".join(choices)}]}}'
 
     def chunks(self, number: int, result: RequestOutput) -> list[Json]:
         """The stream chunks for what is new in the output of prompt `number`."""
+        self._head |= weights_version(result)
+        is_first = not self._shown
         chunks = list(map(self._chunk, self._choices(number, result)))
+        if chunks:
+            chunks[0] |= self._prompt_fields(result, is_first=is_first)
         if self._wants_running_usage:
             so_far = usage([self._asked_for(result)])
             for chunk in chunks:
@@ -93,6 +101,13 @@ class CompletionAnswer(Answer):
 
     def keep_alive(self) -> str:
         return ": waiting\n\n"
+
+    def _identity(self) -> Json:
+        return {"id": f"{self.PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": self._model}
+
+    def _prompt_fields(self, result: RequestOutput, *, is_first: bool = True) -> Json:
+        """What a route with one prompt says of it beside the choices, as in vLLM."""
+        return {}
 
     def _chunk(self, *choices: Json) -> Json:
         chunk: Json = {**self._head, "object": self.CHUNK, "choices": choices}
@@ -143,7 +158,7 @@ class CompletionAnswer(Answer):
             extras["trace"] = list(map(dataclasses.asdict, result.trace))
         if self._body.prompt_logprobs is not None:
             extras["prompt_logprobs"] = [
-                ranked and {token: vars(entry) | {"logprob": _finite(entry)} for token, entry in ranked.items()}
+                ranked and {token: vars(entry) | {"logprob": finite(entry)} for token, entry in ranked.items()}
                 for ranked in result.prompt_logprobs or ()
             ]
         return extras
@@ -167,7 +182,7 @@ class CompletionAnswer(Answer):
         if is_first:
             skips = self._body.skip_special_tokens is not False
             self._offsets[index] = TextOffsets(self._token_text, prompt_ids, len(echo), skip_special_tokens=skips)
-        ranks = _ranks_from(tokens, output)
+        ranks = ranks_from(tokens, output)
         offsets = [self._offsets[index].add(token) for token, _ in ranks]
         if self._echoes and is_first:
             ranks = [*zip(prompt_ids, result.prompt_logprobs or (), strict=False), *ranks]
@@ -178,22 +193,24 @@ class CompletionAnswer(Answer):
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": []}
         for token, ranked in ranks:
             table["tokens"].append(self._name(token))
-            table["token_logprobs"].append(ranked and _finite(ranked[token]))
+            table["token_logprobs"].append(ranked and finite(ranked[token]))
             best: Json = {}
             for candidate, entry in (ranked or {}).items():  # Of two that are spelled alike, the likelier comes first.
-                best.setdefault(self._name(candidate), _finite(entry))
+                best.setdefault(self._name(candidate), finite(entry))
             table["top_logprobs"].append(best or None)
         return table
 
     def _name(self, token: int) -> str:
         """A token's text as OpenAI writes it, including for a token that is only part of a UTF-8 character."""
+        if self._body.return_tokens_as_token_ids:
+            return id_as_token(token)
         try:
             return self._token_text.bytes_of(token).decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._token_text.bytes_of(token))
 
 
-def _ranks_from(start: int, output: CompletionOutput) -> list[tuple[int, Any]]:
+def ranks_from(start: int, output: CompletionOutput) -> list[tuple[int, Any]]:
     return list(zip(output.token_ids[start:], (output.logprobs or [])[start:], strict=False))
 
 
@@ -217,6 +234,9 @@ class ChatAnswer(CompletionAnswer):
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._chunk({"index": index, **first}) for index in range(self._body.n)]
 
+    def _prompt_fields(self, result: RequestOutput, *, is_first: bool = True) -> Json:
+        return {"prompt_token_ids": result.prompt_token_ids} if is_first and self._body.return_token_ids else {}
+
     def _content(
         self,
         index: int,
@@ -227,7 +247,7 @@ class ChatAnswer(CompletionAnswer):
         *,
         is_first: bool,
     ) -> Json:
-        logprobs = None if output.logprobs is None else self._logprobs(_ranks_from(tokens, output))
+        logprobs = None if output.logprobs is None else self._logprobs(ranks_from(tokens, output))
         new = self._new_parts(index, output)
         if self._body.stream:
             return {"delta": new, "logprobs": logprobs}
@@ -280,4 +300,4 @@ class ChatAnswer(CompletionAnswer):
         return entries
 
     def _entry(self, token: int, entry: Logprob) -> Json:
-        return {"token": self._name(token), "logprob": _finite(entry), "bytes": list(self._token_text.bytes_of(token))}
+        return {"token": self._name(token), "logprob": finite(entry), "bytes": list(self._token_text.bytes_of(token))}

@@ -85,10 +85,12 @@ class _EventStream:
 
 
 def _unaborted(result: RequestOutput) -> RequestOutput:
-    """Only a shutdown aborts a request that somebody is still reading."""
+    """Only a shutdown or a trainer aborts a request that somebody is still reading."""
     for output in result.outputs:
         if output.finish_reason == "abort":
-            raise ApiError(503, "The engine was shut down before this request had finished", code="engine_failed")
+            raise ApiError(
+                503, "The engine was shut down or paused before this request had finished", code="engine_failed"
+            )
     return result
 
 
@@ -135,6 +137,8 @@ class Exchange(Response):
             return error
         try:
             self._service.check_health()
+            if isinstance(error, RuntimeError):
+                self._service.check_awake()
         except ApiError as failure:
             logger.error("A request failed. %s", failure)
             return failure
@@ -176,7 +180,7 @@ class Generation(Exchange):
         body = self._body = with_defaults(self._parse(data), self._service.generation)
         if body.seed is None:
             body.seed = default_seed
-        self._answer = self._kind(body, body.model or self._service.names[0], self._service.token_text)
+        self._answer = self._kind(body, body.model or self._service.models.base_names[0], self._service.token_text)
         return body
 
     async def _respond(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:

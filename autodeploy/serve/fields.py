@@ -37,6 +37,18 @@ def unsupported(name: str, advice: str = "") -> ApiError:
     return ApiError(400, message, param=name[:80], code="unsupported_parameter")
 
 
+def json_fields(data: bytes, *, counts_items: bool = True) -> Json:
+    if limit := broken_limit([data], counts_items=counts_items):
+        raise ApiError(400, f"The body has more than the limit of {limit}")
+    try:
+        given = pydantic_core.from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+    if not isinstance(given, dict):
+        raise ApiError(400, "The body must be a JSON object")
+    return given
+
+
 def _refusal(error: ValidationError) -> ApiError:
     faults = error.errors(include_input=False, include_url=False)
     field = str(faults[0]["loc"][0])
@@ -104,14 +116,4 @@ class RequestFields(Fields):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        if limit := broken_limit([data], counts_items=not cls.HOLDS_TOKEN_IDS):
-            raise ApiError(400, f"The body has more than the limit of {limit}")
-        try:
-            given = pydantic_core.from_json(
-                data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False
-            )
-        except ValueError as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}") from None
-        if not isinstance(given, dict):
-            raise ApiError(400, "The body must be a JSON object")
-        return cls.checked(given)
+        return cls.checked(json_fields(data, counts_items=not cls.HOLDS_TOKEN_IDS))

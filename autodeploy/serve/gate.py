@@ -1,6 +1,7 @@
 """The checks that a request must pass before it is parsed: its prefix, API key, origin and size."""
 
 import asyncio
+import base64
 import contextlib
 import hmac
 import ipaddress
@@ -18,6 +19,7 @@ from autodeploy.serve.preparers import LARGE_BODY_BYTES
 
 _SECONDS_FOR_A_BODY = 60
 _LARGEST_BODIES_HELD = 32
+_OUTER_ROOT = "autodeploy.outer_root"  # A key of the scope: where the app itself is mounted.
 
 
 def route_of(scope: Scope) -> str:
@@ -31,15 +33,20 @@ def _is_a_route(scope: Scope) -> bool:
 
 
 class RootPath:
-    """The middleware for the prefix under which a proxy shows the server. The proxy may remove it, or pass it on."""
+    """The middleware for the prefix under which a proxy shows the server. The proxy may remove it, or pass it on.
+
+    It goes by the routes that the app has now, so a request that has waited for further routes must pass it again.
+    """
 
     def __init__(self, app: ASGIApp, root: str) -> None:
         self._app = app
         self._root = root
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and route_of(scope).startswith(f"{self._root}/") and not _is_a_route(scope):
-            scope["root_path"] = scope.get("root_path", "") + self._root
+        if scope["type"] == "http":
+            scope["root_path"] = scope.setdefault(_OUTER_ROOT, scope.get("root_path", ""))
+            if route_of(scope).startswith(f"{self._root}/") and not _is_a_route(scope):
+                scope["root_path"] += self._root
         await self._app(scope, receive, send)
 
 
@@ -59,16 +66,25 @@ def is_allowed_origin(origin: str, config: ServerConfig) -> bool:
     return "*" in config.allowed_origins or origin in config.allowed_origins
 
 
+def _key_in(authorization: str) -> str:
+    """A bearer token, or a password. Clients that have no option for a key, as TRL's, send the one in their URL."""
+    scheme, _, credential = authorization.partition(" ")
+    if scheme.lower() == "basic":
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(credential).decode().partition(":")[2]
+    return credential if scheme.lower() == "bearer" else ""
+
+
 def check_caller(request: Request, config: ServerConfig) -> None:
     origin = request.headers.get("origin")
     if origin is not None and not is_allowed_origin(origin, config):
         raise ApiError(403, "Requests from other sites' pages need an API key on the server, or --allowed-origins")
     if config.api_key is None:
         return
-    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-    offered = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+    offered = _key_in(request.headers.get("authorization", "")), request.headers.get("x-api-key", "")
     if not any(hmac.compare_digest(key.strip().encode(), config.api_key.encode()) for key in offered):
-        raise ApiError(401, "The API key is missing or wrong: send 'Authorization: Bearer KEY'", code="invalid_api_key")
+        advice = "send 'Authorization: Bearer KEY', or put it in the URL, as in http://user:KEY@host"
+        raise ApiError(401, f"The API key is missing or wrong: {advice}", code="invalid_api_key")
 
 
 class CrossOrigin(CORSMiddleware):

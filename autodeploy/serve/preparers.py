@@ -6,7 +6,7 @@ their own kind. Within a lane, clients take turns.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
@@ -85,6 +85,12 @@ class Turn:
                 return await lane.run(work)
         message = "messages take the chat template more CPU time than this server's --max-render-seconds: send fewer"
         raise ApiError(400, message, param="messages")
+
+    async def step_aside(self, until: Awaitable[None]) -> None:
+        """Waits without a place in any lane."""
+        await self._held.aclose()
+        self._lane = None
+        await until
 
 
 class Preparers:

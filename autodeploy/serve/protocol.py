@@ -22,7 +22,7 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     **{name: [{}] for name in ("kv_transfer_params", "mm_processor_kwargs", "vllm_xargs")},
     **{name: [1] for name in ("best_of", "length_penalty", "repeat_penalty", "tfs_z", "typical_p")},
     **{name: [0] for name in ("dry_multiplier", "dynatemp_range", "mirostat", "top_a", "xtc_probability")},
-    **{name: [False] for name in ("echo", "return_tokens_as_token_ids", "use_beam_search")},
+    **{name: [False] for name in ("echo", "use_beam_search")},
     "function_call": ["none"],
     "modalities": [["text"]],
     "suffix": [""],
@@ -160,6 +160,7 @@ class Body(Sampling):
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     cache_salt: str | None = Field(None, min_length=1, max_length=MAX_SALT_LENGTH)
     truncate_prompt_tokens: int | None = None
     add_special_tokens: bool = True
@@ -259,7 +260,9 @@ class AgentRequest(_CommonSampling):
     """The fields that another API's request has in common with a chat. The chat's others are refused."""
 
     UNSUPPORTED: ClassVar[dict[str, Any]] = (
-        {name: [] for name in ChatBody.model_fields} | _UNSUPPORTED | {"n": [1], "logprobs": [False]}
+        {name: [] for name in ChatBody.model_fields}
+        | _UNSUPPORTED
+        | {"n": [1], "logprobs": [False], "return_tokens_as_token_ids": [False]}
     )
 
     model: str | None = None

@@ -1,6 +1,6 @@
 """What a server must know of an engine's options, and what it says of them at its start."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -38,6 +38,26 @@ def _drafters(speculation: DecodingConfig | None) -> str:
     return " and ".join(sources) or "none"
 
 
+def _vllm_config(config: EngineConfig, max_seq_len: int) -> dict[str, Any]:
+    """The parts of vLLM's `/server_info` that trainers read."""
+    model = {
+        "model": str(config.model),
+        "dtype": config.dtype if config.dtype == "auto" else f"torch.{config.dtype}",
+        "quantization": config.quantization,
+        "max_model_len": max_seq_len,
+        "logprobs_mode": config.logprobs_mode,
+        "return_sampling_mask": False,
+    }
+    limits = {"max_loras": config.max_loras, "max_lora_rank": config.max_lora_rank}
+    ranks = {"tensor_parallel_size": config.world_size, "data_parallel_size": 1, "world_size": config.world_size}
+    return {
+        "model_config": model,
+        "lora_config": limits if config.enable_lora else None,
+        "parallel_config": ranks,
+        "weight_transfer_config": None,
+    }
+
+
 class ServedModel(NamedTuple):
     name: str
     max_batch_size: int
@@ -45,6 +65,7 @@ class ServedModel(NamedTuple):
     has_public_pool: bool  # Of suffix drafts.
     generation: GenerationConfig
     facts: dict[str, str]  # For the log.
+    vllm_config: dict[str, Any]
 
     @classmethod
     def of(cls, llm: LLM) -> Self:
@@ -59,11 +80,15 @@ class ServedModel(NamedTuple):
             "Context length": f"{max_seq_len:,} tokens",
             "KV cache": _cache(client.engine.kv_cache) if client.engine else "none",
             "Drafter": _drafters(speculation),
-            "Adapter": llm._adapter_name or "none",
+            "Adapter": llm._adapter_name or ("by a request's model" if config.enable_lora else "none"),
         }
-        return cls(
-            str(config.model), config.max_batch_size, max_seq_len, has_public_pool, llm._generation_config, facts
-        )
+        limits = config.max_batch_size, max_seq_len
+        vllm_config = _vllm_config(config, max_seq_len)
+        return cls(str(config.model), *limits, has_public_pool, llm._generation_config, facts, vllm_config)
+
+    @property
+    def takes_adapters(self) -> bool:
+        return self.vllm_config["lora_config"] is not None
 
     def log(self) -> None:
         for name, value in self.facts.items():

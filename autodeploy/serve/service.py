@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from starlette.responses import Response
 from autodeploy.base.allowance import until_revoked
 from autodeploy.base.errors import summary
 from autodeploy.base.log import logger
+from autodeploy.core.adapters import LoRARequest
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.grammar.cache import grammars_salted
@@ -24,11 +26,13 @@ from autodeploy.serve.errors import ApiError, json_response
 from autodeploy.serve.fields import Json, log_ignored
 from autodeploy.serve.gate import HeldBodies
 from autodeploy.serve.metrics import Metrics
+from autodeploy.serve.models import Models, ServedAdapter
 from autodeploy.serve.pace import Pace
 from autodeploy.serve.preparers import LARGE_BODY_BYTES, Preparers, Turn
 from autodeploy.serve.protocol import Body, ChatBody
 from autodeploy.serve.request_log import RequestLog
 from autodeploy.serve.served_model import ServedModel
+from autodeploy.serve.trainer.pause import Pause
 from autodeploy.text.prompts import Encoded
 
 Parse = Callable[[bytes], Body]
@@ -65,16 +69,16 @@ class Service:
         engine.check_open()
         if config.pool_per_credential and not model.has_public_pool:
             raise ValueError("pool_per_credential needs an LLM that has suffix drafts, with is_public_pool")
-        self._engine = engine
+        self.engine = engine
         self.config = config
-        self.names = tuple(config.served_model_name or [model.name])
         self.max_seq_len = engine.encoder.max_seq_len
         self.generation = model.generation
         self.generation.check()
         self.served = model
         model.log()
-        self.token_text = self._engine.token_text
-        self.metrics = Metrics(self.names[0], self._engine.metrics)
+        self.models = Models(engine, model, config)
+        self.token_text = self.engine.token_text
+        self.metrics = Metrics(self.models.base_names[0], self.engine.metrics)
         self.metrics_text = self.metrics.text  # Replicas answer for each other.
         self.capacity = model.max_batch_size + config.max_queue
         self._admitted = 0
@@ -82,6 +86,7 @@ class Service:
         self.clients = Clients(pool_per_credential=config.pool_per_credential)
         self.preparers = Preparers(config.max_render_seconds)
         self.pace = Pace()
+        self.pause = Pause()
         self._probe: RequestStream | None = None
         self._settling: set[asyncio.Task[None]] = set()
         self._try_chat_defaults()
@@ -103,27 +108,26 @@ class Service:
 
     @property
     def failure(self) -> BaseException | None:
-        return self._engine.failure
+        return self.engine.failure
 
     def check_health(self) -> None:
         if (failure := self.failure) is not None:
             raise ApiError(503, f"The engine has failed: {summary(failure)}", code="engine_failed")
+
+    def check_awake(self) -> None:
+        if self.engine.is_sleeping:
+            raise ApiError(503, "The engine is asleep, and takes requests again after /wake_up", code="engine_asleep")
 
     def probe(self) -> None:
         """Only a step can show that a fault has passed, and nobody sends requests to a server that is not healthy."""
         if self.failure is not None and (self._probe is None or self._probe.finished):
             with contextlib.suppress(RuntimeError):  # It has been shut down.
                 params = SamplingParams(max_tokens=1, detokenize=False)
-                self._probe = self._engine.start(Encoded(None, [0]), params, streaming=False)
+                self._probe = self.engine.start(Encoded(None, [0]), params, streaming=False)
 
     def note_failure(self, error: ApiError, log: RequestLog) -> None:
         self.metrics.count_error(error.status)
         log.fail(error)
-
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, *self.names):
-            message = f"The model {name!r:.200} does not exist. This server has {', '.join(map(repr, self.names))}"
-            raise ApiError(404, message, param="model", code="model_not_found")
 
     def check_room(self, samples: int = 1) -> None:
         if samples > self.capacity:
@@ -144,9 +148,9 @@ class Service:
 
     def counted(self, body: Body) -> Encoded:
         """A body's one prompt, even if the context could not hold it."""
-        self.check_model(body.model)
+        self.models.check(body.model)
         try:
-            return translate.encode(body, self._engine.encoder.unlimited(), self.config, self.max_seq_len)[0]
+            return translate.encode(body, self.engine.encoder.unlimited(), self.config, self.max_seq_len)[0]
         except ValueError as error:
             raise translate.refusal(error, body, self.max_seq_len) from None
 
@@ -157,24 +161,33 @@ class Service:
         async with contextlib.AsyncExitStack() as stack:
             async with self.preparers.turn(client, len(data)) as turn:
                 body = await turn.run(lambda: parse(data)) if is_large else parse(data)
-                started = await stack.enter_async_context(self._running(body, client.salt(body.cache_salt), turn, log))
+                adapter = stack.enter_context(self.models.chosen(body.model))
+                running = self._running(body, adapter, client.salt(body.cache_salt), turn, log)
+                started = await stack.enter_async_context(running)
             yield started
 
     @contextlib.asynccontextmanager
-    async def _running(self, body: Body, salt: str, turn: Turn, log: RequestLog) -> AsyncIterator[Started]:
+    async def _running(
+        self, body: Body, adapter: ServedAdapter | None, salt: str, turn: Turn, log: RequestLog
+    ) -> AsyncIterator[Started]:
         """On leaving, its streams are aborted, and keep their places until the engine lets go."""
-        self.check_model(body.model)
         self.check_room(samples := translate.sample_count(body, self.config))
         self._admitted += samples
         streams = []
         try:
+            if adapter and not adapter.is_read:
+                await turn.step_aside(self.models.read_again(adapter))
+            await self._until_open(turn)
+            prepare = functools.partial(self._prepare, body, adapter.request if adapter else None, salt)
             prepared, num_prompt_tokens = await turn.run(
-                lambda: self._prepare(body, salt), has_images=body.has_images, has_grammar=body.has_grammar
+                prepare, has_images=body.has_images, has_grammar=body.has_grammar
             )
-            self._engine.submit(
+            await self._until_open(turn)
+            self.engine.submit(
                 [sequence for request in prepared for sequence in request.sequences], arrived_at=log.arrived_at
             )
             streams = [request.stream for request in prepared]
+            self.pause.note(streams)
             yield Started(body, streams, num_prompt_tokens)
         except RuntimeError:
             self.check_health()
@@ -187,24 +200,29 @@ class Service:
             self._settling.add(log.settling)
             log.settling.add_done_callback(self._settling.discard)
 
-    def _prepare(self, body: Body, salt: str) -> tuple[list[PreparedRequest[Any]], int]:
+    async def _until_open(self, turn: Turn) -> None:
+        if self.pause.is_on:
+            await turn.step_aside(self.pause.until_over())
+        self.check_awake()
+
+    def _prepare(self, body: Body, adapter: LoRARequest | None, salt: str) -> tuple[list[PreparedRequest[Any]], int]:
         """A request for each prompt, and the number of their tokens."""
         how = {"streaming": body.stream, "running_metrics": body.wants_running_usage}
         try:
             with grammars_salted(salt):
                 prompts, params = self._translated(body)
                 salted = (prompt._replace(cache_salt=salt) for prompt in until_revoked(prompts))
-                prepared = [self._engine.prepare(prompt, params, **how) for prompt in salted]
+                prepared = [self.engine.prepare(prompt, params, lora_request=adapter, **how) for prompt in salted]
                 return prepared, sum(len(prompt.token_ids) for prompt in prompts)
         except ValueError as error:
             raise translate.refusal(error, body, self.max_seq_len) from None
 
     def _translated(self, body: Body) -> tuple[list[Encoded], SamplingParams]:
         params = translate.sampling_params(body, self.config, self.generation)
-        if params.prediction is not None and not self._engine.has_suffix_drafts:
+        if params.prediction is not None and not self.engine.has_suffix_drafts:
             log_ignored("field, of no use without suffix drafts (--draft auto),", "prediction")
             params = dataclasses.replace(params, prediction=None)
-        prompts = translate.encode(body, self._engine.encoder, self.config, self.max_seq_len)
+        prompts = translate.encode(body, self.engine.encoder, self.config, self.max_seq_len)
         lengths = [len(prompt.token_ids) for prompt in prompts]
         return prompts, translate.fitted(body, params, lengths, self.max_seq_len)
 

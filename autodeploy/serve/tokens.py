@@ -48,7 +48,7 @@ def _check_tokenizer(service: Service) -> None:
 def tokenize(service: Service, data: bytes) -> Question:
     body = TokenizeBody.parse(data)
     _check_tokenizer(service)
-    service.check_model(body.model)
+    service.models.check(body.model)
     request = body.as_request()
 
     def answer() -> Json:
@@ -62,7 +62,7 @@ def tokenize(service: Service, data: bytes) -> Question:
 def detokenize(service: Service, data: bytes) -> Question:
     body = DetokenizeBody.parse(data)
     _check_tokenizer(service)
-    service.check_model(body.model)
+    service.models.check(body.model)
     check_limit("tokens", len(body.tokens), max(service.max_seq_len, _TOKENS_ALWAYS_DECODED))
     size = len(service.token_text.tokenizer)
     for token in (token for token in body.tokens if not 0 <= token < size):

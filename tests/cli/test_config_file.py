@@ -26,6 +26,7 @@ speculative-config:
 FLAGS = [
     *("org/m", "--host=127.0.0.1", "--port=6379", "-tp", "2", "--max-model-len=32768", "--api-key=0123"),
     *("--served-model-name", "1.10", "b", "--enforce-eager", "--no-enable-prefix-caching"),
+    "--no-trust-remote-code",
     *("--no-sanitize-control-tokens", '--hf-overrides={"rope_theta": 1e6}', '--speculative-config={"method": "ngram"}'),
     '--default-chat-template-kwargs={"enable_thinking": false}',
 ]
@@ -114,3 +115,12 @@ def test_an_api_key_that_yaml_takes_for_none_does_not_open_the_server(file, caps
     with pytest.raises(SystemExit):
         parsed("--config", file)
     assert "line 2: api-key has no value" in capsys.readouterr().err
+
+
+def test_adapters_are_read_in_each_of_vllms_forms(file):
+    expected = parsed("m", "--lora-modules", "a=x", '{"name": "b", "path": "y"}')
+    assert expected["lora_modules"] == ["a=x", {"name": "b", "path": "y"}]
+    assert parsed("--lora-modules", "a=x", '{"name": "b", "path": "y"}', "m") == expected
+    for second in ("name: b\n    path: y", """'{"name": "b", "path": "y"}'"""):
+        file.write_text(f"lora_modules:\n  - a=x\n  - {second}\n")
+        assert parsed("--config", file, "m") == expected

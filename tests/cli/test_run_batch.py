@@ -9,12 +9,13 @@ import sys
 
 import pytest
 
-from autodeploy import SamplingParams
+from autodeploy import LLM, SamplingParams
 from autodeploy.cli import options
 from autodeploy.cli.main import main
 from autodeploy.serve.batch import job, output_file, progress
 from autodeploy.serve.batch.input_file import read_batch
 from autodeploy.serve.batch.output_file import OutputFile
+from tests.serve.adapters import GREEDY, save_adapter
 
 
 def chat(name, **more):
@@ -349,3 +350,23 @@ def test_two_ranks_under_torchrun(tmp_path, tiny, capsys):
     for _ in ("whole", "with nothing left"):
         subprocess.run([*torchrun, "--nproc-per-node=2", *command], check=True, timeout=200)
         assert [result["error"] for result in batch.results] == [None, None]
+
+
+def test_a_resumed_run_knows_each_adapter_by_its_content(batch, tiny, tmp_path, monkeypatch):
+    ids = {name: save_adapter(tiny, tmp_path / name, seed) for seed, name in enumerate("ab")}
+    batch.write(*({"custom_id": name, "url": "/v1/completions", "body": GREEDY | {"model": name}} for name in "ab"))
+    flags = "--enable-lora", "--lora-modules", f"a={tmp_path / 'a'}"
+    with LLM(tiny, enable_lora=True) as llm:
+        monkeypatch.setattr(options, "leading_llm", lambda *_: contextlib.nullcontext(llm))
+        assert batch.run(*flags, f"b={tmp_path / 'absent'}") == 1
+        assert [result["error"] and result["error"]["code"] for result in batch.results] == [None, "invalid_adapter"]
+        first = batch.results[0]
+        assert batch.run(*flags, f"b={tmp_path / 'b'}") == 0
+    assert batch.results[0] == first
+    assert {each["custom_id"]: each["response"]["body"]["choices"][0]["token_ids"] for each in batch.results} == ids
+    written = batch.output.read_bytes()
+    assert batch.run(*flags, f"b={(tmp_path / 'b').rename(tmp_path / 'moved')}") == 0
+    save_adapter(tiny, tmp_path / "moved", 9)
+    assert batch.run(*flags, f"b={tmp_path / 'moved'}") == 1
+    assert "line 2, is an answer of another model or adapter" in batch.log
+    assert batch.output.read_bytes() == written

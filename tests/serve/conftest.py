@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 
 from autodeploy import LLM
 from tests.chat.templates import tokenizer_for
 from tests.models import save_tiny_for
+from tests.serve.adapters import save_adapter
 from tests.serve.hosting import hosted
 
 
@@ -22,3 +25,17 @@ def agent(agent_model):
 def agent_server(agent):
     with hosted(agent, served_model_name="tiny") as endpoint:
         yield endpoint
+
+
+@pytest.fixture(scope="session")
+def adapters(tiny, tmp_path_factory):
+    """The folder of three adapters for `tiny`, and the tokens that PEFT gives with each."""
+    folder = tmp_path_factory.mktemp("adapters")
+    ids = {name: save_adapter(tiny, folder / name, seed, rank=2 + seed) for seed, name in enumerate("abc")}
+    return SimpleNamespace(folder=folder, ids=ids)
+
+
+@pytest.fixture(scope="session")
+def adaptable(tiny):
+    with LLM(tiny, enable_lora=True, max_loras=2) as llm:
+        yield llm

@@ -1,10 +1,16 @@
 """An app on a thread of this process, whose engine a test can hold up or break."""
 
 import contextlib
+import pickle
+import socket
 import threading
+from types import SimpleNamespace
 
 from autodeploy.serve import create_app
 from autodeploy.serve.process import Server, bind
+from autodeploy.serve.remote.client import RemoteClient
+from autodeploy.serve.remote.host import Host
+from autodeploy.serve.remote.messages import Channel
 from benchmarks.lib.served import Endpoint
 from tests.models import engine_of
 
@@ -30,6 +36,24 @@ def running(server):
         finally:
             server.should_exit = True
             endpoint.thread.join()
+
+
+@contextlib.contextmanager
+def connected(llm):
+    ours, theirs = map(Channel, socket.socketpair())
+    host = Host(llm.engine_client, theirs)
+
+    def serve():
+        with contextlib.closing(theirs), llm:
+            host.serve()
+
+    threading.Thread(target=serve).start()
+    client = RemoteClient(ours, pickle.loads(pickle.dumps(llm.engine_client.input_processor)), lambda: "it has ended")
+    try:
+        yield SimpleNamespace(llm=llm, host=host, client=client)
+    finally:
+        client.shutdown()
+        ours.close()
 
 
 @contextlib.contextmanager

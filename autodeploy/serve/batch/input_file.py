@@ -25,6 +25,7 @@ class Request(NamedTuple):
     custom_id: str
     url: str
     body: bytes
+    model: str | None = None  # The body's.
 
     def digest(self) -> str:
         """It does not depend on the line's place or spacing."""
@@ -88,7 +89,8 @@ def _request_in(line: int, text: str) -> Request | BadLine:
     if envelope.body.get("stream") is True:
         return BadLine(line, custom_id, "invalid_request", "body.stream: A batch's answers cannot be streamed")
     body = json.dumps(envelope.body, ensure_ascii=False, separators=(",", ":"))
-    return Request(line, envelope.custom_id, envelope.url, body.encode(errors="backslashreplace"))
+    model = named if isinstance(named := envelope.body.get("model"), str) else None
+    return Request(line, envelope.custom_id, envelope.url, body.encode(errors="backslashreplace"), model)
 
 
 def _entries(path: Path, max_body_bytes: int) -> Iterator[Request | BadLine]:

@@ -62,9 +62,11 @@ class OutputFile:
                 raise ValueError(f"{where}, was not written by run-batch. {_ADVICE}")
             if stored is None or stored.has_failed:
                 self._has_leftovers = True
-            elif stored.id.settings != results.settings:
+            elif not results.has_settings_of(stored.id):
                 advice = f"{_ADVICE}, or resume with the same model and settings"
-                raise ValueError(f"{where}, is an answer of another model, or under other settings. {advice}")
+                raise ValueError(
+                    f"{where}, is an answer of another model or adapter, or under other settings. {advice}"
+                )
             elif (request := waiting.pop(stored.id, None)) is None:
                 problem = f"answers {stored.custom_id!r:.80} again, or that request has changed or gone"
                 raise ValueError(f"{where}, {problem}. {_ADVICE}, or remove that line")

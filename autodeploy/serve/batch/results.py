@@ -3,12 +3,18 @@
 So the output is all that a run needs to resume, and it can be moved or filtered like any file.
 """
 
+import contextlib
 import hashlib
 import json
 import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from autodeploy.factories.checkpoint import hub
+from autodeploy.factories.checkpoint.weight_files import ADAPTER_CONFIG, ADAPTER_NAMES
 from autodeploy.serve.batch.input_file import BadLine, Request
+from autodeploy.serve.config import LoraModule
 from autodeploy.serve.fields import Json
 from autodeploy.serve.local import Reply
 
@@ -33,14 +39,33 @@ class Stored(NamedTuple):
     has_failed: bool
 
 
-class Results:
-    """Makes the lines for one choice of `settings`: those that decide the answers."""
+def _hashed(settings: object) -> str:
+    return hashlib.sha256(json.dumps(settings, default=str).encode()).hexdigest()[:12]
 
-    def __init__(self, settings: Json) -> None:
-        self.settings = hashlib.sha256(json.dumps(settings, default=str).encode()).hexdigest()[:12]
+
+def _content_of(adapter: str) -> list[str]:
+    """The hashes of its files. One that cannot be read gives no answers, and the server says why."""
+    hashes = []
+    with contextlib.suppress(ValueError, OSError):
+        folder = hub.resolve(adapter, revision=None, weights=False, code=False)
+        for path in filter(Path.is_file, (folder / name for name in (ADAPTER_CONFIG, *ADAPTER_NAMES))):
+            with path.open("rb") as file:
+                hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return hashes
+
+
+class Results:
+    """Makes the lines for one choice of `settings`: those that decide the answers. A request's adapter is one more."""
+
+    def __init__(self, settings: Json, adapters: Sequence[LoraModule] = ()) -> None:
+        self._settings = _hashed(settings)
+        self._with_adapter = {each.name: _hashed([settings, _content_of(each.path)]) for each in adapters}
 
     def id_of(self, request: Request) -> ResultId:
-        return ResultId(self.settings, request.digest()[:24])
+        return ResultId(self._with_adapter.get(request.model or "", self._settings), request.digest()[:24])
+
+    def has_settings_of(self, result_id: ResultId) -> bool:
+        return result_id.settings == self._settings or result_id.settings in self._with_adapter.values()
 
     def answered(self, request: Request, reply: Reply) -> Json:
         """A refusal has an `error` too, so that one field tells every failure."""
@@ -53,7 +78,7 @@ class Results:
         return {"id": str(self.id_of(request)), "custom_id": request.custom_id, "response": response, "error": error}
 
     def unread(self, bad: BadLine) -> Json:
-        result_id = ResultId(self.settings, f"{bad.line:024x}")
+        result_id = ResultId(self._settings, f"{bad.line:024x}")
         error = _error(bad.line, bad.code, bad.reason)
         return {"id": str(result_id), "custom_id": bad.custom_id, "response": None, "error": error}
 

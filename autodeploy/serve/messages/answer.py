@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Sequence
 
 from autodeploy.core.outputs import AnswerPart, RequestOutput, ToolCall
-from autodeploy.serve.answer import BlockAnswer, call_id
+from autodeploy.serve.answer import BlockAnswer, call_id, weights_version
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
 from autodeploy.serve.messages.request import MessagesRequest
@@ -54,7 +54,8 @@ class MessagesAnswer(BlockAnswer):
     def closing(self, results: Sequence[RequestOutput]) -> list[Json]:
         message = self._final(results[0])
         ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-        return [{"type": "message_delta", "delta": ending, "usage": message["usage"]}, {"type": "message_stop"}]
+        delta = {"type": "message_delta", "delta": ending, "usage": message["usage"]}
+        return [delta | weights_version(results[0]), {"type": "message_stop"}]
 
     def failing(self, error: ApiError) -> list[Json]:
         return [error.anthropic_body()]
@@ -78,6 +79,7 @@ class MessagesAnswer(BlockAnswer):
             "stop_reason": reason,
             "stop_sequence": stop_sequence,
             "usage": usage,
+            **weights_version(result),
         }
 
     def _shown(self, parts: Sequence[AnswerPart]) -> Sequence[AnswerPart]:

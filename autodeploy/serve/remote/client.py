@@ -10,19 +10,20 @@ from collections.abc import Callable, Iterable
 from concurrent import futures
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from autodeploy.base.allowance import OverAllowance, until_revoked
 from autodeploy.base.errors import frames_of, summary
 from autodeploy.base.log import logger
 from autodeploy.core.metrics import Metric
-from autodeploy.runtime.client import SHUT_DOWN, Client
+from autodeploy.runtime.client import SHUT_DOWN, Client, EngineClient
 from autodeploy.runtime.input_processor import CheckedRequest, Deliver, InputProcessor, PreparedRequest
 from autodeploy.runtime.output.stop_checker import Finish
 from autodeploy.runtime.request import Request, SequenceUpdate
 from autodeploy.serve.remote.messages import (
     Abort,
     AskMetrics,
+    Call,
     Channel,
     Command,
     Prepare,
@@ -34,6 +35,8 @@ from autodeploy.serve.remote.messages import (
     Submit,
 )
 from autodeploy.text.prompts import Encoded
+
+T = TypeVar("T")
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 
@@ -63,6 +66,7 @@ class RemoteClient(Client[Ticket]):
         self._numbers = itertools.count()
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._failure: str | None = None
+        self._is_sleeping = False
         self._lock = threading.Lock()  # Nothing is added to these two once it is closed.
         self._running: dict[int, Ticket] = {}
         self._replies: dict[int, futures.Future[Any]] = {}
@@ -80,6 +84,13 @@ class RemoteClient(Client[Ticket]):
 
     def metrics(self, model: str) -> list[Metric]:
         return self._ask(AskMetrics(next(self._numbers), model)).result()
+
+    def call(self, work: Callable[[EngineClient], T]) -> T:
+        return self._ask(Call(next(self._numbers), work)).result()
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._is_sleeping
 
     @property
     def failure(self) -> BaseException | None:
@@ -117,7 +128,7 @@ class RemoteClient(Client[Ticket]):
             futures.wait([reply])
             raise
 
-    def _ask(self, question: Prepare | AskMetrics) -> futures.Future[Any]:
+    def _ask(self, question: Prepare | AskMetrics | Call) -> futures.Future[Any]:
         with self._lock:
             self.check_open()
             reply = self._replies[question.number] = futures.Future()
@@ -136,8 +147,8 @@ class RemoteClient(Client[Ticket]):
         try:
             while True:
                 match self._channel.receive():
-                    case Step(rows, failure):
-                        self._failure = failure
+                    case Step(rows, failure, is_sleeping):
+                        self._failure, self._is_sleeping = failure, is_sleeping
                         self._deliver(rows)
                     case Reply(number, value, None):
                         self._replies.pop(number).set_result(value)
@@ -152,13 +163,13 @@ class RemoteClient(Client[Ticket]):
             self._close(f"a message from the engine's process could not be handled: {summary(error)}")
 
     def _deliver(self, rows: list[Row]) -> None:
-        for number, index, token_ids, text, details in rows:
+        for number, index, token_ids, text, version, details in rows:
             if (ticket := self._running.get(number)) is None:  # It was refused.
                 continue
             if details is None:
-                ticket.deliver(SequenceUpdate(ticket.request, index, token_ids, text))
+                ticket.deliver(SequenceUpdate(ticket.request, index, token_ids, text, weights_version=version))
                 continue
-            update = SequenceUpdate(ticket.request, index, token_ids, text, **details)
+            update = SequenceUpdate(ticket.request, index, token_ids, text, weights_version=version, **details)
             if update.finish:
                 ticket.unfinished.remove(index)
                 if not ticket.unfinished:
@@ -180,3 +191,11 @@ class RemoteClient(Client[Ticket]):
             self._replies.popitem()[1].set_exception(RuntimeError(reason))
         if is_lost:
             self.lost.set_result(reason)
+
+
+def beside_the_engine(client: Client[Any], work: Callable[[EngineClient], T]) -> T:
+    """Runs `work` in the engine's process, and waits for it. It and its result may have to be pickled."""
+    if isinstance(client, RemoteClient):
+        return client.call(work)
+    assert isinstance(client, EngineClient)
+    return work(client)

@@ -3,7 +3,9 @@
 import functools
 import pickle
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from autodeploy.base.allowance import Allowance
 from autodeploy.base.errors import portable, summary
@@ -13,6 +15,7 @@ from autodeploy.runtime.request import Sequence, SequenceUpdate
 from autodeploy.serve.remote.messages import (
     Abort,
     AskMetrics,
+    Call,
     Channel,
     Prepare,
     Refusal,
@@ -35,7 +38,7 @@ class _Hosted:
 
 
 class Host:
-    """Grammars and images are prepared on threads of their own. The server limits how many."""
+    """Calls, and the preparing of grammars and images, get threads of their own. The server limits how many."""
 
     def __init__(self, client: EngineClient, channel: Channel) -> None:
         self._client = client
@@ -43,7 +46,7 @@ class Host:
         self._requests: dict[int, _Hosted] = {}
         self._rows: list[Row] = []  # Of the step that is being delivered.
         self._reporting = threading.Lock()
-        self._reported_failure: str | None = None
+        self._reported_state: tuple[str | None, bool] = None, False
         self._has_stopped = threading.Event()
         client.deliver_by(self._send_step)
 
@@ -62,6 +65,8 @@ class Host:
                             self._abort(number)
                         case AskMetrics(number, model):
                             self._channel.send(Reply(number, self._client.metrics(model)))
+                        case Call():
+                            self._start_calling(command)
                         case Shutdown():
                             return
         finally:
@@ -79,22 +84,30 @@ class Host:
         hosted = self._admitted(order)
         allowance = hosted.preparation = Allowance(seconds=0)  # It is only there to be revoked.
 
-        def refuse(error: BaseException) -> None:
-            self._forget(order.number)
-            self._channel.send(Reply(order.number, None, portable(error)))
+        self._answer_on_a_thread(order.number, lambda: allowance.run(lambda: self._make_sequences(hosted, order)))
 
-        def prepare() -> None:
+    def _start_calling(self, call: Call) -> None:
+        self._answer_on_a_thread(call.number, lambda: call.work(self._client))
+
+    def _answer_on_a_thread(self, number: int, work: Callable[[], Any]) -> None:
+        def reply(value: Any, error: BaseException | None = None) -> None:
+            if error is not None:
+                self._forget(number)
+            self._report([])  # The server must know the state that the work has left, before it goes on.
+            self._channel.send(Reply(number, value, None if error is None else portable(error)))
+
+        def answer() -> None:
             try:
-                allowance.run(lambda: self._make_sequences(hosted, order))
+                value = work()
             except BaseException as error:
-                refuse(error)
+                reply(None, error)
             else:
-                self._channel.send(Reply(order.number, None))
+                reply(value)
 
         try:
-            threading.Thread(target=prepare, name="autodeploy-prepare", daemon=True).start()
+            threading.Thread(target=answer, name="autodeploy-answer", daemon=True).start()
         except RuntimeError as error:
-            refuse(error)
+            reply(None, error)
 
     def _submit(self, command: Submit) -> None:
         sequences = []
@@ -109,6 +122,7 @@ class Host:
             self._client.submit(sequences, command.arrived_at)
         except Exception as error:
             self._client.abort(sequences)
+            self._report([])
             for order in command.requests:
                 self._forget(number := order.number if isinstance(order, Prepare) else order)
                 self._channel.send(Refusal(number, portable(error)))
@@ -139,7 +153,7 @@ class Host:
             }
         elif update.metrics:
             details = {"metrics": update.metrics}
-        self._rows.append((hosted.number, update.index, update.token_ids, update.text, details))
+        self._rows.append((hosted.number, update.index, update.token_ids, update.text, update.weights_version, details))
         if update.finish:
             hosted.num_finished += 1
             if hosted.num_finished == len(hosted.sequences):
@@ -158,7 +172,7 @@ class Host:
     def _report(self, rows: list[Row]) -> None:
         with self._reporting:
             error = self._client.failure
-            failure = None if error is None else summary(error)
-            if rows or failure != self._reported_failure:
-                self._reported_failure = failure
-                self._channel.send(Step(rows, failure))
+            state = None if error is None else summary(error), self._client.is_sleeping
+            if rows or state != self._reported_state:
+                self._reported_state = state
+                self._channel.send(Step(rows, *state))

@@ -4,14 +4,15 @@ import contextlib
 import pickle
 import socket
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from autodeploy.serve.served_model import ServedModel
 
 _BUFFER_BYTES = 2**18
 
-Row = tuple[int, int, list[int], str, dict[str, Any] | None]
-"""A request's number, and its update's index, tokens and text. The update's other fields follow if any is needed."""
+Row = tuple[int, int, list[int], str, int, dict[str, Any] | None]
+"""A request's number; its update's index, tokens, text and weights' version; and the other fields, if any is needed."""
 
 
 class Prepare(NamedTuple):
@@ -39,11 +40,18 @@ class AskMetrics(NamedTuple):
     model: str
 
 
+class Call(NamedTuple):
+    """Has `work` called with the engine's client, on a thread of its own. It gets a `Reply`."""
+
+    number: int
+    work: Callable[[Any], Any]
+
+
 class Shutdown(NamedTuple):
     """The engine aborts its requests, sends their last updates and exits."""
 
 
-Command = Prepare | Submit | Abort | AskMetrics | Shutdown
+Command = Prepare | Submit | Abort | AskMetrics | Call | Shutdown
 
 
 class Ready(NamedTuple):
@@ -58,6 +66,7 @@ class Ready(NamedTuple):
 class Step(NamedTuple):
     rows: list[Row]
     failure: str | None  # Why the engine cannot serve now.
+    is_sleeping: bool
 
 
 class Reply(NamedTuple):

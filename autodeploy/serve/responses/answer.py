@@ -9,7 +9,7 @@ import pydantic_core
 
 from autodeploy.core.outputs import AnswerPart, RequestOutput, ToolCall
 from autodeploy.serve.agents.custom_tools import as_content, with_bare_inputs
-from autodeploy.serve.answer import BlockAnswer, call_id
+from autodeploy.serve.answer import BlockAnswer, call_id, weights_version
 from autodeploy.serve.errors import ApiError
 from autodeploy.serve.fields import Json
 from autodeploy.serve.protocol import Body, ConvertedBody
@@ -110,7 +110,7 @@ class ResponsesAnswer(BlockAnswer):
         ending: Json = {"status": "completed"}
         if output.finish_reason == "length" and num_output:
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        return self._response() | ending | {"usage": usage}
+        return self._response() | ending | {"usage": usage} | weights_version(result)
 
     def _shown(self, parts: Sequence[AnswerPart]) -> Sequence[AnswerPart]:
         if self._body.max_tokens == 0:

@@ -6,7 +6,6 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 from starlette.testclient import TestClient
@@ -17,36 +16,16 @@ from autodeploy.base.errors import portable
 from autodeploy.serve import create_app
 from autodeploy.serve.app import app_for
 from autodeploy.serve.config import ServerConfig
-from autodeploy.serve.remote.client import RemoteClient
-from autodeploy.serve.remote.host import Host
 from autodeploy.serve.remote.messages import Channel
 from autodeploy.serve.served_model import ServedModel
 from autodeploy.serve.service import Service
 from autodeploy.text.prompts import Encoded
 from tests.chat.scripted import TOOLS
 from tests.models import assert_all_pages_free, engine_of, speculative
-from tests.serve.hosting import CHAT, COMPLETE, MESSAGES, held
+from tests.serve.hosting import CHAT, COMPLETE, MESSAGES, connected, held
 from tests.tokenizer_kinds import KINDS
 
 PROMPT = Encoded(None, [1, 2, 3])
-
-
-@contextlib.contextmanager
-def connected(llm):
-    ours, theirs = map(Channel, socket.socketpair())
-    host = Host(llm.engine_client, theirs)
-
-    def serve():
-        with contextlib.closing(theirs), llm:
-            host.serve()
-
-    threading.Thread(target=serve).start()
-    client = RemoteClient(ours, pickle.loads(pickle.dumps(llm.engine_client.input_processor)), lambda: "it has ended")
-    try:
-        yield SimpleNamespace(llm=llm, host=host, client=client)
-    finally:
-        client.shutdown()
-        ours.close()
 
 
 @pytest.fixture

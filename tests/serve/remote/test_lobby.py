@@ -48,6 +48,18 @@ def test_the_queue_is_limited_and_a_client_that_leaves_frees_its_place(plain):
     assert asyncio.run(statuses()) == [429, 200, 200]
 
 
+def test_a_root_path_that_routes_start_with_hides_none_from_those_who_wait(plain):
+    async def statuses():
+        app, loading, config = loading_app(root_path="/v1")
+        waiting = [await started(post(app, root + COMPLETE, BODY)) for root in ("", "/v1", "/other")]
+        assert (await post(app, "/v1/health", b"")).status == 503
+        add_service(app, Service(plain.engine_client, ServedModel.of(plain), config))
+        loading.end()
+        return [(await reply).status for reply in waiting]
+
+    assert asyncio.run(statuses()) == [200, 200, 404]
+
+
 @pytest.mark.parametrize(("options", "status"), [({"api_key": "a"}, 401), ({"max_body_bytes": 8}, 413)])
 def test_what_will_be_refused_anyway_does_not_wait(options, status):
     assert asyncio.run(post(loading_app(**options)[0], COMPLETE, BODY)).status == status

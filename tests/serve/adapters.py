@@ -1,0 +1,33 @@
+"""Adapters for the tiny Llama, and what PEFT answers with them."""
+
+import peft
+import torch
+import transformers
+
+PROMPT = [5, 6, 7, 8]
+GREEDY = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 1, "return_token_ids": True}
+
+
+def greedy_ids(model):
+    return model.generate(torch.tensor([PROMPT]), max_new_tokens=8, do_sample=False)[0, len(PROMPT) :].tolist()
+
+
+def save_adapter(base, folder, seed, rank=4):
+    """Returns the tokens that PEFT gives for `GREEDY`."""
+    config = peft.LoraConfig(r=rank, lora_alpha=16, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        adapted = peft.get_peft_model(model, config).eval()
+    adapted.save_pretrained(folder)
+    return greedy_ids(adapted)
+
+
+def ids_from(client, model=None):
+    reply = client.post("/v1/completions", json=GREEDY | {"model": model})
+    assert reply.status_code == 200, reply.text
+    return reply.json()["choices"][0]["token_ids"]
+
+
+def refusal(reply):
+    return reply.status_code, reply.json()["error"]["message"]
