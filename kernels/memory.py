@@ -1,9 +1,10 @@
 """Large allocations. On the host, they take no memory until they are written."""
 
 import contextlib
+import ctypes
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -35,3 +36,26 @@ def allocate(
             tensors.append(torch.empty(shape, dtype=dtype))
         offset += size
     return tensors
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous tensor on the host, which must outlive the result."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+
+
+def release(tensors: Iterable[torch.Tensor]) -> None:
+    """Gives the system back the pages that lie wholly within these contiguous tensors, whose values are then lost.
+
+    Neighbours go as one range, so that no huge page is split between them.
+    """
+    ranges: list[list[int]] = []
+    for start, size in sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors):
+        if ranges and ranges[-1][1] == start:
+            ranges[-1][1] += size
+        else:
+            ranges.append([start, start + size])
+    madvise = ctypes.CDLL(None).madvise
+    for start, end in ranges:
+        first = start + -start % mmap.PAGESIZE
+        if (length := end - end % mmap.PAGESIZE - first) > 0:
+            madvise(ctypes.c_void_p(first), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

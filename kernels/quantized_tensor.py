@@ -65,6 +65,16 @@ class QuantizedTensor(Tensor):
         row_ids = torch.arange(math.prod(shape[:-1]), device="cpu") + (matrix.serial << _ROW_BITS)
         return cls(row_ids.view(*shape[:-1], 1), len(shape) - 1, shape[-1], {matrix.serial: matrix})
 
+    @classmethod
+    def from_other_matrices(
+        cls, row_ids: Tensor, input_dim: int, inputs: int, matrices: Mapping[int, StoredMatrix]
+    ) -> "QuantizedTensor":
+        """Another tensor's rows. `matrices` has what replaces each serial number in its `row_ids`."""
+        new_ids = row_ids.clone()
+        for serial, matrix in matrices.items():
+            new_ids[row_ids >> _ROW_BITS == serial] += (matrix.serial - serial) << _ROW_BITS
+        return cls(new_ids, input_dim, inputs, {matrix.serial: matrix for matrix in matrices.values()})
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         formats = sorted({str(matrix.format) for matrix in self.matrices.values()})
         return f"QuantizedTensor({list(self.shape)}, {formats})"
@@ -79,10 +89,14 @@ class QuantizedTensor(Tensor):
         return self.row_ids.squeeze(self.input_dim) >> _ROW_BITS
 
     @property
+    def formats(self) -> set[WeightFormat]:
+        """Those of the rows that it has."""
+        return {self.matrices[serial].format for serial in set(self.serials.unique_consecutive().tolist()) - {_PADDING}}
+
+    @property
     def has_codes(self) -> bool:
         """False if only rows of floats are left, of a matrix that was joined from both."""
-        serials = set(self.serials.unique_consecutive().tolist()) - {_PADDING}
-        return any(self.matrices[serial].format.is_quantized for serial in serials)
+        return any(form.is_quantized for form in self.formats)
 
     def dequantize(self) -> Tensor:
         values = torch.zeros(self.row_ids.numel(), self.inputs, device="cpu")
@@ -95,13 +109,11 @@ class QuantizedTensor(Tensor):
     def with_inputs(self, places: Tensor) -> "QuantizedTensor":
         """Input k of the result is this tensor's input `places[k]`. The codes stay as they are stored."""
         order = places.argsort()
-        row_ids = self.row_ids.clone()
-        matrices = {}
-        for serial, old in self.matrices.items():
-            new = StoredMatrix(old.format, old.read, order if old.input_order is None else order[old.input_order])
-            row_ids[self.row_ids >> _ROW_BITS == serial] += (new.serial - serial) << _ROW_BITS
-            matrices[new.serial] = new
-        return QuantizedTensor(row_ids, self.input_dim, self.inputs, matrices)
+        matrices = {
+            serial: StoredMatrix(old.format, old.read, order if old.input_order is None else order[old.input_order])
+            for serial, old in self.matrices.items()
+        }
+        return self.from_other_matrices(self.row_ids, self.input_dim, self.inputs, matrices)
 
     def read_rows(self, start: int, stop: int) -> Iterator[tuple[Tensor, QuantizedRows]]:
         """The stored rows from `start` to `stop`, in pieces, each with its places in that range."""

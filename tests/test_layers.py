@@ -27,7 +27,7 @@ LAYERS = {
         {"cli", "testing"},
         {"__main__"},
     ],
-    "autodeploy.factories": [{"checkpoint"}, {"base"}, {"target"}, {"drafters"}, {"__init__"}],
+    "autodeploy.factories": [{"checkpoint"}, {"base"}, {"target"}, {"updates"}, {"drafters"}, {"__init__"}],
     "autodeploy.transforms": [
         {"ir"},
         {"prepare", "recognise", "lower", "fuse", "weights", "adapters"},

@@ -32,6 +32,10 @@ class RankError(ConnectionError):
     """A tensor-parallel rank has died, or does not answer."""
 
 
+class NotReadyError(RuntimeError):
+    """An engine takes no requests for now: it is asleep, or lacks weights that an update must give."""
+
+
 class AutodeployWarning(UserWarning):
     """Something works, but not as fast as it could or not quite as asked."""
 

@@ -26,6 +26,8 @@ class PromptImage(NamedTuple):
     positions: list[int]
     states: torch.Tensor
     digest: bytes
+    image: Any = None  # It is embedded again if the weights change before its request starts.
+    generation: int = 0  # The image cache's.
 
 
 class ImageEmbedder(Protocol):

@@ -11,11 +11,15 @@ from autodeploy.base import progress
 from autodeploy.base.ambient import compiling
 from autodeploy.base.log import logger
 from autodeploy.base.opened_files import whole_load
+from autodeploy.compiler.adapter_slots import CompiledSlots
 from autodeploy.compiler.capacity import add_caches, check_fits, memory_of_ranks, size_caches
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.compiler.placement import Placement, place
 from autodeploy.compiler.same_checkpoint import check_same_checkpoint
 from autodeploy.compiler.spawn import spawn_ranks
+from autodeploy.compiler.updates.slots import SlotsOfRanks
+from autodeploy.compiler.updates.updater import Updater
+from autodeploy.core.adapters import AdapterSlots
 from autodeploy.core.config import EngineConfig
 from autodeploy.core.interfaces import Drafter
 from autodeploy.core.speculative import SpeculativeConfig
@@ -25,6 +29,8 @@ from autodeploy.factories.drafters.loading import load_drafter
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.models import open_model
 from autodeploy.factories.target.vision import TowerEmbedder, Vision, open_vision
+from autodeploy.runtime.adapters.library import AdapterLibrary
+from autodeploy.runtime.adapters.pool import AdapterPool
 from autodeploy.runtime.cache.manager import KVCacheManager
 from autodeploy.runtime.client import EngineClient
 from autodeploy.runtime.distributed.group import TensorParallelGroup, join_launched
@@ -38,10 +44,12 @@ from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.runtime.spec_decode.drafter_scheduler import DrafterScheduler
 from autodeploy.runtime.spec_decode.manager import SpecDecodeManager
 from autodeploy.text.prompts import PromptEncoder
-from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.context import AdapterRoom, Context
 from autodeploy.transforms.pipeline import PassReport
 from autodeploy.transforms.settings import Pipeline
 from autodeploy.transforms.step.splice import splice_commit
+
+_ADAPTERS_IN_MEMORY_PER_SLOT = 4
 
 
 class Compiled(NamedTuple):
@@ -92,7 +100,9 @@ def _input_names(module: GraphModule) -> list[str]:
     return [node.name for node in module.graph.find_nodes(op="placeholder")]
 
 
-def _lead(config: EngineConfig, target: CausalLMFactory, graphs: Graphs, placement: Placement) -> _Rank:
+def _lead(
+    config: EngineConfig, target: CausalLMFactory, graphs: Graphs, placement: Placement, slots: AdapterSlots | None
+) -> _Rank:
     drafter, ranks = graphs.drafter, placement.ranks
     wanted_length = config.max_seq_len or target.max_positions
     pools, state_budget, max_seq_len = size_caches(config, wanted_length, graphs, placement)
@@ -109,7 +119,7 @@ def _lead(config: EngineConfig, target: CausalLMFactory, graphs: Graphs, placeme
         state_budget=state_budget,
     )
 
-    steps = graphs.splice(config.speculative_config)
+    steps = graphs.splice(config.speculative_config, config.logprobs_mode)
     runner = placement.runner(_lowered(steps, graphs.report, placement))
     leader = None
     if ranks:
@@ -124,6 +134,7 @@ def _lead(config: EngineConfig, target: CausalLMFactory, graphs: Graphs, placeme
         max_batch_size=state_budget.sequences,
         max_num_tokens=config.step_rows,
         rope_switches=graphs.rope_switches,
+        adapters=AdapterPool(slots) if slots else None,
     )
     return _Rank(Engine(runner, scheduler, target.vocab_size), leader, steps, max_seq_len)
 
@@ -228,6 +239,7 @@ def build(
                 cache_format=config.cache_format,
                 max_batch_size=config.max_batch_size,
                 max_draft_rows=config.step_rows if may_verify else 1,
+                adapter_room=AdapterRoom(config.max_loras, config.max_lora_rank) if config.enable_lora else None,
                 ranks=ranks,
                 gpu=placement.gpu,
             )
@@ -235,13 +247,19 @@ def build(
                 graphs = Graphs(target, drafter, context, pipeline)
                 vision = None if tokenizer is None else open_vision(target)  # Images come only in a chat.
                 embedder = TowerEmbedder(target, vision) if isinstance(vision, Vision) and not is_follower else None
+                updater = Updater(config, target, graphs, embedder, placement)
+                slots = (
+                    SlotsOfRanks(CompiledSlots(target, graphs.models["target"]), placement)
+                    if config.enable_lora
+                    else None
+                )
             if config.max_num_tokens is None:
                 config = dataclasses.replace(config, max_num_tokens=placement.choose_step_rows(graphs))
                 graphs.size_drafts(config.step_rows if may_verify else 1)
             if ranks and is_follower:
                 rank = _follow(graphs, ranks, placement)
             else:
-                rank = _lead(config, target, graphs, placement)
+                rank = _lead(config, target, graphs, placement, slots)
     except BaseException:
         if ranks:
             ranks.close()
@@ -250,5 +268,7 @@ def build(
     inputs = InputProcessor(encoder, eos_ids, config.speculative_config)
     if embedder and rank.engine:
         inputs.image_cache = ImageCache(embedder, image_budget(rank.engine.kv_cache, rank.max_seq_len, embedder))
-    client = EngineClient(rank.engine, inputs, overlap=config.async_scheduling, lockstep=rank.lockstep)
+    if slots and rank.engine:
+        inputs.adapters = AdapterLibrary(slots, capacity=_ADAPTERS_IN_MEMORY_PER_SLOT * slots.num_slots)
+    client = EngineClient(rank.engine, inputs, overlap=config.async_scheduling, lockstep=rank.lockstep, memory=updater)
     return Compiled(client, graphs.models | rank.steps, graphs.report, rank.max_seq_len, config.step_rows)

@@ -18,7 +18,7 @@ from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.pipeline import PassReport
 from autodeploy.transforms.settings import Pipeline
 from autodeploy.transforms.step.splice import splice, splice_apart
-from autodeploy.transforms.weights.load import packed_matrices
+from autodeploy.transforms.weights.load import packed_matrices, take_recipe
 
 
 class Graphs:
@@ -40,6 +40,7 @@ class Graphs:
                 draft_context = Context(part.weights, drafter.weight_format, shared=shared, **placed)
                 self.models[role], passes = compile_model(part, draft_context, role, pipeline)
                 self.report += passes
+        self.recipes = {role: take_recipe(module) for role, module in self.models.items()}
         sources = [target, *(drafter.parts.values() if drafter else ())]
         self.rope_switches = {
             switch for model in sources if isinstance(model, CausalLMFactory) for switch in model.rope_switches
@@ -68,12 +69,15 @@ class Graphs:
             self.report += self._pipeline.run(self._pipeline.cache, module, paged)
             module.recompile()
 
-    def splice(self, speculation: DecodingConfig | None) -> dict[str, GraphModule]:
+    def splice(self, speculation: DecodingConfig | None, logprobs_mode: str = "raw_logprobs") -> dict[str, GraphModule]:
         start = time.perf_counter()
         if self.drafter and isinstance(speculation, SpeculativeConfig) and not speculation.eagle3_one_model:
-            steps = dict(zip(("verify", "propose"), splice_apart(self.models, self.drafter), strict=True))
+            halves = splice_apart(self.models, self.drafter, logprobs_mode=logprobs_mode)
+            steps = dict(zip(("verify", "propose"), halves, strict=True))
         else:
-            steps = {"step": splice(self.models, self.drafter, trees=speculation is not None)}
+            steps = {
+                "step": splice(self.models, self.drafter, trees=speculation is not None, logprobs_mode=logprobs_mode)
+            }
         self.report.append(PassReport("step", "splice", len(self.models), time.perf_counter() - start))
         if self._pipeline.watch:
             for name, module in steps.items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -50,6 +51,19 @@ class OnCpu:
     def building(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        """What is done to tensors within it comes after the steps that have started, and before later ones."""
+        return contextlib.nullcontext()
+
+    def wait(self) -> None:
+        """Within `active`: returns once all that has been queued is done."""
+
+    def copy_again(self, changed: torch.Tensor) -> None:
+        """Says that a constant of the graphs, which is on the host, has been written."""
+
+    def forget_addresses(self) -> None:
+        """Says that the graphs' tensors are about to move."""
+
     def free_bytes(self) -> int:
         return free_bytes()
 
@@ -81,6 +95,7 @@ class OnGpu:
         self._device = CudaDevice(device.gpu_index(config.device, ranks.rank if ranks and ranks.is_spawned else 0))
         self.gpu = self._device.device
         self._capturer = Capturer(self._device, enforce_eager=config.enforce_eager, has_ranks=config.world_size > 1)
+        self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
         with self._device.active(), explaining_memory("before any weight was loaded", "Free some of it"):
             _check_kernels(self._device, config)
             if ranks:
@@ -91,6 +106,20 @@ class OnGpu:
         advice = "Choose a smaller model, pass quantization='int8', or raise world_size"
         with self._device.active(), device.releasing_quickly(), explaining_memory("while loading the weights", advice):
             yield
+
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        return self._device.active()
+
+    def wait(self) -> None:
+        if self.gpu.type == "cuda":
+            torch.cuda.current_stream(self.gpu).synchronize()
+
+    def copy_again(self, changed: torch.Tensor) -> None:
+        for program in self._programs:
+            program.copy_again(changed)
+
+    def forget_addresses(self) -> None:
+        self._capturer.forget_graphs()
 
     def free_bytes(self) -> int:
         return self._device.free_bytes()
@@ -146,7 +175,7 @@ class OnGpu:
     def _steps_with(self, graphs: Graphs, page_counts: Mapping[str, int]) -> list[GraphModule]:
         """On caches that no request will see."""
         probe = graphs.with_caches(self._config.kv_cache_config.tokens_per_block, page_counts)
-        return list(probe.splice(self._config.speculative_config).values())
+        return list(probe.splice(self._config.speculative_config, self._config.logprobs_mode).values())
 
     def _compile_buckets(self, steps: Sequence[GraphModule]) -> None:
         """For the steps that are measured, and those that are captured."""
@@ -190,7 +219,8 @@ class OnGpu:
         return self._buckets.rows if self.warms_up else self._buckets.rows[-1:]
 
     def lower(self, module: GraphModule) -> Any:
-        return Program(module, self._device.device)
+        self._programs.add(program := Program(module, self._device.device))
+        return program
 
     def runner(self, executors: Sequence[Any]) -> ModelRunner:
         config = self._config
@@ -220,7 +250,7 @@ def _check_kernels(gpu: CudaDevice, config: EngineConfig) -> None:
     from autodeploy.runtime.gpu.compile_ahead import hash_triton_meanwhile  # These need Triton.
     from autodeploy.runtime.gpu.self_check import check_invariance
 
-    check_invariance(gpu, DTYPES[config.dtype])
+    check_invariance(gpu, DTYPES[config.dtype], has_adapters=config.enable_lora or config.adapter is not None)
     hash_triton_meanwhile()
 
 

@@ -1,5 +1,6 @@
 """Keeps the embeddings of recent images, since each turn of a conversation brings the earlier ones again."""
 
+import dataclasses
 import hashlib
 import threading
 from collections import OrderedDict
@@ -14,6 +15,7 @@ from autodeploy.base.memory import free_bytes
 from autodeploy.chat.images import ImageEmbedder, PromptImage
 from autodeploy.core.kv_cache_spec import KVCacheSpec
 from autodeploy.runtime.cache.manager import KVCacheManager
+from autodeploy.runtime.request import Request
 
 _SHARE_OF_FREE_MEMORY = 0.05
 
@@ -45,25 +47,41 @@ class ImageCache:
         self.max_bytes = max_bytes
         self.num_bytes = 0
         self._embedder = embedder
+        self._generation = 0  # Each has weights of its own.
         self._kept: OrderedDict[tuple[str | None, bytes], torch.Tensor] = OrderedDict()
 
     def place(self, ids: Sequence[int], images: Sequence[Any], salt: str | None) -> tuple[PromptImage, ...]:
         """Pairs each image's embeddings with the positions of its placeholder tokens."""
+        generation = self._generation
         digests = list(map(_digest, images))
         states = self._take(digests, salt)  # All at once, so that a new image does not push the others out.
         for digest, image in until_revoked(zip(digests, images, strict=True)):
             if digest not in states:
                 states[digest] = self._embedder.embed(image)
-                self._keep((salt, digest), states[digest])
+                self._keep((salt, digest), states[digest], generation)
         positions = [at for at, token in enumerate(ids) if token == self._embedder.image_token]
         if len(positions) != sum(len(states[digest]) for digest in digests):
             raise UnsupportedModelError("this model gives an image other tokens beside others than alone")
         placed = []
-        for digest in digests:
+        for digest, image in zip(digests, images, strict=True):
             count = len(states[digest])
-            placed.append(PromptImage(positions[:count], states[digest], digest))
+            placed.append(PromptImage(positions[:count], states[digest], digest, image, generation))
             del positions[:count]
         return tuple(placed)
+
+    def up_to_date(self, request: Request) -> Request:
+        """The request, with its images embedded again if the weights have changed since."""
+        if all(placed.generation == self._generation for placed in request.images):
+            return request
+        images = [placed.image for placed in request.images]
+        return dataclasses.replace(request, images=self.place(request.prompt, images, request.cache_salt))
+
+    def outdate(self) -> None:
+        """Call it once the weights have changed. What is being embedded meanwhile is not kept either."""
+        with self.lock:
+            self._kept.clear()
+            self.num_bytes = 0
+            self._generation += 1
 
     def clear(self) -> None:
         with self.lock:
@@ -77,9 +95,9 @@ class ImageCache:
                 self._kept.move_to_end((salt, digest))
             return found
 
-    def _keep(self, key: tuple[str | None, bytes], states: torch.Tensor) -> None:
+    def _keep(self, key: tuple[str | None, bytes], states: torch.Tensor, generation: int) -> None:
         with self.lock:
-            if key not in self._kept:
+            if key not in self._kept and generation == self._generation:
                 self._kept[key] = states
                 self.num_bytes += states.nbytes
             while self.num_bytes > self.max_bytes:

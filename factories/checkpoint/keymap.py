@@ -77,10 +77,15 @@ def _rules(model: Any) -> tuple[list[Any], list[Any]]:
     return [rule for rule in rules if not isinstance(rule, WeightConverter)], converters + expert_rules(model)
 
 
+def rule_of(model: Any, source: Source) -> Any:
+    """The converter of a source that has patterns."""
+    return next(rule for rule in _rules(model)[1] if (source.patterns or [])[0] in rule.source_patterns)
+
+
 def convert(model: Any, source: Source, read: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
     """Applies a source's rule, and returns every tensor that it yields."""
     patterns = source.patterns or []
-    rule = copy.deepcopy(next(rule for rule in _rules(model)[1] if patterns[0] in rule.source_patterns))
+    rule = copy.deepcopy(rule_of(model, source))
     for key, pattern in zip(source.keys, patterns, strict=True):
         rule.add_tensor(source.applied_as, key, pattern, functools.partial(read, key))
     try:
@@ -90,7 +95,7 @@ def convert(model: Any, source: Source, read: Callable[[str], torch.Tensor]) -> 
     return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
-def _match_keys(model: Any, stored: Iterable[str]) -> tuple[dict[str, Source], list[str]]:
+def match_keys(model: Any, stored: Iterable[str]) -> tuple[dict[str, Source], list[str]]:
     """Returns the sources, each under the first name that it yields, and the keys that the model does not expect."""
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
@@ -151,14 +156,22 @@ def require_fit(
 
 def names_of(model: Any, keys: Iterable[str]) -> dict[str, str]:
     """The model's name for each key that it takes as it is. Keys that a rule would convert are left out."""
-    return {source.keys[0]: name for name, source in _match_keys(model, keys)[0].items() if source.patterns is None}
+    return {source.keys[0]: name for name, source in match_keys(model, keys)[0].items() if source.patterns is None}
 
 
 def find_sources(
     model: Any, checkpoint: Checkpoint, keys: Iterable[str]
 ) -> tuple[dict[str, Source], list[str], list[str]]:
     """The source of each tensor that these keys make, the keys that have no place, and what is misshapen."""
-    placed, unexpected = _match_keys(model, keys)
+    placed, unexpected = match_keys(model, keys)
+    sources, misfits = fitted_sources(model, checkpoint, placed)
+    return sources, unexpected, misfits
+
+
+def fitted_sources(
+    model: Any, checkpoint: Checkpoint, placed: Mapping[str, Source]
+) -> tuple[dict[str, Source], list[str]]:
+    """Takes what `match_keys` has placed. Returns a source for every name that it yields, and what is misshapen."""
     expected = model.state_dict()
     sources = {}
     misfits = []
@@ -170,7 +183,7 @@ def find_sources(
         for target, found in meta_tensors.items():
             sources[target] = source
             misfits += misfit(target, found, expected[target])
-    return sources, unexpected, misfits
+    return sources, misfits
 
 
 def renamed_sources(
@@ -206,6 +219,6 @@ def remapping(model: Any, keys: list[str]) -> Remapping:
     rules = [
         (", ".join(rule.source_patterns), ", ".join(rule.target_patterns)) for group in _rules(model) for rule in group
     ]
-    placed = {key: name for name, source in _match_keys(model, keys)[0].items() for key in source.keys}
+    placed = {key: name for name, source in match_keys(model, keys)[0].items() for key in source.keys}
     tied = [group for group in tied_groups(model) if len(group) > 1]
     return Remapping(rules, {key: placed.get(key) for key in keys}, tied)

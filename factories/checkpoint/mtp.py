@@ -40,7 +40,7 @@ class StoredHead:
         shared = [key for key in self._all_keys if any(re.search(pattern, key) for pattern in patterns)]
         sources, unexpected, misfits = find_sources(head, self._checkpoint, [*self.keys, *shared])
         first_layer = target.config.get_text_config().num_hidden_layers
-        unexpected = [key for key in unexpected if not _is_of_a_later_module(key, first_layer)]
+        unexpected = [key for key in unexpected if not is_of_a_later_module(key, first_layer)]
         require_fit(head, self._checkpoint, [name for name in head_names if name not in sources], unexpected, misfits)
         return {name: sources[name] for name in head_names}
 
@@ -49,7 +49,7 @@ class StoredHead:
         return MappedWeights(self._checkpoint, sources, head)
 
 
-def _is_of_a_later_module(key: str, first_layer: int) -> bool:
+def is_of_a_later_module(key: str, first_layer: int) -> bool:
     if in_decoder := _LAYER.match(key):
         return int(in_decoder["layer"]) > first_layer
     return _LATER_MODULE.search(key) is not None

@@ -10,6 +10,8 @@ from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import TreeShape
 from autodeploy.factories.drafters.loading import Setting
+from autodeploy.factories.updates.language_model import ModelReceiver
+from autodeploy.factories.updates.new_weights import NewWeights, Receiver
 from autodeploy.kernels import ops
 from autodeploy.kernels.weight_format import INT8, QUANTIZATIONS
 
@@ -63,6 +65,18 @@ class TreeDrafter(Drafter):
         self.num_lookahead_slots = 1 + assured.fed
         self._target_vocab_size, token_map = setting.target.vocab_size, vocabulary.token_map
         self._columns = None if token_map is None else _columns(token_map, self._target_vocab_size)
+
+    def receiver(self, target: ModelReceiver) -> Receiver:
+        """What fits new weights to its parts. It must not need the files that they were loaded from."""
+        raise NotImplementedError
+
+    def new_constants(self, weights: NewWeights) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each tensor that `propose` has put into the step and that these weights change, with its new value."""
+        return []
+
+    def _with_token_map(self, token_map: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        assert self.vocabulary.token_map is not None and self._columns is not None
+        return [(self.vocabulary.token_map, token_map), (self._columns, _columns(token_map, self._target_vocab_size))]
 
     def _bytes_of(self, weights: WeightSource, sizes: Mapping[str, int]) -> int:
         """What weights with these numbers of elements take, once they are rounded."""

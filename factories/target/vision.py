@@ -85,6 +85,7 @@ class TowerEmbedder:
     def __init__(self, target: CausalLMFactory, vision: Vision) -> None:
         self._vision = vision
         self._tower = Tower(target)
+        self.weights = self._tower.weights  # An update replaces its tensors.
         self.image_token = vision.image_token
         self.bytes_per_token = self._tower.bytes_per_token
 

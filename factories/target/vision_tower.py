@@ -80,7 +80,7 @@ class Tower:
         present = [part for part in compiled if part is not None]
         in_engine = {tensor for part in present for tensor in part.state_dict(keep_vars=True).values()}
         held = [name for placeholder, name in self._names.items() if placeholder not in in_engine]
-        self._weights = {name: as_plain(target.weights.read(name)).clone() for name in held}
+        self.weights = {name: as_plain(target.weights.read(name)).clone() for name in held}
 
     def embeddings(self, inputs: Mapping[str, Any]) -> torch.Tensor:
         """Those of the image's tokens, among the processor's `inputs` for one image."""
@@ -92,6 +92,6 @@ class Tower:
         return states[is_image].float()
 
     def _read(self, name: str) -> torch.Tensor:
-        if name not in self._weights:
+        if name not in self.weights:
             raise NeedsMoreThanEmbeddings(f"its own weight {name}")
-        return self._weights[name]
+        return self.weights[name]

@@ -7,17 +7,21 @@ output side by side, as kernels load them. `quantized_packing` has the quantised
 A GPU has the layouts of `gpu_packing` instead.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from autodeploy.kernels.ops import gpu_packing
-from autodeploy.kernels.ops.quantized_packing import PANEL, block_bytes, fill_panels, read_panels
+from autodeploy.kernels.ops.quantized_packing import PANEL, block_bytes, fill_lanes, fill_panels, read_panels
 from autodeploy.kernels.quantized_rows import QuantizedRows, quantize
 from autodeploy.kernels.quantized_tensor import QuantizedTensor
 from autodeploy.kernels.weight_format import SCALE_TYPES, WeightFormat
+
+PlacedRows = tuple[Tensor, Tensor]
+"""The outputs of a packed matrix that some rows are, and those rows."""
 
 FLOAT_BLOCK = 16
 _WEIGHTS_AT_ONCE = 2**21  # Bounds the temporary copies that conversion makes.
@@ -40,13 +44,12 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
     return functional.pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0])).contiguous()
 
 
-def _fill_float_panels(panels: Tensor, rows: Tensor) -> None:
-    """Moves a pair of bfloat16 values as one element."""
-    count, blocks, _ = panels.shape
-    rows = _padded(rows.to(panels.dtype), count * PANEL, blocks * FLOAT_BLOCK)
-    unit = torch.int32 if rows.dtype == torch.bfloat16 else rows.dtype
-    source = rows.view(unit).view(count, PANEL, blocks, -1).permute(0, 2, 3, 1)
-    panels.view(unit).unflatten(2, (-1, PANEL)).copy_(source)
+def _fill_floats(panels: Tensor, places: Tensor, rows: Tensor) -> None:
+    """Moves a pair of bfloat16 values as one."""
+    blocks = panels.shape[1]
+    rows = _padded(rows.to(panels.dtype), len(rows), blocks * FLOAT_BLOCK).view(torch.int8)
+    value_bytes = 2 if panels.dtype == torch.float16 else 4
+    fill_lanes(panels.view(torch.int8), rows.view(len(places), blocks, -1), places, 0, value_bytes, 8)
 
 
 def _padding_rows(count: int, blocks: int, weight_format: WeightFormat) -> QuantizedRows:
@@ -74,58 +77,76 @@ def _floats(rows: Tensor, device: torch.device) -> Tensor:
     return (rows.dequantize() if isinstance(rows, QuantizedTensor) else rows).to(device)
 
 
+def _float_pieces(given: Iterable[PlacedRows], form: WeightFormat, device: torch.device) -> Iterator[PlacedRows]:
+    for places, weight in given:
+        is_ready = type(weight) is Tensor and (weight.dtype, weight.device) == (form.dtype, device)
+        for span in [slice(None)] if is_ready and weight.is_contiguous() else _row_ranges(weight, form):
+            yield places[span], _floats(weight[span], device)
+
+
 def _quantized_pieces(
-    weight: Tensor, form: WeightFormat, device: torch.device
+    given: Iterable[PlacedRows], form: WeightFormat, device: torch.device
 ) -> Iterator[tuple[Tensor, QuantizedRows]]:
     """Rows, each piece with its places. Stored codes stay as they are, and floats are rounded on the device."""
-    stored = weight if isinstance(weight, QuantizedTensor) and weight.has_codes else None
-    for span in _row_ranges(weight, form):
-        if stored is None:
-            floats = _floats(weight[span], device)
-            yield span.start + torch.arange(len(floats)), quantize(floats, form)
-            continue
-        for places, rows in stored.read_rows(span.start, span.stop):
-            if stored.input_dim != 1 or rows.format != form:
-                raise ValueError(f"{weight} cannot be packed as {form}, which would round it again")
-            yield span.start + places, rows
-
-
-def _pack_for_cpu(panels: Tensor, weight: Tensor, form: WeightFormat) -> None:
-    if not form.is_quantized:
+    for places, weight in given:
+        stored = weight if isinstance(weight, QuantizedTensor) and weight.has_codes else None
         for span in _row_ranges(weight, form):
-            _fill_float_panels(panels[span.start // PANEL : span.stop // PANEL], _floats(weight[span], panels.device))
-        return
+            if stored is None:
+                yield places[span], quantize(_floats(weight[span], device), form)
+                continue
+            for picked, rows in stored.read_rows(span.start, span.stop):
+                if stored.input_dim != 1 or rows.format != form:
+                    raise ValueError(f"{weight} cannot be packed as {form}, which would round it again")
+                yield places[span][picked], rows
+
+
+def _fill_for_cpu(panels: Tensor, given: Iterable[PlacedRows], form: WeightFormat, kept: Tensor | None) -> None:
     is_padding = torch.ones(len(panels) * PANEL, dtype=torch.bool)
-    for places, rows in _quantized_pieces(weight, form, panels.device):
-        fill_panels(panels, places, rows)
+    if kept is not None:
+        is_padding[: len(kept)] = ~kept
+    pieces: Any = _quantized_pieces if form.is_quantized else _float_pieces
+    write: Any = fill_panels if form.is_quantized else _fill_floats
+    for places, rows in pieces(given, form, panels.device):
+        write(panels, places, rows)
         is_padding[places] = False
-    if len(places := is_padding.nonzero()[:, 0]):
-        fill_panels(panels, places, _padding_rows(len(places), panels.shape[1], form))
+    if count := len(places := is_padding.nonzero()[:, 0]):
+        padding = _padding_rows(count, panels.shape[1], form) if form.is_quantized else torch.zeros(count, 1)
+        write(panels, places, padding)
 
 
-def _pack_for_gpu(packed: Tensor, weight: Tensor, form: WeightFormat) -> None:
-    packed.view(torch.uint8).zero_()
+def _fill_for_gpu(packed: Tensor, given: Iterable[PlacedRows], form: WeightFormat, kept: Tensor | None) -> None:
+    if kept is None:
+        packed.view(torch.uint8).zero_()
     if form.is_quantized:
-        gpu_packing.fill_rows(packed, form, _quantized_pieces(weight, form, packed.device))
+        gpu_packing.fill_rows(packed, form, _quantized_pieces(given, form, packed.device))
         return
-    outputs, inputs = weight.shape
-    for span in _row_ranges(weight, form):
-        packed[:outputs, :inputs][span] = _floats(weight[span], packed.device)
+    for places, rows in _float_pieces(given, form, packed.device):
+        packed[places.to(packed.device), : rows.shape[1]] = rows.to(packed.dtype)
+
+
+def fill(
+    packed: Tensor,
+    given: Iterable[PlacedRows],
+    weight_format: WeightFormat | str,
+    capability: int = 0,
+    kept: Tensor | None = None,
+) -> None:
+    """Writes rows into a packed matrix. The outputs that `kept` marks stay as they are, and the others are padding.
+
+    Floats are converted or rounded to the format, and codes are kept as they are.
+    """
+    (_fill_for_gpu if capability else _fill_for_cpu)(packed, given, WeightFormat.of(weight_format), kept)
 
 
 def pack(
     weight: Tensor, weight_format: WeightFormat | str, capability: int = 0, *, out: Tensor | None = None
 ) -> Tensor:
-    """Packs `[outputs, inputs]`, for a CPU, or for a GPU of this compute capability.
-
-    Floats are converted or rounded to the format, and codes are kept as they are.
-    """
-    form = WeightFormat.of(weight_format)
+    """Packs `[outputs, inputs]`, for a CPU, or for a GPU of this compute capability."""
     outputs, inputs = weight.shape
     if out is None:
-        out = _allocated(outputs, inputs, form, capability, weight.device)
+        out = _allocated(outputs, inputs, WeightFormat.of(weight_format), capability, weight.device)
     if not weight.is_meta:
-        (_pack_for_gpu if capability else _pack_for_cpu)(out, weight, form)
+        fill(out, [(torch.arange(outputs, device="cpu"), weight.detach())], weight_format, capability)
     return out
 
 
@@ -144,6 +165,13 @@ def interleave(gate: Tensor, up: Tensor) -> Tensor:
         return gate.new_empty(2 * rows, gate.shape[1])
     halves = [_padded(half, rows, half.shape[1]).unflatten(0, (-1, PANEL)) for half in (gate, up)]
     return torch.stack(halves, dim=1).flatten(0, 2)
+
+
+def interleaved_places(outputs: int) -> tuple[Tensor, Tensor]:
+    """Where `interleave` puts the rows of each matrix."""
+    rows = torch.arange(outputs)
+    gate = rows + rows // PANEL * PANEL
+    return gate, gate + PANEL
 
 
 def stack_experts(weights: Tensor) -> Tensor:

@@ -1,29 +1,22 @@
 """Loads the weights, and constant-folds all that depends only on them, one result at a time."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from autodeploy.base import progress
-from autodeploy.base.uploads import upload
 from autodeploy.kernels import memory
 from autodeploy.kernels.ops import packing
 from autodeploy.kernels.weight_format import WeightFormat
 from autodeploy.transforms.ir.context import Context, PackedMatrix
 from autodeploy.transforms.ir.edit import add_attribute
-from autodeploy.transforms.ir.graph import arguments, call_with, is_static, numel, shape, value
+from autodeploy.transforms.ir.graph import arguments, is_static, numel, shape, value
 from autodeploy.transforms.ir.operands import note_operands
-from autodeploy.transforms.ir.stored_weights import LAYOUT_OPS, evaluate, is_from_quantized
-
-
-def _matrix(node: Node, module: GraphModule, context: Context) -> Any:
-    """Computes a matrix to pack. Stored floats go to a GPU unchanged, and are concatenated there."""
-    if is_from_quantized(node, module, context):
-        return evaluate(node, module, context, widen=False)
-    if node.target in LAYOUT_OPS:
-        return call_with(node, lambda source: _matrix(source, module, context))
-    return upload(evaluate(node, module, context, widen=False), context.gpu)
+from autodeploy.transforms.ir.stored_weights import evaluate
+from autodeploy.transforms.weights.compute import matrix_of, pack_into, pieces_of
+from autodeploy.transforms.weights.recipe import Recipe, input_orders
 
 
 def _label(node: Node) -> str:
@@ -52,6 +45,11 @@ def static_inputs(module: GraphModule) -> list[Node]:
     return [node for node in module.graph.nodes if is_static(node) and not all(map(is_static, node.users))]
 
 
+def take_recipe(module: GraphModule) -> Recipe | None:
+    """That of a graph that has just been loaded. `None` on the meta device."""
+    return module.meta.pop("recipe", None)
+
+
 def load_weights(module: GraphModule, context: Context) -> int:
     note_operands(module, context)
     needed = static_inputs(module)
@@ -61,12 +59,21 @@ def load_weights(module: GraphModule, context: Context) -> int:
     arena = memory.allocate(specs, huge_pages=True, on_meta=context.on_meta, gpu=context.gpu)
     destinations = dict(zip(matrices, arena, strict=True))
 
+    orders = {}
+
+    def rows(node: Node) -> Iterator[packing.PlacedRows]:
+        for piece, places in pieces_of(node):
+            matrix = matrix_of(piece, module, context)
+            if (order := input_orders(matrix)) is not None:
+                orders[piece] = order
+            yield places, matrix
+
     def load(node: Node) -> Any:
         if context.on_meta:
             return value(node).contiguous()
         if node in destinations:
-            weight, *form = arguments(node)
-            return packing.pack(_matrix(weight, module, context), *form, out=destinations[node])
+            pack_into(destinations[node], node, rows(node))
+            return destinations[node]
         if node.target is packing.pack:
             return context.shared[_packed_name(node)].tensor
         # Copying releases the file's memory map.
@@ -79,6 +86,9 @@ def load_weights(module: GraphModule, context: Context) -> int:
         for node in sorted(needed, key=numel, reverse=True):
             loaded[node] = load(node)
             stage.advance(numel(node))
+    if not context.on_meta:
+        own = {node: loaded[node] for node in needed if node in destinations or node.target is not packing.pack}
+        module.meta["recipe"] = Recipe(module, context, own, orders)
     for node in needed:
         first_use = min(user for user in node.users if not is_static(user))
         attribute = add_attribute(module, first_use, _label(node), loaded[node])

@@ -16,6 +16,7 @@ Answer = Callable[[Any], Any]
 class CommandMessage(NamedTuple):
     name: str
     args: tuple[Any, ...]
+    is_collective: bool
 
 
 class _Outcome(NamedTuple):
@@ -31,10 +32,14 @@ class _TensorFollows(NamedTuple):
 class Command(Generic[T]):
     """Every rank makes it under one name, before its `Follower` starts. Rank 0 calls it, while no step is running.
 
-    Without `ranks` it simply calls `work`. The other ranks get pickled copies of the arguments.
+    Without `ranks` it simply calls `work`. The other ranks get pickled copies of the arguments. Only work that
+    `is_collective` may gather between the ranks, and they are shut down if it fails.
     """
 
-    def __init__(self, ranks: TensorParallelGroup | None, name: str, work: Callable[..., T]) -> None:
+    def __init__(
+        self, ranks: TensorParallelGroup | None, name: str, work: Callable[..., T], *, is_collective: bool = False
+    ) -> None:
+        self._is_collective = is_collective
         self._ranks = ranks
         self._name = name
         self._work = work
@@ -50,17 +55,18 @@ class Command(Generic[T]):
             return [self._work(*args)]
         outcomes: list[_Outcome] = []
         # Ctrl-C does not reach this thread, so it cuts no message in two.
-        arguments = self._ranks, CommandMessage(self._name, args), answer, outcomes
+        message = CommandMessage(self._name, args, self._is_collective)
+        arguments = self._ranks, message, self._work, answer, outcomes
         leading = threading.Thread(target=_lead, args=arguments, name="autodeploy-ranks", daemon=True)
         leading.start()
         try:
-            own = self._work(*args)
+            own = [] if self._is_collective else [self._work(*args)]
         finally:
             leading.join()
         for outcome in outcomes:
             if outcome.error:
                 raise outcome.error
-        return [own, *(outcome.result for outcome in outcomes)]
+        return [*own, *(outcome.result for outcome in outcomes)]
 
 
 def _outcome(work: Callable[..., Any], *args: Any) -> _Outcome:
@@ -76,11 +82,15 @@ def _open_questions(said: list[Any]) -> list[Any]:
     return list(dict.fromkeys(question for question in said[1:] if not isinstance(question, _Outcome)))
 
 
-def _lead(ranks: TensorParallelGroup, message: CommandMessage, answer: Any, outcomes: list[_Outcome]) -> None:
+def _lead(
+    ranks: TensorParallelGroup, message: CommandMessage, work: Any, answer: Any, outcomes: list[_Outcome]
+) -> None:
     """In each round, every other rank has a question or its outcome."""
     try:
         with ranks.turn:
             ranks.send(message)
+            if message.is_collective:
+                outcomes.append(_Outcome(work(*message.args)))
             while questions := _open_questions(said := ranks.exchange(None)):
                 for question in questions:
                     _share(ranks, _outcome(answer, question))
@@ -114,6 +124,7 @@ def ask(ranks: TensorParallelGroup, question: Any) -> Any:
 
 
 def obey(ranks: TensorParallelGroup, message: CommandMessage) -> None:
-    outcome = _outcome(ranks.commands[message.name], *message.args)
+    work = ranks.commands[message.name]
+    outcome = _Outcome(work(*message.args)) if message.is_collective else _outcome(work, *message.args)
     while _round(ranks, outcome):
         pass

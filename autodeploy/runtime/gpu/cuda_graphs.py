@@ -1,5 +1,6 @@
 """Keeps a CUDA graph for each bucket, with static buffers: one copy takes its inputs in, and one its results out."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -56,7 +57,13 @@ class Capturer:
     def __init__(self, device: CudaDevice, *, enforce_eager: bool, has_ranks: bool) -> None:
         self.device = device
         self.is_eager = enforce_eager
+        self.caches: weakref.WeakSet[CudaGraphCache] = weakref.WeakSet()
         self._has_ranks = has_ranks
+
+    def forget_graphs(self) -> None:
+        """For when weights or caches move. Each bucket is captured again when a step next needs it."""
+        for cache in self.caches:
+            cache.clear()
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None] | None:
         """What replays `work`, or `None`. Ranks cannot go on after a failure, since they must capture alike."""
@@ -167,6 +174,10 @@ class CudaGraphCache:
         self._device = capturer.device
         self._graphs: OrderedDict[Hashable, CudaGraphRunner] = OrderedDict()
         self._buffers: dict[str, Tensor] = {}
+        capturer.caches.add(self)
+
+    def clear(self) -> None:
+        self._graphs.clear()
 
     def get(self, inputs: Mapping[str, np.ndarray], variant: Hashable, work: Work) -> CudaGraphRunner:
         key = variant, *[array.shape for array in inputs.values()]

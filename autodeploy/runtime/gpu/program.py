@@ -32,10 +32,12 @@ class Program:
         self._output = nodes[-1].args[0]
         self.input_names = [node.name for node in self._inputs]
         self._constants: dict[Node, torch.Tensor] = {}
+        self._stored: dict[Node, torch.Tensor] = {}  # The module's tensors, some of which are on the host.
         self._kernels: dict[Node, table.Kernel] = {}
         for node in nodes[:-1]:
             if node.op == "get_attr":
-                self._constants[node] = operator.attrgetter(node.target)(module).to(device)
+                self._stored[node] = operator.attrgetter(node.target)(module)
+                self._constants[node] = self._stored[node].to(device)
             elif node.op == "call_module":
                 self._kernels[node] = table.Kernel(module.get_submodule(node.target))
             elif node.target is operator.getitem:
@@ -53,6 +55,12 @@ class Program:
         self._ending: dict[Node, list[Node]] = defaultdict(list)
         for source, last_user in last_users.items():
             self._ending[last_user].append(source)
+
+    def copy_again(self, changed: torch.Tensor) -> None:
+        """Brings its copy of one of the module's tensors up to date, in place."""
+        for node, stored in self._stored.items():
+            if stored is changed and self._constants[node] is not stored:
+                self._constants[node].copy_(stored)
 
     def products(self) -> Iterator[Call]:
         """Each product with packed weights, with its constants in their places.

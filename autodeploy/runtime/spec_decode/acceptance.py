@@ -25,6 +25,10 @@ class AcceptanceStats:
         self.bins = np.zeros((_NUM_KINDS * _BINS_PER_KIND, 2), np.float32)
         self.loosen()
 
+    def forget(self) -> None:
+        self.tallies[:] = self.bins[:] = 0
+        self.loosen()
+
     def loosen(self) -> None:
         """Lets the next few outcomes outweigh all that is known."""
         self.bins[:, 1] = _PRIOR_COUNT

@@ -76,6 +76,17 @@ class SpecDecodeManager:
         self.drafts.forget(sequence)
         self._draft_probs.pop(sequence, None)
 
+    def forget_drafter(self) -> None:
+        """Drafts are judged afresh, as they must be once either model has new weights."""
+        self.monitor.start_over()
+        if self.planner:
+            self.planner.start_over()
+
+    def forget_texts(self) -> None:
+        """No later sequence drafts from those that have finished."""
+        if self._suffixes:
+            self._suffixes.forget_pools()
+
     def needs_results(self, running: Batch) -> bool:
         """Whether the next step should wait for this one's tokens. The latest suffix drafts stand in for its own."""
         suffixes_pay = self._findings.suffix_gain > _COST_OF_WAITING * self._findings.expected_tokens

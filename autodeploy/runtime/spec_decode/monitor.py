@@ -25,6 +25,10 @@ class DrafterMonitor:
         self._num_right = 0
         self._has_warned = False
 
+    def start_over(self) -> None:
+        """It still warns only once, since a trainer may change the weights thousands of times."""
+        self._num_trees = self._num_right = 0
+
     def add(self, findings: Findings) -> None:
         self._num_trees += int(findings.num_trees)
         self._num_right += int(findings.num_right)

@@ -46,7 +46,13 @@ class Planner:
         self.acceptance = AcceptanceStats()
         self._has_drafter = max_depth > 0
         self._costs = Costs(buckets)
-        self._growth = Growth(self._costs, max(max_depth, 1))
+        self._max_depth = max(max_depth, 1)
+        self.start_over()
+
+    def start_over(self) -> None:
+        """Forgets how good drafts were, but not what steps cost."""
+        self.acceptance.forget()
+        self._growth = Growth(self._costs, self._max_depth)
         self._trials = Trials()
         stand_ins = hopeful_trees()
         self._drafter_trees = RecentRows(*stand_ins)

@@ -74,6 +74,10 @@ class SuffixIndexes:
         sequence.row.index = sequence.row.pool = 0
         self._indexes.pop(sequence, None)
 
+    def forget_pools(self) -> None:
+        """No sequence may be running."""
+        self._pools = {}
+
     def _point_at_pool(self, sequence: Sequence) -> None:
         pool = self._pools.get(sequence.request.cache_salt)
         sequence.row.pool, sequence.row.pool_rows = (0, 0) if pool is None else (address_of(pool), len(pool))

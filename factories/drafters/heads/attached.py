@@ -87,6 +87,7 @@ class AttachedHead:
         self.name = factory.name
         self.factory = factory
         config = factory.read_config(settings.method)
+        self.stored_config = config
         _check_made_for(self.name, config, target, tokenizer)
         self._settings = settings
         self._target = target
@@ -118,7 +119,10 @@ class AttachedHead:
         self.weights = BorrowingWeights(stored, target.weights, self.borrowed)
         # Only ids that both have can be drafted: either vocabulary may be padded.
         self.shared_vocab_size = min(config.usable_vocab_size, target.vocab_size)
-        self.token_map = None if token_map is None else token_map.where(token_map < self.shared_vocab_size, -1)
+        self.token_map = None if token_map is None else self.draftable(token_map)
+
+    def draftable(self, token_map: torch.Tensor) -> torch.Tensor:
+        return token_map.where(token_map < self.shared_vocab_size, -1)
 
     @functools.cached_property
     def aux_hidden_layers(self) -> tuple[int, ...]:

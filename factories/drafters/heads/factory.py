@@ -34,6 +34,25 @@ def _renamed(model: Head, key: str) -> str:
     return key
 
 
+def name_in_head(model: Head, key: str) -> str | None:
+    """`None` for a tensor that checkpoints hold, and drafting does not need."""
+    name = _renamed(model, key)
+    return None if re.search(_UNUSED, name) else name
+
+
+def token_ids(offsets: torch.Tensor, config: HeadConfig, name: str) -> torch.Tensor:
+    """The target's token id for each draft token id. `d2t` holds the differences."""
+    if offsets.is_floating_point() or offsets.dtype == torch.bool:
+        raise CheckpointError(f"d2t in {name} is {offsets.dtype}, and must hold integers")
+    ids = offsets.long() + torch.arange(len(offsets))
+    if outside := ((ids < 0) | (ids >= config.vocab_size)).nonzero().flatten().tolist():
+        raise CheckpointError(
+            f"d2t in {name} takes the draft id {outside[0]} to {int(ids[outside[0]])}, outside the "
+            f"vocabulary of {config.vocab_size}. It must hold offsets: the target's id minus the draft id"
+        )
+    return ids
+
+
 def head_remapping(model: Head, keys: list[str]) -> Remapping:
     expected = model.state_dict()
     names = {key: name if (name := _renamed(model, key)) in expected else None for key in keys}
@@ -91,24 +110,15 @@ class HeadFactory(Factory):
             return RandomWeights(model, model.config.dtype)
         expected = {name: meta_tensor for name, meta_tensor in model.state_dict().items() if name not in borrowed}
         sources, unexpected, misfits = renamed_sources(expected, checkpoint, functools.partial(_renamed, model))
-        unexpected = [key for key in unexpected if not re.search(_UNUSED, _renamed(model, key))]
+        unexpected = [key for key in unexpected if name_in_head(model, key)]
         missing = [self._as_stored(name) for name in expected if name not in sources]
         require_fit(model, checkpoint, missing, unexpected, misfits)
         return MappedWeights(checkpoint, sources, lambda: model)
 
     def token_map(self, config: HeadConfig, weights: ReportingWeights) -> torch.Tensor | None:
-        """The target's token id for each draft token id. `d2t` holds the differences."""
         if not config.has_d2t:
             return None
-        offsets = weights.read(TOKEN_OFFSETS)
-        if offsets.is_floating_point() or offsets.dtype == torch.bool:
-            raise CheckpointError(f"d2t in {self.name} is {offsets.dtype}, and must hold integers")
-        ids = offsets.long() + torch.arange(len(offsets))
-        if outside := ((ids < 0) | (ids >= config.vocab_size)).nonzero().flatten().tolist():
-            raise CheckpointError(
-                f"d2t in {self.name} takes the draft id {outside[0]} to {int(ids[outside[0]])}, outside the "
-                f"vocabulary of {config.vocab_size}. It must hold offsets: the target's id minus the draft id"
-            )
+        ids = token_ids(weights.read(TOKEN_OFFSETS), config, self.name)
         if self.checkpoint and "t2d" in self.checkpoint.entries:
             drafted = self.checkpoint.read("t2d").flatten().nonzero().flatten()
             if len(drafted) and not torch.isin(ids, drafted).all():

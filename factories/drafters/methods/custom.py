@@ -1,5 +1,6 @@
 """Heads that users define: modules without attention, which go from one state to the next."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,14 +16,20 @@ from autodeploy.core.speculative import NGRAM_METHODS, SpeculativeConfig
 from autodeploy.core.step import Accepted, DraftPass, Proposal
 from autodeploy.core.step_inputs import StepInputs
 from autodeploy.core.tree import MAX_DEPTH
+from autodeploy.factories.base import Factory
 from autodeploy.factories.checkpoint.keymap import renamed_sources, require_fit, tied_groups
 from autodeploy.factories.checkpoint.load_report import ReportingWeights
 from autodeploy.factories.checkpoint.weights import MappedWeights, RandomWeights
 from autodeploy.factories.drafters.base import TreeDrafter, Vocabulary
 from autodeploy.factories.drafters.kinds import KINDS, DrafterKind, register
 from autodeploy.factories.drafters.loading import Setting
+from autodeploy.factories.drafters.receivers import HeadReceiver
 from autodeploy.factories.target import tracing
 from autodeploy.factories.target.hollow import hollow_out
+from autodeploy.factories.updates.configs import differences, refuse_differences
+from autodeploy.factories.updates.language_model import ModelReceiver
+from autodeploy.factories.updates.new_weights import Receiver
+from autodeploy.factories.updates.offer import Offer
 from autodeploy.kernels import ops
 
 
@@ -78,6 +85,7 @@ class CustomHead(TreeDrafter):
     def __init__(self, kind: type[DraftHead], setting: Setting) -> None:
         setting.refuse_head_options(f"does not apply to the method {setting.config.method!r}")
         self._kind, self._files, target = kind, setting.files, setting.target
+        self._fields = self._files.read_json("config.json")
         head = self._build()
         check_integer(f"{kind.__name__}.depth", head.depth, 1, MAX_DEPTH)
         layers, count = head.layers, target.layout.layers
@@ -108,8 +116,15 @@ class CustomHead(TreeDrafter):
 
         return self._grow(self._begin(step, accepted, shift=True), predict)
 
+    def receiver(self, target: ModelReceiver) -> Receiver:
+        return HeadReceiver(self._files.name, self._build, self._kind.rename, self._check_files)
+
+    def _check_files(self, offer: Offer) -> None:
+        fields = Factory(offer.resolved).read_json("config.json")
+        refuse_differences(offer.name, self._files.name, differences(fields, [self._fields]))
+
     def _build(self) -> DraftHead:
-        config = self._files.read_json("config.json")
+        config = copy.deepcopy(self._fields)
         with self._files._refusing(f"be built as a {self._kind.__name__}"), torch.device("meta"):
             return self._kind(config).float().eval()
 

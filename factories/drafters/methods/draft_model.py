@@ -15,6 +15,8 @@ from autodeploy.factories.drafters.loading import Setting
 from autodeploy.factories.drafters.shared_tokens import SharedTokens, share_tokens
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.models import open_model
+from autodeploy.factories.updates.language_model import ModelReceiver
+from autodeploy.factories.updates.new_weights import Receiver
 from autodeploy.kernels import ops
 
 
@@ -67,11 +69,15 @@ class DraftModel(TreeDrafter):
                 f"the drafter's max_model_len is {self.max_seq_len}, "
                 f"but {model.name} has only {model.max_positions} positions"
             )
+        self._model = model
         self._shared = shared
         self._switches_rope = bool(model.rope_switches)
         if shared:
             self.facts["draft_ids"] = shared.draft_ids.tolist()
         self.parts, self.weight_bytes = {"draft": model}, model.weight_bytes(self.weight_format)
+
+    def receiver(self, target: ModelReceiver) -> Receiver:
+        return ModelReceiver.of(self._model)
 
     def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
         rope_lengths = step.rope_lengths  # For each row that the next pass can go on from.

@@ -15,6 +15,7 @@ from autodeploy.factories.checkpoint.weights import BorrowingWeights, MappedWeig
 from autodeploy.factories.target import tracing
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.hollow import hollow_out
+from autodeploy.factories.updates.language_model import Blueprint, ModelReceiver
 from autodeploy.kernels import ops
 
 _IMPLEMENTATION = "autodeploy_shared"
@@ -79,6 +80,9 @@ class AssistantHead:
         else:
             weights = RandomWeights(self._meta_model, self._target.stored_dtype)
         return BorrowingWeights(weights, self._target.weights, self.borrowed)
+
+    def receiver(self, target: ModelReceiver) -> ModelReceiver:
+        return ModelReceiver(Blueprint(self.name, self._key_map.groups, self._meta_model))
 
     def structure_key(self) -> list[Any] | None:
         key = self._target.structure_key()

@@ -18,6 +18,8 @@ from autodeploy.factories.drafters.methods.mtp.assistant import AssistantHead
 from autodeploy.factories.drafters.methods.mtp.head import MtpHead
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.models import open_model
+from autodeploy.factories.updates.language_model import ModelReceiver
+from autodeploy.factories.updates.new_weights import Receiver
 from autodeploy.kernels import ops
 
 
@@ -41,6 +43,10 @@ class Mtp(TreeDrafter):
         self.parts = {"draft": head}
         self.borrowed = head.borrowed
         self.weight_bytes = self._bytes_of(head.weights, head.sizes)
+        self._head = head
+
+    def receiver(self, target: ModelReceiver) -> Receiver:
+        return self._head.receiver(target)
 
     def propose(self, step: StepInputs, accepted: Accepted, hidden_states: Any, run: RunPart) -> Proposal:
         results = {"hidden": hidden_states}

@@ -12,9 +12,11 @@ from autodeploy.factories.checkpoint.keymap import Remapping, Source
 from autodeploy.factories.checkpoint.load_report import ReportingWeights
 from autodeploy.factories.checkpoint.weights import BorrowingWeights, RandomWeights
 from autodeploy.factories.drafters.methods.mtp.module import MtpSlot, build_head
+from autodeploy.factories.drafters.methods.mtp.receiver import MtpReceiver
 from autodeploy.factories.target import implementations, tracing
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.hollow import hollow_out
+from autodeploy.factories.updates.language_model import ModelReceiver
 
 
 class _Built(NamedTuple):
@@ -53,6 +55,11 @@ class MtpHead:
         else:
             head_weights = self._stored.weights(self._sources, lambda: self._on_meta.head)
         return BorrowingWeights(head_weights, self._target.weights, self.borrowed)
+
+    def receiver(self, target: ModelReceiver) -> MtpReceiver:
+        follows_target = self._source is self._target
+        source = target if follows_target else ModelReceiver.of(self._source)
+        return MtpReceiver(self.name, target.blueprint, source, self.sizes.keys(), follows_target=follows_target)
 
     def structure_key(self) -> list[Any] | None:
         key = self._target.structure_key()

@@ -1,0 +1,1 @@
+"""Changes the weights of an engine that has been built, and gives its memory back for a while."""
