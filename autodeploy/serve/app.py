@@ -165,7 +165,7 @@ def add_service(app: FastAPI, service: Service) -> None:
     async def health() -> Response:
         service.probe()
         service.check_health()
-        return json_response({"status": "sleeping" if service.engine.is_sleeping else "ok"})
+        return json_response({"status": service.status()})
 
     @app.get("/metrics")
     def metrics() -> Response:

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from autodeploy.base.errors import frames_of, summary
+from autodeploy.base.errors import NotReadyError, frames_of, summary
 from autodeploy.base.log import logger
 from autodeploy.core.outputs import RequestOutput
 from autodeploy.runtime.output.stream import RequestStream
@@ -135,10 +135,10 @@ class Exchange(Response):
         """A grammar or a bias can fail a request while it runs, which is then its own fault."""
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, NotReadyError):  # That began after the request had been let in.
+            return ApiError(503, f"The engine takes no requests now: {summary(error)}", code="engine_not_ready")
         try:
             self._service.check_health()
-            if isinstance(error, RuntimeError):
-                self._service.check_awake()
         except ApiError as failure:
             logger.error("A request failed. %s", failure)
             return failure

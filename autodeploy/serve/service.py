@@ -114,13 +114,25 @@ class Service:
         if (failure := self.failure) is not None:
             raise ApiError(503, f"The engine has failed: {summary(failure)}", code="engine_failed")
 
-    def check_awake(self) -> None:
+    def check_ready(self) -> None:
+        """Unlike a step's fault, what this finds does not pass by itself."""
+        if (refusal := self.engine.refusal) is None:
+            return
         if self.engine.is_sleeping:
             raise ApiError(503, "The engine is asleep, and takes requests again after /wake_up", code="engine_asleep")
+        self.check_health()
+        raise ApiError(503, f"The engine needs weights: {summary(refusal)}", code="weights_missing")
+
+    def status(self) -> str:
+        """Of an engine that has not failed."""
+        if self.engine.is_sleeping:
+            return "sleeping"
+        return "ok" if self.engine.refusal is None else "needs_weights"
 
     def probe(self) -> None:
         """Only a step can show that a fault has passed, and nobody sends requests to a server that is not healthy."""
-        if self.failure is not None and (self._probe is None or self._probe.finished):
+        may_pass = self.failure is not None and self.engine.refusal is None
+        if may_pass and (self._probe is None or self._probe.finished):
             with contextlib.suppress(RuntimeError):  # It has been shut down.
                 params = SamplingParams(max_tokens=1, detokenize=False)
                 self._probe = self.engine.start(Encoded(None, [0]), params, streaming=False)
@@ -203,7 +215,7 @@ class Service:
     async def _until_open(self, turn: Turn) -> None:
         if self.pause.is_on:
             await turn.step_aside(self.pause.until_over())
-        self.check_awake()
+        self.check_ready()
 
     def _prepare(self, body: Body, adapter: LoRARequest | None, salt: str) -> tuple[list[PreparedRequest[Any]], int]:
         """A request for each prompt, and the number of their tokens."""

@@ -1,6 +1,7 @@
 """Two replicas on a real local Ray."""
 
 import json
+import os
 import signal
 import socket
 import sys
@@ -14,6 +15,7 @@ from benchmarks.lib.served import events, served
 from benchmarks.serving import load as serve_load
 from tests.paths import ROOT
 from tests.scale.ray_processes import SECONDS_TO_EXIT, ray_environment, ray_timeout, run_with_ray
+from tests.serve.adapters import GREEDY, save_adapter
 from tests.serve.hosting import COMPLETE
 
 pytestmark = ray_timeout
@@ -32,12 +34,16 @@ def test_served_replicas(tiny, tiny_draft, plain, tmp_path):
     arguments = [tiny, "--draft", tiny_draft, "--draft-len=3", "--replicas=2"]
     arguments += ["--speculative-config", json.dumps({"suffix_drafts": {"max_draft_len": 16}})]
     arguments += ["--override-generation-config", json.dumps({"presence_penalty": 0.0, "max_new_tokens": 121})]
+    adapted = save_adapter(tiny, tmp_path / "adapter", 1)
+    arguments += ["--enable-lora", "--lora-modules", f"tuned={os.path.relpath(tmp_path / 'adapter')}"]
     # A flat distribution over whole characters, where only a prediction could give many right drafts in a row.
     asked = {"prompt": "x", "max_tokens": 40, "temperature": 2, "seed": 1, "trace": True}
     asked["logit_bias"] = dict.fromkeys(range(94, 256), -100)
     with ray_environment(tmp_path) as environment, served(*arguments, env=environment) as server:
         assert serve_load.run_jobs(server, jobs, 8) == {"finished": 42, "dropped": 12, "malformed": 6}
         assert "override_generation_config: presence_penalty=0.0, max_new_tokens=121" in server.log
+        for _ in range(4):
+            assert server.ask(COMPLETE, GREEDY | {"model": "tuned"})[1]["choices"][0]["token_ids"] == adapted
         limited = server.ask(COMPLETE, {"prompt": "x", "max_tokens": 999, "ignore_eos": True})[1]
         assert limited["usage"]["completion_tokens"] == 121
         usages = [server.ask(COMPLETE, PRIVATE, Authorization=f"Bearer {key}")[1]["usage"] for key in "abcaaa"]

@@ -1,26 +1,17 @@
 """Adapters for the tiny Llama, and what PEFT answers with them."""
 
-import peft
 import torch
-import transformers
+
+from tests import adapters
 
 PROMPT = [5, 6, 7, 8]
 GREEDY = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 1, "return_token_ids": True}
 
 
-def greedy_ids(model):
-    return model.generate(torch.tensor([PROMPT]), max_new_tokens=8, do_sample=False)[0, len(PROMPT) :].tolist()
-
-
 def save_adapter(base, folder, seed, rank=4):
     """Returns the tokens that PEFT gives for `GREEDY`."""
-    config = peft.LoraConfig(r=rank, lora_alpha=16, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    model = transformers.AutoModelForCausalLM.from_pretrained(base)
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        adapted = peft.get_peft_model(model, config).eval()
-    adapted.save_pretrained(folder)
-    return greedy_ids(adapted)
+    model = adapters.save_adapter(base, folder, rank, seed)
+    return model.generate(torch.tensor([PROMPT]), max_new_tokens=8, do_sample=False)[0, len(PROMPT) :].tolist()
 
 
 def ids_from(client, model=None):

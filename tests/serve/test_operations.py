@@ -222,6 +222,11 @@ def test_tls(agent, tmp_path):
         (["--ssl-certfile", __file__], "cannot set up TLS from"),
         (["--allowed-origins", "example.com"], "allowed_origins must be a list of origins"),
         (["--response-template", __file__], "is not valid JSON"),
+        (["--lora-modules", "a=b"], "needs an engine with enable_lora (--enable-lora)"),
+        (["--enable-lora", "--lora-modules", "a"], "must be NAME=PATH"),
+        (["--trainer-dir", "."], "needs an API key"),
+        (["--trainer-dir", ".", "--api-key=a", "--replicas=2"], "--trainer-dir cannot be used with --replicas"),
+        (["--weight-transfer-config", '{"backend": "nccl"}'], "by --trainer-dir"),
     ],
 )
 def test_bad_flags_are_refused_before_the_model_is_opened(capsys, flags, message):

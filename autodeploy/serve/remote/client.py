@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from autodeploy.base.allowance import OverAllowance, until_revoked
-from autodeploy.base.errors import frames_of, summary
+from autodeploy.base.errors import NotReadyError, frames_of, summary
 from autodeploy.base.log import logger
 from autodeploy.core.metrics import Metric
 from autodeploy.runtime.client import SHUT_DOWN, Client, EngineClient
@@ -26,6 +26,7 @@ from autodeploy.serve.remote.messages import (
     Call,
     Channel,
     Command,
+    EngineState,
     Prepare,
     Refusal,
     Reply,
@@ -65,8 +66,7 @@ class RemoteClient(Client[Ticket]):
         self._describe_end = describe_end
         self._numbers = itertools.count()
         self._commands: SimpleQueue[Command] = SimpleQueue()
-        self._failure: str | None = None
-        self._is_sleeping = False
+        self._state = EngineState()
         self._lock = threading.Lock()  # Nothing is added to these two once it is closed.
         self._running: dict[int, Ticket] = {}
         self._replies: dict[int, futures.Future[Any]] = {}
@@ -90,11 +90,15 @@ class RemoteClient(Client[Ticket]):
 
     @property
     def is_sleeping(self) -> bool:
-        return self._is_sleeping
+        return self._state.is_sleeping
+
+    @property
+    def refusal(self) -> BaseException | None:
+        return NotReadyError(reason) if (reason := self._state.refusal) else None
 
     @property
     def failure(self) -> BaseException | None:
-        reason = self._closed_as or self._failure
+        reason = self._closed_as or self._state.failure
         return RuntimeError(reason) if reason else None
 
     def shutdown(self) -> None:
@@ -147,8 +151,8 @@ class RemoteClient(Client[Ticket]):
         try:
             while True:
                 match self._channel.receive():
-                    case Step(rows, failure, is_sleeping):
-                        self._failure, self._is_sleeping = failure, is_sleeping
+                    case Step(rows, state):
+                        self._state = state or self._state
                         self._deliver(rows)
                     case Reply(number, value, None):
                         self._replies.pop(number).set_result(value)

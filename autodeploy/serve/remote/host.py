@@ -17,6 +17,7 @@ from autodeploy.serve.remote.messages import (
     AskMetrics,
     Call,
     Channel,
+    EngineState,
     Prepare,
     Refusal,
     Reply,
@@ -27,6 +28,10 @@ from autodeploy.serve.remote.messages import (
 )
 
 _SECONDS_BETWEEN_HEALTH_CHECKS = 0.1
+
+
+def _summary(error: BaseException | None) -> str | None:
+    return None if error is None else summary(error)
 
 
 @dataclass(slots=True)
@@ -46,7 +51,7 @@ class Host:
         self._requests: dict[int, _Hosted] = {}
         self._rows: list[Row] = []  # Of the step that is being delivered.
         self._reporting = threading.Lock()
-        self._reported_state: tuple[str | None, bool] = None, False
+        self._reported_state = EngineState()
         self._has_stopped = threading.Event()
         client.deliver_by(self._send_step)
 
@@ -171,8 +176,9 @@ class Host:
 
     def _report(self, rows: list[Row]) -> None:
         with self._reporting:
-            error = self._client.failure
-            state = None if error is None else summary(error), self._client.is_sleeping
-            if rows or state != self._reported_state:
+            client = self._client
+            state = EngineState(_summary(client.failure), _summary(client.refusal), client.is_sleeping)
+            has_changed = state != self._reported_state
+            if rows or has_changed:
                 self._reported_state = state
-                self._channel.send(Step(rows, *state))
+                self._channel.send(Step(rows, state if has_changed else None))

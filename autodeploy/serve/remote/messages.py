@@ -63,10 +63,17 @@ class Ready(NamedTuple):
     import_path: list[str]  # A tokenizer's class may come from its checkpoint.
 
 
+class EngineState(NamedTuple):
+    """What its client's properties of these names say."""
+
+    failure: str | None = None
+    refusal: str | None = None
+    is_sleeping: bool = False
+
+
 class Step(NamedTuple):
     rows: list[Row]
-    failure: str | None  # Why the engine cannot serve now.
-    is_sleeping: bool
+    state: EngineState | None  # If it has changed.
 
 
 class Reply(NamedTuple):

@@ -11,6 +11,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from autodeploy import LLM
+from autodeploy.factories.checkpoint.reader import Checkpoint
 from autodeploy.serve import create_app
 from autodeploy.serve.app import app_for
 from autodeploy.serve.config import ServerConfig
@@ -214,6 +215,30 @@ def test_a_sleeping_server_is_healthy_and_says_why_it_does_not_answer(server, cl
     assert client.post("/wake_up?tags=kv_cache").json() == {"is_sleeping": False}
     assert client.get("/health").json() == {"status": "ok"}
     assert choice_from(client) == server.first
+
+
+def test_discarded_weights_are_asked_for(server, client):
+    assert client.post("/sleep", json={"level": 2}).status_code == client.post("/wake_up").status_code == 200
+    assert client.get("/health").json() == {"status": "needs_weights"}
+    reply = client.post(COMPLETE, json=GREEDY | {"stream": True})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (503, "weights_missing")
+    client.post(UPDATE, json={"model_path": "first"})
+    assert choice_from(client) == server.first
+
+
+def test_after_an_update_that_failed_midway_only_another_update_is_served(server, client, monkeypatch):
+    def fail(*_, **__):
+        raise OSError("the disk has gone")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "read", fail)
+        status, message = refusal(client.post(UPDATE, json={"model_path": "next"}))
+    assert (status, "the disk has gone" in message) == (500, True), message
+    for reply in (client.get("/health"), client.post(COMPLETE, json=GREEDY | {"stream": True})):
+        status, message = refusal(reply)
+        assert (status, "failed midway" in message) == (503, True)
+    assert client.post(UPDATE, json={"model_path": "first"}).status_code == 200
+    assert (client.get("/health").json(), choice_from(client)) == ({"status": "ok"}, server.first)
 
 
 @pytest.mark.parametrize(("mode", "status"), [("keep", 200), ("wait", 200), ("abort", 503)])
