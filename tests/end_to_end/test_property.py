@@ -4,6 +4,7 @@ A case is one batch, and ten in turn share an engine and its prefix cache. AUTOD
 Engines take turns through every kind of drafter, of weight format and of KV cache, whose self-check runs after every
 step. AUTODEPLOY_TEST_CACHES, such as "delta mamba2 jamba", keeps to some kinds of cache or to some methods.
 Half of the engines run behind the GPU's runner, whose steps overlap.
+A quarter of them also have an adapter for each request, and sleep or change their weights during some cases.
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ import pytest
 import torch
 
 from autodeploy import LLM, KvCacheConfig, SamplingParams
+from tests.end_to_end.changes import WeightChanges, save_adapters
 from tests.factories.checkpoint.quantized.originals import DATA
 from tests.factories.drafters.heads.made import FAVOURED
 from tests.factories.drafters.heads.probe import CHAIN, DYNAMIC, STATIC
@@ -35,6 +37,7 @@ STORED["gguf"] = min(DATA.glob("gguf/every-type-*.gguf"))
 SLOW_SEEDS = {*range(10, 5 * len(CACHES))} - {13, 14, 17, 19, 21, 23, 24, 28}
 IN_TRITON = range(30, 32)  # Of each hundred engines, those whose `follow_on` is the GPU's, if they run ahead.
 FP8_CACHE_EVERY = 3  # So that, round by round, each kind of engine has its turn with an FP8 KV cache.
+CHANGING_EVERY = 4  # The same for adapters, processed logprobs, updates and sleep.
 SCHEDULE = {"draft_len_schedule": {1: 4, 2: 0, 4: 1}}
 
 
@@ -109,19 +112,25 @@ def models(narrow, heads, tmp_path_factory):
         return target, drafters
 
     @functools.cache
-    def with_cache(kind, kv_cache_dtype):
+    def with_options(kind, kv_cache_dtype, is_changing):
         target, drafters = of_kind(kind)
         target = target | {"kv_cache_dtype": kv_cache_dtype}
+        adapters = []
+        if is_changing:
+            target |= {"enable_lora": True, "logprobs_mode": "processed_logprobs"}
+            adapters = save_adapters(target["model"], tmp_path_factory.mktemp("adapters"))
         uncached = KvCacheConfig(enable_block_reuse=False)
-        return target, LLM(**target, kv_cache_config=uncached, disable_overlap_scheduler=True), drafters
+        return target, LLM(**target, kv_cache_config=uncached, disable_overlap_scheduler=True), drafters, adapters
 
-    return with_cache
+    return with_options
 
 
 @pytest.mark.filterwarnings("ignore:.*no kernels of their own")
 @pytest.mark.parametrize("seed", [thorough(seed) if seed in SLOW_SEEDS else seed for seed in range(ENGINES)])
 def test_every_request_equals_its_solo_run(models, seed, record_property, monkeypatch):
-    target, reference, drafters = models(kind_of(seed), "fp8" if seed % FP8_CACHE_EVERY == 0 else "auto")
+    is_changing = seed % CHANGING_EVERY == 1
+    kv_cache_dtype = "fp8" if seed % FP8_CACHE_EVERY == 0 else "auto"
+    target, reference, drafters, adapters = models(kind_of(seed), kv_cache_dtype, is_changing)
     rng = random.Random(seed)
     sizes = {"dynamic_tree_max_topK": rng.randint(1, 4), "max_total_draft_tokens": rng.randint(1, 12)}
     suffixes = {"is_public_pool": rng.random() < 0.7, "max_pool_bytes": rng.choice([2**11, 2**20])}
@@ -147,13 +156,18 @@ def test_every_request_equals_its_solo_run(models, seed, record_property, monkey
         max_num_tokens=rng.choice([2, 5, 16, 37, 200]),
         max_batch_size=rng.randint(2, 8),
         disable_overlap_scheduler=rng.random() < 0.3,
+        **({"max_loras": rng.randint(1, 3), "max_lora_rank": rng.choice([8, 32])} if is_changing else {}),
     )
+    changes = WeightChanges(llm, target["model"], drafting.get("model")) if is_changing else None
     prefixes, letters = [rng.choices(range(256), k=30) for _ in range(2)], reference.tokenizer.decode(FAVOURED[:2])
     requests = [random_request(rng, prefixes, letters) for _ in range(16)]
     if kind_of(seed) == "longrope":  # By chance, none of the others may cross the switch.
         requests[0] = prefixes[0][: ROPE_SWITCH - 3], SamplingParams(max_tokens=9, logprobs=1, ignore_eos=True)
     torch.set_num_threads(1)
-    expected = [reference.generate(*request)[0] for request in requests]
+    chosen = [{"lora_request": rng.choice([None, *adapters])} if adapters else {} for _ in requests]
+    expected = [reference.generate(*request, **adapter)[0] for request, adapter in zip(requests, chosen, strict=True)]
+    if adapters:
+        assert list(map(compared, expected)) != [compared(reference.generate(*request)[0]) for request in requests]
     if kind_of(seed) == "longrope":
         spans = [(len(solo.prompt_token_ids), len(solo.outputs[0].token_ids)) for solo in expected]
         assert any(prompt <= ROPE_SWITCH < prompt + answer - 1 for prompt, answer in spans), "no request crosses it"
@@ -189,8 +203,11 @@ def test_every_request_equals_its_solo_run(models, seed, record_property, monkey
             planner.machine = Machine(knee=[40, 40, 40, 5, 1][case % 5], draft=0.05 if case == 6 else 0.0005)
         picks = rng.choices(range(16), k=rng.randint(1, 7))
         with llm.engine_client._lock:  # They arrive together.
-            streams = [llm.generate_async(*requests[pick], streaming=True) for pick in picks]
+            streams = [llm.generate_async(*requests[pick], streaming=True, **chosen[pick]) for pick in picks]
             doomed = {stream: rng.randint(1, 12) for stream in streams if rng.random() < 0.2}
+        version = llm.weights_version
+        if changes and case % 2:
+            changes.make_next([(requests[pick], chosen[pick], expected[pick]) for pick in picks])
         for pick, stream in zip(picks, streams, strict=True):
             *earlier, result = stream
             for out, solo in zip(result.outputs, expected[pick].outputs, strict=True):
@@ -199,11 +216,13 @@ def test_every_request_equals_its_solo_run(models, seed, record_property, monkey
                     solo.token_ids[: len(out.token_ids)],
                     solo.logprobs[: len(out.token_ids)],
                 )
+            assert result.weights_version == version
             was_aborted = any(out.finish_reason == "abort" for out in result.outputs)
             assert stream in doomed if was_aborted else compared(result) == compared(expected[pick])
             counts = vars(result.metrics) | {"requests": 1, "aborted": was_aborted}
             totals = {name: total + counts[name] for name, total in totals.items()}
         assert_all_pages_free(llm)
     assert totals["accepted"] > 0
+    assert not changes or changes.num_changed or kind_of(seed) == "gguf"
     assert not runs_ahead or engine.runner.num_overlapped > 0
     record_property("totals", totals | {"overlapped_steps": engine.runner.num_overlapped if runs_ahead else 0})
