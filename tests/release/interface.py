@@ -22,11 +22,12 @@ from autodeploy.serve.responses.request import ResponsesRequest
 from autodeploy.serve.tokens import DetokenizeBody, TokenizeBody
 
 MODULES = ["", ".factories", ".inspect", ".kernels.acceptance", ".scale", ".serve", ".testing", ".train", ".transforms"]
+MODULES += [".trl"]
 # The public methods and attributes of the classes that those modules export, under the name of the class or of a base.
 # The fields of a dataclass, and the arguments of every constructor, are public without being listed.
 MEMBERS = {
     "LLM": """chat chat_async from_engine_args generate generate_async get_default_sampling_params get_metrics
-        get_tokenizer graphs reset_prefix_cache shutdown""",
+        get_tokenizer graphs is_sleeping reset_prefix_cache shutdown sleep update_weights wake_up weights_version""",
     "CompletionOutput": "content parts reasoning_content",
     "Context": "graph rank",
     "DecodingConfig": "method name",
@@ -34,6 +35,7 @@ MEMBERS = {
     "Eagle3TargetModel": "from_pretrained generate_eagle3_data set_aux_hidden_states_layers",
     "EagleDrafterFactory": "aux_hidden_layers build_model load_or_random_init method",
     "EngineArgs": "add_cli_args from_cli_args",
+    "GRPOTrainer": "llm",
     "LoadReport": "loaded renamed",
     "RequestOutput": "num_cached_tokens",
     "SamplingParams": "acceptance_rule",
