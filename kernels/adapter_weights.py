@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-ADAPTABLE = "adaptable"
+LAYERS = "layers"
 """In the `meta` of an exported graph: a list of `Layer`."""
 
 
 class Layer(NamedTuple):
-    """A module that the graph calls. `kind` is "linear", "embedding", or "transposed" for GPT-2's Conv1D."""
+    """A layer of the language model. `kind` is "linear", "embedding", or "transposed" for GPT-2's Conv1D."""
 
     path: str
     name: str  # What the graph's nodes call it.
     weight: str  # Tied layers have the same.
     kind: str
+    is_called: bool  # PEFT's branch runs in the layer's forward pass, and not where its weight is only read.
+    only_multiplies: bool  # Otherwise, adding to its product is not the same as adding to its result.
     is_adapted: bool  # By the model's own adapter.
 
 

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from autodeploy.kernels.private_torch import OpOverload
+from autodeploy.transforms.ir.graph import IDLE_LAYERS
 from autodeploy.transforms.lower.isolate_fallbacks import PerRow
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
@@ -69,7 +70,7 @@ def dump(module: GraphModule) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     bodies = {name: dump(part.body)[0] for name, part in module.named_children() if isinstance(part, PerRow)}
     attributes = {node.target: module.get_buffer(node.target) for node in module.graph.find_nodes(op="get_attr")}
     constants = {name: tensor.contiguous().clone() for name, tensor in attributes.items() if not tensor.is_meta}
-    return {"nodes": nodes, "bodies": bodies}, constants
+    return {"nodes": nodes, "bodies": bodies, IDLE_LAYERS: module.meta.get(IDLE_LAYERS, [])}, constants
 
 
 def load(description: dict[str, Any], constants: dict[str, torch.Tensor]) -> GraphModule:
@@ -83,4 +84,6 @@ def load(description: dict[str, Any], constants: dict[str, torch.Tensor]) -> Gra
         nodes[name].meta = meta
         if op == "get_attr":
             attributes[target] = constants.get(target, meta["val"])
-    return GraphModule(attributes, graph)
+    module = GraphModule(attributes, graph)
+    module.meta[IDLE_LAYERS] = description[IDLE_LAYERS]
+    return module

@@ -148,8 +148,7 @@ class _Stages:
     @functools.cached_property
     def _loaded(self) -> GraphModule:
         target, pipeline = self._deployment.target, Pipeline(self._deployment.config.transforms)
-        last = structure(target, self._context, pipeline)[0] if target.adapter else list(self.graphs.values())[-1]
-        module = GraphModule(last, copy.deepcopy(last.graph))
+        module, _ = structure(target, self._context, pipeline)
         pipeline.run(pipeline.weights, module, dataclasses.replace(self._context, adapter=target.adapter_weights()))
         return module
 

@@ -40,8 +40,8 @@ class CompiledSlots:
 class OwnAdapter:
     """Gives new values to the adapter that a model was compiled with. Its layers and ranks stay as they are.
 
-    Tensors go by the names that PEFT saves them under, less `base_model.model.`. Only `write` changes anything, and
-    all ranks must call that together.
+    Tensors go by the names that PEFT saves them under, less `base_model.model.`. It changes nothing: the caller
+    writes the result to slot 0.
     """
 
     def __init__(self, model: CausalLMFactory, module: GraphModule) -> None:
@@ -51,10 +51,6 @@ class OwnAdapter:
         keys = [key for branch in self._branches.values() for key in branch.keys]
         self._expected = {without_prefix(key): model.adapter.checkpoint.meta_tensor(key) for key in keys}
 
-    def is_factor(self, name: str) -> bool:
-        """Whether a tensor belongs to some branch. Any other replaces one of the base's."""
-        return stored_layer(name) is not None
-
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> AdapterWeights:
         """The running adapter, with some or all of its tensors replaced."""
         return self._updated(self._running.name, tensors, {})
@@ -62,7 +58,7 @@ class OwnAdapter:
     def from_folder(self, adapter: Adapter) -> AdapterWeights:
         """That adapter's branches, with its own scaling."""
         with adapter.opened.reading():
-            keys = {without_prefix(key): key for key in adapter.checkpoint.entries if self.is_factor(key)}
+            keys = {without_prefix(key): key for key in adapter.checkpoint.entries if stored_layer(key)}
             if missing := self._expected.keys() - keys:
                 raise CheckpointError(f"The adapter {adapter.name} lacks the running one's {listed(missing)}")
             scalings = {}
@@ -75,9 +71,6 @@ class OwnAdapter:
                 scalings[layer] = adapter.config.scaling(stored)
             tensors = {name: adapter.checkpoint.read(key) for name, key in keys.items()}
             return self._updated(adapter.name, tensors, scalings)
-
-    def write(self, adapter: AdapterWeights) -> None:
-        self._tables.write(0, adapter)
 
     @property
     def _running(self) -> AdapterWeights:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.fx import GraphModule
@@ -10,14 +11,15 @@ from torch.fx import GraphModule
 from autodeploy.base.errors import UnsupportedModelError
 from autodeploy.compiler.probe import ProbedRow, probe_sequences, run_probe
 from autodeploy.compiler.rounding import Rounding
+from autodeploy.compiler.trial_adapter import TrialAdapter
+from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.checkpoint.keymap import listed
-from autodeploy.factories.target.causal_lm import CausalLMFactory
+from autodeploy.factories.target.causal_lm import AddHooks, CausalLMFactory
 from autodeploy.factories.target.streamed_products import StreamedProducts
 from autodeploy.kernels import ops
 from autodeploy.kernels.cache_format import CACHE_FORMATS
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.graph import calls
-from autodeploy.transforms.pipeline import Pass
 from autodeploy.transforms.settings import Pipeline
 
 # Errors are root mean squares, as a share of the logits' spread.
@@ -95,6 +97,7 @@ class CompileCheck:
 
     So the two never hold their weights at the same time. Ranks after the first only take part in the steps.
     An FP8 cache's noise would hide most faults, so its graph is checked with a float32 cache first.
+    A graph with room for adapters runs a random one, as transformers does.
     """
 
     def __init__(self, model: CausalLMFactory, packed: GraphModule, context: Context) -> None:
@@ -107,9 +110,10 @@ class CompileCheck:
         self._rounding = Rounding(packed, self._strict_context)
         self._tolerance = Tolerance(packed, self._rounding)
         self._products = StreamedProducts(context.gpu)
+        self._adapter = TrialAdapter(model, packed, context.adapter_room)
         if context.rank:
             return
-        self._expected = model.eager_logits(self._sequences, self._rounding.weights, id, self._products)
+        self._expected = self._eager_logits(self._rounding.weights)
         if self._rounding.of_activations:  # That of a 16-bit KV cache alone is seldom large enough to be asked for.
             _ = self._noise
         if self._has_fp8_cache:
@@ -119,8 +123,10 @@ class CompileCheck:
 
     def compare(self, loaded: GraphModule, pipeline: Pipeline) -> None:
         gpu_passes = pipeline.enabled(pipeline.gpu)
-        rows = self._probed(loaded, gpu_passes)
-        fp8_rows = run_probe(loaded, self._context, self._sequences, gpu_passes) if self._has_fp8_cache else []
+        with self._adapter.written(loaded) as slot:
+            probe = functools.partial(run_probe, loaded, sequences=self._sequences, gpu_passes=gpu_passes, slot=slot)
+            rows = self._probed(probe)
+            fp8_rows = probe(self._context) if self._has_fp8_cache else []
         if self._context.rank:
             return
         errors = self._errors(rows)
@@ -130,12 +136,21 @@ class CompileCheck:
             allowed = self._tolerance.allowed(error, lambda: typical(self._noise))
             if error > allowed:
                 advice = ", or does not survive rounding to its dtype or quantization" * (allowed == _MAX_TOLERANCE)
+                if self._context.adapter_room:
+                    advice += ", or if it loads without enable_lora, has a layer that cannot take adapters"
                 advice += ". `autodeploy check` names the layer and the pass."
                 if pipeline.has_own_passes:
                     advice += " If a pass of yours is meant to change them, add 'check': False to transforms."
                 raise _wrong(self._model.name, error, allowed, f" {stage}", advice)
         if fp8_rows:
             self._judge_fp8_cache(_rms(self._errors(fp8_rows)))
+
+    def _eager_logits(self, weights: WeightSource, add_rounding: AddHooks = id) -> torch.Tensor:
+        def add_hooks(model: Any) -> None:
+            add_rounding(model)
+            self._adapter.add_hooks(model)
+
+        return self._model.eager_logits(self._sequences, weights, add_hooks, self._products)
 
     @functools.cached_property
     def _noise(self) -> torch.Tensor:
@@ -144,7 +159,7 @@ class CompileCheck:
     def _noise_of(self, rounding: Rounding) -> torch.Tensor:
         """How far the kernels' rounding moves each row of transformers' own logits."""
         with rounding.imitated() as add_hooks:
-            noisy = self._model.eager_logits(self._sequences, rounding.noisy_weights, add_hooks, self._products)
+            noisy = self._eager_logits(rounding.noisy_weights, add_hooks)
         return _row_errors(noisy, self._expected).flatten()
 
     def _errors(self, rows: list[ProbedRow]) -> torch.Tensor:
@@ -165,13 +180,13 @@ class CompileCheck:
         elif error > _MAX_TOLERANCE:
             self.warnings.append(f"{harm}, on random tokens. {advice} if its answers suffer.")
 
-    def _probed(self, loaded: GraphModule, gpu_passes: list[Pass]) -> list[ProbedRow]:
+    def _probed(self, probe: Callable[[Context], list[ProbedRow]]) -> list[ProbedRow]:
         """Keys or values beyond float16's range fail only the requests that have them, so they do not fail this."""
         context = self._strict_context
-        rows = run_probe(loaded, context, self._sequences, gpu_passes)
+        rows = probe(context)
         if context.cache_format != CACHE_FORMATS["float16"] or all(row.logits.isfinite().all() for row in rows):
             return rows
-        rows = run_probe(loaded, _with_float32_cache(context), self._sequences, gpu_passes)
+        rows = probe(_with_float32_cache(context))
         if all(row.logits.isfinite().all() for row in rows):
             self.warnings.append(f"{self._model.name} overflows a float16 KV cache: pass kv_cache_dtype='float32'.")
         return rows

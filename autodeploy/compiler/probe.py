@@ -100,9 +100,15 @@ def _tree(path: list[int], vocab_size: int, *, has_decoys: bool) -> tuple[Tree, 
 
 class _Probe:
     def __init__(
-        self, module: GraphModule, context: Context, sequences: list[list[int]], gpu_passes: list[Pass]
+        self,
+        module: GraphModule,
+        context: Context,
+        sequences: list[list[int]],
+        gpu_passes: list[Pass],
+        slot: int | None,
     ) -> None:
         self.rows: list[ProbedRow] = []
+        self._adapter_slots = None if slot is None else np.full(len(sequences), slot)
         self._tokens = sequences
         self._vocab_size = shape(outputs(module)["logits"])[-1]
         paged = GraphModule(module, copy.deepcopy(module.graph))
@@ -140,6 +146,7 @@ class _Probe:
             self._kv_cache.allocate(sequence, min(end, root) + len(tree.tokens))
 
         batch = Batch.open(self._sequences)
+        batch.adapter_slots = self._adapter_slots
         for index, nodes in enumerate(trees):
             batch.set_rows(index, min(end, batch.length[index] - 1) - batch.start[index], len(nodes))
         inputs = InputBuilder(self._vocab_size).build(batch, self._kv_cache.page_tables(batch))
@@ -164,12 +171,13 @@ class _Probe:
 
 
 def run_probe(
-    module: GraphModule, context: Context, sequences: list[list[int]], gpu_passes: list[Pass]
+    module: GraphModule, context: Context, sequences: list[list[int]], gpu_passes: list[Pass], slot: int | None = None
 ) -> list[ProbedRow]:
-    """`module` has its weights, but no KV cache yet. The sequences have one length, and run packed together."""
+    """`module` has its weights, but no KV cache yet. The sequences have one length, and run packed together, with the
+    adapter in `slot`."""
     length = len(sequences[0])
     with progress.stage("Checking the compiled model", total=3) as stage:
-        probe = _Probe(module, context, sequences, gpu_passes)
+        probe = _Probe(module, context, sequences, gpu_passes, slot)
         if first_chunk := (length // 2 - 1) // 2:
             probe.step("in prefill", first_chunk)
         stage.advance()

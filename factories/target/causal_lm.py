@@ -6,7 +6,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import transformers
@@ -29,16 +29,17 @@ from autodeploy.factories.checkpoint.mtp import StoredHead
 from autodeploy.factories.checkpoint.tokenizer import has_tokenizer, load_tokenizer
 from autodeploy.factories.checkpoint.weights import MappedWeights, RandomWeights
 from autodeploy.factories.target import embedding_models, implementations, tracing
-from autodeploy.factories.target.adaptable import called_layers
+from autodeploy.factories.target.adaptable import describe_layers
 from autodeploy.factories.target.config_facts import config_facts
 from autodeploy.factories.target.hollow import StreamWeights, hollow_out
 from autodeploy.factories.target.overrides import overridden_fields
 from autodeploy.factories.target.rotary import switch_rope_by_row
 from autodeploy.factories.target.streamed_products import StreamedProducts
 from autodeploy.factories.target.time_steps import limit_time_steps
-from autodeploy.kernels.adapter_weights import ADAPTABLE, AdapterWeights
+from autodeploy.kernels.adapter_weights import LAYERS, AdapterWeights
 from autodeploy.kernels.weight_format import WeightFormat
 
+T = TypeVar("T")
 AddHooks = Callable[[Any], object]
 """Is given transformers' model before it runs."""
 
@@ -110,11 +111,7 @@ class CausalLMFactory(Factory):
 
     def compiled_branches(self) -> dict[str, Branch]:
         """Those of its adapter, but for any in the vision tower, which transformers runs."""
-        branches = self.adapter_map.branches if self.adapter_map else {}
-        if not (branches and self._has_vision):
-            return branches
-        compiled = tuple(f"{path}." for path in self._remembered("language model", self._language_model_paths))
-        return {layer: branch for layer, branch in branches.items() if f"{layer}.".startswith(compiled)}
+        return self._in_language_model(self.adapter_map.branches) if self.adapter_map else {}
 
     def adapter_weights(self) -> AdapterWeights | None:
         return self.adapter.in_memory(self.compiled_branches()) if self.adapter else None
@@ -250,7 +247,8 @@ class CausalLMFactory(Factory):
             else:
                 module = tracing.export(model, names, *rope_lengths)
         adapted = {} if self._traces_branches else self.compiled_branches()
-        module.meta[ADAPTABLE] = called_layers(model, names, module, adapted)
+        layers = self._in_language_model(dict(model.named_modules()))
+        module.meta[LAYERS] = describe_layers(layers, names, module, adapted)
         return module
 
     def eager_logits(
@@ -370,6 +368,12 @@ class CausalLMFactory(Factory):
         with self._refusing("take images"):
             embedding = self._meta_model.get_input_embeddings()
             return next(path for path, module in self._meta_model.named_modules() if module is embedding)
+
+    def _in_language_model(self, by_path: dict[str, T]) -> dict[str, T]:
+        if not self._has_vision:
+            return by_path
+        parts = tuple(f"{path}." for path in self._remembered("language model", self._language_model_paths))
+        return {path: entry for path, entry in by_path.items() if f"{path}.".startswith(parts)}
 
     def _language_model_paths(self) -> list[str]:
         model = self._meta_model

@@ -1,4 +1,5 @@
 // Adds each row's LoRA adapter to a product. Rows that share an adapter read it together, and each sum has one order.
+// Decoding is bound by memory, and the processor's own prefetching reads these streams at full speed.
 #include <numeric>
 #include <span>
 #include <vector>
@@ -14,7 +15,6 @@ namespace {
 constexpr int kSide = kVectorRegisters / kParts >= 32 ? 4 : 2;
 constexpr i64 kGroupRows = 16;  // Their inputs stay in the second-level cache.
 constexpr i64 kRun = 512;       // The outputs that a task finishes for a group.
-constexpr i64 kAhead = 256;     // Floats to fetch ahead in each row of an adapter's matrices.
 
 // Rows that have one slot, which is -1 for the base.
 struct Group {
@@ -56,10 +56,7 @@ void shrink_tile(const float* const* x, const float* down, i64 inputs, i64 count
   const auto add = [&](i64 k, i64 remaining) __attribute__((always_inline)) {
     Vec weights[kSide];
     AD_UNROLL
-    for (int j = 0; j < kSide; ++j) {
-      __builtin_prefetch(factors[j] + k + kAhead + (k + kAhead < inputs ? 0 : (kSide - 1) * inputs));
-      weights[j] = load(factors[j] + k, remaining);
-    }
+    for (int j = 0; j < kSide; ++j) weights[j] = load(factors[j] + k, remaining);
     AD_UNROLL
     for (int r = 0; r < R; ++r) {
       const Vec values = load(x[r] + k, remaining);
@@ -86,11 +83,7 @@ AD_INLINE void expand_tile(const float* const* low, i64 rank, const float* up, i
   for (i64 j = 0; j < rank; ++j) {
     Vec weights[V];
     AD_UNROLL
-    for (int v = 0; v < V; ++v) {
-      const float* from = up + j * stride + at + v * kLanes;
-      __builtin_prefetch(from + kAhead / 2, 0, 2);
-      weights[v] = load(from, remaining);
-    }
+    for (int v = 0; v < V; ++v) weights[v] = load(up + j * stride + at + v * kLanes, remaining);
     AD_UNROLL
     for (int r = 0; r < R; ++r) {
       const Vec value = splat(low[r][j]);

@@ -11,7 +11,8 @@ from autodeploy.check.training_signs import Look, look_of
 from autodeploy.check.weights import check_weights
 from autodeploy.factories import EagleDrafterFactory
 from autodeploy.testing import assert_weights_load
-from tests.factories.checkpoint.test_fine_tunes import adapted, saved_base
+from tests.adapters import adapted
+from tests.factories.checkpoint.test_fine_tunes import saved_base
 from tests.factories.drafters.heads.made import EMBEDDING, HEADS, Made
 from tests.factories.drafters.heads.test_published_cases import DATA, MEANINGS, TARGET, assert_close, case
 from tests.factories.drafters.methods.mtp.made import save_with_head

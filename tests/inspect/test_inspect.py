@@ -22,9 +22,9 @@ from autodeploy.inspect.step_sections import sections
 from autodeploy.kernels import ops
 from autodeploy.kernels.weight_format import INT8
 from autodeploy.transforms import calls, emit
+from tests.adapters import adapted
 from tests.factories.checkpoint.layouts import edit_json
 from tests.factories.checkpoint.quantized.originals import DATA, safetensors_original
-from tests.factories.checkpoint.test_fine_tunes import adapted
 from tests.factories.drafters.heads.made import FAVOURED
 from tests.models import save_tiny
 

@@ -8,7 +8,7 @@ import torch
 from autodeploy.kernels import ops
 from autodeploy.kernels.ops.packing import interleave, pack, stack_experts
 from autodeploy.kernels.weight_format import WeightFormat
-from tests.kernels.cases import CASES, FLOATS, FP8, randn, weight_in
+from tests.kernels.cases import CASES, FLOATS, FP8, ints, lora_tables, randn, weight_in
 from tests.kernels.invariance import ROWWISE, Sequence, assert_ignores_other_rows, assert_nodes_equal_their_paths
 from tests.kernels.stateful import LAYERS, assert_every_route_gives_the_same_bits
 from tests.kernels.weights import FORMATS
@@ -45,6 +45,22 @@ def test_experts_ignore_the_other_rows_and_only_the_chosen_are_read(name, isa):
         torch.cat([ops.packed_expert_linear(*row, *rest) for row in zip(x.split(1), chosen.split(1), strict=True)]),
     )
     assert not ops.packed_expert_linear(x * 0, torch.tensor([4.0]), *rest).any()
+
+
+def test_an_adapter_ignores_its_neighbours_its_slot_and_the_room(isa):
+    x, y, bias, slots = randn(70, 150), randn(70, 1200), randn(1200), ints([2, -1, 0, 2, 2] * 14)
+    starts, *tables = lora_tables([600, 600], 150, [[2, 3], [0, 0], [7, 9]], 12, [0, 0, 1])
+    torch.set_num_threads(3)
+    together = ops.add_lora(y, x, slots, bias, True, "silu", starts, *tables)
+    torch.set_num_threads(1)
+    for row, slot in enumerate(slots.tolist()):
+        if slot < 0:
+            expected = ops.mul(ops.activation(y[[row], :600], "silu"), y[[row], 600:])
+        else:
+            ranks, down, up, *gains = (table[ints([slot])] for table in tables)
+            own = starts, ranks, down[:, :, :9], up[:, :9], *gains
+            expected = ops.add_lora(y[[row]], x[[row]], None, bias, True, "silu", *own)
+        assert torch.equal(together[[row]], expected)
 
 
 def test_a_tail_rounds_like_the_body(isa):

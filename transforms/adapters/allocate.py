@@ -10,22 +10,19 @@ from autodeploy.base.memory import free_bytes
 from autodeploy.kernels import memory, ops
 from autodeploy.kernels.ops.operand import Operand
 from autodeploy.transforms.adapters.loaded_matrix import base_product, row_reader
-from autodeploy.transforms.adapters.segments import Segment, Use, decode
+from autodeploy.transforms.adapters.segments import Use, segments_of
 from autodeploy.transforms.adapters.tables import TABLES, AdapterTables, Site
 from autodeploy.transforms.ir.context import AdapterRoom, Context
 from autodeploy.transforms.ir.edit import add_attribute, emit, replace
-from autodeploy.transforms.ir.graph import arguments, calls, gpu_matrix, named_arguments, numel
+from autodeploy.transforms.ir.graph import IDLE_LAYERS, arguments, calls, gpu_matrix, named_arguments, numel
 
 _Spec = tuple[tuple[int, ...], torch.dtype]
 _NAMES = "starts", "ranks", "down", "up", "has_gains", "gains"
-
-
-def _segments(node: Node) -> list[Segment]:
-    return decode(named_arguments(node)["segments"])
+_MOSTLY_USED_RANK = 32  # In larger tables, huge pages would make a small adapter pay for rows that it never touches.
 
 
 def _only_scales(node: Node) -> bool:
-    return _segments(node)[0].use == Use.GAINS
+    return segments_of(node)[0].use == Use.GAINS
 
 
 def _factor_dtype(product: Node, context: Context) -> torch.dtype:
@@ -38,7 +35,7 @@ def _factor_dtype(product: Node, context: Context) -> torch.dtype:
 
 def _specs(node: Node, room: AdapterRoom, context: Context) -> list[_Spec]:
     y, x, *_ = arguments(node)
-    count, outputs = len(_segments(node)), numel(y)
+    count, outputs = len(segments_of(node)), numel(y)
     if _only_scales(node):
         rank, inputs, dtype = 1, outputs // count, torch.float32
     else:
@@ -73,16 +70,17 @@ def allocate_adapters(module: GraphModule, context: Context) -> int:
     specs = [spec for node in nodes for spec in _specs(node, room, context)]
     if context.adapter_room and not context.on_meta:
         _check_room(specs, room, context)
-    allocated = iter(memory.allocate(specs, on_meta=context.on_meta, gpu=context.gpu))
+    huge_pages = context.adapter is not None or room.max_rank <= _MOSTLY_USED_RANK
+    allocated = iter(memory.allocate(specs, huge_pages=huge_pages, on_meta=context.on_meta, gpu=context.gpu))
     sites = []
     for number, node in enumerate(nodes):
         y, x, *_ = given = arguments(node)
         tensors = {name: next(allocated) for name in _NAMES}
         read_rows = None if context.on_meta or _only_scales(node) else row_reader(y, x, context)
-        sites.append(Site(_segments(node), read_rows, y.target is ops.packed_embedding, **tensors))
+        sites.append(Site(segments_of(node), read_rows, y.target is ops.packed_embedding, **tensors))
         stored = [add_attribute(module, node, f"lora_{name}_{number}", tensor) for name, tensor in tensors.items()]
         replace(node, emit(node, ops.add_lora, *given[:-1], *stored))
-    tables = module.meta[TABLES] = AdapterTables(sites, room, context.ranks)
+    tables = module.meta[TABLES] = AdapterTables(sites, room, module.meta.get(IDLE_LAYERS, []), context.ranks)
     if context.adapter:
         tables.check(context.adapter)
     if not context.on_meta:

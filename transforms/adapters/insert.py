@@ -6,12 +6,12 @@ Each product keeps its matrix. It only leaves its activation and its gate to the
 from torch.fx import GraphModule, Node
 
 from autodeploy.kernels import ops
-from autodeploy.kernels.adapter_weights import ADAPTABLE
+from autodeploy.kernels.adapter_weights import LAYERS
 from autodeploy.kernels.private_torch import op_name
 from autodeploy.transforms.adapters.segments import Segment, SegmentFinder, Use, encode
 from autodeploy.transforms.ir.context import Context
 from autodeploy.transforms.ir.edit import add_input, as_vector, emit, replace
-from autodeploy.transforms.ir.graph import arguments, aten, calls, is_static, numel, shape
+from autodeploy.transforms.ir.graph import IDLE_LAYERS, arguments, aten, calls, is_static, numel, shape
 from autodeploy.transforms.ir.stored_weights import evaluate, stored_names
 
 
@@ -89,10 +89,13 @@ class _Inserter:
 
 def insert_adapters(module: GraphModule, context: Context) -> int:
     """With room for adapters, every layer gets a site. Otherwise those of the model's own adapter do."""
-    layers = module.meta.get(ADAPTABLE, [])
+    layers = module.meta.get(LAYERS, [])
     if not (wanted := [layer for layer in layers if layer.is_adapted or context.adapter_room]):
         return 0
-    inserter = _Inserter(module, context, SegmentFinder(layers, wanted))
+    weights = {node.target for node in module.graph.find_nodes(op="get_attr")}
+    module.meta[IDLE_LAYERS] = [layer.path for layer in wanted if not layer.is_called or layer.weight not in weights]
+    called = [layer for layer in layers if layer.is_called]
+    inserter = _Inserter(module, context, SegmentFinder(called, [layer for layer in wanted if layer.only_multiplies]))
     for node in calls(module, ops.linear, ops.gated_linear, ops.embedding, ops.expert_linear):
         if site := getattr(inserter, op_name(node.target))(node):
             replace(node, site)

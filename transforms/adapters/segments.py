@@ -2,7 +2,6 @@
 
 import enum
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,11 +11,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from autodeploy.kernels.adapter_weights import Layer
-from autodeploy.transforms.ir.graph import arguments, aten, shape
-from autodeploy.transforms.ir.module_names import module_name
+from autodeploy.transforms.ir.graph import arguments, aten, named_arguments, shape
+from autodeploy.transforms.ir.module_names import module_name, shared_start
 
-_VIEWS: dict[Any, Any] = {op: op for op in (aten.t.default, aten.transpose.int, aten.narrow.default)}
-_VIEWS[aten.reshape.default] = aten.view.default
+_TRANSPOSES = aten.t.default, aten.numpy_T.default, aten.transpose.int, aten.permute.default
+_VIEWS: dict[Any, Any] = {op: op for op in (*_TRANSPOSES, aten.narrow.default)} | {
+    aten.reshape.default: aten.view.default
+}
 
 
 class Use(enum.StrEnum):
@@ -42,8 +43,10 @@ def encode(segments: Iterable[Segment]) -> str:
     return json.dumps(list(segments))
 
 
-def decode(text: str) -> list[Segment]:
-    return [Segment(width, layer, Use(use), *firsts) for width, layer, use, *firsts in json.loads(text)]
+def segments_of(site: Node) -> list[Segment]:
+    """Those of a call of `lora_site`."""
+    stored = json.loads(named_arguments(site)["segments"])
+    return [Segment(width, layer, Use(use), *firsts) for width, layer, use, *firsts in stored]
 
 
 def _stored_view(node: Node) -> tuple[Node, Tensor] | None:
@@ -87,8 +90,8 @@ class SegmentFinder:
     def _layer(self, product: Node, stored: Node, is_lookup: bool) -> Layer | None:
         """Of layers that share a weight, the one whose name is the most like the node's."""
         tied = self._by_weight[str(stored.target), is_lookup]
-        name = f"{module_name(product)}."
-        return max(tied, key=lambda layer: len(os.path.commonprefix([f"{layer.name}.", name])), default=None)
+        name = module_name(product).split(".")
+        return max(tied, key=lambda layer: len(shared_start([layer.name.split("."), name])), default=None)
 
     def _segment(self, product: Node, stored: Node, matrix: Tensor, *, is_lookup: bool) -> Segment:
         """`matrix` is `[outputs, inputs]`. It must cover all of the layer's inputs, unless it is a rank's table."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from autodeploy.base.errors import UnsupportedModelError
+from autodeploy.base.log import logger
 from autodeploy.core.interfaces import RankGroup
 from autodeploy.kernels.adapter_weights import AdapterWeights, Factors
 from autodeploy.transforms.adapters.gains import column_lengths, row_lengths
@@ -37,10 +38,6 @@ class Site(NamedTuple):
     has_gains: Tensor
     gains: Tensor
 
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return self.starts, self.ranks, self.down, self.up, self.has_gains, self.gains
-
     def adapted(self, adapter: AdapterWeights) -> Iterator[tuple[int, slice, Segment, Factors]]:
         """The number, columns and factors of each segment that the adapter changes."""
         for number, (start, segment) in enumerate(zip(starts_of(self.segments), self.segments, strict=False)):
@@ -62,22 +59,29 @@ def starts_of(segments: Sequence[Segment]) -> list[int]:
 class AdapterTables:
     """Ranks make the same calls together. Whatever changes a table is queued on a GPU's current stream."""
 
-    def __init__(self, sites: Sequence[Site], room: AdapterRoom, ranks: RankGroup | None) -> None:
+    def __init__(
+        self, sites: Sequence[Site], room: AdapterRoom, idle_layers: Sequence[str], ranks: RankGroup | None
+    ) -> None:
         self.sites = sites
         self.room = room
         self.held: list[AdapterWeights | None] = [None] * room.slots
+        self._idle_layers = set(idle_layers)
         self._ranks = ranks
         self._layers = {segment.layer for site in sites for segment in site.segments}
         self._gains: dict[bytes, _Gains] = {}  # Under adapters' digests, the latest last.
 
     def check(self, adapter: AdapterWeights) -> None:
-        """Raises unless all of the adapter would take effect. Any thread may call it."""
-        unplaced = (layer for layer in adapter.layers if layer not in self._layers)
-        if unused := next((layer for layer in unplaced if not adapter.layers[layer].changes_nothing), None):
+        """Raises unless the adapter would do all that it does in PEFT. Any thread may call it."""
+        unplaced = [layer for layer in adapter.layers if layer not in self._layers]
+        unused = [layer for layer in unplaced if not adapter.layers[layer].changes_nothing]
+        if refused := [layer for layer in unused if layer not in self._idle_layers]:
             raise UnsupportedModelError(
-                f"The adapter {adapter.name} adapts {unused}, which the compiled language model does not run as a "
-                "layer of its own. Merge it into its base with PEFT, and give the merged model"
+                f"The adapter {adapter.name} adapts {refused[0]}, which is no plain layer of the language model. "
+                "Merge it into its base with PEFT, and give the merged model"
             )
+        if unused:
+            message = "The adapter %s has no effect on %d layers that the model does not run, such as %s."
+            logger.warning(message, adapter.name, len(unused), unused[0])
 
     def write(self, slot: int, adapter: AdapterWeights) -> None:
         gains = self._gains_of(adapter)
@@ -99,6 +103,10 @@ class AdapterTables:
             for columns, segment_gains in scaled:
                 site.gains[slot, columns] = segment_gains
         self.held[slot] = adapter
+
+    def clear(self, slot: int) -> None:
+        self.held[slot] = None
+        self.rewrite()
 
     def rewrite(self) -> None:
         """Fills every table again, for the weights that the graph has now."""
@@ -139,13 +147,7 @@ def adapter_tables(module: GraphModule) -> AdapterTables | None:
     return module.meta.get(TABLES)
 
 
-def adapter_buffers(module: GraphModule) -> list[Tensor]:
-    """The tensors whose contents `rewrite_adapters` restores."""
-    tables = adapter_tables(module)
-    return [tensor for site in (tables.sites if tables else ()) for tensor in site.tensors]
-
-
 def rewrite_adapters(module: GraphModule) -> None:
-    """Call it on all ranks once a loaded graph's weights have changed, or its `adapter_buffers` were lost."""
+    """Call it on all ranks once a loaded graph's weights have changed."""
     if tables := adapter_tables(module):
         tables.rewrite()

@@ -17,6 +17,9 @@ from autodeploy.kernels.private_torch import schema_of
 
 aten = torch.ops.aten
 
+IDLE_LAYERS = "idle_layers"
+"""In a graph's `meta`, also in the compile cache: the layers whose adapters cannot change its results."""
+
 
 def value(node: Node) -> Any:
     """The node's example value on the meta device."""

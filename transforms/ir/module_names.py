@@ -25,19 +25,19 @@ def any_layer(name: str) -> str:
     return _INDEX.sub("*", name, count=1)
 
 
-def _shared_start(sequences: Sequence[list[str]]) -> list[str]:
+def shared_start(sequences: Sequence[list[str]]) -> list[str]:
     shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*sequences, strict=False))
     return [parts[0] for parts in shared]
 
 
 def enclosing_name(nodes: Iterable[Node]) -> str:
     """The innermost module that holds all the nodes."""
-    return ".".join(_shared_start([module_name(node).split(".") for node in nodes]))
+    return ".".join(shared_start([module_name(node).split(".") for node in nodes]))
 
 
 def _joined(siblings: list[str]) -> str:
     words = [name.split("_") for name in siblings]
-    start, end = _shared_start(words), _shared_start([name_words[::-1] for name_words in words])
+    start, end = shared_start(words), shared_start([name_words[::-1] for name_words in words])
     middles = [name_words[len(start) : len(name_words) - len(end)] for name_words in words]
     if any(len(middle) != 1 or "." in middle[0] for middle in middles):
         return "+".join(siblings)
@@ -51,7 +51,7 @@ def fused_name(nodes: Sequence[Node]) -> str:
     if len(set(map(layer_name, names)) - {""}) > 1:
         names = list(map(any_layer, names))
     paths = [name.split(".") for name in dict.fromkeys(names)]
-    parent = _shared_start(paths)
+    parent = shared_start(paths)
     if parent in paths:
         return ".".join(parent)
     return ".".join([*parent, _joined([".".join(path[len(parent) :]) for path in paths])])

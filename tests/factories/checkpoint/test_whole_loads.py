@@ -17,8 +17,8 @@ from autodeploy.factories.checkpoint.reader import Checkpoint
 from autodeploy.factories.checkpoint.weight_files import main_file, weight_files
 from autodeploy.factories.drafters.heads.standalone import EagleDrafterFactory
 from autodeploy.factories.target.models import open_model
+from tests.adapters import adapted
 from tests.factories.checkpoint.layouts import LAYOUTS, edit_json
-from tests.factories.checkpoint.test_fine_tunes import adapted
 from tests.factories.drafters.methods.mtp.made import save_with_head
 from tests.llava import conversation, picture, save_llava
 from tests.models import (
