@@ -82,7 +82,6 @@ MARKED = {
     "packaging": ("test_packaging.py",),
     # Beside those that are marked where they stand.
     "thorough": (
-        "trl/test_grpo.py::test_a_lora_is_trained_in_one_process",
         "end_to_end/architectures/test_families.py::test_a_family[deepseek_v3]",
         "end_to_end/architectures/test_families.py::test_a_family[falcon]",
         "end_to_end/architectures/test_families.py::test_a_family[gemma3_text]",

@@ -15,6 +15,7 @@ from autodeploy.base.validation import without_none
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.structured_outputs import StructuredOutputsParams
 from autodeploy.llm import LLM
+from autodeploy.trl.candidates import split_ranked
 from autodeploy.trl.private_trl import Generation
 from autodeploy.trl.seeds import Seeds
 
@@ -71,7 +72,10 @@ class ColocatedGeneration(Generation):
         params = [SamplingParams(**fields | {"seed": seed}) for seed in self._seeds.draw(len(prompts))]
         with profiler or contextlib.nullcontext():
             results = self.engine.generate([{"prompt_token_ids": ids} for ids in prompts], params)
-        return prompts, [result.outputs[0].token_ids for result in results], *extract_logprobs(results), None
+        completions = [result.outputs[0].token_ids for result in results]
+        if self.return_sampling_mask:
+            return prompts, completions, *split_ranked(completions, *extract_logprobs(results))
+        return prompts, completions, *extract_logprobs(results), None
 
     def sleep(self) -> None:
         if self.enable_sleep_mode and self._has_weights:
@@ -86,13 +90,15 @@ class ColocatedGeneration(Generation):
         # FSDP gives a model a subclass of its own.
         kind: Any = next(kind for kind in type(base).__mro__ if not issubclass(kind, FSDPModule))
         model = kind.from_pretrained(None, config=config, state_dict=self.weights_on_cpu(), dtype=dtype)
-        model.generation_config = base.generation_config
+        model.generation_config, model.name_or_path = base.generation_config, base.name_or_path
         return model
 
     def _sampling_fields(self) -> dict[str, Any]:
         names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logprobs"
         fields = without_none({name: getattr(self, name) for name in names})
         fields |= {"max_tokens": self.max_completion_length, **self.generation_kwargs}
+        if self.return_sampling_mask:
+            fields["logprobs"] = fields["top_k"]
         if self.structured_outputs_regex is not None:
             fields["structured_outputs"] = StructuredOutputsParams(regex=self.structured_outputs_regex)
         return fields

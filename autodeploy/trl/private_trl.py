@@ -30,7 +30,6 @@ class Generation(VLLMGeneration, abc.ABC):
         self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=SimpleNamespace(max_model_len=length)))
 
     def _init_vllm(self) -> None:
-        self.return_sampling_mask = False
         self.start()
         self.accelerator.wait_for_everyone()
 
@@ -40,6 +39,7 @@ def generating_by(make_generation: Callable[..., Generation]) -> Iterator[None]:
     """A trainer that is made within this takes its rollouts from there. TRL has no argument for that."""
     with (
         mock.patch("trl.trainer.grpo_trainer.VLLMGeneration", make_generation),
+        mock.patch("trl.trainer.grpo_trainer.is_vllm_available", return_value=True),
         mock.patch("trl.generation.vllm_client.is_vllm_available", return_value=True),
     ):
         yield

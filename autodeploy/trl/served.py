@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from trl.generation.vllm_client import VLLMClient
 from trl.generation.vllm_generation import select_adapter_sync
 
+from autodeploy.trl.candidates import split_ranked
 from autodeploy.trl.private_trl import Generation
 from autodeploy.trl.seeds import Seeds
 
@@ -22,8 +23,19 @@ class _Client(VLLMClient):
         super().__init__(**settings)
         self._seeds = seeds
 
-    def generate(self, prompts: list[list[int]], generation_kwargs: dict[str, Any], **settings: Any) -> dict[str, Any]:
+    def get_server_info(self) -> dict[str, Any]:
+        """`generate` finds each draw's candidates from logprobs, if those are processed."""
+        server = super().get_server_info()
+        model = server["model_config"]
+        model["return_sampling_mask"] = model["logprobs_mode"] == "processed_logprobs"
+        return server
+
+    def generate(
+        self, prompts: list[list[int]], generation_kwargs: dict[str, Any], return_sampling_mask: bool, **settings: Any
+    ) -> dict[str, Any]:
         """Sends each prompt with a seed of its own, so that a run can be repeated."""
+        if return_sampling_mask:
+            settings["logprobs"] = (settings | generation_kwargs)["top_k"]
         generate = functools.partial(super().generate, **settings)
 
         def sample(prompt: list[int], seed: int) -> dict[str, Any]:
@@ -31,7 +43,11 @@ class _Client(VLLMClient):
 
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             answers = list(pool.map(sample, prompts, self._seeds.draw(len(prompts))))
-        return {name: [row for answer in answers for row in answer[name] or ()] for name in answers[0]}
+        joined = {name: [row for answer in answers for row in answer[name]] for name in answers[0]}
+        if return_sampling_mask:
+            split = split_ranked(joined["completion_ids"], joined["logprobs"], joined["logprob_token_ids"])
+            joined["logprobs"], joined["logprob_token_ids"], joined["sampling_mask"] = split
+        return joined
 
     def update_weights_from(self, folder: str) -> None:
         reply = self.session.post(f"{self.base_url}/update_weights_from_disk", json={"model_path": folder})

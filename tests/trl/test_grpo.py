@@ -13,6 +13,7 @@ from tests.serve.hosting import hosted
 
 STEPS = 4
 ROUNDING = 1e-4  # Of float32. Weights that are one step old are off by over a hundred times that.
+TRUNCATED = {"top_k": 16, "top_p": 0.8}
 LORA = {"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 
 
@@ -69,8 +70,8 @@ def test_a_resumed_run_has_the_same_rollouts(plain_run, tiny, tmp_path):
     assert run.rollouts == plain_run.rollouts[2:]
 
 
-def test_a_lora_is_trained_in_one_process(tiny, tmp_path):
-    Run(tiny, tmp_path, lora=True).train()
+def test_a_lora_is_trained_in_one_process_on_truncated_draws(tiny, tmp_path):
+    Run(tiny, tmp_path, lora=True, **TRUNCATED).train()
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -78,7 +79,8 @@ def test_through_a_server(tiny, tmp_path, lora):
     options = {"dtype": "float32", "logprobs_mode": "processed_logprobs", "enable_lora": lora}
     with LLM(tiny, **options) as llm, hosted(llm, api_key="secret", trainer_dir=tmp_path) as endpoint:
         address = f"http://trl:secret@127.0.0.1:{endpoint.port}"
-        runs = [Run(tiny, tmp_path, lora=lora, vllm_mode="server", vllm_server_base_url=address) for _ in range(2)]
+        settings = {"vllm_mode": "server", "vllm_server_base_url": address, **(TRUNCATED if lora else {})}
+        runs = [Run(tiny, tmp_path, lora=lora, **settings) for _ in range(2)]
         first, second = (run.train().rollouts for run in runs)
         assert first == second
         assert llm.weights_version == (0 if lora else 2 * STEPS)
