@@ -58,6 +58,7 @@ SECTIONS = {
     "engine": Section((_CHECKS, "engine"), _PREPARING_SECONDS, is_extra=True, has_company=True),
     "eagle3": _timed("eagle3", 15, is_extra=True),
     "transformers": _timed("transformers", 10, is_extra=True),
+    "changes": _timed("changes", 25, is_extra=True),
     "hybrid": _timed("hybrid", 60, is_extra=True, prepares=False),
     "latent": Section(("benchmarks.gpu_check.latent",), 50, is_extra=True),
     "moe": _timed("moe", 110, is_extra=True, prepares=False),

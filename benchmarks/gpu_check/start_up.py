@@ -14,10 +14,10 @@ import time
 from pathlib import Path
 
 import torch
-import transformers
 
 from autodeploy import LLM
 from autodeploy.base.device import release_memory
+from benchmarks.gpu_check.random_model import random_model
 from benchmarks.gpu_check.section import going_on, report, section, wait_for_turn
 from benchmarks.lib.llama_8b import TINY, save_configs
 
@@ -26,10 +26,7 @@ _SECONDS = {"first": 45, "second": 15}  # The targets on an H100.
 
 def _save_checkpoint(folder: Path, *, emulate: bool) -> Path:
     model, _ = save_configs(folder, **TINY | {"num_hidden_layers": 1} if emulate else {})
-    config = transformers.AutoConfig.from_pretrained(model)
-    with torch.device("cpu" if emulate else "cuda"):
-        weights = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    weights.save_pretrained(model, max_shard_size="5GB")
+    random_model(model, "cpu" if emulate else "cuda").save_pretrained(model, max_shard_size="5GB")
     return model
 
 

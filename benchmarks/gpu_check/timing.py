@@ -5,6 +5,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import random
 import statistics
@@ -16,18 +17,19 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-import transformers
 
-from autodeploy import LLM, KvCacheConfig, RequestOutput, SamplingParams
+from autodeploy import LLM, KvCacheConfig, LoRARequest, RequestOutput, SamplingParams
 from autodeploy.compiler import placement, step_rows
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.core.config import EngineConfig
 from autodeploy.kernels import ops
 from autodeploy.transforms.ir.graph import calls
 from benchmarks.gpu_check.random_codes import as_q4_k_m
+from benchmarks.gpu_check.random_model import random_model
 from benchmarks.gpu_check.section import going_on, report, section, wait_for_turn
 from benchmarks.lib import families
 from benchmarks.lib.llama_8b import TINY, TINY_HYBRID, save_configs
+from benchmarks.lib.random_adapter import save_random_adapter
 
 _TINY_IN_BLOCKS = TINY | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
 _TINY_MOE = {"num_hidden_layers": 1, "head_dim": 16, "moe_intermediate_size": 32}
@@ -47,12 +49,13 @@ class _Sizes(NamedTuple):
     long_prompt: int = 16384
     batch: int = 64
     batch_context: int = 1024  # Halfway through the answers.
+    adapters: int = 8
     page: int = 32
     step_rows: int | None = None
 
 
 _EMULATED_SIZES = _Sizes(
-    rounds=1, prompt=2, answer=3, prefill=5, long_prompt=6, batch=2, batch_context=4, page=2, step_rows=16
+    rounds=1, prompt=2, answer=3, prefill=5, long_prompt=6, batch=2, batch_context=4, adapters=2, page=2, step_rows=16
 )
 
 
@@ -86,11 +89,19 @@ def step_seconds(result: RequestOutput) -> float:
     return result.metrics.decode_seconds / (result.metrics.steps - 1)
 
 
+def seconds_of(work: Callable[[], object]) -> float:
+    """Until the GPU has done it too."""
+    synchronise = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    synchronise()
+    start = time.perf_counter()
+    work()
+    synchronise()
+    return time.perf_counter() - start
+
+
 def transformers_side(folder: Path, device: str, prompt: list[int], tokens: int) -> Callable[[], float]:
     """With a static cache, `generate` compiles its decoding steps by itself, into CUDA graphs."""
-    with torch.device(device):
-        config = transformers.AutoConfig.from_pretrained(folder)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model = random_model(folder, device)
     options = {"do_sample": False, "max_new_tokens": tokens, "eos_token_id": None, "cache_implementation": "static"}
 
     def run() -> float:
@@ -133,10 +144,11 @@ class Sections:
         rate = bandwidth(self._device, 2**20 if self._emulate else 2**31)
         report("Memory bandwidth", f"{rate / 1e9:.0f} GB/s")
         seconds = self._report_format("bfloat16", llm)
-        self._baseline.write_text(json.dumps({"seconds": seconds, "rate": rate, "answers": self._answers(llm)}))
+        baseline = {"seconds": seconds, "rate": rate, "answers": self._answers(llm)}
+        self._baseline.write_text(json.dumps(baseline | {"few": self._batch_step(llm, [None] * sizes.adapters)}))
         with going_on("A batch's step"):
             name = f"bfloat16, {sizes.batch} requests at {sizes.batch_context} tokens"
-            self._report_ms(name, self._batch_step(llm), _BATCH_MS)
+            self._report_ms(name, self._batch_step(llm, [None] * sizes.batch), _BATCH_MS)
         self._report_share("Plain step", llm, sizes.prompt, seconds, rate)
         with going_on("Top-p"):
             sampled = self._step(llm, temperature=1, seed=0)
@@ -174,6 +186,18 @@ class Sections:
         ratio = seconds / plain["seconds"]
         value = f"{seconds * 1e3:.2f} ms, {ratio:.2f}x a plain one"
         report(f"EAGLE-3 step of {nodes:.1f} nodes", value, "1.35x", met=ratio <= 1.35)
+
+    def changes(self) -> None:
+        count = self._sizes.adapters
+        llm = self._engine(self._model, batch=count, enable_lora=True, max_loras=count, max_lora_rank=16)
+        adapters = [save_random_adapter(self._model, self._folder / f"adapter{n}", seed=n) for n in range(count)]
+        plain = self._wait_for_baseline()
+        wrong = sum(answer != other for answer, other in zip(self._answers(llm), plain["answers"], strict=True))
+        report("Answers of the base that enable_lora changes", f"{wrong} of 2", "0", met=not wrong)
+        with going_on("Adapters"):
+            self._report_adapters(llm, adapters, plain["few"])
+        with going_on("An update and sleep"):
+            self._report_update(llm)
 
     def hybrid(self) -> None:
         self._time_family("Qwen3.5-0.8B", families.QWEN3_5_0_8B, TINY_HYBRID)
@@ -221,12 +245,12 @@ class Sections:
         params = self._params(**sampling)
         return statistics.median(step_seconds(llm.generate(self._prompt, params)[0]) for _ in range(self._sizes.rounds))
 
-    def _batch_step(self, llm: LLM) -> float:
+    def _batch_step(self, llm: LLM, adapters: list[LoRARequest | None]) -> float:
         """The prompts end one token into a page and are cached, so all requests start and end in the same steps."""
         sizes = self._sizes
-        prompts = [self._new_prompt(sizes.batch_context - sizes.page + 1) for _ in range(sizes.batch)]
+        prompts = [self._new_prompt(sizes.batch_context - sizes.page + 1) for _ in adapters]
         params = SamplingParams(max_tokens=2 * sizes.page, ignore_eos=True)
-        _, *rounds = (llm.generate(prompts, params) for _ in range(2 + sizes.rounds))
+        _, *rounds = (llm.generate(prompts, params, lora_request=adapters) for _ in range(2 + sizes.rounds))
         if any(result.metrics.cached_tokens < len(prompts[0]) - 1 for results in rounds for result in results):
             raise RuntimeError("the KV cache lost a prompt, so the requests did not run together")
         return statistics.median(step_seconds(results[-1]) for results in rounds[1:])
@@ -247,12 +271,43 @@ class Sections:
             self._report_prefill(name, llm, _PREFILL_RATES.get(name))
         return seconds
 
+    def _report_adapters(self, llm: LLM, adapters: list[Any], plain_seconds: float) -> None:
+        request = functools.partial(llm.generate, [1], SamplingParams(max_tokens=1))
+        first, _, again = (seconds_of(lambda: request(lora_request=adapters[0])) for _ in range(3))
+        loading = first - again
+        report("Reading and writing an adapter", f"{loading:.3f} s", "0.2 s", met=self._verdict(loading <= 0.2))
+        for name, batch in {"adapters of rank 16": adapters, "requests without one": [None] * len(adapters)}.items():
+            seconds = self._batch_step(llm, batch)
+            share = plain_seconds / seconds
+            value = f"{seconds * 1e3:.2f} ms, {share:.0%} of the rate without enable_lora"
+            report(f"{len(batch)} {name}", value, "85%", met=self._verdict(share >= 0.85))
+        self._report_prefill("With an adapter", llm, None, adapters[0])
+
+    def _report_update(self, llm: LLM) -> None:
+        """From a trainer's model on the same GPU."""
+        trained, old = random_model(self._model, self._device), self._answers(llm)
+        copying = min(seconds_of(lambda: [x.clone().shape for x in trained.parameters()]) for _ in range(2))
+        seconds = min(seconds_of(lambda: llm.update_weights(trained)) for _ in range(2))
+        report("A full update", f"{seconds:.3f} s, {seconds / copying:.1f}x a copy within the GPU")
+        new = self._answers(llm)
+        for level in (1, 2):
+            awake = torch.cuda.memory_reserved()
+            sleeping = seconds_of(functools.partial(llm.sleep, level))
+            freed = awake - torch.cuda.memory_reserved()
+            waking = seconds_of(llm.wake_up)
+            if level == 2:
+                llm.update_weights(trained)
+            is_right = self._answers(llm) == new != old and (self._emulate or freed > trained.get_memory_footprint())
+            value = f"{sleeping:.2f} s to free {freed / 1e9:.1f} GB, {waking:.2f} s to wake"
+            report(f"Sleep at level {level}", value, "the same answers; more than the weights", met=is_right)
+
     def _report_ms(self, name: str, seconds: float, target: float) -> None:
         report(name, f"{seconds * 1e3:.2f} ms", f"{target} ms", met=self._verdict(seconds * 1e3 <= target))
 
-    def _report_prefill(self, name: str, llm: LLM, target: int | None) -> None:
+    def _report_prefill(self, name: str, llm: LLM, target: int | None, adapter: LoRARequest | None = None) -> None:
         length, params = self._sizes.prefill, SamplingParams(max_tokens=1)
-        _, *results = (llm.generate(self._new_prompt(length), params)[0] for _ in range(1 + self._sizes.rounds))
+        prompts = [self._new_prompt(length) for _ in range(1 + self._sizes.rounds)]
+        _, *results = (llm.generate(prompt, params, lora_request=adapter)[0] for prompt in prompts)
         rate = length / statistics.median(result.metrics.prefill_seconds for result in results)
         name, value = f"{name}, prefill of {length}", f"{rate:.0f} tokens/s in chunks of {llm.config.max_num_tokens}"
         if target:

@@ -250,9 +250,9 @@ def main(capability, everything):
     launch_experts(BFLOAT16, 512, by_library=True, **halves)
     source = "adapters"
     launch_adapters(8, [4096, 1024, 1024], 4096, parts=4)
-    launch_adapters(8, [4096], 14336, rank=64, parts=4)
     launch_adapters(4096, [14336, 14336], 4096, gated=True)
     if everything:
+        launch_adapters(8, [4096], 14336, rank=64, parts=4)
         launch_adapters(8, [14336, 14336], 4096, rank=256, dtype=torch.float32, gated=True)
     source = "tail"
     for form in (BFLOAT16, INT4):

@@ -22,8 +22,15 @@ from tests.kernels.triton.launch_order import STREAM
 _start = launch.start
 
 
+def _addresses(args):
+    return [arg.data_ptr() for arg in args if isinstance(arg, torch.Tensor)]
+
+
 def _launch(function, grid, args, options):
+    captured = _addresses(args)
+
     def run():
+        assert _addresses(args) == captured, "a graph is replayed, though a tensor's memory has moved since its capture"
         addresses.confine_to(args)
         with (
             STREAM.launch(args, is_dependent=options["launch_pdl"]),

@@ -9,6 +9,7 @@ import warnings
 import torch
 
 from autodeploy import LLM, AutodeployWarning, KvCacheConfig, SamplingParams
+from autodeploy.core.config import LOGPROBS_MODES
 from autodeploy.train import Eagle3TargetModel, train_head
 from benchmarks.lib.families import TWO_LAYERS
 from tests.end_to_end.architectures.tiny import tiny_of
@@ -60,7 +61,7 @@ def on_gpu(model, drafting=None, **options):
     )
 
 
-def _target(folder, dtype=torch.bfloat16, layers=1, **fields):
+def small_target(folder, dtype=torch.bfloat16, layers=1, **fields):
     return save_narrow_target(folder / "target", dtype=dtype, num_hidden_layers=layers, num_key_value_heads=1, **fields)
 
 
@@ -72,7 +73,7 @@ def _drafter(folder, method):
     if method == "assistant":
         save_gemma(folder, has_clusters=True)
         return folder, {"model": folder / "assistant"}
-    target = _target(folder, torch.float32, layers=1 if method in ("draft_model", "eagle") else 2)
+    target = small_target(folder, torch.float32, layers=1 if method in ("draft_model", "eagle") else 2)
     if method == "draft_model":
         return target, {"model": save_noisy_copy(target, folder / "noisy", 0.02), "eagle3_one_model": False}
     dspark = specforge("rnn", target_layer_ids=[0, 1, 1, 0])
@@ -136,7 +137,7 @@ def a_confidence_reaches_the_planner(folder, size):
 
 def a_long_prompt_in_bfloat16(folder, size):
     """In chunks and with far keys, under the planner, with a quantised drafter and the prompt's logprobs."""
-    target, prompts = _target(folder), random_prompts(size, 66, 66 + 10 * (size - 1))
+    target, prompts = small_target(folder), random_prompts(size, 66, 66 + 10 * (size - 1))
     params = SamplingParams(max_tokens=6 * size, logprobs=1, prompt_logprobs=1)
     with on_gpu(target, {"model": target}, max_num_tokens=24) as llm, on_gpu(target, max_num_tokens=96) as plain:
         results, expected = llm.generate(prompts, params), plain.generate(prompts, params)
@@ -154,10 +155,10 @@ def a_family_matches_transformers(model_type, dtype, folder, size):
     torch.testing.assert_close(logprobs, expected, atol=2e-4 if dtype == torch.float32 else 0.02, rtol=0)
 
 
-def _model_of(kind, folder):
+def model_of(kind, folder):
     """A model, and the options that it needs."""
-    if kind in OPTIONS:
-        return _target(folder), OPTIONS[kind]
+    if kind in (*OPTIONS, "bfloat16"):
+        return small_target(folder), dict(OPTIONS.get(kind, {}))
     if kind == "hybrid":
         return save_hybrid(folder, layers=2), {"max_seq_len": 28}  # One page, which is less than a table of slots.
     if kind == "latent_with_experts":
@@ -173,7 +174,7 @@ def _model_of(kind, folder):
 
 def a_kind_of_model_decodes_exactly(kind, folder, size):
     """Compiling compares it with transformers. A request is then repeated, with its first answer as the drafts."""
-    model, options = _model_of(kind, folder)
+    model, options = model_of(kind, folder)
     [prompt] = random_prompts(1, 2 * size, 2 * size)
     params = SamplingParams(max_tokens=4 * size, logprobs=2, temperature=2, seed=0, ignore_eos=True, detokenize=False)
     with warnings.catch_warnings():
@@ -205,7 +206,9 @@ def a_batch_with_drafts_equals_its_solo_runs(family, folder, size):
 
 def longrope_switches_as_on_the_cpu(folder, size):
     """One request passes the original length within a tree, beside one that starts beyond it."""
-    target = _target(folder, torch.float32, rope_parameters=LONGROPE | {"original_max_position_embeddings": 5 * size})
+    target = small_target(
+        folder, torch.float32, rope_parameters=LONGROPE | {"original_max_position_embeddings": 5 * size}
+    )
     drafting = {"model": target, "quantization": None, **CHAIN}
     prompts = [random_prompts(1, length, length)[0] for length in (4 * size - 1, 5 * size + 1)]
     params = SamplingParams(max_tokens=7 * size, temperature=2, seed=0)
@@ -217,7 +220,7 @@ def longrope_switches_as_on_the_cpu(folder, size):
 
 
 def named_rules_match_the_cpu(folder, size):
-    target = _target(folder, torch.float32)
+    target = small_target(folder, torch.float32)
     drafting = {"model": save_noisy_copy(target, folder / "noisy", 0.05), "quantization": None, **CHAIN}
     rules = [{"temperature": 1, "ratio_test": True}, {"temperature": 1, "threshold_acc": 0.3}, {"asd_budget": 9}]
     prompts, params = random_prompts(3, 2, 3), [SamplingParams(max_tokens=5, seed=3, **rule) for rule in rules]
@@ -225,6 +228,29 @@ def named_rules_match_the_cpu(folder, size):
         results = llm.generate(prompts, params)
     expected = LLM(target, device="cpu", dtype="float32", speculative_config=drafting).generate(prompts, params)
     assert [outcome(result) for result in results] == [outcome(result) for result in expected]
+
+
+def assert_close_logprobs(results, expected):
+    """The same tokens are listed, for the prompts and the answers."""
+
+    def values(result):
+        rows = [*(result.prompt_logprobs or [None])[1:], *result.outputs[0].logprobs]
+        return [{token: entry.logprob for token, entry in row.items()} for row in rows]
+
+    torch.testing.assert_close(list(map(values, results)), list(map(values, expected)), atol=1e-3, rtol=0)
+
+
+def a_mode_of_logprobs_matches_the_cpu(mode, folder, size):
+    """Truncation leaves fewer tokens than are listed. The greedy request's last steps process nothing."""
+    target, prompts = small_target(folder, torch.float32), random_prompts(2, 2, 3 * size)
+    kinds = [{"max_tokens": 6 * size}, {"temperature": 0.7, "top_k": 3, "seed": 0, "repetition_penalty": 1.2}]
+    params = [SamplingParams(**{"max_tokens": 4 * size, "logprobs": 4, "prompt_logprobs": 1} | kind) for kind in kinds]
+    with on_gpu(target, {"method": "suffix", "max_draft_len": 2}, logprobs_mode=mode) as llm:
+        alone, together = solo(llm, prompts, params), llm.generate(prompts, params)
+    assert list(map(outcome, together)) == alone
+    assert all(result.metrics.accepted for result in together)
+    cpu = LLM(target, device="cpu", dtype="float32", logprobs_mode=mode)
+    assert_close_logprobs(together, cpu.generate(prompts, params))
 
 
 def _stopping_by_surprise(cpu, prompt, params):
@@ -240,7 +266,7 @@ def steps_run_ahead(drafts, folder, size):
     """
     if not all(map(importlib.util.find_spec, ("llguidance", "loky"))):
         raise unittest.SkipTest("needs the llguidance and loky packages")
-    target = _target(folder, torch.float32, **({"model_type": "mistral", "sliding_window": 6} if drafts else {}))
+    target = small_target(folder, torch.float32, **({"model_type": "mistral", "sliding_window": 6} if drafts else {}))
     save_tokenizer(target)
     sizes = {None: None, "chain": CHAIN, "planned": {"suffix_drafts": False}}[drafts]
     drafting = sizes and {"model": save_noisy_copy(target, folder / "noisy", 0.02), **sizes}
@@ -275,7 +301,7 @@ def a_hybrid_runs_ahead(has_drafter, folder, size):
 
 
 def an_op_without_a_kernel_is_captured(folder, size):
-    target = _target(folder, torch.float32)
+    target = small_target(folder, torch.float32)
     [prompt], params = random_prompts(1, 3, 3), SamplingParams(max_tokens=3 * size)
     with warnings.catch_warnings(action="ignore", category=AutodeployWarning):
         llm = on_gpu(target, transforms={"recognise_norms": False, "decompose": False})
@@ -293,7 +319,7 @@ def a_head_is_trained(folder, size):
 
 
 def target_backends_agree(folder, size):
-    target, ids = _target(folder, torch.float32, layers=3), torch.tensor(random_prompts(2, 9, 9))
+    target, ids = small_target(folder, torch.float32, layers=3), torch.tensor(random_prompts(2, 9, 9))
     outputs = []
     for backend in ("hf", "graph", "engine"):
         model = Eagle3TargetModel.from_pretrained(target, device="cuda", backend=backend)
@@ -312,10 +338,17 @@ def two_gpus_share_a_model(folder, size):
         assert solo(llm, prompts, params) == solo(plain, prompts, params)
 
 
+def named(settings):
+    """Each check with its settings, under a name."""
+    return {
+        "-".join([check.__name__, *map(str, setting)]).replace("torch.", ""): functools.partial(check, *setting)
+        for check, *setting in settings
+    }
+
+
 ON_A_GPU_ALONE = {check.__name__: check for check in (a_head_is_trained, target_backends_agree, two_gpus_share_a_model)}
-CHECKS = {
-    "-".join([check.__name__, *map(str, setting)]).replace("torch.", ""): functools.partial(check, *setting)
-    for check, *setting in [
+CHECKS = named(
+    [
         *((speculation_equals_plain_decoding, method) for method in ("draft_model", "eagle3", "eagle", "dflash")),
         (speculation_equals_plain_decoding, "dspark"),
         (speculation_equals_plain_decoding, "peagle"),
@@ -333,5 +366,6 @@ CHECKS = {
         (a_hybrid_runs_ahead, True),
         (a_family_matches_transformers, "jamba", torch.float32),
         (an_op_without_a_kernel_is_captured,),
+        *((a_mode_of_logprobs_matches_the_cpu, mode) for mode in LOGPROBS_MODES[1:]),
     ]
-}
+)

@@ -4,6 +4,7 @@ Tiny models never reach the tiles, the splits and the library's products that re
 and a size, like those of `engine_checks`. At the interpreter's size of 1, the widths are tiny too.
 """
 
+import contextlib
 import dataclasses
 import functools
 import random
@@ -13,10 +14,11 @@ import transformers
 
 from autodeploy import KvCacheConfig
 from benchmarks.lib import families
+from benchmarks.lib.random_adapter import save_random_adapter
 from tests.models import assert_all_pages_free, outcome
 from tests.runtime.gpu.engine_checks import TREE, mixed_params, on_gpu, two_tiny_layers
 
-# Twelve engines share the GPU, each with a drafter, so they have a small vocabulary and few experts.
+# A dozen checks share the GPU, each with a drafter, so they have a small vocabulary and few experts.
 _VOCAB_SIZE = 32064
 _MOST = {"vocab_size_per_layer_input": _VOCAB_SIZE, "num_experts": 32, "n_routed_experts": 32}
 _IN_EVERY_FORMAT = "Llama-3.1-8B", "Qwen3-30B-A3B", "Qwen3.5-0.8B"
@@ -26,6 +28,7 @@ _FORMATS = {
     "int4": {"quantization": "int4"},
     "fp8_cache": {"kv_cache_dtype": "fp8"},
 }
+_WITH_ADAPTERS = "+adapters"
 
 
 class _Load(NamedTuple):
@@ -62,10 +65,18 @@ def _prompts(load, vocab_size):
     return prompts
 
 
+def _adapters(folder, count):
+    """For each request, the base or one of three. The drafter is the base, so only the base's drafts are good."""
+    saved = [
+        save_random_adapter(folder, folder / f"adapter{n}", rank=rank, seed=n) for n, rank in enumerate((16, 64, 7))
+    ]
+    return [(None, *saved)[index % 4] for index in range(count)]
+
+
 def a_crowd_equals_its_solo_runs(family, form, folder, size):
     """The model drafts for itself. The crowd runs on an empty prefix cache, and then in reverse on a full one.
 
-    In bfloat16, it is compared with transformers first.
+    In bfloat16, it is compared with transformers first. Beside adapters, the base's solo runs are on an engine without.
     """
     load = _TINY_LOAD if size == 1 else _REAL_LOAD
     prompts = _prompts(load, _save_config(family, folder, is_tiny=size == 1))
@@ -73,13 +84,22 @@ def a_crowd_equals_its_solo_runs(family, form, folder, size):
     cache = KvCacheConfig(max_tokens=4 * sum(load.prompt_lengths), tokens_per_block=load.page_size)
     options = {"skip_loading_weights": True, "transforms": {"check": form == "bfloat16"}, "kv_cache_config": cache}
     options |= {"max_num_tokens": load.step_rows, "max_batch_size": 16, "max_seq_len": 2 * max(load.prompt_lengths)}
-    with on_gpu(folder, {"model": folder, "quantization": None, **TREE}, **options, **_FORMATS[form]) as llm:
+    options |= _FORMATS[form.removesuffix(_WITH_ADAPTERS)]
+    adapters, room = [None] * len(prompts), {}
+    if form.endswith(_WITH_ADAPTERS):
+        adapters, room = _adapters(folder, len(prompts)), {"enable_lora": True, "max_loras": 2, "max_lora_rank": 64}
+        options["logprobs_mode"] = "processed_logprobs"
+    with (
+        on_gpu(folder, {"model": folder, "quantization": None, **TREE}, **options, **room) as llm,
+        on_gpu(folder, **options) if room else contextlib.nullcontext(llm) as base,
+    ):
         expected = []
-        for prompt, settings in zip(prompts, params, strict=True):
-            expected.append(outcome(llm.generate(prompt, dataclasses.replace(settings, speculate=False))[0]))
-            llm.reset_prefix_cache()
-        cold = llm.generate(prompts, params)
-        warm = llm.generate(prompts[::-1], params[::-1])[::-1]
+        for prompt, settings, adapter in zip(prompts, params, adapters, strict=True):
+            alone, plainly = llm if adapter else base, dataclasses.replace(settings, speculate=False)
+            expected.append(outcome(alone.generate(prompt, plainly, lora_request=adapter)[0]))
+            alone.reset_prefix_cache()
+        cold = llm.generate(prompts, params, lora_request=adapters)
+        warm = llm.generate(prompts[::-1], params[::-1], lora_request=adapters[::-1])[::-1]
         assert_all_pages_free(llm)
     for name, results in {"an empty": cold, "a full": warm}.items():
         wrong = [index for index, result in enumerate(results) if outcome(result) != expected[index]]
@@ -94,5 +114,6 @@ def _checks(names, forms):
     return {f"{check.__name__}-{name}-{form}": functools.partial(check, name, form) for name in names for form in forms}
 
 
-CHECKS = _checks(_IN_EVERY_FORMAT, _FORMATS)
+CHECKS = _checks(_IN_EVERY_FORMAT[:1], [form + _WITH_ADAPTERS for form in ("bfloat16", "int4")])
+CHECKS |= _checks(_IN_EVERY_FORMAT, _FORMATS)
 OTHER_FAMILIES = _checks([name for name in families.TWO_LAYERS if name not in _IN_EVERY_FORMAT], ["bfloat16"])

@@ -20,14 +20,14 @@ from queue import Empty, SimpleQueue
 
 from benchmarks.gpu_check.section import watching_fallbacks
 from tests.kernels.triton import op_checks
-from tests.runtime.gpu import engine_checks, real_widths
+from tests.runtime.gpu import engine_checks, real_widths, weight_checks
 
 _SIZE = 4
 GROUPS = {
     "ops": op_checks.CHECKS,
     "exactness": real_widths.CHECKS,
     "families": real_widths.OTHER_FAMILIES,
-    "engine": engine_checks.ON_A_GPU_ALONE | engine_checks.CHECKS,
+    "engine": weight_checks.CHECKS | engine_checks.ON_A_GPU_ALONE | engine_checks.CHECKS,
 }
 
 

@@ -52,6 +52,14 @@ def test_a_decoding_layer_stays_within_its_launches(family, options, tmp_path):
             assert 7 <= len(launches) <= MOST[family], launches
 
 
+@pytest.mark.parametrize("options", [{}, {"quantization": "int4"}], ids=["bfloat16", "int4"])
+def test_adapters_take_two_launches_for_each_product(options, tmp_path):
+    """The second also adds the product's splits and applies its gate."""
+    step = four_layers("Llama-3.1-8B", tmp_path, enable_lora=True, max_loras=8, **options)
+    product = ["_linear", "_shrink", "_expand"]
+    assert launches_by_layer(step, 8)[0] == ["region", *product, *ATTENTION, *product, "region", *product, *product]
+
+
 def test_experts_are_sorted_once_and_only_for_many_rows(tmp_path):
     step = four_layers("Qwen3-30B-A3B", tmp_path)
     until_routed = ["region", "_linear", "region", *ATTENTION, "_linear", "region", "_linear", "region"]

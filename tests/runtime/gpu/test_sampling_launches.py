@@ -9,6 +9,8 @@ from autodeploy.runtime.gpu.blank_steps import blank_step
 from autodeploy.runtime.gpu.buckets import Buckets, Variant, variant_of
 from autodeploy.runtime.gpu.program import Program
 from autodeploy.runtime.gpu.step_shapes import StepLimits
+from autodeploy.transforms.fuse.acceptance import fuse_acceptance
+from autodeploy.transforms.step.splice import splice
 from tests.kernels.triton.compile_ahead import META, large_step
 from tests.models import save_tiny
 from tests.runtime.gpu.emulation import emulated
@@ -64,6 +66,14 @@ def outside_the_models(by_op):
 )
 def test_a_plain_step_launches_only_what_its_requests_need(llm, monkeypatch, variant, expected):
     assert outside_the_models(launches_by_op(llm.graphs["step"], 1, variant, monkeypatch)) == expected
+
+
+def test_processed_logprobs_cost_two_launches_in_a_step_that_has_logprobs(llm, monkeypatch):
+    step = splice({"target": llm.graphs["target"]}, None, trees=False, logprobs_mode="processed_logprobs")
+    fuse_acceptance(step, None)
+    assert outside_the_models(launches_by_op(step, 1, SAMPLED, monkeypatch)) == [*NOISE, *ARGMAX, "_accept"]
+    launches = outside_the_models(launches_by_op(step, 1, SAMPLED._replace(ranked=8), monkeypatch))
+    assert launches == ["_restrict", "_best_keys", "_keep_processed", *NOISE, *ARGMAX, "_accept", *LOGPROBS]
 
 
 def test_a_level_of_greedy_drafts_takes_six_launches_beside_its_pass(monkeypatch):

@@ -73,7 +73,8 @@ def test_a_grammar_removes_tokens_only_from_processed_values(llm):
 
 
 def test_a_vanishing_temperature_overflows_nothing(llm):
-    params = SamplingParams(max_tokens=4, temperature=1e-30, seed=0, logprobs=2, logit_bias={5: 1e9, 6: 9e8})
+    huge = {"logit_bias": {PROMPT[0]: 1e6, PROMPT[1]: 9e5}, "repetition_penalty": 1e-6}
+    params = SamplingParams(max_tokens=4, temperature=1e-30, seed=0, logprobs=2, **huge)
     [out] = llm.generate(PROMPT, params)[0].outputs
     assert all(len(row) >= 2 and math.isfinite(entry.logprob) for row in out.logprobs for entry in row.values())
     assert (out.cumulative_logprob == 0) == (llm.config.logprobs_mode == "processed_logprobs")
