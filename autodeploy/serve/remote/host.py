@@ -126,11 +126,11 @@ class Host:
                 sequences += hosted.sequences
             self._client.submit(sequences, command.arrived_at)
         except Exception as error:
-            self._client.abort(sequences)
             self._report([])
             for order in command.requests:
                 self._forget(number := order.number if isinstance(order, Prepare) else order)
                 self._channel.send(Refusal(number, portable(error)))
+            self._client.abort(sequences)  # Last, or a step could report their ends before the refusal.
 
     def _abort(self, number: int) -> None:
         if (hosted := self._requests.get(number)) is None:

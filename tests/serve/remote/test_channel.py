@@ -12,7 +12,7 @@ from starlette.testclient import TestClient
 
 from autodeploy import LLM, SamplingParams
 from autodeploy.base.allowance import Allowance, OverAllowance, until_revoked
-from autodeploy.base.errors import portable
+from autodeploy.base.errors import NotReadyError, portable
 from autodeploy.serve import create_app
 from autodeploy.serve.app import app_for
 from autodeploy.serve.config import ServerConfig
@@ -62,6 +62,27 @@ def test_outputs_are_those_of_one_process(ends, tiny, tiny_draft, fields):
             expected = list(map(seen, local.engine_client.start(PROMPT, params, streaming=streaming)))
             assert list(map(seen, ends.client.start(PROMPT, params, streaming=streaming))) == expected
     assert_nothing_is_kept(ends)
+
+
+def test_a_refusal_is_not_overtaken_by_a_step_that_ends_its_request(ends, monkeypatch):
+    engine = ends.llm.engine_client
+    submit, abort = engine.submit, engine.abort
+
+    def refuse(*_):
+        raise NotReadyError("it is asleep")
+
+    def abort_in_a_step(sequences):
+        abort(sequences)
+        submit([])
+        engine.wait_until_idle()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "submit", refuse)
+        patch.setattr(engine, "abort", abort_in_a_step)
+        with pytest.raises(NotReadyError, match="it is asleep"):
+            ends.client.start(PROMPT, SamplingParams(), streaming=False).result()
+        assert_nothing_is_kept(ends)
+    assert ends.client.start(PROMPT, SamplingParams(max_tokens=2), streaming=False).result().finished
 
 
 def test_a_server_answers_as_in_one_process(agent, agent_model):
