@@ -69,8 +69,8 @@ class OwnAdapter:
                         f"The adapter {adapter.name} has the rank {rank} for {stored}, and the running one {running}"
                     )
                 scalings[layer] = adapter.config.scaling(stored)
-            tensors = {name: adapter.checkpoint.read(key) for name, key in keys.items()}
-            return self._updated(adapter.name, tensors, scalings)
+            saved = adapter.checkpoint.read_all()
+            return self._updated(adapter.name, {name: saved[key] for name, key in keys.items()}, scalings)
 
     @property
     def _running(self) -> AdapterWeights:

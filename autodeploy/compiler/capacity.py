@@ -16,6 +16,7 @@ from autodeploy.runtime.cache.sizing import CacheSizer, RankMemory
 from autodeploy.runtime.cache.state_group import StateBudget
 from autodeploy.runtime.cache.state_sizing import budget_states, left_for_attention, state_pools
 from autodeploy.runtime.gpu.runner import explaining_memory
+from autodeploy.transforms.adapters.tables import adapter_tables
 
 
 def check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter | None, placement: Placement) -> None:
@@ -36,7 +37,10 @@ def check_fits(config: EngineConfig, target: CausalLMFactory, drafter: Drafter |
 
 def memory_of_ranks(graphs: Graphs, num_slots: int, placement: Placement) -> list[RankMemory]:
     """What each rank caches, and has room for. The one with the least room sets the number of pages for all."""
-    memory = RankMemory(graphs.kv_cache_specs, placement.cache_room(graphs, num_slots) // placement.sharers)
+    room = placement.cache_room(graphs, num_slots) // placement.sharers
+    if not placement.gpu and (tables := adapter_tables(graphs.models["target"])) and not any(tables.held):
+        room = max(room - tables.nbytes, 0)  # On a host, they count as free until they are written.
+    memory = RankMemory(graphs.kv_cache_specs, room)
     return placement.ranks.exchange(memory) if placement.ranks else [memory]
 
 

@@ -22,7 +22,7 @@ from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.models import open_model
 from autodeploy.inspect.difference import Hunk, difference
 from autodeploy.inspect.listing import Entry, listing
-from autodeploy.transforms.ir.context import Context
+from autodeploy.transforms.ir.context import AdapterRoom, Context
 from autodeploy.transforms.ir.edit import tidy
 from autodeploy.transforms.lower.isolate_fallbacks import fallback_ops
 from autodeploy.transforms.settings import Pipeline
@@ -69,6 +69,8 @@ class Inspection:
         context = Context(
             target.weights, rounding, aux_hidden_layers, cache_format=config.cache_format, gpu=gpu, on_meta=True
         )
+        if config.enable_lora:
+            context = dataclasses.replace(context, adapter_room=AdapterRoom(config.max_loras, config.max_lora_rank))
         graphs = Graphs(target, drafter, context, Pipeline(config.transforms, self._keep if keep_listings else None))
         graphs.add_caches(config.kv_cache_config.tokens_per_block, {})
         self.steps, self.report = graphs.splice(speculation), graphs.report

@@ -17,7 +17,7 @@ from autodeploy.runtime.executor import Executor
 from autodeploy.transforms.ir.graph import aten, calls, named_arguments, stored_arguments
 
 _CACHES = "k_cache", "v_cache", "states", "drafts"
-_TABLES = "spans", "paths", "chosen"
+_TABLES = "spans", "paths", "chosen", "slots"
 
 
 class Traffic(NamedTuple):
@@ -32,7 +32,7 @@ def needed_values(module: GraphModule) -> list[Node]:
     for node in module.graph.nodes:
         if node.target in _RULES:
             names = (*_TABLES, "x") if node.target is ops.packed_expert_linear else _TABLES
-            needed += [given for name, given in named_arguments(node).items() if name in names]
+            needed += [given for name, given in named_arguments(node).items() if name in names and given is not None]
     return needed
 
 
@@ -92,6 +92,15 @@ def _experts(call: _Call) -> Traffic:
     return Traffic(call.weights * len(chosen[is_used].unique()) // call["experts"], 0, call.activations)
 
 
+def _adapters(call: _Call) -> Traffic:
+    """Each adapter that some row takes is read once, up to its own ranks."""
+    if not call.written:
+        return Traffic()
+    slots = torch.tensor([0]) if call["slots"] is None else call["slots"].unique()
+    ranks, down = call["ranks"][slots[slots >= 0]], call["down"]
+    return Traffic(int((ranks * (down.shape[3] + call["starts"].diff())).sum()) * down.itemsize, 0, call.activations)
+
+
 def _attention(call: _Call) -> Traffic:
     lookback = AttentionSpec.of(call.arguments).lookback
     entries = 0
@@ -126,6 +135,7 @@ _RULES = {
     **dict.fromkeys([ops.gather_rows, ops.take_columns, ops.pick_columns], _selection),
     ops.packed_embedding: _embedding,
     ops.packed_expert_linear: _experts,
+    ops.add_lora: _adapters,
     **dict.fromkeys([ops.paged_attention, ops.cached_attention], _attention),
     ops.write_cache: _cache_write,
     ops.commit_path: _path_commit,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 from autodeploy.base.errors import CheckpointError, InsufficientMemoryError
 from autodeploy.base.opened_files import OpenedFiles
@@ -131,6 +132,14 @@ class Checkpoint:
 
     def read(self, key: str) -> torch.Tensor:
         return self._read_from(self.entries[key].file, key)
+
+    def read_all(self) -> dict[str, torch.Tensor]:
+        """The tensors as its files hold them. For many small ones, that is far quicker than reading each."""
+        tensors = {}
+        for file in self.files:
+            with self._opened.reading(file), _reading(file):
+                tensors |= load_file(file) if file.suffix == ".safetensors" else self._unpickle(file)
+        return tensors
 
     def _read_from(self, file: Path, key: str) -> torch.Tensor:
         with self._opened.reading(file), _reading(file):

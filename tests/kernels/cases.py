@@ -73,7 +73,8 @@ def _dense():
             weight = pack(weight_in(form, outputs, inputs), form), form
             bias = None if kind == "none" else randn(outputs)
             yield f"{name}-{rows}", ops.packed_linear, (randn(rows, inputs), *weight, outputs, False, bias, kind)
-        yield name, ops.packed_embedding, (ints([0, 44, 17]), pack(weight_in(form, 45, 283), form), form, 45, 283)
+        ids = ints([0, 44, 17, 18, 18, 16, 31, 32])
+        yield name, ops.packed_embedding, (ids, pack(weight_in(form, 45, 283), form), form, 45, 283)
         if not (takes_all or name == "MXFP4"):
             continue
         gated = pack(interleave(weight_in(form, 41, 70), weight_in(form, 41, 70)), form), form
@@ -404,6 +405,10 @@ def _repacking():
     for value_bytes, bits in [(1, 8), (2, 8), (4, 8), (4, 4), (4, 5), (4, 6)]:
         rows = random_bytes(5, 3, 64)
         yield f"{value_bytes}-{bits}", ops.fill_lanes, (panels, rows, places, 32, value_bytes, bits)
+    whole_panel = ints([*range(16, 32), 3])
+    for value_bytes in (2, 4):
+        arguments = random_bytes(2, 2, 1184), random_bytes(17, 2, 72), whole_panel, 32, value_bytes, 8
+        yield f"whole-panel-{value_bytes}", ops.fill_lanes, arguments
     for bits, run, shift in [(4, 64, 0), (2, 32, 4), (4, 16, 0), (1, 1, 4)]:
         yield (
             f"{bits}-{run}",

@@ -25,7 +25,7 @@ def _squares(read: ReadRows, first_row: int, by_row: Tensor, by_column: Tensor) 
     tables = starts, ranks, by_row.contiguous()[None, None], by_column.contiguous()[None], has_gains
     for rows in torch.arange(by_row.shape[1]).split(max(_WEIGHTS_AT_ONCE // width // _BLOCK, 1) * _BLOCK):
         adapted = ops.add_lora(read(first_row + rows), rows, None, None, False, "none", *tables, torch.ones(1, width))
-        yield adapted.square_()
+        yield ops.mul(adapted, adapted)
 
 
 def row_lengths(read: ReadRows, first_row: int, by_row: Tensor, by_column: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from autodeploy.base.errors import UnsupportedModelError
 from autodeploy.base.log import logger
+from autodeploy.base.threads import one_thread
 from autodeploy.core.interfaces import RankGroup
 from autodeploy.kernels.adapter_weights import AdapterWeights, Factors
 from autodeploy.transforms.adapters.gains import column_lengths, row_lengths
@@ -51,6 +52,24 @@ class Site(NamedTuple):
             1, segment.first_output, segment.width
         )
 
+    def write(self, slot: int, adapter: AdapterWeights, gains: _Gains) -> None:
+        ranks = [0] * len(self.segments)
+        scaled = []
+        for number, columns, segment, factors in self.adapted(adapter):
+            if segment.use != Use.GAINS:
+                down, up = self.shares(segment, factors)
+                ranks[number] = len(down)
+                self.down[slot, number, : len(down)] = down
+                self.up[slot, : len(up), columns] = up
+            if factors.magnitude is not None and segment.use != Use.BACKWARD:
+                scaled.append((columns, gains[segment.layer, segment.first_output]))
+        self.ranks[slot] = torch.tensor(ranks)
+        self.has_gains[slot] = len(scaled) > 0
+        if scaled:
+            self.gains[slot] = 1
+        for columns, segment_gains in scaled:
+            self.gains[slot, columns] = segment_gains
+
 
 def starts_of(segments: Sequence[Segment]) -> list[int]:
     return list(itertools.accumulate((segment.width for segment in segments), initial=0))
@@ -70,6 +89,10 @@ class AdapterTables:
         self._layers = {segment.layer for site in sites for segment in site.segments}
         self._gains: dict[bytes, _Gains] = {}  # Under adapters' digests, the latest last.
 
+    @property
+    def nbytes(self) -> int:
+        return sum(site.down.nbytes + site.up.nbytes + site.gains.nbytes for site in self.sites)
+
     def check(self, adapter: AdapterWeights) -> None:
         """Raises unless the adapter would do all that it does in PEFT. Any thread may call it."""
         unplaced = [layer for layer in adapter.layers if layer not in self._layers]
@@ -85,23 +108,9 @@ class AdapterTables:
 
     def write(self, slot: int, adapter: AdapterWeights) -> None:
         gains = self._gains_of(adapter)
-        for site in self.sites:
-            ranks = [0] * len(site.segments)
-            scaled = []
-            for number, columns, segment, factors in site.adapted(adapter):
-                if segment.use != Use.GAINS:
-                    down, up = site.shares(segment, factors)
-                    ranks[number] = len(down)
-                    site.down[slot, number, : len(down)] = down
-                    site.up[slot, : len(up), columns] = up
-                if factors.magnitude is not None and segment.use != Use.BACKWARD:
-                    scaled.append((columns, gains[segment.layer, segment.first_output]))
-            site.ranks[slot] = torch.tensor(ranks)
-            site.has_gains[slot] = len(scaled) > 0
-            if scaled:
-                site.gains[slot] = 1
-            for columns, segment_gains in scaled:
-                site.gains[slot, columns] = segment_gains
+        with one_thread():  # The copies are too small to share.
+            for site in self.sites:
+                site.write(slot, adapter, gains)
         self.held[slot] = adapter
 
     def clear(self, slot: int) -> None:

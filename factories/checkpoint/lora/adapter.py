@@ -10,6 +10,7 @@ import torch
 
 from autodeploy.base.errors import CheckpointError, UnsupportedModelError
 from autodeploy.base.opened_files import OpenedFiles
+from autodeploy.base.threads import one_thread
 from autodeploy.factories.checkpoint.keymap import listed, misfit, names_of
 from autodeploy.factories.checkpoint.load_report import LoadReport, ReportingWeights
 from autodeploy.factories.checkpoint.lora.branch import DOWN, MAGNITUDE, UP, Branch, as_linear, attach, kind_of
@@ -72,8 +73,11 @@ class Adapter:
     def cache_key(self) -> list[Any]:
         return [self.config.fields, [self.opened.stamps[file] for file in self.checkpoint.files]]
 
-    def fit(self, model: Any, groups: list[list[str]]) -> AdapterMap:
-        """`model` is the base on the meta device, and `groups` are its tied tensors."""
+    def fit(self, model: Any, groups: list[list[str]], known: Mapping[str, str] | None = None) -> AdapterMap:
+        """`model` is the base on the meta device, and `groups` are its tied tensors.
+
+        `known` is what `names_of` has given for some keys, which spares matching those again.
+        """
         branch_keys: dict[str, dict[str, str]] = defaultdict(dict)
         whole_keys = {}
         for key in self.checkpoint.entries:
@@ -81,8 +85,9 @@ class Adapter:
                 branch_keys[found["module"]][found["part"]] = key
             else:
                 whole_keys[without_prefix(key).replace(".base_layer.", ".")] = key
-        names = names_of(model, {*whole_keys, *(f"{module}.weight" for module in branch_keys)})
-        self._check_coverage(model, names, [*whole_keys, *(f"{module}.weight" for module in branch_keys)])
+        changed = {*whole_keys, *(f"{module}.weight" for module in branch_keys)}
+        names = {key: known[key] for key in changed} if known and changed <= known.keys() else names_of(model, changed)
+        self._check_coverage(model, names, changed)
 
         replaced, groups = self._untie({names[stored]: key for stored, key in whole_keys.items()}, groups)
         vocab_size = self._vocab_size(model, replaced)
@@ -106,7 +111,9 @@ class Adapter:
 
     def in_memory(self, branches: Mapping[str, Branch]) -> AdapterWeights:
         """A copy of these branches, which no longer needs the files."""
-        layers = {module: read_factors(branch, self.checkpoint.read) for module, branch in branches.items()}
+        stored = self.checkpoint.read_all()
+        with one_thread():  # An engine may be using the other cores.
+            layers = {module: read_factors(branch, stored.get) for module, branch in branches.items()}
         return with_digest(self.name, layers)
 
     def attach(self, model: Any, fitted: AdapterMap, *, runs_branches: bool) -> None:
@@ -124,7 +131,7 @@ class Adapter:
             f"The adapter {self.name} does not fit its base model; {problem}. Check that the two belong together."
         )
 
-    def _check_coverage(self, model: Any, names: dict[str, str], stored: list[str]) -> None:
+    def _check_coverage(self, model: Any, names: dict[str, str], stored: set[str]) -> None:
         if not stored:
             raise CheckpointError(f"{self.checkpoint.files[0]} holds no tensors")
         if unplaced := {name for name in stored if name not in names}:

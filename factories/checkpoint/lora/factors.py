@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,5 +39,5 @@ def with_digest(name: str, layers: Mapping[str, Factors]) -> AdapterWeights:
 
 def require_finite(adapter: AdapterWeights) -> None:
     for layer, factors in adapter.layers.items():
-        if not all(tensor.sum().isfinite() or tensor.isfinite().all() for tensor in factors.tensors):
+        if not all(np.isfinite(tensor.numpy()).all() for tensor in factors.tensors):
             raise CheckpointError(f"The adapter {adapter.name} has NaN or infinite values for {layer}")

@@ -10,7 +10,7 @@ import torch
 from autodeploy.base.errors import UnsupportedModelError
 from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.checkpoint import hub
-from autodeploy.factories.checkpoint.keymap import listed
+from autodeploy.factories.checkpoint.keymap import listed, names_of
 from autodeploy.factories.checkpoint.lora.adapter import Adapter, AdapterMap
 from autodeploy.factories.checkpoint.lora.factors import require_finite
 from autodeploy.kernels.adapter_weights import AdapterWeights
@@ -37,6 +37,7 @@ class AdapterReader:
         self._model = model
         self._groups = groups
         self._max_rank = max_rank
+        self._names = names_of(model, model.state_dict())
         self._originals: dict[str, tuple[torch.dtype, bytes]] = {}
         wanted = set(_vocabulary_weights(model))
         for group in groups:
@@ -52,7 +53,7 @@ class AdapterReader:
                     f"The adapter {name} has modules_to_save={saved!r:.80}, and the adapters of one engine share "
                     f"their base's weights. {_ADVICE}"
                 )
-            fitted = adapter.fit(self._model, self._groups)
+            fitted = adapter.fit(self._model, self._groups, self._names)
             self._check_ranks(adapter, fitted)
             self._check_replaced(adapter, fitted)
             loaded = adapter.in_memory(fitted.branches)

@@ -20,6 +20,7 @@ from tests.end_to_end.architectures.tiny import tiny_of
 from tests.factories.checkpoint.layouts import edit_json
 from tests.factories.checkpoint.quantized import checks
 from tests.factories.checkpoint.quantized.originals import DATA, gguf_original, safetensors_original
+from tests.llava import save_llava
 from tests.models import eager_logits, outcome, random_prompts, speculative, tiny_model
 from tests.paths import TEST_DATA
 from tests.tiers import thorough, usually_without
@@ -246,3 +247,19 @@ def test_options_that_cannot_be_met(saved, monkeypatch):
     monkeypatch.setattr(allocate, "free_bytes", lambda: 10**9)
     with pytest.raises(InsufficientMemoryError, match="Lower max_loras or max_lora_rank"):
         LLM(folder / "base", enable_lora=True, max_loras=256, max_lora_rank=512, transforms={"check": False})
+
+
+@pytest.mark.thorough
+def test_a_vision_tower_takes_only_the_engines_own_adapter(tmp_path):
+    base = save_llava(tmp_path / "base", num_hidden_layers=1)
+    model = save_adapter(base, tmp_path / "both", target_modules=["q_proj"])
+    shared = LLM(tmp_path / "base", dtype="float32", enable_lora=True)
+    with pytest.raises(UnsupportedModelError, match=r"adapts model\.vision_tower"):
+        run(shared, tmp_path / "both")
+    own = LLM(tmp_path / "base", dtype="float32", adapter=tmp_path / "both")
+    assert error_of(run(own), model) < 1e-4
+    for name, parameter in model.named_parameters():  # As training on text alone leaves it.
+        if "vision_tower" in name and "lora_B" in name:
+            parameter.data.zero_()
+    model.save_pretrained(tmp_path / "text")
+    assert outcome(run(shared, tmp_path / "text")) == outcome(run(own))
