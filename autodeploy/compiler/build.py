@@ -268,7 +268,7 @@ def build(
     inputs = InputProcessor(encoder, eos_ids, config.speculative_config)
     if embedder and rank.engine:
         inputs.image_cache = ImageCache(embedder, image_budget(rank.engine.kv_cache, rank.max_seq_len, embedder))
-    if slots and rank.engine:
+    if slots:  # Launched ranks check each request alike.
         inputs.adapters = AdapterLibrary(slots, capacity=_ADAPTERS_IN_MEMORY_PER_SLOT * slots.num_slots)
     client = EngineClient(rank.engine, inputs, overlap=config.async_scheduling, lockstep=rank.lockstep, memory=updater)
     return Compiled(client, graphs.models | rank.steps, graphs.report, rank.max_seq_len, config.step_rows)

@@ -428,7 +428,7 @@ class EngineClient(Client[Sequence]):
         if image_cache := self.input_processor.image_cache:
             for sequence in arrivals:
                 try:
-                    sequence.request = image_cache.up_to_date(sequence.request)
+                    image_cache.refresh(sequence.request)
                 except Exception as error:
                     refused.append(([sequence], error))
         for sequences, refusal in refused:

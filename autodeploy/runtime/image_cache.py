@@ -1,6 +1,5 @@
 """Keeps the embeddings of recent images, since each turn of a conversation brings the earlier ones again."""
 
-import dataclasses
 import hashlib
 import threading
 from collections import OrderedDict
@@ -69,12 +68,12 @@ class ImageCache:
             del positions[:count]
         return tuple(placed)
 
-    def up_to_date(self, request: Request) -> Request:
-        """The request, with its images embedded again if the weights have changed since."""
-        if all(placed.generation == self._generation for placed in request.images):
-            return request
-        images = [placed.image for placed in request.images]
-        return dataclasses.replace(request, images=self.place(request.prompt, images, request.cache_salt))
+    def refresh(self, request: Request) -> None:
+        """Embeds a request's images again if the weights have changed since. Nothing runs on the old embeddings."""
+        if any(placed.generation != self._generation for placed in request.images):
+            fresh = self.place(request.prompt, [placed.image for placed in request.images], request.cache_salt)
+            for old, new in zip(request.images, fresh, strict=True):
+                old.states.copy_(new.states)
 
     def outdate(self) -> None:
         """Call it once the weights have changed. What is being embedded meanwhile is not kept either."""

@@ -3,6 +3,7 @@
 import copy
 import functools
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ STALE_BUFFERS = (
     r"(^|\.)((original_)?inv_freq|_?(cos|sin)_cached|freqs_cis|position_ids|causal_mask|_extra_state"
     r"|(attn|attention)\.(bias|masked_bias))$"
 )
+
+_RULES: "weakref.WeakKeyDictionary[Any, tuple[list[Any], list[Any]]]" = weakref.WeakKeyDictionary()
 
 
 class Source(NamedTuple):
@@ -69,6 +72,12 @@ def listed(names: Iterable[str]) -> str:
 
 def _rules(model: Any) -> tuple[list[Any], list[Any]]:
     """The conversion rules that only rename, and those that also change tensors. Transformers' come first."""
+    if model not in _RULES:
+        _RULES[model] = _find_rules(model)
+    return _RULES[model]
+
+
+def _find_rules(model: Any) -> tuple[list[Any], list[Any]]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter
 

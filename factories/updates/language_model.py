@@ -16,21 +16,22 @@ from torch import Tensor
 from autodeploy.base.errors import CheckpointError, UnsupportedModelError, summary
 from autodeploy.factories.base import Factory
 from autodeploy.factories.checkpoint.extra_tensors import harmless_extras
-from autodeploy.factories.checkpoint.keymap import listed, tied_groups
-from autodeploy.factories.checkpoint.lora.adapter import Adapter, is_adapter, stored_layer, without_prefix
+from autodeploy.factories.checkpoint.keymap import Source, listed, tied_groups
+from autodeploy.factories.checkpoint.lora.adapter import Adapter, is_adapter, stored_layer
 from autodeploy.factories.checkpoint.mtp import head_keys
 from autodeploy.factories.checkpoint.quantized.cache_scales import is_cache_scale
 from autodeploy.factories.checkpoint.quantized.checkpoint import QuantizedCheckpoint
 from autodeploy.factories.checkpoint.quantized.schemes import scheme_of
 from autodeploy.factories.checkpoint.reader import Checkpoint
 from autodeploy.factories.checkpoint.weight_files import has_weights
+from autodeploy.factories.checkpoint.weights import MappedWeights
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.in_memory import InMemoryFactory
 from autodeploy.factories.target.overrides import overridden_fields
 from autodeploy.factories.updates import peft_layers
 from autodeploy.factories.updates.configs import differences, refuse_differences
 from autodeploy.factories.updates.new_weights import FittedWeights, NewWeights, require_fit, tied_names
-from autodeploy.factories.updates.offer import Offer, TensorCheckpoint, unwrapped_name
+from autodeploy.factories.updates.offer import Offer, TensorCheckpoint
 
 
 @dataclasses.dataclass
@@ -236,15 +237,15 @@ class ModelReceiver:
             )
         new.adapter = NewAdapter(adapter)
         stored = adapter.checkpoint
-        whole = {unwrapped_name(without_prefix(key)): key for key in stored.entries if not stored_layer(key)}
-        tensors = {name.replace(".base_layer.", "."): stored.read(key) for name, key in whole.items()}
-        fitted = FittedWeights(self._resized_model, TensorCheckpoint(offer.name, tensors), tensors)
-        require_fit(offer, self.blueprint.name, fitted.unexpected, fitted.misfits)
-        names = tied_names(fitted, fitted.names, self._adapter_map.groups)
-        running = {group[0] for group in self._adapter_map.groups if group[0] in self._replaced}
-        if differing := names.keys() ^ running:
-            raise CheckpointError(f"Only one of {offer.name} and the running adapter replaces {listed(differing)}")
-        new.add(fitted, names)
+        if not self._replaced and all(map(stored_layer, stored.entries)):
+            return
+        fitted = adapter.fit(self.blueprint.model, [*self.blueprint.groups])
+        shapes = {name: stored.entries[key].shape for name, key in fitted.replaced.items()}
+        if differing := {name for name, _ in shapes.items() ^ self._replaced.items()}:
+            raise CheckpointError(f"{offer.name} and the running adapter do not replace alike: {listed(differing)}")
+        sources = {name: Source([key]) for name, key in fitted.replaced.items()}
+        weights = MappedWeights(stored, sources, lambda: self.blueprint.model)
+        new.add(weights, tied_names(weights, sources, self._adapter_map.groups))
 
     def _take_gguf(self, new: ModelWeights, offer: Offer) -> None:
         factory = new.gguf = self.open_gguf(offer)
@@ -252,6 +253,8 @@ class ModelReceiver:
 
     def _take_base(self, new: ModelWeights, checkpoint: Checkpoint, offer: Offer) -> None:
         new.checkpoint, new.is_checkpoint = checkpoint, offer.has_config
+        if not checkpoint.all_keys():
+            return
         blueprint = self.blueprint
         in_memory_adapter = bool(new.adapter and not new.adapter.folder)
         model = self._resized_model if in_memory_adapter else blueprint.model

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "kv_cache.h"
+#include "square.h"
 
 namespace ad {
 
@@ -40,20 +41,11 @@ class LatentValues {
 
  private:
   using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>>;
-  static constexpr i64 kSquare = kLanes * kLanes;
   // Rows that lay a power of two apart would compete for a few sets of the first-level cache.
   static constexpr i64 kSkew = 64 / sizeof(T);
 
-  // A perfect shuffle, which compilers vectorise. Four in a row transpose a square of 16 by 16.
-  static AD_INLINE void shuffle(const Bits* __restrict from, Bits* __restrict to) {
-    for (i64 i = 0; i < kSquare / 2; ++i) {
-      to[2 * i] = from[i];
-      to[2 * i + 1] = from[kSquare / 2 + i];
-    }
-  }
-
   void copy_lanes(const T* block, i64 first_lane, i64 count, T* rows) const {
-    alignas(64) Bits square[kSquare], shuffled[kSquare];
+    alignas(64) Bits square[kSquare];
     for (i64 d = 0; d < value_dim_; d += kLanes) {
       if (d + kLanes <= value_dim_) {
         std::memcpy(square, block + d * kLanes, sizeof(square));
@@ -61,10 +53,7 @@ class LatentValues {
         std::fill_n(square, kSquare, Bits{});
         std::memcpy(square, block + d * kLanes, (value_dim_ - d) * kLanes * sizeof(T));
       }
-      for (int pair = 0; pair < 2; ++pair) {
-        shuffle(square, shuffled);
-        shuffle(shuffled, square);
-      }
+      transpose_square(square);
       for (i64 i = 0; i < count; ++i)
         std::memcpy(rows + i * stride_ + d, square + (first_lane + i) * kLanes, kLanes * sizeof(T));
     }

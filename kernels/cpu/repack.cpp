@@ -1,6 +1,7 @@
-// Moves a checkpoint's codes and scales into quantised panels, as `kernels/ops/quantized_packing.py` lays them out.
+// Moves a checkpoint's floats, codes and scales into panels, as `kernels/ops/packing.py` lays them out.
 #include "isa.h"
 #include "pool.h"
+#include "square.h"
 #include "weight_format.h"
 
 namespace ad {
@@ -18,6 +19,32 @@ void copy_values(Lane lane) {
   for (i64 b = 0; b < lane.blocks; ++b, lane.to += lane.to_block_bytes) {
     for (i64 at = 0; at < lane.from_block_bytes; at += sizeof(Value), lane.from += sizeof(Value))
       write(lane.to + at * kPanel, read<Value>(lane.from));
+  }
+}
+
+// All the lanes of a panel at once, a square at a time. `first` is that of its first row.
+template <class Value>
+void copy_panel(Lane first, i64 row_bytes) {
+  static_assert(kPanel == kLanes);
+  constexpr i64 kSide = kLanes * sizeof(Value), kReadAhead = 512, kWriteAhead = 4096;
+  alignas(64) Value square[kSquare];
+  for (i64 b = 0; b < first.blocks; ++b) {
+    const char* from = first.from + b * first.from_block_bytes;
+    char* to = first.to + b * first.to_block_bytes;
+    i64 at = 0;
+    for (; at + kSide <= first.from_block_bytes; at += kSide) {
+      for (i64 r = 0; r < kPanel; ++r) {
+        __builtin_prefetch(from + r * row_bytes + at + kReadAhead, 0, 2);
+        __builtin_prefetch(to + at * kPanel + r * kSide + kWriteAhead, 1, 2);
+        std::memcpy(square + r * kLanes, from + r * row_bytes + at, kSide);
+      }
+      transpose_square(square);
+      std::memcpy(to + at * kPanel, square, sizeof square);
+    }
+    for (i64 r = 0; r < kPanel; ++r) {
+      const i64 left = first.from_block_bytes - at;
+      copy_values<Value>({from + r * row_bytes + at, to + at * kPanel + r * sizeof(Value), 1, left, 0});
+    }
   }
 }
 
@@ -69,10 +96,19 @@ AD_KERNEL(fill_lanes) {
   void (*const by_bits[])(Lane) = {narrow_codes<4>, narrow_codes<5>, narrow_codes<6>};
   void (*const by_size[])(Lane) = {copy_values<uint8_t>, copy_values<uint16_t>, copy_values<uint32_t>};
   const auto fill = bits < 8 ? by_bits[bits - 4] : by_size[value_bytes / 2];
-  parallel_for(rows.rows(), rows.rows() * rows.row_stride, [&](i64 r) {
+  const auto fill_panel = value_bytes == 4 ? copy_panel<uint32_t> : copy_panel<uint16_t>;
+  const auto lane_of = [&](i64 r) -> Lane {
     const i64 place = *places.ints(r);
     char* lane = panels.row<char>(place / kPanel) + start + place % kPanel * value_bytes;
-    fill({rows.row<char>(r), lane, rows.cols(), rows.shape[2], panels.shape[2]});
+    return {rows.row<char>(r), lane, rows.cols(), rows.shape[2], panels.shape[2]};
+  };
+  parallel_for((rows.rows() + kPanel - 1) / kPanel, rows.rows() * rows.row_stride, [&](i64 task) {
+    const i64 first = task * kPanel, end = std::min(first + kPanel, rows.rows()), place = *places.ints(first);
+    bool is_panel = bits == 8 && value_bytes > 1 && rows.shape[2] >= kLanes * value_bytes;
+    is_panel &= end - first == kPanel && place % kPanel == 0;
+    for (i64 r = first; is_panel && r < end; ++r) is_panel = *places.ints(r) == place + r - first;
+    if (is_panel) return fill_panel(lane_of(first), rows.row_stride);
+    for (i64 r = first; r < end; ++r) fill(lane_of(r));
   });
 }
 

@@ -45,11 +45,11 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def _fill_floats(panels: Tensor, places: Tensor, rows: Tensor) -> None:
-    """Moves a pair of bfloat16 values as one."""
-    blocks = panels.shape[1]
+    """Moves a pair of bfloat16 values as one. A panel's blocks have nothing between them, so they count as one."""
+    count, blocks, _ = panels.shape
     rows = _padded(rows.to(panels.dtype), len(rows), blocks * FLOAT_BLOCK).view(torch.int8)
     value_bytes = 2 if panels.dtype == torch.float16 else 4
-    fill_lanes(panels.view(torch.int8), rows.view(len(places), blocks, -1), places, 0, value_bytes, 8)
+    fill_lanes(panels.view(torch.int8).view(count, 1, -1), rows[:, None], places, 0, value_bytes, 8)
 
 
 def _padding_rows(count: int, blocks: int, weight_format: WeightFormat) -> QuantizedRows:

@@ -25,7 +25,7 @@ def _split(node: Node, places: torch.Tensor) -> Iterator[Piece]:
         parts = arguments(node)[0]
         shares = places.split([shape(part)[0] for part in parts])
     elif node.target is packing.interleave:
-        parts = node.args
+        parts = arguments(node)
         shares = [places[rows] for rows in packing.interleaved_places(shape(parts[0])[0])]
     else:
         yield Piece(node, places)

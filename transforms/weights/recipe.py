@@ -80,12 +80,11 @@ class _Sources(dict[str, Tensor]):
 
 def input_orders(matrix: Tensor) -> Tensor | None:
     """For each row of stored codes, a checksum of the order of its inputs. `None` if none has an order of its own."""
-    stored = matrix.matrices if isinstance(matrix, QuantizedTensor) else {}
-    orders = {serial: part.input_order for serial, part in stored.items() if part.input_order is not None}
-    if not orders or matrix.input_dim != 1:  # type: ignore[attr-defined]
+    if not isinstance(matrix, QuantizedTensor) or matrix.input_dim != 1:
         return None
-    sums = {serial: 1 + zlib.crc32(order.long().contiguous().numpy()) for serial, order in orders.items()}
-    return torch.tensor([sums.get(serial, 0) for serial in matrix.serials.tolist()])  # type: ignore[attr-defined]
+    orders = {serial: part.input_order for serial, part in matrix.matrices.items() if part.input_order is not None}
+    sums = {serial: 1 + zlib.crc32(order.long().numpy().tobytes()) for serial, order in orders.items()}
+    return torch.tensor([sums.get(serial, 0) for serial in matrix.serials.tolist()]) if sums else None
 
 
 class Recipe:

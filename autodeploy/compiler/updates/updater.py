@@ -47,8 +47,8 @@ class Updater:
         self._placement = placement
         self._tower = embedder.weights if embedder else {}
         self._target = ModelReceiver.of(target)
-        self._drafter: Any = graphs.drafter
-        self._draft_receiver = self._drafter.receiver(self._target) if self._drafter else None
+        self._drafter: Any = graphs.drafter  # Every kind is a `TreeDrafter`.
+        self._draft_receiver = self._drafter and self._drafter.receiver(self._target)
         models = {"target": target, **(self._drafter.parts if self._drafter else {})}
         self._own_adapters = {
             role: OwnAdapter(model, graphs.models[role])
