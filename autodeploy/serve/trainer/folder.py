@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from autodeploy.factories.checkpoint.model_files import describing_files
-from autodeploy.factories.checkpoint.weight_files import ADAPTER_CONFIG, ADAPTER_NAMES, main_file, weight_files
+from autodeploy.factories.checkpoint.weight_files import ADAPTER_NAMES, candidates, has_weights, weight_files
 
 
 def _real(path: Path) -> Path:
@@ -23,20 +23,17 @@ class TrainerFolder:
 
     def adapter(self, given: str) -> Path:
         folder = self._folder(given)
-        present = [folder / name for name in ADAPTER_NAMES if os.path.lexists(folder / name)]
-        self._check_files(present)
-        _check_safetensors(present[:1])
+        _check_safetensors([folder / name for name in ADAPTER_NAMES if (folder / name).exists()][:1])
         return folder
 
     def checkpoint(self, given: str) -> Path:
-        folder = self._folder(given)
-        if (folder / ADAPTER_CONFIG).exists():
-            raise ValueError(f"{folder} holds an adapter. Load it by /v1/load_lora_adapter, or merge it first")
-        self._check_files(folder.glob("*.safetensors"))  # Finding the main file may open one.
-        self._check_files(filter(None, [main_file(folder)]))
-        files = weight_files(folder)
-        self._check_files(files)
-        _check_safetensors(files)
+        """It may hold an adapter, for an engine that has one of its own."""
+        folder = self.adapter(given)
+        self._check_files(folder / name for name in candidates(folder))
+        if has_weights(folder):
+            files = weight_files(folder)
+            self._check_files(files)
+            _check_safetensors(files)
         return folder
 
     def _folder(self, given: str) -> Path:
@@ -45,7 +42,8 @@ class TrainerFolder:
             raise PermissionError(f"{given!r:.200} is outside this server's --trainer-dir")
         if not folder.is_dir():
             raise NotADirectoryError(f"{given!r:.200} is no folder in this server's --trainer-dir. Nothing is fetched")
-        self._check_files([*describing_files(folder, code=False), *folder.glob("adapter_*")])
+        self._check_files(describing_files(folder, code=False))
+        self._check_files(file for pattern in ("*.json", "*.safetensors", "adapter_*") for file in folder.glob(pattern))
         return folder
 
     def _check_files(self, files: Iterable[Path]) -> None:

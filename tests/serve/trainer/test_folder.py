@@ -73,8 +73,7 @@ def test_a_file_that_is_no_plain_one_inside_is_refused(root, kind, name):
         ({INDEX: index_of("shard.bin")}, "is not safetensors"),
         ({"config.json": '{"transformers_weights": "w.pt"}', "w.pt": "", WEIGHTS: ""}, "is not safetensors"),
         ({"pytorch_model.bin": ""}, "is not safetensors"),
-        ({"adapter_config.json": "{}", WEIGHTS: ""}, "holds an adapter"),
-        ({}, "has no weights"),
+        ({"adapter_config.json": "{}", "adapter_model.bin": "", WEIGHTS: ""}, "is not safetensors"),
     ],
 )
 def test_a_checkpoints_files_cannot_lead_elsewhere_or_to_a_pickle(root, files, message):

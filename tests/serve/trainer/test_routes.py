@@ -18,7 +18,7 @@ from autodeploy.serve.config import ServerConfig
 from autodeploy.serve.served_model import ServedModel
 from autodeploy.serve.service import Service
 from tests.models import engine_of, save_edited, save_noisy_copy, speculative
-from tests.serve.adapters import GREEDY, ids_from, refusal
+from tests.serve.adapters import GREEDY, ids_from, refusal, save_adapter
 from tests.serve.hosting import CHAT, COMPLETE, MESSAGES, connected, held
 
 LOAD, UNLOAD, UPDATE = "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/update_weights_from_disk"
@@ -151,6 +151,8 @@ def test_an_adapter_is_loaded_replaced_and_unloaded(server, client, folder, adap
         (LOAD, {"lora_name": "x", "lora_path": "a\0"}, "lora_path cannot be used"),
         (LOAD, {"lora_name": "", "lora_path": "a"}, "lora_name: "),
         (UPDATE, {"model_path": "org/model"}, "Nothing is fetched"),
+        (UPDATE, {"model_path": "."}, "has no weights"),
+        (UPDATE, {"model_path": "a"}, "adapter"),
         (UPDATE, {"model_path": "misfit"}, "model.norm.weight"),
         (UPDATE, {"model_path": "next", "draft": True}, "This route takes model_path, drafter"),
         ("/sleep?level=3", None, "level: "),
@@ -163,6 +165,19 @@ def test_a_bad_order_changes_nothing(server, client, path, body, message):
     status, said = refusal(client.post(path, json=body))
     assert (status, message in said) == (400, True), said
     assert choice_from(client) == server.first
+
+
+def test_an_engines_own_adapter_is_updated_and_no_base_that_it_names_is_opened(tiny, folder, adapters, tmp_path):
+    config = shutil.copytree(folder / "a", tmp_path / "new") / "adapter_config.json"
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": str(tmp_path / "absent")})
+    )
+    save_adapter(tiny, tmp_path / "old", 9, rank=2)
+    with LLM(tiny, adapter=tmp_path / "old") as llm:
+        client = TestClient(create_app(llm, api_key="key", trainer_dir=tmp_path), headers={"x-api-key": "key"})
+        assert ids_from(client) != adapters.ids["a"]
+        assert client.post(UPDATE, json={"model_path": "new"}).json() == {"weights_version": 1}
+        assert ids_from(client) == adapters.ids["a"]
 
 
 def versions_from(client):
