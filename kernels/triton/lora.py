@@ -26,8 +26,8 @@ _NO_SLOT = constexpr(2**30)
 _LEAST_SPLIT = 512  # Inputs.
 _MOST_SPLITS = 8
 _FULL_CHIP = 128  # Programs that each read much.
-_REGISTERS = 168  # Left to itself, the assembler takes fewer and spills.
 _RESIDENT = 1024  # The small programs that a large GPU runs at once.
+_SHRINKING_REGISTERS, _EXPANDING_REGISTERS = 248, 168  # Left to itself, the assembler takes fewer and spills.
 
 
 @kernel
@@ -141,7 +141,9 @@ def _low_rank(x: Tensor, slots: Tensor | None, ranks: Tensor, down: Tensor) -> T
     low = down.new_empty(rows, parts, segments, max_rank, dtype=torch.float32)
     grid = row_tiles, others * parts, _teams(row_tiles * others * parts, num_slots)
     sizes = stride(x), 0 if x.shape[1] == inputs else inputs, *down.shape[1:], split, parts, rank_tile, step
-    launch(_shrink, grid, low, x, slots, ranks, down, rows, *sizes, num_warps=2, num_stages=4)
+    launch(
+        _shrink, grid, low, x, slots, ranks, down, rows, *sizes, num_warps=2, num_stages=4, maxnreg=_SHRINKING_REGISTERS
+    )
     return low
 
 
@@ -214,13 +216,12 @@ def _expand(
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     cells, is_inside = y + rows[:, None] * STRIDE + columns, is_own[:, None] & (columns < WIDTH)
     result = load_sum(cells, is_inside, Y_PARTS, Y_PART_STRIDE)
-    if GATED:
-        ups = load_sum(cells + WIDTH, is_inside, Y_PARTS, Y_PART_STRIDE)
     wait_for_inputs()
     low_rows, tables = low + rows * (PARTS * SEGMENTS * MAX_RANK), (bias, starts, ranks, up, has_gains, gains)
     result = _adapted(result, low_rows, own_slots, tables, 0, WIDTH, OUTPUTS, SEGMENTS, SEGMENT_LANES, MAX_RANK, PARTS)
     result = apply(result, ACTIVATION)
     if GATED:
+        ups = load_sum(cells + WIDTH, is_inside, Y_PARTS, Y_PART_STRIDE)
         result *= _adapted(
             ups, low_rows, own_slots, tables, WIDTH, WIDTH, OUTPUTS, SEGMENTS, SEGMENT_LANES, MAX_RANK, PARTS
         )
@@ -241,5 +242,5 @@ def add_lora(
     tensors = out, y, low, slots, bias, starts, ranks, up, has_gains, gains
     sizes = *Parts.of(y), width, gated, activation, *low.shape[1:], lanes(low.shape[2], 1), columns
     grid = *tiles, _teams(math.prod(tiles), len(down))
-    launch(_expand, grid, *tensors, rows, *sizes, num_stages=1, maxnreg=_REGISTERS)
+    launch(_expand, grid, *tensors, rows, *sizes, num_stages=1, maxnreg=_EXPANDING_REGISTERS)
     return out

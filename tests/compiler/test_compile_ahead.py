@@ -23,11 +23,13 @@ GPU = torch.device("cpu")
 CHAIN = {"max_draft_len": 2, "suffix_drafts": False, "quantization": None}
 
 
-@pytest.mark.parametrize("kind", ["bfloat16", thorough("int4 with a drafter")])
+@pytest.mark.parametrize("kind", ["bfloat16", thorough("int4 with a drafter"), thorough("adapters")])
 def test_a_start_launches_the_specialisations_that_were_compiled_ahead(tmp_path, kind):
     model = save_tiny(tmp_path / "model", dtype=torch.bfloat16, num_hidden_layers=1, hidden_size=128)
     options = {"max_num_tokens": 96, "max_batch_size": 4}
-    if kind != "bfloat16":
+    if kind == "adapters":
+        options |= {"enable_lora": True, "logprobs_mode": "processed_logprobs"}
+    elif kind != "bfloat16":
         options |= {"quantization": "int4", "speculative_config": {"model": str(model), **CHAIN}}
     caches = {"AUTODEPLOY_CACHE": str(tmp_path / "cache"), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
     command = [sys.executable, "-m", "tests.compiler.absent_gpu", str(model), json.dumps(options)]

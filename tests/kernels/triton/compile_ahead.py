@@ -126,6 +126,7 @@ def launch_adapters(rows, widths, inputs, *, rank=16, parts=1, dtype=torch.bfloa
     """For eight slots, after a product with segments of these widths."""
     outputs, ints = sum(widths), functools.partial(torch.empty, dtype=torch.int64, device=META)
     y, x = torch.empty(rows, parts, outputs, device=META).mT, torch.empty(rows, inputs, dtype=dtype, device=META)
+    y = y.to(dtype) if gated else y
     factors = x.new_empty(8, len(widths), rank, inputs), x.new_empty(8, rank, outputs)
     tables = ints(len(widths) + 1), ints(8, len(widths)), *factors, ints(8), y.new_empty(8, outputs)
     gpu_kernel(ops.add_lora)(y, x, ints(rows), None, gated, "silu" if gated else "none", *tables, dtype=dtype)
@@ -249,10 +250,11 @@ def main(capability, everything):
     launch_experts(BFLOAT16, 512, is_shared=True, skips_zeros=False)
     launch_experts(BFLOAT16, 512, by_library=True, **halves)
     source = "adapters"
-    launch_adapters(8, [4096, 1024, 1024], 4096, parts=4)
-    launch_adapters(4096, [14336, 14336], 4096, gated=True)
+    launch_adapters(8, [14336, 14336], 4096, gated=True)
+    launch_adapters(4096, [4096, 1024, 1024], 4096)
     if everything:
         launch_adapters(8, [4096], 14336, rank=64, parts=4)
+        launch_adapters(4096, [14336, 14336], 4096, gated=True)
         launch_adapters(8, [14336, 14336], 4096, rank=256, dtype=torch.float32, gated=True)
     source = "tail"
     for form in (BFLOAT16, INT4):

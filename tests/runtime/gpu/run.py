@@ -23,11 +23,12 @@ from tests.kernels.triton import op_checks
 from tests.runtime.gpu import engine_checks, real_widths, weight_checks
 
 _SIZE = 4
+_ON_A_GPU_ALONE = engine_checks.ON_A_GPU_ALONE | weight_checks.ON_A_GPU_ALONE
 GROUPS = {
     "ops": op_checks.CHECKS,
     "exactness": real_widths.CHECKS,
     "families": real_widths.OTHER_FAMILIES,
-    "engine": weight_checks.CHECKS | engine_checks.ON_A_GPU_ALONE | engine_checks.CHECKS,
+    "engine": _ON_A_GPU_ALONE | weight_checks.CHECKS | engine_checks.CHECKS,
 }
 
 
@@ -42,7 +43,7 @@ def run_one(name, emulate):
         with setting, watching_fallbacks(fallbacks.append), tempfile.TemporaryDirectory() as folder:
             if name in op_checks.CHECKS:
                 op_checks.CHECKS[name]("cpu" if emulate else "cuda")
-            elif emulate and name in engine_checks.ON_A_GPU_ALONE:
+            elif emulate and name in _ON_A_GPU_ALONE:
                 raise unittest.SkipTest("needs a GPU")
             else:
                 [check] = [checks[name] for checks in GROUPS.values() if name in checks]

@@ -28,6 +28,7 @@ from tests.runtime.gpu.elsewhere import ELSEWHERE, Elsewhere
 from tests.runtime.gpu.emulation import EmulatedDevice, emulated
 from tests.runtime.gpu.engine_checks import on_gpu
 from tests.runtime.gpu.launches import noting_launches
+from tests.runtime.gpu.weight_checks import save_for_ranks
 from tests.train.runs import SHORT, save_teacher, torchrun, weights
 
 SMALL = {"max_num_tokens": 2, "transforms": {"check": False}}
@@ -160,6 +161,11 @@ def test_an_image(card, tmp_path):
 
 def test_two_ranks(target):
     torchrun("-m", "tests.runtime.gpu.sharded", target)
+
+
+@pytest.mark.thorough
+def test_two_ranks_follow_every_change(tmp_path):
+    torchrun("-m", "tests.runtime.gpu.sharded_changes", save_for_ranks(tmp_path))
 
 
 def test_row_buckets():

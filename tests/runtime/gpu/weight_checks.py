@@ -1,14 +1,15 @@
 """Adapters, updates and sleep on `device="cuda"`. Each check takes a folder and a size, as in `engine_checks`."""
 
 import dataclasses
+import unittest
 import warnings
 
 import torch
 from safetensors.torch import load_file
 
-from autodeploy import LLM, SamplingParams
+from autodeploy import LLM, LoRARequest, SamplingParams
 from benchmarks.lib.random_adapter import save_random_adapter
-from tests.models import assert_all_pages_free, outcome, random_prompts, save_noisy_copy
+from tests.models import assert_all_pages_free, outcome, random_prompts, save_noisy_copy, save_tiny
 from tests.runtime.gpu.engine_checks import CHAIN, assert_close_logprobs, model_of, named, on_gpu, small_target
 
 _SUFFIXES = {"method": "suffix", "max_draft_len": 2}
@@ -106,6 +107,33 @@ def a_new_drafter_replaces_the_old(folder, size):
     assert after.metrics.drafted == after.metrics.accepted > before.metrics.accepted
 
 
+def save_for_ranks(folder):
+    model = save_tiny(folder / "model", num_hidden_layers=1)
+    save_noisy_copy(model, folder / "newer", 0.05)
+    save_random_adapter(model, folder / "adapter", rank=4, everywhere=True, dora=True)
+    return folder
+
+
+def assert_ranks_follow_every_change(folder):
+    """An adapter's request on two ranks, after an update and sleep, against one CPU on the new weights."""
+    request = [1, 2, 3], dataclasses.replace(_params(1), max_tokens=2)
+    adapter = LoRARequest("adapter", 1, str(folder / "adapter"))
+    with on_gpu(folder / "model", world_size=2, enable_lora=True, logprobs_mode="processed_logprobs") as llm:
+        llm.generate(*request, lora_request=adapter)
+        llm.update_weights(folder / "newer")
+        llm.sleep()
+        llm.wake_up()
+        results = llm.generate(*request, lora_request=adapter)
+    options = {"device": "cpu", "dtype": "float32", "logprobs_mode": "processed_logprobs"}
+    assert_close_logprobs(results, LLM(folder / "newer", adapter=adapter.lora_path, **options).generate(*request))
+
+
+def two_gpus_follow_every_change(folder, size):
+    if torch.cuda.device_count() < 2:
+        raise unittest.SkipTest("needs two GPUs")
+    assert_ranks_follow_every_change(save_for_ranks(folder))
+
+
 _KINDS = "bfloat16", "int4", "fp8_weights_and_cache", "latent_with_experts", "hybrid"
 CHECKS = named(
     [
@@ -116,3 +144,4 @@ CHECKS = named(
         (a_new_drafter_replaces_the_old,),
     ]
 )
+ON_A_GPU_ALONE = named([(two_gpus_follow_every_change,)])
