@@ -113,7 +113,7 @@ class Models:
 
     async def read_again(self, adapter: ServedAdapter) -> None:
         """For one that could not be read, whose files may have been mended. Requests share an attempt."""
-        if adapter.reading.done():
+        if adapter.reading.done() and not adapter.is_read:
             adapter.reading = self._read(adapter.request)
         await self._until_read(adapter, "model")
 
