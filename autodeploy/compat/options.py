@@ -23,6 +23,8 @@ from autodeploy.core.option import Option
 
 _OTHER_LOADERS = "mistral", "bitsandbytes", "fastsafetensors", "runai_streamer", "npcache"
 _MEANINGLESS = ("runtime", "attention_config", "model_impl")
+# Our defaults and vLLM's, which are taken silently without `enable_lora`.
+_ADAPTER_LIMITS = {"max_loras": (EngineConfig.max_loras, 1), "max_lora_rank": (EngineConfig.max_lora_rank,)}
 _VLLM_NAMES = [option.vllm for option in OPTIONS if option.vllm]
 
 KEYWORDS = *field_names(EngineConfig), *_VLLM_NAMES, *_MEANINGLESS, "enable_chunked_prefill"
@@ -103,9 +105,7 @@ def engine_config(model: Any, given: Mapping[str, Any]) -> EngineConfig:
     if not options.pop("enable_chunked_prefill", True):
         unused.append("enable_chunked_prefill=False (chunking never changes the output)")
     if not options.get("enable_lora"):
-        limits = [
-            name for name, usual in (("max_loras", 1), ("max_lora_rank", None)) if options.pop(name, usual) != usual
-        ]
+        limits = [name for name, usual in _ADAPTER_LIMITS.items() if options.pop(name, usual[0]) not in usual]
         unused += [f"{name} (it needs enable_lora)" for name in limits]
 
     _move_vllm_names(options, options, ENGINE_OPTIONS)
