@@ -1,1 +1,1 @@
-"""The routes by which a trainer changes a running server; see docs/guide/trainers.md."""
+"""The routes by which a trainer changes a running server; see docs/reference/trainers.md."""
