@@ -135,7 +135,7 @@ class Checkpoint:
 
     def read_all(self) -> dict[str, torch.Tensor]:
         """The tensors as its files hold them. For many small ones, that is far quicker than reading each."""
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for file in self.files:
             with self._opened.reading(file), _reading(file):
                 tensors |= load_file(file) if file.suffix == ".safetensors" else self._unpickle(file)

@@ -14,6 +14,7 @@ from autodeploy.kernels.private_torch import op_name
 
 _NEUTRAL = {
     *("view", "_unsafe_view", "reshape", "t", "numpy_T", "permute", "transpose"),
+    *("select", "slice", "squeeze", "unsqueeze", "alias"),  # Export may repeat its input's views within a layer.
     *("to", "_to_copy", "type_as", "_assert_tensor_metadata", "lift_fresh_copy", "detach"),
 }
 _PRODUCT = {"linear", "addmm", "matmul", "add"}
@@ -33,10 +34,13 @@ def describe_layers(
     for node in exported.graph.nodes:
         for path, _ in node.meta.get("nn_module_stack", {}).values() if node.op == "call_function" else ():
             traced[path].add(op_name(node.target))
-    described = []
+    aliases = defaultdict(list)
     for path, layer in layers.items():
+        aliases[layer].append(path)
+    described = []
+    for layer, paths in aliases.items():
         if (kind := kind_of(layer)) and layer.weight in names:
-            op_names = traced[traced_path(path)]
+            path, op_names = paths[0], {name for alias in paths for name in traced[traced_path(alias)]}
             facts = bool(op_names), _only_multiplies(layer, op_names), path in adapted
             described.append(Layer(path, name_in_graph(path), names[layer.weight], kind, *facts))
     return described

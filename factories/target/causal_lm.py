@@ -247,7 +247,7 @@ class CausalLMFactory(Factory):
             else:
                 module = tracing.export(model, names, *rope_lengths)
         adapted = {} if self._traces_branches else self.compiled_branches()
-        layers = self._in_language_model(dict(model.named_modules()))
+        layers = self._in_language_model(dict(model.named_modules(remove_duplicate=False)))
         module.meta[LAYERS] = describe_layers(layers, names, module, adapted)
         return module
 

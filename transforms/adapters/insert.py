@@ -62,22 +62,18 @@ class _Inserter:
         if segments[0].use == Use.BACKWARD:
             gains = [Segment(inputs, segment.layer, Use.GAINS, segment.first_input) for segment in segments]
             x = self._site(node, x, x, gains)
-        biases = bias and as_vector(node, emit(node, aten.cat.default, [self._row(node, bias, i) for i in indices]))
+        bias_rows = bias and [emit(node, aten.narrow.default, bias, 0, index, 1) for index in indices]
+        biases = bias and as_vector(node, emit(node, aten.cat.default, bias_rows))
         return self._site(node, emit(node, ops.expert_linear, x, chosen, weights, bias), x, segments, biases)
-
-    def _row(self, before: Node, matrix: Node, index: int) -> Node:
-        return emit(before, aten.narrow.default, matrix, 0, index, 1)
 
     def _product(
         self, node: Node, x: Node, weight: Node, bias: Node | None, gated: bool, activation: str
     ) -> Node | None:
-        segments = [self._forward(segment) for segment in self._finder.of_matrix(node, weight)]
+        found = self._finder.of_matrix(node, weight)
+        segments = [segment if segment.use == Use.FORWARD else Segment(segment.width) for segment in found]
         if not _has_layer(segments):
             return None
         return self._site(node, emit(node, ops.linear, x, weight, bias, "none"), x, segments, bias, gated, activation)
-
-    def _forward(self, segment: Segment) -> Segment:
-        return segment if segment.use == Use.FORWARD else Segment(segment.width)
 
     def _site(
         self, before: Node, y: Node, x: Node, segments: list[Segment], bias: Node | None = None, gated: bool = False,

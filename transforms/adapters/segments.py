@@ -99,7 +99,7 @@ class SegmentFinder:
         if layer is None or layer not in self._wanted:
             return Segment(width)
         rows, columns = shape(stored)
-        firsts = divmod(matrix.storage_offset(), columns)
+        firsts = divmod(int(matrix.storage_offset()), columns)
         if _has_strides(matrix, columns, 1):
             is_forward = layer.kind == "linear"
         elif _has_strides(matrix, 1, columns):

@@ -24,6 +24,7 @@ from autodeploy.kernels.weight_format import WeightFormat
 
 _PREFIX = "base_model.model."
 _BRANCH_KEY = re.compile(r"(?P<module>.+)\.lora_(?:embedding_)?(?P<part>A|B|magnitude_vector)(\.weight)?")
+_IN_WRAPPER = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
 class AdapterMap(NamedTuple):
@@ -73,6 +74,11 @@ class Adapter:
     def cache_key(self) -> list[Any]:
         return [self.config.fields, [self.opened.stamps[file] for file in self.checkpoint.files]]
 
+    def spare_keys(self) -> set[str]:
+        """Beside a resized layer in `modules_to_save`, PEFT saves both halves of its wrapper, and runs neither."""
+        stored = self.checkpoint.entries
+        return {key for key in stored if _IN_WRAPPER.search(key) and _IN_WRAPPER.sub(".", key) in stored}
+
     def fit(self, model: Any, groups: list[list[str]], known: Mapping[str, str] | None = None) -> AdapterMap:
         """`model` is the base on the meta device, and `groups` are its tied tensors.
 
@@ -80,7 +86,8 @@ class Adapter:
         """
         branch_keys: dict[str, dict[str, str]] = defaultdict(dict)
         whole_keys = {}
-        for key in self.checkpoint.entries:
+        spare = self.spare_keys()
+        for key in (key for key in self.checkpoint.entries if key not in spare):
             if found := _BRANCH_KEY.fullmatch(without_prefix(key)):
                 branch_keys[found["module"]][found["part"]] = key
             else:
@@ -214,6 +221,7 @@ class AdaptedWeights:
         self._base = base
         self._base_names = {name: group[0] for group in base_groups for name in group}
         self._checkpoint = adapter.checkpoint
+        self._spare_keys = sorted(adapter.spare_keys())
         self._keys = dict(fitted.replaced)
         for module, branch in fitted.branches.items():
             self._keys |= {
@@ -233,7 +241,7 @@ class AdaptedWeights:
         kept = {name: keys for name, keys in base.sources.items() if name not in self._keys}
         replaced = [key for name, keys in base.sources.items() if name in self._keys for key in keys]
         stored_keys = {name: [key] for name, key in self._keys.items()}
-        return LoadReport(kept | stored_keys, ignored=base.ignored + replaced, random=base.random)
+        return LoadReport(kept | stored_keys, ignored=base.ignored + replaced + self._spare_keys, random=base.random)
 
     def read(self, name: str) -> torch.Tensor:
         if name in self._keys:

@@ -18,13 +18,14 @@ from autodeploy.kernels.adapter_weights import AdapterWeights
 _ADVICE = "Run it in an engine of its own, with adapter="
 
 
-def _digest(matrix: torch.Tensor) -> bytes:
-    return hashlib.sha256(matrix.contiguous().view(torch.uint8).numpy().data).digest()
+def _digest(tensor: torch.Tensor) -> bytes:
+    return hashlib.sha256(tensor.contiguous().view(torch.uint8).numpy().data).digest()
 
 
 def _vocabulary_weights(model: Any) -> Iterable[str]:
     layers = model.get_input_embeddings(), model.get_output_embeddings()
-    return (f"{path}.weight" for path, module in model.named_modules() if module in layers)
+    paths = [path for path, module in model.named_modules() if module in layers]
+    return (f"{path}.{name}" for path in paths for name in ("weight", "bias"))
 
 
 class AdapterReader:
@@ -42,8 +43,8 @@ class AdapterReader:
         wanted = set(_vocabulary_weights(model))
         for group in groups:
             if not wanted.isdisjoint(group) and not weights.format(group[0]).is_quantized:
-                matrix = weights.read(group[0])
-                self._originals |= dict.fromkeys(group, (matrix.dtype, _digest(matrix)))
+                stored = weights.read(group[0])
+                self._originals |= dict.fromkeys(group, (stored.dtype, _digest(stored)))
 
     def read(self, path: str | os.PathLike[str], name: str) -> AdapterWeights:
         adapter = Adapter(hub.resolve(path, revision=None, weights=False, code=False), name)

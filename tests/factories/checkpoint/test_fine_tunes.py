@@ -27,7 +27,7 @@ from tests.models import (
     tiny_model,
 )
 from tests.paths import TEST_DATA
-from tests.tiers import usually_without
+from tests.tiers import thorough, usually_without
 from tests.tokenizer_kinds import byte_level
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -85,11 +85,12 @@ def test_alone_beside_its_base_and_as_an_option(tuned, tmp_path):
     assert_matches_transformers(LLM(base, dtype="float32"), tiny_model())
 
 
-def test_new_tokens_come_with_the_adapters_tokenizer(tmp_path):
+@pytest.mark.parametrize("saved", [None, ["embed_tokens", "lm_head"], thorough(["embed_tokens"])])
+def test_new_tokens_come_with_the_adapters_tokenizer(tmp_path, saved):
     base = saved_base(tmp_path / "base", **TIED)
     save_tokenizer(tmp_path / "base")
     base.resize_token_embeddings(len(tokenizer := byte_level()))
-    model = adapted(base, tmp_path / "adapter")
+    model = adapted(base, tmp_path / "adapter", modules_to_save=saved)
     tokenizer.save_pretrained(tmp_path / "adapter")
     llm = LLM(tmp_path / "adapter", dtype="float32")
     assert_matches_transformers(llm, model)

@@ -21,7 +21,7 @@ from tests.factories.checkpoint.layouts import edit_json
 from tests.factories.checkpoint.quantized import checks
 from tests.factories.checkpoint.quantized.originals import DATA, gguf_original, safetensors_original
 from tests.llava import save_llava
-from tests.models import eager_logits, outcome, random_prompts, speculative, tiny_model
+from tests.models import eager_logits, outcome, random_prompts, save_edited, speculative, tiny_model
 from tests.paths import TEST_DATA
 from tests.tiers import thorough, usually_without
 
@@ -96,7 +96,7 @@ def test_a_mixed_batch_equals_its_solo_runs_whatever_the_room_and_the_drafts(sav
 
 
 @pytest.mark.parametrize(
-    "options", [{"dtype": "bfloat16"}, {"quantization": "int4"}, thorough({"quantization": "fp8"})]
+    "options", [thorough({"dtype": "bfloat16"}), {"quantization": "int4"}, thorough({"quantization": "fp8"})]
 )
 def test_the_base_and_the_single_adapter_keep_their_bits(saved, options):
     folder = saved[0]
@@ -117,10 +117,10 @@ def test_a_layer_has_one_call_for_each_of_the_bases_products(saved, llm):
     assert len(calls(LLM(saved[0] / "base", adapter=saved[0] / "few_layers").graphs["target"], ops.add_lora)) == 2
 
 
-FAMILIES = "gpt2", "deepseek_v3", "qwen3_next", "qwen2_moe", "gemma3_text", "falcon", "phi3", "nemotron_h", "zamba2"
+FAMILIES = "deepseek_v3", "gpt2", "qwen3_next", "qwen2_moe", "gemma3_text", "falcon", "phi", "nemotron_h", "zamba2"
 
 
-@pytest.mark.parametrize("model_type", usually_without(FAMILIES[2:], FAMILIES))
+@pytest.mark.parametrize("model_type", usually_without(FAMILIES[1:], FAMILIES))
 def test_a_family_with_dora_on_every_layer(model_type, tmp_path):
     base = tiny_of(model_type, **{"num_hidden_layers": 2} if model_type in FAMILIES[:2] else {})
     base.save_pretrained(tmp_path / "base")
@@ -130,7 +130,7 @@ def test_a_family_with_dora_on_every_layer(model_type, tmp_path):
     assert outcome(run(shared)) == outcome(run(without))
 
 
-@pytest.mark.parametrize("name", ["gguf", thorough("fp8"), "gptq-act-order"])
+@pytest.mark.parametrize("name", [thorough("gguf"), thorough("fp8"), "gptq-act-order"])
 def test_a_quantised_base(name, tmp_path):
     """The GGUF file permutes rows and mixes formats within a product, and the GPTQ checkpoint reorders inputs."""
     path = {"gguf": TEST_DATA / "quantized/gguf/llama3.gguf"}.get(name, DATA / name)
@@ -157,6 +157,17 @@ def test_two_ranks_give_the_bits_of_one(model_type, tmp_path):
         with LLM(tmp_path / "base", enable_lora=True, max_loras=2, world_size=size) as engine:
             outcomes.append(list(map(outcome, engine.generate([PROMPT] * 3, WHOLE, lora_request=requests))))
     assert outcomes[0] == outcomes[1]
+
+
+def test_doras_lengths_follow_an_update(saved, tmp_path):
+    folder, base, _ = saved
+    name = "model.layers.0.mlp.gate_proj.weight"
+    changed = {name: base.get_parameter(name).detach() * 1.5}
+    save_edited(folder / "base", tmp_path, lambda tensors: tensors.update(changed))
+    updated, fresh = (LLM(path, enable_lora=True) for path in (folder / "base", tmp_path))
+    before = outcome(run(updated, folder / "dora"))
+    updated.update_weights(changed.items())
+    assert before != outcome(run(updated, folder / "dora")) == outcome(run(fresh, folder / "dora"))
 
 
 def test_a_base_in_memory_may_change_afterwards(saved, llm):

@@ -27,6 +27,7 @@ def tuned(tmp_path_factory):
         return folder / "adapter", model(torch.tensor([PROMPT])).logits[0]
 
 
+@pytest.mark.thorough
 def test_an_export_has_the_adapter(tuned, tmp_path):
     assert main(["export", str(tuned[0]), "--output", str(tmp_path / "out")]) == 0
     at = np.arange(len(PROMPT))
