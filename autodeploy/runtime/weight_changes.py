@@ -99,6 +99,8 @@ class WeightChanges:
                     write()
                     self._count_update(drafter=drafter)
                 except BaseException as error:
+                    if not self.memory.unsound:  # Ctrl-C may have come just after the last write.
+                        self._count_update(drafter=drafter)
                     self._take_stock(summary(error))
                     if refusal := self.failure:
                         error.add_note(f"Now {refusal}.")

@@ -66,9 +66,9 @@ class TreeDrafter(Drafter):
         self._target_vocab_size, token_map = setting.target.vocab_size, vocabulary.token_map
         self._columns = None if token_map is None else _columns(token_map, self._target_vocab_size)
 
-    def receiver(self, target: ModelReceiver) -> Receiver:
-        """What fits new weights to its parts. It must not need the files that they were loaded from."""
-        raise NotImplementedError
+    def receiver(self, target: ModelReceiver) -> Receiver | None:
+        """What fits new weights to its parts, if any can. It must not need the files that they came from."""
+        return None
 
     def new_constants(self, weights: NewWeights) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each tensor that `propose` has put into the step and that these weights change, with its new value."""

@@ -85,8 +85,8 @@ def _checked_pair(pair: Any) -> tuple[str, Tensor]:
     if not isinstance(tensor, Tensor):
         raise ValueError(f"{name} must be a tensor; got {type(tensor).__name__}")
     tensor = tensor.detach()
-    if hasattr(tensor, "full_tensor"):  # FSDP's and tensor parallelism's shards.
-        tensor = tensor.full_tensor()
+    if hasattr(tensor, "full_tensor"):  # FSDP's and tensor parallelism's shards, which may not all fit on one GPU.
+        tensor = tensor.full_tensor().cpu()
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
         raise ValueError(f"{name} holds no plain values: it is on the meta device, sparse or quantised")
     return unwrapped_name(name), tensor

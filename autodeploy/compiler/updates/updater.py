@@ -48,7 +48,7 @@ class Updater:
         self._tower = embedder.weights if embedder else {}
         self._target = ModelReceiver.of(target)
         self._drafter: Any = graphs.drafter  # Every kind is a `TreeDrafter`.
-        self._draft_receiver = self._drafter and self._drafter.receiver(self._target)
+        self._draft_receiver: Any = self._drafter and self._drafter.receiver(self._target)
         models = {"target": target, **(self._drafter.parts if self._drafter else {})}
         self._own_adapters = {
             role: OwnAdapter(model, graphs.models[role])
@@ -95,8 +95,10 @@ class Updater:
             self.unsound = sorted(set().union(*self._list_unsound()))
 
     def _for_drafter(self, offer: Offer) -> dict[str, NewWeights]:
-        if self._draft_receiver is None:
+        if self._drafter is None:
             raise ValueError("drafter=True needs an engine with a draft model or a head, and this one has none")
+        if self._draft_receiver is None:
+            raise ValueError("this kind of drafter cannot take new weights: start a new engine with them")
         return dict.fromkeys(self._drafter.parts, self._draft_receiver.receive(offer))
 
     def _for_target(self, offer: Offer) -> dict[str, NewWeights]:
@@ -104,7 +106,7 @@ class Updater:
         new = self._target.receive(offer)
         if self._drafter is None:
             return {"target": new}
-        receiver: Any = self._draft_receiver
+        receiver = self._draft_receiver
         of_head = receiver.within(new, offer) if getattr(receiver, "follows_target", False) else NewWeights()
         of_head.add(new, {name: there for name, there in self._drafter.borrowed.items() if there in new.names})
         return {"target": new, **dict.fromkeys(self._drafter.parts, of_head)}

@@ -260,6 +260,7 @@ def _update_with_ranks(llm, first, second, expected):
 
 
 @pytest.mark.distributed
+@pytest.mark.thorough
 def test_spawned_ranks(narrow, heads, tmp_path, monkeypatch):
     second = save_trained(narrow, tmp_path)
     expected = answers_and_drafts(engine(second, heads["eagle"]))
