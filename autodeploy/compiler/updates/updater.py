@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ class Updater:
         self._placement = placement
         self._tower = embedder.weights if embedder else {}
         self._target = ModelReceiver.of(target)
-        self._drafter: Any = graphs.drafter  # Every kind is a `TreeDrafter`.
+        self._drafter = cast(Any, graphs.drafter)  # Every kind is a `TreeDrafter`.
         self._draft_receiver: Any = self._drafter and self._drafter.receiver(self._target)
         models = {"target": target, **(self._drafter.parts if self._drafter else {})}
         self._own_adapters = {
