@@ -8,7 +8,7 @@ Ranked = list[list[list[Any]]]  # By completion, position and rank.
 
 
 def split_ranked(completions: list[list[int]], logprobs: Ranked, token_ids: Ranked) -> tuple[Ranked, Ranked, Ranked]:
-    """Takes the processed logprobs of the `top_k` best tokens, among which are all that could be drawn.
+    """Takes the processed logprobs of the `top_k` best tokens, which are all that could be drawn, but for exact ties.
 
     Returns the logprobs and the ids of the drawn tokens alone, and the candidates.
     """

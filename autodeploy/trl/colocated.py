@@ -16,7 +16,7 @@ from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.structured_outputs import StructuredOutputsParams
 from autodeploy.llm import LLM
 from autodeploy.trl.candidates import split_ranked
-from autodeploy.trl.private_trl import Generation
+from autodeploy.trl.private_trl import NO_IMAGES, Generation
 from autodeploy.trl.seeds import Seeds
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -63,13 +63,13 @@ class ColocatedGeneration(Generation):
     def generate(self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None) -> tuple:
         """The trainer has repeated each prompt `num_generations` times. The prefix cache computes it once."""
         if images and any(images):
-            raise ValueError("rollouts cannot have images, since the engine takes those only in a chat")
+            raise ValueError(NO_IMAGES)
         if not self._has_weights:
             self.sync_weights()
         if self.engine.is_sleeping():
             self.engine.wake_up()
         fields = self._sampling_fields()
-        params = [SamplingParams(**fields | {"seed": seed}) for seed in self._seeds.draw(len(prompts))]
+        params = [SamplingParams(seed=seed, **fields) for seed in self._seeds.draw(len(prompts))]
         with profiler or contextlib.nullcontext():
             results = self.engine.generate([{"prompt_token_ids": ids} for ids in prompts], params)
         completions = [result.outputs[0].token_ids for result in results]

@@ -9,6 +9,8 @@ from unittest import mock
 import torch
 from trl.generation.vllm_generation import VLLMGeneration
 
+NO_IMAGES = "rollouts cannot have images, since the engine takes those only in a chat"
+
 
 class Generation(VLLMGeneration, abc.ABC):
     """What TRL's trainers ask for rollouts, without vLLM. Its attributes are the trainer's settings."""

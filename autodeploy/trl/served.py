@@ -4,15 +4,16 @@ import functools
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from accelerate.utils import broadcast_object_list, is_peft_model
 from safetensors.torch import save_file
 from trl.generation.vllm_client import VLLMClient
 from trl.generation.vllm_generation import select_adapter_sync
 
+from autodeploy.base.errors import warn_caller
 from autodeploy.trl.candidates import split_ranked
-from autodeploy.trl.private_trl import Generation
+from autodeploy.trl.private_trl import NO_IMAGES, Generation
 from autodeploy.trl.seeds import Seeds
 
 _REQUESTS_AT_ONCE = 64  # TRL's client keeps this many connections.
@@ -30,10 +31,17 @@ class _Client(VLLMClient):
         model["return_sampling_mask"] = model["logprobs_mode"] == "processed_logprobs"
         return server
 
+    def our_server_info(self, field: str) -> int:
+        """One of the fields that vLLM's lacks."""
+        return self.session.get(f"{self.base_url}/server_info").json()[field]
+
+    def image_features(self, *_: Any) -> NoReturn:
+        raise ValueError(NO_IMAGES)
+
     def generate(
         self, prompts: list[list[int]], generation_kwargs: dict[str, Any], return_sampling_mask: bool, **settings: Any
     ) -> dict[str, Any]:
-        """Sends each prompt with a seed of its own, so that a run can be repeated."""
+        """Each prompt has its own seed, so that a run can be repeated. No more go at once than the server holds."""
         if return_sampling_mask:
             settings["logprobs"] = (settings | generation_kwargs)["top_k"]
         generate = functools.partial(super().generate, **settings)
@@ -41,7 +49,8 @@ class _Client(VLLMClient):
         def sample(prompt: list[int], seed: int) -> dict[str, Any]:
             return generate([prompt], generation_kwargs=generation_kwargs | {"seed": seed})
 
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        room = self.our_server_info("max_samples") // settings["n"]
+        with ThreadPoolExecutor(min(max(room, 1), _REQUESTS_AT_ONCE)) as pool:
             answers = list(pool.map(sample, prompts, self._seeds.draw(len(prompts))))
         joined = {name: [row for answer in answers for row in answer[name]] for name in answers[0]}
         if return_sampling_mask:
@@ -88,7 +97,13 @@ class ServedGeneration(Generation):
         url = self.server_base_url or f"http://{self.server_host}:{self.server_port}"
         self.vllm_client = _Client(self._seeds, base_url=url, connection_timeout=self.server_timeout)
         server = self.vllm_client.get_server_info()
-        return is_peft_model(self.model) and select_adapter_sync(server, self.model, max_staleness=0)
+        sends_adapter = is_peft_model(self.model) and select_adapter_sync(server, self.model, max_staleness=0)
+        if sends_adapter and self.vllm_client.our_server_info("weights_version"):
+            warn_caller(
+                "The server's weights have been updated since it started, and only the adapter will be sent. Unless "
+                "they are this model's base, restart the server, or the rollouts will be those of another model."
+            )
+        return sends_adapter
 
     def _send_checkpoint(self) -> None:
         self._output_folder.mkdir(parents=True, exist_ok=True)

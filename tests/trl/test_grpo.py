@@ -7,7 +7,9 @@ from peft import LoraConfig
 from trl import GRPOConfig
 
 from autodeploy import LLM
+from autodeploy.base.errors import AutodeployWarning
 from autodeploy.trl import GRPOTrainer
+from tests.llava import picture
 from tests.models import random_prompts
 from tests.serve.hosting import hosted
 
@@ -87,11 +89,27 @@ def test_through_a_server(tiny, tmp_path, lora):
     assert not list(tmp_path.glob(".policy-*"))
 
 
+def test_a_small_server_is_not_flooded_and_an_updated_base_is_warned_of(tiny, tmp_path):
+    options = {"dtype": "float32", "logprobs_mode": "processed_logprobs", "enable_lora": True, "max_batch_size": 2}
+    with LLM(tiny, **options) as llm, hosted(llm, api_key="secret", trainer_dir=tmp_path, max_queue=2) as endpoint:
+        llm.update_weights(tiny)
+        address = f"http://trl:secret@127.0.0.1:{endpoint.port}"
+        with pytest.warns(AutodeployWarning, match="restart the server"):
+            trainer = Run(tiny, tmp_path, lora=True, vllm_mode="server", vllm_server_base_url=address).trainer
+        completions = trainer.vllm_generation.generate([[1, 2, 3]] * 32, None, num_generations=4)[1]
+        assert len(completions) == 32
+        with pytest.raises(ValueError, match="rollouts cannot have images"):
+            trainer.vllm_generation.generate([[1, 2, 3]], [[picture(0)]], num_generations=1)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"use_vllm": False}, "set use_vllm=True"),
         ({"generation_kwargs": {"seed": 1}}, "rollouts equal"),
+        ({"generation_kwargs": {"n": 2}}, "wrong prompts"),
+        ({"generation_kwargs": {"logprobs": 2}}, "best token's logprob"),
+        ({"top_k": 8, "generation_kwargs": {"top_k": 0}}, "top_k must be positive"),
         ({"vllm_tensor_parallel_size": 2}, "vllm_mode='server'"),
         ({"vllm_mode": "server", "engine_options": {"seed": 1}}, "engine_options are for"),
     ],

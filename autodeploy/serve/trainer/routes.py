@@ -90,7 +90,8 @@ class _Trainer:
     async def server_info(self) -> Json:
         read = operator.attrgetter("weights_version")
         version = await asyncio.to_thread(beside_the_engine, self._service.engine, read)
-        return {"vllm_config": self._service.served.vllm_config, "weights_version": version}
+        ours = {"weights_version": version, "max_samples": self._service.capacity}
+        return {"vllm_config": self._service.served.vllm_config} | ours
 
     async def get_world_size(self) -> Json:
         return {"world_size": self._service.served.vllm_config["parallel_config"]["world_size"]}
