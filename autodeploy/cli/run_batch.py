@@ -23,6 +23,7 @@ _FREE_TO_CHANGE = {
     "disable_overlap_scheduler",
     "enforce_eager",
     "served_model_name",
+    "enable_lora",
     "lora_modules",  # Each answer depends only on its own adapter.
 }
 
@@ -41,8 +42,12 @@ def _wherever_it_is_run(value: Any) -> Any:
 
 def _deciding_settings(config: EngineConfig, server: dict[str, Any]) -> dict[str, Any]:
     """Defaults are left out, so that a release with a new option resumes an earlier one's run."""
+    from autodeploy.serve.batch.results import content_of
+
     chosen = {entry.name: value for entry in ENGINE_OPTIONS if (value := getattr(config, entry.name)) != entry.default}
     chosen |= {name: value for name, value in server.items() if value not in (None, getattr(ServerConfig, name))}
+    if config.adapter is not None:
+        chosen["adapter"] = content_of(config.adapter)
     names = sorted(name for name in chosen.keys() - _FREE_TO_CHANGE if not name.startswith("max_"))
     return {"model": _wherever_it_is_run(config.model)} | {name: _wherever_it_is_run(chosen[name]) for name in names}
 

@@ -219,6 +219,7 @@ def test_only_failures_are_tried_again_and_a_finished_batch_loads_no_model(batch
         ([chat("a", max_tokens=7), chat("b")], [], "line 1, answers 'a' again, or that request has changed or gone"),
         ([chat("a")], [], "line 2, answers 'b'"),
         ([chat("a"), chat("b")], ["--quantization", "int8"], "under other settings"),
+        ([chat("a"), chat("b")], ["--logprobs-mode", "processed_logprobs"], "under other settings"),
         ([chat("a"), chat("b")], ["--no-sanitize-control-tokens"], "under other settings"),
     ],
 )
@@ -370,3 +371,18 @@ def test_a_resumed_run_knows_each_adapter_by_its_content(batch, tiny, tmp_path, 
     assert batch.run(*flags, f"b={tmp_path / 'moved'}") == 1
     assert "line 2, is an answer of another model or adapter" in batch.log
     assert batch.output.read_bytes() == written
+
+
+def test_a_resumed_run_knows_the_engines_own_adapter_by_its_content(batch, tiny, tmp_path):
+    batch.write(chat("a"))
+    save_adapter(tiny, tmp_path / "first", 0)
+    assert batch.run("--adapter", tmp_path / "first") == 0
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    assert (batch.run("--adapter", moved), batch.loads) == (0, 1)
+    save_adapter(tiny, moved, 1)
+    assert batch.run("--adapter", moved) == 1 and "another model or adapter" in batch.log
+
+
+def test_a_resumed_run_may_enable_adapters(batch):
+    batch.write(chat("a"))
+    assert (batch.run(), batch.run("--enable-lora"), batch.loads) == (0, 0, 1)

@@ -6,13 +6,15 @@ So the output is all that a run needs to resume, and it can be moved or filtered
 import contextlib
 import hashlib
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from autodeploy.factories.checkpoint import hub
-from autodeploy.factories.checkpoint.weight_files import ADAPTER_CONFIG, ADAPTER_NAMES
+from autodeploy.factories.checkpoint.model_files import describing_files
+from autodeploy.factories.checkpoint.weight_files import ADAPTER_NAMES
 from autodeploy.serve.batch.input_file import BadLine, Request
 from autodeploy.serve.config import LoraModule
 from autodeploy.serve.fields import Json
@@ -43,12 +45,13 @@ def _hashed(settings: object) -> str:
     return hashlib.sha256(json.dumps(settings, default=str).encode()).hexdigest()[:12]
 
 
-def _content_of(adapter: str) -> list[str]:
-    """The hashes of its files. One that cannot be read gives no answers, and the server says why."""
+def content_of(adapter: str | os.PathLike[str]) -> list[str]:
+    """The hashes of its weights, config and any tokenizer. One that cannot be read gives no answers anyway."""
     hashes = []
     with contextlib.suppress(ValueError, OSError):
         folder = hub.resolve(adapter, revision=None, weights=False, code=False)
-        for path in filter(Path.is_file, (folder / name for name in (ADAPTER_CONFIG, *ADAPTER_NAMES))):
+        files = *describing_files(folder, code=False), *(folder / name for name in ADAPTER_NAMES)
+        for path in filter(Path.is_file, files):
             with path.open("rb") as file:
                 hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
     return hashes
@@ -59,7 +62,7 @@ class Results:
 
     def __init__(self, settings: Json, adapters: Sequence[LoraModule] = ()) -> None:
         self._settings = _hashed(settings)
-        self._with_adapter = {each.name: _hashed([settings, _content_of(each.path)]) for each in adapters}
+        self._with_adapter = {each.name: _hashed([settings, content_of(each.path)]) for each in adapters}
 
     def id_of(self, request: Request) -> ResultId:
         return ResultId(self._with_adapter.get(request.model or "", self._settings), request.digest()[:24])
