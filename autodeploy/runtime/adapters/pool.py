@@ -60,11 +60,6 @@ class AdapterPool:
     def slots_of(self, sequences: list[Sequence]) -> np.ndarray:
         return np.array([self._slot_of.get(sequence, NO_ADAPTER) for sequence in sequences], np.int64)
 
-    def forget_slots(self) -> None:
-        """Has each adapter written again when it is next needed. No sequence may be running."""
-        assert not self._slot_of
-        self._resident = {}
-
     def _needs_no_slot(self, sequence: Sequence) -> bool:
         adapter = sequence.request.adapter
         return adapter is None or adapter.digest in self._resident
