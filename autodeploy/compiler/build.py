@@ -240,6 +240,7 @@ def build(
                 max_batch_size=config.max_batch_size,
                 max_draft_rows=config.step_rows if may_verify else 1,
                 adapter_room=AdapterRoom(config.max_loras, config.max_lora_rank) if config.enable_lora else None,
+                keeps_float32=config.dtype == "float32",
                 ranks=ranks,
                 gpu=placement.gpu,
             )

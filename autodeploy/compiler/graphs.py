@@ -37,6 +37,7 @@ class Graphs:
             shared = {name: packed[source] for name, source in drafter.borrowed.items() if source in packed}
             for role, part in drafter.parts.items():
                 placed: Any = {"gpu": context.gpu, "on_meta": context.on_meta, "cache_format": context.cache_format}
+                placed["keeps_float32"] = context.keeps_float32
                 draft_context = Context(part.weights, drafter.weight_format, shared=shared, **placed)
                 self.models[role], passes = compile_model(part, draft_context, role, pipeline)
                 self.report += passes

@@ -69,6 +69,7 @@ class Inspection:
         context = Context(
             target.weights, rounding, aux_hidden_layers, cache_format=config.cache_format, gpu=gpu, on_meta=True
         )
+        context = dataclasses.replace(context, keeps_float32=config.dtype == "float32")
         if config.enable_lora:
             context = dataclasses.replace(context, adapter_room=AdapterRoom(config.max_loras, config.max_lora_rank))
         graphs = Graphs(target, drafter, context, Pipeline(config.transforms, self._keep if keep_listings else None))

@@ -70,10 +70,11 @@ def main() -> None:
     parser.add_argument("--rank", type=positive, default=16)
     parser.add_argument("--max-lora-rank", type=positive, help="the rank by default")
     parser.add_argument("--quantization")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--turns", type=positive, default=15)
     args = parser.parse_args()
     count = args.requests
-    options = {"quantization": args.quantization, "max_seq_len": 2 * _PROMPT_TOKENS}
+    options = {"quantization": args.quantization, "dtype": args.dtype, "max_seq_len": 2 * _PROMPT_TOKENS}
     plain = LLM(args.model, **options)
     shared = LLM(
         args.model, enable_lora=True, max_loras=count, max_lora_rank=args.max_lora_rank or args.rank, **options

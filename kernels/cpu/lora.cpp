@@ -32,10 +32,14 @@ struct Tables {
   i64 outputs() const { return up.shape[2]; }
   i64 start(i64 segment) const { return *starts.ints(segment); }
   i64 rank(i64 slot, i64 segment) const { return slot < 0 ? 0 : ranks.ints(slot)[segment]; }
-  const float* down_of(i64 slot, i64 segment) const { return down.floats(slot) + segment * max_rank() * inputs(); }
+  template <class Factor>
+  const Factor* down_of(i64 slot, i64 segment) const {
+    return down.row<Factor>(slot) + segment * max_rank() * inputs();
+  }
 
   void check(i64 width) const {
-    require(down.dtype == DType::f32 && up.dtype == DType::f32, "down and up must be float32 tensors");
+    require(down.dtype == up.dtype && (up.dtype == DType::f32 || up.dtype == DType::f16),
+            "down and up must both be float32 or float16 tensors");
     require_shape(starts, "starts", {segments() + 1});
     require_shape(down, "down", {num_slots(), segments(), -1, -1});
     require_shape(up, "up", {num_slots(), max_rank(), width});
@@ -47,16 +51,25 @@ struct Tables {
   }
 };
 
+// As `load` with a count, for factors of either type.
+template <class Factor>
+AD_INLINE Vec load_factors(const Factor* p, i64 remaining) {
+  if (remaining >= kLanes) return load(p);
+  Factor lanes[kLanes] = {};
+  std::copy_n(p, remaining, lanes);
+  return load(lanes);
+}
+
 // low[r][j] = x[r] . down[j], for `count` ranks of at most kSide.
-template <int R>
-void shrink_tile(const float* const* x, const float* down, i64 inputs, i64 count, float* const* low) {
-  const float* factors[kSide];
+template <int R, class Factor>
+void shrink_tile(const float* const* x, const Factor* down, i64 inputs, i64 count, float* const* low) {
+  const Factor* factors[kSide];
   for (int j = 0; j < kSide; ++j) factors[j] = down + std::min<i64>(j, count - 1) * inputs;
   Vec sums[R][kSide] = {};
   const auto add = [&](i64 k, i64 remaining) __attribute__((always_inline)) {
     Vec weights[kSide];
     AD_UNROLL
-    for (int j = 0; j < kSide; ++j) weights[j] = load(factors[j] + k, remaining);
+    for (int j = 0; j < kSide; ++j) weights[j] = load_factors(factors[j] + k, remaining);
     AD_UNROLL
     for (int r = 0; r < R; ++r) {
       const Vec values = load(x[r] + k, remaining);
@@ -76,14 +89,14 @@ void shrink_tile(const float* const* x, const float* down, i64 inputs, i64 count
 }
 
 // out[r] = y[r] + low[r] @ up, for V vectors of outputs from `at` on. Only the last may be partial.
-template <int R, int V>
-AD_INLINE void expand_tile(const float* const* low, i64 rank, const float* up, i64 stride, const float* const* y,
+template <int R, int V, class Factor>
+AD_INLINE void expand_tile(const float* const* low, i64 rank, const Factor* up, i64 stride, const float* const* y,
                            float* const* out, i64 at, i64 remaining) {
   Vec sums[R][V] = {};
   for (i64 j = 0; j < rank; ++j) {
     Vec weights[V];
     AD_UNROLL
-    for (int v = 0; v < V; ++v) weights[v] = load(up + j * stride + at + v * kLanes, remaining);
+    for (int v = 0; v < V; ++v) weights[v] = load_factors(up + j * stride + at + v * kLanes, remaining);
     AD_UNROLL
     for (int r = 0; r < R; ++r) {
       const Vec value = splat(low[r][j]);
@@ -101,8 +114,8 @@ AD_INLINE void expand_tile(const float* const* low, i64 rank, const float* up, i
   }
 }
 
-template <int R>
-void expand_rows(const float* const* low, i64 rank, const float* up, i64 stride, const float* const* y,
+template <int R, class Factor>
+void expand_rows(const float* const* low, i64 rank, const Factor* up, i64 stride, const float* const* y,
                  float* const* out, i64 count) {
   i64 at = 0;
   for (; at + kSide * kLanes <= count; at += kSide * kLanes)
@@ -118,6 +131,7 @@ void for_each_tile(const Group& group, Body body) {
     with_constant<kSide>(std::min<i64>(count - first, kSide), [&](auto height) { body(first, height); });
 }
 
+template <class Factor>
 class Adapting {
  public:
   Adapting(const Tables& tables, const Tensor& y, const Tensor& x, const float* bias, i64 widest_rank)
@@ -130,10 +144,11 @@ class Adapting {
   void shrink(const Group& group, i64 segment, i64 first_rank) const {
     const i64 inputs = tables_.inputs(), count = std::min<i64>(tables_.rank(group.slot, segment) - first_rank, kSide);
     if (count <= 0) return;
-    const float* down = tables_.down_of(group.slot, segment) + first_rank * inputs;
+    const Factor* down = tables_.down_of<Factor>(group.slot, segment) + first_rank * inputs;
     if (x_.dtype == DType::i64) {
       for (i64 row : group.rows)
-        for (i64 j = 0; j < count; ++j) low(row, segment)[first_rank + j] = down[j * inputs + *x_.ints(row)];
+        for (i64 j = 0; j < count; ++j)
+          store(low(row, segment) + first_rank + j, load_factors(down + j * inputs + *x_.ints(row), 1), 1);
       return;
     }
     const i64 first_input = x_.cols() == inputs ? 0 : segment * inputs;
@@ -177,7 +192,7 @@ class Adapting {
         if (!rank) std::copy_n(y[r], count, out[r]);
       }
       if (rank)
-        expand_rows<height>(lows, rank, tables_.up.floats(group.slot) + column, tables_.outputs(), y, out, count);
+        expand_rows<height>(lows, rank, tables_.up.row<Factor>(group.slot) + column, tables_.outputs(), y, out, count);
     });
   }
 
@@ -236,6 +251,37 @@ void check_inputs(const Tensor& x, i64 rows, const Tables& tables) {
           "x must hold one input, or one for each segment");
 }
 
+template <class Factor>
+void add_adapters(const Tables& tables, const std::vector<Group>& groups, const Tensor& y, const Tensor& x,
+                  const float* bias, bool gated, Activation activation, const Tensor& out) {
+  const i64 rows = out.rows(), width = out.cols(), num_groups = groups.size(), rank = widest_rank(tables, groups);
+  const Adapting<Factor> adapting(tables, y, x, bias, rank);
+
+  const i64 blocks = ceil_div(rank, kSide), per_group = tables.segments() * blocks;
+  parallel_for(num_groups * per_group, rows * tables.segments() * rank * tables.inputs(), [&](i64 task) {
+    adapting.shrink(groups[task / per_group], task % per_group / blocks, task % blocks * kSide);
+  });
+
+  const i64 runs = ceil_div(width, kRun);
+  parallel_for(num_groups * runs, rows * y.cols() * (rank + 4), [&](i64 task) {
+    const Group& group = groups[task / runs];
+    const i64 begin = task % runs * kRun, end = std::min(begin + kRun, width), height = group.rows.size();
+    alignas(64) float up_room[kGroupRows][kRun];
+    float *outs[kGroupRows] = {}, *up_rooms[kGroupRows] = {};
+    const float *sums[kGroupRows], *ups[kGroupRows];
+    for (i64 r = 0; r < height; ++r) outs[r] = out.floats(group.rows[r]) + begin, up_rooms[r] = up_room[r];
+    adapting.expand(group, begin, end, outs, sums);
+    if (gated) adapting.expand(group, width + begin, width + end, up_rooms, ups);
+    for (i64 r = 0; r < height; ++r) {
+      if (sums[r] == outs[r] && !gated && activation == Activation::none) continue;
+      for (i64 at = 0, remaining = end - begin; remaining > 0; at += kLanes, remaining -= kLanes) {
+        const Vec result = activate(load(sums[r] + at, remaining), activation);
+        store(outs[r] + at, gated ? result * load(ups[r] + at, remaining) : result, remaining);
+      }
+    }
+  });
+}
+
 }  // namespace
 
 AD_KERNEL(row_slots) {
@@ -263,33 +309,9 @@ AD_KERNEL(add_lora) {
   if (slots) require_shape(*slots, "slots", {rows});
   std::vector<i64> order;
   const std::vector<Group> groups = group_rows(slots, rows, tables.num_slots(), order);
-  const i64 num_groups = groups.size(), rank = widest_rank(tables, groups);
   const Tensor& out = args.output().resize(DType::f32, rows, width);
-  const Adapting adapting(tables, y, x, bias, rank);
-
-  const i64 blocks = ceil_div(rank, kSide), per_group = tables.segments() * blocks;
-  parallel_for(num_groups * per_group, rows * tables.segments() * rank * tables.inputs(), [&](i64 task) {
-    adapting.shrink(groups[task / per_group], task % per_group / blocks, task % blocks * kSide);
-  });
-
-  const i64 runs = ceil_div(width, kRun);
-  parallel_for(num_groups * runs, rows * y.cols() * (rank + 4), [&](i64 task) {
-    const Group& group = groups[task / runs];
-    const i64 begin = task % runs * kRun, end = std::min(begin + kRun, width), height = group.rows.size();
-    alignas(64) float up_room[kGroupRows][kRun];
-    float *outs[kGroupRows] = {}, *up_rooms[kGroupRows] = {};
-    const float *sums[kGroupRows], *ups[kGroupRows];
-    for (i64 r = 0; r < height; ++r) outs[r] = out.floats(group.rows[r]) + begin, up_rooms[r] = up_room[r];
-    adapting.expand(group, begin, end, outs, sums);
-    if (gated) adapting.expand(group, width + begin, width + end, up_rooms, ups);
-    for (i64 r = 0; r < height; ++r) {
-      if (sums[r] == outs[r] && !gated && activation == Activation::none) continue;
-      for (i64 at = 0, remaining = end - begin; remaining > 0; at += kLanes, remaining -= kLanes) {
-        const Vec result = activate(load(sums[r] + at, remaining), activation);
-        store(outs[r] + at, gated ? result * load(ups[r] + at, remaining) : result, remaining);
-      }
-    }
-  });
+  const auto add = tables.up.dtype == DType::f16 ? add_adapters<Half> : add_adapters<float>;
+  add(tables, groups, y, x, bias, gated, activation, out);
 }
 
 }  // namespace ad

@@ -113,6 +113,9 @@ def _lora():
     yield "no-rows", ops.add_lora, (randn(0, 72), randn(0, 40), ints([]), None, False, "none", *tables)
     tables = lora_tables([50], 45, [[6]], 6, [1])
     yield "ids", ops.add_lora, (randn(3, 50), ints([0, 44, 17]), None, None, False, "none", *tables)
+    halves = *tables[:2], tables[2].half(), tables[3].half(), *tables[4:]
+    yield "float16-ids", ops.add_lora, (randn(3, 50), ints([0, 44, 17]), None, None, False, "none", *halves)
+    yield "float16", ops.add_lora, (randn(5, 50), randn(5, 45).half().float() / 64, None, None, False, "none", *halves)
     yield "one-adapter", ops.add_lora, (randn(5, 50), randn(5, 45), None, None, False, "gelu", *tables)
 
 

@@ -9,6 +9,7 @@ from autodeploy.base.errors import InsufficientMemoryError
 from autodeploy.base.memory import free_bytes
 from autodeploy.kernels import memory, ops
 from autodeploy.kernels.ops.operand import Operand
+from autodeploy.kernels.weight_format import FLOAT32, WeightFormat
 from autodeploy.transforms.adapters.loaded_matrix import base_product, row_reader
 from autodeploy.transforms.adapters.segments import Use, segments_of
 from autodeploy.transforms.adapters.tables import TABLES, AdapterTables, Site
@@ -26,9 +27,16 @@ def _only_scales(node: Node) -> bool:
 
 
 def _factor_dtype(product: Node, context: Context) -> torch.dtype:
-    """On a GPU, the type that the base's product rounds its inputs to, so that tensor cores take both."""
-    if not context.gpu or product.target is ops.packed_embedding:
+    """On a GPU, the type that the base's product rounds its inputs to, so that tensor cores take both.
+
+    On a CPU, decoding is bound by the bytes read. Float16 has three more bits than bfloat16, and a factor that is
+    below its range adds next to nothing.
+    """
+    if product.target is ops.packed_embedding:
         return torch.float32
+    if not context.gpu:
+        is_beside_float32 = WeightFormat.of(named_arguments(product)["weight_format"]) == FLOAT32
+        return torch.float32 if context.keeps_float32 or is_beside_float32 else torch.float16
     operand = Operand.of(gpu_matrix(product).layout)
     return torch.bfloat16 if operand.is_fp8 else operand.dtype
 

@@ -47,6 +47,7 @@ class Context:
     image_entry: str | None = None  # The module whose output an image's hidden states replace.
     adapter: AdapterWeights | None = None  # The model's own, which every row takes.
     adapter_room: AdapterRoom | None = None
+    keeps_float32: bool = True  # Otherwise a CPU holds adapters in float16, beside weights of 16 bits or fewer.
     ranks: RankGroup | None = None
     gpu: torch.device | None = None  # Where weights and caches go, in the layout of the GPU's kernels.
     on_meta: bool = False  # Weights and caches stay on the meta device.
