@@ -177,8 +177,8 @@ class Adapter:
         path = next(path for path, module in model.named_modules() if module is embedding)
         if (key := replaced.get(f"{path}.weight")) is None:
             return None
-        rows = self.checkpoint.entries[key].shape[0]
-        return None if rows == len(embedding.weight) else rows
+        shape = self.checkpoint.entries[key].shape
+        return shape[0] if shape and shape[0] != len(embedding.weight) else None
 
     def _branch(self, stored: str, keys: dict[str, str], layer: torch.nn.Module) -> Branch:
         wanted = {"A", "B", "magnitude_vector"} if self.config.uses_dora else {"A", "B"}

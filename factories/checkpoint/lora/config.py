@@ -1,5 +1,6 @@
 """Reads the settings of a PEFT LoRA adapter, and refuses those that are not implemented."""
 
+import functools
 import math
 import re
 from dataclasses import dataclass
@@ -18,8 +19,10 @@ _IMPLEMENTED = {
 _WITHOUT_EFFECT = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "fan_in_fan_out"),
     *("lora_dropout", "inference_mode", "auto_mapping", "peft_version", "megatron_core", "qalora_group_size"),
-    *("eva_config", "runtime_config"),
+    *("runtime_config", "merge_weights"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),  # `init_lora_weights` decides.
 }
+_NOTES = "unsloth_"  # Unsloth adds fields that say how it trained. PEFT ignores them.
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", None),
@@ -28,8 +31,13 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 
+@functools.lru_cache(2**14)  # EVA writes a pattern for each layer, and a large model's overflow the cache of `re`.
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({pattern})$")
+
+
 def _for_module(patterns: dict[str, Any], module: str, default: Any) -> Any:
-    return next((value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", module)), default)
+    return next((value for pattern, value in patterns.items() if _compiled(pattern).match(module)), default)
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,9 @@ class LoraConfig:
         fields = read_json_object(file, CheckpointError)
         unsupported = [name for name, choices in _CHOICES.items() if fields.get(name) not in choices]
         known = _IMPLEMENTED | _WITHOUT_EFFECT | _CHOICES.keys()
-        unsupported += [name for name, value in fields.items() if value and name not in known]
+        unsupported += [
+            name for name, value in fields.items() if value and name not in known and not name.startswith(_NOTES)
+        ]
         if unsupported:
             name = unsupported[0]
             raise UnsupportedModelError(
@@ -88,7 +98,7 @@ class LoraConfig:
                 raise CheckpointError(f"{file} has the invalid {by_module} {patterns!r:.80}")
             for pattern in patterns:
                 try:
-                    re.compile(pattern)
+                    _compiled(pattern)
                 except re.error as error:
                     raise CheckpointError(f"{file} has the invalid pattern {pattern!r:.80} in {by_module}") from error
         saved = self.modules_to_save

@@ -175,6 +175,8 @@ KEY = "base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight"
         (len, {"use_dora": True}, "needs .* lora_magnitude_vector"),
         (len, {"modules_to_save": ["lm_head"]}, "lacks: lm_head.weight"),
         (len, {"alpha_pattern": {"(": 1}}, "invalid pattern"),
+        (len, {"rank_pattern": {"(?i)q_proj": 4}}, "invalid pattern"),
+        (lambda tensors: tensors.update({"model.embed_tokens.weight": torch.tensor(1.0)}), {}, r"has shape \[\]"),
     ],
 )
 def test_loading_an_adapter_is_strict(tuned, tmp_path, edit, fields, message):

@@ -223,6 +223,9 @@ def test_the_digest_follows_the_arithmetic_alone(saved, llm, tmp_path):
         return llm.engine_client.input_processor.adapters.get(request(folder)).digest
 
     assert digest() == digest(lora_dropout=0.5) != digest(lora_alpha=9)
+    assert digest() == digest(unsloth_training_method="qlora", unsloth_load_in_4bit=True)
+    assert digest() == digest(enable_lora=None, merge_weights=True)  # From PEFT's first releases.
+    assert digest() == digest(corda_config={"corda_method": "kpm"})  # It stays when PEFT converts to a plain LoRA.
 
 
 class _Doubling(torch.nn.Linear):
