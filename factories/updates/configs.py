@@ -8,12 +8,13 @@ from typing import Any
 from autodeploy.base.errors import CheckpointError
 
 # Labels, types, tokens that only generation reads, and what serves training alone. Formats are checked by tensor.
+# A router's jitter and `initializer_range` are not among them, since some models compute with those in eval mode.
 _HARMLESS = re.compile(
     r"_.*|.*_version|name_or_path|architectures|auto_map|(torch_)?dtype|transformers_weights"
     r"|(quantization|compression)_config|id2label|label2id|problem_type|task_specific_params|tokenizer_class"
     r"|(bos|eos|pad|sep|decoder_start)_token_id|use_cache|cache_implementation|return_dict"
     r"|output_(attentions|hidden_states|router_logits)|gradient_checkpointing|chunk_size_feed_forward"
-    r"|initializer_(range|factor)|.*(dropout|pdrop|layerdrop|loss|jitter).*"
+    r"|.*(dropout|pdrop|layerdrop|loss).*"
 )
 
 

@@ -183,9 +183,11 @@ class ModelReceiver:
         if offer.model is not None:
             self._check_model(offer)
         checkpoint = offer.checkpoint()
-        own_names = (group[0] for group in self.blueprint.groups)
-        if peft_layers.has_peft_names(offer.tensors) and not peft_layers.has_peft_names(own_names):
-            checkpoint = self._without_adapter(new, offer)
+        if peft_layers.has_peft_names(offer.tensors):
+            if not peft_layers.has_peft_names(group[0] for group in self.blueprint.groups):
+                checkpoint = self._without_adapter(new, offer)
+            elif offer.model is not None:
+                peft_layers.require_same_settings(offer, self.blueprint.model)
         has_scales = any(
             "scale" in key or not entry.dtype.is_floating_point for key, entry in checkpoint.entries.items()
         )

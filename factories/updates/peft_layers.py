@@ -25,7 +25,7 @@ def has_peft_names(names: Any) -> bool:
 
 
 def _plain_name(name: str) -> str:
-    return re.sub(r"(\.base_layer|\.original_module)+\.", ".", name)
+    return re.sub(r"(\.base_layer|\.original_module|\.token_adapter)+\.", ".", name)
 
 
 def _tuner_layers(model: Any) -> dict[str, Any]:
@@ -65,6 +65,26 @@ def apart(offer: Offer) -> tuple[dict[str, Tensor], dict[str, float]]:
     return _as_saved(offer.tensors, active), scalings
 
 
+def _setting(layer: Any) -> str:
+    if layer.disable_adapters:
+        return "disabled"
+    if layer.merged:
+        return "merged"
+    scalings = getattr(layer, "scaling", {})
+    return ", ".join(f"{name!r} scaled by {scalings.get(name)}" for name in layer.active_adapters)
+
+
+def require_same_settings(offer: Offer, own_model: Any) -> None:
+    """For an engine that was started from a PEFT model. Its graph has PEFT's layers as they were set then."""
+    layers = _tuner_layers(offer.model)
+    for path, own in _tuner_layers(own_model).items():
+        if path in layers and _setting(layers[path]) != _setting(own):
+            raise CheckpointError(
+                f"The adapter of {path} is {_setting(layers[path])} in {offer.name}, and {_setting(own)} in the model "
+                "that the engine was started from. Only a new engine can run it"
+            )
+
+
 def _merged_copy(layer: Any) -> dict[str, Tensor]:
     """PEFT merges a copy, since unmerging would not give the trainer its bits back."""
     merged = copy.deepcopy(layer)
@@ -82,7 +102,12 @@ def merged(offer: Offer) -> TensorCheckpoint:
             "model itself, whose adapter is then merged"
         )
     layers = _tuner_layers(offer.model)
-    own = tuple(f"{path}.{name}." for path, layer in layers.items() for name in layer.adapter_layer_names)
+    own = tuple(
+        f"{owner}.{name}."
+        for path, layer in layers.items()
+        for owner in (path, "base_model")  # The tuner holds what its layers share, such as VeRA's projections.
+        for name in (*layer.adapter_layer_names, *layer.other_param_names)
+    )
     tensors = {name: tensor for name, tensor in offer.tensors.items() if not name.startswith(own)}
     state_of = functools.lru_cache(2)(lambda path: _merged_copy(layers[path]))
     computed: dict[str, Callable[[], Tensor]] = {}
@@ -99,4 +124,4 @@ def merged(offer: Offer) -> TensorCheckpoint:
         next(iter(computed.values()), lambda: None)()
     except (NotImplementedError, ValueError, RuntimeError) as error:
         raise UnsupportedModelError(f"The adapter of {offer.name} cannot be merged: {summary(error)}") from error
-    return TensorCheckpoint(offer.name, _as_saved(tensors, _active_adapters(layers) or None), computed)
+    return TensorCheckpoint(offer.name, _as_saved(tensors, _active_adapters(layers) if layers else None), computed)

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from autodeploy import SamplingParams
+from autodeploy.factories.updates.configs import differences
 from tests.adapters import adapted, save_adapter
 from tests.compiler.updates.engines import answers, answers_and_drafts, engine, save_trained, tensors_of
 from tests.end_to_end.architectures.tiny import tiny_of
@@ -150,19 +151,45 @@ def test_an_engine_keeps_no_model_that_it_was_given(trained):
     assert answers(llm) == answers(engine(trained, skip_tokenizer_init=True))
 
 
-@pytest.mark.parametrize("options", [{}, {"use_dora": True, "modules_to_save": ["model.norm"]}])
+@pytest.mark.parametrize(
+    "options", [{}, {"use_dora": True, "modules_to_save": ["model.norm"]}, {"trainable_token_indices": [*range(99)]}]
+)
 def test_a_peft_model_is_merged_and_left_as_it_was(biased, tmp_path, options):
     model = adapted(load(biased), tmp_path / "adapter", target_modules=["q_proj", "down_proj"], **options)
     state = copy.deepcopy(model.state_dict())
     llm = engine(biased)
+    before = answers(llm)
+    with model.disable_adapter():
+        llm.update_weights(model)
+    assert answers(llm) == before
     with pytest.raises(ValueError, match="started without adapter="):
         llm.update_weights(model.state_dict())
-    with pytest.raises(ValueError, match="started without adapter="):
+    with pytest.raises(ValueError, match=r"started without adapter=|Merge the adapter into its base"):
         llm.update_weights(tmp_path / "adapter")
     llm.update_weights(model)
     torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
     assert answers(llm) == answers(engine(tmp_path / "merged"))
+
+
+@pytest.mark.thorough
+def test_an_engine_of_a_peft_model_takes_its_layers_only_as_they_were_set(biased, tmp_path):
+    def peft_model(**options):
+        return adapted(load(biased), tmp_path, target_modules=["v_proj"], **options)
+
+    llm = engine(first := peft_model())
+    before = answers(llm)
+    llm.update_weights(second := peft_model(seed=2))
+    assert answers(llm) != before
+    with pytest.raises(ValueError, match=r"scaled by 4\.0 in the given PeftModel\w*, and 'default' scaled by 2\.0"):
+        llm.update_weights(peft_model(lora_alpha=16))
+    with second.disable_adapter(), pytest.raises(ValueError, match="is disabled in"):
+        llm.update_weights(second)
+    second.merge_adapter()
+    with pytest.raises(ValueError, match="is merged in"):
+        llm.update_weights(second)
+    llm.update_weights(first)
+    assert answers(llm) == before
 
 
 def test_an_engine_with_an_adapter_takes_a_new_one_and_a_new_base(biased, trained, tmp_path):
@@ -294,6 +321,12 @@ def test_images_are_embedded_by_the_new_tower_even_for_a_request_that_was_made_b
     assert outcome(early.stream.result()) == outcome(llm.chat(chat, params)[0]) == expected != before
 
 
+def test_a_routers_jitter_is_no_setting_of_training_alone():
+    """PhiMoE masks its experts by it in eval mode."""
+    new, own = {"router_jitter_noise": 0.4, "router_aux_loss_coef": 0.1}, {"router_jitter_noise": 0.01}
+    assert differences(new, [own]) == {"router_jitter_noise": (0.4, 0.01)}
+
+
 def test_what_does_not_fit_changes_nothing(biased, trained, tmp_path):
     llm, good = engine(biased), list(tensors_of(trained).items())
     before, name = answers(llm), "model.layers.1.mlp.down_proj.weight"
@@ -314,6 +347,7 @@ def test_what_does_not_fit_changes_nothing(biased, trained, tmp_path):
         ("source must be", 3),
         ("rope_theta is 5.0, not 10000", other_rope),
         ("rms_norm_eps is 0.1", tiny_model(attention_bias=True, tie_word_embeddings=True, rms_norm_eps=0.1)),
+        ("initializer_range", tiny_model(attention_bias=True, tie_word_embeddings=True, initializer_range=0.5)),
         ("model_type is 'gpt2'", tiny_of("gpt2")),
         ("truncated or damaged", cut),
     ]
