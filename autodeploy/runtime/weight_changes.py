@@ -25,6 +25,9 @@ class EngineMemory(Protocol):
     unsound: list[str]
     """The weights that sleep has discarded or a failed update has touched, and that no update has given since."""
 
+    is_written: bool
+    """Whether the weights that were last checked have been written to their end."""
+
     def open(self, source: Any) -> Any:
         """What `checked` takes. A one-shot source has been read to its end."""
 
@@ -94,13 +97,14 @@ class WeightChanges:
         with self.lock, self.memory.checked(opened, drafter=drafter) as write:
             with pause(_depends_on_drafts if drafter else None):
                 self._wake([WEIGHTS])
+                version = self.state.version + (not drafter)
                 try:
                     self._forget_old_weights(drafter=drafter)
                     write()
-                    self._count_update(drafter=drafter)
+                    self._count_update(version)
                 except BaseException as error:
-                    if not self.memory.unsound:  # Ctrl-C may have come just after the last write.
-                        self._count_update(drafter=drafter)
+                    if self.memory.is_written:  # Ctrl-C may have come just after the last write.
+                        self._count_update(version)
                     self._take_stock(summary(error))
                     if refusal := self.failure:
                         error.add_note(f"Now {refusal}.")
@@ -145,12 +149,13 @@ class WeightChanges:
             if not drafter:
                 spec_decode.forget_texts()
 
-    def _count_update(self, *, drafter: bool) -> None:
-        if not drafter:
+    def _count_update(self, version: int) -> None:
+        """It may be cut short, and called again."""
+        if version != self.state.version:
             if self._image_cache:
                 self._image_cache.outdate()
-            self._engine.weights_version += 1
-            self.state = self.state._replace(version=self._engine.weights_version)
+            self._engine.weights_version = version
+            self.state = self.state._replace(version=version)
         self._take_stock()
 
     def _take_stock(self, failed_by: str | None = None) -> None:

@@ -121,10 +121,10 @@ class Recipe:
             else:
                 yield self._folded_write(node, tensor, weights)
 
-    def matrices(self) -> Iterator[tuple[Hashable, Tensor, Callable[[Tensor], list[str]]]]:
-        """For each packed matrix of weights: its `place`, a mark on all its rows, and its `names_of`."""
+    def matrices(self, without: Set[str]) -> Iterator[tuple[Hashable, Tensor, Callable[[Tensor], list[str]]]]:
+        """For each packed matrix of other weights: its `place`, a mark on all its rows, and its `names_of`."""
         for node, tensor in self._loaded.items():
-            if node.target is packing.pack and self._names(node):
+            if node.target is packing.pack and (names := self._names(node)) and without.isdisjoint(names):
                 rows = torch.ones(shape(node.all_input_nodes[0])[0], dtype=torch.bool)
                 yield id(tensor), rows, functools.partial(self._names_of_rows, node)
 

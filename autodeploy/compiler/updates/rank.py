@@ -1,7 +1,7 @@
 """One rank's share of an update, of sleep and of waking."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -70,9 +70,12 @@ class RankWeights:
         self.offered, self.pending = None, []
         return self._ledger.names()
 
-    def sleep(self, level: int) -> None:
-        """Only the target's matrices are ever discarded. A trainer has those, and they are nearly all of it."""
-        matrices = list(self._recipes["target"].matrices()) if level == 2 else []
+    def sleep(self, level: int, of_adapter: Set[str]) -> None:
+        """Only the target's matrices are ever discarded. A trainer has those, and they are nearly all of it.
+
+        Those that are `of_adapter` last, since no update of the base gives them.
+        """
+        matrices = list(self._recipes["target"].matrices(without=of_adapter)) if level == 2 else []
         for place, rows, names_of in matrices:
             self._ledger.spoil(place, rows, names_of)
         with plain_torch():

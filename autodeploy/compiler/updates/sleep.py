@@ -1,6 +1,7 @@
 """Gives the memory of one rank's weights and caches back, while its graphs keep their tensors."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from typing import IO
@@ -47,11 +48,15 @@ class _OnHost:
         memory.release(tensors)
 
     def restore(self, tensor: Tensor) -> None:
-        if id(tensor) in self._saved:
-            _, file, start = self._saved[id(tensor)]
-            file.seek(start)
-            if file.readinto(memory.bytes_of(tensor)) != tensor.nbytes:  # type: ignore[attr-defined]
+        """Forked processes share the file's position, so it is not used."""
+        if id(tensor) not in self._saved:
+            return
+        _, file, start = self._saved[id(tensor)]
+        data, done = memory.bytes_of(tensor), 0
+        while done < len(data):
+            if not (count := os.preadv(file.fileno(), [data[done:]], start + done)):
                 raise OSError("the temporary file that holds the sleeping weights has been cut short")
+            done += count
 
     def forget(self, tensors: Iterable[Tensor]) -> None:
         files = {self._saved.pop(id(tensor))[1] for tensor in tensors if id(tensor) in self._saved}
@@ -108,8 +113,7 @@ class Sleeper:
         with self._placement.active():
             self._placement.wait()
             self._placement.forget_addresses()
-            if not self._away.keys() >= {WEIGHTS, KV_CACHE}:
-                self._leave(discarded)
+            self._leave(discarded)
             self._memory.forget(tensor for tensor in self._away[WEIGHTS] if id(tensor) in discarded)
             device.release_memory()
 
@@ -127,10 +131,13 @@ class Sleeper:
         if KV_CACHE not in self._away:
             self._away[KV_CACHE] = caches
             self._memory.free(caches)
-        if WEIGHTS not in self._away:
-            is_saved = self._memory.save(tensor for tensor in weights if id(tensor) not in discarded)
-            self._away[WEIGHTS] = [tensor for tensor in weights if is_saved or id(tensor) in discarded]
-            self._memory.free(self._away[WEIGHTS])
+        away = self._away.setdefault(WEIGHTS, [])
+        gone = set(map(id, away))
+        present = [tensor for tensor in weights if id(tensor) not in gone]  # An earlier sleep may have had no room.
+        is_saved = self._memory.save(tensor for tensor in present if id(tensor) not in discarded)
+        leaving = [tensor for tensor in present if is_saved or id(tensor) in discarded]
+        away += leaving
+        self._memory.free(leaving)
 
     def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """The caches and all the rest, with one tensor for each storage."""

@@ -44,6 +44,8 @@ class Updater:
         placement: Placement,
     ) -> None:
         self.unsound: list[str] = []
+        self.is_written = False
+        self._of_adapter = frozenset(target.adapter_map.replaced if target.adapter_map else ())
         self._placement = placement
         self._tower = embedder.weights if embedder else {}
         self._target = ModelReceiver.of(target)
@@ -70,6 +72,7 @@ class Updater:
 
     @contextlib.contextmanager
     def checked(self, offer: Offer, *, drafter: bool) -> Iterator[Callable[[], None]]:
+        self.is_written = False
         try:
             with plain_torch(), torch.no_grad(), offer.opened.reading():
                 new = self._for_drafter(offer) if drafter else self._for_target(offer)
@@ -82,7 +85,7 @@ class Updater:
     def sleep(self, level: int) -> None:
         self.unsound = self.unsound or ["all weights"] * (level == 2)
         try:
-            self._sleep(level)
+            self._sleep(level, self._of_adapter)
         finally:
             self._take_stock()
 
@@ -134,6 +137,7 @@ class Updater:
                 self._write(answer=lender.answer)
             if any(map(adapter_tables, self._rank.models.values())):
                 self._write_adapters(adapters, changed)
+            self.is_written = True
             self._confirm()
         finally:
             self._take_stock()

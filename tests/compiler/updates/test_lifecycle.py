@@ -13,7 +13,9 @@ import pytest
 import torch
 
 from autodeploy import LoRARequest, SamplingParams
+from autodeploy.kernels import memory
 from autodeploy.kernels.ops import packing
+from autodeploy.runtime.weight_changes import WeightChanges
 from benchmarks.lib.random_adapter import save_random_adapter
 from tests.adapters import save_adapter
 from tests.compiler.updates.engines import (
@@ -140,6 +142,23 @@ def test_after_a_failure_midway_requests_are_refused_until_it_is_mended(tiny, tr
     assert answers(llm) == old_and_new[1] and llm.engine_client.failure is None
 
 
+@pytest.mark.parametrize(("cut_short", "version"), [("_forget_old_weights", 0), ("_count_update", 1)])
+def test_an_interrupted_update_counts_once_if_it_was_written(
+    tiny, trained, old_and_new, monkeypatch, cut_short, version
+):
+    llm, real = engine(tiny), getattr(WeightChanges, cut_short)
+
+    def interrupted(*args, **options):
+        monkeypatch.setattr(WeightChanges, cut_short, real)
+        real(*args, **options)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(WeightChanges, cut_short, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        llm.update_weights(trained)
+    assert (llm.weights_version, answers(llm)) == (version, old_and_new[version])
+
+
 def test_files_that_change_during_an_update_fail_it(tiny, trained, tmp_path, monkeypatch):
     llm, real, source = engine(tiny), packing.fill, shutil.copytree(trained, tmp_path / "source")
     monkeypatch.setattr(packing, "fill", lambda *args: (real(*args), os.utime(source / "config.json", (1, 1))))
@@ -176,6 +195,27 @@ def test_sleep_keeps_the_drafter_and_the_adapters(tiny, tiny_draft, tmp_path):
     assert llm.engine_client.failure is None
     llm.update_weights([last])
     assert everything() == before
+
+
+def test_deep_sleep_keeps_a_matrix_that_the_adapter_replaces(tiny, tmp_path):
+    save_adapter(tiny, tmp_path, modules_to_save=["lm_head"])
+    llm = engine(tiny, adapter=tmp_path)
+    before = answers(llm)
+    llm.sleep(2)
+    llm.update_weights(tiny)
+    llm.wake_up()
+    assert answers(llm) == before
+
+
+def test_waking_does_not_use_the_position_that_forked_processes_share(tiny, old_and_new, monkeypatch):
+    llm, real, files = engine(tiny), memory.bytes_of, []
+    with monkeypatch.context() as patch:
+        make = tempfile.TemporaryFile
+        patch.setattr(tempfile, "TemporaryFile", lambda: files.append(make()) or files[-1])
+        llm.sleep()
+    monkeypatch.setattr(memory, "bytes_of", lambda tensor: os.lseek(files[0].fileno(), 4, os.SEEK_SET) and real(tensor))
+    llm.wake_up()
+    assert answers(llm) == old_and_new[0]
 
 
 def test_sleep_waits_for_earlier_requests_and_refuses_later_ones(tiny, trained, old_and_new):
@@ -239,6 +279,9 @@ def test_sleep_gives_the_memory_back(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     assert 12 < freed_by_sleep(1) < 30 and answer() == before
     assert freed_by_sleep(2) > 45
+    llm.update_weights(tmp_path)
+    llm.sleep(1)
+    assert freed_by_sleep(2) > 30  # What level 1 had no room for.
 
 
 def _update_with_ranks(llm, first, second, expected):
