@@ -68,3 +68,7 @@ def scaled_matmul(
 
 def grouped_matmul(a: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     return torch._grouped_mm(a, matrices, ends)
+
+
+def remove_forward_hooks(module: torch.nn.Module) -> None:
+    module._forward_hooks.clear()

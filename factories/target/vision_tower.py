@@ -7,6 +7,7 @@ import torch
 
 from autodeploy.factories.target.causal_lm import CausalLMFactory
 from autodeploy.factories.target.hollow import StreamWeights
+from autodeploy.kernels.private_torch import remove_forward_hooks
 from autodeploy.kernels.quantized_tensor import as_plain
 
 
@@ -39,6 +40,7 @@ def _up_to_decoder(target: CausalLMFactory) -> tuple[Any, dict[torch.Tensor, str
     model, names = target.hollow_model()
     if not hasattr(embedding := model.get_input_embeddings(), "embedding_dim"):
         raise NeedsMoreThanEmbeddings(f"a {type(embedding).__name__}, in place of its embedding")
+    remove_forward_hooks(embedding)  # An adapter's branch, which the engine adds to the text.
     embedding.forward = lambda ids: torch.zeros(*ids.shape, embedding.embedding_dim)
     model.get_decoder().register_forward_pre_hook(_stop, with_kwargs=True)
     return model, names

@@ -1,11 +1,13 @@
 """Adapters that requests bring: against PEFT, against solo runs, and against engines that have no room for any."""
 
 import copy
+import functools
 import logging
 import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from autodeploy import LLM, CheckpointError, LoRARequest, SamplingParams, UnsupportedModelError
@@ -20,7 +22,7 @@ from tests.end_to_end.architectures.tiny import tiny_of
 from tests.factories.checkpoint.layouts import edit_json
 from tests.factories.checkpoint.quantized import checks
 from tests.factories.checkpoint.quantized.originals import DATA, gguf_original, safetensors_original
-from tests.llava import save_llava
+from tests.llava import conversation, picture, save_llava
 from tests.models import eager_logits, outcome, random_prompts, save_edited, speculative, tiny_model
 from tests.paths import TEST_DATA
 from tests.tiers import thorough, usually_without
@@ -277,3 +279,17 @@ def test_a_vision_tower_takes_only_the_engines_own_adapter(tmp_path):
             parameter.data.zero_()
     model.save_pretrained(tmp_path / "text")
     assert outcome(run(shared, tmp_path / "text")) == outcome(run(own))
+
+
+def test_an_adapter_on_the_embedding_leaves_an_images_tokens_alone(tmp_path):
+    base = save_llava(tmp_path / "base", num_hidden_layers=1)
+    model = save_adapter(base, tmp_path / "adapter", target_modules=["embed_tokens", "down_proj"], use_dora=True)
+    chat = conversation("What is", picture(0), "this?")
+    [own] = LLM(tmp_path / "base", dtype="float32", adapter=tmp_path / "adapter").chat(chat, WHOLE)
+    pixels = transformers.AutoProcessor.from_pretrained(tmp_path / "base").image_processor(
+        picture(0), return_tensors="pt"
+    )
+    assert error_of(own, functools.partial(model, **pixels)) < 1e-4
+    shared = LLM(tmp_path / "base", dtype="float32", enable_lora=True)
+    shared.chat(chat, WHOLE)  # The image's embeddings and the prefix are then cached for the base.
+    assert outcome(shared.chat(chat, WHOLE, lora_request=request(tmp_path / "adapter"))[0]) == outcome(own)
