@@ -1,5 +1,6 @@
 // Moves a checkpoint's floats, codes and scales into panels, as `kernels/ops/packing.py` lays them out.
 #include "isa.h"
+#include "places.h"
 #include "pool.h"
 #include "square.h"
 #include "weight_format.h"
@@ -90,8 +91,7 @@ AD_KERNEL(fill_lanes) {
   require(bits == 8 || (bits >= 4 && bits <= 6 && value_bytes == 4), "bits must be 8, or 4 to 6 for words of codes");
   require(rows.shape[2] % (bits == 8 ? value_bytes : kChunk) == 0, "a block must hold whole values or chunks");
   require(start >= 0 && start <= panels.shape[2] - rows.shape[2] * bits / 8 * kPanel, "the values run past a block");
-  for (i64 r = 0; r < places.rows(); ++r)
-    require(*places.ints(r) >= 0 && *places.ints(r) < panels.rows() * kPanel, "a place lies outside the panels");
+  require_places(places, panels);
 
   void (*const by_bits[])(Lane) = {narrow_codes<4>, narrow_codes<5>, narrow_codes<6>};
   void (*const by_size[])(Lane) = {copy_values<uint8_t>, copy_values<uint16_t>, copy_values<uint32_t>};
@@ -103,11 +103,9 @@ AD_KERNEL(fill_lanes) {
     return {rows.row<char>(r), lane, rows.cols(), rows.shape[2], panels.shape[2]};
   };
   parallel_for((rows.rows() + kPanel - 1) / kPanel, rows.rows() * rows.row_stride, [&](i64 task) {
-    const i64 first = task * kPanel, end = std::min(first + kPanel, rows.rows()), place = *places.ints(first);
-    bool is_panel = bits == 8 && value_bytes > 1 && rows.shape[2] >= kLanes * value_bytes;
-    is_panel &= end - first == kPanel && place % kPanel == 0;
-    for (i64 r = first; is_panel && r < end; ++r) is_panel = *places.ints(r) == place + r - first;
-    if (is_panel) return fill_panel(lane_of(first), rows.row_stride);
+    const i64 first = task * kPanel, end = std::min(first + kPanel, rows.rows());
+    const bool has_squares = bits == 8 && value_bytes > 1 && rows.shape[2] >= kLanes * value_bytes;
+    if (has_squares && is_whole_panel(places, first)) return fill_panel(lane_of(first), rows.row_stride);
     for (i64 r = first; r < end; ++r) fill(lane_of(r));
   });
 }

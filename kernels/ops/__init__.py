@@ -27,7 +27,7 @@ from autodeploy.kernels.ops.markers import (
 )
 from autodeploy.kernels.ops.paged import commit_path, paged_attention, write_cache
 from autodeploy.kernels.ops.pointwise import ACTIVATIONS, BINARY, UNARY, activation, add, binary, mul, unary, where
-from autodeploy.kernels.ops.quantized_packing import fill_lanes, split_bit_fields
+from autodeploy.kernels.ops.quantized_packing import fill_lanes, round_into_panels, split_bit_fields
 from autodeploy.kernels.ops.recurrent import (
     cached_conv,
     cached_recurrence,

@@ -8,17 +8,23 @@ A GPU has the layouts of `gpu_packing` instead.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from autodeploy.kernels.ops import gpu_packing
-from autodeploy.kernels.ops.quantized_packing import PANEL, block_bytes, fill_lanes, fill_panels, read_panels
+from autodeploy.kernels.ops.quantized_packing import (
+    PANEL,
+    block_bytes,
+    fill_lanes,
+    fill_panels,
+    read_panels,
+    round_into_panels,
+)
 from autodeploy.kernels.quantized_rows import QuantizedRows, quantize
 from autodeploy.kernels.quantized_tensor import QuantizedTensor
-from autodeploy.kernels.weight_format import SCALE_TYPES, WeightFormat
+from autodeploy.kernels.weight_format import FLOAT_TYPES, SCALE_TYPES, WeightFormat
 
 PlacedRows = tuple[Tensor, Tensor]
 """The outputs of a packed matrix that some rows are, and those rows."""
@@ -78,8 +84,10 @@ def _floats(rows: Tensor, device: torch.device) -> Tensor:
 
 
 def _float_pieces(given: Iterable[PlacedRows], form: WeightFormat, device: torch.device) -> Iterator[PlacedRows]:
+    """A matrix that a kernel can read as it lies is one piece."""
+    readable = FLOAT_TYPES.values() if form.is_quantized else [form.dtype]
     for places, weight in given:
-        is_ready = type(weight) is Tensor and (weight.dtype, weight.device) == (form.dtype, device)
+        is_ready = type(weight) is Tensor and weight.dtype in readable and weight.device == device
         for span in [slice(None)] if is_ready and weight.is_contiguous() else _row_ranges(weight, form):
             yield places[span], _floats(weight[span], device)
 
@@ -100,18 +108,33 @@ def _quantized_pieces(
                 yield places[span][picked], rows
 
 
+def _write_for_cpu(panels: Tensor, placed: PlacedRows, form: WeightFormat, is_padding: Tensor) -> None:
+    """Clears `is_padding` for the rows that it writes. A stored matrix may have padding of its own."""
+    if form.is_quantized and _is_stored(placed[1]):
+        for places, codes in _quantized_pieces([placed], form, panels.device):
+            fill_panels(panels, places, codes)
+            is_padding[places] = False
+        return
+    for places, rows in _float_pieces([placed], form, panels.device):
+        if form.is_quantized:
+            round_into_panels(panels, rows if rows.dtype in FLOAT_TYPES.values() else rows.float(), places, str(form))
+        else:
+            _fill_floats(panels, places, rows)
+        is_padding[places] = False
+
+
 def _fill_for_cpu(panels: Tensor, given: Iterable[PlacedRows], form: WeightFormat, kept: Tensor | None) -> None:
     is_padding = torch.ones(len(panels) * PANEL, dtype=torch.bool)
     if kept is not None:
         is_padding[: len(kept)] = ~kept
-    pieces: Any = _quantized_pieces if form.is_quantized else _float_pieces
-    write: Any = fill_panels if form.is_quantized else _fill_floats
-    for places, rows in pieces(given, form, panels.device):
-        write(panels, places, rows)
-        is_padding[places] = False
-    if count := len(places := is_padding.nonzero()[:, 0]):
-        padding = _padding_rows(count, panels.shape[1], form) if form.is_quantized else torch.zeros(count, 1)
-        write(panels, places, padding)
+    for placed in given:
+        _write_for_cpu(panels, placed, form, is_padding)
+    if not (count := len(places := is_padding.nonzero()[:, 0])):
+        return
+    if form.is_quantized:
+        fill_panels(panels, places, _padding_rows(count, panels.shape[1], form))
+    else:
+        _fill_floats(panels, places, torch.zeros(count, 1))
 
 
 def _fill_for_gpu(packed: Tensor, given: Iterable[PlacedRows], form: WeightFormat, kept: Tensor | None) -> None:

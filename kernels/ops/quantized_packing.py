@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.kernels.ops.registry import define, nothing
-from autodeploy.kernels.quantized_rows import QuantizedRows
+from autodeploy.kernels.quantized_rows import QuantizedRows, quantize
 from autodeploy.kernels.weight_format import CHUNK, SCALE_TYPES, WeightFormat
 
 PANEL = 16
@@ -101,6 +101,12 @@ def fill_panels(panels: Tensor, places: Tensor, rows: QuantizedRows) -> None:
         dtype = SCALE_TYPES[kind]
         fill_lanes(panels, in_blocks(rows.fields[name].to(dtype)), places, starts[name], dtype.itemsize, 8)
     fill_lanes(panels, in_blocks(rows.codes), places, starts["codes"], 4, rows.format.bits)
+
+
+@define(nothing, writes=("panels",))
+def round_into_panels(panels: Tensor, rows: Tensor, places: Tensor, weight_format: str) -> None:
+    """Rounds rows of floats to one of `QUANTIZATIONS`, and writes them to the outputs `places`."""
+    fill_panels(panels, places, quantize(rows, WeightFormat.of(weight_format)))
 
 
 def read_panels(panels: Tensor, weight_format: WeightFormat) -> QuantizedRows:

@@ -10,6 +10,7 @@ from autodeploy.kernels.ops.follow_on import Follow
 from autodeploy.kernels.ops.packing import interleave, pack, stack_experts
 from autodeploy.kernels.ops.sampling import Factors, Row, Rule, Settings
 from autodeploy.kernels.ops.suffix import INDEX_COLUMNS
+from autodeploy.kernels.weight_format import QUANTIZATIONS
 from tests.kernels.stateful import LAYERS
 from tests.kernels.weights import FORMATS, QUANTIZED, random_weight
 
@@ -420,6 +421,15 @@ def _repacking():
         )
 
 
+def _rounding():
+    """A whole panel, then rows that lie apart, with a last block that is not full."""
+    places = ints([*range(16, 32), 3, 40, 0])
+    for name, form in QUANTIZATIONS.items():
+        for dtype in FLOATS:
+            arguments = pack(randn(41, 150), form), randn(19, 150).to(dtype), places, str(form)
+            yield f"{name}-{dtype}", ops.round_into_panels, arguments
+
+
 def _stateful():
     """The first sequence starts from a checkpoint, the second from zeros; both, and the commit, pass a page's end."""
     slots = torch.full((4, 15), -1)
@@ -494,6 +504,7 @@ CASES = {
         _shared_cache,
         _fp8_cache,
         _lora,
+        _rounding,
     )
     for name, op, args in family()
 }

@@ -18,7 +18,7 @@ from tests.kernels.triton import (
 )
 from tests.kernels.triton.product_checks import PACKED_AT, gpu_kernel
 
-ON_THE_HOST = ops.index_suffixes, ops.draft_suffixes, ops.fill_lanes, ops.split_bit_fields
+ON_THE_HOST = ops.index_suffixes, ops.draft_suffixes, ops.fill_lanes, ops.round_into_panels, ops.split_bit_fields
 _CACHE_AT = {ops.paged_attention: 3, ops.cached_attention: 1}
 PADDING = {ops.begin_draft: 0, ops.begin_block: 0, ops.append_masks: 0, ops.grow_trees: 0, ops.describe_drafts: -1}
 
