@@ -15,11 +15,11 @@ from torch.nn import functional
 from autodeploy.base.errors import summary
 from autodeploy.base.log import logger
 from autodeploy.base.uploads import upload
+from autodeploy.kernels.ops import packing
 from autodeploy.kernels.quantized_rows import QuantizedRows, quantize
 from autodeploy.kernels.quantized_tensor import QuantizedTensor, StoredMatrix
 from autodeploy.kernels.weight_format import WeightFormat
 
-_CPU = torch.device("cpu")
 _WEIGHTS_AT_ONCE = 2**22  # The allocator reuses a block of this size, where it would map a larger one anew.
 _WEIGHTS_AT_ONCE_ON_A_GPU = 2**25
 
@@ -31,8 +31,9 @@ class RoundedRows:
     floats: Tensor
     format: WeightFormat
 
-    def __call__(self, indices: Tensor, device: torch.device = _CPU) -> QuantizedRows:
-        return quantize(upload(self.floats[indices], device), self.format)
+    def __call__(self, indices: Tensor, gpu: torch.device | None = None) -> QuantizedRows:
+        rows = self.floats[indices]
+        return packing.rounded(rows, self.format) if gpu is None else quantize(upload(rows, gpu), self.format)
 
 
 def _values_of(matrix: StoredMatrix, device: torch.device, inputs: int, rows: Tensor) -> Tensor:

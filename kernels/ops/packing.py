@@ -181,6 +181,13 @@ def unpack(packed: Tensor, weight_format: WeightFormat | str, outputs: int, inpu
     return values.permute(0, 3, 1, 2, 4).flatten(2).flatten(0, 1)[:outputs, :inputs]
 
 
+def rounded(rows: Tensor, weight_format: WeightFormat) -> QuantizedRows:
+    """As `quantize`, for rows on the host, where the way through panels is the faster one."""
+    padded = read_panels(pack(rows, weight_format), weight_format)
+    fields = {name: field[: len(rows)] for name, field in padded.fields.items()}
+    return QuantizedRows(weight_format, padded.codes[: len(rows)], fields)
+
+
 def interleave(gate: Tensor, up: Tensor) -> Tensor:
     """Alternates the panels of two matrices, so that a gated output is finished within one pair of panels."""
     rows = -(-gate.shape[0] // PANEL) * PANEL

@@ -118,6 +118,13 @@ def test_some_rows_are_replaced_and_the_others_keep_their_bytes(form, places, is
 
 
 @each_format
+def test_rows_that_are_rounded_through_panels_equal_those_of_torch(form):
+    weight = torch.randn(37, 150).bfloat16()
+    actual, expected = packing.rounded(weight, form), quantize(weight, form)
+    torch.testing.assert_close((actual.codes, actual.fields), (expected.codes, expected.fields), atol=0, rtol=0)
+
+
+@each_format
 def test_threads_that_share_panels_change_no_byte(form, monkeypatch):
     weight, places = torch.randn(512, 256), torch.randperm(512)
     expected = packing.pack(weight, form)
