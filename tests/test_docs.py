@@ -14,6 +14,7 @@ import transformers
 import autodeploy
 from autodeploy.cli.main import _parser, main
 from benchmarks.lib.served import served
+from tests.adapters import save_adapter
 from tests.factories.drafters.heads.made import EMBEDDING, eagle3
 from tests.factories.drafters.methods.mtp.assistants import save_gemma
 from tests.factories.drafters.methods.mtp.made import save_with_head
@@ -76,6 +77,8 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
         page, stand_ins["HuggingFaceTB/SmolLM2-1.7B-Instruct"], eagle3(extra=EMBEDDING).save(tmp_path / "made")
     )
     swaps = stand_ins | (mtp_stand_ins(tmp_path) if page == "mtp.md" else {})
+    if page == "adapters.md":
+        save_adapter(names["model"], tmp_path / "sql-lora")
     if page == "tools.md":  # Its prompt is longer than a tiny model's context.
         swaps = {}
     with contextlib.ExitStack() as servers:
