@@ -23,6 +23,7 @@ class CompiledSlots:
     def __init__(self, target: CausalLMFactory, module: GraphModule) -> None:
         self._tables: AdapterTables = module.meta[TABLES]
         self._reader = target.adapter_reader(self._tables.room.max_rank)
+        self.note_weights = self._reader.note_weights
 
     @property
     def num_slots(self) -> int:

@@ -248,12 +248,9 @@ def build(
                 graphs = Graphs(target, drafter, context, pipeline)
                 vision = None if tokenizer is None else open_vision(target)  # Images come only in a chat.
                 embedder = TowerEmbedder(target, vision) if isinstance(vision, Vision) and not is_follower else None
-                updater = Updater(config, target, graphs, embedder, placement)
-                slots = (
-                    SlotsOfRanks(CompiledSlots(target, graphs.models["target"]), placement)
-                    if config.enable_lora
-                    else None
-                )
+                own_slots = CompiledSlots(target, graphs.models["target"]) if config.enable_lora else None
+                updater = Updater(config, target, graphs, embedder, placement, own_slots)
+                slots = SlotsOfRanks(own_slots, placement) if own_slots else None
             if config.max_num_tokens is None:
                 config = dataclasses.replace(config, max_num_tokens=placement.choose_step_rows(graphs))
                 graphs.size_drafts(config.step_rows if may_verify else 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autodeploy.base.ambient import plain_torch
 from autodeploy.base.errors import CheckpointError, RankError
-from autodeploy.compiler.adapter_slots import OwnAdapter
+from autodeploy.compiler.adapter_slots import CompiledSlots, OwnAdapter
 from autodeploy.compiler.graphs import Graphs
 from autodeploy.compiler.placement import Placement
 from autodeploy.compiler.updates.lent_weights import Catalogue, Lender
@@ -42,11 +42,13 @@ class Updater:
         graphs: Graphs,
         embedder: TowerEmbedder | None,
         placement: Placement,
+        slots: CompiledSlots | None,
     ) -> None:
         self.unsound: list[str] = []
         self.is_written = False
         self._of_adapter = frozenset(target.adapter_map.replaced if target.adapter_map else ())
         self._placement = placement
+        self._slots = slots
         self._tower = embedder.weights if embedder else {}
         self._target = ModelReceiver.of(target)
         self._drafter = cast(Any, graphs.drafter)  # Every kind is a `TreeDrafter`.
@@ -135,6 +137,8 @@ class Updater:
         try:
             with offer.opened.reading():
                 self._write(answer=lender.answer)
+                if self._slots:
+                    self._slots.note_weights(self._rank.offered, self._rank.offered.names)
             if any(map(adapter_tables, self._rank.models.values())):
                 self._write_adapters(adapters, changed)
             self.is_written = True

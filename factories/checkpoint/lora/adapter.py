@@ -15,7 +15,7 @@ from autodeploy.factories.checkpoint.keymap import listed, misfit, names_of
 from autodeploy.factories.checkpoint.load_report import LoadReport, ReportingWeights
 from autodeploy.factories.checkpoint.lora.branch import DOWN, MAGNITUDE, UP, Branch, as_linear, attach, kind_of
 from autodeploy.factories.checkpoint.lora.config import LoraConfig
-from autodeploy.factories.checkpoint.lora.factors import read_factors, with_digest
+from autodeploy.factories.checkpoint.lora.factors import read_factors, require_finite, with_digest
 from autodeploy.factories.checkpoint.model_files import describing_files
 from autodeploy.factories.checkpoint.reader import Checkpoint
 from autodeploy.factories.checkpoint.weight_files import ADAPTER_CONFIG, ADAPTER_NAMES
@@ -121,7 +121,8 @@ class Adapter:
         stored = self.checkpoint.read_all()
         with one_thread():  # An engine may be using the other cores.
             layers = {module: read_factors(branch, stored.get) for module, branch in branches.items()}
-        return with_digest(self.name, layers)
+        require_finite(loaded := with_digest(self.name, layers))
+        return loaded
 
     def attach(self, model: Any, fitted: AdapterMap, *, runs_branches: bool) -> None:
         """Changes a base model on the meta device into the adapted one."""

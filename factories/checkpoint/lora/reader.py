@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -12,14 +12,13 @@ from autodeploy.core.interfaces import WeightSource
 from autodeploy.factories.checkpoint import hub
 from autodeploy.factories.checkpoint.keymap import listed, names_of
 from autodeploy.factories.checkpoint.lora.adapter import Adapter, AdapterMap
-from autodeploy.factories.checkpoint.lora.factors import require_finite
 from autodeploy.kernels.adapter_weights import AdapterWeights
 
 _ADVICE = "Run it in an engine of its own, with adapter="
 
 
 def _digest(tensor: torch.Tensor) -> bytes:
-    return hashlib.sha256(tensor.contiguous().view(torch.uint8).numpy().data).digest()
+    return hashlib.sha256(tensor.detach().contiguous().view(torch.uint8).numpy().data).digest()
 
 
 def _vocabulary_weights(model: Any) -> Iterable[str]:
@@ -31,7 +30,8 @@ def _vocabulary_weights(model: Any) -> Iterable[str]:
 class AdapterReader:
     """`model` is the base on the meta device, and `groups` are its tied tensors. It keeps nothing of `weights`.
 
-    Beside a branch on the embedding or the LM head, PEFT saves a copy of that layer. Such a copy must be the base's.
+    Beside a branch on the embedding or the LM head, PEFT saves a copy of that layer. Such a copy is not used, so
+    it must be one that the base has had.
     """
 
     def __init__(self, model: Any, groups: list[list[str]], weights: WeightSource, max_rank: int) -> None:
@@ -39,12 +39,18 @@ class AdapterReader:
         self._groups = groups
         self._max_rank = max_rank
         self._names = names_of(model, model.state_dict())
-        self._originals: dict[str, tuple[torch.dtype, bytes]] = {}
         wanted = set(_vocabulary_weights(model))
-        for group in groups:
-            if not wanted.isdisjoint(group) and not weights.format(group[0]).is_quantized:
+        self._copied_groups = [group for group in groups if not wanted.isdisjoint(group)]
+        self._versions: dict[str, frozenset[tuple[torch.dtype, bytes]]] = {}  # Replaced whole, as other threads read.
+        self.note_weights(weights, [group[0] for group in groups])
+
+    def note_weights(self, weights: WeightSource, names: Container[str]) -> None:
+        """The base has taken these `names` from `weights`, so adapters may now bring copies of them."""
+        for group in self._copied_groups:
+            if group[0] in names and not weights.format(group[0]).is_quantized:
                 stored = weights.read(group[0])
-                self._originals |= dict.fromkeys(group, (stored.dtype, _digest(stored)))
+                versions = self._versions.get(group[0], frozenset()) | {(stored.dtype, _digest(stored))}
+                self._versions |= dict.fromkeys(group, versions)
 
     def read(self, path: str | os.PathLike[str], name: str) -> AdapterWeights:
         adapter = Adapter(hub.resolve(path, revision=None, weights=False, code=False), name)
@@ -57,9 +63,7 @@ class AdapterReader:
             fitted = adapter.fit(self._model, self._groups, self._names)
             self._check_ranks(adapter, fitted)
             self._check_replaced(adapter, fitted)
-            loaded = adapter.in_memory(fitted.branches)
-        require_finite(loaded)
-        return loaded
+            return adapter.in_memory(fitted.branches)
 
     def _check_ranks(self, adapter: Adapter, fitted: AdapterMap) -> None:
         for layer, branch in fitted.branches.items():
@@ -86,9 +90,9 @@ class AdapterReader:
             )
 
     def _is_original(self, name: str, adapter: Adapter, key: str) -> bool:
-        if name not in self._originals:
-            return False
-        dtype, digest = self._originals[name]
-        saved = adapter.checkpoint.read(key)
-        as_stored = saved.to(dtype)
-        return _digest(as_stored) == digest and torch.equal(as_stored.to(saved.dtype), saved)
+        versions = self._versions.get(name, frozenset())
+        for dtype in {dtype for dtype, _ in versions}:
+            as_stored = (saved := adapter.checkpoint.read(key)).to(dtype)
+            if (dtype, _digest(as_stored)) in versions and torch.equal(as_stored.to(saved.dtype), saved):
+                return True
+        return False

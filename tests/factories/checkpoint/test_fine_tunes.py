@@ -170,6 +170,7 @@ KEY = "base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight"
         (lambda tensors: tensors.update({KEY: torch.ones(3, 4)}), {}, r"has shape \[3, 4\]"),
         (lambda tensors: tensors.update({KEY.replace("0", "7"): torch.ones(1)}), {}, "has no model.layers.7"),
         (dict.clear, {}, "holds no tensors"),
+        (lambda tensors: tensors[KEY].fill_(torch.nan), {}, "NaN or infinite values for model.layers.0"),
         (len, {"r": 8}, "misshapen"),
         (len, {"r": "4"}, "invalid r"),
         (len, {"use_dora": True}, "needs .* lora_magnitude_vector"),

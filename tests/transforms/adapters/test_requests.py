@@ -172,6 +172,20 @@ def test_doras_lengths_follow_an_update(saved, tmp_path):
     assert before != outcome(run(updated, folder / "dora")) == outcome(run(fresh, folder / "dora"))
 
 
+def test_an_adapter_may_bring_a_copy_of_any_embedding_that_the_base_has_had(saved, tmp_path):
+    folder, base, models = saved
+    engine = LLM(folder / "base", dtype="float32", enable_lora=True)
+    _moved_row(base := copy.deepcopy(base))
+    later = save_adapter(base, tmp_path, **KINDS["tied_vocabulary"], seed=9)
+    with pytest.raises(UnsupportedModelError, match="replaces tensors of its base"):
+        run(engine, tmp_path)
+    engine.update_weights(base)
+    assert error_of(run(engine, tmp_path), later) < 1e-4
+    earlier = copy.deepcopy(models["tied_vocabulary"])
+    earlier.get_input_embeddings().weight.data.copy_(base.get_input_embeddings().weight)
+    assert error_of(run(engine, folder / "tied_vocabulary"), earlier) < 1e-4
+
+
 def test_a_base_in_memory_may_change_afterwards(saved, llm):
     folder, base, _ = saved
     engine = LLM(model := copy.deepcopy(base), dtype="float32", enable_lora=True)
