@@ -177,8 +177,9 @@ class EngineConfig:
     seed: int | None = option(None, integer(-(2**63), 2**64 - 1), RUNNING)
     """Makes sampling repeatable. It fixes the seeds of the requests that have none, by the order in which they come."""
     logprobs_mode: str = option("raw_logprobs", one_of(*LOGPROBS_MODES), ("generate", "serve", "run-batch"))
-    """What an answer's [logprobs](../guide/sampling.md#what-logprobs-hold) are: the model's own, or those that tokens are drawn
-    from, after penalties, temperature and truncation. The modes with `logits` leave out the softmax."""
+    """What an answer's [logprobs](../guide/sampling.md#what-logprobs-hold) are: the model's own, or those that
+    tokens are drawn from, after penalties, temperature and truncation. The modes with `logits` leave out the
+    softmax."""
     transforms: object = option(None, _JSON, INSPECTING)
     """[Configures or switches off passes](../guide/extending.md). `LLM` can also add some."""
     generation_config: str | os.PathLike[str] = option(
