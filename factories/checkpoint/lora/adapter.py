@@ -70,6 +70,8 @@ class Adapter:
             if not weights:
                 raise FileNotFoundError(f"{folder} has no adapter weights: expected {' or '.join(ADAPTER_NAMES)}")
             self.checkpoint = Checkpoint(folder, weights)
+        if twice := [key for key in self.checkpoint.entries if _PREFIX + key in self.checkpoint.entries]:
+            raise CheckpointError(f"The adapter {name} has {listed(twice)} both with and without {_PREFIX!r}")
 
     def cache_key(self) -> list[Any]:
         return [self.config.fields, [self.opened.stamps[file] for file in self.checkpoint.files]]

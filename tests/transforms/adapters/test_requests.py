@@ -307,3 +307,13 @@ def test_an_adapter_on_the_embedding_leaves_an_images_tokens_alone(tmp_path):
     shared = LLM(tmp_path / "base", dtype="float32", enable_lora=True)
     shared.chat(chat, WHOLE)  # The image's embeddings and the prefix are then cached for the base.
     assert outcome(shared.chat(chat, WHOLE, lora_request=request(tmp_path / "adapter"))[0]) == outcome(own)
+
+
+def test_a_tensor_under_two_names_is_refused(saved, tmp_path):
+    folder, _, _ = saved
+    file = shutil.copytree(folder / "plain", tmp_path / "twice") / "adapter_model.safetensors"
+    tensors = load_file(file)
+    key = min(tensors)
+    save_file(tensors | {key.removeprefix("base_model.model."): -tensors[key]}, file)
+    with pytest.raises(CheckpointError, match="both with and without"):
+        open_model(folder / "base", adapter=file.parent)
