@@ -4,11 +4,15 @@ import contextlib
 import ctypes
 import math
 import mmap
+import sys
 from collections.abc import Iterable, Sequence
 
 import torch
 
 _ALIGNMENT = 64
+# Linux joins neighbouring mappings, and without this flag refuses to fork once one is larger than the memory, as two
+# engines' unused KV caches can be. Python names the flag from 3.13 on.
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def allocate(
@@ -25,7 +29,7 @@ def allocate(
     if on_meta or gpu:
         return [torch.zeros(shape, dtype=dtype, device="meta" if on_meta else gpu) for shape, dtype in specs]
     sizes = [-(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for shape, dtype in specs]
-    memory = mmap.mmap(-1, max(sum(sizes), 1), flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, max(sum(sizes), 1), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
     with contextlib.suppress(AttributeError, OSError):  # Only Linux takes the advice, and not every Linux.
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     tensors, offset = [], 0
