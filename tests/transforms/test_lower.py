@@ -16,6 +16,7 @@ from autodeploy.transforms.pipeline import WEIGHTS, run_passes
 from autodeploy.transforms.prepare.simplify import simplify
 from autodeploy.transforms.recognise.token_mixers import find_token_mixers
 from autodeploy.transforms.step.select_logit_rows import select_logit_rows
+from autodeploy.transforms.weights.load import load_weights
 from tests.transforms.small import Case
 
 TOKENS, POSITIONS, ROWS = torch.tensor([3, 1, 4, 1, 5]), torch.arange(5), torch.tensor([4, 2])
@@ -62,14 +63,14 @@ def test_rows_are_dropped_right_after_the_last_attention():
 def test_packing_shares_tied_weights(asked, stored):
     case = Case(select_logit_rows, layer, a=(16, 16))
     case.context = dataclasses.replace(case.context, weight_format=asked)
-    assert case.run(WEIGHTS[:-1]) == 2
+    assert case.run(WEIGHTS[: WEIGHTS.index(load_weights) + 1]) == 2
     assert [buffer.dtype for buffer in case.module.buffers()] == [stored] * 2
     assert (case.ops["packed_linear"], case.ops["packed_embedding"], case.ops["linear"]) == (2, 1, 0)
 
 
 def test_a_computed_weight_is_not_rounded_to_the_checkpoints_type():
     case = Case(isolate_fallbacks, lambda m, x, _: F.linear(x, m.a * 1.001), a=(16, 16))
-    case.matches = case.run(WEIGHTS[:-1])
+    case.matches = case.run(WEIGHTS[: WEIGHTS.index(load_weights) + 1])
     case.check(2, mul=0)
     assert {buffer.dtype for buffer in case.module.buffers()} == {torch.bfloat16, torch.float32}
 

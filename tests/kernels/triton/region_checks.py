@@ -193,6 +193,7 @@ def experts_apply_their_tail_by_every_way(name, pairing, device):
     packed = packed_for(device, packing.stack_experts(weight_in(form, 4, 40, 150)), form)
     x, bias = randn(50, 3 * 150).to(device), randn(160).to(device)
     chosen = torch.stack([torch.full((50,), 2.0), randn(50).mul(2).abs().floor(), randn(50).gt(0) * 2.0], 1).to(device)
+    chosen[1, 1] = 4  # No expert has that number.
     product = functools.partial(gpu_kernel(ops.packed_expert_linear), weight=packed, weight_format=form, experts=4)
     product = functools.partial(product, width=40, inputs=150, bias=bias)
 
