@@ -33,7 +33,7 @@ def make_trainer(
         "num_generations": 8,
         "per_device_train_batch_size": 16,
         "max_steps": 20,
-        "learning_rate": 2e-5,
+        "learning_rate": 5e-5,
         "use_cpu": not torch.cuda.is_available(),
         "bf16": False,
         "activation_checkpointing": False,
