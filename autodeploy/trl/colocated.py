@@ -10,7 +10,6 @@ from accelerate.utils import is_peft_model
 from torch.distributed.fsdp import FSDPModule
 from trl.generation.vllm_generation import extract_logprobs
 
-from autodeploy.base.device import release_memory
 from autodeploy.base.validation import without_none
 from autodeploy.core.sampling import SamplingParams
 from autodeploy.core.structured_outputs import StructuredOutputsParams
@@ -54,9 +53,6 @@ class ColocatedGeneration(Generation):
         self.sleep()
 
     def sync_weights(self) -> None:
-        if self.engine.is_sleeping():
-            release_memory()  # What the optimiser's step has left in torch's cache.
-            self.engine.wake_up(["weights"])
         self.engine.update_weights(self.named_weights())
         self._has_weights = True
 
